@@ -1,0 +1,1 @@
+"""Train an ONNX model across hyperparameters. The Snakemake workflow calls this library."""

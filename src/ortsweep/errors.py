@@ -1,0 +1,22 @@
+"""The one exception that reaches users as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something the user can mend. The message says what is wrong, where, and what to do."""
+
+
+def suggest(word: str, choices: Iterable[str], most_listed: int = 12) -> str:
+    """A sentence that offers the nearest choice, or lists the choices when none is near."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word.lower(), by_lowercase, n=1):
+        return f"Did you mean '{by_lowercase[near[0]]}'?"
+    return f"Choose from: {list_some(by_lowercase.values(), most_listed)}."
+
+
+def list_some(names: Iterable[str], most: int = 12) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
