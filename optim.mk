@@ -1,0 +1,1 @@
+# Make targets of the optimizer package. The Makefile includes this file.

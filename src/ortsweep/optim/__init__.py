@@ -1,0 +1,1 @@
+"""LAMB, Adam and SGD as native multi-tensor kernels. This package needs only torch."""

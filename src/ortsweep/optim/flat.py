@@ -1,0 +1,128 @@
+"""The training loop's optimizer: one rule over ranges of flat buffers, updated in place."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ortsweep.optim.kernels import Kernels, Scalars
+from ortsweep.optim.native import kernels_for
+from ortsweep.optim.rule import Rule, require_non_negative
+from ortsweep.optim.table import Table
+
+__all__ = ["FlatOptimizer", "Range", "Rule"]
+
+
+class Range(NamedTuple):
+    """Elements of the flat buffers that hold tensor number `tensor`, or a slice of it."""
+
+    offset: int
+    length: int
+    tensor: int
+
+
+class FlatOptimizer:
+    """The weights, `moments` and `applied_updates` are the whole state. Elements outside the ranges are never touched.
+
+    `decays` has one lambda per tensor id. Each applied update also writes `half_weights`.
+
+    Where tensors are split over ranks, all ranks use the same ids, and `all_reduce` adds a float64 tensor up over them
+    in place. A step calls it once for the gradient norm and, for LAMB, once between the stages. `counted_elsewhere`
+    lists the tensors whose ranges here are copies of another rank's, so that each element counts once.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        weights: Tensor,
+        gradients: Tensor,
+        ranges: Sequence[Range],
+        decays: Sequence[float],
+        *,
+        half_weights: Tensor | None = None,
+        moment_dtype: torch.dtype | None = None,
+        all_reduce: Callable[[Tensor], object] | None = None,
+        counted_elsewhere: Collection[int] = (),
+        kernels: Kernels | None = None,
+    ) -> None:
+        _check_decays(rule, decays)
+        if rule.name == "sgd" and moment_dtype is not None:
+            raise ValueError("sgd has no moments: leave moment_dtype out.")
+        if counted_elsewhere and (all_reduce is None or not set(counted_elsewhere) <= set(range(len(decays)))):
+            raise ValueError(f"counted_elsewhere needs all_reduce, and tensor ids from 0 to {len(decays) - 1}.")
+        self.rule = rule
+        self.moments = tuple(
+            torch.zeros_like(weights, dtype=moment_dtype) for _ in range(0 if rule.name == "sgd" else 2)
+        )
+        buffers = {"weights": weights, "gradients": gradients, "directions": gradients}
+        buffers.update(zip(("first_moments", "second_moments"), self.moments, strict=False))
+        if half_weights is not None:
+            buffers["half_weights"] = half_weights
+        self._table = _make_table(buffers, ranges, len(decays))
+
+        self._kernels = kernels or kernels_for(weights.device.type)
+        self.backend = self._kernels.backend
+        self.applied_updates = torch.zeros(1, dtype=torch.int64, device=weights.device)
+        self._decays = torch.tensor(list(decays), dtype=torch.float64, device=weights.device)
+        self.grad_norm = self._decays.new_zeros(1)
+        """The last step's norm, unscaled and before clipping. If it is not finite, that step was skipped."""
+        self.trust_ratios = torch.ones_like(self._decays)
+        """Per tensor id, those of LAMB's last applied update."""
+
+        self._scaled_norm = self._decays.new_zeros(1)
+        self._corrections = self._decays.new_ones(2) if rule.do_bias_correction else None
+        self._gradient_squares = torch.zeros_like(self._decays)
+        self._lamb_sums = self._decays.new_zeros(len(decays), 2)
+        self._all_reduce = all_reduce
+        self._counted = self._decays.new_tensor([tensor not in counted_elsewhere for tensor in range(len(decays))])
+
+    def step(self, learning_rate: float, loss_scale: Tensor | None = None) -> None:
+        """Unscales, clips and updates, or skips if the norm is not finite. LAMB overwrites the gradients."""
+        require_non_negative("learning_rate", learning_rate)
+        kernels, table, rule = self._kernels, self._table, self.rule
+        scalars = Scalars(loss_scale, self._scaled_norm, self._corrections)
+        kernels.gradient_squares(table, self._gradient_squares)
+        self._add_up_over_ranks(self._gradient_squares)
+        kernels.begin_step(rule, self._gradient_squares, scalars, self.applied_updates, self.grad_norm)
+        if rule.name == "lamb":
+            kernels.lamb_direction(table, rule, scalars, self._decays, self._lamb_sums)
+            self._add_up_over_ranks(self._lamb_sums)
+            kernels.lamb_update(table, rule, scalars, learning_rate, self._lamb_sums, self.trust_ratios)
+        elif rule.name == "adam":
+            kernels.adam_update(table, rule, scalars, learning_rate, self._decays)
+        else:
+            kernels.sgd_update(table, rule, scalars, learning_rate)
+
+    def _add_up_over_ranks(self, sums: Tensor) -> None:
+        if self._all_reduce is not None:
+            # Infinity times zero is NaN, so an overflow in a copy that does not count still skips the step everywhere.
+            sums.view(len(self._counted), -1).mul_(self._counted[:, None])
+            self._all_reduce(sums)
+
+
+def _check_decays(rule: Rule, decays: Sequence[float]) -> None:
+    if len(decays) == 0:
+        raise ValueError("decays is empty: there must be at least one tensor to train.")
+    for decay in decays:
+        require_non_negative("A decay", decay)
+    if rule.name == "sgd" and any(decays):
+        raise ValueError("sgd has no weight decay: every decay must be 0.")
+
+
+def _make_table(buffers: dict[str, Tensor], ranges: Sequence[Range], tensor_count: int) -> Table:
+    size = buffers["weights"].numel()
+    for name, buffer in buffers.items():
+        if buffer.shape != (size,):
+            raise ValueError(f"{name} must be a flat tensor of {size} elements, not of shape {tuple(buffer.shape)}.")
+    end = 0
+    for span in sorted(ranges):
+        if not 0 <= span.offset <= span.offset + span.length <= size:
+            raise ValueError(f"{span} is outside the buffers, which have {size} elements.")
+        if span.length and span.offset < end:
+            raise ValueError(f"{span} overlaps another range.")
+        end = max(end, span.offset + span.length)
+    # A rank may hold nothing, and must still take part in the sums.
+    ranges = ranges or [Range(0, 0, 0)]
+    columns = {name: [buffer.narrow(0, *span[:2]) for span in ranges] for name, buffer in buffers.items()}
+    return Table(tensor_ids=[span.tensor for span in ranges], tensor_count=tensor_count, **columns)

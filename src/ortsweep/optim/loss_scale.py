@@ -1,0 +1,46 @@
+"""The factor on the loss that keeps small float16 gradients from rounding to zero."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortsweep.optim.rule import require_non_negative
+
+INITIAL, FLOOR, CEILING = 2.0**16, 1.0, 2.0**24
+UPDATES_BEFORE_DOUBLING = 2000
+
+
+class LossScale:
+    """A fixed scale, or with `setting` 0 one that halves on overflow and doubles after a run of finite updates."""
+
+    def __init__(self, setting: float, device: torch.device | str = "cpu") -> None:
+        require_non_negative("loss_scale", setting)
+        self.is_dynamic = setting == 0
+        self.value = torch.full((1,), setting or INITIAL, dtype=torch.float32, device=device)
+        self._finite_updates = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def update(self, grad_norm: Tensor) -> None:
+        """Takes the norm of the step just made, without waiting for the device."""
+        if not self.is_dynamic:
+            return
+        finite = grad_norm.isfinite()
+        self._finite_updates.add_(1).mul_(finite)
+        factor = torch.where(finite, 1 + (self._finite_updates >= UPDATES_BEFORE_DOUBLING), 0.5)
+        self.value.mul_(factor).clamp_(FLOOR, CEILING)
+        self._finite_updates.remainder_(UPDATES_BEFORE_DOUBLING)
+
+    @property
+    def can_halve(self) -> bool:
+        """Whether an overflow at this scale could still be mended. Waits for the device."""
+        return self.is_dynamic and self.value.item() > FLOOR
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"dynamic": self.is_dynamic, "value": self.value.item(), "finite_updates": self._finite_updates.item()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Only a dynamic scale has state. If either side is fixed, this scale stays as it was set."""
+        if self.is_dynamic and state["dynamic"]:
+            self.value.fill_(state["value"])
+            self._finite_updates.fill_(state["finite_updates"])

@@ -1,0 +1,114 @@
+"""The compiled kernels, and the choice of kernels for a device."""
+
+import functools
+import logging
+import os
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortsweep.optim import build
+from ortsweep.optim.fallback import TorchKernels
+from ortsweep.optim.kernels import Kernels, Scalars
+from ortsweep.optim.rule import Rule
+from ortsweep.optim.table import Table
+
+logger = logging.getLogger(__name__)
+
+NVCC_FLAGS = ("-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fvisibility=hidden")
+
+_VECTOR_FLAGS = {
+    "AVX2": ("-mavx2",),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"),
+}
+
+
+def prepare(device: torch.device | str = "cpu") -> str:
+    """Builds or loads the kernels. Returns "native", or "torch" if they cannot be built."""
+    return kernels_for(torch.device(device).type).backend
+
+
+@functools.cache
+def kernels_for(device_type: str) -> Kernels:
+    try:
+        if device_type not in ("cpu", "cuda"):
+            raise build.BuildError("there are native kernels only for the CPU and CUDA.")
+        return NativeKernels(build.load(cuda_library() if device_type == "cuda" else cpu_library()))
+    except build.BuildError as error:
+        logger.warning("The optimizer uses plain torch on %s, which is slower, because %s", device_type, error)
+        return TorchKernels()
+
+
+def cpu_library() -> build.Library:
+    # Apple's compiler has no OpenMP, and torch's parallel loop then runs on one thread.
+    threads = () if sys.platform == "darwin" else ("-fopenmp",)
+    # The first two let square roots and selections vectorize. The third gives every instruction set the same bits.
+    arithmetic = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+    vectors = _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    flags = ("-O3", *arithmetic, *vectors, *threads)
+    return build.Library("ortsweep_cpu", "cpu", build.SOURCE_DIR / "cpu.cpp", flags, threads)
+
+
+def cuda_library() -> build.Library:
+    # torch compiles for this list, or else for the visible devices.
+    target = os.environ.get("TORCH_CUDA_ARCH_LIST", "native")
+    if target in ("", "native"):
+        target = str(sorted({torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}))
+    source = build.SOURCE_DIR / "cuda.cu"
+    return build.Library("ortsweep_cuda", "cuda", source, ("-O2",), nvcc_flags=NVCC_FLAGS, target=target)
+
+
+class NativeKernels:
+    """Calls the operators of `csrc/ops.cpp`. See `kernels.py` for what each does."""
+
+    backend = "native"
+
+    def __init__(self, operators: Any) -> None:
+        self.operators = operators
+
+    def stream(self, device: torch.device) -> int:
+        return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+    def _table(self, table: Table) -> tuple[Tensor, Tensor, list[int], int]:
+        return table.rows, table.chunk_sums, table.layout, self.stream(table.device)
+
+    def gradient_squares(self, table: Table, sums: Tensor) -> None:
+        self.operators.gradient_squares(*self._table(table), sums)
+
+    def begin_step(
+        self, rule: Rule, gradient_squares: Tensor, scalars: Scalars, applied_updates: Tensor, unscaled_norm: Tensor
+    ) -> None:
+        inputs = gradient_squares, scalars.loss_scale, rule.alpha, rule.beta
+        outputs = applied_updates, scalars.scaled_norm, unscaled_norm, scalars.corrections
+        self.operators.begin_step(self.stream(gradient_squares.device), *inputs, *outputs)
+
+    def lamb_direction(
+        self, table: Table, rule: Rule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
+    ) -> None:
+        self.operators.lamb_direction(*self._table(table), *_moment_arguments(rule, scalars, decays), sums)
+
+    def lamb_reduction(self, table: Table, sums: Tensor) -> None:
+        self.operators.lamb_reduction(*self._table(table), sums)
+
+    def lamb_update(
+        self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
+    ) -> None:
+        arguments = scalars.scaled_norm, learning_rate, *rule.ratio_bounds, sums, ratios
+        self.operators.lamb_update(*self._table(table), *arguments)
+
+    def adam_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor) -> None:
+        arguments = *_moment_arguments(rule, scalars, decays), learning_rate, rule.weight_decay_mode
+        self.operators.adam_update(*self._table(table), *arguments)
+
+    def sgd_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float) -> None:
+        self.operators.sgd_update(*self._table(table), *_scaling_arguments(rule, scalars), learning_rate)
+
+
+def _scaling_arguments(rule: Rule, scalars: Scalars) -> tuple[Tensor | float | None, ...]:
+    return scalars.loss_scale, scalars.scaled_norm, rule.clipping_norm
+
+
+def _moment_arguments(rule: Rule, scalars: Scalars, decays: Tensor) -> tuple[Tensor | float | None, ...]:
+    return *_scaling_arguments(rule, scalars), decays, scalars.corrections, rule.alpha, rule.beta, rule.epsilon
