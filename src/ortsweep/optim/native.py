@@ -33,12 +33,16 @@ def prepare(device: torch.device | str = "cpu") -> str:
 @functools.cache
 def kernels_for(device_type: str) -> Kernels:
     try:
-        if device_type not in ("cpu", "cuda"):
-            raise build.BuildError("there are native kernels only for the CPU and CUDA.")
-        return NativeKernels(build.load(cuda_library() if device_type == "cuda" else cpu_library()))
+        return NativeKernels(build.load(library_for(device_type)))
     except build.BuildError as error:
         logger.warning("The optimizer uses plain torch on %s, which is slower, because %s", device_type, error)
         return TorchKernels()
+
+
+def library_for(device_type: str) -> build.Library:
+    if device_type not in ("cpu", "cuda"):
+        raise build.BuildError("there are native kernels only for the CPU and CUDA.")
+    return cuda_library() if device_type == "cuda" else cpu_library()
 
 
 def cpu_library() -> build.Library:
@@ -52,9 +56,13 @@ def cpu_library() -> build.Library:
 
 
 def cuda_library() -> build.Library:
+    if torch.version.cuda is None:
+        raise build.BuildError(f"torch {torch.__version__} was not built for NVIDIA's CUDA.")
     # torch compiles for this list, or else for the visible devices.
     target = os.environ.get("TORCH_CUDA_ARCH_LIST", "native")
     if target in ("", "native"):
+        if not torch.cuda.is_available():
+            raise build.BuildError("no GPU is visible. Name the targets in TORCH_CUDA_ARCH_LIST, such as '8.0;9.0'.")
         target = str(sorted({torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}))
     source = build.SOURCE_DIR / "cuda.cu"
     return build.Library("ortsweep_cuda", "cuda", source, ("-O2",), nvcc_flags=NVCC_FLAGS, target=target)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 _BY_NAME: Any = object()
-_DEFAULTS_BY_NAME = {
+_DEFAULTS_BY_NAME: dict[str, dict[str, float | None]] = {
     "sgd": {"epsilon": 1e-8, "max_norm": None},
     "adam": {"epsilon": 1e-8, "max_norm": 1.0},
     "lamb": {"epsilon": 1e-6, "max_norm": 1.0},

@@ -16,10 +16,15 @@ namespace {
 
 // Each lane has its own sums. The count is fixed, so that the order of additions is the same for every vector width.
 constexpr int kLanes = 16;
-// 16-bit columns are converted this many elements at a time, through buffers that stay in the first-level cache.
+// 16-bit columns are converted this many elements at a time, through buffers that stay in the first-level cache. Each
+// tile's sums are carried on in double, so that rounding does not build up along a chunk.
 constexpr int kTile = 256;
 // Below this share, a thread costs more to wake, and to have spinning beside the model's threads, than it saves.
 constexpr int64_t kElementsPerThread = 1 << 19;
+// The processor's own prefetcher stops at the end of each page. Ours runs on into the next chunk, so a thread takes
+// several in a row.
+constexpr int kPrefetchBytes = 2048;
+constexpr int64_t kChunksPerTurn = 8;
 
 // The moments of a weight that gets no gradient decay into subnormal numbers and stay there, and x86 is many times
 // slower on those.
@@ -69,7 +74,7 @@ __attribute__((flatten)) void apply_to_chunk(const Table& table, const Settings&
   const Chunk chunk = table.chunk(index);
   const Rule rule(settings, table, chunk.tensor);
   alignas(64) Real buffers[kColumns][kTile];
-  alignas(64) Real sums[2][kLanes] = {};
+  alignas(64) double totals[2][kLanes] = {};
 
   for (int start = 0; start < chunk.length; start += kTile) {
     const int count = std::min(kTile, chunk.length - start);
@@ -85,9 +90,18 @@ __attribute__((flatten)) void apply_to_chunk(const Table& table, const Settings&
         if (table.types[column] == Type::bfloat16) widen<BFloat16>(stored(column), buffers[column], count);
       });
     }
+    alignas(64) Real sums[2][kLanes] = {};
     int first = 0;
-    for (; first + kLanes <= count; first += kLanes) apply_to_lanes(rule, columns, first, kLanes, sums);
+    for (; first + kLanes <= count; first += kLanes) {
+      for_columns<Rule::kReads>([&](auto column) {
+        __builtin_prefetch(chunk.address[column] + (start + first) * size_of(table.types[column]) + kPrefetchBytes);
+      });
+      apply_to_lanes(rule, columns, first, kLanes, sums);
+    }
     apply_to_lanes(rule, columns, first, count - first, sums);
+    for (int sum = 0; sum < Rule::kSums; ++sum) {
+      for (int lane = 0; lane < kLanes; ++lane) totals[sum][lane] += sums[sum][lane];
+    }
     if constexpr (std::is_same_v<Real, float>) {
       for_columns<Rule::kWrites>([&](auto column) {
         if (table.types[column] == Type::float16) narrow<Float16>(buffers[column], stored(column), count);
@@ -96,7 +110,7 @@ __attribute__((flatten)) void apply_to_chunk(const Table& table, const Settings&
     }
   }
   for (int sum = 0; sum < Rule::kSums; ++sum) {
-    table.chunk_sums[2 * index + sum] = std::accumulate(sums[sum], sums[sum] + kLanes, 0.0);
+    table.chunk_sums[2 * index + sum] = std::accumulate(totals[sum], totals[sum] + kLanes, 0.0);
   }
 }
 
@@ -108,7 +122,10 @@ void for_each_chunk(ChunkFunction function, const Table& table, const Settings& 
   std::atomic<int64_t> next{0};
   at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
     [[maybe_unused]] const FlushSubnormals flush;
-    for (int64_t index = next++; index < table.chunk_count; index = next++) function(table, settings, index);
+    for (int64_t first; (first = next.fetch_add(kChunksPerTurn)) < table.chunk_count;) {
+      const int64_t end = std::min(first + kChunksPerTurn, table.chunk_count);
+      for (int64_t index = first; index < end; ++index) function(table, settings, index);
+    }
   });
 }
 

@@ -1,0 +1,162 @@
+"""LAMB as a `torch.optim.Optimizer`, over the same kernels as the workflow's."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ortsweep.optim.kernels import Scalars
+from ortsweep.optim.native import kernels_for
+from ortsweep.optim.rule import Rule, require_non_negative
+from ortsweep.optim.table import Table
+
+Group = dict[str, Any]
+
+
+class Lamb(torch.optim.Optimizer):
+    """LAMB for float32 or float64 parameters on one device, with a trust ratio on every tensor.
+
+    Gradients are clipped to `max_norm` by their norm over all groups, and a step whose norm is not finite is skipped.
+    `step()` uses the gradients as scratch space: read them before it, and clear them before the next backward pass.
+
+    Args:
+        params: parameters, or groups of them that may set any of the following for themselves.
+        lr: the learning rate.
+        betas: how much of the first and of the second moment each step keeps.
+        eps: added to the root of the second moment.
+        weight_decay: this multiple of the weights is added to the direction.
+        max_norm: None turns clipping off.
+        ratio_min: the lowest trust ratio, if any.
+        ratio_max: the highest trust ratio, if any.
+        bias_correction: whether to undo the moments' start at zero. Steps are counted per group.
+    """
+
+    grad_norm: Tensor | None = None
+    """The last step's gradient norm before clipping, on the parameters' device."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        max_norm: float | None = 1.0,
+        ratio_min: float | None = None,
+        ratio_max: float | None = None,
+        bias_correction: bool = True,
+    ) -> None:
+        moments = {"betas": betas, "eps": eps, "bias_correction": bias_correction}
+        bounds = {"max_norm": max_norm, "ratio_min": ratio_min, "ratio_max": ratio_max}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **moments, **bounds})
+
+    def add_param_group(self, param_group: Group) -> None:
+        _checked_rule(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        stepped = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
+        if stepped:
+            with torch.no_grad():
+                self._update(stepped)
+            # Lets autograd notice a backward pass through weights that have since changed.
+            torch.autograd.graph.increment_version(stepped)
+        return loss
+
+    def _update(self, stepped: list[Tensor]) -> None:
+        device = stepped[0].device
+        if any(param.device != device for param in stepped):
+            raise ValueError("Lamb needs all its parameters on one device. Use one optimizer per device.")
+        # Everything is checked before anything is changed.
+        gradients = _scratch_gradients(stepped)
+        work = [(group, _checked_rule(group), self._tables(group, gradients)) for group in self.param_groups]
+        kernels = kernels_for(device.type)
+
+        every_table = [table for _, _, tables in work for table in tables]
+        squares = torch.empty(len(stepped), dtype=torch.float64, device=device)
+        for table, sums in zip(every_table, squares.split([table.tensor_count for table in every_table]), strict=True):
+            kernels.gradient_squares(table, sums)
+        self.grad_norm = squares.new_empty(1)
+
+        for group, rule, tables in work:
+            if not tables:
+                continue
+            group["step"] = group["step"].to(device) if "step" in group else squares.new_zeros(1, dtype=torch.int64)
+            scalars = Scalars(None, squares.new_empty(1), squares.new_ones(2) if rule.do_bias_correction else None)
+            kernels.begin_step(rule, squares, scalars, group["step"], self.grad_norm)
+            for table in tables:
+                decays = squares.new_full((table.tensor_count,), group["weight_decay"])
+                sums = squares.new_empty(table.tensor_count, 2)
+                kernels.lamb_direction(table, rule, scalars, decays, sums)
+                kernels.lamb_update(table, rule, scalars, float(group["lr"]), sums, torch.empty_like(decays))
+
+    def _tables(self, group: Group, gradients: dict[int, Tensor]) -> list[Table]:
+        """One table per combination of types. They are made anew each step, as autograd moves the gradients."""
+        rows = defaultdict(list)
+        for param in group["params"]:
+            if (gradient := gradients.get(id(param))) is not None:
+                row = param, gradient, self._moment(param, "exp_avg"), self._moment(param, "exp_avg_sq")
+                rows[param.dtype, gradient.dtype].append(row if param.is_contiguous() else _in_memory_order(row))
+        return [
+            Table(weights=weights, gradients=scratch, directions=scratch, first_moments=first, second_moments=second)
+            for weights, scratch, first, second in (zip(*alike, strict=True) for alike in rows.values())
+        ]
+
+    def _moment(self, param: Tensor, name: str) -> Tensor:
+        state = self.state[param]
+        state[name] = _laid_out_like(param, state[name]) if name in state else torch.zeros_like(param)
+        return state[name]
+
+
+def _checked_rule(group: Group) -> Rule:
+    require_non_negative("lr", group["lr"])
+    require_non_negative("weight_decay", group["weight_decay"])
+    require_non_negative("eps", group["eps"])
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {group['betas']!r}.")
+    alpha, beta = group["betas"]
+    bounds = {key: group[key] for key in ("max_norm", "ratio_min", "ratio_max")}
+    return Rule(
+        "lamb", alpha=alpha, beta=beta, epsilon=group["eps"], do_bias_correction=group["bias_correction"], **bounds
+    )
+
+
+def _scratch_gradients(params: list[Tensor]) -> dict[int, Tensor]:
+    """Each parameter's gradient, by the parameter's id, in memory that is safe to overwrite."""
+    gradients = {}
+    for param in params:
+        if param.grad is None or param.grad.layout is not torch.strided:
+            raise ValueError("Lamb needs dense gradients. Create embeddings with sparse=False.")
+        gradients[id(param)] = _laid_out_like(param, param.grad)
+    if len(gradients) < len(params):
+        raise ValueError("A parameter is listed twice. Give Lamb each one once.")
+    # Autograd can hand the same memory to two parameters, as when views of both are added.
+    end = 0
+    for start, key in sorted((gradient.data_ptr(), key) for key, gradient in gradients.items()):
+        if start < end:
+            gradients[key] = gradients[key].clone()
+        else:
+            end = start + gradients[key].nbytes
+    return gradients
+
+
+def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
+    if tensor.shape != param.shape:
+        raise ValueError(f"State of shape {tuple(tensor.shape)} does not fit a parameter of {tuple(param.shape)}.")
+    if tensor.stride() == param.stride():
+        return tensor
+    return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
+
+
+def _in_memory_order(row: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Contiguous views of a transposed or channels-last parameter and of the tensors laid out like it."""
+    order = sorted(range(row[0].dim()), key=row[0].stride, reverse=True)
+    return tuple(tensor.permute(order) for tensor in row)
