@@ -1,0 +1,115 @@
+"""Checks that span several keys."""
+
+from ortsweep.config import keys
+from ortsweep.config.keys import show
+from ortsweep.config.settings import Settings
+from ortsweep.errors import UserError, suggest
+
+METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale", "seconds")
+
+# Keys whose feature does not exist yet. They are accepted only at their defaults.
+UNAVAILABLE = {
+    "model.huggingface": "Hugging Face models",
+    "model.task": "Hugging Face models",
+    "use_mixed_precision": "mixed precision",
+    "data_parallel_size": "parallel layouts",
+    "horizontal_parallel_size": "parallel layouts",
+    "pipeline_parallel_size": "parallel layouts",
+    "pipeline_partition_cut_list": "parallel layouts",
+    "deepspeed_zero.stage": "parallel layouts",
+    "use_nccl": "parallel layouts",
+    "sharding.communication_backend": "parallel layouts",
+    "sharding.auto_sync_gradients": "parallel layouts",
+    "sharding.sync_period": "parallel layouts",
+    "sharding.enable_gradient_compression": "parallel layouts",
+    "sharding.minimum_parameter_group_size": "parallel layouts",
+    "gpu_mem_limit_in_gb": "training on a GPU",
+}
+
+
+def check(settings: Settings) -> None:
+    _check_layout(settings)
+    _refuse_unavailable(settings)
+    _check_model(settings)
+    _check_data(settings)
+    _check_bounds(settings)
+    _check_logging(settings)
+
+
+def has_test_data(settings: Settings) -> bool:
+    if settings.data is None:
+        return settings.test_data_dir is not None
+    return settings.data.test is not None or settings.data.test_fraction > 0
+
+
+def _check_layout(settings: Settings) -> None:
+    stage = settings.deepspeed_zero.stage
+    if stage and not (settings.use_nccl or settings.sharding.communication_backend):
+        raise UserError(
+            f"{show('deepspeed_zero.stage', stage)} needs a way to communicate. "
+            "Set `use_nccl: true` or `sharding.communication_backend`, or use stage 0."
+        )
+
+
+def _refuse_unavailable(settings: Settings) -> None:
+    config = settings.model_dump()
+    asked = {key: feature for key, feature in UNAVAILABLE.items() if keys.get(config, key) != keys.DEFAULTS[key]}
+    if settings.device == "cuda":
+        asked["device"] = "training on a GPU"
+    for key, feature in asked.items():
+        raise UserError(f"{show(key, keys.get(config, key))}: this version does not support {feature}. Remove the key.")
+
+
+def _check_model(settings: Settings) -> None:
+    factory = settings.model.factory
+    if settings.model_path and factory:
+        raise UserError(f"{show('model_path', settings.model_path)} and {show('model.factory', factory)}: keep one.")
+    if not settings.model_path and not factory:
+        raise UserError("There is no model. Set `model_path` to an ONNX file, or `model.factory` to module:function.")
+    if factory and not all(factory.rpartition(":")):
+        raise UserError(f"{show('model.factory', factory)} is not valid: write module:function.")
+    if settings.weights_to_train and settings.weights_not_to_train:
+        raise UserError(
+            f"{show('weights_to_train', settings.weights_to_train)} and "
+            f"{show('weights_not_to_train', settings.weights_not_to_train)} exclude each other. Keep one."
+        )
+
+
+def _check_data(settings: Settings) -> None:
+    if settings.data is None and settings.train_data_dir is None:
+        raise UserError("There is no data. Set `data.train` to a file, or `train_data_dir` to a folder of .pb shards.")
+    for key, folder in [("train_data_dir", settings.train_data_dir), ("test_data_dir", settings.test_data_dir)]:
+        if settings.data and folder:
+            raise UserError(f"{show(key, folder)} and `data` exclude each other. Keep one.")
+    targets = list(settings.input_name_map.values())
+    if len(set(targets)) < len(targets):
+        raise UserError(f"{show('input_name_map', settings.input_name_map)} feeds one input twice. Keep one entry.")
+
+    metric = settings.sweep.metric
+    losses = {"accuracy": ("cross_entropy", "bce_with_logits"), "perplexity": ("cross_entropy",)}
+    if metric in losses and settings.loss not in losses[metric]:
+        raise UserError(f"{show('sweep.metric', metric)} is not measured with `loss: {settings.loss}`. Use test_loss.")
+    if has_test_data(settings):
+        return
+    remedy = "needs test data. Set `test_data_dir`, `data.test` or `data.test_fraction`, or remove the key."
+    if settings.evaluation_period:
+        raise UserError(f"{show('evaluation_period', settings.evaluation_period)} {remedy}")
+    if "metric" in settings.sweep.model_fields_set and metric in ("test_loss", "accuracy", "perplexity"):
+        raise UserError(f"{show('sweep.metric', metric)} {remedy}")
+
+
+def _check_bounds(settings: Settings) -> None:
+    low, high = settings.optimizer.ratio_min, settings.optimizer.ratio_max
+    if low is not None and high is not None and low > high:
+        raise UserError(f"{show('optimizer.ratio_min', low)} is above {show('optimizer.ratio_max', high)}. Lower it.")
+
+
+def _check_logging(settings: Settings) -> None:
+    known = [*METRICS_COLUMNS[1:], settings.lr_params.feed_name]
+    for name in settings.scalar_names:
+        if name not in known:
+            raise UserError(f"{show('scalar_names', name)} is not a scalar that is recorded. {suggest(name, known)}")
+    if {"{", "}"} & set(settings.output_dir):
+        raise UserError(
+            f"{show('output_dir', settings.output_dir)}: Snakemake takes braces for wildcards. Remove them."
+        )

@@ -1,0 +1,195 @@
+"""Fills in what follows from other settings, so that equal trials have equal settings however they were spelt."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from ortsweep.config import keys
+from ortsweep.config.checks import check, has_test_data
+from ortsweep.config.keys import show
+from ortsweep.config.parse import parse
+from ortsweep.config.settings import Data, Optimizer, Settings
+from ortsweep.config.values import is_remote
+from ortsweep.errors import UserError
+
+DIGITS = "sklearn:digits"
+FORMATS = {".csv": "csv", ".tsv": "csv", ".npz": "npz", ".txt": "text"}
+
+_MOMENTS = {"alpha": 0.9, "beta": 0.999, "lambda": 0.0, "max_norm": 1.0, "do_bias_correction": True, "no_decay": None}
+# Also says which keys apply to which optimizer.
+OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "SGD": {"max_norm": None},
+    "Adam": _MOMENTS | {"epsilon": 1e-8, "weight_decay_mode": 0},
+    "Lamb": _MOMENTS | {"epsilon": 1e-6, "ratio_min": None, "ratio_max": None},
+}
+
+
+class Idle(NamedTuple):
+    """A setting without effect in one trial. It may still act in another trial of the sweep."""
+
+    key: str
+    reason: str
+    switched_off: bool = False  # by a key whose documented job that is, which merits a warning and no error
+
+
+class Resolved(NamedTuple):
+    settings: Settings
+    idle: list[Idle]
+
+
+def resolve(given: Settings) -> Resolved:
+    check(given)
+    config = given.model_dump()
+    derived = _batch_sizes(given) | _learning_rate(given) | _optimizer(given)
+    derived["model_name"] = given.model_name or _model_name(given)
+    if given.data:
+        derived["data.format"] = _format(given.data)
+        if derived["data.format"] == "text" and given.data.stride == given.data.context:
+            derived["data.stride"] = None
+    if not has_test_data(given) and given.sweep.metric == "test_loss":
+        derived["sweep.metric"] = "train_loss"
+
+    idle = [
+        setting
+        for setting in _inapplicable(given, derived.get("data.format"))
+        if keys.get(config, setting.key) != keys.DEFAULTS[setting.key]
+    ]
+    # Logging and checkpoint settings stay, so that a trial's config.yaml shows them; they are no part of its name.
+    cleared = {key: keys.DEFAULTS[key] for key, _, switched_off in idle if not switched_off or "." in key}
+    return Resolved(parse(keys.overridden(config, derived | cleared)), idle)
+
+
+def _model_name(given: Settings) -> str:
+    return PurePosixPath(given.model_path).stem if given.model_path else str(given.model.factory).rpartition(":")[2]
+
+
+def _batch_sizes(given: Settings) -> dict[str, Any]:
+    micro, whole, accumulation = given.batch_size, given.global_batch_size, given.gradient_accumulation_steps
+    if whole is None:
+        if micro is None:
+            raise UserError("`batch_size` is missing. Set it, or `global_batch_size`.")
+        whole = micro * accumulation
+    elif micro is None:
+        if whole % accumulation:
+            raise UserError(_not_a_multiple("global_batch_size", whole, "gradient_accumulation_steps", accumulation))
+        micro = whole // accumulation
+    elif whole % micro:
+        raise UserError(_not_a_multiple("global_batch_size", whole, "batch_size", micro))
+    elif "gradient_accumulation_steps" in given.model_fields_set and micro * accumulation != whole:
+        raise UserError(
+            f"{show('gradient_accumulation_steps', accumulation)} disagrees with {show('global_batch_size', whole)} "
+            f"and {show('batch_size', micro)}, which give {whole // micro}. Remove one of them."
+        )
+    accumulation = whole // micro
+    updates = _updates(given, accumulation)
+    return {
+        "batch_size": micro,
+        "global_batch_size": whole,
+        "gradient_accumulation_steps": accumulation,
+        "num_updates": updates,
+        "num_train_steps": updates and updates * accumulation,
+    }
+
+
+def _updates(given: Settings, accumulation: int) -> int | None:
+    steps, updates = given.num_train_steps, given.num_updates
+    if given.num_epochs is not None:
+        if steps or updates:
+            other = show("num_updates", updates) if updates else show("num_train_steps", steps)
+            raise UserError(f"{show('num_epochs', given.num_epochs)} and {other} exclude each other. Keep one.")
+        return None
+    if steps is None:
+        if updates is None:
+            raise UserError("The length of training is missing. Set `num_updates`, `num_epochs` or `num_train_steps`.")
+        return updates
+    if steps % accumulation:
+        raise UserError(_not_a_multiple("num_train_steps", steps, "gradient_accumulation_steps", accumulation))
+    if updates is not None and updates * accumulation != steps:
+        raise UserError(
+            f"{show('num_train_steps', steps)} disagrees with {show('num_updates', updates)}, "
+            f"which gives {updates * accumulation}. Remove one of them."
+        )
+    return steps // accumulation
+
+
+def _not_a_multiple(key: str, value: int, other_key: str, other: int) -> str:
+    nearest = max(other, round(value / other) * other)
+    return f"{show(key, value)} must be a multiple of {show(other_key, other)}. Try {nearest}."
+
+
+def _learning_rate(given: Settings) -> dict[str, Any]:
+    rate, synonym = given.lr_params.initial_lr, given.sharding.learning_rate
+    if synonym is not None:
+        if "initial_lr" in given.lr_params.model_fields_set and rate != synonym:
+            raise UserError(
+                f"{show('sharding.learning_rate', synonym)} disagrees with {show('lr_params.initial_lr', rate)}. "
+                "They are one setting: keep one."
+            )
+        rate = synonym
+    if given.lr_params.min_lr > rate:
+        raise UserError(
+            f"{show('lr_params.min_lr', given.lr_params.min_lr)} is above {show('lr_params.initial_lr', rate)}. "
+            "Lower it."
+        )
+    return {"lr_params.initial_lr": rate, "sharding.learning_rate": None}
+
+
+def _optimizer(given: Settings) -> dict[str, Any]:
+    values = OPTIMIZER_DEFAULTS[given.training_optimizer_name] | given.optimizer.model_dump(exclude_unset=True)
+    return {f"optimizer.{key}": value for key, value in values.items()}
+
+
+def _format(data: Data) -> str:
+    for key, source in [("data.train", data.train), ("data.test", data.test or "")]:
+        if source.startswith("sklearn:") and (key, source) != ("data.train", DIGITS):
+            raise UserError(f"{show(key, source)} is not available. The one bundled source is `data.train: {DIGITS}`.")
+    if data.train == DIGITS:
+        if data.test:
+            raise UserError(f"{show('data.test', data.test)} does not go with {DIGITS}. Use `data.test_fraction`.")
+        return "digits"
+    ending = PurePosixPath(urlsplit(data.train).path if is_remote(data.train) else data.train).suffix.lower()
+    if (found := data.format or FORMATS.get(ending)) not in FORMATS.values():
+        raise UserError(f"{show('data.train', data.train)} has no known format. Set `data.format`: csv, npz or text.")
+    return str(found)
+
+
+def _inapplicable(given: Settings, data_format: str | None) -> Iterator[Idle]:
+    optimizer = given.training_optimizer_name
+    for key in Optimizer.known_keys():
+        if key not in OPTIMIZER_DEFAULTS[optimizer]:
+            yield Idle(f"optimizer.{key}", f"with {show('training_optimizer_name', optimizer)}")
+    if not given.model.factory:
+        yield Idle("model.args", "without `model.factory`")
+    if not given.use_mixed_precision:
+        yield Idle("use_bfloat16", "without `use_mixed_precision: true`")
+    if given.data:
+        yield from _inapplicable_to_data(given.data, str(data_format))
+    yield from _switched_off(given)
+
+
+def _inapplicable_to_data(data: Data, data_format: str) -> Iterator[Idle]:
+    unused = {"text": ["label", "split_seed"], "digits": ["label", "sha256", "context", "stride"]}
+    for key in unused.get(data_format, ["context", "stride"]):
+        yield Idle(f"data.{key}", f"on {data_format} data")
+    if data.test:
+        yield Idle("data.test_fraction", "beside `data.test`")
+        yield Idle("data.split_seed", "beside `data.test`")
+    else:
+        yield Idle("data.test_sha256", "without `data.test`")
+
+
+def _switched_off(given: Settings) -> Iterator[Idle]:
+    mode = given.lr_params.warmup_mode
+    switches = [
+        (mode == "None", "with `lr_params.warmup_mode: None`", ["lr_params.warmup_ratio"]),
+        (mode in ("None", "Constant"), f"with `lr_params.warmup_mode: {mode}`", ["lr_params.min_lr"]),
+        (given.is_perf_test, "with `is_perf_test: true`", ["checkpoints_dir", "log_dir"]),
+        (not given.checkpoints_dir, "without `checkpoints_dir`", ["checkpoint_period", "max_num_checkpoints"]),
+        (not given.checkpoint_period, "without `checkpoint_period`", ["checkpoints_dir"]),
+        (not given.log_dir, "without `log_dir`", ["scalar_names", "histogram_names"]),
+        (not given.histogram_names, "without `histogram_names`", ["histogram_period"]),
+    ]
+    for applies, reason, affected in switches:
+        if applies:
+            yield from (Idle(key, reason, switched_off=True) for key in affected)

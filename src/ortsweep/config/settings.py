@@ -1,0 +1,171 @@
+"""Every setting, with its type and default. The JSON schema and the reference table are generated from this."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from ortsweep.config.values import (
+    AboveZero,
+    Checksum,
+    Count,
+    Fraction,
+    Location,
+    Names,
+    NonNegative,
+    Positive,
+    Real,
+    Section,
+    Text,
+    Whole,
+    one_of,
+    typed,
+)
+
+Loss = Literal["cross_entropy", "mse", "l1", "bce_with_logits", "model"]
+Metric = Literal["test_loss", "accuracy", "perplexity", "train_loss", "samples_per_second", "peak_memory_mb"]
+OptimizerName = Annotated[
+    Literal["SGD", "Adam", "Lamb"],
+    one_of("SGD", "Adam", "Lamb", SGDOptimizer="SGD", AdamOptimizer="Adam", LambOptimizer="Lamb"),
+]
+WarmupMode = Annotated[
+    Literal["None", "Constant", "Cosine", "Linear", "Poly"], one_of("None", "Constant", "Cosine", "Linear", "Poly")
+]
+
+
+class Model(Section):
+    factory: Text | None = Field(None, description="`module:function` that returns a `torch.nn.Module`.")
+    args: Annotated[dict[str, Any], AfterValidator(typed)] = Field({}, description="Keyword arguments of the factory.")
+    huggingface: Text | None = Field(None, description="A Hugging Face model's name.")
+    task: Text | None = Field(None, description="The task of that model.")
+
+
+class Data(Section):
+    train: Location = Field(description="A path, a glob, a URL or `sklearn:digits`.")
+    test: Location | None = Field(None, description="Likewise. Without it, the test set is split off `train`.")
+    sha256: Checksum | None = Field(None, description="Checksum of `train`. Required for a URL.")
+    test_sha256: Checksum | None = Field(None, description="Checksum of `test`. Required for a URL.")
+    format: Literal["csv", "npz", "text", "digits"] | None = Field(None, description="Default: by the file's ending.")
+    label: Text | None = Field(
+        None, description="The column or array of labels. Default: the one named label, labels, target or y."
+    )
+    test_fraction: Fraction = Field(0.1, description="Share of `train` that is held out. 0: no test set.")
+    split_seed: Count = Field(0, description="Chooses the samples that are held out.")
+    context: Positive = Field(64, description="Text: characters in a window.")
+    stride: Positive | None = Field(None, description="Text: characters between training windows. Default: `context`.")
+
+
+class Optimizer(Section):
+    keys_where_null_is_a_value = ("max_norm",)
+
+    alpha: Fraction | None = Field(None, description="Adam, LAMB: decay of the first moment. Default 0.9.")
+    beta: Fraction | None = Field(None, description="Adam, LAMB: decay of the second moment. Default 0.999.")
+    weight_decay: NonNegative | None = Field(None, alias="lambda", description="Adam, LAMB: weight decay. Default 0.")
+    epsilon: AboveZero | None = Field(None, description="Default 1e-8 for Adam, 1e-6 for LAMB.")
+    max_norm: AboveZero | None = Field(
+        None, description="Clips the global gradient norm. `null`: no clipping. Default 1, and `null` for SGD."
+    )
+    ratio_min: NonNegative | None = Field(None, description="LAMB: lower bound of the trust ratio.")
+    ratio_max: AboveZero | None = Field(None, description="LAMB: upper bound of the trust ratio.")
+    do_bias_correction: bool | None = Field(None, description="Adam, LAMB. Default true.")
+    weight_decay_mode: Annotated[Whole, Field(ge=0, le=1)] | None = Field(
+        None, description="Adam: 0 decays within the step, as PyTorch's AdamW does; 1 after it. Default 0."
+    )
+    no_decay: Names | None = Field(
+        None, description="Names or globs of weights without decay. Default: those of fewer than two dimensions."
+    )
+
+
+class LearningRate(Section):
+    initial_lr: NonNegative = Field(0.01, description="The rate at the end of warm-up.")
+    warmup_ratio: Fraction = Field(0.0, description="Share of the updates over which the rate rises from 0.")
+    warmup_mode: WarmupMode = Field("None", description="The schedule. `None`: no warm-up and no decay.")
+    min_lr: NonNegative = Field(0.0, description="The rate to which Cosine, Linear and Poly decay.")
+    feed_name: Text = Field("Learning_Rate", description="A further name for `learning_rate` in `scalar_names`.")
+
+
+class Zero(Section):
+    stage: Annotated[Whole, Field(ge=0, le=2)] = Field(0, description="ZeRO stage.")
+
+
+class Sharding(Section):
+    communication_backend: Text | None = Field(None, description="How ranks talk to each other.")
+    auto_sync_gradients: bool = Field(True, description="Average the replicas' gradients in every update.")
+    sync_period: Positive = Field(1, description="Otherwise, updates between averages of their weights.")
+    enable_gradient_compression: bool = Field(False, description="Send compressed gradients.")
+    minimum_parameter_group_size: Positive = Field(1024, description="Elements in a message, at least.")
+    learning_rate: NonNegative | None = Field(None, description="Another spelling of `lr_params.initial_lr`.")
+
+
+class Retention(Section):
+    keep_last: Positive | None = Field(
+        None, description="Newest checkpoints that pruning keeps, the final one included. Default: all."
+    )
+    keep_best: Positive = Field(1, description="Best evaluated checkpoints that pruning and rotation keep.")
+
+
+class Sweep(Section):
+    grid: dict[str, Any] = Field({}, description="Dotted key: list of values. Every combination is a trial.")
+    trials: list[dict[str, Any]] = Field([], description="Explicit overrides, each crossed with the grid.")
+    metric: Metric = Field("test_loss", description="Ranks trials and checkpoints.")
+
+
+class Settings(Section):
+    """An ortsweep config."""
+
+    model_name: Text | None = Field(None, description="Shown in the report. Default: the file's stem or the factory.")
+    model_path: Location | None = Field(None, description="An ONNX file. Give this or `model`.")
+    model: Model = Model()
+    loss: Loss = Field("cross_entropy", description="On the first output and `labels`. `model`: that output is it.")
+    weights_to_train: Names = Field([], description="Names or globs. Only these are trained.")
+    weights_not_to_train: Names = Field([], description="Names or globs. These are frozen.")
+
+    train_data_dir: Location | None = Field(None, description="A folder of ready `.pb` shards. Give this or `data`.")
+    test_data_dir: Location | None = Field(None, description="Ready shards to evaluate on.")
+    data: Data | None = None
+    input_name_map: dict[Text, Text] = Field({}, description="Tensor name in the shards: input name in the model.")
+    shuffle_data: bool = Field(True, description="A new order in each epoch. `false`: file order, wrapping around.")
+    seed: Annotated[Count, Field(lt=2**63)] = Field(0, description="A factory's weights, the order, and dropout.")
+    output_dir: Location = Field("results", description="Where all results go.")
+
+    batch_size: Positive | None = Field(None, description="Samples in a micro-batch.")
+    num_train_steps: Positive | None = Field(None, description="Micro-batches in all; a multiple of the next.")
+    gradient_accumulation_steps: Positive = Field(1, description="Micro-batches in an update.")
+    global_batch_size: Positive | None = Field(None, description="Samples in an update; a multiple of `batch_size`.")
+    num_updates: Positive | None = Field(None, description="Weight updates in all, in place of `num_train_steps`.")
+    num_epochs: AboveZero | None = Field(None, description="Passes over the data, rounded up to whole updates.")
+
+    training_optimizer_name: OptimizerName = Field(
+        "SGD", description="Also `SGDOptimizer`, `AdamOptimizer`, `LambOptimizer`, in any letter case."
+    )
+    optimizer: Optimizer = Optimizer()
+    lr_params: LearningRate = LearningRate()
+
+    use_mixed_precision: bool = Field(False, description="Compute in float16, with float32 master weights.")
+    use_bfloat16: bool = Field(False, description="With `use_mixed_precision`: bfloat16 in place of float16.")
+    loss_scale: NonNegative = Field(1.0, description="Factor on the loss in the backward pass. 0: dynamic.")
+
+    data_parallel_size: Positive = Field(1, description="Replicas of the model.")
+    horizontal_parallel_size: Positive = Field(1, description="Ranks that share each block (tensor parallelism).")
+    pipeline_parallel_size: Positive = Field(1, description="Pipeline stages.")
+    pipeline_partition_cut_list: list[Names] = Field([], description="The tensors at each cut between stages.")
+    deepspeed_zero: Zero = Zero()
+    use_nccl: bool = Field(False, description="Communicate through NCCL.")
+    sharding: Sharding = Sharding()
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Training runs on the CPU; `cuda` is refused.")
+    gpu_mem_limit_in_gb: Real = Field(-1.0, description="Limit of ONNX Runtime's GPU memory.")
+
+    checkpoints_dir: Location | None = Field(None, description="Periodic checkpoints go to `<this>/<trial>/`.")
+    checkpoint_period: Count = Field(0, description="Updates between checkpoints. 0: only the final state.")
+    max_num_checkpoints: Positive = Field(1, description="Newest periodic checkpoints that rotation keeps.")
+    checkpoint_to_load_path: Location | None = Field(
+        None, description="A `checkpoint_<update>` folder to continue from: weights, optimizer and update count."
+    )
+    retention: Retention = Retention()
+    evaluation_period: Count = Field(0, description="Updates between evaluations. 0: only at the end.")
+    log_dir: Location | None = Field(None, description="TensorBoard events go to `<this>/<trial>/`.")
+    scalar_names: Names = Field(["loss", "learning_rate"], description="Columns of `metrics.csv` to log there.")
+    histogram_names: Names = Field([], description="`weights`, `gradients`, or names or globs of tensors to log there.")
+    histogram_period: Positive = Field(100, description="Updates between histograms. The first and last have one too.")
+    is_perf_test: bool = Field(False, description="Measure speed only: no TensorBoard and no checkpoints.")
+
+    sweep: Sweep = Sweep()

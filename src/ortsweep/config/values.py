@@ -1,0 +1,89 @@
+"""Value types that read what Snakemake hands over: `1e-3` from a file is a string, as is all that `--config` nests."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None}
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and _WORDS.get(value.strip().lower(), value.strip()) in (None, ""))
+
+
+def typed(value: Any) -> Any:
+    """Turns strings that spell a number, a truth value or null into what they spell, at any depth."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return _WORDS.get(value.lower(), value)
+
+
+def _number(value: Any) -> Any:
+    number = typed(value)
+    if isinstance(number, bool):
+        raise ValueError("it must be a number")
+    return number
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be text; YAML reads yes, no, on and off as true or false unless they are quoted")
+    return str(value) if isinstance(value, int | float) else value
+
+
+def is_remote(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
+
+
+def _tidy_path(path: str) -> str:
+    return path if is_remote(path) else os.path.normpath(Path(path).expanduser() if path.startswith("~/") else path)
+
+
+def one_of(*names: str, **aliases: str) -> BeforeValidator:
+    """Accepts the names and their aliases in any letter case."""
+    spellings = {spelling.lower(): name for spelling, name in (dict(zip(names, names, strict=True)) | aliases).items()}
+    return BeforeValidator(lambda value: spellings.get(str(value).strip().lower(), value))
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Positive = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Text = Annotated[str, BeforeValidator(_text)]
+Location = Annotated[Text, AfterValidator(_tidy_path)]
+Names = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Checksum = Annotated[Text, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
+
+
+class Section(BaseModel):
+    """A group of settings. An unknown key is an error, and a key left blank takes its default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True, protected_namespaces=())
+    keys_where_null_is_a_value: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.known_keys()
+        blank = [key for key, value in given.items() if key in known and is_blank(value)]
+        kept = {key: value for key, value in given.items() if key not in blank}
+        return kept | {key: None for key in blank if key in cls.keys_where_null_is_a_value}

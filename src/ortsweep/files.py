@@ -1,0 +1,78 @@
+"""Writing files so that a crash leaves the old content or the new, never a part; and hashing them."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ortsweep.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a temporary name for a file or a flat folder. On success it is synced and renamed to `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_path(path)
+    remove(partial)
+    try:
+        yield partial
+        for written in [*(partial.iterdir() if partial.is_dir() else []), partial]:
+            _sync(written)
+        partial.replace(path)
+        _sync(path.parent)
+    finally:
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
+    """Writes a JSON object that states its format version."""
+    write_text(path, json.dumps({"format_version": version, **record}, indent=2, allow_nan=False) + "\n")
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    """Reads what `write_record` wrote, less the version."""
+    record = json.loads(path.read_text(encoding="utf-8"))
+    if (found := record.pop("format_version")) > version:
+        raise UserError(
+            f"{path} has format version {found}, and this ortsweep reads up to {version}. Upgrade ortsweep."
+        )
+    return record
+
+
+def sha256_of(*paths: Path) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

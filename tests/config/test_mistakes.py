@@ -1,0 +1,146 @@
+import pytest
+
+from ortsweep.config import keys
+from ortsweep.config.parse import read_yaml
+from ortsweep.config.sweep import plan_sweep
+from ortsweep.errors import UserError
+
+BASE = {
+    "model": {"factory": "ortsweep.models.mlp:mlp"},
+    "data": {"train": "sklearn:digits"},
+    "batch_size": 8,
+    "num_updates": 4,
+}
+LAMB = {"training_optimizer_name": "lamb"}
+URL = "https://example.org/a.csv"
+
+MISTAKES = [
+    ({"batchsize": 3}, "`batchsize: 3` is not a setting. Did you mean 'batch_size'?"),
+    ({"lr_params.inital_lr": 1}, "`lr_params.inital_lr: 1` is not a setting. Did you mean 'initial_lr'?"),
+    ({"learning_rate": 1}, "Did you mean 'lr_params.initial_lr'?"),
+    ({"optimizer.weight_decay": 1}, "Did you mean 'lambda'?"),
+    ({"data": {}, "data.trian": "a.csv"}, "Did you mean 'train'?"),
+    ({"batch_size": 0}, "`batch_size: 0` is not valid: it must be greater than or equal to 1."),
+    ({"batch_size": True}, "`batch_size: true` is not valid: it must be a number."),
+    ({"batch_size": 2.5}, "`batch_size: 2.5` is not valid: it must be a whole number."),
+    ({"lr_params.initial_lr": "fast"}, "`lr_params.initial_lr: fast` is not valid: it must be a number"),
+    ({"lr_params.initial_lr": float("nan")}, "must be a finite number"),
+    ({"lr_params": 0.1}, "`lr_params: 0.1` is not valid: it must be a mapping"),
+    ({"shuffle_data": "maybe"}, "it must be true or false"),
+    ({"data.label": False}, "unless they are quoted"),
+    ({"training_optimizer_name": "Lam"}, "`training_optimizer_name: Lam` is not valid. Did you mean 'Lamb'?"),
+    ({"loss": "hinge"}, "Choose from: cross_entropy, mse, l1, bce_with_logits, model."),
+    ({"batch_size": None}, "`batch_size` is missing"),
+    ({"num_updates": None}, "Set `num_updates`, `num_epochs` or `num_train_steps`"),
+    (
+        {"num_updates": None, "num_train_steps": 7, "gradient_accumulation_steps": 4},
+        "`num_train_steps: 7` must be a multiple of `gradient_accumulation_steps: 4`. Try 8.",
+    ),
+    ({"global_batch_size": 20}, "`global_batch_size: 20` must be a multiple of `batch_size: 8`"),
+    ({"global_batch_size": 16, "gradient_accumulation_steps": 4}, "which give 2"),
+    ({"num_train_steps": 5}, "`num_train_steps: 5` disagrees with `num_updates: 4`"),
+    ({"num_epochs": 2}, "exclude each other"),
+    ({"weights_to_train": "a", "weights_not_to_train": ["b"]}, "exclude each other"),
+    ({"deepspeed_zero.stage": 1}, "`deepspeed_zero.stage: 1` needs a way to communicate"),
+    ({"sharding.learning_rate": 0.1, "lr_params.initial_lr": 0.01}, "disagrees with `lr_params.initial_lr: 0.01`"),
+    ({"lr_params.min_lr": 1}, "is above `lr_params.initial_lr: 0.01`"),
+    (LAMB | {"optimizer": {"ratio_min": 2, "ratio_max": 1}}, "is above `optimizer.ratio_max: 1.0`"),
+    ({"optimizer.alpha": 0.5}, "`optimizer.alpha: 0.5` has no effect with `training_optimizer_name: SGD`. Remove it."),
+    (LAMB | {"optimizer.weight_decay_mode": 1}, "has no effect"),
+    ({"data.context": 5}, "`data.context: 5` has no effect on digits data"),
+    ({"use_bfloat16": True}, "has no effect without `use_mixed_precision: true`"),
+    ({"model": {}}, "There is no model"),
+    ({"model_path": "m.onnx"}, "keep one"),
+    ({"model": {}, "model_path": "m.onnx"}, "`model_path: m.onnx` is not a file"),
+    ({"model.factory": "mlp"}, "write module:function"),
+    ({"model.factory": "ortsweep.models.rnn:rnn"}, "names no installed or local module"),
+    ({"data": None}, "There is no data"),
+    ({"train_data_dir": "shards"}, "`train_data_dir: shards` and `data` exclude each other"),
+    ({"data": None, "train_data_dir": "shards"}, "is not a folder of .pb files"),
+    ({"data.train": "none*.csv"}, "`data.train: none*.csv` matches no file"),
+    ({"data.train": "a.xlsx"}, "Set `data.format`"),
+    ({"data.train": "sklearn:iris"}, "The one bundled source is"),
+    ({"data.train": URL}, "needs a checksum. Set `data.sha256`"),
+    ({"data.train": URL, "data.sha256": "abc"}, "64 hexadecimal digits"),
+    ({"data.test_fraction": 0, "evaluation_period": 2}, "`evaluation_period: 2` needs test data"),
+    ({"loss": "mse", "sweep.metric": "accuracy"}, "is not measured with `loss: mse`"),
+    ({"scalar_names": ["los"]}, "Did you mean 'loss'?"),
+    ({"checkpoint_to_load_path": "old"}, "is not a checkpoint_<update> folder"),
+    ({"output_dir": "{a}"}, "braces"),
+    ({"sweep.grid.seed": 3}, "`sweep.grid.seed: 3` is not valid: it must be a list"),
+    ({"sweep.grid.sead": [1]}, "Did you mean 'seed'?"),
+    ({"sweep.grid.batch_size": [8, -1]}, "(In the sweep's point `batch_size: -1`.)"),
+    ({"sweep.grid.output_dir": ["a", "b"]}, "cannot be swept"),
+    ({"sweep.grid.evaluation_period": [1, 2]}, "train the same weights"),
+    ({"sweep.grid.seed": [1], "sweep.trials": [{"seed": 2}]}, "is also in `sweep.grid`"),
+]
+
+NOT_BUILT = {
+    "model.huggingface": "gpt2",
+    "model.task": "causal-lm",
+    "use_mixed_precision": True,
+    "data_parallel_size": 2,
+    "horizontal_parallel_size": 2,
+    "pipeline_parallel_size": 2,
+    "pipeline_partition_cut_list": [["a"]],
+    "use_nccl": True,
+    "sharding.communication_backend": "gloo",
+    "sharding.auto_sync_gradients": False,
+    "sharding.sync_period": 2,
+    "sharding.enable_gradient_compression": True,
+    "sharding.minimum_parameter_group_size": 8,
+    "device": "cuda",
+    "gpu_mem_limit_in_gb": 4.0,
+}
+
+
+def message_for(overrides):
+    with pytest.raises(UserError) as caught:
+        plan_sweep(keys.overridden(BASE, overrides))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(("overrides", "expected"), MISTAKES)
+def test_a_mistake_gives_one_line_that_explains_it(workdir, overrides, expected):
+    message = message_for(overrides)
+    assert expected in message
+    assert "\n" not in message
+
+
+@pytest.mark.parametrize(("key", "value"), NOT_BUILT.items())
+def test_a_feature_that_is_not_built_is_refused(key, value):
+    assert message_for({key: value}).startswith(f"{keys.show(key, value)}: this version does not support")
+
+
+def test_zero_is_refused_even_with_a_backend():
+    assert message_for({"deepspeed_zero.stage": 2, "use_nccl": True}).startswith("`deepspeed_zero.stage: 2`: this")
+
+
+def test_a_mistake_outside_the_sweep_is_not_blamed_on_a_point():
+    assert "point" not in message_for({"loss": "hinge", "sweep.grid.seed": [1, 2]})
+
+
+def test_a_dotted_key_outside_the_sweep_is_explained():
+    with pytest.raises(UserError, match=r"elsewhere write `lr_params: \{initial_lr"):
+        plan_sweep(BASE | {"lr_params.initial_lr": 0.1})
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"checkpoint_period": 2},
+        {"checkpoints_dir": "c"},
+        {"histogram_names": "weights"},
+        {"lr_params.warmup_ratio": 0.1},
+    ],
+)
+def test_a_setting_that_another_switches_off_gets_a_warning(overrides):
+    (warning,) = plan_sweep(keys.overridden(BASE, overrides)).warnings
+    assert warning.startswith(f"`{next(iter(overrides))}: ")
+    assert "has no effect" in warning
+
+
+def test_a_repeated_key_is_refused(tmp_path):
+    (tmp_path / "my.yaml").write_text("lr_params:\n  min_lr: 0\n  initial_lr: 1\n  min_lr: 2\n")
+    with pytest.raises(UserError, match="`min_lr` is set twice, on lines 2 and 4"):
+        read_yaml(tmp_path / "my.yaml")
