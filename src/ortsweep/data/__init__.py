@@ -1,0 +1,1 @@
+"""Source readers, the .pb shard format, sample order and batching."""

@@ -1,0 +1,57 @@
+"""The conversion rule: a source becomes `train/*.pb`, `test/*.pb` and `dataset.json`."""
+
+import logging
+from typing import Any
+
+from ortsweep import files
+from ortsweep.config.sources import data_files, data_sources
+from ortsweep.config.trial import DESCRIPTION, Trial
+from ortsweep.data.arrays import read_digits, read_npz
+from ortsweep.data.download import verify
+from ortsweep.data.pb import ShardWriter, listing
+from ortsweep.data.tables import read_tables
+from ortsweep.data.text import read_text
+from ortsweep.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_READERS = {"csv": read_tables, "npz": read_npz, "text": read_text, "digits": read_digits}
+
+
+def convert(trial: Trial) -> None:
+    data, folder = trial.settings.data, trial.data_folder
+    assert data and folder, "ready shards are not converted"
+    sources = data_files(trial)
+    for part, (location, checksum) in data_sources(trial).items():
+        if checksum:
+            verify(location, checksum, *sources[part])
+
+    source = _READERS[str(data.format)](sources, data)
+    staging = files.partial_path(folder)
+    files.remove(staging)
+    try:
+        writers = {part: ShardWriter(staging / part) for part in ("train", "test")}
+        for part, chunk in source.chunks:
+            writers[part].write(chunk)
+        for part in ["train", "test"] if trial.test_folder else ["train"]:
+            if not writers[part].samples:
+                raise UserError(
+                    f"{data.train} leaves no {part} samples. Give more data, or change `data.test_fraction`."
+                )
+            logger.info("%s: %d samples of %s", part, writers[part].samples, listing(writers[part].features))
+        folder.mkdir(exist_ok=True)
+        for part in writers:
+            files.remove(folder / part)
+            (staging / part).rename(folder / part)
+    finally:
+        files.remove(staging)
+    samples = {part: writer.samples for part, writer in writers.items()}
+    files.write_record(
+        folder / DESCRIPTION, FORMAT_VERSION, {"format": data.format, "samples": samples, **source.facts}
+    )
+
+
+def read_description(trial: Trial) -> dict[str, Any]:
+    """What the conversion learnt. Ready shards have no description."""
+    return files.read_record(trial.data_folder / DESCRIPTION, FORMAT_VERSION) if trial.data_folder else {}

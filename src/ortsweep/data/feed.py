@@ -1,0 +1,135 @@
+"""Pairs the shards' tensors with a model's inputs, and makes batches in the model's names, types and shapes."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortsweep.config.keys import show
+from ortsweep.data.pb import Batch, Feature, listing
+from ortsweep.data.shards import Shards
+from ortsweep.errors import UserError, suggest
+
+LABELS = "labels"
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of a graph, less its batch dimension."""
+
+    name: str
+    feature: str
+    dtype: str
+    shape: Sequence[int | None]  # None where any size will do
+    choices: int | None = None  # for classes and tokens: values lie in range(choices)
+
+
+def pair_names(inputs: Sequence[str], features: Mapping[str, Feature], name_map: Mapping[str, str]) -> dict[str, str]:
+    """The feature for each input: by the map, else by name. A lone unpaired input takes a lone unpaired feature."""
+    for feature, name in name_map.items():
+        entry = show("input_name_map", {feature: name})
+        if feature not in features:
+            raise UserError(f"{entry}: the shards have no tensor '{feature}'. {suggest(feature, features)}")
+        if name not in inputs:
+            raise UserError(f"{entry}: the model has no input '{name}'. {suggest(name, inputs)}")
+    pairs = {name: name for name in inputs if name in features and name not in name_map}
+    pairs |= {name: feature for feature, name in name_map.items()}
+
+    unpaired = [name for name in inputs if name not in pairs]
+    spare = [feature for feature in features if feature not in pairs.values() and feature != LABELS]
+    if len(unpaired) == len(spare) == 1 and unpaired != [LABELS]:
+        pairs[unpaired.pop()] = spare[0]
+    if unpaired:
+        raise UserError(
+            f"The data has no tensor for the input '{unpaired[0]}'; it has {listing(features)}. "
+            f"Name the right one in `input_name_map: {{NAME: {unpaired[0]}}}`."
+        )
+    return {name: pairs[name] for name in inputs}
+
+
+def fitted_shape(wanted: Input, feature: Feature) -> tuple[int, ...] | None:
+    """The shape in which the feature feeds the input: its own, or another where no order of axes is in doubt."""
+    given, shape = feature.shape, list(wanted.shape)
+    if len(shape) == len(given) and all(size in (None, actual) for size, actual in zip(shape, given, strict=True)):
+        return given
+    if shape == [None] and math.prod(given) == 1:
+        return (1,)
+    sizes = tuple(size for size in shape if size is not None)
+    if len(sizes) < len(shape) or math.prod(sizes) != math.prod(given):
+        return None
+    long_axes = [[size for size in each if size > 1] for each in (sizes, given)]
+    return sizes if long_axes[0] == long_axes[1] or min(map(len, long_axes)) <= 1 else None
+
+
+class Feed:
+    def __init__(self, shards: Shards, inputs: Collection[Input]) -> None:
+        self._shards = shards
+        self._inputs = [(wanted, self._shape_for(wanted)) for wanted in inputs]
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def _shape_for(self, wanted: Input) -> tuple[int, ...]:
+        feature = self._shards.features.get(wanted.feature)
+        if feature is None:
+            raise UserError(
+                f"{self._shards.folder} has no tensor '{wanted.feature}', only {listing(self._shards.features)}. "
+                "Give the training and test data the same tensors."
+            )
+        shape = fitted_shape(wanted, feature)
+        if shape is None or feature.dtype.kind not in "biuf":
+            sizes = ", ".join("any" if size is None else str(size) for size in wanted.shape)
+            raise UserError(
+                f"{self._shards.folder}: '{wanted.feature}' is {feature} for each sample, but the model needs "
+                f"{wanted.dtype} [{sizes}] as '{wanted.name}'. Change the data, the model or `loss`."
+            )
+        return shape
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        stored = self._shards.read(indices, [wanted.feature for wanted, _ in self._inputs])
+        return {
+            wanted.name: self._converted(stored[wanted.feature], wanted, indices).reshape(len(indices), *shape)
+            for wanted, shape in self._inputs
+        }
+
+    def in_order(self, batch_size: int) -> Iterator[Batch]:
+        """Every sample once. The last batch may be smaller."""
+        for first in range(0, len(self), batch_size):
+            yield self.batch(np.arange(first, min(first + batch_size, len(self))))
+
+    def check_whole_numbers(self) -> None:
+        """Reads every label and token, and refuses one that is out of range."""
+        if whole_numbers := [wanted for wanted, _ in self._inputs if np.dtype(wanted.dtype).kind != "f"]:
+            for _ in Feed(self._shards, whole_numbers).in_order(1024):
+                pass
+
+    def _converted(self, stored: np.ndarray, wanted: Input, indices: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            values = stored.astype(wanted.dtype, copy=False)
+        if values is not stored and values.dtype.kind != "f":
+            self._refuse(values != stored, stored, wanted, indices, f"whole numbers ({wanted.dtype})")
+        if wanted.choices is not None:
+            outside = (values < 0) | (values >= wanted.choices)
+            if wanted.name == LABELS:
+                outside &= values != IGNORED_LABEL
+            self._refuse(outside, stored, wanted, indices, f"0 to {wanted.choices - 1}")
+        return values
+
+    def _refuse(self, wrong: np.ndarray, stored: np.ndarray, wanted: Input, indices: np.ndarray, allowed: str) -> None:
+        if wrong.any():
+            place = tuple(np.argwhere(wrong)[0])
+            raise UserError(
+                f"{self._shards.folder}: '{wanted.feature}' holds {stored[place]} in sample {indices[place[0]]}, "
+                f"but the model takes {allowed} as '{wanted.name}'. Change the data, the model or `loss`."
+            )
+
+
+def counted_labels(loss: str, batch: Batch) -> int:
+    """What the summed loss of `batch` is divided by. A model's own loss is a mean already."""
+    if loss == "model":
+        return 1
+    if loss in ("cross_entropy", "bce_with_logits"):
+        return int(np.count_nonzero(batch[LABELS] != IGNORED_LABEL))
+    return batch[LABELS].size

@@ -1,0 +1,87 @@
+"""What the source readers have in common."""
+
+import codecs
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortsweep.config.keys import show
+from ortsweep.config.settings import Data
+from ortsweep.data.pb import Batch
+from ortsweep.data.randomness import Stream, hashed
+from ortsweep.errors import UserError, suggest
+
+CHUNK_VALUES = 1 << 18
+_USUAL_LABEL_NAMES = ("labels", "label", "target", "y")
+
+
+@dataclass
+class Source:
+    """Samples on their way into shards, as chunks for the part `train` or `test`."""
+
+    chunks: Iterable[tuple[str, Batch]]
+    facts: dict[str, Any] = field(default_factory=dict)  # what a user of the model needs: classes, columns, vocabulary
+
+
+def find_label(names: Sequence[str], label: str | None, path: Path) -> str | None:
+    if label in names:
+        return label
+    wanted = [label.strip().casefold()] if label else _USUAL_LABEL_NAMES
+    found = [name for name in names if name.casefold() in wanted]
+    if len(found) > 1:
+        raise UserError(f"{path}: both '{found[0]}' and '{found[1]}' may be the label. Name one in `data.label`.")
+    if label and not found:
+        raise UserError(f"{show('data.label', label)} is not in {path}. {suggest(label, names)}")
+    return found[0] if found else None
+
+
+def number_classes(names: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Numbers each part's text labels by their alphabetical place among the training part's."""
+    classes = np.unique(names["train"])
+    if "test" in names and len(unknown := np.setdiff1d(names["test"], classes)):
+        raise UserError(f"The label '{unknown[0]}' is in `data.test` but not in `data.train`. Correct or remove it.")
+    return {part: np.searchsorted(classes, labels).astype(np.int64) for part, labels in names.items()}, classes.tolist()
+
+
+def held_out(samples: int, labels: np.ndarray | None, data: Data) -> np.ndarray:
+    """Marks the test samples: evenly spaced ones, in an order that is by label and otherwise random."""
+    count = 0 if data.test else round(samples * data.test_fraction)
+    order = np.argsort(hashed(Stream.SPLIT, data.split_seed, np.arange(samples)))
+    if labels is not None and labels.size == samples:
+        order = order[np.argsort(labels.ravel()[order], kind="stable")]
+    offset = int(hashed(Stream.SPLIT, data.split_seed)[0] % np.uint64(max(samples, 1)))
+    marks = np.zeros(samples, bool)
+    marks[order[(np.arange(count) * samples + offset) // max(count, 1)]] = True
+    return marks
+
+
+def divided(chunks: Iterable[Batch], is_test: np.ndarray) -> Iterator[tuple[str, Batch]]:
+    done = 0
+    for chunk in chunks:
+        marks = is_test[done : done + len(next(iter(chunk.values())))]
+        done += len(marks)
+        yield "train", {name: values[~marks] for name, values in chunk.items()}
+        yield "test", {name: values[marks] for name, values in chunk.items()}
+
+
+def encoding_of(path: Path) -> str:
+    """UTF-16 or UTF-32 by its byte-order mark, else UTF-8, else what Windows writes in Western Europe."""
+    with path.open("rb") as stream:
+        start = stream.read(4)
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        candidates = ["utf-32"]
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        candidates = ["utf-16"]
+    else:
+        candidates = ["utf-8-sig", "cp1252"]
+    for encoding in candidates:
+        try:
+            with path.open(encoding=encoding) as text:
+                if not any("\0" in block for block in iter(lambda: text.read(1 << 20), "")):
+                    return encoding
+        except UnicodeError:
+            continue
+    raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, uncompressed.")

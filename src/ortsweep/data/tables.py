@@ -1,0 +1,149 @@
+"""CSV files: a header, numeric feature columns and one label column. Read twice, labels first, a chunk at a time."""
+
+import csv
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ortsweep.config.settings import Data
+from ortsweep.data.feed import LABELS
+from ortsweep.data.pb import Batch
+from ortsweep.data.source import CHUNK_VALUES, Source, divided, encoding_of, find_label, held_out, number_classes
+from ortsweep.errors import UserError, list_some
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = ",;\t|"
+_NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*\d,\d[\d.,]*([eE][-+]?\d+)?")
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class _Table:
+    def __init__(self, path: Path, label: str | None) -> None:
+        self.path = path
+        self._encoding = encoding_of(path)
+        with path.open(encoding=self._encoding) as text:
+            first_line = next((line for line in text if line.strip()), "")
+        self._delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", first_line).count)
+
+        line, cells = next(self._lines(), (0, []))
+        self._header = [cell.strip() for cell in cells]
+        if len(self._header) < 2:
+            raise UserError(f"{path} must start with a header that names the columns, but starts with {first_line!r}.")
+        self.label = find_label(self._header, label, path)
+        if self.label is None:
+            raise UserError(f"{path}: which column is the label? Set `data.label` to one of {list_some(self._header)}.")
+
+        first = int(self._header[0] in ("", "Unnamed: 0"))
+        if first:
+            logger.warning("%s: leaving out the first column, which has no name and is taken for a row index.", path)
+        self._places = {name.casefold(): place for place, name in enumerate(self._header) if place >= first}
+        if "" in self._places or len(self._places) < len(self._header) - first:
+            raise UserError(f"{path}, line {line}: a column has no name, or the name of another. Give each its own.")
+        self.columns = [name for name in self._header[first:] if name != self.label]
+        if not self.columns:
+            raise UserError(f"{path} has no column besides the label. Add the features.")
+
+    def _lines(self) -> Iterator[tuple[int, list[str]]]:
+        with self.path.open(encoding=self._encoding, newline="") as text:
+            reader = csv.reader(text, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+            try:
+                yield from ((reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells))
+            except csv.Error as error:
+                raise UserError(f"{self.path}, line {reader.line_num}: {error}. Check the quotes there.") from None
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        for line, cells in itertools.islice(self._lines(), 1, None):
+            if len(cells) != len(self._header):
+                raise UserError(
+                    f"{self.path}, line {line} has {len(cells)} values, but the header has {len(self._header)}. "
+                    "Correct or remove the line."
+                )
+            yield line, cells
+
+    def labels(self) -> Iterator[tuple[int, str]]:
+        place = self._header.index(str(self.label))
+        return ((line, cells[place].strip()) for line, cells in self._rows())
+
+    def features(self, columns: Sequence[str]) -> Iterator[np.ndarray]:
+        if differing := {name.casefold() for name in columns} ^ {name.casefold() for name in self.columns}:
+            raise UserError(f"{self.path} and the first training file differ in the columns {sorted(differing)}.")
+        places = [self._places[name.casefold()] for name in columns]
+        rows = self._rows()
+        while chunk := list(itertools.islice(rows, max(1, CHUNK_VALUES // len(places)))):
+            try:
+                values = np.array([[cells[place] for place in places] for _, cells in chunk], np.float64)
+            except ValueError:
+                values = np.array([np.nan])
+            if not (np.abs(values) <= _LARGEST_FLOAT32).all():
+                line, place, cell = next(
+                    (line, place, cells[place])
+                    for line, cells in chunk
+                    for place in places
+                    if not _is_number(cells[place])
+                )
+                raise self.not_a_number(line, self._header[place], cell)
+            yield values.astype(np.float32)
+
+    def not_a_number(self, line: int, column: str, cell: str) -> UserError:
+        if not cell.strip():
+            problem = "the value is missing. Fill it in or remove the line"
+        elif _NUMBER_WITH_COMMA.fullmatch(cell.strip()):
+            problem = f"{cell!r} has a comma. Write numbers with a decimal point and no thousands separator"
+        else:
+            problem = f"{cell!r} is not a finite number. Correct it, or turn the column into numbers"
+        return UserError(f"{self.path}, line {line}, column '{column}': {problem}.")
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        return math.fabs(float(cell)) <= _LARGEST_FLOAT32
+    except ValueError:
+        return False
+
+
+def _read_labels(tables: dict[str, list[_Table]]) -> tuple[dict[str, np.ndarray], list[str] | None]:
+    """Whole numbers become int64 and other numbers float32. Text is numbered, and its class names are returned."""
+    cells: dict[str, list[str]] = {part: [] for part in tables}
+    any_number, first_text = False, None
+    for part, table in [(name, table) for name in tables for table in tables[name]]:
+        for line, cell in table.labels():
+            if _is_number(cell):
+                any_number = True
+            elif not cell or _NUMBER_WITH_COMMA.fullmatch(cell):
+                raise table.not_a_number(line, str(table.label), cell)
+            elif first_text is None:
+                first_text = table.not_a_number(line, str(table.label), cell)
+            cells[part].append(cell)
+        if not cells[part]:
+            raise UserError(f"{table.path} has a header but no rows. Add the samples.")
+    if first_text and any_number:
+        raise first_text
+    if first_text:
+        return number_classes({part: np.array(labels) for part, labels in cells.items()})
+    numbers = {part: np.array(labels, np.float64) for part, labels in cells.items()}
+    whole = all(((values == values.round()) & (np.abs(values) < 2**53)).all() for values in numbers.values())
+    return {part: values.astype(np.int64 if whole else np.float32) for part, values in numbers.items()}, None
+
+
+def read_tables(files: dict[str, list[Path]], data: Data) -> Source:
+    tables = {part: [_Table(path, data.label) for path in paths] for part, paths in files.items()}
+    columns = tables["train"][0].columns
+    labels, classes = _read_labels(tables)
+
+    def chunks(part: str) -> Iterator[Batch]:
+        done = 0
+        for table in tables[part]:
+            for features in table.features(columns):
+                yield {"features": features, LABELS: labels[part][done : done + len(features)]}
+                done += len(features)
+
+    from_train = divided(chunks("train"), held_out(len(labels["train"]), labels["train"], data))
+    from_test = (("test", chunk) for chunk in (chunks("test") if "test" in tables else []))
+    facts = {"columns": columns, "label": tables["train"][0].label} | ({"classes": classes} if classes else {})
+    return Source(itertools.chain(from_train, from_test), facts)

@@ -1,0 +1,115 @@
+"""Runs the workflow's stages in this process, on small generated data in the working directory."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+
+from ortsweep.config import keys
+from ortsweep.config.sweep import plan_sweep
+from ortsweep.data.convert import convert
+from ortsweep.data.pb import ShardWriter
+from ortsweep.graph.artifacts import build_artifacts
+from ortsweep.graph.export import export
+from ortsweep.reporting.evaluation import evaluate
+from ortsweep.training.loop import train
+
+MLP = {
+    "model": {"factory": "ortsweep.models.mlp:mlp", "args": {"hidden": [8]}},
+    "train_data_dir": "train",
+    "test_data_dir": "test",
+    "batch_size": 8,
+    "num_updates": 6,
+}
+
+
+def write_shards(folder, **arrays):
+    ShardWriter(Path(folder)).write(arrays)
+    return arrays
+
+
+def classes(samples, shape=(5,), seed=0):
+    """Three classes that can be learnt."""
+    x = np.random.default_rng(seed).standard_normal((samples, *shape)).astype(np.float32)
+    return {"x": x, "labels": x.reshape(samples, -1)[:, :3].argmax(1)}
+
+
+def tokens(samples, length=6, seed=0):
+    """Random text of 11 tokens, with ignored labels spread unevenly over the samples."""
+    random = np.random.default_rng(seed)
+    text = random.integers(0, 11, (samples, length + 1))
+    ignored = random.random((samples, length)) < random.random((samples, 1))
+    return {"input_ids": text[:, :-1], "labels": np.where(ignored, -100, text[:, 1:])}
+
+
+def write_data(make=classes, **arguments):
+    return write_shards("train", **make(40, **arguments)), write_shards("test", **make(21, seed=1, **arguments))
+
+
+def trial_of(overrides=None, base=MLP):
+    (trial,) = plan_sweep(keys.overridden(base, overrides or {})).trials.values()
+    return trial
+
+
+def prepare(overrides=None, base=MLP):
+    trial = trial_of(overrides, base)
+    if trial.data_folder:
+        convert(trial)
+    if trial.settings.model.factory:
+        export(trial)
+    build_artifacts(trial)
+    trial.folder.mkdir(parents=True, exist_ok=True)
+    (trial.folder / "config.yaml").write_text(trial.as_yaml())
+    return trial
+
+
+def run(overrides=None, base=MLP):
+    trial = prepare(overrides, base)
+    train(trial)
+    evaluate(trial)
+    return trial
+
+
+def weights_in(path):
+    return {each.name: numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
+
+
+def final_weights(trial):
+    return weights_in(trial.folder / "model.onnx")
+
+
+def same_bits(one, other):
+    return one.keys() == other.keys() and all(one[name].tobytes() == other[name].tobytes() for name in one)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def load_into(module, weights):
+    with torch.no_grad():
+        for name, tensor in module.state_dict().items():
+            if name in weights:
+                tensor.copy_(torch.tensor(weights[name]))
+    return module
+
+
+def table(path):
+    with Path(path).open(newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def metrics(trial, column):
+    return [float(row[column]) for row in table(trial.folder / "metrics.csv")]
+
+
+def record(trial, name):
+    return json.loads((trial.folder / name).read_text())
+
+
+def updates_in(folder):
+    return sorted(int(path.name.removeprefix("checkpoint_")) for path in folder.glob("checkpoint_*"))
