@@ -1,0 +1,190 @@
+"""The export rule: a PyTorch factory becomes an ONNX file that keeps every weight's name."""
+
+import importlib
+import importlib.util
+import inspect
+import io
+import json
+import logging
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from ortsweep.config.keys import show
+from ortsweep.config.sources import factory_file, make_working_directory_importable
+from ortsweep.config.trial import Trial
+from ortsweep.data.convert import read_description
+from ortsweep.data.feed import LABELS, pair_names
+from ortsweep.data.shards import Shards
+from ortsweep.errors import UserError, suggest
+from ortsweep.files import atomically
+from ortsweep.graph.repair import BATCH, OPSET
+from ortsweep.graph.weights import PARAMETERS_KEY
+
+logger = logging.getLogger(__name__)
+
+
+def export(trial: Trial) -> None:
+    settings = trial.settings
+    name = str(settings.model.factory)
+    shards = Shards(trial.train_folder)
+    with _blamed_on(name, "could not be imported"):
+        factory = _import(name)
+    arguments = _arguments(factory, trial, shards)
+
+    torch.manual_seed(settings.seed)
+    np.random.seed(settings.seed % 2**32)
+    with _blamed_on(name, f"failed with the arguments {arguments}"):
+        made = factory(**arguments)
+    module, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(module, torch.nn.Module):
+        raise UserError(f"{show('model.factory', name)} returned {type(module).__name__}. Return a torch.nn.Module.")
+
+    inputs = _example_inputs(module, examples, shards, settings.input_name_map)
+    outline = {key: f"{value.dtype} {list(value.shape)}" for key, value in inputs.items()}
+    with _blamed_on(name, f"could not be exported with the inputs {outline}"):
+        model = to_onnx(module, inputs)
+    with atomically(trial.model_file) as partial:
+        partial.write_bytes(model.SerializeToString())
+
+
+@contextmanager
+def _blamed_on(factory: str, what_happened: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        logger.info("The factory's traceback:", exc_info=True)
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{show('model.factory', factory)} {what_happened}: {type(error).__name__}: {cause}. "
+            "The rule's log has the traceback."
+        ) from None
+
+
+def _import(factory: str) -> Callable[..., Any]:
+    location, _, function = factory.rpartition(":")
+    make_working_directory_importable()
+    if location.endswith(".py"):
+        # As when Python runs a script, the modules beside it can be imported.
+        path = factory_file(factory).resolve()
+        sys.path.insert(0, str(path.parent))
+        spec = importlib.util.spec_from_file_location("ortsweep_factory", path)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    else:
+        module = importlib.import_module(location)
+    callables = {key: value for key, value in vars(module).items() if callable(value)}
+    if function not in callables:
+        raise UserError(f"{show('model.factory', factory)}: there is no '{function}'. {suggest(function, callables)}")
+    return callables[function]
+
+
+def _arguments(factory: Callable[..., Any], trial: Trial, shards: Shards) -> dict[str, Any]:
+    """`model.args`, and from the data `input_shape` and `num_outputs` where the factory needs them."""
+    parameters = inspect.signature(factory).parameters
+    arguments = dict(trial.settings.model.args)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in arguments.keys() - parameters.keys():
+            raise UserError(
+                f"{show(f'model.args.{key}', arguments[key])} is not an argument of the factory. "
+                f"{suggest(key, parameters) if parameters else 'It takes none.'}"
+            )
+    needed = {key for key, parameter in parameters.items() if parameter.default is parameter.empty} - arguments.keys()
+    mapped = [key for key, target in trial.settings.input_name_map.items() if target != LABELS]
+    labels = pair_names([LABELS], shards.features, _label_map(trial))[LABELS] if "num_outputs" in needed else LABELS
+    others = [key for key in shards.features if key != labels]
+    features = [key for key in others if key in mapped] or others
+    if "input_shape" in needed and len(features) == 1:
+        arguments["input_shape"] = list(shards.features[features[0]].shape)
+    if "num_outputs" in needed:
+        arguments["num_outputs"] = _count_outputs(trial, shards, labels)
+    return arguments
+
+
+def _label_map(trial: Trial) -> dict[str, str]:
+    return {key: target for key, target in trial.settings.input_name_map.items() if target == LABELS}
+
+
+def _count_outputs(trial: Trial, shards: Shards, labels: str) -> int:
+    if trial.settings.loss not in ("cross_entropy", "model"):
+        return math.prod(shards.features[labels].shape)
+    description = read_description(trial)
+    if names := description.get("vocabulary") or description.get("classes"):
+        return len(names)
+    chunks = np.array_split(np.arange(len(shards)), len(shards) // 4096 + 1)
+    return max(0, *(int(shards.read(chunk, [labels])[labels].max()) for chunk in chunks)) + 1
+
+
+def _example_inputs(
+    module: torch.nn.Module, examples: Any, shards: Shards, name_map: dict[str, str]
+) -> dict[str, torch.Tensor]:
+    parameters = [
+        parameter
+        for parameter in inspect.signature(module.forward).parameters.values()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    if examples is not None:
+        given = [examples] if isinstance(examples, torch.Tensor) else examples
+        return (
+            given if isinstance(given, dict) else {p.name: value for p, value in zip(parameters, given, strict=False)}
+        )
+
+    supplied = {*shards.features, *name_map.values()} - {LABELS}
+    names = [each.name for each in parameters if each.default is each.empty or each.name in supplied]
+    relevant = {key: target for key, target in name_map.items() if target != LABELS or LABELS in names}
+    features = {key: feature for key, feature in shards.features.items() if key in relevant or key not in name_map}
+    pairs = pair_names(names, features, relevant)
+    batch = shards.read(np.arange(2) % len(shards), pairs.values())
+    return {
+        name: torch.from_numpy(batch[feature].astype(_model_type(batch[feature]))) for name, feature in pairs.items()
+    }
+
+
+def _model_type(values: np.ndarray) -> type:
+    if values.dtype.kind == "f" or values.dtype == np.uint8:  # bytes are pixels far more often than tokens
+        return np.float32
+    return np.bool_ if values.dtype.kind == "b" else np.int64
+
+
+def to_onnx(module: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> onnx.ModelProto:
+    # Tracing runs the module, which moves BatchNorm's statistics.
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    serialized = io.BytesIO()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        # The newer exporter, constant folding and eval mode each merge or rename weights.
+        torch.onnx.export(
+            module.train(),
+            (),
+            serialized,  # type: ignore[arg-type]
+            kwargs=inputs,
+            dynamo=False,
+            do_constant_folding=False,
+            training=torch.onnx.TrainingMode.TRAINING,
+            opset_version=OPSET,
+            input_names=list(inputs),
+            output_names=["output"],
+            dynamic_axes={name: {0: BATCH} for name in inputs},
+        )
+    for warning in caught:
+        if warning.category is torch.jit.TracerWarning:
+            logger.warning("%s, line %d: %s", warning.filename, warning.lineno, warning.message)
+
+    model = onnx.load_from_string(serialized.getvalue())
+    for initializer in model.graph.initializer:
+        if initializer.name in buffers:
+            initializer.CopyFrom(onnx.numpy_helper.from_array(buffers[initializer.name].numpy(), initializer.name))
+    named = module.named_parameters(remove_duplicate=False)
+    trained = [name for name, weight in named if weight.requires_grad]
+    model.metadata_props.add(key=PARAMETERS_KEY, value=json.dumps(trained))
+    return model

@@ -1,0 +1,36 @@
+"""Opening and running graphs in ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnx import ModelProto, ValueInfoProto
+
+from ortsweep.graph.edit import copy_of, replace_all
+
+_FATAL_ONLY = 4  # errors arrive as exceptions
+
+
+def open_session(model: ModelProto | Path, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY
+    # Between runs the cores belong to the optimizer.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    source = model.SerializeToString() if isinstance(model, ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def run(session: onnxruntime.InferenceSession, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """All outputs by name. `values` may hold more than the graph takes."""
+    outputs = session.run(None, {each.name: values[each.name] for each in session.get_inputs()})
+    return dict(zip((each.name for each in session.get_outputs()), outputs, strict=True))
+
+
+def watching(model: ModelProto, tensors: Sequence[str], threads: int) -> onnxruntime.InferenceSession:
+    """A session whose outputs are these tensors, from anywhere in the graph."""
+    probe = copy_of(model)
+    replace_all(probe.graph.output, (ValueInfoProto(name=name) for name in dict.fromkeys(tensors)))
+    return open_session(probe, threads)
