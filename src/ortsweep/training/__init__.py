@@ -1,0 +1,1 @@
+"""The executor, the training loop, checkpoints and logging."""

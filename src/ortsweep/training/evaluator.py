@@ -1,0 +1,48 @@
+"""Measures a set of weights on every test sample, once."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ortsweep.config.trial import Trial
+from ortsweep.data.feed import IGNORED_LABEL, LABELS, Feed, counted_labels
+from ortsweep.data.shards import Shards
+from ortsweep.errors import UserError
+from ortsweep.graph import runtime
+from ortsweep.graph.program import EVAL_MODEL, LOSS_SUM, Program
+
+_LARGEST_EXPONENT = 700
+
+
+class Evaluator:
+    def __init__(self, trial: Trial, program: Program, threads: int) -> None:
+        assert trial.test_folder and trial.settings.batch_size, "only for resolved trials with test data"
+        self._folder, self._program, self._batch_size = trial.test_folder, program, trial.settings.batch_size
+        self.feed = Feed(Shards(trial.test_folder), program.inputs)
+        self._session = runtime.open_session(trial.artifacts_folder / EVAL_MODEL, threads)
+
+    def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
+        loss = self._program.loss
+        total, count, correct = 0.0, 0, 0
+        for batch in self.feed.in_order(self._batch_size):
+            outputs = runtime.run(self._session, {**weights, **batch})
+            # A model's own loss is a mean, which counts for as many samples as it covers.
+            repeats = len(next(iter(batch.values()))) if loss == "model" else 1
+            total += repeats * outputs[LOSS_SUM].item()
+            count += repeats * counted_labels(loss, batch)
+            if loss == "cross_entropy":
+                correct += int((outputs[self._program.output].argmax(-1).ravel() == batch[LABELS].ravel()).sum())
+            elif loss == "bce_with_logits":
+                labels = batch[LABELS].ravel()
+                agrees = (outputs[self._program.output].ravel() > 0) == (labels > 0.5)
+                correct += int((agrees & (labels != IGNORED_LABEL)).sum())
+        if count == 0:
+            raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
+
+        figures = {"test_loss": total / count}
+        if loss in ("cross_entropy", "bce_with_logits"):
+            figures["accuracy"] = correct / count
+        if loss == "cross_entropy":
+            figures["perplexity"] = math.inf if total / count > _LARGEST_EXPONENT else math.exp(total / count)
+        return figures

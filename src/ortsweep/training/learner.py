@@ -1,0 +1,125 @@
+"""A model's weights and optimizer, and one update of them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ortsweep.config.trial import Trial
+from ortsweep.data.feed import LABELS, Feed, counted_labels
+from ortsweep.data.order import SampleOrder
+from ortsweep.data.pb import Batch
+from ortsweep.data.randomness import dropout_keys
+from ortsweep.data.shards import Shards
+from ortsweep.graph import program as names
+from ortsweep.graph.model_file import read_weights
+from ortsweep.graph.program import Program
+from ortsweep.graph.weights import matching
+from ortsweep.optim.flat import FlatOptimizer, Rule
+from ortsweep.optim.loss_scale import LossScale
+from ortsweep.optim.schedule import learning_rate
+from ortsweep.training.executor import Executor
+from ortsweep.training.flat import FlatLayout
+from ortsweep.training.performance import Performance
+
+
+class Step(NamedTuple):
+    learning_rate: float
+    grad_norm: float
+    loss_scale: float
+    may_overflow: bool  # a dynamic scale that can still halve makes an overflow routine
+
+
+class Learner:
+    def __init__(self, trial: Trial, program: Program, threads: int, performance: Performance) -> None:
+        self._settings = settings = trial.settings
+        self._program, self._performance = program, performance
+        assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
+        self._micro_batches = np.arange(settings.global_batch_size).reshape(-1, settings.batch_size)
+
+        shards = Shards(trial.train_folder)
+        self._feed = Feed(shards, program.inputs)
+        self._label_feed = Feed(shards, [each for each in program.inputs if each.name == LABELS])
+        self._order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
+        epochs_in_updates = (settings.num_epochs or 0) * len(shards) / settings.global_batch_size
+        self.total_updates = settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))
+        self.last_batch: Batch = {}
+
+        self.layout, frozen, state = map(FlatLayout, (program.trainable, program.frozen, program.state))
+        flat_weights, flat_gradients, self._state = self.layout.zeros(), self.layout.zeros(), state.zeros()
+        self._state_before_update = state.zeros()
+        self.tensors = self.layout.views(flat_weights) | frozen.views(frozen.zeros()) | state.views(self._state)
+        self.gradients = self.layout.views(flat_gradients)
+        for name, initial in read_weights(trial.artifacts_folder / names.INFERENCE_MODEL, self.tensors).items():
+            self.tensors[name].numpy()[...] = initial
+
+        self.loss_scale = LossScale(settings.loss_scale)
+        self.optimizer = FlatOptimizer(self._rule(), flat_weights, flat_gradients, self.layout.ranges, self._decays())
+        self._loss_sum, self._loss_weight = torch.zeros(()), torch.zeros(())
+        buffers = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight, **self.tensors}
+        buffers |= {names.gradient_buffer(name): gradient for name, gradient in self.gradients.items()}
+        buffers |= {output: self.tensors[name] for name, output in program.next_state.items()}
+        self._executor = Executor([trial.artifacts_folder / file for file in program.segments], buffers, threads)
+
+    def _rule(self) -> Rule:
+        given = self._settings.optimizer.model_dump(exclude={"weight_decay", "no_decay"}, exclude_none=True)
+        given.update(name=self._settings.training_optimizer_name.lower(), max_norm=self._settings.optimizer.max_norm)
+        return Rule(**given)
+
+    def _decays(self) -> list[float]:
+        optimizer, shapes = self._settings.optimizer, self._program.trainable
+        if optimizer.no_decay is None:
+            exempt = {name for name, shape in shapes.items() if len(shape) < 2}
+        else:
+            exempt = matching("optimizer.no_decay", optimizer.no_decay, self.tensors)
+        return [0.0 if name in exempt else optimizer.weight_decay or 0.0 for name in shapes]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Every weight and running statistic. The arrays are views, which training changes."""
+        return {name: tensor.numpy() for name, tensor in self.tensors.items()}
+
+    def compute_gradients(self, update: int) -> float:
+        """Leaves the global batch's mean gradient, times the loss scale, in `gradients`. Returns its mean loss."""
+        seed, loss_kind = self._settings.seed, self._program.loss
+        self._state_before_update.copy_(self._state)
+        with self._performance.timing("data"):
+            samples = self._order.indices(update)[self._micro_batches]
+            keys = dropout_keys(seed, update, self._micro_batches)
+            self.last_batch = self._feed.batch(samples[0])
+            count = counted_labels(loss_kind, self.last_batch)
+            count += sum(counted_labels(loss_kind, self._label_feed.batch(later)) for later in samples[1:])
+        self._loss_weight.copy_(self.loss_scale.value[0] / max(count, 1))
+
+        loss = 0.0
+        for number in range(len(samples)):
+            if number:
+                with self._performance.timing("data"):
+                    self.last_batch = self._feed.batch(samples[number])
+            controls = {
+                names.RESET_GRADIENTS: np.array([number == 0]),
+                names.DROPOUT_KEYS: keys[number],
+                names.UPDATE_KEY: keys[0, :1],
+            }
+            with self._performance.timing("compute"):
+                self._executor.run(self.last_batch | controls)
+            loss += self._loss_sum.item()
+        return loss / max(count, 1)
+
+    def apply_gradients(self, update: int) -> Step:
+        schedule = self._settings.lr_params
+        rate = learning_rate(
+            update,
+            self.total_updates,
+            initial_lr=schedule.initial_lr,
+            warmup_ratio=schedule.warmup_ratio,
+            warmup_mode=schedule.warmup_mode,
+            min_lr=schedule.min_lr,
+        )
+        with self._performance.timing("optimizer"):
+            self.optimizer.step(rate, self.loss_scale.value)
+            step = Step(rate, self.optimizer.grad_norm.item(), self.loss_scale.value.item(), self.loss_scale.can_halve)
+            self.loss_scale.update(self.optimizer.grad_norm)
+        if not math.isfinite(step.grad_norm):
+            self._state.copy_(self._state_before_update)
+        return step

@@ -1,0 +1,37 @@
+import numpy as np
+import onnx
+import torch
+
+from ortsweep.training.executor import Executor
+from ortsweep.training.flat import FlatLayout
+
+
+def segment(path, text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}'), path)
+    return path
+
+
+def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on(tmp_path):
+    first = "g (float[n] x, float[1] w) => (float[1] total, float[n] y) { y = Mul(x, w) total = ReduceSum(y) }"
+    second = "g (float[n] y, float[1] total) => (float[1] out) { z = Div(y, total) out = ReduceMax(z) }"
+    layout = FlatLayout({"w": [1], "total": [1], "out": [1]})
+    flat = layout.zeros()
+    buffers = layout.views(flat)
+    executor = Executor([segment(tmp_path / "0.onnx", first), segment(tmp_path / "1.onnx", second)], buffers, 1)
+
+    flat[0] = 2
+    executor.run({"x": np.float32([1, 3])})
+    assert (buffers["total"].item(), buffers["out"].item()) == (8, 0.75)
+
+    flat[0] = 4
+    executor.run({"x": np.float32([1, 2, 5])}, lambda number: number == 0 and buffers["total"].mul_(2))
+    assert (buffers["total"].item(), buffers["out"].item()) == (64, 20 / 64)
+
+
+def test_a_layout_aligns_tensors_that_never_overlap():
+    layout = FlatLayout({"a": [3, 7], "scalar": [], "b": [16], "c": [1]})
+    assert [tuple(span) for span in layout.ranges] == [(0, 21, 0), (32, 1, 1), (48, 16, 2), (64, 1, 3)]
+    flat = layout.zeros()
+    for view in layout.views(flat).values():
+        view += 1
+    assert torch.bincount(flat.long()).tolist() == [80 - 39, 39]
