@@ -1,0 +1,1 @@
+"""What follows training: evaluation, pruning, the summary and the report."""
