@@ -1,0 +1,47 @@
+VENV := .venv
+BIN := $(VENV)/bin
+PYTHON := $(BIN)/python
+INSTALLED := $(VENV)/installed
+# The interpreters to try for a new environment. Name another with `make demo PYTHONS=/path/to/python3.12`.
+PYTHONS := python3 python3.12 python3.11
+IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
+WORKFLOW := Snakefile rules
+
+.PHONY: demo test lint reference install
+
+demo: $(INSTALLED)
+	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
+	@echo "Open $(CURDIR)/results/report.html"
+
+test: $(INSTALLED)
+	$(PYTHON) -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/snakefmt --check $(WORKFLOW)
+	$(BIN)/snakemake --lint
+
+reference: $(INSTALLED)
+	$(PYTHON) -m ortsweep.config.reference config
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml envs/constraints.txt | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(PYTHON):
+	@for python in $(PYTHONS); do \
+		if $$python -c '$(IS_SUPPORTED)' 2>/dev/null; then \
+			echo "Creating $(VENV) with $$python"; \
+			$$python -m venv $(VENV) || { rm -f $@; exit 1; }; \
+			exit; \
+		fi; \
+	done; \
+	echo "ortsweep needs Python 3.11 or 3.12: Snakemake starts at 3.11, and onnxruntime-training ends at 3.12." >&2; \
+	echo "None of these is one: $(PYTHONS). Install one, and name it: make $(MAKECMDGOALS) PYTHONS=python3.12" >&2; \
+	exit 1
+
+include optim.mk

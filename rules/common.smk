@@ -1,0 +1,105 @@
+import shlex
+import sys
+
+# The workflow and its jobs use the library that lies beside it, whichever environment they run in.
+LIBRARY = str(Path(workflow.current_basedir.join("../src").get_path_or_uri(secret_free=True)).resolve())
+sys.path.insert(0, LIBRARY)
+shell.prefix(f"set -euo pipefail; export PYTHONPATH={shlex.quote(LIBRARY)}${{{{PYTHONPATH:+:$PYTHONPATH}}}}; ")
+
+from ortsweep.config import keys
+from ortsweep.config.parse import read_yaml
+from ortsweep.config.sources import data_files, data_sources, factory_file, shard_files
+from ortsweep.config.sweep import plan_sweep
+from ortsweep.config.trial import DESCRIPTION
+from ortsweep.config.values import is_remote
+from ortsweep.errors import UserError
+
+try:
+    for given in workflow.overwrite_configfiles:
+        read_yaml(Path(given))
+    PLAN = plan_sweep(config, pinned=keys.flatten(workflow.config_settings.config))
+except UserError as error:
+    sys.exit(f"ortsweep: {error}")
+for warning in PLAN.warnings:
+    logger.warning(f"ortsweep: {warning}")
+
+TRIALS = PLAN.trials
+OUTPUT = next(iter(TRIALS.values())).output_dir
+LOGS = OUTPUT / "logs"
+TRIAL = OUTPUT / "trials/{trial}"
+# Ancient, since a trial's name already changes with all that affects its weights.
+FROZEN_CONFIG = ancient(TRIAL / "config.yaml")
+ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "checkpoint", "program.json"]
+
+# Trials that share shards or artifacts agree on all that those depend on, so any one of them can stand for the rest.
+BY_DATA = {trial.data_folder.name: trial for trial in TRIALS.values() if trial.data_folder}
+BY_MODEL = {trial.model_file.parent.name: trial for trial in TRIALS.values() if trial.settings.model.factory}
+BY_ARTIFACTS = {trial.artifacts_folder.name: trial for trial in TRIALS.values()}
+URLS = {
+    checksum: source
+    for trial in BY_DATA.values()
+    for source, checksum in data_sources(trial).values()
+    if is_remote(source)
+}
+
+
+wildcard_constraints:
+    trial="[^/]+",
+    id="[0-9a-f]+",
+    checksum="[0-9a-f]+",
+
+
+def in_every_trial(*names):
+    return [trial.folder / name for trial in TRIALS.values() for name in names]
+
+
+def shared_settings(trials, stage):
+    return lambda wildcards: trials[wildcards.id].shared_settings(stage)
+
+
+def shards_of(trial, folder):
+    """Converted shards are stood for by the file that is written after them."""
+    if folder is None:
+        return []
+    return [trial.data_folder / DESCRIPTION] if trial.data_folder else shard_files(folder)
+
+
+def training_shards(trials):
+    return lambda wildcards: shards_of(trials[wildcards.id], trials[wildcards.id].train_folder)
+
+
+def test_shards(wildcards):
+    trial = TRIALS[wildcards.trial]
+    return shards_of(trial, trial.test_folder)
+
+
+def source_files(wildcards):
+    return [path for paths in data_files(BY_DATA[wildcards.id]).values() for path in paths]
+
+
+def factory_source(wildcards):
+    return factory_file(BY_MODEL[wildcards.id].settings.model.factory)
+
+
+def artifacts_of(wildcards):
+    return [TRIALS[wildcards.trial].artifacts_folder / name for name in ARTIFACTS]
+
+
+def starting_checkpoint(wildcards):
+    start = TRIALS[wildcards.trial].settings.checkpoint_to_load_path
+    return list(Path(start).glob("index.json")) if start else []
+
+
+def pruning_policy(wildcards):
+    settings = TRIALS[wildcards.trial].settings
+    return settings.model_dump_json(include={"retention", "sweep", "checkpoints_dir"})
+
+
+def share_of_cores(wildcards):
+    """Trials side by side use the cores better than threads within one do."""
+    return max(1, (workflow.resource_settings.cores or 1) // len(TRIALS))
+
+
+def announce_report():
+    if (OUTPUT / "report.html").exists():
+        logger.info(f"Report: {(OUTPUT / 'report.html').resolve()}")

@@ -1,0 +1,16 @@
+rule evaluate:
+    input:
+        config=FROZEN_CONFIG,
+        model=TRIAL / "model.onnx",
+        outcome=TRIAL / "training.json",
+        artifacts=artifacts_of,
+        shards=test_shards,
+    output:
+        TRIAL / "evaluation.json",
+    log:
+        LOGS / "evaluate/{trial}.log",
+    conda:
+        "../envs/cpu.yaml"
+    threads: share_of_cores
+    script:
+        "../scripts/evaluate.py"

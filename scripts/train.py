@@ -1,0 +1,6 @@
+from ortsweep.config.trial import Trial
+from ortsweep.job import job
+from ortsweep.training.loop import train
+
+with job(snakemake.log[0]):
+    train(Trial.load(snakemake.input.config), snakemake.threads)
