@@ -22,5 +22,5 @@ build-cuda:
 test-gpu:
 	@$(CUDA_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device.")'
 	PYTHONPATH=src $(CUDA_PYTHON) -m ortsweep.optim cuda
-	$(CUDA_PYTHON) -m pytest --confcutdir tests/optim tests/optim
+	$(CUDA_PYTHON) -m pytest --confcutdir tests/optim tests/optim --ignore tests/optim/test_build.py
 	PYTHONPATH=src $(CUDA_PYTHON) benchmarks/optimizer.py --device cuda

@@ -78,16 +78,23 @@ def import_timm_lamb() -> type | None:
 
 def make_contenders(model: Model) -> list[Contender]:
     flat = FlatOptimizer(Rule("lamb", max_norm=MAX_NORM), model.weights, model.gradients, model.ranges, model.decays)
-    adamw = torch.optim.AdamW(model.groups(), LEARNING_RATE, fused=True)
+    adamw, scaling_adamw = (torch.optim.AdamW(model.groups(), LEARNING_RATE, fused=True) for _ in range(2))
 
     def clipped_adamw() -> None:
         torch.nn.utils.clip_grad_norm_(model.params, MAX_NORM, foreach=True)
         adamw.step()
 
+    def adamw_clipped_in_its_kernel() -> None:
+        """Saves a pass over the gradients, through the divisor that GradScaler uses."""
+        norm = torch.nn.utils.get_total_norm([param.grad for param in model.params], foreach=True)
+        scaling_adamw.grad_scale = (norm / MAX_NORM).clamp(min=1)
+        scaling_adamw.step()
+
     contenders = [
         Contender("ortsweep LAMB, flat buffers", lambda: flat.step(LEARNING_RATE), LAMB_PASSES),
         Contender("ortsweep.optim.Lamb", Lamb(model.groups(), LEARNING_RATE, max_norm=MAX_NORM).step, LAMB_PASSES),
         Contender("torch fused AdamW", clipped_adamw, 1 + 2 + 7),
+        Contender("fused AdamW, grad_scale", adamw_clipped_in_its_kernel, 1 + 8),
         Contender("copy", lambda: model.gradients.copy_(model.fresh_gradients), 2),
     ]
     if (timm_lamb := import_timm_lamb()) is None:

@@ -19,8 +19,10 @@ def shim_state():
     state.expected_stream = state.backwards = state.block_limit = 0
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def set_threads():
+    """Tests start on one thread: on a busy machine, threads that wait for each other make small operations crawl."""
     original = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield torch.set_num_threads
     torch.set_num_threads(original)

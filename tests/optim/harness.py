@@ -30,13 +30,12 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 BACKENDS = ["shim", *(f"{kind}-{device}" for kind in ("native", "torch") for device in DEVICES)]
 
 HAS_COMPILER = shutil.which(os.environ.get("CXX", "c++").partition(" ")[0]) is not None
-SHIM_DIR = Path(__file__).parent / "shim"
 SHIM = build.Library(
     "ortsweep_shim",
     "cpu",
-    SHIM_DIR / "shim.cpp",
+    Path(__file__).parent / "shim" / "shim.cpp",
     # A misaligned access is a fault on a GPU, so it must be one here.
-    ("-O1", f"-I{SHIM_DIR}", f"-I{build.SOURCE_DIR}", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
+    ("-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
 )
 
 

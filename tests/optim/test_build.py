@@ -31,10 +31,22 @@ print(optimizer.backend, hashlib.sha256(repr(weights.tolist()).encode()).hexdige
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def path_without_ninja(tmp_path_factory):
+    """As when the environment has not been activated, and the system has no ninja of its own."""
+    folders = []
+    for folder in map(Path, os.get_exec_path()):
+        folders.append(tmp_path_factory.mktemp("bin") if (folder / "ninja").exists() else folder)
+        if folders[-1] != folder:
+            for program in set(folder.iterdir()) - {folder / "ninja"}:
+                (folders[-1] / program.name).symlink_to(program.absolute())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", os.pathsep.join(map(str, folders)))
+        yield
+
+
 def start(script=TRIAL, **variables):
-    """Runs Python as if its environment had not been activated."""
-    path = [folder for folder in os.environ["PATH"].split(os.pathsep) if Path(folder) != Path(sys.executable).parent]
-    variables = {"PATH": os.pathsep.join(path), "PYTHONPATH": ROOT / "src"} | variables
+    variables = {"PYTHONPATH": ROOT / "src"} | variables
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-c", script], env=environment, start_new_session=True, **pipes)
@@ -66,6 +78,8 @@ def test_concurrent_trials_build_once_and_later_ones_need_no_tools(tmp_path):
     results = [finish(process)[0] for process in processes]
     assert [backend for backend, _ in results] == ["native"] * 3
     assert calls.read_text().count("csrc/cpu.cpp") == 1
+    used_ninja = "-MMD" in calls.read_text()
+    assert used_ninja == Path(sys.executable).with_name("ninja").exists()
 
     script = TRIAL + "import sys; assert 'torch.utils.cpp_extension' not in sys.modules"
     assert finish(start(script, ORTSWEEP_CACHE_DIR=cache, CXX="missing-compiler"))[0] == results[0]
@@ -75,7 +89,7 @@ def test_concurrent_trials_build_once_and_later_ones_need_no_tools(tmp_path):
 def test_a_killed_build_and_a_damaged_library_are_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
     library, compiling = native.cpu_library().path, tmp_path / "compiling"
-    # ninja puts the compiler in a process group of its own, so this one ends itself when its parent has gone.
+    # ninja puts the compiler in a process group of its own, which the kill misses, so this one ends by itself.
     stall = f'touch "{compiling}"; while kill -0 $VICTIM && [ -e "{compiling}" ]; do sleep 0.1; done; exit 1'
     compiler = write_compiler(tmp_path, f'case "$*" in *.cpp*) {stall};; esac')
     victim = start("import os; os.environ['VICTIM'] = str(os.getpid())" + TRIAL, CXX=compiler)

@@ -21,6 +21,7 @@ def make_model(device):
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(16, 2)).to(device)
 
 
+@torch.backends.cudnn.flags(enabled=True, deterministic=True)
 def backward(model, seed):
     model.zero_grad()
     inputs = torch.randn(5, 3, 4, 4, generator=torch.Generator().manual_seed(seed))

@@ -5,12 +5,14 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +41,16 @@ class Library:
     """Whatever else decides the machine code, for the cache key."""
 
     @property
+    def source_dirs(self) -> list[str]:
+        return list(dict.fromkeys([str(self.device_source.parent), str(SOURCE_DIR)]))
+
+    @property
     def path(self) -> Path:
         flags = self.compiler_flags, self.linker_flags, self.nvcc_flags
         machine = sys.platform, platform.machine(), self.target
         digest = hashlib.sha256(repr((flags, machine, torch.__version__, torch.version.git_version)).encode())
-        sources = {*SOURCE_DIR.iterdir(), *self.device_source.parent.iterdir(), Path(__file__)}
-        for source in sorted(filter(Path.is_file, sources), key=lambda source: source.name):
+        sources = [source for folder in self.source_dirs for source in sorted(Path(folder).glob("[a-z]*.[ch]*"))]
+        for source in [*sources, Path(__file__)]:
             digest.update(source.read_bytes())
         return cache_dir() / f"{self.name}-{digest.hexdigest()[:16]}" / f"{self.name}.so"
 
@@ -61,8 +67,10 @@ def load(library: Library) -> Any:
     if not _try_loading(path):
         try:
             _build_once(library, path)
-        except OSError as error:
-            raise BuildError(f"{error}. ORTSWEEP_CACHE_DIR must name a folder that can be written.") from error
+        except (OSError, NotImplementedError) as error:  # the second: a file system without locks
+            raise BuildError(
+                f"{error}. ORTSWEEP_CACHE_DIR must name a folder that can be written and locked."
+            ) from error
     return getattr(torch.ops, library.name)
 
 
@@ -92,6 +100,8 @@ def _build_once(library: Library, path: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="attempt-", dir=path.parent, ignore_cleanup_errors=True) as attempt:
             try:
                 built = _compile(library, Path(attempt))
+            except BuildError:
+                raise
             except Exception as error:  # torch and setuptools report a failed build with many types
                 log = path.parent / "build.log"
                 log.write_text(f"{error}\n")
@@ -105,6 +115,10 @@ def _compile(library: Library, folder: Path) -> Path:
     """Builds the library in `folder`, and loads it."""
     from torch.utils import cpp_extension
 
+    if library.device_type == "cuda":
+        cpp_extension.CUDA_HOME = toolkit = _find_cuda_toolkit(cpp_extension.CUDA_HOME)
+        # torch brings its own CUDA runtime, which need not be the version that this nvcc links.
+        library = replace(library, linker_flags=(*library.linker_flags, f"-Wl,-rpath,{toolkit}/lib64"))
     sources = [str(SOURCE_DIR / "ops.cpp"), str(library.device_source)]
     flags = [
         f"-DORTSWEEP_NAMESPACE={library.name}",
@@ -120,11 +134,23 @@ def _compile(library: Library, folder: Path) -> Path:
                 extra_cflags=flags,
                 extra_cuda_cflags=list(library.nvcc_flags),
                 extra_ldflags=list(library.linker_flags),
+                extra_include_paths=library.source_dirs,
                 build_directory=str(folder),
                 is_python_module=False,
             )
             return next(folder.glob("*.so"))
         return _compile_without_ninja(library, folder, sources, flags)
+
+
+def _find_cuda_toolkit(guess: str | None) -> str:
+    """torch guesses from where nvcc is on PATH, which is wrong if that is a wrapper script. nvcc itself knows."""
+    if guess is None or not Path(guess, "bin/nvcc").exists():
+        raise BuildError("nvcc was not found. Put it on PATH, or set CUDA_HOME.")
+    if Path(guess, "include/cuda_runtime.h").exists():
+        return guess
+    steps = subprocess.run([f"{guess}/bin/nvcc", "--dryrun", "-c", "any.cu"], capture_output=True, text=True).stderr
+    found = re.search(r"_HERE_=(.+)", steps)
+    return str(Path(found[1]).parent) if found else guess
 
 
 def _compile_without_ninja(library: Library, folder: Path, sources: list[str], flags: list[str]) -> Path:
@@ -137,6 +163,7 @@ def _compile_without_ninja(library: Library, folder: Path, sources: list[str], f
         sources,
         extra_compile_args={"cxx": [*flags, "-g0"], "nvcc": list(library.nvcc_flags)},
         extra_link_args=list(library.linker_flags),
+        include_dirs=library.source_dirs,
     )
     command: Any = cpp_extension.BuildExtension(Distribution({"ext_modules": [extension]}), use_ninja=False)
     command.build_lib = command.build_temp = str(folder)

@@ -27,8 +27,8 @@ class LossScale:
             return
         finite = grad_norm.isfinite()
         self._finite_updates.add_(1).mul_(finite)
-        factor = torch.where(finite, 1 + (self._finite_updates >= UPDATES_BEFORE_DOUBLING), 0.5)
-        self.value.mul_(factor).clamp_(FLOOR, CEILING)
+        doubles = self._finite_updates >= UPDATES_BEFORE_DOUBLING
+        self.value.mul_(1 + doubles).div_(1 + ~finite).clamp_(FLOOR, CEILING)
         self._finite_updates.remainder_(UPDATES_BEFORE_DOUBLING)
 
     @property
