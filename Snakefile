@@ -26,5 +26,10 @@ rule all:
         in_every_trial("pruning.json"),
 
 
+# A trial's jobs read its frozen config and never the user's, which may be edited while they wait.
+onstart:
+    PLAN.freeze()
+
+
 onsuccess:
     announce_report()

@@ -27,8 +27,6 @@ TRIALS = PLAN.trials
 OUTPUT = next(iter(TRIALS.values())).output_dir
 LOGS = OUTPUT / "logs"
 TRIAL = OUTPUT / "trials/{trial}"
-# Ancient, since a trial's name already changes with all that affects its weights.
-FROZEN_CONFIG = ancient(TRIAL / "config.yaml")
 ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "checkpoint", "program.json"]
 
 # Trials that share shards or artifacts agree on all that those depend on, so any one of them can stand for the rest.
@@ -51,6 +49,11 @@ wildcard_constraints:
 
 def in_every_trial(*names):
     return [trial.folder / name for trial in TRIALS.values() for name in names]
+
+
+def frozen_config(wildcards):
+    """A parameter and no input: the trial's name already changes with all that must make it rerun."""
+    return str(TRIALS[wildcards.trial].config_file)
 
 
 def shared_settings(trials, stage):

@@ -1,6 +1,5 @@
 rule evaluate:
     input:
-        config=FROZEN_CONFIG,
         model=TRIAL / "model.onnx",
         outcome=TRIAL / "training.json",
         artifacts=artifacts_of,
@@ -12,5 +11,7 @@ rule evaluate:
     conda:
         "../envs/cpu.yaml"
     threads: share_of_cores
+    params:
+        config=frozen_config,
     script:
         "../scripts/evaluate.py"

@@ -1,6 +1,5 @@
 rule prune:
     input:
-        config=FROZEN_CONFIG,
         evaluation=TRIAL / "evaluation.json",
     output:
         TRIAL / "pruning.json",
@@ -10,6 +9,7 @@ rule prune:
     conda:
         "../envs/cpu.yaml"
     params:
+        config=frozen_config,
         policy=pruning_policy,
     script:
         "../scripts/prune.py"

@@ -1,7 +1,6 @@
 rule summary:
     input:
-        configs=in_every_trial("config.yaml"),
-        results=in_every_trial("training.json", "perf.json", "evaluation.json", "model.onnx"),
+        in_every_trial("training.json", "perf.json", "evaluation.json", "model.onnx"),
     output:
         table=report(OUTPUT / "summary.csv", caption="../report/summary.rst", category="Sweep"),
         best=OUTPUT / "best/best.json",
@@ -11,6 +10,8 @@ rule summary:
     conda:
         "../envs/cpu.yaml"
     params:
+        configs=[str(trial.config_file) for trial in TRIALS.values()],
+        settings=PLAN.digest(),
         swept_keys=PLAN.swept_keys,
     script:
         "../scripts/summary.py"
@@ -18,8 +19,7 @@ rule summary:
 
 rule report:
     input:
-        configs=in_every_trial("config.yaml"),
-        results=in_every_trial("training.json", "perf.json", "evaluation.json"),
+        in_every_trial("training.json", "perf.json", "evaluation.json"),
     output:
         page=report(OUTPUT / "report.html", caption="../report/report.rst", category="Sweep"),
     log:
@@ -28,6 +28,8 @@ rule report:
     conda:
         "../envs/cpu.yaml"
     params:
+        configs=[str(trial.config_file) for trial in TRIALS.values()],
+        settings=PLAN.digest(),
         swept_keys=PLAN.swept_keys,
     script:
         "../scripts/report.py"

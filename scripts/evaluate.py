@@ -3,4 +3,4 @@ from ortsweep.job import job
 from ortsweep.reporting.evaluation import evaluate
 
 with job(snakemake.log[0]):
-    evaluate(Trial.load(snakemake.input.config), snakemake.threads)
+    evaluate(Trial.load(snakemake.params.config), snakemake.threads)

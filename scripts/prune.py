@@ -3,4 +3,4 @@ from ortsweep.job import job
 from ortsweep.reporting.pruning import prune
 
 with job(snakemake.log[0]):
-    prune(Trial.load(snakemake.input.config))
+    prune(Trial.load(snakemake.params.config))

@@ -6,5 +6,5 @@ from ortsweep.reporting.report import write_report
 from ortsweep.reporting.results import read_results
 
 with job(snakemake.log[0]):
-    results = read_results(map(Trial.load, snakemake.input.configs), snakemake.params.swept_keys)
+    results = read_results(map(Trial.load, snakemake.params.configs), snakemake.params.swept_keys)
     write_report(results, Path(snakemake.output.page))

@@ -3,4 +3,4 @@ from ortsweep.job import job
 from ortsweep.training.loop import train
 
 with job(snakemake.log[0]):
-    train(Trial.load(snakemake.input.config), snakemake.threads)
+    train(Trial.load(snakemake.params.config), snakemake.threads)

@@ -78,10 +78,11 @@ def test_whatever_affects_the_weights_changes_the_name():
 
 
 @pytest.mark.parametrize("overrides", [{}, {"optimizer.max_norm": None}, {"training_optimizer_name": "sgd"}])
-def test_a_frozen_config_is_a_sweep_of_that_one_trial(overrides):
+def test_a_frozen_config_is_a_sweep_of_that_one_trial(workdir, overrides):
     original = trial(overrides)
-    again = plan_sweep(yaml.safe_load(original.as_yaml()))
-    assert [each.as_yaml() for each in again.trials.values()] == [original.as_yaml()]
+    original.freeze()
+    again = plan_sweep(yaml.safe_load(original.config_file.read_text()))
+    assert {name: each.config for name, each in again.trials.items()} == {original.name: original.config}
 
 
 def test_explicit_trials_are_crossed_with_the_grid():

@@ -70,7 +70,7 @@ def finished(tmp_path_factory):
 def test_a_sweep_from_a_table_to_the_report(finished):
     folder, output = finished
     results = folder / "my results"
-    once, per_trial = ["convert", "export", "artifacts", "summary", "report"], ["freeze", "train", "evaluate", "prune"]
+    once, per_trial = ["convert", "export", "artifacts", "summary", "report"], ["train", "evaluate", "prune"]
     assert jobs(output) == sorted(once + 2 * per_trial)
     best, diverged = table(results / "summary.csv")
     assert (best["status"], diverged["status"]) == ("completed", "diverged")
@@ -89,9 +89,10 @@ def test_a_sweep_from_a_table_to_the_report(finished):
     ("change", "expected"),
     [
         ("seed=0", []),
-        ("log_dir=board", ["freeze", "freeze", "report", "summary"]),
+        ("log_dir=board", ["report", "summary"]),
+        ("retention={keep_last: 1}", ["prune", "prune", "report", "summary"]),
         ("lr_params={initial_lr: 0.1}", ["report", "summary"]),
-        ("lr_params={initial_lr: 0.2}", ["evaluate", "freeze", "prune", "report", "summary", "train"]),
+        ("lr_params={initial_lr: 0.2}", ["evaluate", "prune", "report", "summary", "train"]),
     ],
 )
 def test_an_edit_runs_only_what_is_new(finished, change, expected):

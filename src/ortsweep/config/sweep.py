@@ -12,7 +12,7 @@ from ortsweep.config.parse import parse
 from ortsweep.config.resolve import Idle, resolve
 from ortsweep.config.settings import Sweep
 from ortsweep.config.sources import check_sources
-from ortsweep.config.trial import Trial
+from ortsweep.config.trial import Trial, digest_of
 from ortsweep.errors import UserError
 
 
@@ -21,6 +21,14 @@ class Plan:
     trials: dict[str, Trial]
     swept_keys: list[str]
     warnings: list[str]
+
+    def freeze(self) -> None:
+        for trial in self.trials.values():
+            trial.freeze()
+
+    def digest(self) -> str:
+        """Changes with any setting of any trial."""
+        return digest_of({name: trial.config for name, trial in self.trials.items()})
 
 
 def plan_sweep(config: Mapping[str, Any], pinned: Iterable[str] = ()) -> Plan:

@@ -14,6 +14,7 @@ from ortsweep.config.checks import has_test_data
 from ortsweep.config.parse import parse, read_yaml
 from ortsweep.config.resolve import resolve
 from ortsweep.config.settings import Settings
+from ortsweep.files import write_text
 
 Stage = Literal["data", "models", "artifacts"]  # whose results several trials can share
 
@@ -35,7 +36,7 @@ _TRAINING_KEYS = (
 _NOT_IN_NAME = ("lr_params.feed_name", "data.sha256", "data.test_sha256")
 
 
-def _digest(values: dict[str, Any]) -> str:
+def digest_of(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
@@ -60,8 +61,10 @@ class Trial:
     def config(self) -> dict[str, Any]:
         return self.settings.model_dump()
 
-    def as_yaml(self) -> str:
-        return yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+    def freeze(self) -> None:
+        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+        if not self.config_file.is_file() or self.config_file.read_bytes() != text.encode():
+            write_text(self.config_file, text)
 
     @cached_property
     def _changed(self) -> dict[str, Any]:
@@ -82,7 +85,7 @@ class Trial:
             settings.training_optimizer_name.lower(),
             f"lr{settings.lr_params.initial_lr:g}".replace("+", ""),
             f"b{settings.global_batch_size}",
-            _digest(identity),
+            digest_of(identity),
         ]
         return "-".join(words)
 
@@ -92,7 +95,7 @@ class Trial:
         return self._among({"data": _DATA_KEYS, "models": _EXPORT_KEYS, "artifacts": model_keys + _GRAPH_KEYS}[stage])
 
     def shared_folder(self, stage: Stage) -> Path:
-        return self.output_dir / stage / _digest(self._values_for(stage))
+        return self.output_dir / stage / digest_of(self._values_for(stage))
 
     def shared_settings(self, stage: Stage) -> str:
         """All that a stage's job may know, as JSON. It is the same for all trials that share the stage's folder."""
@@ -107,6 +110,10 @@ class Trial:
     @property
     def folder(self) -> Path:
         return self.output_dir / "trials" / self.name
+
+    @property
+    def config_file(self) -> Path:
+        return self.folder / "config.yaml"
 
     @cached_property
     def data_folder(self) -> Path | None:

@@ -10,7 +10,6 @@ import vl_convert
 from ortsweep.files import write_text
 from ortsweep.reporting.charts import PALETTE, curves
 from ortsweep.reporting.results import FIGURES, Result, winner
-from ortsweep.training import records
 
 
 def write_report(results: Sequence[Result], path: Path) -> None:
@@ -22,7 +21,7 @@ def write_report(results: Sequence[Result], path: Path) -> None:
         metric=results[0].trial.settings.sweep.metric,
         results=results,
         best=best,
-        rerun=best and f"snakemake --cores all --configfile {shlex.quote(str(best.trial.folder / records.CONFIG))}",
+        rerun=best and f"snakemake --cores all --configfile {shlex.quote(str(best.trial.config_file))}",
         figures=[name for name in FIGURES if any(result.figures[name] is not None for result in results)],
         palette=PALETTE,
         charts=curves(results),

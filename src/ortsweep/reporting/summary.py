@@ -32,7 +32,7 @@ def write_summary(results: Sequence[Result], path: Path) -> None:
 def write_best(results: Sequence[Result], record_path: Path) -> None:
     """Copies the winner's files beside `record_path`, which names it. Other files there are left alone."""
     best = winner(results)
-    for name in (records.MODEL, records.CONFIG, records.EVALUATION, DESCRIPTION):
+    for name in (records.MODEL, results[0].trial.config_file.name, records.EVALUATION, DESCRIPTION):
         parent = best and (best.trial.data_folder if name == DESCRIPTION else best.trial.folder)
         if parent:
             with atomically(record_path.with_name(name)) as partial:

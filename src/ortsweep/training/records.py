@@ -10,7 +10,6 @@ from ortsweep.files import read_record, write_record
 
 FORMAT_VERSION = 1
 
-CONFIG = "config.yaml"
 MODEL = "model.onnx"
 METRICS = "metrics.csv"
 EVALUATIONS = "evaluations.csv"
