@@ -40,6 +40,8 @@ def from_csv(content, **data):
         CSV.encode("cp1252"),
         CSV.replace("\n", "\r\n"),
         CSV.replace(",", ";"),
+        CSV.replace("\n", ",\n"),
+        CSV.replace("é", "e\u0301", 1),
         CSV.replace(",", "\t"),
         CSV.replace(",", ", "),
         CSV.replace("\n", "\n\n,,\n"),
@@ -58,6 +60,11 @@ def test_a_table_however_it_was_saved(content):
 def test_numeric_labels_keep_their_values(cells, expected):
     train, _ = from_csv("a,label\n" + "".join(f"1,{cell}\n" for cell in cells.split()), label=None)
     np.testing.assert_array_equal(train["labels"], expected, strict=True)
+
+
+def test_labels_that_look_alike_get_a_warning(caplog):
+    assert from_csv(CSV + "7,8,Cat\n")[1]["classes"] == ["Cat", "cat", "élan"]
+    assert "The labels 'Cat' and 'cat' are two classes" in caplog.text
 
 
 def test_a_test_file_with_its_columns_in_another_order():

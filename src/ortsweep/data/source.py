@@ -1,6 +1,8 @@
 """What the source readers have in common."""
 
 import codecs
+import logging
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +14,9 @@ from ortsweep.config.keys import show
 from ortsweep.config.settings import Data
 from ortsweep.data.pb import Batch
 from ortsweep.data.randomness import Stream, hashed
-from ortsweep.errors import UserError, suggest
+from ortsweep.errors import UserError, list_some, suggest
+
+logger = logging.getLogger(__name__)
 
 CHUNK_VALUES = 1 << 18
 _USUAL_LABEL_NAMES = ("labels", "label", "target", "y")
@@ -40,10 +44,24 @@ def find_label(names: Sequence[str], label: str | None, path: Path) -> str | Non
 
 def number_classes(names: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[str]]:
     """Numbers each part's text labels by their alphabetical place among the training part's."""
+    names = {part: _normalized(labels) for part, labels in names.items()}
     classes = np.unique(names["train"])
+    logger.info("Classes: %s", list_some(map(repr, classes.tolist()), most=100))
+    spellings: dict[str, str] = {}
+    for name in classes.tolist():
+        if (other := spellings.setdefault(name.casefold().strip(" .,;"), name)) != name:
+            logger.warning(
+                "The labels %r and %r are two classes. If they mean the same, spell them alike.", other, name
+            )
     if "test" in names and len(unknown := np.setdiff1d(names["test"], classes)):
         raise UserError(f"The label '{unknown[0]}' is in `data.test` but not in `data.train`. Correct or remove it.")
     return {part: np.searchsorted(classes, labels).astype(np.int64) for part, labels in names.items()}, classes.tolist()
+
+
+def _normalized(labels: np.ndarray) -> np.ndarray:
+    """Unicode has several ways to write one letter."""
+    distinct, places = np.unique(labels, return_inverse=True)
+    return np.array([unicodedata.normalize("NFKC", name) for name in distinct])[places]
 
 
 def held_out(samples: int, labels: np.ndarray | None, data: Data) -> np.ndarray:

@@ -33,6 +33,8 @@ class _Table:
 
         line, cells = next(self._lines(), (0, []))
         self._header = [cell.strip() for cell in cells]
+        while self._header and not self._header[-1]:  # spreadsheets write a separator for each empty column
+            self._header.pop()
         if len(self._header) < 2:
             raise UserError(f"{path} must start with a header that names the columns, but starts with {first_line!r}.")
         self.label = find_label(self._header, label, path)
@@ -59,7 +61,7 @@ class _Table:
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         for line, cells in itertools.islice(self._lines(), 1, None):
-            if len(cells) != len(self._header):
+            if len(cells) < len(self._header) or any(cell.strip() for cell in cells[len(self._header) :]):
                 raise UserError(
                     f"{self.path}, line {line} has {len(cells)} values, but the header has {len(self._header)}. "
                     "Correct or remove the line."

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def _read(path: Path) -> str:
     encoding = encoding_of(path)
     if encoding == "cp1252":
         logger.warning("%s is not UTF-8, and is read as Windows-1252.", path)
-    return path.read_text(encoding)
+    return unicodedata.normalize("NFC", path.read_text(encoding))
 
 
 def _code_points(text: str) -> np.ndarray:
