@@ -78,7 +78,6 @@ MISTAKES = [
 NOT_BUILT = {
     "model.huggingface": "gpt2",
     "model.task": "causal-lm",
-    "use_mixed_precision": True,
     "data_parallel_size": 2,
     "horizontal_parallel_size": 2,
     "pipeline_parallel_size": 2,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnx import numpy_helper
 
@@ -16,6 +17,7 @@ from ortsweep.data.pb import ShardWriter
 from ortsweep.graph.artifacts import build_artifacts
 from ortsweep.graph.export import export
 from ortsweep.reporting.evaluation import evaluate
+from ortsweep.training.learner import Learner
 from ortsweep.training.loop import train
 
 MLP = {
@@ -62,8 +64,7 @@ def prepare(overrides=None, base=MLP):
     if trial.settings.model.factory:
         export(trial)
     build_artifacts(trial)
-    trial.folder.mkdir(parents=True, exist_ok=True)
-    (trial.folder / "config.yaml").write_text(trial.as_yaml())
+    trial.freeze()
     return trial
 
 
@@ -71,6 +72,24 @@ def run(overrides=None, base=MLP):
     trial = prepare(overrides, base)
     train(trial)
     evaluate(trial)
+    return trial
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(trial, update):
+    compute = Learner.compute_gradients
+
+    def until_then(learner, number):
+        if number == update:
+            raise Crash
+        return compute(learner, number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Learner, "compute_gradients", until_then)
+        train(trial)
     return trial
 
 

@@ -12,10 +12,9 @@ import pytest
 from ortsweep.errors import UserError
 from ortsweep.graph.artifacts import build_artifacts
 from ortsweep.training import checkpoint, records
-from ortsweep.training.learner import Learner
 from ortsweep.training.loop import train
 from support import project
-from support.project import final_weights, metrics, prepare, run, same_bits, table, updates_in
+from support.project import crash_at, final_weights, metrics, prepare, run, same_bits, table, updates_in
 
 # Dropout, shuffling, accumulation, moments, running statistics and a schedule: all that a resume could lose.
 STATEFUL = {
@@ -34,24 +33,6 @@ SAVING = STATEFUL | {"checkpoints_dir": "saved", "checkpoint_period": 3, "max_nu
 @pytest.fixture(autouse=True)
 def data(workdir):
     project.write_data(shape=(1, 4, 4))
-
-
-class Crash(Exception):
-    pass
-
-
-def crash_at(trial, update):
-    compute = Learner.compute_gradients
-
-    def until_then(learner, number):
-        if number == update:
-            raise Crash
-        return compute(learner, number)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(Learner, "compute_gradients", until_then)
-        train(trial)
-    return trial
 
 
 def assert_as_if_undisturbed(trial, settings=STATEFUL):

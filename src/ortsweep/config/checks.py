@@ -11,7 +11,6 @@ METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale",
 UNAVAILABLE = {
     "model.huggingface": "Hugging Face models",
     "model.task": "Hugging Face models",
-    "use_mixed_precision": "mixed precision",
     "data_parallel_size": "parallel layouts",
     "horizontal_parallel_size": "parallel layouts",
     "pipeline_parallel_size": "parallel layouts",

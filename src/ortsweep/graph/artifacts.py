@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnx import ModelProto, numpy_helper
 
 from ortsweep.config.sources import shard_files
@@ -16,9 +17,9 @@ from ortsweep.data.randomness import dropout_keys
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
-from ortsweep.graph import batch_norm, dropout, program, runtime
+from ortsweep.graph import batch_norm, dropout, precision, program, runtime
 from ortsweep.graph.differentiate import differentiate
-from ortsweep.graph.edit import copy_of, initializers_to_inputs, remove_unused
+from ortsweep.graph.edit import copy_of, initializers_to_inputs, remove_unused, sort_nodes
 from ortsweep.graph.inputs import PROBE_SIZES, failing_as, model_inputs, probe
 from ortsweep.graph.loss import attach_loss, attach_objective, labels_for
 from ortsweep.graph.program import Program
@@ -72,6 +73,7 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
         return {name: list(weights[name].shape) for name in names}
 
+    narrow_type = ("bfloat16" if settings.use_bfloat16 else "float16") if settings.use_mixed_precision else None
     built = Program(
         loss=settings.loss,
         inputs=inputs,
@@ -80,7 +82,8 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
         frozen=shapes(frozen),
         state=shapes(next_state),
         next_state=next_state,
-        segments=[program.TRAINING_MODEL],
+        narrow_type=narrow_type,
+        segments=_write_segments(folder, narrow_type, trainable),
         hashes=hashes,
     )
     _run_one_batch(built, folder, Feed(shards, inputs), weights, threads)
@@ -88,6 +91,17 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
     built.save(folder)
     return built
+
+
+def _write_segments(folder: Path, narrow_type: str | None, trainable: list[str]) -> dict[str, list[str]]:
+    model = onnx.load(folder / program.TRAINING_MODEL)
+    sort_nodes(model)
+    narrow_tensors = precision.narrow(model, narrow_type, trainable) if narrow_type else set()
+    onnx.save(model, folder / "train_cuda.onnx")
+    if narrow_type:
+        precision.compute_in_float32(model, narrow_type, narrow_tensors)
+    onnx.save(model, folder / "train_cpu.onnx")
+    return {device: [f"train_{device}.onnx"] for device in ("cpu", "cuda")}
 
 
 def _hash_of(model: ModelProto) -> str:
@@ -117,5 +131,5 @@ def _run_one_batch(built: Program, folder: Path, feed: Feed, weights: dict[str, 
     with failing_as(
         "The training graph does not run", "Replace the operator named there, or freeze the weights before"
     ):
-        for name in [*built.segments, program.EVAL_MODEL]:
+        for name in [program.TRAINING_MODEL, program.EVAL_MODEL]:
             values |= runtime.run(runtime.open_session(folder / name, threads), values)

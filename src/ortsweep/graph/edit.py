@@ -1,5 +1,7 @@
 """Small tools that the graph passes share."""
 
+import graphlib
+import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -63,6 +65,22 @@ def constant_value(model: ModelProto, name: str) -> np.ndarray | None:
 
 def label(node: NodeProto) -> str:
     return f"node '{node.name or node.output[0]}' ({node.op_type})"
+
+
+def sort_nodes(model: ModelProto) -> None:
+    """Puts each node after those that it reads from, and otherwise keeps their order."""
+    nodes = list(model.graph.node)
+    place = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    sorter = graphlib.TopologicalSorter({i: [place[x] for x in reads(n) if x in place] for i, n in enumerate(nodes)})
+    sorter.prepare()
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    replace_all(model.graph.node, (nodes[index] for index in order))
 
 
 def remove_unused(model: ModelProto) -> None:

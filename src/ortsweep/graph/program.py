@@ -25,6 +25,10 @@ def gradient_buffer(weight: str) -> str:
     return f"{weight}_grad.accumulation.buffer"
 
 
+def half_copy(weight: str) -> str:
+    return f"{weight}/half"
+
+
 @dataclass(frozen=True)
 class Program:
     loss: str
@@ -34,7 +38,8 @@ class Program:
     frozen: dict[str, list[int]]
     state: dict[str, list[int]]
     next_state: dict[str, str]  # for each tensor of `state`, the output that replaces it after a micro-batch
-    segments: list[str]  # the files that a micro-batch runs through, in order
+    narrow_type: str | None  # of mixed precision
+    segments: dict[str, list[str]]  # for each device, the files that a micro-batch runs through, in order
     hashes: dict[str, str]  # of the training data and of the model
 
     def save(self, folder: Path) -> None:

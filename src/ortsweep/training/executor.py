@@ -5,9 +5,16 @@ from pathlib import Path
 
 import numpy as np
 from onnxruntime import InferenceSession, OrtValue
+from onnxruntime.capi._pybind_state import OrtValue as NativeValue
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from ortsweep.graph.runtime import open_session
+
+
+def _view(tensor: Tensor) -> OrtValue:
+    """Through DLPack, since numpy has no bfloat16."""
+    return OrtValue(NativeValue.from_dlpack(to_dlpack(tensor), False))
 
 
 class _Segment:
@@ -20,12 +27,10 @@ class _Segment:
         self.passed_on = [name for name in outputs if name not in buffers and name in read_later]
         # Bound first, so that they lead the list that get_outputs returns.
         self.unbind_passed_on()
-        for names, bind in [(inputs, self.binding.bind_input), (outputs, self.binding.bind_output)]:
-            for name in filter(buffers.__contains__, names):
-                tensor = buffers[name]
-                assert tensor.is_contiguous(), name
-                dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-                bind(name, tensor.device.type, tensor.device.index or 0, dtype.type, tensor.shape, tensor.data_ptr())
+        for name in filter(buffers.__contains__, inputs):
+            self.binding.bind_ortvalue_input(name, _view(buffers[name]))
+        for name in filter(buffers.__contains__, outputs):
+            self.binding.bind_ortvalue_output(name, _view(buffers[name]))
 
     def unbind_passed_on(self) -> None:
         """Lets ONNX Runtime allocate them afresh, in whatever shape the next run gives."""

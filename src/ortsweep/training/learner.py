@@ -55,12 +55,29 @@ class Learner:
             self.tensors[name].numpy()[...] = initial
 
         self.loss_scale = LossScale(settings.loss_scale)
-        self.optimizer = FlatOptimizer(self._rule(), flat_weights, flat_gradients, self.layout.ranges, self._decays())
+        self._weights = flat_weights
+        self._half_weights = self.layout.zeros(getattr(torch, program.narrow_type)) if program.narrow_type else None
+        self.refresh_half_weights()
+        self.optimizer = FlatOptimizer(
+            self._rule(),
+            flat_weights,
+            flat_gradients,
+            self.layout.ranges,
+            self._decays(),
+            half_weights=self._half_weights,
+        )
         self._loss_sum, self._loss_weight = torch.zeros(()), torch.zeros(())
         buffers = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight, **self.tensors}
         buffers |= {names.gradient_buffer(name): gradient for name, gradient in self.gradients.items()}
         buffers |= {output: self.tensors[name] for name, output in program.next_state.items()}
-        self._executor = Executor([trial.artifacts_folder / file for file in program.segments], buffers, threads)
+        if self._half_weights is not None:
+            buffers |= {names.half_copy(name): half for name, half in self.layout.views(self._half_weights).items()}
+        self._executor = Executor([trial.artifacts_folder / file for file in program.segments["cpu"]], buffers, threads)
+
+    def refresh_half_weights(self) -> None:
+        """After weights were loaded. In training, the update kernel writes the half copy."""
+        if self._half_weights is not None:
+            self._half_weights.copy_(self._weights)
 
     def _rule(self) -> Rule:
         given = self._settings.optimizer.model_dump(exclude={"weight_decay", "no_decay"}, exclude_none=True)

@@ -146,6 +146,7 @@ class Checkpointer:
                     absent.add(name)
                 else:
                     tensor.numpy()[...] = stored
+        self._learner.refresh_half_weights()
         if absent:
             logger.warning("The checkpoint has no moments for %s. They start at zero.", list_some(sorted(absent)))
         # Moments that all start at zero need the bias correction of a first update.
