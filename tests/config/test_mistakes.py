@@ -49,6 +49,9 @@ MISTAKES = [
     (LAMB | {"optimizer.weight_decay_mode": 1}, "has no effect"),
     ({"data.context": 5}, "`data.context: 5` has no effect on digits data"),
     ({"use_bfloat16": True}, "has no effect without `use_mixed_precision: true`"),
+    ({"gpu_mem_limit_in_gb": 0}, "`gpu_mem_limit_in_gb: 0.0` is not valid: it must be above 0, or -1 for no limit."),
+    ({"gpu_mem_limit_in_gb": -2}, "it must be above 0, or -1"),
+    ({"gpu_mem_limit_in_gb": 4, "device": "cpu"}, "`gpu_mem_limit_in_gb: 4.0` has no effect with `device: cpu`"),
     ({"model": {}}, "There is no model"),
     ({"model_path": "m.onnx"}, "keep one"),
     ({"model": {}, "model_path": "m.onnx"}, "`model_path: m.onnx` is not a file"),
@@ -88,8 +91,6 @@ NOT_BUILT = {
     "sharding.sync_period": 2,
     "sharding.enable_gradient_compression": True,
     "sharding.minimum_parameter_group_size": 8,
-    "device": "cuda",
-    "gpu_mem_limit_in_gb": 4.0,
 }
 
 

@@ -46,6 +46,7 @@ def test_names_stay_the_same_from_release_to_release():
         {"lr_params.warmup_mode": None, "lr_params.warmup_ratio": 0.5, "lr_params.feed_name": "lr"},
         {"log_dir": "board", "evaluation_period": 2, "retention.keep_last": 1, "output_dir": "elsewhere"},
         {"checkpoints_dir": "saved", "checkpoint_period": 1, "device": "cpu", "model_name": "mine"},
+        {"device": "cuda", "gpu_mem_limit_in_gb": 0.5},
         {"sweep.metric": "accuracy"},
     ],
 )

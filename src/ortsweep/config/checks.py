@@ -22,7 +22,6 @@ UNAVAILABLE = {
     "sharding.sync_period": "parallel layouts",
     "sharding.enable_gradient_compression": "parallel layouts",
     "sharding.minimum_parameter_group_size": "parallel layouts",
-    "gpu_mem_limit_in_gb": "training on a GPU",
 }
 
 
@@ -53,8 +52,6 @@ def _check_layout(settings: Settings) -> None:
 def _refuse_unavailable(settings: Settings) -> None:
     config = settings.model_dump()
     asked = {key: feature for key, feature in UNAVAILABLE.items() if keys.get(config, key) != keys.DEFAULTS[key]}
-    if settings.device == "cuda":
-        asked["device"] = "training on a GPU"
     for key, feature in asked.items():
         raise UserError(f"{show(key, keys.get(config, key))}: this version does not support {feature}. Remove the key.")
 
@@ -101,6 +98,8 @@ def _check_bounds(settings: Settings) -> None:
     low, high = settings.optimizer.ratio_min, settings.optimizer.ratio_max
     if low is not None and high is not None and low > high:
         raise UserError(f"{show('optimizer.ratio_min', low)} is above {show('optimizer.ratio_max', high)}. Lower it.")
+    if (limit := settings.gpu_mem_limit_in_gb) <= 0 and limit != -1:
+        raise UserError(f"{show('gpu_mem_limit_in_gb', limit)} is not valid: it must be above 0, or -1 for no limit.")
 
 
 def _check_logging(settings: Settings) -> None:

@@ -163,6 +163,8 @@ def _inapplicable(given: Settings, data_format: str | None) -> Iterator[Idle]:
         yield Idle("model.args", "without `model.factory`")
     if not given.use_mixed_precision:
         yield Idle("use_bfloat16", "without `use_mixed_precision: true`")
+    if given.device == "cpu":
+        yield Idle("gpu_mem_limit_in_gb", "with `device: cpu`")
     if given.data:
         yield from _inapplicable_to_data(given.data, str(data_format))
     yield from _switched_off(given)

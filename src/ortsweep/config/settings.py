@@ -151,8 +151,10 @@ class Settings(Section):
     deepspeed_zero: Zero = Zero()
     use_nccl: bool = Field(False, description="Communicate through NCCL.")
     sharding: Sharding = Sharding()
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Training runs on the CPU; `cuda` is refused.")
-    gpu_mem_limit_in_gb: Real = Field(-1.0, description="Limit of ONNX Runtime's GPU memory.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="`auto` takes a GPU where one is usable; `cuda` without one is an error."
+    )
+    gpu_mem_limit_in_gb: Real = Field(-1.0, description="Limit of ONNX Runtime's GPU memory. -1: no limit.")
 
     checkpoints_dir: Location | None = Field(None, description="Periodic checkpoints go to `<this>/<trial>/`.")
     checkpoint_period: Count = Field(0, description="Updates between checkpoints. 0: only the final state.")
