@@ -8,6 +8,7 @@ shell.prefix(f"set -euo pipefail; export PYTHONPATH={shlex.quote(LIBRARY)}${{{{P
 
 from ortsweep.config import keys
 from ortsweep.config.parse import read_yaml
+from ortsweep.config.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
 from ortsweep.config.sources import data_files, data_sources, factory_file, shard_files
 from ortsweep.config.sweep import plan_sweep
 from ortsweep.config.trial import DESCRIPTION
@@ -31,7 +32,7 @@ ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "
 
 # Trials that share shards or artifacts agree on all that those depend on, so any one of them can stand for the rest.
 BY_DATA = {trial.data_folder.name: trial for trial in TRIALS.values() if trial.data_folder}
-BY_MODEL = {trial.model_file.parent.name: trial for trial in TRIALS.values() if trial.settings.model.factory}
+BY_MODEL = {trial.model_file.parent.name: trial for trial in TRIALS.values() if not trial.settings.model_path}
 BY_ARTIFACTS = {trial.artifacts_folder.name: trial for trial in TRIALS.values()}
 URLS = {
     checksum: source
@@ -39,6 +40,7 @@ URLS = {
     for source, checksum in data_sources(trial).values()
     if is_remote(source)
 }
+FROM_HUB = {each.folder.name: each for trial in TRIALS.values() for each in pretrained_of(trial) if not each.is_local}
 
 
 wildcard_constraints:
@@ -80,8 +82,15 @@ def source_files(wildcards):
     return [path for paths in data_files(BY_DATA[wildcards.id]).values() for path in paths]
 
 
+def tokenizer_files(wildcards):
+    tokenizer = pretrained_tokenizer(BY_DATA[wildcards.id])
+    return tokenizer.inputs() if tokenizer else []
+
+
 def factory_source(wildcards):
-    return factory_file(BY_MODEL[wildcards.id].settings.model.factory)
+    trial = BY_MODEL[wildcards.id]
+    pretrained = pretrained_model(trial)
+    return pretrained.inputs() if pretrained else factory_file(trial.settings.model.factory)
 
 
 def artifacts_of(wildcards):

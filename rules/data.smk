@@ -12,9 +12,26 @@ rule download:
         "../scripts/download.py"
 
 
+# Compute nodes may have no internet, so all later jobs read this copy.
+rule pretrained:
+    output:
+        directory(OUTPUT / "pretrained/{id}"),
+    log:
+        LOGS / "pretrained/{id}.log",
+    localrule: True
+    conda:
+        "../envs/cpu.yaml"
+    params:
+        kind=lambda wildcards: FROM_HUB[wildcards.id].kind,
+        name=lambda wildcards: FROM_HUB[wildcards.id].name,
+    script:
+        "../scripts/pretrained.py"
+
+
 rule convert:
     input:
         source_files,
+        tokenizer_files,
     output:
         train=directory(OUTPUT / "data/{id}/train"),
         test=directory(OUTPUT / "data/{id}/test"),

@@ -20,3 +20,8 @@ def list_some(names: Iterable[str], most: int = 12) -> str:
     listed = list(names)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to stand within a message."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '').rstrip('. ')}"

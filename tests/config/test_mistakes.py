@@ -13,6 +13,10 @@ BASE = {
 }
 LAMB = {"training_optimizer_name": "lamb"}
 URL = "https://example.org/a.csv"
+TABLE = {"data.train": URL, "data.sha256": "0" * 64}
+TEXT = TABLE | {"data.format": "text"}
+CAUSAL = TABLE | {"model.factory": None, "model.huggingface": "gpt2", "model.task": "causal_lm"}
+CLASSIFIER = CAUSAL | {"model.task": "sequence_classification"}
 
 MISTAKES = [
     ({"batchsize": 3}, "`batchsize: 3` is not a setting. Did you mean 'batch_size'?"),
@@ -57,6 +61,26 @@ MISTAKES = [
     ({"model": {}, "model_path": "m.onnx"}, "`model_path: m.onnx` is not a file"),
     ({"model.factory": "mlp"}, "write module:function"),
     ({"model.factory": "ortsweep.models.rnn:rnn"}, "names no installed or local module"),
+    ({"model.huggingface": "gpt2"}, "and `model.huggingface: gpt2`: keep one"),
+    ({"model.task": "causal_lm"}, "has no effect without `model.huggingface`"),
+    (CAUSAL | {"model.task": None}, "`model.task` is missing"),
+    (CAUSAL | {"model.task": "casual-lm"}, "Did you mean 'causal_lm'?"),
+    (CAUSAL | {"model.huggingface": "./gpt2"}, "`model.huggingface: ./gpt2` is not a folder"),
+    (CAUSAL | {"model.huggingface": "."}, "lacks config.json or its weights"),
+    (CAUSAL | {"data.tokenizer": "."}, "The tokenizer '.' has no vocabulary"),
+    (CAUSAL | {"loss": "mse"}, "`loss: mse` does not go with `model.task: causal_lm`"),
+    (CAUSAL | {"data.pack": False}, "`data.pack: false` does not go with"),
+    (CAUSAL | {"data.label": "y"}, "has no effect on text that is packed"),
+    (CAUSAL | {"data.text": ["a", "b"]}, "Name one column to pack"),
+    (CLASSIFIER | {"loss": "model"}, "`loss: model` does not go with"),
+    (CLASSIFIER | {"data.text": ["a", "b", "c"]}, "Name one column, or a pair"),
+    (CLASSIFIER | {"data.pack": True}, "`data.pack: true` does not go with"),
+    (CLASSIFIER | {"data.stride": 8}, "has no effect on csv data without `data.pack: true`"),
+    (CLASSIFIER | {"data.max_length": 8}, "Did you mean 'context'?"),
+    (CLASSIFIER | TEXT, "Give a CSV file"),
+    (TABLE | {"data.text": "a"}, "has no effect on csv data without `data.tokenizer`"),
+    (TEXT | {"data.pack": True}, "`data.pack: true` has no effect on text data"),
+    ({"data.tokenizer": "gpt2"}, "`data.tokenizer: gpt2` has no effect on digits data"),
     ({"data": None}, "There is no data"),
     ({"train_data_dir": "shards"}, "`train_data_dir: shards` and `data` exclude each other"),
     ({"data": None, "train_data_dir": "shards"}, "is not a folder of .pb files"),
@@ -79,8 +103,6 @@ MISTAKES = [
 ]
 
 NOT_BUILT = {
-    "model.huggingface": "gpt2",
-    "model.task": "causal-lm",
     "data_parallel_size": 2,
     "horizontal_parallel_size": 2,
     "pipeline_parallel_size": 2,

@@ -19,6 +19,10 @@ BASE = {
     "training_optimizer_name": "Adam",
     "lr_params": {"initial_lr": 0.001},
 }
+PRETRAINED = {
+    "model": {"factory": None, "huggingface": "gpt2", "task": "causal_lm"},
+    "data": {"train": "https://example.org/a.csv", "sha256": "0" * 64},
+}
 
 
 def trial(overrides):
@@ -78,7 +82,9 @@ def test_whatever_affects_the_weights_changes_the_name():
     assert len({trial(overrides).name for overrides in changes}) == len(changes)
 
 
-@pytest.mark.parametrize("overrides", [{}, {"optimizer.max_norm": None}, {"training_optimizer_name": "sgd"}])
+@pytest.mark.parametrize(
+    "overrides", [{}, {"optimizer.max_norm": None}, {"training_optimizer_name": "sgd"}, PRETRAINED]
+)
 def test_a_frozen_config_is_a_sweep_of_that_one_trial(workdir, overrides):
     original = trial(overrides)
     original.freeze()
@@ -123,6 +129,19 @@ def test_trials_share_what_they_can():
     assert shared({}, {"seed": 1}) == [True, False, False]
     onnx_file = {"model": {}, "model_path": "m.onnx"}
     assert shared(onnx_file, onnx_file | {"seed": 1}) == [True, True, True]
+
+
+def test_what_a_pretrained_models_settings_change():
+    def changed(overrides):
+        one, other = trial(PRETRAINED), trial(PRETRAINED | overrides)
+        return [one.data_folder != other.data_folder, one.model_file != other.model_file, one.name != other.name]
+
+    for spelling in [{"model.task": "Text-Generation"}, {"data.tokenizer": "gpt2"}, {"data.pack": True}]:
+        assert changed(spelling) == [False, False, False]
+    for of_model in [{"seed": 1}, {"model.huggingface": "gpt2-large", "data.tokenizer": "gpt2"}]:
+        assert changed(of_model) == [False, True, True]
+    for of_data in [{"model.huggingface": "gpt2@v2"}, {"model.task": "text-classification"}, {"data.text": "body"}]:
+        assert changed(of_data) == [True, True, True]
 
 
 def test_a_shared_job_finds_the_same_folders_from_its_own_settings():

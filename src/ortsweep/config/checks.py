@@ -9,8 +9,6 @@ METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale",
 
 # Keys whose feature does not exist yet. They are accepted only at their defaults.
 UNAVAILABLE = {
-    "model.huggingface": "Hugging Face models",
-    "model.task": "Hugging Face models",
     "data_parallel_size": "parallel layouts",
     "horizontal_parallel_size": "parallel layouts",
     "pipeline_parallel_size": "parallel layouts",
@@ -58,16 +56,37 @@ def _refuse_unavailable(settings: Settings) -> None:
 
 def _check_model(settings: Settings) -> None:
     factory = settings.model.factory
-    if settings.model_path and factory:
-        raise UserError(f"{show('model_path', settings.model_path)} and {show('model.factory', factory)}: keep one.")
-    if not settings.model_path and not factory:
-        raise UserError("There is no model. Set `model_path` to an ONNX file, or `model.factory` to module:function.")
+    ways = {
+        "model_path": settings.model_path,
+        "model.factory": factory,
+        "model.huggingface": settings.model.huggingface,
+    }
+    given = [show(key, value) for key, value in ways.items() if value]
+    if len(given) > 1:
+        raise UserError(f"{' and '.join(given)}: keep one.")
+    if not given:
+        raise UserError(
+            "There is no model. Set `model_path` to an ONNX file, `model.factory` to module:function, "
+            "or `model.huggingface` to a name."
+        )
+    if settings.model.huggingface:
+        _check_task(settings)
     if factory and not all(factory.rpartition(":")):
         raise UserError(f"{show('model.factory', factory)} is not valid: write module:function.")
     if settings.weights_to_train and settings.weights_not_to_train:
         raise UserError(
             f"{show('weights_to_train', settings.weights_to_train)} and "
             f"{show('weights_not_to_train', settings.weights_not_to_train)} exclude each other. Keep one."
+        )
+
+
+def _check_task(settings: Settings) -> None:
+    task = settings.model.task
+    if task is None:
+        raise UserError("`model.task` is missing. Set it to causal_lm or sequence_classification.")
+    if settings.loss == "model" or (task == "causal_lm" and settings.loss != "cross_entropy"):
+        raise UserError(
+            f"{show('loss', settings.loss)} does not go with {show('model.task', task)}. Use cross_entropy."
         )
 
 

@@ -1,5 +1,7 @@
 """From a raw mapping to typed settings, with one plain message for a mistake."""
 
+import io
+import json
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ from pydantic_core import ErrorDetails
 from ortsweep.config.keys import DEFAULTS, show
 from ortsweep.config.settings import Settings
 from ortsweep.errors import UserError, suggest
+
+# What PyTorch and transformers call our settings.
+_NAMES_ELSEWHERE = {"optimizer.weight_decay": "lambda", "data.max_length": "context", "data.block_size": "context"}
 
 
 def parse(config: Mapping[str, Any]) -> Settings:
@@ -56,8 +61,8 @@ def _nearest_key(key: str) -> str:
         return f"Dotted keys belong in `sweep`; elsewhere write `{section}: {{{last}: ...}}`."
     if elsewhere := [known for known in DEFAULTS if known.rpartition(".")[2] == last]:
         return f"Did you mean '{'lr_params.initial_lr' if last == 'learning_rate' else elsewhere[0]}'?"
-    if key == "optimizer.weight_decay":
-        return "Did you mean 'lambda'?"
+    if key in _NAMES_ELSEWHERE:
+        return f"Did you mean '{_NAMES_ELSEWHERE[key]}'?"
     prefix = f"{section}." if section else ""
     siblings = (known.removeprefix(prefix).partition(".")[0] for known in DEFAULTS if known.startswith(prefix))
     return f"{suggest(last, siblings)} config/README.md lists every key."
@@ -68,6 +73,8 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         lines: dict[str, int] = {}
         for key, _ in node.value:
             line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                continue
             if key.value in lines:
                 raise UserError(
                     f"{key.start_mark.name}: `{key.value}` is set twice, on lines {lines[key.value]} and {line}. "
@@ -79,5 +86,47 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> Any:
     """Reads a YAML file. Unlike Snakemake, it refuses a repeated key instead of taking the last value."""
-    with path.open("rb") as stream:
+    text = _read_utf8(path)
+    stream = io.StringIO(text.replace("\t", " ") if _is_json(text) else text)
+    stream.name = str(path)
+    try:
         return yaml.load(stream, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        raise UserError(_explain_syntax(path, text, error)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{path}, line {line} holds a control character. Remove it, and save as UTF-8.") from None
+    except ValueError as error:  # YAML takes 2024-13-01 for a date
+        raise UserError(f"{path} has a value that YAML cannot read: {error}. Put it in quotes.") from None
+
+
+def _read_utf8(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Correct the path.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _is_json(text: str) -> bool:
+    """Snakemake also takes JSON, which is YAML except that it may be indented with tabs."""
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _explain_syntax(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    mark, start = error.problem_mark, error.context_mark
+    assert mark, "the loader always says where"
+    if text[mark.index : mark.index + 1] == "\t":
+        return f"{path}, line {mark.line + 1} has a tab, which YAML does not allow. Use spaces."
+    begun = f" ({error.context} from line {start.line + 1})" if start and start.line != mark.line else ""
+    return (
+        f"{path}, line {mark.line + 1} is not valid YAML: {error.problem}{begun}. "
+        "Check the indentation, brackets and quotes; a value that starts with * or holds ': ' needs quotes."
+    )

@@ -9,7 +9,7 @@ from ortsweep.config import keys
 from ortsweep.config.checks import check, has_test_data
 from ortsweep.config.keys import show
 from ortsweep.config.parse import parse
-from ortsweep.config.settings import Data, Optimizer, Settings
+from ortsweep.config.settings import Data, Model, Optimizer, Settings
 from ortsweep.config.values import is_remote
 from ortsweep.errors import UserError
 
@@ -43,17 +43,14 @@ def resolve(given: Settings) -> Resolved:
     config = given.model_dump()
     derived = _batch_sizes(given) | _learning_rate(given) | _optimizer(given)
     derived["model_name"] = given.model_name or _model_name(given)
-    if given.data:
-        derived["data.format"] = _format(given.data)
-        if derived["data.format"] == "text" and given.data.stride == given.data.context:
-            derived["data.stride"] = None
+    data = given.data and _data(given.data, given.model)
+    if data:
+        derived |= {f"data.{key}": getattr(data, key) for key in ("format", "tokenizer", "pack", "stride")}
     if not has_test_data(given) and given.sweep.metric == "test_loss":
         derived["sweep.metric"] = "train_loss"
 
     idle = [
-        setting
-        for setting in _inapplicable(given, derived.get("data.format"))
-        if keys.get(config, setting.key) != keys.DEFAULTS[setting.key]
+        setting for setting in _inapplicable(given, data) if keys.get(config, setting.key) != keys.DEFAULTS[setting.key]
     ]
     # Logging and checkpoint settings stay, so that a trial's config.yaml shows them; they are no part of its name.
     cleared = {key: keys.DEFAULTS[key] for key, _, switched_off in idle if not switched_off or "." in key}
@@ -61,6 +58,8 @@ def resolve(given: Settings) -> Resolved:
 
 
 def _model_name(given: Settings) -> str:
+    if given.model.huggingface:
+        return PurePosixPath(given.model.huggingface.partition("@")[0]).name or given.model.huggingface
     return PurePosixPath(given.model_path).stem if given.model_path else str(given.model.factory).rpartition(":")[2]
 
 
@@ -140,6 +139,29 @@ def _optimizer(given: Settings) -> dict[str, Any]:
     return {f"optimizer.{key}": value for key, value in values.items()}
 
 
+def _data(data: Data, model: Model) -> Data:
+    data_format = _format(data)
+    task = model.task if model.huggingface else None
+    tokenizer = (data.tokenizer or model.huggingface) if data_format in ("csv", "text") else None
+    is_text_table = bool(tokenizer) and data_format == "csv"
+    pack = is_text_table and (task == "causal_lm" if data.pack is None else data.pack)
+
+    if task and (data_format == "digits" or (data_format == "text" and task != "causal_lm")):
+        raise UserError(
+            f"{show('model.task', task)} cannot learn from {show('data.train', data.train)}. "
+            "Give a CSV file with a column of text and, for a classifier, one of labels."
+        )
+    if task and is_text_table and pack != (task == "causal_lm"):
+        raise UserError(f"{show('data.pack', data.pack)} does not go with {show('model.task', task)}. Remove it.")
+    if is_text_table and len(data.text) > (1 if pack else 2):
+        most = "one column to pack" if pack else "one column, or a pair"
+        raise UserError(f"{show('data.text', data.text)} names too many columns. Name {most}.")
+    stride = None if data.stride == data.context else data.stride
+    return data.model_copy(
+        update={"format": data_format, "tokenizer": tokenizer, "pack": pack or None, "stride": stride}
+    )
+
+
 def _format(data: Data) -> str:
     for key, source in [("data.train", data.train), ("data.test", data.test or "")]:
         if source.startswith("sklearn:") and (key, source) != ("data.train", DIGITS):
@@ -154,26 +176,38 @@ def _format(data: Data) -> str:
     return str(found)
 
 
-def _inapplicable(given: Settings, data_format: str | None) -> Iterator[Idle]:
+def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     optimizer = given.training_optimizer_name
     for key in Optimizer.known_keys():
         if key not in OPTIMIZER_DEFAULTS[optimizer]:
             yield Idle(f"optimizer.{key}", f"with {show('training_optimizer_name', optimizer)}")
-    if not given.model.factory:
-        yield Idle("model.args", "without `model.factory`")
+    if given.model_path:
+        yield Idle("model.args", "without `model.factory` or `model.huggingface`")
+    if not given.model.huggingface:
+        yield Idle("model.task", "without `model.huggingface`")
     if not given.use_mixed_precision:
         yield Idle("use_bfloat16", "without `use_mixed_precision: true`")
     if given.device == "cpu":
         yield Idle("gpu_mem_limit_in_gb", "with `device: cpu`")
-    if given.data:
-        yield from _inapplicable_to_data(given.data, str(data_format))
+    if data:
+        yield from _inapplicable_to_data(data)
     yield from _switched_off(given)
 
 
-def _inapplicable_to_data(data: Data, data_format: str) -> Iterator[Idle]:
-    unused = {"text": ["label", "split_seed"], "digits": ["label", "sha256", "context", "stride"]}
-    for key in unused.get(data_format, ["context", "stride"]):
-        yield Idle(f"data.{key}", f"on {data_format} data")
+def _inapplicable_to_data(data: Data) -> Iterator[Idle]:
+    for_text = ["tokenizer", "text", "pack", "context", "stride"]
+    reason = f"on {data.format} data"
+    if data.format == "text":
+        unused = ["label", "split_seed", "text", "pack"]
+    elif data.format != "csv":
+        unused = for_text + (["label", "sha256"] if data.format == "digits" else [])
+    elif not data.tokenizer:
+        unused, reason = for_text, f"{reason} without `data.tokenizer`"
+    elif data.pack:
+        unused, reason = ["label"], "on text that is packed for a language model"
+    else:
+        unused, reason = ["stride"], f"{reason} without `data.pack: true`"
+    yield from (Idle(f"data.{key}", reason) for key in unused)
     if data.test:
         yield Idle("data.test_fraction", "beside `data.test`")
         yield Idle("data.split_seed", "beside `data.test`")

@@ -10,6 +10,7 @@ from ortsweep.config.values import (
     Count,
     Fraction,
     Location,
+    NameOrFolder,
     Names,
     NonNegative,
     Positive,
@@ -30,13 +31,32 @@ OptimizerName = Annotated[
 WarmupMode = Annotated[
     Literal["None", "Constant", "Cosine", "Linear", "Poly"], one_of("None", "Constant", "Cosine", "Linear", "Poly")
 ]
+_TASK_SPELLINGS = {
+    "causal_lm": ["causal_lm", "causallm", "clm", "causal_language_modeling", "text_generation"],
+    "sequence_classification": ["sequence_classification", "seq_cls", "text_classification", "classification"],
+}
+Task = Annotated[
+    Literal["causal_lm", "sequence_classification"],
+    one_of(
+        **{
+            spelling.replace("_", separator): task
+            for task, spellings in _TASK_SPELLINGS.items()
+            for spelling in spellings
+            for separator in "_- "
+        }
+    ),
+]
 
 
 class Model(Section):
     factory: Text | None = Field(None, description="`module:function` that returns a `torch.nn.Module`.")
-    args: Annotated[dict[str, Any], AfterValidator(typed)] = Field({}, description="Keyword arguments of the factory.")
-    huggingface: Text | None = Field(None, description="A Hugging Face model's name.")
-    task: Text | None = Field(None, description="The task of that model.")
+    args: Annotated[dict[str, Any], AfterValidator(typed)] = Field(
+        {}, description="Keyword arguments of the factory, or settings of the Hugging Face model's config."
+    )
+    huggingface: NameOrFolder | None = Field(
+        None, description="A Hugging Face model: its name on the Hub, `NAME@REVISION`, or a folder."
+    )
+    task: Task | None = Field(None, description="That model's head. Also `text-generation`, `text-classification`.")
 
 
 class Data(Section):
@@ -50,8 +70,17 @@ class Data(Section):
     )
     test_fraction: Fraction = Field(0.1, description="Share of `train` that is held out. 0: no test set.")
     split_seed: Count = Field(0, description="Chooses the samples that are held out.")
-    context: Positive = Field(64, description="Text: characters in a window.")
-    stride: Positive | None = Field(None, description="Text: characters between training windows. Default: `context`.")
+    tokenizer: NameOrFolder | None = Field(
+        None, description="A Hugging Face tokenizer for text or CSV files. Default: that of `model.huggingface`."
+    )
+    text: Names = Field(
+        [], description="The CSV's column to tokenize, or a pair. Default: the only one, or the one named text."
+    )
+    pack: bool | None = Field(
+        None, description="Join the CSV's texts into windows for a language model. Default: true for `causal_lm`."
+    )
+    context: Positive = Field(64, description="Tokens in a sample, or characters without a tokenizer.")
+    stride: Positive | None = Field(None, description="Distance between training windows. Default: `context`.")
 
 
 class Optimizer(Section):
@@ -112,7 +141,7 @@ class Sweep(Section):
 class Settings(Section):
     """An ortsweep config."""
 
-    model_name: Text | None = Field(None, description="Shown in the report. Default: the file's stem or the factory.")
+    model_name: Text | None = Field(None, description="Shown in the report. Default: from the file or model's name.")
     model_path: Location | None = Field(None, description="An ONNX file. Give this or `model`.")
     model: Model = Model()
     loss: Loss = Field("cross_entropy", description="On the first output and `labels`. `model`: that output is it.")
@@ -124,7 +153,7 @@ class Settings(Section):
     data: Data | None = None
     input_name_map: dict[Text, Text] = Field({}, description="Tensor name in the shards: input name in the model.")
     shuffle_data: bool = Field(True, description="A new order in each epoch. `false`: file order, wrapping around.")
-    seed: Annotated[Count, Field(lt=2**63)] = Field(0, description="A factory's weights, the order, and dropout.")
+    seed: Annotated[Count, Field(lt=2**63)] = Field(0, description="Fresh weights, the order, and dropout.")
     output_dir: Location = Field("results", description="Where all results go.")
 
     batch_size: Positive | None = Field(None, description="Samples in a micro-batch.")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ortsweep.config.keys import show
+from ortsweep.config.pretrained import pretrained_of
 from ortsweep.config.resolve import DIGITS
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import is_remote
@@ -69,8 +70,10 @@ def check_sources(trial: Trial) -> None:
     settings = trial.settings
     if settings.model.factory:
         factory_file(settings.model.factory)
-    elif not trial.model_file.is_file():
+    elif settings.model_path and not trial.model_file.is_file():
         raise UserError(_not_found("model_path", settings.model_path, "is not a file"))
+    for pretrained in pretrained_of(trial):
+        pretrained.inputs()
     data_files(trial)
     for key, folder in [("train_data_dir", settings.train_data_dir), ("test_data_dir", settings.test_data_dir)]:
         if folder and not shard_files(Path(folder)):

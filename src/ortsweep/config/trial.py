@@ -19,6 +19,7 @@ from ortsweep.files import write_text
 Stage = Literal["data", "models", "artifacts"]  # whose results several trials can share
 
 DESCRIPTION = "dataset.json"  # beside converted shards
+TOKENIZER = "tokenizer"  # a folder there, if one made them
 
 # The keys, or whole sections, on which each stage's result depends. Each stage includes those before it.
 # A name hashes only values that differ from their defaults, so a new key renames nothing.

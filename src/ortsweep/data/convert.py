@@ -4,13 +4,15 @@ import logging
 from typing import Any
 
 from ortsweep import files
+from ortsweep.config.pretrained import pretrained_tokenizer
 from ortsweep.config.sources import data_files, data_sources
-from ortsweep.config.trial import DESCRIPTION, Trial
+from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
 from ortsweep.data.arrays import read_digits, read_npz
 from ortsweep.data.download import verify
 from ortsweep.data.pb import ShardWriter, listing
 from ortsweep.data.tables import read_tables
 from ortsweep.data.text import read_text
+from ortsweep.data.tokenized import load_tokenizer, read_tokenized
 from ortsweep.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -27,10 +29,14 @@ def convert(trial: Trial) -> None:
         if checksum:
             verify(location, checksum, *sources[part])
 
-    source = _READERS[str(data.format)](sources, data)
+    pretrained = pretrained_tokenizer(trial)
+    tokenizer = load_tokenizer(pretrained) if pretrained else None
+    source = read_tokenized(sources, data, tokenizer) if pretrained else _READERS[str(data.format)](sources, data)
     staging = files.partial_path(folder)
     files.remove(staging)
     try:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging / TOKENIZER)  # before use, which leaves its truncation switched on
         writers = {part: ShardWriter(staging / part) for part in ("train", "test")}
         for part, chunk in source.chunks:
             writers[part].write(chunk)
@@ -41,9 +47,9 @@ def convert(trial: Trial) -> None:
                 )
             logger.info("%s: %d samples of %s", part, writers[part].samples, listing(writers[part].features))
         folder.mkdir(exist_ok=True)
-        for part in writers:
-            files.remove(folder / part)
-            (staging / part).rename(folder / part)
+        for written in list(staging.iterdir()):
+            files.remove(folder / written.name)
+            written.rename(folder / written.name)
     finally:
         files.remove(staging)
     samples = {part: writer.samples for part, writer in writers.items()}

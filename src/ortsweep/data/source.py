@@ -103,3 +103,10 @@ def encoding_of(path: Path) -> str:
         except UnicodeError:
             continue
     raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, uncompressed.")
+
+
+def encoding_of_text(path: Path) -> str:
+    """In prose, unlike in numbers, a wrong guess would pass unnoticed."""
+    if (encoding := encoding_of(path)) == "cp1252":
+        logger.warning("%s is not UTF-8, and is read as Windows-1252.", path)
+    return encoding

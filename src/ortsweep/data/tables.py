@@ -1,44 +1,60 @@
-"""CSV files: a header, numeric feature columns and one label column. Read twice, labels first, a chunk at a time."""
+"""CSV files: a header, columns of numbers or text, and one of labels. Read twice, labels first, a chunk at a time."""
 
 import csv
 import itertools
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from ortsweep.config.keys import show
 from ortsweep.config.settings import Data
 from ortsweep.data.feed import LABELS
 from ortsweep.data.pb import Batch
-from ortsweep.data.source import CHUNK_VALUES, Source, divided, encoding_of, find_label, held_out, number_classes
-from ortsweep.errors import UserError, list_some
+from ortsweep.data.source import (
+    CHUNK_VALUES,
+    Source,
+    divided,
+    encoding_of,
+    encoding_of_text,
+    find_label,
+    held_out,
+    number_classes,
+)
+from ortsweep.errors import UserError, list_some, suggest
 
 logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*\d,\d[\d.,]*([eE][-+]?\d+)?")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_USUAL_TEXT_NAMES = ("text", "sentence")
+
+csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
-class _Table:
-    def __init__(self, path: Path, label: str | None) -> None:
+class Table:
+    def __init__(self, path: Path, label: str | None, *, labelled: bool = True, has_text: bool = False) -> None:
         self.path = path
-        self._encoding = encoding_of(path)
+        self._encoding = (encoding_of_text if has_text else encoding_of)(path)
         with path.open(encoding=self._encoding) as text:
             first_line = next((line for line in text if line.strip()), "")
-        self._delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", first_line).count)
+        unquoted = re.sub(r'"[^"]*"', "", first_line)
+        self._delimiter = max(_NO_DELIMITER + _DELIMITERS, key=unquoted.count)
 
         line, cells = next(self._lines(), (0, []))
         self._header = [cell.strip() for cell in cells]
         while self._header and not self._header[-1]:  # spreadsheets write a separator for each empty column
             self._header.pop()
-        if len(self._header) < 2:
+        if len(self._header) < 1 + labelled:
             raise UserError(f"{path} must start with a header that names the columns, but starts with {first_line!r}.")
-        self.label = find_label(self._header, label, path)
-        if self.label is None:
+        self.label = find_label(self._header, label, path) if labelled else None
+        if labelled and self.label is None:
             raise UserError(f"{path}: which column is the label? Set `data.label` to one of {list_some(self._header)}.")
 
         first = int(self._header[0] in ("", "Unnamed: 0"))
@@ -92,6 +108,45 @@ class _Table:
                 raise self.not_a_number(line, self._header[place], cell)
             yield values.astype(np.float32)
 
+    def text_columns(self, names: Sequence[str]) -> list[str]:
+        """The columns that `data.text` names, as this file spells them, or else the one that must be meant."""
+        spellings = {column.casefold(): column for column in self.columns}
+        if not names:
+            usual = [spellings[name] for name in _USUAL_TEXT_NAMES if name in spellings]
+            # One column that is not so named may be a first document, in a file without a header.
+            candidates = usual or (self.columns if self.label else [])
+            if len(candidates) != 1:
+                raise UserError(
+                    f"{self.path}: which column is the text? Set `data.text` to one of {list_some(self.columns)}."
+                )
+            if others := [column for column in self.columns if column not in candidates]:
+                logger.warning(
+                    "%s: the text is the column '%s', and these are left out: %s. Set `data.text` to choose.",
+                    *(self.path, candidates[0], list_some(others)),
+                )
+            return candidates
+        for name in names:
+            if name.strip().casefold() == (self.label or "").casefold():
+                raise UserError(f"{show('data.text', name)} is the label of {self.path}. Name another column.")
+            if name.strip().casefold() not in spellings:
+                raise UserError(f"{show('data.text', name)} is not in {self.path}. {suggest(name, self.columns)}")
+        return [spellings[name.strip().casefold()] for name in names]
+
+    def texts(self, columns: Sequence[str]) -> Iterator[list[str]]:
+        places = [self._header.index(column) for column in self.text_columns(columns)]
+        for line, cells in self._rows():
+            texts = [re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", cells[place])).strip() for place in places]
+            if "" in texts:
+                raise self.not_a_number(line, self._header[places[texts.index("")]], "")
+            # Corpora often come as tab-separated lines in which quotes are plain text.
+            if self._delimiter == "\t" and any("\t" in text and "\n" in text for text in texts):
+                logger.warning(
+                    "%s, line %d ends a quoted text that holds tabs and line breaks. If those lines are rows of "
+                    "their own, put each text that starts with a quote in quotes, and double the quotes within.",
+                    *(self.path, line),
+                )
+            yield texts
+
     def not_a_number(self, line: int, column: str, cell: str) -> UserError:
         if not cell.strip():
             problem = "the value is missing. Fill it in or remove the line"
@@ -109,7 +164,7 @@ def _is_number(cell: str) -> bool:
         return False
 
 
-def _read_labels(tables: dict[str, list[_Table]]) -> tuple[dict[str, np.ndarray], list[str] | None]:
+def read_labels(tables: dict[str, list[Table]]) -> tuple[dict[str, np.ndarray], list[str] | None]:
     """Whole numbers become int64 and other numbers float32. Text is numbered, and its class names are returned."""
     cells: dict[str, list[str]] = {part: [] for part in tables}
     any_number, first_text = False, None
@@ -134,9 +189,9 @@ def _read_labels(tables: dict[str, list[_Table]]) -> tuple[dict[str, np.ndarray]
 
 
 def read_tables(files: dict[str, list[Path]], data: Data) -> Source:
-    tables = {part: [_Table(path, data.label) for path in paths] for part, paths in files.items()}
+    tables = {part: [Table(path, data.label) for path in paths] for part, paths in files.items()}
     columns = tables["train"][0].columns
-    labels, classes = _read_labels(tables)
+    labels, classes = read_labels(tables)
 
     def chunks(part: str) -> Iterator[Batch]:
         done = 0

@@ -1,4 +1,4 @@
-"""The export rule: a PyTorch factory becomes an ONNX file that keeps every weight's name."""
+"""The export rule: a PyTorch factory or a Hugging Face model becomes an ONNX file that keeps every weight's name."""
 
 import importlib
 import importlib.util
@@ -18,13 +18,17 @@ import onnx
 import torch
 
 from ortsweep.config.keys import show
+from ortsweep.config.pretrained import Pretrained, pretrained_model
 from ortsweep.config.sources import factory_file, make_working_directory_importable
 from ortsweep.config.trial import Trial
 from ortsweep.data.convert import read_description
 from ortsweep.data.feed import LABELS, pair_names
+from ortsweep.data.hub import import_transformers
 from ortsweep.data.shards import Shards
-from ortsweep.errors import UserError, suggest
+from ortsweep.data.tokenized import INPUT_IDS
+from ortsweep.errors import UserError, first_line, suggest
 from ortsweep.files import atomically
+from ortsweep.graph import huggingface
 from ortsweep.graph.repair import BATCH, OPSET
 from ortsweep.graph.weights import PARAMETERS_KEY
 
@@ -32,41 +36,72 @@ logger = logging.getLogger(__name__)
 
 
 def export(trial: Trial) -> None:
-    settings = trial.settings
-    name = str(settings.model.factory)
-    shards = Shards(trial.train_folder)
-    with _blamed_on(name, "could not be imported"):
-        factory = _import(name)
-    arguments = _arguments(factory, trial, shards)
-
-    torch.manual_seed(settings.seed)
-    np.random.seed(settings.seed % 2**32)
-    with _blamed_on(name, f"failed with the arguments {arguments}"):
-        made = factory(**arguments)
-    module, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    if not isinstance(module, torch.nn.Module):
-        raise UserError(f"{show('model.factory', name)} returned {type(module).__name__}. Return a torch.nn.Module.")
-
-    inputs = _example_inputs(module, examples, shards, settings.input_name_map)
-    outline = {key: f"{value.dtype} {list(value.shape)}" for key, value in inputs.items()}
-    with _blamed_on(name, f"could not be exported with the inputs {outline}"):
-        model = to_onnx(module, inputs)
+    shards, pretrained = Shards(trial.train_folder), pretrained_model(trial)
+    model = _from_pretrained(pretrained, trial, shards) if pretrained else _from_factory(trial, shards)
     with atomically(trial.model_file) as partial:
         partial.write_bytes(model.SerializeToString())
 
 
+def _from_factory(trial: Trial, shards: Shards) -> onnx.ModelProto:
+    settings = trial.settings
+    culprit = show("model.factory", settings.model.factory)
+    with _blamed_on(culprit, "could not be imported"):
+        factory = _import(str(settings.model.factory))
+    arguments = _arguments(factory, trial, shards)
+
+    torch.manual_seed(settings.seed)
+    np.random.seed(settings.seed % 2**32)
+    with _blamed_on(culprit, f"failed with the arguments {arguments}"):
+        made = factory(**arguments)
+    module, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(module, torch.nn.Module):
+        raise UserError(f"{culprit} returned {type(module).__name__}. Return a torch.nn.Module.")
+
+    inputs = _example_inputs(module, examples, shards, settings.input_name_map)
+    with _blamed_on(culprit, f"could not be exported with the inputs {_outline(inputs)}"):
+        return to_onnx(module, inputs)
+
+
+def _from_pretrained(source: Pretrained, trial: Trial, shards: Shards) -> onnx.ModelProto:
+    settings = trial.settings
+    outputs = None
+    if settings.model.task == "sequence_classification":
+        outputs = _count_outputs(trial, shards, pair_names([LABELS], shards.features, _label_map(trial))[LABELS])
+        if outputs == 1 and settings.loss == "cross_entropy":
+            raise UserError("The training labels name only one class. Give samples of at least two.")
+    with _blamed_on(str(source), "could not be loaded"):
+        import_transformers(source)  # first, in case an import draws random numbers
+        torch.manual_seed(settings.seed)
+        module = huggingface.load(source, settings.model, outputs, read_description(trial))
+
+    pairs = _pair_inputs([INPUT_IDS], module.optional_inputs(), shards, settings.input_name_map)
+    inputs, others = (
+        {name: values.long() for name, values in _samples(shards, pairs, indices).items()}
+        for indices in (np.arange(2), np.arange(-3, 0))
+    )
+    with _blamed_on(str(source), f"could not be exported with the inputs {_outline(inputs)}"):
+        huggingface.check_fit(source, settings.model, module, inputs, _highest(shards, pairs[INPUT_IDS]))
+        # The tracer doubts many of transformers' checks on shapes. Other samples show whether it has a point.
+        model = to_onnx(module, inputs, tracer_log_level=logging.INFO)
+        huggingface.check_export(source, module, model, others)
+    return model
+
+
+def _outline(inputs: dict[str, torch.Tensor]) -> dict[str, str]:
+    return {key: f"{value.dtype} {list(value.shape)}" for key, value in inputs.items()}
+
+
 @contextmanager
-def _blamed_on(factory: str, what_happened: str) -> Iterator[None]:
+def _blamed_on(culprit: str, what_happened: str) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        logger.info("The factory's traceback:", exc_info=True)
-        cause = str(error).strip().partition("\n")[0]
+        logger.info("The model's traceback:", exc_info=True)
         raise UserError(
-            f"{show('model.factory', factory)} {what_happened}: {type(error).__name__}: {cause}. "
-            "The rule's log has the traceback."
+            f"{culprit} {what_happened}: {first_line(error)}. "
+            "The rule's log has the traceback, as does `ortsweep check --verbose`."
         ) from None
 
 
@@ -90,7 +125,7 @@ def _import(factory: str) -> Callable[..., Any]:
 
 
 def _arguments(factory: Callable[..., Any], trial: Trial, shards: Shards) -> dict[str, Any]:
-    """`model.args`, and from the data `input_shape` and `num_outputs` where the factory needs them."""
+    """`model.args`, and the data's `input_shape`, `num_outputs` and `vocabulary_size` if the factory needs them."""
     parameters = inspect.signature(factory).parameters
     arguments = dict(trial.settings.model.args)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -104,6 +139,13 @@ def _arguments(factory: Callable[..., Any], trial: Trial, shards: Shards) -> dic
     labels = pair_names([LABELS], shards.features, _label_map(trial))[LABELS] if "num_outputs" in needed else LABELS
     others = [key for key in shards.features if key != labels]
     features = [key for key in others if key in mapped] or others
+    description = read_description(trial)
+    if "tokenizer" in description:
+        features = [INPUT_IDS]
+    if "vocabulary_size" in needed and (
+        size := description.get("vocabulary_size", len(description.get("vocabulary", [])))
+    ):
+        arguments["vocabulary_size"] = size
     if "input_shape" in needed and len(features) == 1:
         arguments["input_shape"] = list(shards.features[features[0]].shape)
     if "num_outputs" in needed:
@@ -121,8 +163,14 @@ def _count_outputs(trial: Trial, shards: Shards, labels: str) -> int:
     description = read_description(trial)
     if names := description.get("vocabulary") or description.get("classes"):
         return len(names)
+    if description.get("packed"):
+        return int(description["vocabulary_size"])
+    return _highest(shards, labels) + 1
+
+
+def _highest(shards: Shards, feature: str) -> int:
     chunks = np.array_split(np.arange(len(shards)), len(shards) // 4096 + 1)
-    return max(0, *(int(shards.read(chunk, [labels])[labels].max()) for chunk in chunks)) + 1
+    return max(0, *(int(shards.read(chunk, [feature])[feature].max()) for chunk in chunks))
 
 
 def _example_inputs(
@@ -139,12 +187,22 @@ def _example_inputs(
             given if isinstance(given, dict) else {p.name: value for p, value in zip(parameters, given, strict=False)}
         )
 
+    required = [each.name for each in parameters if each.default is each.empty]
+    optional = [each.name for each in parameters if each.default is not each.empty]
+    pairs = _pair_inputs(required, optional, shards, name_map)
+    return _samples(shards, {each.name: pairs[each.name] for each in parameters if each.name in pairs}, np.arange(2))
+
+
+def _pair_inputs(required: list[str], optional: list[str], shards: Shards, name_map: dict[str, str]) -> dict[str, str]:
     supplied = {*shards.features, *name_map.values()} - {LABELS}
-    names = [each.name for each in parameters if each.default is each.empty or each.name in supplied]
+    names = required + [name for name in optional if name in supplied]
     relevant = {key: target for key, target in name_map.items() if target != LABELS or LABELS in names}
     features = {key: feature for key, feature in shards.features.items() if key in relevant or key not in name_map}
-    pairs = pair_names(names, features, relevant)
-    batch = shards.read(np.arange(2) % len(shards), pairs.values())
+    return pair_names(names, features, relevant)
+
+
+def _samples(shards: Shards, pairs: dict[str, str], indices: np.ndarray) -> dict[str, torch.Tensor]:
+    batch = shards.read(indices % len(shards), pairs.values())
     return {
         name: torch.from_numpy(batch[feature].astype(_model_type(batch[feature]))) for name, feature in pairs.items()
     }
@@ -156,7 +214,9 @@ def _model_type(values: np.ndarray) -> type:
     return np.bool_ if values.dtype.kind == "b" else np.int64
 
 
-def to_onnx(module: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> onnx.ModelProto:
+def to_onnx(
+    module: torch.nn.Module, inputs: dict[str, torch.Tensor], tracer_log_level: int = logging.WARNING
+) -> onnx.ModelProto:
     # Tracing runs the module, which moves BatchNorm's statistics.
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     serialized = io.BytesIO()
@@ -178,7 +238,7 @@ def to_onnx(module: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> onnx.Mo
         )
     for warning in caught:
         if warning.category is torch.jit.TracerWarning:
-            logger.warning("%s, line %d: %s", warning.filename, warning.lineno, warning.message)
+            logger.log(tracer_log_level, "%s, line %d: %s", warning.filename, warning.lineno, warning.message)
 
     model = onnx.load_from_string(serialized.getvalue())
     for initializer in model.graph.initializer:

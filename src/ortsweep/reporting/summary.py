@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ortsweep.config.trial import DESCRIPTION
-from ortsweep.files import atomically
+from ortsweep.config.trial import DESCRIPTION, TOKENIZER
+from ortsweep.files import atomically, remove
 from ortsweep.job import terminal
 from ortsweep.reporting.results import FIGURES, Result, winner
 from ortsweep.training import records
@@ -39,6 +39,10 @@ def write_best(results: Sequence[Result], record_path: Path) -> None:
                 shutil.copyfile(parent / name, partial)
         else:
             record_path.with_name(name).unlink(missing_ok=True)
+    remove(record_path.with_name(TOKENIZER))
+    if best and best.trial.data_folder and (tokenizer := best.trial.data_folder / TOKENIZER).is_dir():
+        with atomically(record_path.with_name(TOKENIZER)) as partial:
+            shutil.copytree(tokenizer, partial)
 
     metric = results[0].trial.settings.sweep.metric
     if best is None:

@@ -1,0 +1,9 @@
+from pathlib import Path
+
+from ortsweep.config.pretrained import Pretrained
+from ortsweep.data.hub import fetch
+from ortsweep.job import job
+
+with job(snakemake.log[0]):
+    output_dir = Path(snakemake.output[0]).parents[1]
+    fetch(Pretrained(snakemake.params.kind, snakemake.params.name, output_dir))

@@ -1,0 +1,64 @@
+"""The way to the optional `transformers` package, and the one place that contacts the Hugging Face Hub."""
+
+import importlib
+import logging
+import shutil
+from pathlib import Path
+from types import ModuleType
+
+from ortsweep import files
+from ortsweep.config.pretrained import CONFIG, FORMATS, Pretrained, files_matching
+from ortsweep.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
+
+
+def import_transformers(source: Pretrained) -> ModuleType:
+    transformers = _import("transformers", source)
+    # What matters in its notices is checked and reported in the config's terms.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _import(package: str, source: Pretrained) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{source} needs the package {error.name}, which is not installed. "
+            "Install it with `pip install 'ortsweep[huggingface]'`, or in a checkout `pip install '.[huggingface]'`."
+        ) from None
+
+
+def fetch(source: Pretrained) -> None:
+    """Copies the files out of the Hub's cache, which a compute node may not see. No code is among them."""
+    for patterns in FORMATS[source.kind]:
+        snapshot = _download(source, [CONFIG, *patterns])
+        if found := files_matching(snapshot, patterns):
+            break
+    config = files_matching(snapshot, [CONFIG])
+    if not found or (source.kind == "model" and not config):
+        raise source.incomplete()
+    logger.info("The %s of %s is at revision %s.", source.kind, source.name, snapshot.name)
+    files.remove(source.folder)
+    with files.atomically(source.folder) as partial:
+        partial.mkdir()
+        for path in config + found:
+            shutil.copyfile(path, partial / path.name)
+
+
+def _download(source: Pretrained, patterns: list[str]) -> Path:
+    hub = _import("huggingface_hub", source)
+    _import("huggingface_hub.utils", source).disable_progress_bars()
+    name, _, revision = source.name.partition("@")
+    try:
+        return Path(
+            hub.snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"])
+        )
+    except Exception as error:  # the HTTP client's errors share no base class with the Hub's
+        logger.info("The download's traceback:", exc_info=True)
+        raise UserError(
+            f"{source} is no folder here, and could not be downloaded from the Hugging Face Hub "
+            f"({first_line(error.__cause__ or error)}). Check the name and the network; a gated model needs HF_TOKEN."
+        ) from None
