@@ -1,6 +1,7 @@
 """The one exception that reaches users as a message instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -24,4 +25,5 @@ def list_some(names: Iterable[str], most: int = 12) -> str:
 
 def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to stand within a message."""
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '').rstrip('. ')}"
+    line = re.sub(r":\n\s*", ": ", str(error).strip(), count=1).partition("\n")[0]  # a colon announces the cause
+    return f"{type(error).__name__}: {line.rstrip('. ')}"

@@ -76,6 +76,16 @@ def test_a_head_of_another_width_is_replaced_and_one_with_other_classes_gets_a_w
     assert "learnt the classes yes, no, maybe, but the data's are numbered maybe, no, yes" in caplog.text
 
 
+def test_only_a_classifiers_head_starts_at_random_without_a_warning(caplog):
+    def warnings():
+        return [each.message for each in caplog.records if each.levelname == "WARNING" and "random" in each.message]
+
+    exported(config_of(save_model("llama"), CLASSIFIER))
+    assert warnings() == []
+    exported(config_of("llama", "causal_lm"))
+    assert warnings() == ["These weights are not from `model.huggingface: llama`, and start at random: lm_head.weight."]
+
+
 def test_ready_shards_under_other_names():
     write_shards("train", ids=np.int32([[5, 6, 0], [7, 0, 0]]), mask=np.uint8([[1, 1, 0], [1, 0, 0]]), y=np.arange(2))
     names = {"ids": "input_ids", "mask": "attention_mask", "y": "labels"}
@@ -92,6 +102,7 @@ def test_ready_shards_under_other_names():
         ("gpt2", "causal_lm", {"model.args.cache_dir": "c"}, "`model.args.cache_dir: c` is not a setting"),
         ("gpt2", "causal_lm", {"model.args.summary_first_dropout": 0.5}, "GPT2LMHeadModel does not use it"),
         ("gpt2", "causal_lm", {"model.args.trust_remote_code": True}, "never runs a model's own code"),
+        ("gpt2", "causal_lm", {"model.args.resid_pdrop": "high"}, "'resid_pdrop' with value 'high'"),
         ("gpt2", "causal_lm", {"model.args.n_embd": 32}, "but its settings make it"),
         ("gpt2", "causal_lm", {"data.context": 13}, "takes 12. Lower `data.context`"),
         ("gpt2", CLASSIFIER, {"model.args.num_labels": 4}, "the labels decide"),

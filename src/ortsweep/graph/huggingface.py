@@ -104,7 +104,7 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
     model.config.use_cache, model.config.return_dict = False, True
     if (size := 4 * model.num_parameters()) >= _LARGEST_ONNX_FILE:
         raise UserError(f"{source} has {size / 2**30:.1f} GiB of weights, and the limit is 2. Choose a smaller model.")
-    fresh = _report_fresh_weights(source, model, loading)
+    fresh = _report_fresh_weights(source, model, loading, new_head=settings.task != "causal_lm")
     if not fresh:
         _warn_of_other_classes(source, pretrained_classes, description.get("classes", []))
     return Logits(model, read)
@@ -123,7 +123,7 @@ def _config(transformers: ModuleType, source: Pretrained, arguments: Mapping[str
     config, unused = transformers.AutoConfig.from_pretrained(
         source.folder, local_files_only=True, trust_remote_code=False, return_unused_kwargs=True, **arguments
     )
-    known = config.to_dict().keys() | config.attribute_map.keys()
+    known = {*config.to_dict(), *config.attribute_map}.difference(*_FIXED_ARGUMENTS.values(), ["_name_or_path"])
     for key in arguments:
         if key in unused or key not in known:
             rates = [name for name in sorted(known) if "drop" in name and "drop" in key]
@@ -159,7 +159,7 @@ def _recording_reads(config: Any) -> Iterator[set[str]]:
         kind.__getattribute__ = original
 
 
-def _report_fresh_weights(source: Pretrained, model: Any, loading: Mapping[str, Any]) -> list[str]:
+def _report_fresh_weights(source: Pretrained, model: Any, loading: Mapping[str, Any], new_head: bool) -> list[str]:
     body = f"{model.base_model_prefix}."
     for name, stored, needed in sorted(loading["mismatched_keys"]):
         if name.startswith(body):
@@ -171,7 +171,7 @@ def _report_fresh_weights(source: Pretrained, model: Any, loading: Mapping[str, 
     if fresh:
         # A pooler is part of the head in all but its name.
         in_body = any(name.startswith(body) and ".pooler." not in name for name in fresh)
-        level = logging.WARNING if in_body else logging.INFO
+        level = logging.INFO if new_head and not in_body else logging.WARNING
         logger.log(level, "These weights are not from %s, and start at random: %s.", source, list_some(fresh))
     return fresh
 
