@@ -87,10 +87,11 @@ def test_minilm_fine_tunes_as_in_pytorch():
     assert losses[-1] < losses[0] - 0.02
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_a_language_model_trains_and_its_weights_go_back_into_transformers(kind):
+# Llama's padding token ends each text here, and PyTorch gives its embedding no gradient.
+@pytest.mark.parametrize(("kind", "settings"), [("gpt2", {}), ("llama", {"pad_token_id": 0})])
+def test_a_language_model_trains_and_its_weights_go_back_into_transformers(kind, settings):
     write_table()
-    folder = save_model(kind, AutoModelForCausalLM)
+    folder = save_model(kind, AutoModelForCausalLM, **settings)
     trial = trained(config_of(folder, "causal_lm", **NO_DROPOUT[kind]), {"lr_params.initial_lr": 0.1})
     model = in_pytorch(trial, AutoModelForCausalLM)
     assert_follows(trial, model, torch.optim.SGD(model.parameters(), 0.1))

@@ -9,8 +9,9 @@ import logging
 import math
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def _from_pretrained(source: Pretrained, trial: Trial, shards: Shards) -> onnx.M
     with _blamed_on(str(source), f"could not be exported with the inputs {_outline(inputs)}"):
         huggingface.check_fit(source, settings.model, module, inputs, _highest(shards, pairs[INPUT_IDS]))
         # The tracer doubts many of transformers' checks on shapes. Other samples show whether it has a point.
-        model = to_onnx(module, inputs, tracer_log_level=logging.INFO)
+        model = to_onnx(module, inputs, doubts_log_level=logging.INFO)
         huggingface.check_export(source, module, model, others)
     return model
 
@@ -214,13 +215,36 @@ def _model_type(values: np.ndarray) -> type:
     return np.bool_ if values.dtype.kind == "b" else np.int64
 
 
+@contextmanager
+def _padding_rows_frozen(module: torch.nn.Module, log_level: int) -> Iterator[None]:
+    """PyTorch gives an embedding's `padding_idx` no gradient, and ONNX does. Masking a row of zeros restores that."""
+
+    def mask(embedding: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
+        (tokens,) = *args, *kwargs.values()
+        return output * (tokens != embedding.padding_idx).unsqueeze(-1).to(output.dtype)
+
+    uses = Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+    with ExitStack() as hooks:
+        for name, part in module.named_modules():
+            if not isinstance(part, torch.nn.Embedding) or part.padding_idx is None or not part.weight.requires_grad:
+                continue
+            is_plain = type(part).forward is torch.nn.Embedding.forward and uses[part.weight] == 1
+            if is_plain and not part.weight[part.padding_idx].any():
+                hooks.enter_context(part.register_forward_hook(mask, with_kwargs=True))
+            else:
+                logger.log(
+                    log_level, "Unlike in PyTorch, the row `padding_idx` of '%s' is trained if it is used.", name
+                )
+        yield
+
+
 def to_onnx(
-    module: torch.nn.Module, inputs: dict[str, torch.Tensor], tracer_log_level: int = logging.WARNING
+    module: torch.nn.Module, inputs: dict[str, torch.Tensor], doubts_log_level: int = logging.WARNING
 ) -> onnx.ModelProto:
     # Tracing runs the module, which moves BatchNorm's statistics.
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     serialized = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught:
+    with _padding_rows_frozen(module, doubts_log_level), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
         # The newer exporter, constant folding and eval mode each merge or rename weights.
         torch.onnx.export(
@@ -238,7 +262,7 @@ def to_onnx(
         )
     for warning in caught:
         if warning.category is torch.jit.TracerWarning:
-            logger.log(tracer_log_level, "%s, line %d: %s", warning.filename, warning.lineno, warning.message)
+            logger.log(doubts_log_level, "%s, line %d: %s", warning.filename, warning.lineno, warning.message)
 
     model = onnx.load_from_string(serialized.getvalue())
     for initializer in model.graph.initializer:
