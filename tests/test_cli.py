@@ -106,6 +106,13 @@ def test_an_unexpected_failure_has_a_traceback_only_on_request(check, monkeypatc
     assert "Traceback" in check(MLP, "--verbose")[1]
 
 
+def test_without_the_compiler_the_message_says_how_to_install_it(check, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    status, _, err = check(MLP)
+    assert status == 1
+    assert "Install the extra `compiler`" in err
+
+
 def test_a_missing_file_is_reported_before_anything_heavy_is_imported(workdir):
     program = (
         "import sys; from ortsweep.cli import main; status = main(['check', 'absent.yaml']); "

@@ -1,6 +1,7 @@
 """The `ortsweep` command. It imports the library only once it has work to do."""
 
 import argparse
+import importlib.util
 import logging
 import os
 import sys
@@ -68,6 +69,12 @@ def _check(path: Path, assignments: list[str]) -> None:
     for warning in plan.warnings:
         logger.warning("%s", warning)
 
+    runtime = importlib.util.find_spec("onnxruntime")
+    if not (runtime and runtime.origin and Path(runtime.origin).with_name("training").is_dir()):
+        raise UserError(
+            "Compiling the model needs onnxruntime-training. "
+            "Install the extra `compiler`, in an environment without another onnxruntime."
+        )
     from ortsweep.preflight import check_trials
 
     check_trials(plan.trials.values(), threads=len(os.sched_getaffinity(0)))

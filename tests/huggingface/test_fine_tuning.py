@@ -125,6 +125,15 @@ def test_dropout_is_on_in_training():
     assert metrics(with_dropout, "loss")[0] != pytest.approx(metrics(without, "loss")[0], rel=1e-3)
 
 
+def test_an_onnx_file_takes_a_tokenizer_too():
+    write_table()
+    config = config_of(save_model("bert"), "sequence_classification")
+    direct = trained(config)
+    from_file = trained(config, {"model": {}, "model_path": str(direct.model_file), "data.tokenizer": "bert"})
+    assert from_file.name != direct.name
+    assert metrics(from_file, "loss") == metrics(direct, "loss")
+
+
 def test_best_holds_the_winners_tokenizer_and_never_a_stale_one():
     write_table()
     trial = trained(config_of(save_model("gpt2"), "sequence_classification"), {"data.context": 3})

@@ -72,7 +72,8 @@ def exported(config, overrides=None):
             fetch(source)
     if trial.data_folder:
         convert(trial)
-    export(trial)
+    if not trial.settings.model_path:
+        export(trial)
     return trial
 
 

@@ -223,12 +223,12 @@ def _padding_rows_frozen(module: torch.nn.Module, log_level: int) -> Iterator[No
         (tokens,) = *args, *kwargs.values()
         return output * (tokens != embedding.padding_idx).unsqueeze(-1).to(output.dtype)
 
-    uses = Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+    uses = Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
     with ExitStack() as hooks:
         for name, part in module.named_modules():
             if not isinstance(part, torch.nn.Embedding) or part.padding_idx is None or not part.weight.requires_grad:
                 continue
-            is_plain = type(part).forward is torch.nn.Embedding.forward and uses[part.weight] == 1
+            is_plain = type(part).forward is torch.nn.Embedding.forward and uses[id(part.weight)] == 1
             if is_plain and not part.weight[part.padding_idx].any():
                 hooks.enter_context(part.register_forward_hook(mask, with_kwargs=True))
             else:
