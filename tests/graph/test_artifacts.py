@@ -157,12 +157,17 @@ def test_class_names_are_not_regressed():
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        ("{ h = MatMul(x, w) y = Hardmax(h) }", "Hardmax"),
+        ("{ h = MatMul(x, w) k = Hardmax(h) y = Add(h, k) }", r"flows through node '.*' \(Hardmax\)\. Replace it"),
         (
-            "<int64 i = {0}> { h = MatMul(x, w) s = SequenceConstruct(h) k = SequenceAt(s, i) y = Add(h, k) }",
-            r"No gradient flows through node 's' \(SequenceConstruct\)",
+            "{ h = MatMul(x, w) s = ReduceSum<keepdims = 0>(h) c = Greater(s, s) k = If(c) <then_branch = t () => "
+            "(float[n, 3] p) { p = Sin(h) }, else_branch = e () => (float[n, 3] q) { q = Cos(h) }> y = Add(h, k) }",
+            r"\(If\)\. Compute both branches",
         ),
-        ("{ y = Nonsense(x, w) }", "cannot load the model"),
+        (
+            "{ h = MatMul(x, w) i = NonZero(x) f = Cast<to = 1>(i) s = ReduceSum(f) y = Add(h, s) }",
+            r"\(NonZero\) depends on the data",
+        ),
+        ("{ y = Nonsense(x, w) }", r"node 'y' \(Nonsense\) is not an ONNX operator"),
     ],
 )
 def test_a_graph_that_cannot_train_is_refused(body, expected):

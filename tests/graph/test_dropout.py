@@ -5,6 +5,7 @@ import pytest
 from ortsweep.data.randomness import dropout_keys
 from ortsweep.graph import runtime
 from ortsweep.graph.dropout import make_dropout_reproducible
+from ortsweep.graph.facts import observe
 from ortsweep.graph.program import DROPOUT_KEYS
 from support import project
 from support.project import final_weights, relative_error, run
@@ -18,7 +19,7 @@ g (float[batch, 4096] x) => (float[batch, 4096] y, float[batch, 4096] z, bool[ba
 
 def masks(positions, seed=0, update=1):
     model = onnx.parser.parse_model(TWO_NODES)
-    make_dropout_reproducible(model, {"y": 0, "z": 0})
+    make_dropout_reproducible(model, observe(model, [{"x": np.ones((size, 4096), np.float32)} for size in (2, 3)]))
     assert "Dropout" not in {node.op_type for node in model.graph.node}
     values = {"x": np.ones((len(positions), 4096), np.float32), DROPOUT_KEYS: dropout_keys(seed, update, positions)}
     return runtime.run(runtime.open_session(model, 1), values)

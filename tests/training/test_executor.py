@@ -6,18 +6,17 @@ from ortsweep.training.executor import Executor
 from ortsweep.training.flat import FlatLayout
 
 
-def segment(path, text):
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}'), path)
-    return path
+def segment(text):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
 
 
-def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on(tmp_path):
+def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on():
     first = "g (float[n] x, float[1] w) => (float[1] total, float[n] y) { y = Mul(x, w) total = ReduceSum(y) }"
     second = "g (float[n] y, float[1] total) => (float[1] out) { z = Div(y, total) out = ReduceMax(z) }"
     layout = FlatLayout({"w": [1], "total": [1], "out": [1]})
     flat = layout.zeros()
     buffers = layout.views(flat)
-    executor = Executor([segment(tmp_path / "0.onnx", first), segment(tmp_path / "1.onnx", second)], buffers, 1)
+    executor = Executor([segment(first), segment(second)], buffers, 1)
 
     flat[0] = 2
     executor.run({"x": np.float32([1, 3])})

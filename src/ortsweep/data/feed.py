@@ -94,16 +94,12 @@ class Feed:
             for wanted, shape in self._inputs
         }
 
-    def in_order(self, batch_size: int) -> Iterator[Batch]:
-        """Every sample once. The last batch may be smaller."""
-        for first in range(0, len(self), batch_size):
-            yield self.batch(np.arange(first, min(first + batch_size, len(self))))
-
     def check_whole_numbers(self) -> None:
         """Reads every label and token, and refuses one that is out of range."""
         if whole_numbers := [wanted for wanted, _ in self._inputs if np.dtype(wanted.dtype).kind != "f"]:
-            for _ in Feed(self._shards, whole_numbers).in_order(1024):
-                pass
+            feed = Feed(self._shards, whole_numbers)
+            for indices, _ in pieces(len(self), 1024, None):
+                feed.batch(indices)
 
     def _converted(self, stored: np.ndarray, wanted: Input, indices: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
@@ -127,9 +123,22 @@ class Feed:
 
 
 def counted_labels(loss: str, batch: Batch) -> int:
-    """What the summed loss of `batch` is divided by. A model's own loss is a mean already."""
+    """What the summed loss of `batch` is divided by. A model's own loss counts once for each sample."""
     if loss == "model":
-        return 1
+        return len(next(iter(batch.values())))
     if loss in ("cross_entropy", "bce_with_logits"):
         return int(np.count_nonzero(batch[LABELS] != IGNORED_LABEL))
     return batch[LABELS].size
+
+
+def pieces(samples: int, batch_size: int, fixed_size: int | None) -> Iterator[tuple[np.ndarray, float]]:
+    """The positions in each run of the model, and the share with which its results count.
+
+    A model with a fixed batch size takes each sample that is left over as a whole batch of copies.
+    """
+    size = fixed_size or batch_size
+    whole = samples - samples % size if fixed_size else samples
+    for first in range(0, whole, size):
+        yield np.arange(first, min(first + size, whole)), 1.0
+    for position in range(whole, samples):
+        yield np.full(size, position), 1 / size

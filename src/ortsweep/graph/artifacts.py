@@ -2,31 +2,37 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 import numpy as np
-import onnx
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto
 
 from ortsweep.config.sources import shard_files
 from ortsweep.config.trial import Trial
 from ortsweep.data.convert import read_description
 from ortsweep.data.feed import LABELS, Feed, Input
+from ortsweep.data.pb import Batch
 from ortsweep.data.randomness import dropout_keys
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
-from ortsweep.graph import batch_norm, dropout, precision, program, runtime
-from ortsweep.graph.differentiate import differentiate
-from ortsweep.graph.edit import copy_of, initializers_to_inputs, remove_unused, sort_nodes
-from ortsweep.graph.inputs import PROBE_SIZES, failing_as, model_inputs, probe
-from ortsweep.graph.loss import attach_loss, attach_objective, labels_for
+from ortsweep.graph import batch_norm, dropout, program, runtime
+from ortsweep.graph.batch_size import declared_batch_size, with_free_batch_size
+from ortsweep.graph.compiler import gradient_graph
+from ortsweep.graph.edit import copy_of, initializers_to_inputs, inputs_to_initializers, label, remove_unused
+from ortsweep.graph.facts import RANDOM_OPERATORS, observe
+from ortsweep.graph.inputs import failing_as, model_inputs
+from ortsweep.graph.load import load_model
+from ortsweep.graph.loss import attach_loss, attach_objective, labels_for, scores_of
+from ortsweep.graph.lower import lower
 from ortsweep.graph.program import Program
-from ortsweep.graph.repair import load_model, make_differentiable
-from ortsweep.graph.weights import choose_weights, refuse_dropped_gradients
+from ortsweep.graph.segments import write_segments
+from ortsweep.graph.verify import disagreeing_gradients
+from ortsweep.graph.weights import choose_weights
 
 logger = logging.getLogger(__name__)
+
+_PROBE_SIZES = (2, 3)
 
 
 def build_artifacts(trial: Trial, threads: int = 1) -> Program:
@@ -34,79 +40,114 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
     shards = Shards(trial.train_folder)
     model = load_model(trial.model_file)
     hashes = {"data": sha256_of(*shard_files(trial.train_folder)), "model": _hash_of(model)}
-    output = model.graph.output[0].name
-    trainable, frozen = choose_weights(model, settings.weights_to_train, settings.weights_not_to_train)
-    refuse_dropped_gradients(model, trainable, output)
-
-    inference = copy_of(model)
-    dropout.remove_dropout(inference)
-    batch_norm.use_running_statistics(inference)
-    remove_unused(inference)
-
+    trainable, frozen, constants = choose_weights(model, settings.weights_to_train, settings.weights_not_to_train)
     inputs, label_feature = model_inputs(model, shards, settings.input_name_map, settings.loss != "model")
-    dropped = dropout.dropped_tensors(model)
-    small, large = probe(inference, Feed(shards, inputs), [output, *dropped], threads)
-    labels = labels_for(settings.loss, label_feature, small[output], PROBE_SIZES[0])
+    exported_size = declared_batch_size(model)
+    # From here on the graph is small, and cheap to copy and to open.
+    statistics = batch_norm.running_statistics(model)
+    weights = initializers_to_inputs(model, {*trainable, *frozen, *statistics})
+    batch_norm.use_running_statistics(model)
+    model, fixed_size = _freed(model, exported_size, weights, Feed(shards, inputs))
+    sizes = [fixed_size] if fixed_size else _PROBE_SIZES
+
+    inference = _for_inference(model)
+    output = scores_of(model, settings.loss)
+    batches = _first_batches(Feed(shards, inputs), sizes)
+    with failing_as("The model does not run on the training data", "Check its inputs, and export it again"):
+        facts = observe(model, [batch | weights for batch in batches], threads)
+    labels = labels_for(settings.loss, label_feature, facts[output], fixed_size)
     if labels:
         inputs = [*(each for each in inputs if each.name != LABELS), labels]
     _check_values(trial, shards, inputs)
 
-    attach_loss(model, settings.loss, labels)
+    attach_loss(model, settings.loss, labels, output)
     remove_unused(model)
-    dropout.make_dropout_reproducible(model, {x: dropout.batch_axis(small[x].shape, large[x].shape) for x in dropped})
+    evaluation = _for_inference(model)
+    dropout.make_dropout_reproducible(model, facts, fixed_size)
     next_state = batch_norm.use_batch_statistics(model)
     attach_objective(model, list(next_state.values()))
     remove_unused(model)
-    make_differentiable(model)
 
     folder.mkdir(parents=True, exist_ok=True)
-    differentiate(model, trainable, [*frozen, *next_state], folder)
-    (folder / program.INFERENCE_MODEL).write_bytes(inference.SerializeToString())
-    weights = {each.name: numpy_helper.to_array(each) for each in inference.graph.initializer}
-
+    batches = _first_batches(Feed(shards, inputs), sizes)
+    gradients = gradient_graph(model, trainable, _copies(weights, next_state), batches, folder, threads)
+    _try_out(model, lower(gradients), trainable, batches[-1] | _copies(weights, next_state), threads)
+    narrow_type = ("bfloat16" if settings.use_bfloat16 else "float16") if settings.use_mixed_precision else None
+    segments = write_segments(gradients, trainable, narrow_type, folder)
     # This replaces generate_artifacts' own eval model, in which our dropout would stay on.
-    attach_loss(inference, settings.loss, labels)
-    remove_unused(inference)
-    initializers_to_inputs(inference, {*trainable, *frozen, *next_state})
-    (folder / program.EVAL_MODEL).write_bytes(inference.SerializeToString())
+    (folder / program.EVAL_MODEL).write_bytes(evaluation.SerializeToString())
+    inputs_to_initializers(inference, weights)
+    (folder / program.INFERENCE_MODEL).write_bytes(inference.SerializeToString())
 
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
         return {name: list(weights[name].shape) for name in names}
 
-    narrow_type = ("bfloat16" if settings.use_bfloat16 else "float16") if settings.use_mixed_precision else None
     built = Program(
         loss=settings.loss,
         inputs=inputs,
         output=output,
+        fixed_batch_size=fixed_size,
         trainable=shapes(trainable),
         frozen=shapes(frozen),
-        state=shapes(next_state),
+        state=shapes(name for name in statistics if name in weights),
         next_state=next_state,
         narrow_type=narrow_type,
-        segments=_write_segments(folder, narrow_type, trainable),
+        segments=segments,
         hashes=hashes,
     )
-    _run_one_batch(built, folder, Feed(shards, inputs), weights, threads)
     for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("Running statistics", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
+    logger.info("Constants, which `weights_to_train` can name: %s", ", ".join(constants) or "none")
     built.save(folder)
     return built
-
-
-def _write_segments(folder: Path, narrow_type: str | None, trainable: list[str]) -> dict[str, list[str]]:
-    model = onnx.load(folder / program.TRAINING_MODEL)
-    sort_nodes(model)
-    narrow_tensors = precision.narrow(model, narrow_type, trainable) if narrow_type else set()
-    onnx.save(model, folder / "train_cuda.onnx")
-    if narrow_type:
-        precision.compute_in_float32(model, narrow_type, narrow_tensors)
-    onnx.save(model, folder / "train_cpu.onnx")
-    return {device: [f"train_{device}.onnx"] for device in ("cpu", "cuda")}
 
 
 def _hash_of(model: ModelProto) -> str:
     """Of the graph alone, so that another version of the exporter gives the same."""
     return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()
+
+
+def _copies(weights: Mapping[str, np.ndarray], state: Iterable[str]) -> Batch:
+    """BatchNorm writes into its inputs."""
+    return {**weights, **{name: weights[name].copy() for name in state}}
+
+
+def _for_inference(model: ModelProto) -> ModelProto:
+    inference = copy_of(model)
+    dropout.remove_dropout(inference)
+    remove_unused(inference)
+    return inference
+
+
+def _freed(model: ModelProto, size: int | None, weights: Batch, feed: Feed) -> tuple[ModelProto, int | None]:
+    """The model, and the batch size that it is still bound to, if any."""
+    if size is None:
+        return model, None
+    with failing_as("The model does not run on the training data", "Check its inputs, and export it again"):
+        free = with_free_batch_size(
+            model, size, weights, lambda numbers: feed.batch(numbers % len(feed)), _for_inference
+        )
+    if free:
+        return free, None
+    logger.warning(
+        "The model only runs batches of %d, so larger ones go through it in pieces. "
+        "Export it with a dynamic batch axis to train faster.",
+        size,
+    )
+    return model, size
+
+
+def _first_batches(feed: Feed, sizes: Iterable[int]) -> list[Batch]:
+    """With the inputs that the training graph adds."""
+    return [
+        feed.batch(positions % len(feed))
+        | {
+            program.LOSS_WEIGHT: np.array(1, np.float32),
+            program.DROPOUT_KEYS: dropout_keys(0, 1, positions),
+            program.UPDATE_KEY: dropout_keys(0, 1, positions[:1]),
+        }
+        for positions in map(np.arange, sizes)
+    ]
 
 
 def _check_values(trial: Trial, shards: Shards, inputs: list[Input]) -> None:
@@ -118,18 +159,20 @@ def _check_values(trial: Trial, shards: Shards, inputs: list[Input]) -> None:
     Feed(shards, inputs).check_whole_numbers()
 
 
-def _run_one_batch(built: Program, folder: Path, feed: Feed, weights: dict[str, np.ndarray], threads: int) -> None:
-    positions = np.arange(PROBE_SIZES[0])
-    values = feed.batch(positions % len(feed)) | {name: weight.copy() for name, weight in weights.items()}
-    values |= {program.gradient_buffer(name): np.zeros(shape, np.float32) for name, shape in built.trainable.items()}
-    values |= {
-        program.LOSS_WEIGHT: np.array(1, np.float32),
-        program.RESET_GRADIENTS: np.array([True]),
-        program.DROPOUT_KEYS: dropout_keys(0, 1, positions),
-        program.UPDATE_KEY: dropout_keys(0, 1, positions[:1]),
-    }
+def _try_out(forward: ModelProto, lowered: ModelProto, trainable: list[str], values: Batch, threads: int) -> None:
     with failing_as(
         "The training graph does not run", "Replace the operator named there, or freeze the weights before"
     ):
-        for name in [program.TRAINING_MODEL, program.EVAL_MODEL]:
-            values |= runtime.run(runtime.open_session(folder / name, threads), values)
+        results = runtime.run(runtime.open_session(lowered, threads), values)
+    if random := [node for node in forward.graph.node if node.op_type in RANDOM_OPERATORS]:
+        logger.warning(
+            "%s draws random numbers of its own, so the gradients are not checked and a resume is not exact.",
+            label(random[0]),
+        )
+        return
+    session = runtime.watching(forward, [program.LOSS_SUM], threads)
+    disagreeing_gradients(
+        lambda changed: runtime.run(session, {**values, **changed})[program.LOSS_SUM].item(),
+        values,
+        {name: results[program.gradient_of(name)] for name in trainable},
+    )

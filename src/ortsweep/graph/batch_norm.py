@@ -10,6 +10,10 @@ def _batch_norms(model: ModelProto) -> list[NodeProto]:
     return [node for node in model.graph.node if node.op_type == "BatchNormalization"]
 
 
+def running_statistics(model: ModelProto) -> list[str]:
+    return [name for node in _batch_norms(model) for name in node.input[3:]]
+
+
 def use_running_statistics(model: ModelProto) -> None:
     for node in _batch_norms(model):
         set_attribute(node, "training_mode", 0)
@@ -18,7 +22,7 @@ def use_running_statistics(model: ModelProto) -> None:
 
 def use_batch_statistics(model: ModelProto) -> dict[str, str]:
     """Returns, for each running statistic, the tensor that holds its next value."""
-    unclaimed = {initializer.name for initializer in model.graph.initializer}
+    unclaimed = {each.name for each in model.graph.input}
     following = {}
     for node in _batch_norms(model):
         for name in node.input[3:]:

@@ -8,65 +8,55 @@ hashing). So the costly mixing is done once for the whole batch, and needs no bi
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from ortsweep.data.randomness import Stream, hashed
 from ortsweep.errors import UserError
-from ortsweep.graph.edit import Nodes, constant_value, declare, label, optional_input, rewrite
+from ortsweep.graph.edit import Nodes, declare, label
+from ortsweep.graph.facts import BATCH, Facts, Shape
 from ortsweep.graph.program import DROPOUT_KEYS, UPDATE_KEY
-
-
-def dropped_tensors(model: ModelProto) -> list[str]:
-    """The output of each Dropout node. These names survive `remove_dropout`."""
-    return [node.output[0] for node in model.graph.node if node.op_type == "Dropout"]
-
-
-def batch_axis(shape: Sequence[int], shape_at_other_batch_size: Sequence[int]) -> int | None:
-    """The axis that grows with the batch. A weight, for example, has none."""
-    pairs = enumerate(zip(shape, shape_at_other_batch_size, strict=True))
-    return next((axis for axis, (one, other) in pairs if one != other), None)
+from ortsweep.graph.rules import Op, apply_rules
 
 
 def remove_dropout(model: ModelProto) -> None:
-    rewrite(model, _pass_through, "Dropout")
+    apply_rules(model, {"Dropout": _pass_through}, {})
 
 
-def _pass_through(node: NodeProto, nodes: Nodes) -> None:
-    nodes.Identity(node.input[0], output=node.output[0])
-    if mask := "".join(node.output[1:]):
-        nodes.Expand(np.True_, nodes.Shape(node.input[0]), output=mask)
+def _pass_through(op: Op, n: Nodes) -> list[str]:
+    return [n.Identity(op.x), n.Expand(np.True_, n.Shape(op.x))]
 
 
-def make_dropout_reproducible(model: ModelProto, batch_axes: Mapping[str, int | None]) -> None:
+def make_dropout_reproducible(model: ModelProto, facts: Facts, fixed_batch_size: int | None = None) -> None:
     """Every Dropout node is on, whatever its `training_mode` input says."""
     numbers = itertools.count()
 
-    def masked(node: NodeProto, nodes: Nodes) -> None:
-        if (ratio := _ratio(model, node)) == 0:
-            _pass_through(node, nodes)
-            return
-        bits = _random_bits(nodes, node.input[0], batch_axes[node.output[0]], next(numbers))
-        threshold = np.int32(min(round((1 - ratio) * 2**32), 2**32 - 1) - 2**31)
-        kept = nodes.Less(bits, threshold, output="".join(node.output[1:]))
-        factor = nodes.Mul(nodes.Cast(kept, to=TensorProto.FLOAT), np.float32(1 / (1 - ratio)))
-        nodes.Mul(node.input[0], factor, output=node.output[0])
+    def masked(op: Op, n: Nodes) -> list[str]:
+        if (ratio := _ratio(op)) == 0:
+            return _pass_through(op, n)
+        bits = _random_bits(n, op.x, _batch_axis(op.shape(), fixed_batch_size), next(numbers))
+        kept = n.Less(bits, np.int32(min(round((1 - ratio) * 2**32), 2**32 - 1) - 2**31))
+        return [n.Mul(op.x, n.Mul(n.Cast(kept, to=TensorProto.FLOAT), np.float32(1 / (1 - ratio)))), kept]
 
-    rewrite(model, masked, "Dropout")
+    apply_rules(model, {"Dropout": masked}, facts)
     read = {name for node in model.graph.node for name in node.input}
-    batch = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
-    for name, size in [(DROPOUT_KEYS, batch), (UPDATE_KEY, 1)]:
+    for name, size in [(DROPOUT_KEYS, BATCH), (UPDATE_KEY, 1)]:
         if name in read:
             model.graph.input.append(declare(name, np.int32, [size]))
 
 
-def _ratio(model: ModelProto, node: NodeProto) -> float:
-    name = optional_input(node, 1)
-    ratio = constant_value(model, name) if name else np.array(0.5)
+def _batch_axis(shape: Shape, fixed_batch_size: int | None) -> int | None:
+    """The axis that grows with the batch. A weight, for example, has none."""
+    if fixed_batch_size:
+        return next((axis for axis, size in enumerate(shape) if int(size) % fixed_batch_size == 0), None)
+    return next((axis for axis, size in enumerate(shape) if str(size).startswith(BATCH)), None)
+
+
+def _ratio(op: Op) -> float:
+    ratio = op.constant(1) if op.input(1) else np.array(0.5)
     if ratio is None or not 0 <= ratio.item() < 1:
-        raise UserError(f"The ratio of {label(node)} must be a constant from 0 to below 1. Export it so.")
+        raise UserError(f"The ratio of {label(op.node)} must be a constant from 0 to below 1. Export it so.")
     return float(ratio.item())
 
 

@@ -3,12 +3,14 @@
 import graphlib
 import heapq
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+OPSET = 20  # every graph is brought to this one: the first with Gelu, and what torch exports
 
 
 def copy_of(model: ModelProto) -> ModelProto:
@@ -49,20 +51,6 @@ def producers(model: ModelProto) -> dict[str, NodeProto]:
     return {name: node for node in model.graph.node for name in node.output if name}
 
 
-def constant_value(model: ModelProto, name: str) -> np.ndarray | None:
-    """The value of an initializer or of a Constant node."""
-    for initializer in model.graph.initializer:
-        if initializer.name == name:
-            return numpy_helper.to_array(initializer)
-    for node in model.graph.node:
-        if node.op_type == "Constant" and node.output[0] == name:
-            value = helper.get_attribute_value(node.attribute[0])
-            return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.array(value)
-        if node.op_type == "Identity" and node.output[0] == name:
-            return constant_value(model, node.input[0])
-    return None
-
-
 def label(node: NodeProto) -> str:
     return f"node '{node.name or node.output[0]}' ({node.op_type})"
 
@@ -98,11 +86,18 @@ def remove_unused(model: ModelProto) -> None:
             del graph.initializer[index]
 
 
-def initializers_to_inputs(model: ModelProto, names: Collection[str]) -> None:
+def initializers_to_inputs(model: ModelProto, names: Collection[str]) -> dict[str, np.ndarray]:
+    """Returns their values."""
     graph = model.graph
-    moved = [each for each in graph.initializer if each.name in names]
-    graph.input.extend(helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in moved)
+    moved = {each.name: numpy_helper.to_array(each) for each in graph.initializer if each.name in names}
+    graph.input.extend(declare(name, values.dtype, values.shape) for name, values in moved.items())
     replace_all(graph.initializer, (each for each in graph.initializer if each.name not in names))
+    return moved
+
+
+def inputs_to_initializers(model: ModelProto, values: Mapping[str, np.ndarray]) -> None:
+    replace_all(model.graph.input, (each for each in model.graph.input if each.name not in values))
+    model.graph.initializer.extend(numpy_helper.from_array(each, name) for name, each in values.items())
 
 
 def declare(name: str, dtype: Any, shape: Iterable[int | str | None]) -> onnx.ValueInfoProto:
@@ -117,25 +112,29 @@ class Nodes:
         self._names = (f"{prefix}/{number}" for number in itertools.count())
 
     def __getattr__(self, operator: str) -> Callable[..., str]:
-        def add(*inputs: Any, output: str | None = None, domain: str | None = None, **attributes: Any) -> str:
-            names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-            name = next(self._names)
-            self.made.append(helper.make_node(operator, names, [output or name], name, domain=domain, **attributes))
-            return output or name
+        def add(*inputs: Any, output: str | None = None, **attributes: Any) -> str:
+            self.several(operator, 1, *inputs, **attributes)
+            if output:
+                self.made[-1].output[0] = output
+            return str(self.made[-1].output[0])
 
         return add
+
+    def several(self, operator: str, outputs: int, *inputs: Any, **attributes: Any) -> list[str]:
+        """Adds a node with this many outputs."""
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        made = [next(self._names) for _ in range(outputs)]
+        self.made.append(helper.make_node(operator, names, made, made[0], **attributes))
+        return made
+
+    def rename(self, tensor: str, name: str) -> None:
+        """Makes `tensor` available as `name`, without a copy if it was built here and nothing else needs it."""
+        for node in self.made:
+            if tensor in node.output and not any(tensor in other.input for other in self.made):
+                replace_all(node.output, (name if each == tensor else each for each in node.output))
+                return
+        self.Identity(tensor, output=name)
 
     def constant(self, value: Any) -> str:
         """Python's own whole numbers become int64."""
         return self.Constant(value=numpy_helper.from_array(np.asarray(value)))
-
-
-def rewrite(model: ModelProto, replace: Callable[[NodeProto, Nodes], object], *operators: str) -> None:
-    """Replaces each node of these operators with the nodes that `replace` builds, if it builds any."""
-    result: list[NodeProto] = []
-    for node in model.graph.node:
-        nodes = Nodes(f"{node.output[0]}/{replace.__name__.lstrip('_')}")
-        if node.op_type in operators:
-            replace(node, nodes)
-        result += nodes.made or [node]
-    replace_all(model.graph.node, result)

@@ -1,19 +1,15 @@
 """Fits the shards to the model, by running it on real samples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
 from onnx import ModelProto, helper
 
-from ortsweep.data.feed import LABELS, Feed, Input, pair_names
+from ortsweep.data.feed import LABELS, Input, pair_names
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
-from ortsweep.graph import runtime
 from ortsweep.graph.edit import attribute
-
-PROBE_SIZES = (2, 3)
 
 
 def model_inputs(
@@ -46,19 +42,12 @@ def _with_vocabulary(given: Input, model: ModelProto) -> Input:
     return replace(given, choices=min(sizes)) if sizes else given
 
 
-def probe(model: ModelProto, feed: Feed, tensors: Sequence[str], threads: int) -> list[dict[str, np.ndarray]]:
-    """The values of `tensors` for a batch of each of PROBE_SIZES."""
-    with failing_as("ONNX Runtime 1.19 cannot load the model", "Export it again, with opset 17"):
-        session = runtime.watching(model, tensors, threads)
-    batches = [feed.batch(np.arange(size) % len(feed)) for size in PROBE_SIZES]
-    with failing_as("The model does not run on the training data", "Check that it was exported with a free batch size"):
-        return [runtime.run(session, batch) for batch in batches]
-
-
 @contextmanager
 def failing_as(problem: str, remedy: str) -> Iterator[None]:
     """ONNX Runtime's exceptions share no base class."""
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(f"{problem}: {str(error).strip()}\n{remedy}.") from None

@@ -1,29 +1,49 @@
 """Attaches a loss to a model's first output."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.config.keys import show
 from ortsweep.data.feed import IGNORED_LABEL, LABELS, Input
 from ortsweep.errors import UserError
-from ortsweep.graph.edit import Nodes, declare, replace_all
+from ortsweep.graph.edit import Nodes, declare, label, producers, replace_all
+from ortsweep.graph.facts import BATCH, Fact
 from ortsweep.graph.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 
+logger = logging.getLogger(__name__)
 
-def labels_for(loss: str, feature: str, output: np.ndarray, samples: int) -> Input | None:
-    """The labels that `loss` needs, given the model's first output for a batch of `samples`."""
+
+def scores_of(model: ModelProto, loss: str) -> str:
+    """The first output; or, if that is probabilities, the logits before it, which is what the loss takes."""
+    made_by, output = producers(model), model.graph.output[0].name
+    node = made_by.get(output)
+    while node is not None and node.op_type == "Identity":
+        node = made_by.get(node.input[0])
+    if node is None or (loss, node.op_type) not in [("cross_entropy", "Softmax"), ("bce_with_logits", "Sigmoid")]:
+        return str(output)
+    logger.info("The model ends in %s, so the loss is taken of that node's input.", label(node))
+    return str(node.input[0])
+
+
+def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | None) -> Input | None:
+    """The labels that `loss` needs for this output."""
     problem = f"{show('loss', loss)} does not fit the model's first output, {output.dtype} {list(output.shape)}"
     if output.dtype != np.float32:
         raise UserError(f"{problem}. Export the model so that it is float32.")
     if loss == "model":
-        if output.size != 1:
-            raise UserError(f"{problem} for {samples} samples. Return one number, or choose another loss.")
+        if set(output.shape) - {1}:
+            raise UserError(f"{problem}. Return one number, or choose another loss.")
         return None
-    if output.ndim == 0 or len(output) % samples:
-        raise UserError(f"{problem} for {samples} samples. Put the batch first; if it is the loss, set `loss: model`.")
-    shape = output.shape[1:] if len(output) == samples else (len(output) // samples, *output.shape[1:])
+    # The first axis is the batch, or the batch merged with what follows it.
+    rows, *rest = output.shape or (0,)
+    name, _, factor = str(rows).partition("*")
+    per_sample = int(rows) / fixed_batch_size if fixed_batch_size else int(factor or 1) if name == BATCH else 0
+    if not per_sample or per_sample % 1 or not all(isinstance(size, int) for size in rest):
+        raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
+    shape = [int(size) for size in ([per_sample] if per_sample > 1 else []) + rest]
     if loss != "cross_entropy":
         return Input(LABELS, feature, "float32", shape)
     if not shape or shape[-1] < 2:
@@ -31,38 +51,39 @@ def labels_for(loss: str, feature: str, output: np.ndarray, samples: int) -> Inp
     return Input(LABELS, feature, "int64", shape[:-1], choices=shape[-1])
 
 
-def attach_loss(model: ModelProto, loss: str, labels: Input | None) -> None:
-    """Puts LOSS_SUM before the first output, and drops the other outputs.
+def attach_loss(model: ModelProto, loss: str, labels: Input | None, output: str) -> None:
+    """Makes LOSS_SUM and `output` the only outputs.
 
     The loss is summed and not averaged, because the count to divide by is that of the whole global batch.
     """
     graph, nodes = model.graph, Nodes("ortsweep/loss")
-    output = graph.output[0].name
     if labels is None:
-        nodes.Reshape(output, np.array([], np.int64), output=LOSS_SUM)
+        samples = nodes.Cast(nodes.Gather(nodes.Shape(graph.input[0].name), 0), to=TensorProto.FLOAT)
+        nodes.Mul(nodes.Reshape(output, np.array([], np.int64)), samples, output=LOSS_SUM)
     else:
         if all(each.name != LABELS for each in graph.input):
-            batch = graph.input[0].type.tensor_type.shape.dim[0].dim_param
-            graph.input.append(declare(LABELS, labels.dtype, [batch, *labels.shape]))
-        _sum_of_losses(nodes, loss, output, labels)
+            graph.input.append(declare(LABELS, labels.dtype, [None, *labels.shape]))
+        nodes.ReduceSum(_losses(nodes, loss, output, labels), output=LOSS_SUM, keepdims=0)
     graph.node.extend(nodes.made)
-    replace_all(graph.output, [declare(LOSS_SUM, np.float32, []), graph.output[0]])
+    replace_all(
+        graph.output,
+        [declare(LOSS_SUM, np.float32, []), helper.make_tensor_value_info(output, TensorProto.FLOAT, None)],
+    )
 
 
-def _sum_of_losses(nodes: Nodes, loss: str, output: str, labels: Input) -> None:
+def _losses(nodes: Nodes, loss: str, output: str, labels: Input) -> str:
     # Both sides are flattened, so that [batch] never broadcasts against [batch, 1].
-    target = nodes.Reshape(LABELS, [-1])
+    target = nodes.Reshape(LABELS, [-1, 1])
     if loss == "cross_entropy":
-        scores = nodes.Reshape(output, [-1, labels.choices])
-        nodes.SoftmaxCrossEntropyLoss(scores, target, output=LOSS_SUM, reduction="sum", ignore_index=IGNORED_LABEL)
-        return
-    value = nodes.Reshape(output, [-1])
+        counted = nodes.Not(nodes.Equal(target, IGNORED_LABEL))
+        logs = nodes.LogSoftmax(nodes.Reshape(output, [-1, labels.choices]), axis=-1)
+        chosen = nodes.GatherElements(logs, nodes.Where(counted, target, 0), axis=1)
+        return nodes.Where(counted, nodes.Neg(chosen), np.float32(0))
+    value = nodes.Reshape(output, [-1, 1])
     if loss == "bce_with_logits":
-        each = _binary_cross_entropy(nodes, value, target)
-    else:
-        error = nodes.Sub(value, target)
-        each = nodes.Abs(error) if loss == "l1" else nodes.Mul(error, error)
-    nodes.ReduceSum(each, output=LOSS_SUM, keepdims=0)
+        return _binary_cross_entropy(nodes, value, target)
+    error = nodes.Sub(value, target)
+    return nodes.Abs(error) if loss == "l1" else nodes.Mul(error, error)
 
 
 def _binary_cross_entropy(nodes: Nodes, logit: str, target: str) -> str:

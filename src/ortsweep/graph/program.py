@@ -18,11 +18,14 @@ LOSS_WEIGHT = "ortsweep/loss_weight"
 OBJECTIVE = "ortsweep/objective"
 DROPOUT_KEYS = "ortsweep/dropout_keys"
 UPDATE_KEY = "ortsweep/update_key"  # for dropout on tensors that all samples share
-RESET_GRADIENTS = "lazy_reset_grad"
 
 
-def gradient_buffer(weight: str) -> str:
-    return f"{weight}_grad.accumulation.buffer"
+def gradient_of(weight: str) -> str:
+    return f"{weight}_grad"
+
+
+def gradient_so_far(weight: str) -> str:
+    return f"{weight}/gradient_so_far"
 
 
 def half_copy(weight: str) -> str:
@@ -33,7 +36,8 @@ def half_copy(weight: str) -> str:
 class Program:
     loss: str
     inputs: list[Input]
-    output: str  # the model's first
+    output: str  # that the loss is taken of
+    fixed_batch_size: int | None  # of a model that runs no other
     trainable: dict[str, list[int]]  # name: shape
     frozen: dict[str, list[int]]
     state: dict[str, list[int]]

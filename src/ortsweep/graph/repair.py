@@ -1,112 +1,186 @@
-"""Loads a user's ONNX file and brings it into the form that the other passes and onnxruntime-training expect."""
+"""Undoes what exporters do to weights: they store them as nodes, merge equal ones, and copy shared ones."""
 
+import ast
+import json
 import logging
-from pathlib import Path
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 
-import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto, numpy_helper
+import numpy as np
+from onnx import ModelProto, NodeProto, StringStringEntryProto, TensorProto, numpy_helper
 
-from ortsweep.errors import UserError, list_some
-from ortsweep.graph.edit import Nodes, remove_unused, replace_all, rewrite
+from ortsweep.errors import list_some
+from ortsweep.graph.edit import OPSET, Nodes, attribute, replace_all
+from ortsweep.graph.facts import BATCH
+from ortsweep.graph.weights import PARAMETERS_KEY, listed_parameters
+
+__all__ = ["BATCH", "OPSET", "restore_weights"]
 
 logger = logging.getLogger(__name__)
 
-BATCH = "batch"
-OPSET = 17  # the first with LayerNormalization, and what the gradient builder knows best
-NEWEST_OPSET = 21  # of onnxruntime-training 1.19.2
-NEWEST_IR_VERSION = 10
-LARGEST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the gradient graph
-_OUTPUTS_THAT_GRADIENTS_READ = {"LayerNormalization": 3, "SoftmaxCrossEntropyLoss": 2, "MaxPool": 2}
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
-def load_model(path: Path) -> ModelProto:
+def restore_weights(model: ModelProto) -> None:
+    if listed_parameters(model) is not None:  # our own export, which merges and copies nothing
+        return
+    _constants_to_initializers(model)
+    origins = _parameter_origins(model)
+    split = _split_identities(model) | _split_by_module(model, origins)
+    if split:
+        logger.info("Separated from equal initializers that the exporter had merged: %s", list_some(split, most=99))
+    _tie_transposed_copies(model)
+    if origins is not None:
+        _tie_repeated_rows(model, {name for name, sources in origins.items() if sources != [name]})
+        learnt = [*origins, *(copy for copy, source in split.items() if source in origins)]
+        model.metadata_props.add(key=PARAMETERS_KEY, value=json.dumps(learnt))
+
+
+def _metadata(entries: Iterable[StringStringEntryProto], key: str) -> str:
+    return next((each.value for each in entries if each.key == key), "")
+
+
+def _listed(entries: Iterable[StringStringEntryProto], key: str) -> list[str]:
     try:
-        model = onnx.load(path, format="protobuf")
-    except (DecodeError, OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise UserError(f"{path} cannot be read as an ONNX model: {error}. Export or copy it again.") from None
-    if not model.graph.node or not model.graph.output:
-        raise UserError(f"{path} holds no ONNX graph. Export or copy it again.")
-    if sum(len(initializer.raw_data) for initializer in model.graph.initializer) > LARGEST_BYTES:
-        raise UserError(f"{path} is larger than 2 GB, which this version cannot train. Use a smaller model.")
-
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    model = _with_known_opset(model, path)
-    model.ir_version = NEWEST_IR_VERSION
-    initialized = {initializer.name for initializer in model.graph.initializer}
-    replace_all(model.graph.input, (each for each in model.graph.input if each.name not in initialized))
-    free_batch_size(model)
-    split_merged_initializers(model)
-    remove_unused(model)
-    return model
+        return [str(each) for each in ast.literal_eval(_metadata(entries, key))]
+    except (SyntaxError, ValueError, TypeError):
+        return []
 
 
-def opset_of(model: ModelProto) -> int:
-    return int(next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), OPSET))
+def _floats(model: ModelProto) -> dict[str, np.ndarray]:
+    tensors = (each for each in model.graph.initializer if each.data_type == TensorProto.FLOAT)
+    return {each.name: numpy_helper.to_array(each) for each in tensors}
 
 
-def _with_known_opset(model: ModelProto, path: Path) -> ModelProto:
-    given = opset_of(model)
-    wanted = min(max(given, OPSET), NEWEST_OPSET)
-    try:
-        converted = model if given == wanted else onnx.version_converter.convert_version(model, wanted)
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise UserError(
-            f"{path} cannot be converted from opset {given} to {wanted}: {error}. Export it with opset {OPSET}."
-        ) from None
-    return converted
+def _is_uniform(values: np.ndarray) -> bool:
+    return values.ndim > 0 and values.size > 0 and bool(values.min() == values.max())
 
 
-def free_batch_size(model: ModelProto) -> None:
-    """Makes the first axis of every input the batch, of any size."""
-    graph = model.graph
-    was_fixed = False
-    for each in graph.input:
-        dimensions = each.type.tensor_type.shape.dim
-        if not dimensions:
-            raise UserError(f"The model's input '{each.name}' has no batch axis. Export it with one, as the first.")
-        was_fixed |= dimensions[0].HasField("dim_value")
-        if not dimensions[0].dim_param:
-            dimensions[0].dim_param = BATCH
-    del graph.value_info[:]
-    for each in graph.output if was_fixed else []:
-        for dimension in each.type.tensor_type.shape.dim[:1]:
-            dimension.Clear()
+def _constants_to_initializers(model: ModelProto) -> None:
+    graph, kept = model.graph, []
+    outputs = {each.name for each in graph.output}
+    for node in graph.node:
+        tensor = attribute(node, "value")
+        if floats := attribute(node, "value_floats"):
+            tensor = numpy_helper.from_array(np.array(floats, np.float32))
+        is_lifted = node.op_type == "Constant" and node.output[0] not in outputs
+        if is_lifted and tensor is not None and tensor.data_type == TensorProto.FLOAT and tensor.dims:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = node.output[0]
+        else:
+            kept.append(node)
+    replace_all(graph.node, kept)
 
 
-def split_merged_initializers(model: ModelProto) -> None:
-    """torch stores equal weights, such as fresh biases, once, and reaches the others through Identity nodes.
+def _declared_parameters(model: ModelProto) -> list[str]:
+    return re.findall(r"PARAMETER target='(.*?)'", _metadata(model.graph.metadata_props, _SIGNATURE))
+
+
+def _parameter_origins(model: ModelProto) -> dict[str, list[str]] | None:
+    """For each initializer made from parameters, their names. Only torch's newer exporter records this."""
+    if not (parameters := set(_declared_parameters(model))):
+        return None
+    folded = {each.name: _listed(each.metadata_props, _FOLDED_FROM) for each in model.graph.value_info}
+    origins = {}
+    for name in _floats(model):
+        # `<weight>_bias` is the bias that a convolution gets when BatchNorm is folded into it.
+        sources = [name] if name.removesuffix("_bias") in parameters else folded.get(name, [])
+        if name in parameters or sources == [name] or parameters.intersection(sources):
+            origins[name] = [name] if name in parameters else sources
+    if any(name.endswith("weight_bias") for name in origins):
+        logger.warning("The exporter folded BatchNorm into the convolutions, so the model trains without it.")
+    return origins
+
+
+def _split_identities(model: ModelProto) -> dict[str, str]:
+    """The older exporter stores equal weights, such as fresh biases, once, and reaches the others through Identity.
 
     Weights that are tied on purpose look the same, but are not filled with a single value.
     """
-    initializers = {each.name: each for each in model.graph.initializer}
-    outputs = {each.name for each in model.graph.output}
-    split = []
+    floats, outputs = _floats(model), {each.name for each in model.graph.output}
+    split = {
+        node.output[0]: node.input[0]
+        for node in model.graph.node
+        if node.op_type == "Identity" and node.input[0] in floats and node.output[0] not in outputs
+        if _is_uniform(floats[node.input[0]])
+    }
+    model.graph.initializer.extend(numpy_helper.from_array(floats[source], copy) for copy, source in split.items())
+    replace_all(model.graph.node, (node for node in model.graph.node if split.keys().isdisjoint(node.output)))
+    return split
+
+
+def _split_by_module(model: ModelProto, origins: dict[str, list[str]] | None) -> dict[str, str]:
+    """The newer exporter lets all modules read the one copy. A module that is called twice keeps one weight."""
+    floats, split = _floats(model), {}
+    uses: dict[str, dict[tuple[str, str, int], list[NodeProto]]] = defaultdict(lambda: defaultdict(list))
     for node in model.graph.node:
-        if node.op_type == "Identity" and node.input[0] in initializers and node.output[0] not in outputs:
-            values = numpy_helper.to_array(initializers[node.input[0]])
-            if values.size and (values == values.flat[0]).all():
-                model.graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
-                split.append(node.output[0])
-    if split:
-        replace_all(model.graph.node, (node for node in model.graph.node if node.output[0] not in split))
-        logger.info("Separated from the equal initializers they were merged with: %s", list_some(split))
+        module = "".join(_listed(node.metadata_props, _SCOPES)[-2:-1])
+        for slot, name in enumerate(node.input):
+            is_statistic = node.op_type == "BatchNormalization"
+            if name in floats and (name in (origins or {}) or is_statistic) and _is_uniform(floats[name]):
+                uses[name][module, node.op_type, slot].append(node)
+
+    lost = set(_declared_parameters(model)).difference(*(origins or {}).values())
+    for name, groups in uses.items():
+        owner_first = sorted(groups, key=lambda use: use[0] != name.rpartition(".")[0])
+        for number, (module, operator, slot) in enumerate(owner_first[1:], 2):
+            original = f"{module}.{'weight' if floats[name].flat[0] else 'bias'}"
+            copy = original if original in lost and original not in split and slot < 3 else f"{name}#{number}"
+            model.graph.initializer.append(numpy_helper.from_array(floats[name], copy))
+            split[copy] = name
+            for node in groups[module, operator, slot]:
+                node.input[slot] = copy
+    return split
 
 
-def make_differentiable(model: ModelProto) -> None:
-    """Works around gaps in the gradient builder."""
-    rewrite(model, _as_additions, "Sum")
-    for node in model.graph.node:
-        for slot in range(1, _OUTPUTS_THAT_GRADIENTS_READ.get(node.op_type, 1)):
-            if slot == len(node.output):
-                node.output.append("")
-            node.output[slot] = node.output[slot] or f"{node.output[0]}/output_{slot}"
+def _replace_initializer(model: ModelProto, name: str, nodes: Nodes, table: np.ndarray | None = None) -> None:
+    """Its readers read the last of `nodes` from now on. With a `table`, the initializer stays and holds that."""
+    graph = model.graph
+    index = next(index for index, each in enumerate(graph.initializer) if each.name == name)
+    if table is None:
+        del graph.initializer[index]
+    else:
+        graph.initializer[index].CopyFrom(numpy_helper.from_array(table, name))
+    for node in graph.node:
+        replace_all(node.input, (nodes.made[-1].output[0] if each == name else each for each in node.input))
+    replace_all(graph.node, [*nodes.made, *graph.node])
 
 
-def _as_additions(node: NodeProto, nodes: Nodes) -> None:
-    total, *others = node.input
-    for other in others:
-        total = nodes.Add(total, other)
-    nodes.Identity(total, output=node.output[0])
+def _tie_transposed_copies(model: ModelProto) -> None:
+    """Folding the transpose of an embedding that is also the output layer makes two weights of one."""
+    floats = {name: values for name, values in _floats(model).items() if values.ndim == 2 and not _is_uniform(values)}
+    for table in {node.input[0] for node in model.graph.node if node.op_type == "Gather"} & floats.keys():
+        for name, values in floats.items():
+            if name != table and values.shape == floats[table].shape[::-1] and np.array_equal(values, floats[table].T):
+                nodes = Nodes(name)
+                nodes.Transpose(table, perm=[1, 0])
+                _replace_initializer(model, name, nodes)
+                logger.info("Tied again: %s is the transpose of %s.", name, table)
+
+
+def _tie_repeated_rows(model: ModelProto, folded: set[str]) -> None:
+    """Folding a look-up or a broadcast of a small weight copies its rows. The copies must not drift apart."""
+    added = {name for node in model.graph.node if node.op_type in ("Add", "Concat") for name in node.input}
+    for name, values in _floats(model).items():
+        if name not in folded & added or values.ndim < 3:
+            continue
+        # In a weight filled with one value, only the copies along the batch are surely copies.
+        axes = [None] if _is_uniform(values) else [values.ndim - 1, 1]
+        for axis in axes:
+            rows = values.reshape(len(values), -1) if axis is None else np.moveaxis(values, axis, -1)
+            table, places = np.unique(rows.reshape(-1, rows.shape[-1]), axis=0, return_inverse=True)
+            if len(table) < places.size and table.shape[1] > 1:
+                nodes = Nodes(name)
+                gathered = nodes.Gather(name, places.reshape(rows.shape[:-1]).astype(np.int64))
+                if axis is None:
+                    nodes.Reshape(gathered, values.shape)
+                else:
+                    nodes.Transpose(
+                        gathered, perm=np.insert(np.arange(values.ndim - 1), axis, values.ndim - 1).tolist()
+                    )
+                _replace_initializer(model, name, nodes, table)
+                logger.info("Tied again: %s held copies of %d rows.", name, len(table))
+                break

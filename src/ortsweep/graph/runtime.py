@@ -12,8 +12,10 @@ from ortsweep.graph.edit import copy_of, replace_all
 _FATAL_ONLY = 4  # errors arrive as exceptions
 
 
-def open_session(model: ModelProto | Path, threads: int) -> onnxruntime.InferenceSession:
+def open_session(model: ModelProto | Path, threads: int, optimize: bool = True) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
@@ -33,4 +35,4 @@ def watching(model: ModelProto, tensors: Sequence[str], threads: int) -> onnxrun
     """A session whose outputs are these tensors, from anywhere in the graph."""
     probe = copy_of(model)
     replace_all(probe.graph.output, (ValueInfoProto(name=name) for name in dict.fromkeys(tensors)))
-    return open_session(probe, threads)
+    return open_session(probe, threads, optimize=False)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ortsweep.config.trial import Trial
-from ortsweep.data.feed import IGNORED_LABEL, LABELS, Feed, counted_labels
+from ortsweep.data.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, pieces
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
 from ortsweep.graph import runtime
@@ -24,19 +24,20 @@ class Evaluator:
 
     def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
         loss = self._program.loss
-        total, count, correct = 0.0, 0, 0
-        for batch in self.feed.in_order(self._batch_size):
+        total = count = correct = 0.0
+        for indices, share in pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size):
+            batch = self.feed.batch(indices)
             outputs = runtime.run(self._session, {**weights, **batch})
-            # A model's own loss is a mean, which counts for as many samples as it covers.
-            repeats = len(next(iter(batch.values()))) if loss == "model" else 1
-            total += repeats * outputs[LOSS_SUM].item()
-            count += repeats * counted_labels(loss, batch)
+            total += share * outputs[LOSS_SUM].item()
+            count += share * counted_labels(loss, batch)
             if loss == "cross_entropy":
-                correct += int((outputs[self._program.output].argmax(-1).ravel() == batch[LABELS].ravel()).sum())
+                correct += share * int(
+                    (outputs[self._program.output].argmax(-1).ravel() == batch[LABELS].ravel()).sum()
+                )
             elif loss == "bce_with_logits":
                 labels = batch[LABELS].ravel()
                 agrees = (outputs[self._program.output].ravel() > 0) == (labels > 0.5)
-                correct += int((agrees & (labels != IGNORED_LABEL)).sum())
+                correct += share * int((agrees & (labels != IGNORED_LABEL)).sum())
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
 

@@ -1,9 +1,9 @@
 """Runs a list of graph segments on torch's memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
+from onnx import ModelProto
 from onnxruntime import InferenceSession, OrtValue
 from onnxruntime.capi._pybind_state import OrtValue as NativeValue
 from torch import Tensor
@@ -44,9 +44,9 @@ class Executor:
     Any other input comes from the values given to `run`, or from an earlier segment.
     """
 
-    def __init__(self, segments: Sequence[Path], buffers: Mapping[str, Tensor], threads: int) -> None:
+    def __init__(self, segments: Sequence[ModelProto], buffers: Mapping[str, Tensor], threads: int) -> None:
         self._buffers = dict(buffers)  # ONNX Runtime holds only their addresses
-        sessions = [open_session(path, threads) for path in segments]
+        sessions = [open_session(model, threads) for model in segments]
         read = {each.name for session in sessions for each in session.get_inputs()}
         self._segments = [_Segment(session, buffers, read) for session in sessions]
 

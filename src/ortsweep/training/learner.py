@@ -4,17 +4,20 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 import torch
 
 from ortsweep.config.trial import Trial
-from ortsweep.data.feed import LABELS, Feed, counted_labels
+from ortsweep.data.feed import LABELS, Feed, counted_labels, pieces
 from ortsweep.data.order import SampleOrder
 from ortsweep.data.pb import Batch
 from ortsweep.data.randomness import dropout_keys
 from ortsweep.data.shards import Shards
 from ortsweep.graph import program as names
+from ortsweep.graph.facts import fix_batch_size
 from ortsweep.graph.model_file import read_weights
 from ortsweep.graph.program import Program
+from ortsweep.graph.segments import accumulate
 from ortsweep.graph.weights import matching
 from ortsweep.optim.flat import FlatOptimizer, Rule
 from ortsweep.optim.loss_scale import LossScale
@@ -36,11 +39,11 @@ class Learner:
         self._settings = settings = trial.settings
         self._program, self._performance = program, performance
         assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
-        self._micro_batches = np.arange(settings.global_batch_size).reshape(-1, settings.batch_size)
+        self._pieces = list(pieces(settings.global_batch_size, settings.batch_size, program.fixed_batch_size))
 
         shards = Shards(trial.train_folder)
         self._feed = Feed(shards, program.inputs)
-        self._label_feed = Feed(shards, [each for each in program.inputs if each.name == LABELS])
+        self._label_feed = Feed(shards, [each for each in program.inputs if each.name == LABELS] or program.inputs)
         self._order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
         epochs_in_updates = (settings.num_epochs or 0) * len(shards) / settings.global_batch_size
         self.total_updates = settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))
@@ -68,11 +71,18 @@ class Learner:
         )
         self._loss_sum, self._loss_weight = torch.zeros(()), torch.zeros(())
         buffers = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight, **self.tensors}
-        buffers |= {names.gradient_buffer(name): gradient for name, gradient in self.gradients.items()}
+        for name, gradient in self.gradients.items():
+            buffers[names.gradient_of(name)] = buffers[names.gradient_so_far(name)] = gradient
         buffers |= {output: self.tensors[name] for name, output in program.next_state.items()}
         if self._half_weights is not None:
             buffers |= {names.half_copy(name): half for name, half in self.layout.views(self._half_weights).items()}
-        self._executor = Executor([trial.artifacts_folder / file for file in program.segments["cpu"]], buffers, threads)
+        self._flat_gradients = flat_gradients
+        segments = [onnx.load(trial.artifacts_folder / file) for file in program.segments["cpu"]]
+        for segment in segments:
+            fix_batch_size(segment, len(self._pieces[0][0]))
+            if len(self._pieces) > 1:
+                accumulate(segment, program.trainable)
+        self._executor = Executor(segments, buffers, threads)
 
     def refresh_half_weights(self) -> None:
         """After weights were loaded. In training, the update kernel writes the half copy."""
@@ -101,27 +111,26 @@ class Learner:
         seed, loss_kind = self._settings.seed, self._program.loss
         self._state_before_update.copy_(self._state)
         with self._performance.timing("data"):
-            samples = self._order.indices(update)[self._micro_batches]
-            keys = dropout_keys(seed, update, self._micro_batches)
-            self.last_batch = self._feed.batch(samples[0])
-            count = counted_labels(loss_kind, self.last_batch)
-            count += sum(counted_labels(loss_kind, self._label_feed.batch(later)) for later in samples[1:])
-        self._loss_weight.copy_(self.loss_scale.value[0] / max(count, 1))
+            samples = self._order.indices(update)
+            keys = dropout_keys(seed, update, np.arange(len(samples)))
+            (first, share), *later = self._pieces
+            self.last_batch = self._feed.batch(samples[first])
+            count = share * counted_labels(loss_kind, self.last_batch)
+            count += sum(part * counted_labels(loss_kind, self._label_feed.batch(samples[at])) for at, part in later)
+        if later:
+            self._flat_gradients.zero_()
 
         loss = 0.0
-        for number in range(len(samples)):
+        for number, (positions, share) in enumerate(self._pieces):
             if number:
                 with self._performance.timing("data"):
-                    self.last_batch = self._feed.batch(samples[number])
-            controls = {
-                names.RESET_GRADIENTS: np.array([number == 0]),
-                names.DROPOUT_KEYS: keys[number],
-                names.UPDATE_KEY: keys[0, :1],
-            }
+                    self.last_batch = self._feed.batch(samples[positions])
+            weight = share / (count or 1)
             with self._performance.timing("compute"):
-                self._executor.run(self.last_batch | controls)
-            loss += self._loss_sum.item()
-        return loss / max(count, 1)
+                torch.mul(self.loss_scale.value[0], weight, out=self._loss_weight)
+                self._executor.run(self.last_batch | {names.DROPOUT_KEYS: keys[positions], names.UPDATE_KEY: keys[:1]})
+            loss += weight * self._loss_sum.item()
+        return loss
 
     def apply_gradients(self, update: int) -> Step:
         schedule = self._settings.lr_params

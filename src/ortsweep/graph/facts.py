@@ -1,0 +1,132 @@
+"""What is known of each tensor, learnt by running the graph on two batches of different size.
+
+All samples have one shape, so whatever does not change between the two runs, and does not depend on the data, is
+constant. That finds more than symbolic shape inference does.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from ortsweep.errors import UserError
+from ortsweep.graph import runtime
+from ortsweep.graph.edit import label, reads, replace_all
+
+BATCH = "batch"
+RANDOM_OPERATORS = (
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Bernoulli",
+    "Multinomial",
+)
+
+# From this input on, values decide the shape of the result.
+_SHAPING_INPUTS = dict.fromkeys(("NonZero", "Unique", "Range", "ConstantOfShape"), 0)
+_SHAPING_INPUTS |= dict.fromkeys(("Compress", "Reshape", "Expand", "Slice", "Tile", "TopK", "Split"), 1)
+
+Shape = tuple[int | str, ...]  # an axis that varies is named; `batch*12` is twelve times the batch size
+
+
+@dataclass(frozen=True)
+class Fact:
+    dtype: np.dtype
+    shape: Shape
+    value: np.ndarray | None = None
+
+
+Facts = dict[str, Fact]
+
+
+def data_dependent(model: ModelProto, sources: Collection[str]) -> set[str]:
+    """The tensors whose values depend on the values of `sources`, or on chance."""
+    found = set(sources)
+    for node in model.graph.node:
+        depends = node.op_type not in ("Shape", "Size") and found.intersection(reads(node))
+        if depends or node.op_type in (*RANDOM_OPERATORS, "Dropout"):
+            found.update(node.output)
+    return found
+
+
+def observe(model: ModelProto, runs: Sequence[Mapping[str, np.ndarray]], threads: int = 1) -> Facts:
+    """`runs` hold the values of the graph's inputs, of which the first has the batch as its first axis."""
+    graph = model.graph
+    varying = data_dependent(model, [each.name for each in graph.input])
+    for node in graph.node:
+        _refuse_data_dependent_shape(node, varying)
+    session = runtime.watching(model, [name for node in graph.node for name in node.output if name], threads)
+
+    def observed(values: Mapping[str, np.ndarray]) -> Facts:
+        tensors = {each.name: values[each.name] for each in graph.input} | runtime.run(session, values)
+        arrays = {name: each for name, each in tensors.items() if isinstance(each, np.ndarray)}
+        return {name: Fact(each.dtype, each.shape, None if name in varying else each) for name, each in arrays.items()}
+
+    first, second = observed(runs[0]), observed(runs[-1])
+    sizes = [len(values[graph.input[0].name]) for values in (runs[0], runs[-1])]
+    facts = _of_initializers(model)
+    for name, one in first.items():
+        other = second[name]
+        shape = tuple(_axis(int(a), int(b), *sizes) for a, b in zip(one.shape, other.shape, strict=True))
+        is_constant = one.value is not None and other.value is not None and one.shape == other.shape
+        is_constant = is_constant and np.asarray(one.value).tobytes() == np.asarray(other.value).tobytes()
+        facts[name] = Fact(one.dtype, shape, one.value if is_constant else None)
+    return facts
+
+
+def _axis(size: int, other_size: int, batch: int, other_batch: int) -> int | str:
+    if size == other_size:
+        return size
+    if size % batch or size // batch * other_batch != other_size:
+        return f"from_{size}_to_{other_size}"
+    return BATCH if size == batch else f"{BATCH}*{size // batch}"
+
+
+def _refuse_data_dependent_shape(node: NodeProto, varying: set[str]) -> None:
+    if node.op_type in _SHAPING_INPUTS and varying.intersection(node.input[_SHAPING_INPUTS[node.op_type] :]):
+        raise UserError(
+            f"The shape of the result of {label(node)} depends on the data. "
+            "Keep shapes fixed: multiply by a mask, or use `where`, in place of selecting elements."
+        )
+
+
+def _of_initializers(model: ModelProto) -> Facts:
+    arrays = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+    return {name: Fact(values.dtype, values.shape, values) for name, values in arrays.items()}
+
+
+def declare_facts(model: ModelProto, facts: Facts) -> None:
+    """Writes every tensor's type and shape into the graph. The gradient builder then needs no shapes at run time."""
+
+    def declared(name: str) -> object:
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(facts[name].dtype), facts[name].shape
+        )
+
+    graph = model.graph
+    outputs = [each.name for each in graph.output]
+    inner = [name for node in graph.node for name in node.output if name in facts and name not in outputs]
+    replace_all(graph.input, [declared(each.name) for each in graph.input])
+    replace_all(graph.output, map(declared, outputs))
+    replace_all(graph.value_info, map(declared, inner))
+
+
+def declared_facts(model: ModelProto) -> Facts:
+    facts = {}
+    for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
+        tensor = each.type.tensor_type
+        if tensor.HasField("shape") and tensor.elem_type != TensorProto.UNDEFINED:
+            shape = tuple(size.dim_value if size.HasField("dim_value") else size.dim_param for size in tensor.shape.dim)
+            facts[each.name] = Fact(helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
+    return facts | _of_initializers(model)
+
+
+def fix_batch_size(model: ModelProto, size: int) -> None:
+    """With every shape known, ONNX Runtime computes the shape arithmetic once instead of in every run."""
+    for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
+        for axis in each.type.tensor_type.shape.dim:
+            name, _, factor = axis.dim_param.partition("*")
+            if name == BATCH:
+                axis.dim_value = size * int(factor or 1)

@@ -1,0 +1,76 @@
+"""Reads a user's ONNX file, of any age, as one graph at one opset and IR version."""
+
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from ortsweep.errors import UserError
+from ortsweep.graph import repair
+from ortsweep.graph.edit import OPSET, label, remove_unused, replace_all, sort_nodes
+
+NEWEST_IR_VERSION = 10  # that onnxruntime-training reads
+LARGEST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the gradient graph
+
+
+def load_model(path: Path) -> ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf")
+    except (DecodeError, OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise UserError(f"{path} cannot be read as an ONNX model: {error}. Export or copy it again.") from None
+    if not model.graph.node or not model.graph.output:
+        raise UserError(f"{path} holds no ONNX graph. Export or copy it again.")
+    if sum(len(initializer.raw_data) for initializer in model.graph.initializer) > LARGEST_BYTES:
+        raise UserError(f"{path} is larger than 2 GB, which this version cannot train. Use a smaller model.")
+
+    model.ir_version = NEWEST_IR_VERSION
+    initialized = {initializer.name for initializer in model.graph.initializer}
+    replace_all(model.graph.input, (each for each in model.graph.input if each.name not in initialized))
+    for initializer in model.graph.initializer:
+        initializer.data_location = TensorProto.DEFAULT
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    for node in model.graph.node:
+        if not node.domain and not onnx.defs.has(node.op_type):
+            raise UserError(f"{path}: {label(node)} is not an ONNX operator. Export the model with standard ones.")
+    sort_nodes(model)
+    repair.restore_weights(model)
+    model = _at_our_opset(model, path)
+    model.ir_version = NEWEST_IR_VERSION
+    del model.graph.value_info[:]
+    remove_unused(model)
+    return model
+
+
+def _at_our_opset(model: ModelProto, path: Path) -> ModelProto:
+    given = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), OPSET)
+    try:
+        if given < OPSET:
+            model = onnx.version_converter.convert_version(model, OPSET)
+        model = _without_composite_operators(model)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.checker.ValidationError) as error:
+        raise UserError(
+            f"{path} cannot be converted from opset {given}: {error}. Export it with opset {OPSET}."
+        ) from None
+    # Later opsets changed the older operators only by adding types, and attributes for those types.
+    for node in model.graph.node:
+        replace_all(node.attribute, (each for each in node.attribute if each.name != "round_mode"))
+    used = {node.domain for node in model.graph.node} - {"", "ai.onnx"}
+    others = [each for each in model.opset_import if each.domain in used]
+    replace_all(model.opset_import, [onnx.helper.make_opsetid("", OPSET), *others])
+    return model
+
+
+def _without_composite_operators(model: ModelProto) -> ModelProto:
+    """ONNX defines its newer operators, such as Attention and RMSNormalization, in terms of the older ones."""
+    operators = {node.op_type for node in model.graph.node if not node.domain}
+    composite = [("", name) for name in operators if name == "GroupNormalization" or not onnx.defs.has(name, OPSET)]
+    if not composite:
+        return model
+    model.graph.value_info.extend(
+        onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in model.graph.initializer
+    )
+    typed = onnx.shape_inference.infer_shapes(model)
+    return onnx.inliner.inline_selected_functions(typed, composite, inline_schema_functions=True)

@@ -1,0 +1,25 @@
+"""One batch's gradients, as the training loop computes them."""
+
+import dataclasses
+
+from ortsweep.graph.program import Program
+from ortsweep.training.learner import Learner
+from ortsweep.training.performance import Performance
+from support.project import prepare, write_shards
+
+
+def gradients_of(model_path, arrays, loss, threads=1, **settings):
+    """For each graph that runs on a CPU, the gradient of each trained weight over all of `arrays`."""
+    write_shards("train", **arrays)
+    samples = len(arrays["labels"])
+    given = {"model": {}, "model_path": str(model_path), "loss": loss, "test_data_dir": None, "shuffle_data": False}
+    trial = prepare(given | {"batch_size": samples, "global_batch_size": samples} | settings)
+    program = Program.load(trial.artifacts_folder)
+    found = {}
+    for target, segments in program.segments.items():
+        if target != "cuda":
+            only = dataclasses.replace(program, segments={"cpu": segments} | {target: segments})
+            learner = Learner(trial, only, threads, Performance())
+            learner.compute_gradients(1)
+            found[target] = {name: gradient.numpy() for name, gradient in learner.gradients.items()}
+    return trial, found
