@@ -6,15 +6,17 @@ INSTALLED := $(VENV)/installed
 PYTHONS := python3 python3.12 python3.11
 IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
 WORKFLOW := Snakefile rules
+# Stock onnxruntime installs the same module as the compiler does, so the tests get it in a folder of its own.
+STOCK_RUNTIME := $(VENV)/stock-onnxruntime
 
-.PHONY: demo test lint reference install
+.PHONY: demo test lint reference bench install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
 	@echo "Open $(CURDIR)/results/report.html"
 
-test: $(INSTALLED)
-	$(PYTHON) -m pytest
+test: $(INSTALLED) $(STOCK_RUNTIME)
+	ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" $(PYTHON) -m pytest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -25,12 +27,21 @@ lint: $(INSTALLED)
 
 reference: $(INSTALLED)
 	$(PYTHON) -m ortsweep.config.reference config
+	PYTHONPATH=tests $(PYTHON) -m support.operator_cases docs/operators.md
+
+bench: $(INSTALLED)
+	$(PYTHON) benchmarks/training.py
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml envs/constraints.txt | $(PYTHON)
 	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt --editable '.[dev]'
 	@touch $@
+
+$(STOCK_RUNTIME): envs/constraints.txt | $(INSTALLED)
+	rm -rf $@ $@.partial
+	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt --no-deps --target $@.partial onnxruntime
+	mv $@.partial $@
 
 $(PYTHON):
 	@for python in $(PYTHONS); do \
