@@ -1,4 +1,4 @@
-# For `snakemake --sdm conda`. The versions are those of constraints.txt.
+# For `snakemake --sdm conda`: every rule but `artifacts`, on stock ONNX Runtime. The versions are constraints.txt's.
 channels:
   - conda-forge
   - nodefaults
@@ -9,15 +9,19 @@ dependencies:
       - altair==6.4.0
       - filelock==4.7.0
       - Jinja2==3.1.6
+      - mpi4py==4.1.2
       - ninja==1.13.2
       - numpy==2.4.6
       - onnx==1.24.0
-      - onnxruntime-training-cpu==1.19.2
+      - onnxruntime==1.32.0
+      - protobuf==7.37.1
       - pydantic==2.14.4
       - PyYAML==6.0.5
       - safetensors==0.8.0
       - scikit-learn==1.9.1
       - setuptools==84.2.1
       - tensorboard==2.22.0
+      - tokenizers==0.23.3
       - torch==2.13.0
+      - transformers==5.27.1
       - vl-convert-python==1.9.0.post1

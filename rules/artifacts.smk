@@ -23,7 +23,7 @@ rule artifacts:
     log:
         LOGS / "artifacts/{id}.log",
     conda:
-        "../envs/cpu.yaml"
+        "../envs/compiler.yaml"
     params:
         settings=shared_settings(BY_ARTIFACTS, "artifacts"),
     script:

@@ -107,6 +107,12 @@ def pruning_policy(wildcards):
     return settings.model_dump_json(include={"retention", "sweep", "checkpoints_dir"})
 
 
+def runtime_environment(wildcards):
+    """`device: auto` takes the CPU's: the environment is chosen before the machine is known."""
+    name = "cuda" if TRIALS[wildcards.trial].settings.device == "cuda" else "cpu"
+    return str(Path(LIBRARY).with_name("envs") / f"{name}.yaml")
+
+
 def share_of_cores(wildcards):
     """Trials side by side use the cores better than threads within one do."""
     return max(1, (workflow.resource_settings.cores or 1) // len(TRIALS))

@@ -9,7 +9,7 @@ rule evaluate:
     log:
         LOGS / "evaluate/{trial}.log",
     conda:
-        "../envs/cpu.yaml"
+        runtime_environment
     threads: share_of_cores
     params:
         config=frozen_config,

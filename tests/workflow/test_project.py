@@ -1,19 +1,56 @@
-import re
 import subprocess
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
+import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-def test_the_conda_environment_pins_what_the_makefile_installs():
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    names = {re.match(r"[\w-]+", each)[0] for each in needed} - {"snakemake"}
-    pins = {pin for pin in (ROOT / "envs/constraints.txt").read_text().split() if pin.split("==")[0].lower() in names}
-    assert len(pins) == len(names)
-    assert set(yaml.safe_load((ROOT / "envs/cpu.yaml").read_text())["dependencies"][-1]["pip"]) == pins
+def versions(lines):
+    return {canonicalize_name(each.name): str(each.specifier) for each in map(Requirement, lines)}
+
+
+def constraints():
+    return versions(line for line in (ROOT / "envs/constraints.txt").read_text().splitlines() if line[0] != "#")
+
+
+def environment(name):
+    return versions(yaml.safe_load((ROOT / f"envs/{name}.yaml").read_text())["dependencies"][-1]["pip"])
+
+
+def test_all_that_the_makefile_installs_is_pinned():
+    extras = PROJECT["optional-dependencies"].values()
+    waiting = set(versions([*PROJECT["dependencies"], *(line for extra in extras for line in extra)])) - {"ortsweep"}
+    needed = set()
+    while waiting:
+        needed.add(name := waiting.pop())
+        # What torch needs depends on its build, and its CUDA build pins its own libraries.
+        required = map(Requirement, [] if name == "torch" else metadata.requires(name) or [])
+        applying = (each for each in required if not each.marker or each.marker.evaluate({"extra": ""}))
+        waiting |= {canonicalize_name(each.name) for each in applying} - needed
+    assert needed - constraints().keys() == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "runtime"), [("cpu", "onnxruntime"), ("cuda", "onnxruntime-gpu"), ("compiler", "onnxruntime-training-cpu")]
+)
+def test_a_conda_environment_has_one_runtime_and_the_makefiles_versions(name, runtime):
+    pinned, found = constraints(), environment(name)
+    pinned["onnxruntime-gpu"] = pinned["onnxruntime"]
+    assert [package for package in found if package.startswith("onnxruntime")] == [runtime]
+    assert found == {package: pinned[package] for package in found}
+
+
+def test_the_cpu_environment_has_all_that_a_job_needs():
+    extras = PROJECT["optional-dependencies"]
+    needed = versions(PROJECT["dependencies"] + extras["huggingface"] + extras["mpi"])
+    assert needed.keys() - environment("cpu").keys() == {"snakemake"}
 
 
 def test_an_unsupported_python_gets_a_clear_message(tmp_path):

@@ -1,0 +1,18 @@
+# For `snakemake --sdm conda`: the `artifacts` rule, the only one that needs onnxruntime-training.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - filelock==4.7.0
+      - ninja==1.13.2
+      - numpy==2.4.6
+      - onnx==1.24.0
+      - onnxruntime-training-cpu==1.19.2
+      - protobuf==7.37.1
+      - pydantic==2.14.4
+      - PyYAML==6.0.5
+      - setuptools==84.2.1
+      - torch==2.13.0

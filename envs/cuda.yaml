@@ -1,0 +1,21 @@
+# For `snakemake --sdm conda`: training and evaluation with `device: cuda`. The machine provides the driver and nvcc.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - filelock==4.7.0
+      - mpi4py==4.1.2
+      - ninja==1.13.2
+      - numpy==2.4.6
+      - onnx==1.24.0
+      - onnxruntime-gpu[cuda,cudnn]==1.32.0
+      - protobuf==7.37.1
+      - pydantic==2.14.4
+      - PyYAML==6.0.5
+      - safetensors==0.8.0
+      - setuptools==84.2.1
+      - tensorboard==2.22.0
+      - torch==2.13.0
