@@ -246,6 +246,8 @@ def to_onnx(
     serialized = io.BytesIO()
     with _padding_rows_frozen(module, doubts_log_level), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
+        # PyTorch's own layers check their inputs' sizes in Python, which is harmless and not the user's to mend.
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch\.nn\.")
         # The newer exporter, constant folding and eval mode each merge or rename weights.
         torch.onnx.export(
             module.train(),
