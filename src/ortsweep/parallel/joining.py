@@ -1,0 +1,74 @@
+"""Joins a job as one of its ranks, whoever started the process."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ortsweep.errors import UserError, first_line, suggest
+from ortsweep.parallel.seat import Seat
+
+if TYPE_CHECKING:
+    from ortsweep.parallel.backend import Backend
+
+BUILT_IN = ("gloo", "nccl", "mpi", "in_memory")
+
+
+def check_name(name: str) -> None:
+    """Without importing anything."""
+    if name not in BUILT_IN and ":" not in name:
+        raise UserError(f"{_setting(name)} is not a backend. {suggest(name, BUILT_IN)} Your own is `module:factory`.")
+    if name == "mpi" and not importlib.util.find_spec("mpi4py"):
+        raise UserError(f"{_setting(name)} needs mpi4py. Run `pip install 'ortsweep[mpi]'`, or choose gloo.")
+
+
+def join(name: str, seat: Seat) -> "Backend":
+    """Every rank calls this. `name` is gloo, nccl, mpi, `module:factory` or `file.py:factory`."""
+    from ortsweep.parallel.backend import Backend
+
+    check_name(name)
+    if name == "in_memory":
+        raise UserError(f"{_setting(name)} joins the threads of one process. Between processes, choose gloo.")
+    backend = _factory(f"ortsweep.parallel.{name}:connect" if name in BUILT_IN else name)(seat)
+    if not isinstance(backend, Backend):
+        raise UserError(f"{_setting(name)} returned {type(backend).__name__}. Return an ortsweep.parallel.Backend.")
+    if (backend.rank, backend.size) != (seat.rank, seat.size):
+        raise UserError(
+            f"{_setting(name)} returned rank {backend.rank} of {backend.size} "
+            f"when asked for rank {seat.rank} of {seat.size}."
+        )
+    return backend
+
+
+def _factory(name: str) -> Callable[[Seat], object]:
+    location, _, function = name.rpartition(":")
+    try:
+        module = _import(location)
+    except Exception as error:
+        raise UserError(f"{_setting(name)} could not be imported: {first_line(error)}.") from error
+    callables = {key: value for key, value in vars(module).items() if callable(value)}
+    if function not in callables:
+        raise UserError(f"{_setting(name)}: there is no '{function}'. {suggest(function, callables)}")
+    return callables[function]
+
+
+def _import(location: str) -> ModuleType:
+    if not location.endswith(".py"):
+        if not location.startswith("ortsweep."):
+            sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(location)
+    # As when Python runs a script, the modules beside it can be imported.
+    path = Path(location).resolve()
+    sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location("ortsweep_backend", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _setting(name: str) -> str:
+    return f"`sharding.communication_backend: {name}`"
