@@ -18,6 +18,7 @@ from ortsweep.graph.linear_layers import fuse_linear_layers
 from ortsweep.graph.program import OBJECTIVE
 from ortsweep.graph.rules import apply_rules
 from ortsweep.graph.specialize import specialize
+from ortsweep.graph.tidy import tidy
 
 
 def gradient_graph(
@@ -48,4 +49,6 @@ def gradient_graph(
     apply_rules(model, STOPS, facts)
     fuse_linear_layers(model, facts)
     declare_facts(model, settled())
-    return differentiate(model, trainable, weights, folder)
+    gradients = differentiate(model, trainable, weights, folder)
+    tidy(gradients)
+    return gradients

@@ -71,6 +71,21 @@ def sort_nodes(model: ModelProto) -> None:
     replace_all(model.graph.node, (nodes[index] for index in order))
 
 
+def rename_tensors(model: ModelProto, names: Mapping[str, str]) -> None:
+    """In the nodes, and their subgraphs."""
+
+    def rename_in(graph: onnx.GraphProto) -> None:
+        for node in graph.node:
+            for field in (node.input, node.output):
+                field[:] = [names.get(name, name) for name in field]
+            for inner in (each.g for each in node.attribute if each.HasField("g")):
+                rename_in(inner)
+                for output in inner.output:
+                    output.name = names.get(output.name, output.name)
+
+    rename_in(model.graph)
+
+
 def remove_unused(model: ModelProto) -> None:
     """Drops the nodes and initializers that no output depends on."""
     graph = model.graph

@@ -13,6 +13,8 @@ TRAINING_MODEL = "training_model.onnx"
 EVAL_MODEL = "eval_model.onnx"
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
 
+NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in native/csrc
+
 LOSS_SUM = "ortsweep/loss_sum"
 LOSS_WEIGHT = "ortsweep/loss_weight"
 OBJECTIVE = "ortsweep/objective"

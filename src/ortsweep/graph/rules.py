@@ -87,8 +87,14 @@ def apply_rules(model: ModelProto, rules: dict[str, Rule], facts: Facts, only: C
     """`only` names first outputs of the nodes to consider. Returns whether any node was replaced."""
     result: list[NodeProto] = []
     changed = False
-    for node in model.graph.node:
-        nodes = Nodes(f"{next(filter(None, node.output))}/{node.op_type}")
+    graph = model.graph
+    names = [*(name for node in graph.node for name in node.output), *(each.name for each in graph.initializer)]
+    taken = {name.rpartition("/")[0] for name in [*names, *(each.name for each in graph.value_info)]}
+    for node in graph.node:
+        prefix = f"{next(filter(None, node.output))}/{node.op_type}"
+        while prefix in taken:  # by an earlier pass over the same node
+            prefix += "_"
+        nodes = Nodes(prefix)
         applies = node.op_type in rules and (only is None or not set(node.output).isdisjoint(only))
         made = rules[node.op_type](Op(node, facts), nodes) if applies else None
         if made is None:

@@ -8,6 +8,7 @@ import onnxruntime
 from onnx import ModelProto, ValueInfoProto
 
 from ortsweep.graph.edit import copy_of, replace_all
+from ortsweep.graph.program import NATIVE_DOMAIN
 
 _FATAL_ONLY = 4  # errors arrive as exceptions
 
@@ -19,8 +20,13 @@ def open_session(model: ModelProto | Path, threads: int, optimize: bool = True) 
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # which is the order in the file
     # Between runs the cores belong to the optimizer.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if isinstance(model, ModelProto) and any(each.domain == NATIVE_DOMAIN for each in model.opset_import):
+        from ortsweep.graph.native.library import native_library  # imports torch
+
+        options.register_custom_ops_library(str(native_library()))
     source = model.SerializeToString() if isinstance(model, ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 

@@ -8,7 +8,9 @@ from onnx import ModelProto, helper
 from ortsweep.graph import precision
 from ortsweep.graph.edit import Nodes, copy_of, replace_all
 from ortsweep.graph.lower import lower
+from ortsweep.graph.native.rewrite import with_native_kernels
 from ortsweep.graph.program import gradient_of, gradient_so_far
+from ortsweep.graph.tidy import schedule
 
 
 def write_segments(
@@ -19,7 +21,10 @@ def write_segments(
     graphs["cpu"] = copy_of(graphs["cuda"])
     if narrow_type:
         precision.compute_in_float32(graphs["cpu"], narrow_type, narrow_tensors)
+    else:
+        graphs["native"] = lower(with_native_kernels(gradients))
     for target, graph in graphs.items():
+        schedule(graph)
         (folder / f"train_{target}.onnx").write_bytes(graph.SerializeToString())
     return {target: [f"train_{target}.onnx"] for target in graphs}
 
@@ -36,6 +41,9 @@ def accumulate(model: ModelProto, trainable: Collection[str]) -> None:
         if gradients and node.op_type == "Gemm" and len(node.input) == 2 and gradients[0] not in read:
             node.input.append(gradient_so_far(weight_of[gradients[0]]))
             replace_all(node.attribute, (each for each in node.attribute if each.name != "beta"))
+            continue
+        if gradients and node.op_type == "EmbeddingGrad" and gradients[0] not in read:
+            node.input[3] = gradient_so_far(weight_of[gradients[0]])
             continue
         for field in (node.input, node.output):
             replace_all(field, (f"{name}/new" if name in outputs else name for name in field))

@@ -39,6 +39,8 @@ class Library:
     nvcc_flags: tuple[str, ...] = ()
     target: str = ""
     """Whatever else decides the machine code, for the cache key."""
+    has_torch_operators: bool = True
+    """Without them, the library is `device_source` alone."""
 
     @property
     def source_dirs(self) -> list[str]:
@@ -119,7 +121,7 @@ def _compile(library: Library, folder: Path) -> Path:
         cpp_extension.CUDA_HOME = toolkit = _find_cuda_toolkit(cpp_extension.CUDA_HOME)
         # torch brings its own CUDA runtime, which need not be the version that this nvcc links.
         library = replace(library, linker_flags=(*library.linker_flags, f"-Wl,-rpath,{toolkit}/lib64"))
-    sources = [str(SOURCE_DIR / "ops.cpp"), str(library.device_source)]
+    sources = [str(SOURCE_DIR / "ops.cpp")] * library.has_torch_operators + [str(library.device_source)]
     flags = [
         f"-DORTSWEEP_NAMESPACE={library.name}",
         f"-DORTSWEEP_DEVICE={library.device_type.upper()}",

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 NVCC_FLAGS = ("-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fvisibility=hidden")
 
-_VECTOR_FLAGS = {
+VECTOR_FLAGS = {
     "AVX2": ("-mavx2",),
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"),
 }
@@ -50,7 +50,7 @@ def cpu_library() -> build.Library:
     threads = () if sys.platform == "darwin" else ("-fopenmp",)
     # The first two let square roots and selections vectorize. The third gives every instruction set the same bits.
     arithmetic = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
-    vectors = _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    vectors = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
     flags = ("-O3", *arithmetic, *vectors, *threads)
     return build.Library("ortsweep_cpu", "cpu", build.SOURCE_DIR / "cpu.cpp", flags, threads)
 

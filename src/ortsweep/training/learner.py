@@ -16,6 +16,7 @@ from ortsweep.data.shards import Shards
 from ortsweep.graph import program as names
 from ortsweep.graph.facts import fix_batch_size
 from ortsweep.graph.model_file import read_weights
+from ortsweep.graph.native.library import native_library
 from ortsweep.graph.program import Program
 from ortsweep.graph.segments import accumulate
 from ortsweep.graph.weights import matching
@@ -77,7 +78,8 @@ class Learner:
         if self._half_weights is not None:
             buffers |= {names.half_copy(name): half for name, half in self.layout.views(self._half_weights).items()}
         self._flat_gradients = flat_gradients
-        segments = [onnx.load(trial.artifacts_folder / file) for file in program.segments["cpu"]]
+        self.target = "native" if "native" in program.segments and native_library() else "cpu"
+        segments = [onnx.load(trial.artifacts_folder / file) for file in program.segments[self.target]]
         for segment in segments:
             fix_batch_size(segment, len(self._pieces[0][0]))
             if len(self._pieces) > 1:

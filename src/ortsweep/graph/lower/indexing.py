@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
-from ortsweep.graph.edit import Nodes, producers
+from ortsweep.graph.edit import Nodes
 from ortsweep.graph.expand.movement import positions
 from ortsweep.graph.rules import Op, Rules
 
@@ -65,17 +65,9 @@ def _slice(op: Op, n: Nodes) -> str:
     return _padded(n, gradient, shape, n.Min(n.Max(first, 0), sizes), axes.tolist())
 
 
-def name_pooled_inputs(model: ModelProto) -> None:
-    """Gives MaxPoolGrad the pooled tensor as a third input, for its shape."""
-    made_by = producers(model)
-    for node in model.graph.node:
-        if node.op_type == "MaxPoolGrad":
-            node.input.append(made_by[node.input[1]].input[0])
-
-
 @RULES.of("MaxPoolGrad")
 def _max_pool(op: Op, n: Nodes) -> str:
-    return _added_at(n, op.x, op.inputs[1], n.Shape(op.inputs[2]))
+    return _added_at(n, op.x, op.inputs[1], op.inputs[2])
 
 
 @RULES.of("ConcatTraining")

@@ -1,0 +1,106 @@
+"""Passes that make a gradient graph plain, and put its nodes in an order that frees memory early."""
+
+import numpy as np
+from onnx import ModelProto, numpy_helper
+
+from ortsweep.graph.edit import Nodes, producers, reads, remove_unused, rename_tensors, replace_all, sort_nodes
+from ortsweep.graph.facts import BATCH, declared_facts
+from ortsweep.graph.rules import Op, apply_rules
+
+
+def tidy(model: ModelProto) -> None:
+    _give_pooled_shapes(model)
+    _shapes_from_batch_size(model)
+    apply_rules(model, {"Sum": _chain_of_additions}, {})
+    remove_identities(model)
+    remove_unused(model)
+
+
+def _give_pooled_shapes(model: ModelProto) -> None:
+    """MaxPoolGrad gets the shape of its result as a third input."""
+    made_by, nodes = producers(model), Nodes("ortsweep/pooled")
+    for node in model.graph.node:
+        if node.op_type == "MaxPoolGrad":
+            node.input.append(nodes.Shape(made_by[node.input[1]].input[0]))
+        nodes.made.append(node)
+    replace_all(model.graph.node, nodes.made)
+
+
+def _shapes_from_batch_size(model: ModelProto) -> None:
+    """A tensor then need not live on, or be in this pipeline stage, for its shape alone."""
+    graph, facts = model.graph, declared_facts(model)
+
+    def computed(op: Op, n: Nodes) -> str | None:
+        if op.x not in facts:
+            return None
+        sizes = op.shape()[op.get("start") : op.get("end")]
+        named = [str(size).partition("*") for size in sizes]
+        if any(isinstance(size, str) and name != BATCH for size, (name, _, _) in zip(sizes, named, strict=True)):
+            return None
+        fixed = np.array([size if isinstance(size, int) else 0 for size in sizes], np.int64)
+        per_sample = np.array([int(factor or 1) if name == BATCH else 0 for name, _, factor in named], np.int64)
+        if per_sample.any():
+            return n.Add(n.Mul(n.Shape(graph.input[0].name, end=1), per_sample), fixed)
+        graph.initializer.append(numpy_helper.from_array(fixed, op.node.output[0]))
+        return ""
+
+    apply_rules(model, {"Shape": computed}, facts)
+
+
+def _chain_of_additions(op: Op, n: Nodes) -> str:
+    """Add runs on several threads, and Sum on one."""
+    total = op.x if len(op.inputs) > 1 else n.Identity(op.x)
+    for term in op.inputs[1:]:
+        total = n.Add(total, term)
+    return total
+
+
+def remove_identities(model: ModelProto) -> None:
+    graph = model.graph
+    outputs = {each.name for each in graph.output}
+    fixed = outputs | {each.name for each in [*graph.input, *graph.initializer]}
+    sources: dict[str, str] = {}
+    promoted: dict[str, str] = {}  # to a graph's output, which their node then writes without a copy
+    kept = []
+    for node in graph.node:
+        source = sources.get(node.input[0], node.input[0]) if node.op_type == "Identity" else None
+        if source and node.output[0] not in outputs:
+            sources[node.output[0]] = source
+        elif source and source not in fixed and source not in promoted:
+            promoted[source] = node.output[0]
+        else:
+            kept.append(node)
+    replace_all(graph.node, kept)
+    # What is known of a tensor may stand under either name.
+    declared = {sources.get(each.name, each.name): each for each in graph.value_info}
+    declared |= {each.name: each for each in graph.value_info if each.name not in sources}
+    for name, each in declared.items():
+        each.name = name
+    replace_all(graph.value_info, (each for name, each in declared.items() if name not in fixed | promoted.keys()))
+    rename_tensors(model, sources)
+    rename_tensors(model, promoted)
+
+
+def schedule(model: ModelProto) -> None:
+    """Each output is finished as early as it can be, and nothing is computed before an output needs it.
+
+    So a layer's weight gradient is taken while its operands are in cache, and they are freed at once.
+    """
+    sort_nodes(model)
+    nodes = list(model.graph.node)
+    place = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    parents = [[place[name] for name in reads(node) if name in place] for node in nodes]
+    depths: list[int] = []
+    for own in parents:
+        depths.append(1 + max((depths[parent] for parent in own), default=0))
+
+    done: dict[int, None] = {}
+    outputs = [place[each.name] for each in model.graph.output if each.name in place]
+    stack = sorted(outputs, key=depths.__getitem__, reverse=True)
+    while stack:
+        waiting = [parent for parent in parents[stack[-1]] if parent not in done]
+        if waiting:
+            stack.extend(sorted(waiting, key=depths.__getitem__))
+        else:
+            done[stack.pop()] = None
+    replace_all(model.graph.node, (nodes[index] for index in done))
