@@ -1,7 +1,6 @@
 # For `snakemake --sdm conda`: the `artifacts` rule, the only one that needs onnxruntime-training.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pip

@@ -1,7 +1,6 @@
 # For `snakemake --sdm conda`: every rule but `artifacts`, on stock ONNX Runtime. The versions are constraints.txt's.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pip

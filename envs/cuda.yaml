@@ -1,7 +1,6 @@
 # For `snakemake --sdm conda`: training and evaluation with `device: cuda`. The machine provides the driver and nvcc.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pip
