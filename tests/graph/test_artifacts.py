@@ -167,6 +167,10 @@ def test_class_names_are_not_regressed():
             "{ h = MatMul(x, w) i = NonZero(x) f = Cast<to = 1>(i) s = ReduceSum(f) y = Add(h, s) }",
             r"\(NonZero\) depends on the data",
         ),
+        (
+            "{ h = MatMul(x, w) q, s, z = DynamicQuantizeLinear(h) y = DequantizeLinear(q, s, z) }",
+            "The model is quantized",
+        ),
         ("{ y = Nonsense(x, w) }", r"node 'y' \(Nonsense\) is not an ONNX operator"),
     ],
 )

@@ -8,6 +8,7 @@ from torch import nn
 from ortsweep.graph.program import Program
 from support import zoo
 from support.gradients import gradients_of
+from support.portable import training_only_operators
 from support.project import relative_error, weights_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -30,14 +31,15 @@ def export(module, inputs, size, **options):
     torch.onnx.export(module, example, "model.onnx", input_names=list(inputs), verbose=False, **options)
 
 
-def assert_gradients_match(module, inputs, caplog):
+def assert_gradients_match(module, inputs, caplog, **settings):
     """Exporters rename, transpose and merge weights, so each element is found by its value."""
     weights = {name: weight for name, weight in module.double().named_parameters() if weight.requires_grad}
     scores = module(*(torch.tensor(x).double() if x.dtype == np.float32 else torch.tensor(x) for x in inputs.values()))
     labels = np.random.default_rng(1).integers(0, scores.shape[-1], scores.shape[:-1])
     nn.functional.cross_entropy(scores.flatten(0, -2), torch.tensor(labels).flatten()).backward()
 
-    trial, found = gradients_of("model.onnx", inputs | {"labels": labels}, "cross_entropy")
+    trial, found = gradients_of("model.onnx", inputs | {"labels": labels}, "cross_entropy", **settings)
+    assert training_only_operators(trial) == set()
     initial = weights_in(trial.artifacts_folder / "inference_model.onnx")
     for target, gradients in found.items():
         pairs = [pair for name in gradients for pair in zip(initial[name].flat, gradients[name].flat, strict=True)]
@@ -71,6 +73,14 @@ def test_training_mode_with_a_dynamic_batch(workdir, caplog, name):
     options = {"training": torch.onnx.TrainingMode.TRAINING, "dynamic_axes": {key: {0: "n"} for key in inputs}}
     export(module.train(), inputs, 2, dynamo=False, do_constant_folding=False, **options)
     assert assert_gradients_match(module, inputs, caplog).fixed_batch_size is None
+
+
+@pytest.mark.parametrize("name", ["mobilenet", "unet", "lstm", "vit", "gpt2", "t5"])
+def test_accumulation_over_micro_batches(workdir, caplog, name):
+    module, inputs = zoo.build(name, SAMPLES)
+    make_batch_norm_neutral(module)
+    export(module.eval(), inputs, 1, dynamo=False, dynamic_axes={key: {0: "n"} for key in inputs})
+    assert_gradients_match(module, inputs, caplog, batch_size=1)
 
 
 @pytest.mark.parametrize(

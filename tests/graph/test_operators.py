@@ -13,6 +13,7 @@ from ortsweep.graph.gradient_path import BUILT_IN
 from support import operator_cases
 from support.gradients import gradients_of
 from support.operator_cases import CASES, SHAPE
+from support.portable import training_only_operators
 from support.project import relative_error
 
 SAMPLES = 5  # not one of the batch sizes that the compiler tries
@@ -34,7 +35,8 @@ def test_gradient(workdir, caplog, case):
     labels = random.standard_normal((SAMPLES, result.numel() // SAMPLES), np.float32)
     (result.reshape(labels.shape) - torch.tensor(labels)).square().mean().backward()
 
-    _, found = gradients_of("model.onnx", {"data": data, "labels": labels}, "mse", weights_to_train=list(weights))
+    trial, found = gradients_of("model.onnx", {"data": data, "labels": labels}, "mse", weights_to_train=list(weights))
+    assert training_only_operators(trial) == set()
     for target, gradients in found.items():
         for name, leaf in leaves.items():
             assert relative_error(gradients[name], leaf.grad.numpy()) < 1e-4, (target, name)

@@ -53,7 +53,7 @@ for name in ("Abs", "Neg", "Exp", "Erf", "Sin", "Cos", "Sinh", "Cosh", "Atan", "
 for name in ("Softplus", "Softsign", "Mish", "Selu", "Gelu", "HardSwish"):
     case(name, "(x)", getattr(fn, name.lower()))
 for name in ("Log", "Sqrt", "Reciprocal", "Tan", "Asin", "Acos", "Atanh"):
-    case(name, f"s = Sigmoid(x) y = {name}(s)", lambda x, f=getattr(torch, name.lower()): f(x.sigmoid()))
+    case(name, f"s = Sigmoid(x) y = {name}(s)", lambda x, name=name: getattr(torch, name.lower())(x.sigmoid()))
 case("Acosh", real("c", 2) + "e = Exp(x) s = Add(e, c) y = Acosh(s)", lambda x: (x.exp() + 2).acosh())
 case("Gelu", '<approximate = "tanh">(x)', lambda x: fn.gelu(x, approximate="tanh"))
 case("Swish", "(x)", fn.silu, opset=24)
@@ -221,6 +221,7 @@ case("Flatten", "<axis = 2>(x)", lambda x: x.reshape(-1, 30))
 case("Unsqueeze", ints("c", [-1, 1]) + "y = Unsqueeze(x, c)", lambda x: x[:, None, ..., None])
 case("Squeeze", ints("c", [2]) + "u = Unsqueeze(x, c) y = Squeeze(u, c)", lambda x: x)
 case("Transpose", "<perm = [0, 3, 1, 2]>(x)", lambda x: x.permute(0, 3, 1, 2))
+case("Transpose", "t = Transpose(x) y = Transpose<perm = [3, 0, 1, 2]>(t)", lambda x: x.permute(0, 3, 2, 1))
 case("Concat", "s = Sin(x) y = Concat<axis = -2>(x, s, x)", lambda x: torch.cat([x, x.sin(), x], 2))
 case("Split", "p, q, r = Split<axis = 2, num_outputs = 3>(x) y = Mul(p, r)", lambda x: x[:, :, :2] * x[:, :, 4:])
 case("Split", "p, y = Split<axis = 1, split = [1, 3]>(x)", lambda x: x[:, 1:], opset=11)
@@ -281,7 +282,8 @@ case(
 case(
     "If",
     "s = Shape<start = 3>(x) " + ints("c", [5]) + "m = Equal(s, c) y = If(m) <"
-    "then_branch = t () => (float[n, 4, 6, 5] p) { p = Sin(x) }, else_branch = e () => (float[n, 4, 6, 5] q) { q = Exp(x) }>",
+    "then_branch = t () => (float[n, 4, 6, 5] p) { p = Sin(x) }, "
+    "else_branch = e () => (float[n, 4, 6, 5] q) { q = Exp(x) }>",
     torch.sin,
 )
 case(

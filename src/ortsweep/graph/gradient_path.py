@@ -43,7 +43,7 @@ _WAYS_OUT = {
     "If": "Compute both branches and choose with `where`",
     "Loop": "Unroll the loop, as tracing a Python loop does",
     "Scan": "Unroll the loop, as tracing a Python loop does",
-}
+} | dict.fromkeys(("QuantizeLinear", "DynamicQuantizeLinear"), "The model is quantized. Train its float32 original")
 
 
 def gradient_inputs(node: NodeProto) -> list[str]:

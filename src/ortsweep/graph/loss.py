@@ -15,17 +15,26 @@ from ortsweep.graph.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 
 logger = logging.getLogger(__name__)
 
+_ACTIVATION_WITHIN = {"cross_entropy": "Softmax", "bce_with_logits": "Sigmoid"}
+_REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+
 
 def scores_of(model: ModelProto, loss: str) -> str:
-    """The first output; or, if that is probabilities, the logits before it, which is what the loss takes."""
+    """The first output; or, if that is probabilities, the logits in the same arrangement, which the loss takes."""
     made_by, output = producers(model), model.graph.output[0].name
-    node = made_by.get(output)
-    while node is not None and node.op_type == "Identity":
+    node, after = made_by.get(output), []
+    while node is not None and node.op_type in _REARRANGING:
+        after.append(node)
         node = made_by.get(node.input[0])
-    if node is None or (loss, node.op_type) not in [("cross_entropy", "Softmax"), ("bce_with_logits", "Sigmoid")]:
+    if node is None or node.op_type != _ACTIVATION_WITHIN.get(loss):
         return str(output)
     logger.info("The model ends in %s, so the loss is taken of that node's input.", label(node))
-    return str(node.input[0])
+    scores, nodes = str(node.input[0]), Nodes("ortsweep/logits")
+    for each in reversed(after):
+        scores = getattr(nodes, each.op_type)(scores, *each.input[1:])
+        nodes.made[-1].attribute.extend(each.attribute)
+    model.graph.node.extend(nodes.made)
+    return scores
 
 
 def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | None) -> Input | None:

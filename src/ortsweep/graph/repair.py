@@ -1,4 +1,4 @@
-"""Undoes what exporters do to weights: they store them as nodes, merge equal ones, and copy shared ones."""
+"""Undoes what exporters do to weights: they store them as nodes, drop or merge some, and copy shared ones."""
 
 import ast
 import json
@@ -28,6 +28,10 @@ def restore_weights(model: ModelProto) -> None:
     if listed_parameters(model) is not None:  # our own export, which merges and copies nothing
         return
     _constants_to_initializers(model)
+    _warn_of_folded_batch_norm(model)
+    restored = _restore_zero_biases(model)
+    if restored:
+        logger.info("Restored biases of zero that the exporter had dropped: %s", list_some(restored, most=99))
     origins = _parameter_origins(model)
     split = _split_identities(model) | _split_by_module(model, origins)
     if split:
@@ -90,9 +94,35 @@ def _parameter_origins(model: ModelProto) -> dict[str, list[str]] | None:
         sources = [name] if name.removesuffix("_bias") in parameters else folded.get(name, [])
         if name in parameters or sources == [name] or parameters.intersection(sources):
             origins[name] = [name] if name in parameters else sources
-    if any(name.endswith("weight_bias") for name in origins):
-        logger.warning("The exporter folded BatchNorm into the convolutions, so the model trains without it.")
     return origins
+
+
+def _warn_of_folded_batch_norm(model: ModelProto) -> None:
+    """The newer exporter still declares the statistics. The older one renames both tensors of the convolution."""
+    declared = re.findall(r"BUFFER target='.*?running_mean'", _metadata(model.graph.metadata_props, _SIGNATURE))
+    remaining = sum(node.op_type == "BatchNormalization" for node in model.graph.node)
+    renamed = any(sum(name.startswith("onnx::Conv_") for name in node.input[1:]) == 2 for node in model.graph.node)
+    if renamed or len(declared) > remaining:
+        logger.warning(
+            "The exporter folded BatchNorm into the layers before it, so the model trains without it. "
+            "To keep it, export in training mode, or give the module as `model.factory`."
+        )
+
+
+def _restore_zero_biases(model: ModelProto) -> list[str]:
+    """The newer exporter drops an optional bias that is all zeros, as a fresh one often is."""
+    shapes = {each.name: each.dims for each in model.graph.initializer}
+    lost, sizes = set(_declared_parameters(model)) - shapes.keys(), {}
+    for node in model.graph.node:
+        if node.op_type not in ("Gemm", "Conv", "ConvTranspose") or len(node.input) != 2:
+            continue
+        weight = node.input[1]
+        if weight in shapes and (bias := f"{weight.removesuffix('weight')}bias") in lost:
+            outputs_first = node.op_type == "Conv" or attribute(node, "transB", 0)
+            sizes[bias] = shapes[weight][0] if outputs_first else shapes[weight][1] * attribute(node, "group", 1)
+            node.input.append(bias)
+    model.graph.initializer.extend(numpy_helper.from_array(np.zeros(n, np.float32), name) for name, n in sizes.items())
+    return list(sizes)
 
 
 def _split_identities(model: ModelProto) -> dict[str, str]:

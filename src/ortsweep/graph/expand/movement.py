@@ -20,6 +20,12 @@ def _flat(n: Nodes, x: str) -> str:
     return n.Reshape(x, [-1])
 
 
+@RULES.of("Transpose")
+def _with_order(op: Op, n: Nodes) -> str | None:
+    """The gradient builder does not know the default order, which reverses the axes."""
+    return None if op.get("perm") else n.Transpose(op.x, perm=list(reversed(range(len(op.shape())))))
+
+
 @RULES.of("GatherND", "Tile")
 def _as_gather(op: Op, n: Nodes) -> str:
     """Applied to the positions of the elements, the operator says where each element of its result comes from."""
