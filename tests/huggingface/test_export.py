@@ -144,7 +144,7 @@ def test_a_models_own_code_never_runs():
 def test_without_transformers_the_message_says_how_to_install_it(monkeypatch):
     config = config_of(save_model("gpt2"), "causal_lm")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "pip install 'ortsweep[huggingface]'" in message_for(config)
+    assert "pip install '.[huggingface]'" in message_for(config)
 
 
 def test_a_download_takes_only_what_is_needed_and_then_stands_alone(monkeypatch):

@@ -27,7 +27,7 @@ def _import(package: str, source: Pretrained) -> ModuleType:
     except ModuleNotFoundError as error:
         raise UserError(
             f"{source} needs the package {error.name}, which is not installed. "
-            "Install it with `pip install 'ortsweep[huggingface]'`, or in a checkout `pip install '.[huggingface]'`."
+            "Install it with `pip install '.[huggingface]'` in ortsweep's checkout."
         ) from None
 
 
