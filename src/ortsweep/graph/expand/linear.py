@@ -36,7 +36,7 @@ def _resize(op: Op, n: Nodes) -> str:
         old, new = op.fixed([old, new])
         # Four axes, because ONNX Runtime has cubic interpolation only for images.
         unit = Nodes("unit")
-        target = [np.float32([1, 1, 1, scales[axis]])] if scales else ["", [old, 1, 1, new]]
+        target = [np.array([1, 1, 1, scales[axis]], np.float32)] if scales else ["", [old, 1, 1, new]]
         resized = unit.Resize(unit.Unsqueeze("x", [1]), "", *target, **attributes)
         unit.Squeeze(resized, [1], output="y")
         result = _along(n, result, rank, axis, _applied_to_unit_vectors(unit, old))
