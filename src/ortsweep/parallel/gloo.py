@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ortsweep.parallel.backend import Backend, Delivery
+from ortsweep.parallel.backend import Alone, Backend, Delivery
 from ortsweep.parallel.seat import Seat
 
 
@@ -28,6 +28,8 @@ def open_store(seat: Seat) -> dist.Store:
 
 
 def connect(seat: Seat) -> Backend:
+    if seat.size == 1:
+        return Alone()
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._timeout = timedelta(seconds=seat.timeout)
     with _new_threads_do_not_preempt():

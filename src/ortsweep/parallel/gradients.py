@@ -11,6 +11,8 @@ from ortsweep.parallel.buckets import Bucket, merge
 from ortsweep.parallel.overlap import Tasks
 from ortsweep.parallel.summing import ExactSum
 
+_AMPLE_WINDOW = 2**20  # elements, beside which the latency of a message is small
+
 
 def _views(memory: Tensor, bucket: Bucket) -> dict[int, Tensor]:
     return {span.tensor: memory.narrow(0, span.offset - bucket.start, span.length) for span in bucket.ranges}
@@ -58,9 +60,10 @@ class WholeGradients:
 
 
 class SlicedGradients:
-    """Stage 2. Buckets take turns in a window as long as the longest, or in two while one of them travels.
+    """Stage 2. Buckets take turns in a window, or in two while one of them travels.
 
-    Neighbours that fit in the window together take one turn, which spares a cut and a message.
+    Neighbours that fit in it together take one turn, which spares a cut and a message. So the window is as long as the
+    longest bucket, or, where all are short, up to an eighth of the gradient.
     """
 
     def __init__(
@@ -100,7 +103,7 @@ class SlicedGradients:
             self._tasks.wait(but_for_last=1 if self._next or len(self.cuts) % 2 == 0 else 0)
 
     def finish(self, loss_scale: Tensor) -> None:
-        if self._next or not self._micro_batches:
+        if self._turns and (self._next or not self._micro_batches):
             raise ValueError(f"ZeRO-2 must be told of each of the cuts {self.cuts} in every micro-batch.")
         self._micro_batches = 0
         self._tasks.wait()
@@ -114,12 +117,13 @@ class SlicedGradients:
 
 
 def _turns(runs: list[list[Bucket]]) -> list[Bucket]:
-    longest = max((bucket.length for run in runs for bucket in run), default=0)
+    lengths = [bucket.length for run in runs for bucket in run]
+    window = max([*lengths, min(sum(lengths) // 8, _AMPLE_WINDOW)])
     turns = []
     for first, *rest in runs:
         turns.append(first)
         for bucket in rest:
-            if bucket.stop - turns[-1].start <= longest:
+            if bucket.stop - turns[-1].start <= window:
                 turns[-1] = merge([turns[-1], bucket])
             else:
                 turns.append(bucket)

@@ -25,12 +25,14 @@ def connect(seat: Seat) -> Backend:
         )
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise UserError("This MPI library does not support threads (MPI_THREAD_MULTIPLE). Use another, or gloo.")
-    return Mpi(world.Dup(), seat.timeout)
+    own, joined = world.Idup()  # apart from what the user's code sends
+    _Request(joined, seat.timeout).wait()
+    return Mpi(own, seat.timeout)
 
 
 class _Request:
-    def __init__(self, request: MPI.Request, peer: int, timeout: float) -> None:
-        self._request, self._peer, self._timeout = request, peer, timeout
+    def __init__(self, request: MPI.Request, timeout: float) -> None:
+        self._request, self._timeout = request, timeout
 
     def is_completed(self) -> bool:
         return self._request.Test()
@@ -41,7 +43,7 @@ class _Request:
         while not self._request.Test():
             waited = time.monotonic() - start
             if waited > self._timeout:
-                raise TimeoutError(f"Rank {self._peer} of this group did not answer within {self._timeout:g} s.")
+                raise TimeoutError(f"Another rank did not answer within {self._timeout:g} s.")
             if waited < _EAGER_SECONDS:
                 os.sched_yield()
             else:
@@ -54,10 +56,10 @@ class Mpi(Backend):
         self._communicator, self._timeout = communicator, timeout
 
     def _start_send(self, tensor: Tensor, destination: int, tag: int) -> Delivery:
-        return _Request(self._communicator.Isend(_bytes(tensor), destination, tag), destination, self._timeout)
+        return _Request(self._communicator.Isend(_bytes(tensor), destination, tag), self._timeout)
 
     def _receive(self, tensor: Tensor, source: int, tag: int) -> None:
-        _Request(self._communicator.Irecv(_bytes(tensor), source, tag), source, self._timeout).wait()
+        _Request(self._communicator.Irecv(_bytes(tensor), source, tag), self._timeout).wait()
 
     def _subgroup(self, ranks: Sequence[int], name: str) -> Backend:
         return Mpi(self._communicator.Create_group(self._communicator.group.Incl(ranks)), self._timeout)

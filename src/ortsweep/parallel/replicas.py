@@ -131,12 +131,12 @@ class Replicas:
         for tensor in sorted(self._tied):  # an order that the stages have in common
             self._tied[tensor].all_reduce(self.gradient_of[tensor])
             self._gradients.add_up(self._tied_buckets[tensor], self._loss_scale)
-        if self._steps_alone:
-            # A replica's share of the global mean becomes its own mean. If any overflowed, the factor is NaN on all,
-            # so that they skip together and keep one loss scale.
-            zero_or_nan = self.share.gradients.sum().mul_(0)
+        if self._steps_alone and self.parts:
+            gradients = self.share.gradients.mul_(self._group.size)  # from a share of the global mean to its own mean
+            # One replica's overflow reaches all, so that they skip together and keep one loss scale.
+            zero_or_nan = gradients.sum().mul_(0)
             self._group.all_reduce(zero_or_nan)
-            self.share.gradients.mul_(zero_or_nan + self._group.size)
+            gradients[self.parts[0].offset].add_(zero_or_nan)
 
     def after_step(self, update: int, grad_norm: Tensor, *, last_update: bool) -> None:
         """`grad_norm` is the optimizer's: it says whether the update was skipped."""

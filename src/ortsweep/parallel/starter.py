@@ -60,7 +60,9 @@ def _run_mpiexec(job: Job, folder: Path) -> None:
     if not mpiexec:
         raise UserError("The mpi backend found no `mpiexec` on PATH. Install or load an MPI library, or choose gloo.")
     command = [mpiexec, "-n", str(job.size), sys.executable, "-P", "-m", "ortsweep.parallel.rank", str(folder)]
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_MPI_ON_ONE_MACHINE | dict(os.environ))
+    # A killed Open MPI leaves its files behind, so they go where they are removed.
+    files = dict.fromkeys(("OMPI_MCA_orte_tmpdir_base", "OMPI_MCA_btl_vader_backing_directory"), str(folder))
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_MPI_ON_ONE_MACHINE | files | dict(os.environ))
     while process.poll() is None and not _launcher_is_gone():
         pass
 
@@ -100,8 +102,18 @@ def _be_rank(job: Job, folder: Path, number: int) -> None:
     os._exit(0)
 
 
+def _descendants() -> set[psutil.Process]:
+    """Those whose parent has died are no longer in the tree, but are still in this process's session."""
+    found = set(psutil.Process().children(recursive=True))
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.NoSuchProcess):
+            if os.getsid(pid) == os.getpid() != pid:
+                found.add(psutil.Process(pid))
+    return found
+
+
 def _leave_nothing(folder: Path) -> None:
-    descendants = psutil.Process().children(recursive=True)
+    descendants = _descendants()
     for process in descendants:
         with suppress(psutil.NoSuchProcess):
             process.kill()
@@ -112,7 +124,6 @@ def _leave_nothing(folder: Path) -> None:
                 time.sleep(_POLL_SECONDS)
     psutil.wait_procs(descendants, timeout=0)
     shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)  # what dead ranks had started, and this process
 
 
 if __name__ == "__main__":
@@ -124,3 +135,4 @@ if __name__ == "__main__":
         traceback.print_exc()
     finally:
         _leave_nothing(Path(sys.argv[1]))
+        os._exit(0)  # unloading torch takes half a second
