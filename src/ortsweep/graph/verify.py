@@ -32,8 +32,14 @@ def disagreeing_gradients(
         # A long step meets curvature and kinks, and a short one rounding, so one length that agrees is enough.
         for change in (2000 * noise, 200 * noise, 40 * noise):
             step = min(longest, change / abs(slope)) if slope else longest
-            ahead, behind = (loss_at({name: np.asarray(weight + np.float32(s) * direction)}) for s in (step, -step))
-            if abs((ahead - behind) / 2 - step * slope) <= _TOLERANCE * abs(step * slope) + noise:
+            expected = step * slope
+            allowed = _TOLERANCE * abs(expected) + noise
+            ahead = loss_at({name: np.asarray(weight + np.float32(step) * direction)})
+            # The second side only cancels curvature, and doubles the time that a large model takes.
+            if abs(ahead - loss - expected) <= allowed:
+                return True
+            behind = loss_at({name: np.asarray(weight - np.float32(step) * direction)})
+            if abs((ahead - behind) / 2 - expected) <= allowed:
                 return True
             longest = step / 8
         return False
