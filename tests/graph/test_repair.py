@@ -74,6 +74,10 @@ def in_the_newest_versions():
     onnx.save(parsed(PLAIN, WEIGHTS, opset=onnx.defs.onnx_opset_version(), ir=onnx.IR_VERSION), PATH)
 
 
+def with_minus_one_for_any_batch_size():
+    onnx.save(parsed(PLAIN, WEIGHTS, inputs="float[-1, 5] x", output="float[-1, 3] y"), PATH)
+
+
 def with_nodes_out_of_order():
     onnx.save(parsed("{ y = MatMul(h, v) h = Tanh(q) q = Add(p, b) p = MatMul(x, u) }", WEIGHTS, opset=11, ir=6), PATH)
 
@@ -86,6 +90,7 @@ def with_nodes_out_of_order():
         with_external_data,
         with_weights_listed_as_inputs,
         in_the_newest_versions,
+        with_minus_one_for_any_batch_size,
         with_nodes_out_of_order,
     ],
 )
@@ -96,6 +101,25 @@ def test_however_it_is_stored(data, save):
     Path("mine.data").unlink(missing_ok=True)
     onnx.checker.check_model(trial.folder / "model.onnx", full_check=True)
     assert relative_error(predictions(trial, data), scores_with(expected, data["x"]).numpy()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "output", "expected"),
+    [
+        (
+            "z = MatMul(x, w) y = ArgMax<axis = 1>(z)",
+            np.float32,
+            "int64[n, 1] y",
+            "'y' has no gradient. Put the scores",
+        ),
+        ("h = Cast<to = 10>(x) y = MatMul(h, w)", np.float16, "float16[n, 3] y", "Export the model in float32"),
+        ("e = Exp(w) y = MatMul(x, e)", np.float32, "float[n, 3] y", "taken for constants: w. Name the weights"),
+    ],
+)
+def test_a_file_with_nothing_to_train_gets_the_reason(body, dtype, output, expected):
+    onnx.save(parsed(f"{{ {body} }}", {"w": random_weights(w=(5, 3))["w"].astype(dtype)}, output=output), PATH)
+    with pytest.raises(UserError, match=expected):
+        prepare(SETTINGS)
 
 
 def test_external_data_that_was_left_behind():

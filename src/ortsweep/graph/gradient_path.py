@@ -38,7 +38,7 @@ _DIFFERENTIABLE_INPUTS = dict.fromkeys(
 )
 _DIFFERENTIABLE_INPUTS |= dict.fromkeys(("Dropout", "Resize", "Pad", "CastLike", "Gather", "GatherElements"), 1)
 _DIFFERENTIABLE_INPUTS |= {"BatchNormalization": 3}
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _WAYS_OUT = {
     "If": "Compute both branches and choose with `where`",
     "Loop": "Unroll the loop, as tracing a Python loop does",
@@ -47,7 +47,7 @@ _WAYS_OUT = {
 
 
 def gradient_inputs(node: NodeProto) -> list[str]:
-    if node.op_type == "Cast" and attribute(node, "to") not in _FLOATS:
+    if node.op_type == "Cast" and attribute(node, "to") not in FLOAT_TYPES:
         return []
     return list(reads(node))[: _DIFFERENTIABLE_INPUTS.get(node.op_type)]
 

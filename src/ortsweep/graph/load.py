@@ -28,6 +28,10 @@ def load_model(path: Path) -> ModelProto:
     model.ir_version = NEWEST_IR_VERSION
     initialized = {initializer.name for initializer in model.graph.initializer}
     replace_all(model.graph.input, (each for each in model.graph.input if each.name not in initialized))
+    for each in [*model.graph.input, *model.graph.output]:
+        for axis in each.type.tensor_type.shape.dim:
+            if axis.dim_value < 0:  # how some converters write "any size"
+                axis.ClearField("dim_value")
     for initializer in model.graph.initializer:
         initializer.data_location = TensorProto.DEFAULT
     if model.functions:

@@ -10,9 +10,9 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from ortsweep.config.keys import show
-from ortsweep.errors import UserError, suggest
+from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.graph.facts import data_dependent
-from ortsweep.graph.gradient_path import influences
+from ortsweep.graph.gradient_path import FLOAT_TYPES, influences
 
 # Model metadata that lists the initializers that are parameters, where the exporter said so.
 PARAMETERS_KEY = "ortsweep.parameters"
@@ -56,14 +56,24 @@ def choose_weights(
     else:
         trainable = set(weights) - matching("weights_not_to_train", freeze, floats)
     if not trainable:
-        remedy = f"Shorten {show('weights_not_to_train', list(freeze))}" if freeze else "Export the model in float32"
-        raise UserError(f"No float32 weight is left to train. {remedy}.")
+        raise UserError(f"No float32 weight is left to train. {_way_to_weights(model, candidates, weights, freeze)}.")
     untrained = [name for name in candidates if name not in trainable]
     return (
         [name for name in candidates if name in trainable],
         [name for name in untrained if name in learnt],
         [name for name in untrained if name not in learnt and np.prod(floats[name].dims) > 1],
     )
+
+
+def _way_to_weights(model: ModelProto, candidates: list[str], weights: list[str], freeze: Sequence[str]) -> str:
+    if weights:
+        return f"Shorten {show('weights_not_to_train', list(freeze))}"
+    if candidates:
+        return f"These were taken for constants: {list_some(candidates)}. Name the weights in `weights_to_train`"
+    output = model.graph.output[0]
+    if output.type.tensor_type.elem_type not in FLOAT_TYPES:
+        return f"The loss is taken of the first output, and '{output.name}' has no gradient. Put the scores first"
+    return "Export the model in float32"
 
 
 def _guess_parameters(model: ModelProto, floats: dict[str, TensorProto]) -> set[str]:
