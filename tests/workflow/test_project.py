@@ -9,7 +9,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PROJECT = PYPROJECT["project"]
 
 
 def versions(lines):
@@ -51,6 +52,13 @@ def test_the_cpu_environment_has_all_that_a_job_needs():
     extras = PROJECT["optional-dependencies"]
     needed = versions(PROJECT["dependencies"] + extras["huggingface"] + extras["mpi"])
     assert needed.keys() - environment("cpu").keys() == {"snakemake"}
+
+
+def test_an_installed_package_gets_every_file_that_is_not_python():
+    package = ROOT / "src/ortsweep"
+    patterns = PYPROJECT["tool"]["setuptools"]["package-data"]["ortsweep"]
+    needed = {path for path in package.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc")}
+    assert needed - {path for pattern in patterns for path in package.glob(pattern)} == set()
 
 
 def test_an_unsupported_python_gets_a_clear_message(tmp_path):
