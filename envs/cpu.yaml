@@ -14,6 +14,7 @@ dependencies:
       - onnx==1.24.0
       - onnxruntime==1.32.0
       - protobuf==7.37.1
+      - psutil==7.2.2
       - pydantic==2.14.4
       - PyYAML==6.0.5
       - safetensors==0.8.0

@@ -10,7 +10,7 @@ rule train:
     log:
         LOGS / "train/{trial}.log",
     conda:
-        "../envs/cpu.yaml"
+        runtime_environment
     threads: share_of_cores
     params:
         config=frozen_config,

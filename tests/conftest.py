@@ -1,4 +1,6 @@
+import importlib.util
 import logging
+import shutil
 import sys
 
 import pytest
@@ -11,3 +13,16 @@ def workdir(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sys, "path", list(sys.path))
     caplog.set_level(logging.INFO, "ortsweep")
     return tmp_path
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """A backend's name, from indirect parametrization. Skips one that cannot run here."""
+    if request.param == "mpi":
+        if not (importlib.util.find_spec("mpi4py") and shutil.which("mpiexec")):
+            pytest.skip("needs mpi4py and mpiexec")
+        monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
+        monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    if request.param == "nccl" and pytest.importorskip("torch").cuda.device_count() < 3:
+        pytest.skip("needs three GPUs")
+    return request.param

@@ -27,9 +27,9 @@ def atomically(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for written in [*(partial.iterdir() if partial.is_dir() else []), partial]:
-            _sync(written)
+            sync(written)
         partial.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         remove(partial)
 
@@ -41,7 +41,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

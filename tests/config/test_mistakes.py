@@ -102,18 +102,19 @@ MISTAKES = [
     ({"sweep.grid.seed": [1], "sweep.trials": [{"seed": 2}]}, "is also in `sweep.grid`"),
 ]
 
-NOT_BUILT = {
-    "data_parallel_size": 2,
-    "horizontal_parallel_size": 2,
-    "pipeline_parallel_size": 2,
-    "pipeline_partition_cut_list": [["a"]],
-    "use_nccl": True,
-    "sharding.communication_backend": "gloo",
-    "sharding.auto_sync_gradients": False,
-    "sharding.sync_period": 2,
-    "sharding.enable_gradient_compression": True,
-    "sharding.minimum_parameter_group_size": 8,
-}
+REPLICAS = {"data_parallel_size": 2, "sharding.communication_backend": "gloo"}
+MANUAL, COMPRESSED = {"sharding.auto_sync_gradients": False}, {"sharding.enable_gradient_compression": True}
+MISTAKES += [
+    (REPLICAS | {"global_batch_size": 24}, "multiple of `batch_size: 8` times `data_parallel_size: 2`. Try 32."),
+    (REPLICAS | {"batch_size": None, "global_batch_size": 7}, "multiple of `data_parallel_size: 2`. Try 8."),
+    (REPLICAS | {"sharding.communication_backend": "glo"}, "is not a backend. Did you mean 'gloo'?"),
+    (REPLICAS | {"use_nccl": True}, "`use_nccl: true` disagrees with `sharding.communication_backend: gloo`"),
+    ({"data_parallel_size": 2, "use_nccl": True, "device": "cpu"}, "NCCL needs GPUs"),
+    (REPLICAS | MANUAL | {"deepspeed_zero.stage": 1}, "a replica updates only its slice"),
+    (REPLICAS | MANUAL | COMPRESSED, "no gradients are sent"),
+    (REPLICAS | COMPRESSED | {"deepspeed_zero.stage": 2, "sharding.compression_method": "PowerSGD"}, "cuts through"),
+    ({"pipeline_parallel_size": 3, "pipeline_partition_cut_list": [["a"]]}, "needs 2 lists of tensor names"),
+]
 
 
 def message_for(overrides):
@@ -127,15 +128,6 @@ def test_a_mistake_gives_one_line_that_explains_it(workdir, overrides, expected)
     message = message_for(overrides)
     assert expected in message
     assert "\n" not in message
-
-
-@pytest.mark.parametrize(("key", "value"), NOT_BUILT.items())
-def test_a_feature_that_is_not_built_is_refused(key, value):
-    assert message_for({key: value}).startswith(f"{keys.show(key, value)}: this version does not support")
-
-
-def test_zero_is_refused_even_with_a_backend():
-    assert message_for({"deepspeed_zero.stage": 2, "use_nccl": True}).startswith("`deepspeed_zero.stage: 2`: this")
 
 
 def test_a_mistake_outside_the_sweep_is_not_blamed_on_a_point():

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from ortsweep.graph.program import Program
-from ortsweep.training.loop import train
+from ortsweep.training.trial import train
 from support import project, user_files
 from support.project import crash_at, final_weights, metrics, prepare, record, relative_error, run, same_bits
 from support.user_files import BATCH, PATH, SETTINGS, UPDATES, after_sgd, as_tensor, parsed, predictions, random_weights

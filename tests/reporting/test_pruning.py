@@ -52,7 +52,7 @@ def test_the_only_checkpoint_stays():
 def test_a_damaged_checkpoint_does_not_count_as_kept():
     trial = run(SAVING | {"retention.keep_last": 1})
     for parent in (trial.state_folder, trial.periodic_folder):
-        (parent / "checkpoint_6/tensors.safetensors").write_bytes(b"")
+        (parent / "checkpoint_6/rank0.safetensors").write_bytes(b"")
     prune(trial)
     assert updates_in(trial.periodic_folder) == [2, 5, 6]
 

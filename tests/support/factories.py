@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from ortsweep.models.gpt import gpt
+
 
 def linear(outputs=1, zero=False):
     layer = nn.Linear(5, outputs)
@@ -67,3 +69,23 @@ def broken():
 
 def not_a_module():
     return "model"
+
+
+class Uneven(nn.Module):
+    """A GPT with weights of very different size and scale, dropout, and a tensor that skips its middle."""
+
+    def __init__(self, input_shape, num_outputs, dropout=0.1):
+        super().__init__()
+        self.gpt = gpt(input_shape, num_outputs, width=16, layers=3, heads=4, dropout=dropout, bias=True)
+        with torch.no_grad():
+            for number, weight in enumerate(self.gpt.parameters()):
+                # Within a tensor too, so that a slice's norms are unlike the whole's.
+                ramp = torch.logspace(-1.5, 0, weight.numel()).view(weight.shape)
+                weight.add_(torch.randn(weight.shape) * ramp * [0.03, 0.3, 1][number % 3])
+
+    def forward(self, input_ids):
+        model = self.gpt
+        x = first = model.dropout(model.tokens(input_ids) + model.positions)
+        for block in model.blocks:
+            x = block(x, model.causal_mask)
+        return model.norm(x + first) @ model.tokens.weight.T

@@ -16,10 +16,11 @@ def gradients_of(model_path, arrays, loss, threads=1, **settings):
     trial = prepare(given | {"batch_size": samples, "global_batch_size": samples} | settings)
     program = Program.load(trial.artifacts_folder)
     found = {}
-    for target, segments in program.segments.items():
+    (stage,) = program.stages
+    for target, file in stage.graphs.items():
         if target != "cuda":
-            only = dataclasses.replace(program, segments={"cpu": segments} | {target: segments})
+            only = dataclasses.replace(program, stages=[dataclasses.replace(stage, graphs={target: file})])
             learner = Learner(trial, only, threads, Performance())
             learner.compute_gradients(1)
-            found[target] = {name: gradient.numpy() for name, gradient in learner.gradients.items()}
+            found[target] = {name: gradient.numpy() for name, gradient in learner.held.gradients.items()}
     return trial, found

@@ -8,8 +8,8 @@ IN_EVERY_STOCK_BUILD = {("com.microsoft", "FusedMatMul")}
 
 
 def training_only_operators(trial):
-    segments = Program.load(trial.artifacts_folder).segments
-    files = [*segments["cpu"], *segments["cuda"], "eval_model.onnx"]
+    (stage,) = Program.load(trial.artifacts_folder).stages
+    files = [stage.graphs["cpu"], stage.graphs["cuda"], "eval_model.onnx"]
     nodes = [node for file in files for node in onnx.load(trial.artifacts_folder / file).graph.node]
     return {(each.domain, each.op_type) for each in nodes if not onnx.defs.has(each.op_type, each.domain)}.difference(
         IN_EVERY_STOCK_BUILD

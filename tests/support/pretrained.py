@@ -14,7 +14,7 @@ from ortsweep.data.hub import fetch
 from ortsweep.data.shards import Shards
 from ortsweep.graph.artifacts import build_artifacts
 from ortsweep.graph.export import export
-from ortsweep.training.loop import train
+from ortsweep.training.trial import train
 from support.project import trial_of
 
 WORDS = ["<end>", "<pad>", "<cls>", "<sep>", "<unk>", *["a", "b", "c", "d", "e", "f", "g", "h", "é", ",", ".", '"']]

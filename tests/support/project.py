@@ -18,7 +18,7 @@ from ortsweep.graph.artifacts import build_artifacts
 from ortsweep.graph.export import export
 from ortsweep.reporting.evaluation import evaluate
 from ortsweep.training.learner import Learner
-from ortsweep.training.loop import train
+from ortsweep.training.trial import train
 
 MLP = {
     "model": {"factory": "ortsweep.models.mlp:mlp", "args": {"hidden": [8]}},

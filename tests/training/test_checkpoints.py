@@ -12,7 +12,7 @@ import pytest
 from ortsweep.errors import UserError
 from ortsweep.graph.artifacts import build_artifacts
 from ortsweep.training import checkpoint, records
-from ortsweep.training.loop import train
+from ortsweep.training.trial import train
 from support import project
 from support.project import crash_at, final_weights, metrics, prepare, run, same_bits, table, updates_in
 
@@ -44,7 +44,7 @@ def assert_as_if_undisturbed(trial, settings=STATEFUL):
 
 
 def start_training(trial, until_rows):
-    program = "import sys; from ortsweep.training.loop import *; train(Trial.load(sys.argv[1]))"
+    program = "import sys; from ortsweep.training.trial import *; train(Trial.load(sys.argv[1]))"
     process = subprocess.Popen([sys.executable, "-c", program, trial.folder / "config.yaml"], stderr=subprocess.PIPE)
     log = trial.folder / "metrics.csv"
     while process.poll() is None and (not log.exists() or log.read_text().count("\n") <= until_rows):
@@ -109,7 +109,7 @@ def flip_last_byte(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("name", ["tensors.safetensors", "state.json", "metrics.csv", "index.json"])
+@pytest.mark.parametrize("name", ["rank0.safetensors", "state.json", "metrics.csv", "index.json"])
 @pytest.mark.parametrize("damage", [flip_last_byte, Path.unlink, lambda path: path.write_bytes(b"")])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(caplog, name, damage):
     trial = crash_at(prepare(SAVING), 8)
@@ -124,7 +124,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(caplog, name, damage):
 def test_a_failed_save_keeps_the_older_checkpoints(monkeypatch):
     trial = crash_at(prepare(SAVING | {"max_num_checkpoints": 1}), 5)
 
-    def disk_full(tensors, path):
+    def disk_full(tensors, path, metadata):
         path.write_bytes(b"part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -200,6 +200,6 @@ def test_the_documented_layout_of_a_checkpoint():
     folder = run(STATEFUL).state_folder / "checkpoint_10"
     index = json.loads((folder / "index.json").read_text())
     assert index["format_version"] == 1
-    assert set(index["sha256"]) == {"tensors.safetensors", "state.json", records.METRICS, records.EVALUATIONS}
+    assert set(index["sha256"]) == {"rank0.safetensors", "state.json", records.METRICS, records.EVALUATIONS}
     names = checkpoint.Checkpoint(10, folder).tensors().keys()
     assert {"weights/0.weight", "weights/1.running_var", "first_moments/0.weight", "second_moments/1.bias"} <= names

@@ -18,13 +18,14 @@ def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on():
     buffers = layout.views(flat)
     executor = Executor([segment(first), segment(second)], buffers, 1)
 
-    flat[0] = 2
-    executor.run({"x": np.float32([1, 3])})
-    assert (buffers["total"].item(), buffers["out"].item()) == (8, 0.75)
-
-    flat[0] = 4
-    executor.run({"x": np.float32([1, 2, 5])}, lambda number: number == 0 and buffers["total"].mul_(2))
-    assert (buffers["total"].item(), buffers["out"].item()) == (64, 20 / 64)
+    for weight, x, factor, expected in [(2, [1, 3], 1, (8, 0.75)), (4, [1, 2, 5], 2, (64, 20 / 64))]:
+        flat[0], values = weight, {"x": np.float32(x)}
+        executor.run(0, values)
+        assert values.keys() == {"y"}
+        buffers["total"].mul_(factor)
+        executor.run(1, values)
+        assert (buffers["total"].item(), buffers["out"].item()) == expected
+        assert values == {}
 
 
 def test_a_layout_aligns_tensors_that_never_overlap():

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from ortsweep.optim import loss_scale
 from ortsweep.training.checkpoint import Checkpoint
-from ortsweep.training.loop import train
+from ortsweep.training.trial import train
 from support import project
 from support.project import crash_at, final_weights, metrics, prepare, record, run, same_bits, weights_in
 

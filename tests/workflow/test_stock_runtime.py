@@ -21,7 +21,7 @@ import importlib.util, json, sys
 import onnxruntime
 from ortsweep.config.trial import Trial
 from ortsweep.reporting.evaluation import evaluate
-from ortsweep.training.loop import train
+from ortsweep.training.trial import train
 
 for trial in map(Trial.load, sys.argv[1:]):
     train(trial)

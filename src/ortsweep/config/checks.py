@@ -1,35 +1,23 @@
 """Checks that span several keys."""
 
-from ortsweep.config import keys
 from ortsweep.config.keys import show
 from ortsweep.config.settings import Settings
 from ortsweep.errors import UserError, suggest
+from ortsweep.parallel.joining import check_name
 
 METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale", "seconds")
-
-# Keys whose feature does not exist yet. They are accepted only at their defaults.
-UNAVAILABLE = {
-    "data_parallel_size": "parallel layouts",
-    "horizontal_parallel_size": "parallel layouts",
-    "pipeline_parallel_size": "parallel layouts",
-    "pipeline_partition_cut_list": "parallel layouts",
-    "deepspeed_zero.stage": "parallel layouts",
-    "use_nccl": "parallel layouts",
-    "sharding.communication_backend": "parallel layouts",
-    "sharding.auto_sync_gradients": "parallel layouts",
-    "sharding.sync_period": "parallel layouts",
-    "sharding.enable_gradient_compression": "parallel layouts",
-    "sharding.minimum_parameter_group_size": "parallel layouts",
-}
 
 
 def check(settings: Settings) -> None:
     _check_layout(settings)
-    _refuse_unavailable(settings)
     _check_model(settings)
     _check_data(settings)
     _check_bounds(settings)
     _check_logging(settings)
+
+
+def ranks_of(settings: Settings) -> int:
+    return settings.data_parallel_size * settings.horizontal_parallel_size * settings.pipeline_parallel_size
 
 
 def has_test_data(settings: Settings) -> bool:
@@ -45,13 +33,34 @@ def _check_layout(settings: Settings) -> None:
             f"{show('deepspeed_zero.stage', stage)} needs a way to communicate. "
             "Set `use_nccl: true` or `sharding.communication_backend`, or use stage 0."
         )
-
-
-def _refuse_unavailable(settings: Settings) -> None:
-    config = settings.model_dump()
-    asked = {key: feature for key, feature in UNAVAILABLE.items() if keys.get(config, key) != keys.DEFAULTS[key]}
-    for key, feature in asked.items():
-        raise UserError(f"{show(key, keys.get(config, key))}: this version does not support {feature}. Remove the key.")
+    sharding, zero = settings.sharding, show("deepspeed_zero.stage", stage)
+    if backend := sharding.communication_backend:
+        check_name(backend)
+        if settings.use_nccl and backend != "nccl":
+            raise UserError(
+                f"`use_nccl: true` disagrees with {show('sharding.communication_backend', backend)}. Keep one."
+            )
+    if settings.device == "cpu" and (settings.use_nccl or backend == "nccl"):
+        raise UserError(
+            "NCCL needs GPUs, and does not go with `device: cpu`. Set `sharding.communication_backend: gloo`."
+        )
+    manual = "`sharding.auto_sync_gradients: false`"
+    if stage and not sharding.auto_sync_gradients:
+        raise UserError(f"With {zero} a replica updates only its slice, so {manual} cannot work. Drop one.")
+    if sharding.enable_gradient_compression and not sharding.auto_sync_gradients:
+        raise UserError(
+            f"With {manual} no gradients are sent, so `sharding.enable_gradient_compression` has none. Drop one."
+        )
+    if stage and sharding.enable_gradient_compression and sharding.compression_method == "powersgd":
+        raise UserError(
+            f"{zero} cuts through the matrices that `sharding.compression_method: powersgd` factors. Use bfloat16."
+        )
+    cuts, stages = settings.pipeline_partition_cut_list, settings.pipeline_parallel_size
+    if cuts and stages > 1 and (len(cuts) != stages - 1 or not all(cuts)):
+        raise UserError(
+            f"{show('pipeline_partition_cut_list', cuts)} does not fit {show('pipeline_parallel_size', stages)}, which "
+            f"needs {stages - 1} lists of tensor names. Give that many, or none for balanced cuts."
+        )
 
 
 def _check_model(settings: Settings) -> None:

@@ -1,12 +1,13 @@
 """Fills in what follows from other settings, so that equal trials have equal settings however they were spelt."""
 
+import math
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ortsweep.config import keys
-from ortsweep.config.checks import check, has_test_data
+from ortsweep.config.checks import check, has_test_data, ranks_of
 from ortsweep.config.keys import show
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Data, Model, Optimizer, Settings
@@ -23,6 +24,8 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "Adam": _MOMENTS | {"epsilon": 1e-8, "weight_decay_mode": 0},
     "Lamb": _MOMENTS | {"epsilon": 1e-6, "ratio_min": None, "ratio_max": None},
 }
+_STAYING = ("checkpoints_dir", "checkpoint_period", "max_num_checkpoints", "log_dir", "scalar_names")
+_STAYING += ("histogram_names", "histogram_period")
 
 
 class Idle(NamedTuple):
@@ -43,6 +46,9 @@ def resolve(given: Settings) -> Resolved:
     config = given.model_dump()
     derived = _batch_sizes(given) | _learning_rate(given) | _optimizer(given)
     derived["model_name"] = given.model_name or _model_name(given)
+    if ranks_of(given) > 1:
+        default = "nccl" if given.use_nccl else "gloo"
+        derived["sharding.communication_backend"] = given.sharding.communication_backend or default
     data = given.data and _data(given.data, given.model)
     if data:
         derived |= {f"data.{key}": getattr(data, key) for key in ("format", "tokenizer", "pack", "stride")}
@@ -53,7 +59,7 @@ def resolve(given: Settings) -> Resolved:
         setting for setting in _inapplicable(given, data) if keys.get(config, setting.key) != keys.DEFAULTS[setting.key]
     ]
     # Logging and checkpoint settings stay, so that a trial's config.yaml shows them; they are no part of its name.
-    cleared = {key: keys.DEFAULTS[key] for key, _, switched_off in idle if not switched_off or "." in key}
+    cleared = {key: keys.DEFAULTS[key] for key, _, switched_off in idle if not switched_off or key not in _STAYING}
     return Resolved(parse(keys.overridden(config, derived | cleared)), idle)
 
 
@@ -65,22 +71,22 @@ def _model_name(given: Settings) -> str:
 
 def _batch_sizes(given: Settings) -> dict[str, Any]:
     micro, whole, accumulation = given.batch_size, given.global_batch_size, given.gradient_accumulation_steps
+    replicas = given.data_parallel_size
     if whole is None:
         if micro is None:
             raise UserError("`batch_size` is missing. Set it, or `global_batch_size`.")
-        whole = micro * accumulation
-    elif micro is None:
-        if whole % accumulation:
-            raise UserError(_not_a_multiple("global_batch_size", whole, "gradient_accumulation_steps", accumulation))
-        micro = whole // accumulation
-    elif whole % micro:
-        raise UserError(_not_a_multiple("global_batch_size", whole, "batch_size", micro))
-    elif "gradient_accumulation_steps" in given.model_fields_set and micro * accumulation != whole:
+        whole = micro * accumulation * replicas
+    key, factor = ("gradient_accumulation_steps", accumulation) if micro is None else ("batch_size", micro)
+    if whole % (factor * replicas):
+        raise UserError(_not_a_multiple("global_batch_size", whole, {key: factor, "data_parallel_size": replicas}))
+    micro = micro or whole // (accumulation * replicas)
+    derived = whole // (micro * replicas)
+    if "gradient_accumulation_steps" in given.model_fields_set and accumulation != derived:
         raise UserError(
             f"{show('gradient_accumulation_steps', accumulation)} disagrees with {show('global_batch_size', whole)} "
-            f"and {show('batch_size', micro)}, which give {whole // micro}. Remove one of them."
+            f"and {show('batch_size', micro)}, which give {derived}. Remove one of them."
         )
-    accumulation = whole // micro
+    accumulation = derived
     updates = _updates(given, accumulation)
     return {
         "batch_size": micro,
@@ -103,7 +109,7 @@ def _updates(given: Settings, accumulation: int) -> int | None:
             raise UserError("The length of training is missing. Set `num_updates`, `num_epochs` or `num_train_steps`.")
         return updates
     if steps % accumulation:
-        raise UserError(_not_a_multiple("num_train_steps", steps, "gradient_accumulation_steps", accumulation))
+        raise UserError(_not_a_multiple("num_train_steps", steps, {"gradient_accumulation_steps": accumulation}))
     if updates is not None and updates * accumulation != steps:
         raise UserError(
             f"{show('num_train_steps', steps)} disagrees with {show('num_updates', updates)}, "
@@ -112,9 +118,10 @@ def _updates(given: Settings, accumulation: int) -> int | None:
     return steps // accumulation
 
 
-def _not_a_multiple(key: str, value: int, other_key: str, other: int) -> str:
-    nearest = max(other, round(value / other) * other)
-    return f"{show(key, value)} must be a multiple of {show(other_key, other)}. Try {nearest}."
+def _not_a_multiple(key: str, value: int, factors: dict[str, int]) -> str:
+    product = math.prod(factors.values())
+    named = " times ".join(show(name, factor) for name, factor in factors.items() if factor > 1)
+    return f"{show(key, value)} must be a multiple of {named}. Try {max(product, round(value / product) * product)}."
 
 
 def _learning_rate(given: Settings) -> dict[str, Any]:
@@ -216,8 +223,23 @@ def _inapplicable_to_data(data: Data) -> Iterator[Idle]:
 
 
 def _switched_off(given: Settings) -> Iterator[Idle]:
-    mode = given.lr_params.warmup_mode
+    mode, sharding = given.lr_params.warmup_mode, given.sharding
+    syncing = ["sharding.minimum_parameter_group_size", "sharding.overlap"]
+    compressing = ["sharding.enable_gradient_compression", "sharding.compression_method"]
+    replicating = [
+        "deepspeed_zero.stage",
+        "sharding.auto_sync_gradients",
+        "sharding.sync_period",
+        *syncing,
+        *compressing,
+    ]
     switches = [
+        (ranks_of(given) == 1, "with one rank", ["use_nccl", "sharding.communication_backend", "sharding.timeout"]),
+        (given.data_parallel_size == 1, "with `data_parallel_size: 1`", replicating),
+        (given.pipeline_parallel_size == 1, "with `pipeline_parallel_size: 1`", ["pipeline_partition_cut_list"]),
+        (sharding.auto_sync_gradients, "with `sharding.auto_sync_gradients: true`", ["sharding.sync_period"]),
+        (not sharding.auto_sync_gradients, "with `sharding.auto_sync_gradients: false`", syncing),
+        (not sharding.enable_gradient_compression, f"without `{compressing[0]}`", compressing[1:]),
         (mode == "None", "with `lr_params.warmup_mode: None`", ["lr_params.warmup_ratio"]),
         (mode in ("None", "Constant"), f"with `lr_params.warmup_mode: {mode}`", ["lr_params.min_lr"]),
         (given.is_perf_test, "with `is_perf_test: true`", ["checkpoints_dir", "log_dir"]),

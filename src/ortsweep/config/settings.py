@@ -113,14 +113,25 @@ class LearningRate(Section):
 
 
 class Zero(Section):
-    stage: Annotated[Whole, Field(ge=0, le=2)] = Field(0, description="ZeRO stage.")
+    stage: Annotated[Whole, Field(ge=0, le=2)] = Field(
+        0, description="1 splits the moments among the replicas, and 2 the gradients too."
+    )
 
 
 class Sharding(Section):
-    communication_backend: Text | None = Field(None, description="How ranks talk to each other.")
+    communication_backend: Text | None = Field(
+        None, description="`gloo`, `nccl`, `mpi`, `in_memory` or `module:factory`. Default: by `use_nccl`, else gloo."
+    )
     auto_sync_gradients: bool = Field(True, description="Average the replicas' gradients in every update.")
     sync_period: Positive = Field(1, description="Otherwise, updates between averages of their weights.")
     enable_gradient_compression: bool = Field(False, description="Send compressed gradients.")
+    compression_method: Annotated[Literal["bfloat16", "powersgd"], one_of("bfloat16", "powersgd")] = Field(
+        "bfloat16", description="Half the bytes, or far fewer by low-rank factors. Both keep the error for later."
+    )
+    overlap: bool | None = Field(
+        None, description="Send gradients during the backward pass. Default: true on a GPU, false on a CPU."
+    )
+    timeout: AboveZero = Field(1800.0, description="Seconds that a rank waits for another before the trial fails.")
     minimum_parameter_group_size: Positive = Field(1024, description="Elements in a message, at least.")
     learning_rate: NonNegative | None = Field(None, description="Another spelling of `lr_params.initial_lr`.")
 
@@ -156,10 +167,10 @@ class Settings(Section):
     seed: Annotated[Count, Field(lt=2**63)] = Field(0, description="Fresh weights, the order, and dropout.")
     output_dir: Location = Field("results", description="Where all results go.")
 
-    batch_size: Positive | None = Field(None, description="Samples in a micro-batch.")
-    num_train_steps: Positive | None = Field(None, description="Micro-batches in all; a multiple of the next.")
+    batch_size: Positive | None = Field(None, description="Samples in a micro-batch on one replica.")
+    num_train_steps: Positive | None = Field(None, description="Micro-batches on each replica; a multiple of the next.")
     gradient_accumulation_steps: Positive = Field(1, description="Micro-batches in an update.")
-    global_batch_size: Positive | None = Field(None, description="Samples in an update; a multiple of `batch_size`.")
+    global_batch_size: Positive | None = Field(None, description="Samples in an update, over all replicas.")
     num_updates: Positive | None = Field(None, description="Weight updates in all, in place of `num_train_steps`.")
     num_epochs: AboveZero | None = Field(None, description="Passes over the data, rounded up to whole updates.")
 
@@ -176,7 +187,9 @@ class Settings(Section):
     data_parallel_size: Positive = Field(1, description="Replicas of the model.")
     horizontal_parallel_size: Positive = Field(1, description="Ranks that share each block (tensor parallelism).")
     pipeline_parallel_size: Positive = Field(1, description="Pipeline stages.")
-    pipeline_partition_cut_list: list[Names] = Field([], description="The tensors at each cut between stages.")
+    pipeline_partition_cut_list: list[Names] = Field(
+        [], description="The tensors at each cut between stages. Default: balanced by cost."
+    )
     deepspeed_zero: Zero = Zero()
     use_nccl: bool = Field(False, description="Communicate through NCCL.")
     sharding: Sharding = Sharding()

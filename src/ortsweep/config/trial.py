@@ -10,7 +10,7 @@ from typing import Any, Literal
 import yaml
 
 from ortsweep.config import keys
-from ortsweep.config.checks import has_test_data
+from ortsweep.config.checks import has_test_data, ranks_of
 from ortsweep.config.parse import parse, read_yaml
 from ortsweep.config.resolve import resolve
 from ortsweep.config.settings import Settings
@@ -27,14 +27,17 @@ _DATA_KEYS = ("train_data_dir", "data")
 _FEED_KEYS = (*_DATA_KEYS, "input_name_map")
 _EXPORT_KEYS = (*_FEED_KEYS, "model", "seed")
 _GRAPH_KEYS = ("model_path", "loss", "weights_to_train", "weights_not_to_train", "use_mixed_precision", "use_bfloat16")
+_PARTITION_KEYS = ("horizontal_parallel_size", "pipeline_parallel_size", "pipeline_partition_cut_list")
+_LAYOUT_KEYS = (*_PARTITION_KEYS, "data_parallel_size", "deepspeed_zero", "sharding")
 _TRAINING_KEYS = (
     *_EXPORT_KEYS,
     *_GRAPH_KEYS,
+    *_LAYOUT_KEYS,
     *("shuffle_data", "batch_size", "global_batch_size", "num_updates", "num_epochs"),
     *("training_optimizer_name", "optimizer", "lr_params", "loss_scale", "checkpoint_to_load_path"),
     "is_perf_test",  # a speed test keeps no state, so it must not pass for the real run, nor replace it
 )
-_NOT_IN_NAME = ("lr_params.feed_name", "data.sha256", "data.test_sha256")
+_NOT_IN_NAME = ("lr_params.feed_name", "data.sha256", "data.test_sha256", "sharding.timeout")
 
 
 def digest_of(values: dict[str, Any]) -> str:
@@ -81,19 +84,37 @@ class Trial:
     def name(self) -> str:
         settings = self.settings
         identity = {key: value for key, value in self._among(_TRAINING_KEYS).items() if key not in _NOT_IN_NAME}
+        sizes = {
+            "dp": settings.data_parallel_size,
+            "tp": settings.horizontal_parallel_size,
+            "pp": settings.pipeline_parallel_size,
+        }
         words = [
             *(["perf"] if settings.is_perf_test else []),
             settings.training_optimizer_name.lower(),
             f"lr{settings.lr_params.initial_lr:g}".replace("+", ""),
             f"b{settings.global_batch_size}",
+            *(f"{word}{size}" for word, size in sizes.items() if size > 1),
+            *([f"zero{settings.deepspeed_zero.stage}"] if settings.deepspeed_zero.stage else []),
             digest_of(identity),
         ]
         return "-".join(words)
 
+    @property
+    def ranks(self) -> int:
+        return ranks_of(self.settings)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The settings that decide which rank holds what, where they differ from their defaults."""
+        of_transport = ("sharding.communication_backend", "sharding.timeout", "sharding.overlap")
+        return {key: value for key, value in self._among(_LAYOUT_KEYS).items() if key not in of_transport}
+
     def _values_for(self, stage: Stage) -> dict[str, Any]:
         # The seed reaches an ONNX file only at run time, so all seeds share its artifacts.
         model_keys = _FEED_KEYS if self.settings.model_path else _EXPORT_KEYS
-        return self._among({"data": _DATA_KEYS, "models": _EXPORT_KEYS, "artifacts": model_keys + _GRAPH_KEYS}[stage])
+        graph_keys = model_keys + _GRAPH_KEYS + _PARTITION_KEYS
+        return self._among({"data": _DATA_KEYS, "models": _EXPORT_KEYS, "artifacts": graph_keys}[stage])
 
     def shared_folder(self, stage: Stage) -> Path:
         return self.output_dir / stage / digest_of(self._values_for(stage))

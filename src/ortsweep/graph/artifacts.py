@@ -18,15 +18,16 @@ from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
 from ortsweep.graph import batch_norm, dropout, program, runtime
 from ortsweep.graph.batch_size import declared_batch_size, with_free_batch_size
-from ortsweep.graph.compiler import gradient_graph
-from ortsweep.graph.edit import copy_of, initializers_to_inputs, inputs_to_initializers, label, remove_unused
+from ortsweep.graph.compiler import Compiler, Partition
+from ortsweep.graph.edit import copy_of, initializers_to_inputs, label, remove_unused
 from ortsweep.graph.facts import RANDOM_OPERATORS, observe
 from ortsweep.graph.inputs import failing_as, model_inputs
 from ortsweep.graph.load import load_model
 from ortsweep.graph.loss import attach_loss, attach_objective, labels_for, scores_of
 from ortsweep.graph.lower import lower
+from ortsweep.graph.model_file import write_model
 from ortsweep.graph.program import Program
-from ortsweep.graph.segments import write_segments
+from ortsweep.graph.targets import write_stages
 from ortsweep.graph.verify import disagreeing_gradients
 from ortsweep.graph.weights import choose_weights
 
@@ -70,14 +71,18 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
 
     folder.mkdir(parents=True, exist_ok=True)
     batches = _first_batches(Feed(shards, inputs), sizes)
-    gradients = gradient_graph(model, trainable, _copies(weights, next_state), batches, folder, threads)
+    compiler = Compiler(model, trainable, _copies(weights, next_state), batches, threads)
+    gradients = compiler.whole(folder)
     _try_out(model, lower(gradients), trainable, batches[-1] | _copies(weights, next_state), threads)
+    layout = settings.horizontal_parallel_size, settings.pipeline_parallel_size
+    partition = Partition([gradients], {})
+    if layout != (1, 1):
+        partition = compiler.partitioned(*layout, settings.pipeline_partition_cut_list)
     narrow_type = ("bfloat16" if settings.use_bfloat16 else "float16") if settings.use_mixed_precision else None
-    segments = write_segments(gradients, trainable, narrow_type, folder)
+    stages = write_stages(partition.stages, weights, trainable, narrow_type, folder)
     # This replaces generate_artifacts' own eval model, in which our dropout would stay on.
     (folder / program.EVAL_MODEL).write_bytes(evaluation.SerializeToString())
-    inputs_to_initializers(inference, weights)
-    (folder / program.INFERENCE_MODEL).write_bytes(inference.SerializeToString())
+    offsets = write_model(inference, weights, folder / program.INFERENCE_MODEL)
 
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
         return {name: list(weights[name].shape) for name in names}
@@ -92,12 +97,16 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
         state=shapes(name for name in statistics if name in weights),
         next_state=next_state,
         narrow_type=narrow_type,
-        segments=segments,
+        stages=stages,
+        splits=partition.splits,
+        offsets=offsets,
         hashes=hashes,
     )
     for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("Running statistics", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
     logger.info("Constants, which `weights_to_train` can name: %s", ", ".join(constants) or "none")
+    missing = [node for stage in stages for node in stage.not_on_cuda]
+    logger.info("Nodes that a GPU would leave to the CPU: %s", ", ".join(missing) or "none")
     built.save(folder)
     return built
 

@@ -4,15 +4,16 @@ All samples have one shape, so whatever does not change between the two runs, an
 constant. That finds more than symbolic shape inference does.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from ortsweep.errors import UserError
 from ortsweep.graph import runtime
-from ortsweep.graph.edit import label, reads, replace_all
+from ortsweep.graph.edit import copy_of, label, reads, replace_all
 
 BATCH = "batch"
 RANDOM_OPERATORS = (
@@ -41,14 +42,19 @@ class Fact:
 Facts = dict[str, Fact]
 
 
-def data_dependent(model: ModelProto, sources: Collection[str]) -> set[str]:
-    """The tensors whose values depend on the values of `sources`, or on chance."""
+def dependents(model: ModelProto, sources: Iterable[str]) -> set[str]:
+    """The tensors whose values depend on the values of `sources`, and those themselves."""
     found = set(sources)
     for node in model.graph.node:
-        depends = node.op_type not in ("Shape", "Size") and found.intersection(reads(node))
-        if depends or node.op_type in (*RANDOM_OPERATORS, "Dropout"):
-            found.update(node.output)
+        if node.op_type not in ("Shape", "Size") and found.intersection(reads(node)):
+            found.update(filter(None, node.output))
     return found
+
+
+def data_dependent(model: ModelProto, sources: Collection[str]) -> set[str]:
+    """The tensors whose values depend on the values of `sources`, or on chance."""
+    drawn = (node.output for node in model.graph.node if node.op_type in (*RANDOM_OPERATORS, "Dropout"))
+    return dependents(model, itertools.chain(sources, *drawn))
 
 
 def observe(model: ModelProto, runs: Sequence[Mapping[str, np.ndarray]], threads: int = 1) -> Facts:
@@ -121,6 +127,25 @@ def declared_facts(model: ModelProto) -> Facts:
             shape = tuple(size.dim_value if size.HasField("dim_value") else size.dim_param for size in tensor.shape.dim)
             facts[each.name] = Fact(helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
     return facts | _of_initializers(model)
+
+
+def element_types(model: ModelProto) -> dict[str, int]:
+    """Of every tensor in a lowered graph, in which ONNX's own inference would stop at the first foreign operator."""
+    plain = copy_of(model)
+    graph = plain.graph
+    graph.input.extend(helper.make_tensor_value_info(each.name, each.data_type, None) for each in graph.initializer)
+    del graph.initializer[:]
+    for each in [*graph.input, *graph.output, *graph.value_info]:
+        each.type.tensor_type.ClearField("shape")
+    declared = {each.name for each in [*graph.output, *graph.value_info] if each.type.tensor_type.elem_type}
+    for node in (node for node in graph.node if node.domain):
+        if node.op_type == "FusedMatMul":  # without shapes, any operator of the same type can stand in
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
+        else:
+            undeclared = (name for name in node.output if name not in declared)
+            graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in undeclared)
+    graph = shape_inference.infer_shapes(plain).graph
+    return {each.name: each.type.tensor_type.elem_type for each in [*graph.input, *graph.output, *graph.value_info]}
 
 
 def fix_batch_size(model: ModelProto, size: int) -> None:

@@ -1,7 +1,12 @@
 """What the artifacts rule hands to training and evaluation: its files, its tensors' names, and `program.json`."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from ortsweep.data.feed import Input
 from ortsweep.files import read_record, write_record
@@ -14,12 +19,17 @@ EVAL_MODEL = "eval_model.onnx"
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
 
 NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in native/csrc
+RANKS_DOMAIN = "ortsweep.ranks"  # of AllReduce, at which a graph is cut before it runs
 
 LOSS_SUM = "ortsweep/loss_sum"
 LOSS_WEIGHT = "ortsweep/loss_weight"
 OBJECTIVE = "ortsweep/objective"
 DROPOUT_KEYS = "ortsweep/dropout_keys"
 UPDATE_KEY = "ortsweep/update_key"  # for dropout on tensors that all samples share
+TENSOR_RANK = "ortsweep/tensor_rank"
+# How the names of a pipeline stage's messages begin. Both ends sort them, and so agree on their order.
+FROM_PREVIOUS, TO_NEXT = "ortsweep/from_previous/", "ortsweep/to_next/"
+FROM_NEXT, TO_PREVIOUS = "ortsweep/from_next/", "ortsweep/to_previous/"
 
 
 def gradient_of(weight: str) -> str:
@@ -34,6 +44,31 @@ def half_copy(weight: str) -> str:
     return f"{weight}/half"
 
 
+class Split(NamedTuple):
+    """Along `axis`, the tensor-parallel ranks take turns to own `run` consecutive indices."""
+
+    axis: int
+    run: int
+
+    def turns(self, whole: np.ndarray, ranks: int) -> np.ndarray:
+        """A view of the tensor whose second axis is the rank."""
+        return whole.reshape(-1, ranks, self.run * math.prod(whole.shape[self.axis + 1 :]))
+
+    def shape(self, whole: Sequence[int], ranks: int) -> list[int]:
+        return [size // ranks if axis == self.axis else size for axis, size in enumerate(whole)]
+
+    def share(self, whole: np.ndarray, rank: int, ranks: int) -> np.ndarray:
+        return np.ascontiguousarray(self.turns(whole, ranks)[:, rank]).reshape(self.shape(whole.shape, ranks))
+
+
+@dataclass(frozen=True)
+class Stage:
+    trained: list[str]  # in the order in which the backward pass finishes their gradients
+    untrained: list[str]  # frozen weights and running statistics
+    graphs: dict[str, str]  # the file for each of "native", "cpu" and "cuda"
+    not_on_cuda: list[str]  # nodes for which the CUDA provider has no kernel
+
+
 @dataclass(frozen=True)
 class Program:
     loss: str
@@ -45,8 +80,14 @@ class Program:
     state: dict[str, list[int]]
     next_state: dict[str, str]  # for each tensor of `state`, the output that replaces it after a micro-batch
     narrow_type: str | None  # of mixed precision
-    segments: dict[str, list[str]]  # for each device, the files that a micro-batch runs through, in order
+    stages: list[Stage]  # of the pipeline
+    splits: dict[str, Split]  # of the weights that tensor-parallel ranks share. The shapes above are the whole ones
+    offsets: dict[str, int]  # of each weight's bytes in INFERENCE_MODEL, and so in a trial's model
     hashes: dict[str, str]  # of the training data and of the model
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return self.trainable | self.frozen | self.state
 
     def save(self, folder: Path) -> None:
         write_record(folder / PROGRAM, FORMAT_VERSION, asdict(self))
@@ -55,4 +96,6 @@ class Program:
     def load(cls, folder: Path) -> "Program":
         record = read_record(folder / PROGRAM, FORMAT_VERSION)
         record["inputs"] = [Input(**each) for each in record["inputs"]]
+        record["stages"] = [Stage(**each) for each in record["stages"]]
+        record["splits"] = {name: Split(*each) for name, each in record["splits"].items()}
         return cls(**record)

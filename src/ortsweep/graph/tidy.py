@@ -1,16 +1,18 @@
 """Passes that make a gradient graph plain, and put its nodes in an order that frees memory early."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
 from ortsweep.graph.edit import Nodes, producers, reads, remove_unused, rename_tensors, replace_all, sort_nodes
-from ortsweep.graph.facts import BATCH, declared_facts
+from ortsweep.graph.facts import BATCH, Facts, Shape, declared_facts
 from ortsweep.graph.rules import Op, apply_rules
 
 
 def tidy(model: ModelProto) -> None:
     _give_pooled_shapes(model)
-    _shapes_from_batch_size(model)
+    shapes_from_batch_size(model, declared_facts(model))
     apply_rules(model, {"Sum": _chain_of_additions}, {})
     remove_identities(model)
     remove_unused(model)
@@ -26,25 +28,29 @@ def _give_pooled_shapes(model: ModelProto) -> None:
     replace_all(model.graph.node, nodes.made)
 
 
-def _shapes_from_batch_size(model: ModelProto) -> None:
-    """A tensor then need not live on, or be in this pipeline stage, for its shape alone."""
-    graph, facts = model.graph, declared_facts(model)
+def shapes_from_batch_size(model: ModelProto, facts: Facts) -> None:
+    """A tensor then need not live on, or be on this rank, for its shape alone."""
 
     def computed(op: Op, n: Nodes) -> str | None:
         if op.x not in facts:
             return None
         sizes = op.shape()[op.get("start") : op.get("end")]
-        named = [str(size).partition("*") for size in sizes]
-        if any(isinstance(size, str) and name != BATCH for size, (name, _, _) in zip(sizes, named, strict=True)):
-            return None
-        fixed = np.array([size if isinstance(size, int) else 0 for size in sizes], np.int64)
-        per_sample = np.array([int(factor or 1) if name == BATCH else 0 for name, _, factor in named], np.int64)
-        if per_sample.any():
-            return n.Add(n.Mul(n.Shape(graph.input[0].name, end=1), per_sample), fixed)
-        graph.initializer.append(numpy_helper.from_array(fixed, op.node.output[0]))
+        if any(isinstance(size, str) for size in sizes):
+            return sizes_at_run_time(n, model, sizes)
+        model.graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), op.node.output[0]))
         return ""
 
     apply_rules(model, {"Shape": computed}, facts)
+
+
+def sizes_at_run_time(n: Nodes, model: ModelProto, sizes: Shape) -> str | None:
+    """None unless each is fixed, or a multiple of the batch size."""
+    named = [size.partition("*") if isinstance(size, str) else (BATCH, "", 0) for size in sizes]
+    if any(name != BATCH for name, _, _ in named):
+        return None
+    fixed = np.array([size if isinstance(size, int) else 0 for size in sizes], np.int64)
+    per_sample = np.array([1 if factor == "" else int(factor) for _, _, factor in named], np.int64)
+    return n.Add(n.Mul(n.Shape(model.graph.input[0].name, end=1), per_sample), fixed)
 
 
 def _chain_of_additions(op: Op, n: Nodes) -> str:
@@ -81,26 +87,35 @@ def remove_identities(model: ModelProto) -> None:
     rename_tensors(model, promoted)
 
 
-def schedule(model: ModelProto) -> None:
-    """Each output is finished as early as it can be, and nothing is computed before an output needs it.
-
-    So a layer's weight gradient is taken while its operands are in cache, and they are freed at once.
-    """
+def _ancestry(model: ModelProto) -> tuple[dict[str, int], list[list[int]], list[int]]:
+    """The number of each tensor's node, and each node's parents and distance from the inputs."""
     sort_nodes(model)
-    nodes = list(model.graph.node)
-    place = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    parents = [[place[name] for name in reads(node) if name in place] for node in nodes]
+    place = {name: index for index, node in enumerate(model.graph.node) for name in node.output if name}
+    parents = [[place[name] for name in reads(node) if name in place] for node in model.graph.node]
     depths: list[int] = []
     for own in parents:
         depths.append(1 + max((depths[parent] for parent in own), default=0))
+    return place, parents, depths
 
+
+def outputs_by_depth(model: ModelProto) -> list[str]:
+    """The order in which they can be finished: the loss, and then the gradients from the last layer to the first."""
+    place, _, depths = _ancestry(model)
+    return sorted((each.name for each in model.graph.output), key=lambda name: depths[place[name]])
+
+
+def schedule(model: ModelProto, outputs: Sequence[str]) -> None:
+    """Finishes the outputs in this order, and computes nothing before one of them needs it.
+
+    So a layer's weight gradient is taken while its operands are in cache, and they are freed at once.
+    """
+    place, parents, depths = _ancestry(model)
     done: dict[int, None] = {}
-    outputs = [place[each.name] for each in model.graph.output if each.name in place]
-    stack = sorted(outputs, key=depths.__getitem__, reverse=True)
+    stack = [place[name] for name in reversed(outputs)]
     while stack:
-        waiting = [parent for parent in parents[stack[-1]] if parent not in done]
-        if waiting:
+        if waiting := [parent for parent in parents[stack[-1]] if parent not in done]:
             stack.extend(sorted(waiting, key=depths.__getitem__))
         else:
             done[stack.pop()] = None
+    nodes = list(model.graph.node)
     replace_all(model.graph.node, (nodes[index] for index in done))

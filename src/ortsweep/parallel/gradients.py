@@ -24,7 +24,7 @@ def _neighbours(buckets: Sequence[Bucket], tied: Collection[int]) -> list[list[B
 
 
 class WholeGradients:
-    """Stages 0 and 1. Buckets that are ready at once travel as one message, since each message costs a round trip."""
+    """Stages 0 and 1. Each bucket is one message."""
 
     def __init__(
         self, weights: Tensor, own: slice, buckets: list[Bucket], tied: Collection[int], summing: ExactSum, tasks: Tasks
@@ -54,8 +54,9 @@ class WholeGradients:
         self._summing.add_up(self._flat[bucket.start : bucket.stop], bucket, loss_scale)
 
     def _send(self, buckets: int, loss_scale: Tensor) -> None:
-        for run in _neighbours(self._buckets[self._sent : buckets], self._tied):
-            self._tasks.start(partial(self.add_up, merge(run), loss_scale))
+        for bucket in self._buckets[self._sent : buckets]:
+            if bucket.tensors[0] not in self._tied:
+                self._tasks.start(partial(self.add_up, bucket, loss_scale))
         self._sent = max(self._sent, buckets)
 
 

@@ -22,7 +22,7 @@ def check_name(name: str) -> None:
     if name not in BUILT_IN and ":" not in name:
         raise UserError(f"{_setting(name)} is not a backend. {suggest(name, BUILT_IN)} Your own is `module:factory`.")
     if name == "mpi" and not importlib.util.find_spec("mpi4py"):
-        raise UserError(f"{_setting(name)} needs mpi4py. Run `pip install 'ortsweep[mpi]'`, or choose gloo.")
+        raise UserError(f"{_setting(name)} needs mpi4py. Run `pip install '.[mpi]'` in the checkout, or choose gloo.")
 
 
 def join(name: str, seat: Seat) -> "Backend":

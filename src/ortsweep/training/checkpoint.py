@@ -3,22 +3,60 @@
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from ortsweep.errors import UserError
-from ortsweep.files import atomically, read_record, sha256_of, write_record
+from ortsweep.files import partial_path, read_record, remove, sha256_of, sync, write_record
+from ortsweep.training.places import Place, assembled
 
 FORMAT_VERSION = 1
 INDEX = "index.json"
-_TENSORS = "tensors.safetensors"
 _STATE = "state.json"
+
+
+def _part(rank: int) -> str:
+    return f"rank{rank}.safetensors"
+
+
+class StoredTensors(Mapping[str, np.ndarray]):
+    """Whole tensors, whichever layout wrote their parts. Each is read when it is asked for."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._parts: dict[str, list[tuple[Place, Path]]] = defaultdict(list)
+        for path in files:
+            with safe_open(path, "numpy") as file:
+                for key, place in json.loads(file.metadata()["places"]).items():
+                    self._parts[key].append((Place(**place), path))
+
+    def shape(self, key: str) -> list[int] | None:
+        return list(self._parts[key][0][0].shape) if key in self else None
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key not in self:
+            raise KeyError(key)
+        parts = []
+        for place, path in self._parts[key]:
+            with safe_open(path, "numpy") as file:  # anew each time, so that the pages read before are released
+                parts.append((place, file.get_tensor(key)))
+        return assembled(parts)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
 
 
 @dataclass(frozen=True, order=True)
@@ -37,17 +75,39 @@ class Checkpoint:
         named = ((re.fullmatch(r"checkpoint_([0-9]+)", folder.name), folder) for folder in folders)
         return sorted((cls(int(match[1]), folder) for match, folder in named if match), reverse=True)
 
-    def write(self, trial: str, tensors: dict[str, np.ndarray], state: Mapping[str, Any], logs: Sequence[Path]) -> None:
+    def begin(self) -> None:
+        """Then every rank writes its part, and one of them calls `finish`. Until then the folder has another name."""
+        with self._writing() as partial:
+            remove(partial)
+            partial.mkdir(parents=True)
+
+    def write_part(self, rank: int, pieces: Mapping[str, tuple[Place, np.ndarray]]) -> dict[str, str]:
+        """Returns the checksum of the file, by its name."""
+        with self._writing() as partial:
+            path = partial / _part(rank)
+            places = {key: place._asdict() for key, (place, _) in pieces.items()}
+            tensors = {key: place.shaped(values) for key, (place, values) in pieces.items()}
+            save_file(tensors, path, {"places": json.dumps(places)})
+            sync(path)
+            return {path.name: sha256_of(path)}
+
+    def finish(self, trial: str, parts: Mapping[str, str], state: Mapping[str, Any], logs: Sequence[Path]) -> None:
+        with self._writing() as partial:
+            (partial / _STATE).write_text(json.dumps({"update": self.update, **state}, indent=2))
+            small = [partial / _STATE, *(shutil.copyfile(log, partial / log.name) for log in logs)]
+            checksums = {**parts, **{path.name: sha256_of(path) for path in small}}
+            for path in small:
+                sync(path)
+            write_record(partial / INDEX, FORMAT_VERSION, {"trial": trial, "sha256": checksums})
+            partial.replace(self.folder)
+            sync(self.folder.parent)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Path]:
         try:
-            with atomically(self.folder) as partial:
-                partial.mkdir()
-                save_file(tensors, partial / _TENSORS)
-                (partial / _STATE).write_text(json.dumps({"update": self.update, **state}, indent=2))
-                for log in logs:
-                    shutil.copyfile(log, partial / log.name)
-                checksums = {path.name: sha256_of(path) for path in sorted(partial.iterdir())}
-                write_record(partial / INDEX, FORMAT_VERSION, {"trial": trial, "sha256": checksums})
+            yield partial_path(self.folder)
         except (OSError, SafetensorError) as error:
+            shutil.rmtree(partial_path(self.folder), ignore_errors=True)
             raise UserError(
                 f"{self.folder} could not be written: {error}. Earlier checkpoints are intact; mend that and run again."
             ) from None
@@ -56,7 +116,7 @@ class Checkpoint:
         try:
             index = read_record(self.folder / INDEX, FORMAT_VERSION)
             names = index["sha256"].keys()
-            is_ours = "trial" in index and {_TENSORS, _STATE} <= names and all(Path(n).name == n for n in names)
+            is_ours = "trial" in index and {_part(0), _STATE} <= names and all(Path(n).name == n for n in names)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
         return index if is_ours else None
@@ -76,8 +136,9 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return dict(json.loads((self.folder / _STATE).read_text()))
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        return load_file(self.folder / _TENSORS)
+    def tensors(self) -> "StoredTensors":
+        names = (self.index() or {}).get("sha256", ())
+        return StoredTensors([self.folder / name for name in names if name.endswith(".safetensors")])
 
     def remove(self) -> int:
         """Removes the files that the index lists, and no others. Returns the bytes freed."""

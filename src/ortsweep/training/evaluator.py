@@ -1,5 +1,6 @@
 """Measures a set of weights on every test sample, once."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -16,18 +17,24 @@ _LARGEST_EXPONENT = 700
 
 
 class Evaluator:
-    def __init__(self, trial: Trial, program: Program, threads: int) -> None:
+    def __init__(self, trial: Trial, program: Program, threads: int, gpu: runtime.Gpu | None = None) -> None:
         assert trial.test_folder and trial.settings.batch_size, "only for resolved trials with test data"
         self._folder, self._program, self._batch_size = trial.test_folder, program, trial.settings.batch_size
         self.feed = Feed(Shards(trial.test_folder), program.inputs)
-        self._session = runtime.open_session(trial.artifacts_folder / EVAL_MODEL, threads)
+        self._gpu = gpu
+        self._session = runtime.open_session(trial.artifacts_folder / EVAL_MODEL, threads, gpu=gpu, share_memory=True)
 
     def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
-        loss = self._program.loss
+        return self.figures(*self.totals(weights))
+
+    def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> tuple[float, float, float]:
+        """The summed loss, the counted labels and the correct ones, in one of several shares of the test set."""
+        loss, resident = self._program.loss, runtime.uploaded(weights, self._gpu)
         total = count = correct = 0.0
-        for indices, share in pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size):
+        batches = pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size)
+        for indices, share in itertools.islice(batches, part, None, parts):
             batch = self.feed.batch(indices)
-            outputs = runtime.run(self._session, {**weights, **batch})
+            outputs = runtime.run(self._session, {**resident, **batch})
             total += share * outputs[LOSS_SUM].item()
             count += share * counted_labels(loss, batch)
             if loss == "cross_entropy":
@@ -38,6 +45,10 @@ class Evaluator:
                 labels = batch[LABELS].ravel()
                 agrees = (outputs[self._program.output].ravel() > 0) == (labels > 0.5)
                 correct += share * int((agrees & (labels != IGNORED_LABEL)).sum())
+        return total, count, correct
+
+    def figures(self, total: float, count: float, correct: float) -> dict[str, float]:
+        loss = self._program.loss
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
 

@@ -1,67 +1,88 @@
-"""Runs a list of graph segments on torch's memory."""
+"""Runs graph segments on torch's memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+import torch
 from onnx import ModelProto
 from onnxruntime import InferenceSession, OrtValue
 from onnxruntime.capi._pybind_state import OrtValue as NativeValue
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from ortsweep.graph.runtime import open_session
+from ortsweep.graph.runtime import Gpu, open_session
 
-
-def _view(tensor: Tensor) -> OrtValue:
-    """Through DLPack, since numpy has no bfloat16."""
-    return OrtValue(NativeValue.from_dlpack(to_dlpack(tensor), False))
+# One micro-batch's inputs, and what its segments hand on.
+Values = dict[str, np.ndarray | Tensor]
 
 
-class _Segment:
-    def __init__(self, session: InferenceSession, buffers: Mapping[str, Tensor], read_later: set[str]) -> None:
-        self.session = session
-        self.binding = session.io_binding()
-        inputs = [each.name for each in session.get_inputs()]
+def _view(tensor: Tensor, is_bool: bool = False) -> OrtValue:
+    """Through DLPack, since numpy has neither bfloat16 nor GPU memory."""
+    return OrtValue(NativeValue.from_dlpack(to_dlpack(tensor.view(torch.uint8) if is_bool else tensor), is_bool))
+
+
+class _Bound:
+    """A session whose inputs and outputs in `buffers` are bound once."""
+
+    def __init__(self, session: InferenceSession, buffers: Mapping[str, Tensor], device: torch.device) -> None:
+        self._session, self._binding, self._device = session, session.io_binding(), device
+        inputs = {each.name: each.type for each in session.get_inputs()}
         outputs = [each.name for each in session.get_outputs()]
-        self.fed = [name for name in inputs if name not in buffers]
-        self.passed_on = [name for name in outputs if name not in buffers and name in read_later]
-        # Bound first, so that they lead the list that get_outputs returns.
-        self.unbind_passed_on()
+        self.fed = {name: kind == "tensor(bool)" for name, kind in inputs.items() if name not in buffers}
+        self._made = [name for name in outputs if name not in buffers]
+        self._nothing = _view(torch.zeros(1, device=device))
+        self._release_outputs()  # which binds them first, so that they lead the list that get_outputs returns
         for name in filter(buffers.__contains__, inputs):
-            self.binding.bind_ortvalue_input(name, _view(buffers[name]))
+            self._binding.bind_ortvalue_input(name, _view(buffers[name]))
         for name in filter(buffers.__contains__, outputs):
-            self.binding.bind_ortvalue_output(name, _view(buffers[name]))
+            self._binding.bind_ortvalue_output(name, _view(buffers[name]))
 
-    def unbind_passed_on(self) -> None:
-        """Lets ONNX Runtime allocate them afresh, in whatever shape the next run gives."""
-        for name in self.passed_on:
-            self.binding.bind_output(name)
+    def _release_outputs(self) -> None:
+        for name in self._made:
+            self._binding.bind_output(name, self._device.type, self._device.index or 0)
+
+    def run(self, values: Values) -> None:
+        borrowed = []
+        for name, is_bool in self.fed.items():
+            value = values[name]
+            if isinstance(value, np.ndarray) and self._device.type == "cpu":
+                self._binding.bind_cpu_input(name, value)
+                continue
+            # torch uploads on the stream that the session runs on, which ONNX Runtime's own copy would not.
+            values[name] = tensor = torch.tensor(value, device=self._device) if isinstance(value, np.ndarray) else value
+            self._binding.bind_ortvalue_input(name, _view(tensor, is_bool))
+            borrowed.append(name)
+        self._session.run_with_iobinding(self._binding)
+        if self._made:
+            outputs = self._binding.get_outputs_as_ortvaluevector()
+            values |= {name: from_dlpack(outputs[number].to_dlpack()) for number, name in enumerate(self._made)}
+            self._release_outputs()
+        for name in borrowed:  # the binding would keep them alive until the next run
+            self._binding.bind_ortvalue_input(name, self._nothing)
 
 
 class Executor:
-    """Graph inputs and outputs that are named in `buffers` are those tensors' memory: nothing is copied.
+    """Graph inputs and outputs that are named in `buffers` are those tensors' memory: nothing is copied."""
 
-    Any other input comes from the values given to `run`, or from an earlier segment.
-    """
+    def __init__(
+        self,
+        segments: Sequence[ModelProto],
+        buffers: Mapping[str, Tensor],
+        threads: int,
+        gpu: Gpu | None = None,
+        results: Collection[str] = (),
+    ) -> None:
+        """`results` are outputs that the caller takes from the values, which are therefore never dropped."""
+        device = torch.device("cuda", gpu.index) if gpu else torch.device("cpu")
+        sessions = (open_session(model, threads, gpu=gpu, share_memory=True) for model in segments)
+        self._segments = [_Bound(session, buffers, device) for session in sessions]
+        self._last_reader = {name: number for number, segment in enumerate(self._segments) for name in segment.fed}
+        self._last_reader |= dict.fromkeys(results, len(segments))
 
-    def __init__(self, segments: Sequence[ModelProto], buffers: Mapping[str, Tensor], threads: int) -> None:
-        self._buffers = dict(buffers)  # ONNX Runtime holds only their addresses
-        sessions = [open_session(model, threads) for model in segments]
-        read = {each.name for session in sessions for each in session.get_inputs()}
-        self._segments = [_Segment(session, buffers, read) for session in sessions]
-
-    def run(self, values: Mapping[str, np.ndarray], after_segment: Callable[[int], None] | None = None) -> None:
-        """`after_segment` may change the buffers, as a collective between two segments does."""
-        crossing: dict[str, OrtValue] = {}
-        for number, segment in enumerate(self._segments):
-            for name in segment.fed:
-                if name in crossing:
-                    segment.binding.bind_ortvalue_input(name, crossing[name])
-                else:
-                    segment.binding.bind_cpu_input(name, values[name])
-            segment.unbind_passed_on()
-            segment.session.run_with_iobinding(segment.binding)
-            if segment.passed_on:
-                crossing.update(zip(segment.passed_on, segment.binding.get_outputs(), strict=False))
-            if after_segment:
-                after_segment(number)
+    def run(self, number: int, values: Values) -> None:
+        """Takes the segment's other inputs from `values`, drops those that no later one reads, and adds its outputs."""
+        segment = self._segments[number]
+        segment.run(values)
+        for name in segment.fed:
+            if self._last_reader[name] == number:
+                del values[name]

@@ -1,10 +1,9 @@
-"""A model's weights and optimizer, and one update of them."""
+"""One rank's part in an update of the weights."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 import torch
 
 from ortsweep.config.trial import Trial
@@ -14,33 +13,45 @@ from ortsweep.data.pb import Batch
 from ortsweep.data.randomness import dropout_keys
 from ortsweep.data.shards import Shards
 from ortsweep.graph import program as names
-from ortsweep.graph.facts import fix_batch_size
-from ortsweep.graph.model_file import read_weights
-from ortsweep.graph.native.library import native_library
 from ortsweep.graph.program import Program
-from ortsweep.graph.segments import accumulate
-from ortsweep.graph.weights import matching
-from ortsweep.optim.flat import FlatOptimizer, Rule
 from ortsweep.optim.loss_scale import LossScale
 from ortsweep.optim.schedule import learning_rate
-from ortsweep.training.executor import Executor
-from ortsweep.training.flat import FlatLayout
+from ortsweep.parallel.mesh import Mesh
+from ortsweep.parallel.schedule import one_forward_one_backward
+from ortsweep.training.device import choose_gpu
+from ortsweep.training.executor import Values
+from ortsweep.training.holdings import Holdings
+from ortsweep.training.passes import Passes
 from ortsweep.training.performance import Performance
 
 
 class Step(NamedTuple):
+    loss: float
     learning_rate: float
     grad_norm: float
     loss_scale: float
     may_overflow: bool  # a dynamic scale that can still halve makes an overflow routine
+    stop: bool  # some rank has been asked to
 
 
 class Learner:
-    def __init__(self, trial: Trial, program: Program, threads: int, performance: Performance) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        program: Program,
+        threads: int,
+        performance: Performance,
+        mesh: Mesh | None = None,
+        local_rank: int = 0,
+    ) -> None:
         self._settings = settings = trial.settings
-        self._program, self._performance = program, performance
+        self.program, self._performance = program, performance
+        self.mesh = mesh = mesh or Mesh()
         assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
-        self._pieces = list(pieces(settings.global_batch_size, settings.batch_size, program.fixed_batch_size))
+        per_replica = settings.global_batch_size // mesh.data.size
+        own = pieces(per_replica, settings.batch_size, program.fixed_batch_size)
+        self._pieces = [(positions + mesh.d * per_replica, share) for positions, share in own]
+        self._order_of_passes = one_forward_one_backward(mesh.stage, mesh.pipeline.size, len(self._pieces))
 
         shards = Shards(trial.train_folder)
         self._feed = Feed(shards, program.inputs)
@@ -50,92 +61,49 @@ class Learner:
         self.total_updates = settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))
         self.last_batch: Batch = {}
 
-        self.layout, frozen, state = map(FlatLayout, (program.trainable, program.frozen, program.state))
-        flat_weights, flat_gradients, self._state = self.layout.zeros(), self.layout.zeros(), state.zeros()
-        self._state_before_update = state.zeros()
-        self.tensors = self.layout.views(flat_weights) | frozen.views(frozen.zeros()) | state.views(self._state)
-        self.gradients = self.layout.views(flat_gradients)
-        for name, initial in read_weights(trial.artifacts_folder / names.INFERENCE_MODEL, self.tensors).items():
-            self.tensors[name].numpy()[...] = initial
+        self.gpu = choose_gpu(settings, local_rank)
+        device = torch.device("cuda", self.gpu.index) if self.gpu else torch.device("cpu")
+        self.held = held = Holdings(trial, program, mesh, device)
+        self.loss_scale = LossScale(settings.loss_scale, device)
+        self._state_before_update = torch.zeros_like(held.state)
+        self._loss_sum, self._loss_weight = torch.zeros((), device=device), torch.zeros((), device=device)
+        self._loss = torch.zeros((), dtype=torch.float64, device=device)
+        scalars = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight}
+        sizes = len(self._pieces[0][0]), len(self._pieces) > 1
+        self.passes = Passes(trial.artifacts_folder, held, mesh, scalars, *sizes, threads, self.gpu)
 
-        self.loss_scale = LossScale(settings.loss_scale)
-        self._weights = flat_weights
-        self._half_weights = self.layout.zeros(getattr(torch, program.narrow_type)) if program.narrow_type else None
-        self.refresh_half_weights()
-        self.optimizer = FlatOptimizer(
-            self._rule(),
-            flat_weights,
-            flat_gradients,
-            self.layout.ranges,
-            self._decays(),
-            half_weights=self._half_weights,
-        )
-        self._loss_sum, self._loss_weight = torch.zeros(()), torch.zeros(())
-        buffers = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight, **self.tensors}
-        for name, gradient in self.gradients.items():
-            buffers[names.gradient_of(name)] = buffers[names.gradient_so_far(name)] = gradient
-        buffers |= {output: self.tensors[name] for name, output in program.next_state.items()}
-        if self._half_weights is not None:
-            buffers |= {names.half_copy(name): half for name, half in self.layout.views(self._half_weights).items()}
-        self._flat_gradients = flat_gradients
-        self.target = "native" if "native" in program.segments and native_library() else "cpu"
-        segments = [onnx.load(trial.artifacts_folder / file) for file in program.segments[self.target]]
-        for segment in segments:
-            fix_batch_size(segment, len(self._pieces[0][0]))
-            if len(self._pieces) > 1:
-                accumulate(segment, program.trainable)
-        self._executor = Executor(segments, buffers, threads)
-
-    def refresh_half_weights(self) -> None:
-        """After weights were loaded. In training, the update kernel writes the half copy."""
-        if self._half_weights is not None:
-            self._half_weights.copy_(self._weights)
-
-    def _rule(self) -> Rule:
-        given = self._settings.optimizer.model_dump(exclude={"weight_decay", "no_decay"}, exclude_none=True)
-        given.update(name=self._settings.training_optimizer_name.lower(), max_norm=self._settings.optimizer.max_norm)
-        return Rule(**given)
-
-    def _decays(self) -> list[float]:
-        optimizer, shapes = self._settings.optimizer, self._program.trainable
-        if optimizer.no_decay is None:
-            exempt = {name for name, shape in shapes.items() if len(shape) < 2}
-        else:
-            exempt = matching("optimizer.no_decay", optimizer.no_decay, self.tensors)
-        return [0.0 if name in exempt else optimizer.weight_decay or 0.0 for name in shapes]
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Every weight and running statistic. The arrays are views, which training changes."""
-        return {name: tensor.numpy() for name, tensor in self.tensors.items()}
-
-    def compute_gradients(self, update: int) -> float:
-        """Leaves the global batch's mean gradient, times the loss scale, in `gradients`. Returns its mean loss."""
-        seed, loss_kind = self._settings.seed, self._program.loss
-        self._state_before_update.copy_(self._state)
-        with self._performance.timing("data"):
+    def compute_gradients(self, update: int) -> None:
+        """Leaves the global batch's mean gradient, times the loss scale, with the optimizer."""
+        timing, replicas = self._performance.timing, self.held.replicas
+        with timing("data"):
             samples = self._order.indices(update)
-            keys = dropout_keys(seed, update, np.arange(len(samples)))
-            (first, share), *later = self._pieces
-            self.last_batch = self._feed.batch(samples[first])
-            count = share * counted_labels(loss_kind, self.last_batch)
-            count += sum(part * counted_labels(loss_kind, self._label_feed.batch(samples[at])) for at, part in later)
-        if later:
-            self._flat_gradients.zero_()
+            keys = dropout_keys(self._settings.seed, update, np.arange(len(samples)))
+            count = counted_labels(self.program.loss, self._label_feed.batch(samples)) or 1
+        if len(self.held.state):
+            self._state_before_update.copy_(self.held.state)
+        replicas.begin(self.loss_scale.value, accumulate=len(self._pieces) > 1)
+        self._loss.zero_()
 
-        loss = 0.0
-        for number, (positions, share) in enumerate(self._pieces):
-            if number:
-                with self._performance.timing("data"):
+        in_flight: dict[int, Values] = {}
+        for direction, number in self._order_of_passes:
+            positions, share = self._pieces[number]
+            if direction == "forward":
+                with timing("data"):
                     self.last_batch = self._feed.batch(samples[positions])
-            weight = share / (count or 1)
-            with self._performance.timing("compute"):
-                torch.mul(self.loss_scale.value[0], weight, out=self._loss_weight)
-                self._executor.run(self.last_batch | {names.DROPOUT_KEYS: keys[positions], names.UPDATE_KEY: keys[:1]})
-            loss += weight * self._loss_sum.item()
-        return loss
+                in_flight[number] = {**self.last_batch, names.DROPOUT_KEYS: keys[positions], names.UPDATE_KEY: keys[:1]}
+                with timing("compute"):
+                    self.passes.forward(in_flight[number])
+                continue
+            with timing("compute"):
+                torch.mul(self.loss_scale.value[0], share / count, out=self._loss_weight)
+                self.passes.backward(in_flight.pop(number), is_last_micro_batch=number == len(self._pieces) - 1)
+                self._loss.add_(self._loss_sum, alpha=share / count)
+        with timing("communication"):
+            replicas.before_step()
 
-    def apply_gradients(self, update: int) -> Step:
-        schedule = self._settings.lr_params
+    def apply_gradients(self, update: int, stop: bool = False) -> Step:
+        """All ranks get the same result."""
+        schedule, held, scale = self._settings.lr_params, self.held, self.loss_scale
         rate = learning_rate(
             update,
             self.total_updates,
@@ -145,9 +113,29 @@ class Learner:
             min_lr=schedule.min_lr,
         )
         with self._performance.timing("optimizer"):
-            self.optimizer.step(rate, self.loss_scale.value)
-            step = Step(rate, self.optimizer.grad_norm.item(), self.loss_scale.value.item(), self.loss_scale.can_halve)
-            self.loss_scale.update(self.optimizer.grad_norm)
-        if not math.isfinite(step.grad_norm):
-            self._state.copy_(self._state_before_update)
-        return step
+            held.optimizer.step(rate, scale.value)
+            norm, used_scale, may_overflow = held.optimizer.grad_norm.item(), scale.value.item(), scale.can_halve
+            scale.update(held.optimizer.grad_norm)
+        with self._performance.timing("communication"):
+            held.replicas.after_step(update, held.optimizer.grad_norm, last_update=update == self.total_updates)
+            loss, norm, stop = self._agree(self._loss.item(), norm, stop)
+            if len(held.state):
+                self._settle_running_statistics(math.isfinite(norm))
+        return Step(loss, rate, norm, used_scale, may_overflow, stop)
+
+    def _agree(self, loss: float, norm: float, stop: bool) -> tuple[float, float, bool]:
+        world = self.mesh.world
+        if world.size == 1:
+            return loss, norm, stop
+        # Only last stages have a loss. Replicas that step on their own gradients differ in the norm.
+        own = [loss if self.mesh.h == 0 else 0, norm if world.rank == 0 else 0 * norm, stop]
+        world.all_reduce(totals := torch.tensor(own, dtype=torch.float64))
+        loss, norm, requests = totals.tolist()
+        return loss, norm, requests > 0
+
+    def _settle_running_statistics(self, was_applied: bool) -> None:
+        if not was_applied:
+            self.held.state.copy_(self._state_before_update)
+        elif self.mesh.data.size > 1:
+            self.mesh.data.all_reduce(self.held.state)
+            self.held.state.div_(self.mesh.data.size)

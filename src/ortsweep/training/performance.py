@@ -1,27 +1,46 @@
 """Where a trial's time and memory go, over all its attempts."""
 
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from ortsweep.parallel.traffic import Traffic
 
 _WARM_UP_UPDATES = 3  # in each process: ONNX Runtime plans its memory, and pages are touched for the first time
 
 
 class Performance:
-    def __init__(self) -> None:
-        self._seconds = dict.fromkeys(("data", "compute", "optimizer", "evaluation", "checkpoints"), 0.0)
+    def __init__(self, traffic: Traffic | None = None) -> None:
+        self._traffic = traffic or Traffic()
+        activities = ("data", "compute", "communication", "optimizer", "evaluation", "checkpoints")
+        self._seconds = dict.fromkeys(activities, 0.0)
         self._timed = {"warm_up": [0, 0.0], "steady": [0, 0.0]}  # updates and seconds
         self._earlier_peak_mb = 0.0
         self._updates_in_process = 0
+        self._bytes_sent = self._messages = 0
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        start = time.perf_counter()
+        """Within an update, waiting for other ranks counts as communication."""
+        traffic = self._traffic
+        start, waited, sent, messages = (
+            time.perf_counter(),
+            traffic.seconds_waiting,
+            traffic.bytes_sent,
+            traffic.messages,
+        )
         yield
         self._seconds[activity] += time.perf_counter() - start
+        if activity not in ("evaluation", "checkpoints"):
+            self._seconds[activity] -= traffic.seconds_waiting - waited
+            self._seconds["communication"] += traffic.seconds_waiting - waited
+            self._bytes_sent += traffic.bytes_sent - sent
+            self._messages += traffic.messages - messages
 
     def count_update(self, seconds: float) -> None:
         self._updates_in_process += 1
@@ -36,19 +55,36 @@ class Performance:
 
     @property
     def peak_memory_mb(self) -> float:
-        unit = 1 if sys.platform == "darwin" else 1024
-        return max(self._earlier_peak_mb, round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20, 1))
+        return max(self._earlier_peak_mb, round(_peak_bytes() / 2**20, 1))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seconds": self._seconds, "timed": self._timed, "peak_memory_mb": self.peak_memory_mb}
+        counts = {"peak_memory_mb": self.peak_memory_mb, "bytes_sent": self._bytes_sent, "messages": self._messages}
+        return counts | {"seconds": self._seconds, "timed": self._timed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seconds |= state["seconds"]
         self._timed, self._earlier_peak_mb = state["timed"], state["peak_memory_mb"]
+        self._bytes_sent, self._messages = state["bytes_sent"], state["messages"]
 
-    def summary(self, global_batch_size: int) -> dict[str, Any]:
+    def of_rank(self) -> dict[str, Any]:
+        own = {key: value for key, value in self.state_dict().items() if key != "timed"}
+        return own | {"seconds": {activity: round(abs(seconds), 4) for activity, seconds in self._seconds.items()}}
+
+    def summary(self, global_batch_size: int, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+        """`ranks` holds every rank's `of_rank`."""
         return {
             "samples_per_second": round(self.updates_per_second * global_batch_size, 2),
-            "peak_memory_mb": self.peak_memory_mb,
-            "seconds": {activity: round(seconds, 4) for activity, seconds in self._seconds.items()},
+            "peak_memory_mb": max(each["peak_memory_mb"] for each in ranks),
+            "bytes_sent": sum(each["bytes_sent"] for each in ranks),
+            "seconds": {
+                key: round(statistics.fmean(each["seconds"][key] for each in ranks), 4) for key in self._seconds
+            },
+            "ranks": ranks,
         }
+
+
+def _peak_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage's figure starts from that of the parent process.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -1,13 +1,12 @@
 """Saving a trial's whole state, and starting from the right one."""
 
 import logging
+import math
 import shutil
+from collections import ChainMap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from ortsweep import files
 from ortsweep.config.checks import METRICS_COLUMNS
@@ -16,16 +15,19 @@ from ortsweep.config.trial import Trial
 from ortsweep.errors import UserError, list_some
 from ortsweep.job import terminal
 from ortsweep.training import records
-from ortsweep.training.checkpoint import INDEX, Checkpoint
+from ortsweep.training.checkpoint import INDEX, Checkpoint, StoredTensors
+from ortsweep.training.holdings import Kind
 from ortsweep.training.learner import Learner
 from ortsweep.training.performance import Performance
+from ortsweep.training.pieces import Piece, exchanged
+from ortsweep.training.places import Place
 from ortsweep.training.retention import rotate
 
 logger = logging.getLogger(__name__)
 
 # A checkpoint carries the logs up to its update, so a resume can neither repeat nor miss a row.
 _LOGS = {records.METRICS: METRICS_COLUMNS, records.EVALUATIONS: records.EVALUATIONS_COLUMNS}
-_WEIGHTS, _MOMENTS = "weights", ("first_moments", "second_moments")
+_KINDS: tuple[Kind, ...] = ("weights", "first_moments", "second_moments")
 
 
 @dataclass
@@ -35,50 +37,78 @@ class Position:
 
 
 class Checkpointer:
+    """All ranks make each call. Rank 0 alone decides, and touches the folders and logs."""
+
     def __init__(
         self, trial: Trial, learner: Learner, performance: Performance, hashes: dict[str, str], threads: int
     ) -> None:
         self._trial, self._learner, self._performance, self._threads = trial, learner, performance, threads
-        self._hashes = hashes
+        self._hashes, self._world = hashes, learner.mesh.world
         self._on_disk: Checkpoint | None = None
 
-    def _groups(self) -> dict[str, dict[str, Tensor]]:
-        moments = map(self._learner.layout.views, self._learner.optimizer.moments)
-        return {_WEIGHTS: self._learner.tensors, **dict(zip(_MOMENTS, moments, strict=False))}
+    def _of_this_rank(self) -> dict[str, Piece]:
+        """State in which replicas differ. It has no meaning in another layout."""
+        held, tensors = self._learner.held, dict(self._learner.held.replicas.state)
+        if self._learner.mesh.d > 0 and not self._trial.settings.sharding.auto_sync_gradients:
+            tensors |= {f"{kind}/{name}": piece.values for kind in _KINDS for name, piece in held.local(kind).items()}
+        return {
+            f"rank{self._world.rank}/{key}": Piece(Place(tuple(tensor.shape), 0, tensor.numel()), tensor.view(-1))
+            for key, tensor in tensors.items()
+        }
 
     def save(self, position: Position, parent: Path, keep_last: int) -> None:
-        checkpoint = Checkpoint.at(parent, position.update)
+        checkpoint, leads = Checkpoint.at(parent, position.update), self._world.rank == 0
         if checkpoint != self._on_disk:
-            if checkpoint.folder.exists():
-                logger.warning("%s was in the way, and is now %s.", checkpoint.folder, checkpoint.set_aside())
-            tensors = {
-                f"{group}/{name}": tensor.numpy()
-                for group, members in self._groups().items()
-                for name, tensor in members.items()
+            if leads:
+                if checkpoint.folder.exists():
+                    logger.warning("%s was in the way, and is now %s.", checkpoint.folder, checkpoint.set_aside())
+                checkpoint.begin()
+            self._world.barrier()
+            held = self._learner.held
+            pieces = {f"{kind}/{name}": piece for kind in _KINDS for name, piece in held.own(kind).items()}
+            arrays = {
+                key: (each.place, each.values.cpu().numpy()) for key, each in (pieces | self._of_this_rank()).items()
             }
+            written = checkpoint.write_part(self._world.rank, arrays)
+            parts, performances = zip(*exchanged(self._world, (written, self._performance.state_dict())), strict=True)
             state = {
                 "divergence": position.divergence,
                 "hashes": self._hashes,
                 "threads": self._threads,
-                "applied_updates": self._learner.optimizer.applied_updates.item(),
+                "layout": self._trial.layout,
+                "applied_updates": held.optimizer.applied_updates.item(),
                 "loss_scale": self._learner.loss_scale.state_dict(),
-                "performance": self._performance.state_dict(),
+                "performance": performances,
             }
-            checkpoint.write(self._trial.name, tensors, state, [self._trial.folder / name for name in _LOGS])
+            if leads:
+                logs = [self._trial.folder / name for name in _LOGS]
+                checkpoint.finish(self._trial.name, dict(ChainMap(*parts)), state, logs)
             self._on_disk = checkpoint
-        rotate(self._trial, parent, keep_last)
+        if leads:
+            rotate(self._trial, parent, keep_last)
 
     def start(self) -> Position:
         """From the trial's newest whole checkpoint, else from `checkpoint_to_load_path`, else from the beginning."""
-        trial, given = self._trial, self._trial.settings.checkpoint_to_load_path
-        trial.folder.mkdir(parents=True, exist_ok=True)
+        given = self._trial.settings.checkpoint_to_load_path
         if given and Path(given, INDEX).is_file():
             self._hashes = self._hashes | {"starting checkpoint": files.sha256_of(Path(given, INDEX))}
-        if own := self._newest_whole():
-            return self._resume(own)
-        for name, columns in _LOGS.items():
-            records.start_table(trial.folder / name, columns)
+        own = self._prepare_folder() if self._world.rank == 0 else None
+        if chosen := exchanged(self._world, own and (own.update, str(own.folder)))[0]:
+            return self._resume(Checkpoint(chosen[0], Path(chosen[1])))
         return self._continue_from(Checkpoint(0, Path(given))) if given else Position()
+
+    def _prepare_folder(self) -> Checkpoint | None:
+        trial = self._trial
+        trial.folder.mkdir(parents=True, exist_ok=True)
+        own = self._newest_whole()
+        for name, columns in _LOGS.items():
+            if own:
+                shutil.copyfile(own.folder / name, trial.folder / name)
+            else:
+                records.start_table(trial.folder / name, columns)
+        if not own and (given := trial.settings.checkpoint_to_load_path):
+            self._check_given(Checkpoint(0, Path(given)))
+        return own
 
     def _newest_whole(self) -> Checkpoint | None:
         trial = self._trial
@@ -105,13 +135,25 @@ class Checkpointer:
         changed = [what for what, digest in self._hashes.items() if state["hashes"].get(what) != digest]
         return f"the {' and the '.join(changed)} changed after it was written" if changed else None
 
+    def _check_given(self, checkpoint: Checkpoint) -> None:
+        setting = show("checkpoint_to_load_path", str(checkpoint.folder))
+        if damage := checkpoint.damage():
+            raise UserError(f"{setting} is not a whole checkpoint: {damage}. Name another.")
+        tensors, update = checkpoint.tensors(), checkpoint.state()["update"]
+        if update > self._learner.total_updates:
+            raise UserError(
+                f"{setting} is at update {update}, past this trial's {self._learner.total_updates}. "
+                "The count continues from the checkpoint, so raise `num_updates`."
+            )
+        for name, shape in self._learner.program.shapes.items():
+            if tensors.shape(f"weights/{name}") != shape and math.prod(shape):
+                raise UserError(f"{setting} has no '{name}' of shape {shape}. Name one of this model.")
+
     def _resume(self, checkpoint: Checkpoint) -> Position:
         state = checkpoint.state()
         self._restore(checkpoint.tensors(), state)
-        self._performance.load_state_dict(state["performance"])
+        self._performance.load_state_dict(state["performance"][self._world.rank])
         self._hashes, self._on_disk = state["hashes"], checkpoint
-        for name in _LOGS:
-            shutil.copyfile(checkpoint.folder / name, self._trial.folder / name)
         terminal.info("%s: resuming after update %d, from %s", self._trial.name, checkpoint.update, checkpoint.folder)
         if state["threads"] != self._threads and checkpoint.update < self._learner.total_updates:
             logger.warning(
@@ -121,35 +163,30 @@ class Checkpointer:
         return Position(checkpoint.update, state["divergence"])
 
     def _continue_from(self, checkpoint: Checkpoint) -> Position:
-        setting = show("checkpoint_to_load_path", str(checkpoint.folder))
-        if damage := checkpoint.damage():
-            raise UserError(f"{setting} is not a whole checkpoint: {damage}. Name another.")
-        tensors, state = checkpoint.tensors(), checkpoint.state()
-        if state["update"] > self._learner.total_updates:
-            raise UserError(
-                f"{setting} is at update {state['update']}, past this trial's {self._learner.total_updates}. "
-                "The count continues from the checkpoint, so raise `num_updates`."
-            )
-        for name, tensor in self._learner.tensors.items():
-            stored = tensors.get(f"{_WEIGHTS}/{name}")
-            if stored is None or stored.shape != tensor.shape:
-                raise UserError(f"{setting} has no '{name}' of shape {list(tensor.shape)}. Name one of this model.")
-        self._restore(tensors, state)
+        state = checkpoint.state()
+        self._restore(checkpoint.tensors(), state)
         terminal.info("%s: continuing after update %d of %s", self._trial.name, state["update"], checkpoint.folder)
         return Position(state["update"])
 
-    def _restore(self, tensors: dict[str, np.ndarray], state: dict[str, Any]) -> None:
-        absent = set()
-        for group, members in self._groups().items():
-            for name, tensor in members.items():
-                if (stored := tensors.get(f"{group}/{name}")) is None:
-                    absent.add(name)
-                else:
-                    tensor.numpy()[...] = stored
-        self._learner.refresh_half_weights()
+    def _restore(self, stored: StoredTensors, state: dict[str, Any]) -> None:
+        held, trainable = self._learner.held, self._learner.program.trainable
+        for kind in _KINDS:
+            for name, piece in held.local(kind).items():
+                if f"{kind}/{name}" in stored:
+                    piece.load(stored[f"{kind}/{name}"])
+        if state["layout"] == self._trial.layout:
+            for key, piece in self._of_this_rank().items():
+                if stored.shape(key) == list(piece.place.shape):
+                    piece.load(stored[key])
+        elif any(key.startswith("rank") for key in stored):
+            logger.warning(
+                "The checkpoint's state of single replicas (compression errors, or weights between averages) belongs "
+                "to another layout, and is left out."
+            )
+        held.refresh_half_weights()
+        absent = [name for name in trainable if f"first_moments/{name}" not in stored] if held.optimizer.moments else []
         if absent:
             logger.warning("The checkpoint has no moments for %s. They start at zero.", list_some(sorted(absent)))
         # Moments that all start at zero need the bias correction of a first update.
-        all_fresh = absent == self._learner.gradients.keys()
-        self._learner.optimizer.applied_updates.fill_(0 if all_fresh else state["applied_updates"])
+        held.optimizer.applied_updates.fill_(0 if len(absent) == len(trainable) else state["applied_updates"])
         self._learner.loss_scale.load_state_dict(state["loss_scale"])

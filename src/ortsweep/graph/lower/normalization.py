@@ -64,5 +64,5 @@ def _batch_norm(op: Op, n: Nodes) -> list[str]:
     normalized = n.Mul(n.Sub(x, _per_channel(n, mean, rank)), _per_channel(n, inverse, rank))
     along, offset = _channel_means(n, n.Mul(gradient, normalized), rank), _channel_means(n, gradient, rank)
     rest = n.Sub(n.Sub(gradient, _per_channel(n, offset, rank)), n.Mul(normalized, _per_channel(n, along, rank)))
-    count = n.Cast(n.Div(n.Size(x), n.Size(scale)), to=TensorProto.FLOAT)
+    count = n.Cast(n.Div(n.ReduceProd(n.Shape(x)), n.Shape(scale)), to=TensorProto.FLOAT)
     return [n.Mul(rest, _per_channel(n, n.Mul(scale, inverse), rank)), n.Mul(along, count), n.Mul(offset, count)]

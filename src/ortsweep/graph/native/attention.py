@@ -79,7 +79,10 @@ class _Matcher:
         _found(self._product(incoming, value, "transB") == of_weights)
         of_scores = self._onwards(_View(backward.output[0], []), "Mul", "Div")
         _found(np.isclose(of_scores.factor, scale, rtol=1e-6, atol=0))
-        of_query, of_key = self._product(of_scores.tensor, key, "transB"), self._product(query, of_scores.tensor, "transA")
+        of_query, of_key = (
+            self._product(of_scores.tensor, key, "transB"),
+            self._product(query, of_scores.tensor, "transA"),
+        )
         of_value = self._product(weights, incoming, "transA")
 
         plain = list(range(len(shape)))

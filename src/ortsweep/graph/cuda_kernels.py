@@ -1,0 +1,32 @@
+"""Finds the nodes that ONNX Runtime would quietly run on the CPU in the middle of a GPU's step."""
+
+import functools
+from pathlib import Path
+
+import yaml
+from onnx import ModelProto, helper
+
+from ortsweep.graph.edit import label
+from ortsweep.graph.facts import data_dependent, element_types
+from ortsweep.graph.program import RANKS_DOMAIN
+
+
+@functools.cache
+def _kernels() -> set[tuple[str, str]]:
+    table = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+    return {
+        (operator, dtype) for types, operators in table.items() for operator in operators for dtype in types.split()
+    }
+
+
+def nodes_without_cuda_kernel(model: ModelProto) -> list[str]:
+    """Arithmetic on shapes does not count: it is done once, when the graph is opened."""
+    varying = data_dependent(model, [each.name for each in model.graph.input])
+    types = {name: helper.tensor_dtype_to_np_dtype(each).name for name, each in element_types(model).items() if each}
+    missing = []
+    for node in model.graph.node:
+        if varying.intersection(node.output) and node.input and node.domain != RANKS_DOMAIN:
+            dtype = types.get(node.input[node.op_type == "Where"], "an unknown type")
+            if (node.op_type, dtype) not in _kernels():
+                missing.append(f"{label(node)} on {dtype}")
+    return missing

@@ -1,0 +1,56 @@
+"""The graphs that training runs: for each pipeline stage, one for each kind of machine."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from onnx import ModelProto
+
+from ortsweep.graph import precision
+from ortsweep.graph.cuda_kernels import nodes_without_cuda_kernel
+from ortsweep.graph.edit import copy_of
+from ortsweep.graph.lower import lower
+from ortsweep.graph.native.rewrite import with_native_kernels
+from ortsweep.graph.program import Stage, gradient_of
+from ortsweep.graph.tidy import outputs_by_depth, schedule
+
+
+def write_stages(
+    graphs: Sequence[ModelProto],
+    weights: Collection[str],
+    trainable: Collection[str],
+    narrow_type: str | None,
+    folder: Path,
+) -> list[Stage]:
+    stems = ["train"] if len(graphs) == 1 else [f"train_stage{number}" for number in range(len(graphs))]
+    stages = [
+        _write_stage(graph, weights, trainable, narrow_type, folder / stem)
+        for graph, stem in zip(graphs, stems, strict=True)
+    ]
+    # Such as those of a second output. Checkpoints hold them all the same, whatever the layout.
+    unread = set(weights).difference(*(stage.trained + stage.untrained for stage in stages))
+    stages[0].untrained.extend(sorted(unread))
+    return stages
+
+
+def _write_stage(
+    gradients: ModelProto, weights: Collection[str], trainable: Collection[str], narrow_type: str | None, stem: Path
+) -> Stage:
+    weight_of = {gradient_of(name): name for name in trainable}
+    order = outputs_by_depth(gradients)
+    graphs = {"cuda": lower(gradients)}
+    narrow_tensors = precision.narrow(graphs["cuda"], narrow_type, trainable) if narrow_type else set()
+    graphs["cpu"] = copy_of(graphs["cuda"])
+    if narrow_type:
+        precision.compute_in_float32(graphs["cpu"], narrow_type, narrow_tensors)
+    else:
+        graphs["native"] = lower(with_native_kernels(gradients))
+    for target, graph in graphs.items():
+        schedule(graph, order)
+        Path(f"{stem}_{target}.onnx").write_bytes(graph.SerializeToString())
+    trained = [weight_of[name] for name in order if name in weight_of]
+    return Stage(
+        trained=trained,
+        untrained=[each.name for each in gradients.graph.input if each.name in weights and each.name not in trained],
+        graphs={target: f"{stem.name}_{target}.onnx" for target in graphs},
+        not_on_cuda=nodes_without_cuda_kernel(graphs["cuda"]),
+    )

@@ -1,0 +1,168 @@
+"""What one rank holds of the model: its stage's share of the weights, their gradients, and their optimizer."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ortsweep.config.settings import Settings
+from ortsweep.config.trial import Trial
+from ortsweep.graph import program as names
+from ortsweep.graph.model_file import read_weight
+from ortsweep.graph.program import Program
+from ortsweep.graph.weights import matching
+from ortsweep.optim.flat import FlatOptimizer, Rule
+from ortsweep.parallel.mesh import Mesh
+from ortsweep.parallel.replicas import Options, Replicas
+from ortsweep.training.flat import FlatLayout
+from ortsweep.training.pieces import Piece, gathered
+from ortsweep.training.places import Place
+
+Kind = Literal["weights", "gradients", "first_moments", "second_moments"]
+_MOST_CUTS_FOR_OVERLAP = 4  # each costs a call into ONNX Runtime and a round of messages
+
+
+class Holdings:
+    def __init__(self, trial: Trial, program: Program, mesh: Mesh, device: torch.device) -> None:
+        self._program, self._mesh, self.device = program, mesh, device
+        self.stage = stage = program.stages[mesh.stage]
+        self._stages_of = {
+            name: [number for number, each in enumerate(program.stages) if name in {*each.trained, *each.untrained}]
+            for name in stage.trained + stage.untrained
+        }
+        self._ids = {name: number for number, name in enumerate(program.trainable)}
+        layout = FlatLayout({name: self._shape(name) for name in stage.trained}, self._ids, device)
+        frozen, state = (
+            FlatLayout({name: self._shape(name) for name in stage.untrained if name in group}, device=device)
+            for group in (program.frozen, program.state)
+        )
+        self._weights, self.state = layout.zeros(), state.zeros()
+        self.tensors = layout.views(self._weights) | frozen.views(frozen.zeros()) | state.views(self.state)
+        for name, piece in self.local_weights().items():
+            piece.load(read_weight(trial.artifacts_folder / names.INFERENCE_MODEL, program, name))
+        self._half_weights = layout.zeros(getattr(torch, program.narrow_type)) if program.narrow_type else None
+        self._halves = {} if self._half_weights is None else layout.views(self._half_weights)
+        self.refresh_half_weights()
+
+        self._options = _options(trial.settings, device)
+        tied = {name: self._stages_of[name] for name in program.trainable if len(self._stages_of.get(name, ())) > 1}
+        self.replicas = replicas = Replicas(
+            mesh.data,
+            self._weights,
+            layout.ranges,
+            self._options,
+            half_weights=self._half_weights,
+            tied={self._ids[name]: mesh.across(stages) for name, stages in tied.items()},
+            shapes={self._ids[name]: shape for name, shape in layout.shapes.items()},
+        )
+        self.gradients = {name: replicas.gradient_of[self._ids[name]].view(self._shape(name)) for name in stage.trained}
+        self.accumulated = [name for name in stage.trained if self._ids[name] in replicas.accumulated]
+        self.optimizer = self._make_optimizer(trial.settings)
+
+    def _shape(self, name: str) -> list[int]:
+        split, whole = self._program.splits.get(name), self._program.shapes[name]
+        return split.shape(whole, self._mesh.tensor.size) if split else whole
+
+    def _is_copy(self, name: str) -> bool:
+        """Whether another rank of this replica has the same elements, and answers for them."""
+        is_replicated = self._mesh.h > 0 and name not in self._program.splits
+        return is_replicated or self._stages_of[name][0] != self._mesh.stage
+
+    def _make_optimizer(self, settings: Settings) -> FlatOptimizer:
+        mesh, share, optimizer = self._mesh, self.replicas.share, settings.optimizer
+        given = optimizer.model_dump(exclude={"weight_decay", "no_decay"}, exclude_none=True)
+        given.update(name=settings.training_optimizer_name.lower(), max_norm=optimizer.max_norm)
+        if optimizer.no_decay is None:
+            exempt = {name for name, shape in self._program.trainable.items() if len(shape) < 2}
+        else:
+            exempt = matching("optimizer.no_decay", optimizer.no_decay, self._program.shapes)
+        # The ranks among which one whole set of gradients is spread.
+        sharers = mesh.world
+        if not self.replicas.is_sliced:
+            ranks, height = range(mesh.world.size), mesh.tensor.size
+            sharers = mesh.world.subgroup(rank for rank in ranks if rank // height % mesh.data.size == mesh.d)
+        return FlatOptimizer(
+            Rule(**given),
+            share.weights,
+            share.gradients,
+            share.ranges,
+            [0.0 if name in exempt else optimizer.weight_decay or 0.0 for name in self._ids],
+            half_weights=share.half_weights,
+            all_reduce=sharers.all_reduce if sharers.size > 1 else None,
+            counted_elsewhere=[self._ids[name] for name in self.stage.trained if self._is_copy(name)],
+        )
+
+    @property
+    def cuts(self) -> dict[str, int]:
+        """The weights after whose gradient the backward pass pauses, with the number of buckets that are then ready."""
+        buckets, counts = self.replicas.buckets, self.replicas.cuts[:-1]
+        if not counts and self._options.overlap and self._mesh.data.size > 1:
+            shares = np.linspace(0, len(self._weights), _MOST_CUTS_FOR_OVERLAP + 1)[1:-1]
+            reached = np.searchsorted([bucket.stop for bucket in buckets], shares) + 1
+            counts = sorted({int(count) for count in reached if count < len(buckets)})
+        name_of = list(self._ids)
+        return {name_of[buckets[count - 1].tensors[-1]]: count for count in counts}
+
+    def buffers(self) -> dict[str, Tensor]:
+        """By the names that the training graph knows them by."""
+        buffers = self.tensors | {names.half_copy(name): half for name, half in self._halves.items()}
+        for name, gradient in self.gradients.items():
+            buffers[names.gradient_of(name)] = buffers[names.gradient_so_far(name)] = gradient
+        following = self._program.next_state
+        return buffers | {following[name]: tensor for name, tensor in self.tensors.items() if name in following}
+
+    def refresh_half_weights(self) -> None:
+        """After weights were loaded. In training, the update kernel writes the half copy."""
+        if self._half_weights is not None:
+            self._half_weights.copy_(self._weights)
+
+    def _piece(self, name: str, first: int, values: Tensor) -> Piece:
+        split, tensor = self._program.splits.get(name), self._mesh.tensor
+        turn = (*split, tensor.rank, tensor.size) if split else ()
+        return Piece(Place(self._program.shapes[name], first, len(values), *turn), values)
+
+    def local_weights(self) -> dict[str, Piece]:
+        return {name: self._piece(name, 0, tensor.view(-1)) for name, tensor in self.tensors.items()}
+
+    def local(self, kind: Kind) -> dict[str, Piece]:
+        """All of that kind that this rank holds. Gradients are there between their sum and the step."""
+        if kind == "weights":
+            return self.local_weights()
+        flat = {"gradients": self.replicas.share.gradients}
+        flat |= zip(("first_moments", "second_moments"), self.optimizer.moments, strict=False)
+        name_of, parts = list(self._ids), self.replicas.parts if kind in flat else []
+        return {
+            name_of[part.tensor]: self._piece(
+                name_of[part.tensor], part.first, flat[kind].narrow(0, part.offset, part.length)
+            )
+            for part in parts
+        }
+
+    def own(self, kind: Kind) -> dict[str, Piece]:
+        """The pieces that this rank answers for. Over all ranks, they hold each element once."""
+        if self._mesh.d > 0 and (kind == "weights" or not self.replicas.is_sliced):
+            return {}
+        return {name: piece for name, piece in self.local(kind).items() if not self._is_copy(name)}
+
+    def whole(self, kind: Kind, wanted: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """On rank 0, one tensor at a time. All ranks must run through it. An array may be a view of live memory."""
+        shapes = self._program.shapes
+        empty = {name for name in shapes if not math.prod(shapes[name])}
+        return gathered(self._mesh.world, self.own(kind), (name for name in wanted if name not in empty))
+
+
+def _options(settings: Settings, device: torch.device) -> Options:
+    sharding = settings.sharding
+    # On a CPU, communication takes its cycles from the backward pass, so there is nothing to hide.
+    overlap = device.type == "cuda" if sharding.overlap is None else sharding.overlap
+    return Options(
+        zero_stage=settings.deepspeed_zero.stage,
+        minimum_parameter_group_size=sharding.minimum_parameter_group_size,
+        auto_sync_gradients=sharding.auto_sync_gradients,
+        sync_period=sharding.sync_period,
+        compression=sharding.compression_method if sharding.enable_gradient_compression else None,
+        overlap=overlap and sharding.auto_sync_gradients,
+    )

@@ -1,0 +1,102 @@
+"""One rank's forward and backward pass over a micro-batch: segments, with the communication between them."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from ortsweep.errors import list_some
+from ortsweep.graph import program as names
+from ortsweep.graph.edit import inputs_to_initializers
+from ortsweep.graph.facts import declared_facts, fix_batch_size
+from ortsweep.graph.native.library import native_library
+from ortsweep.graph.runtime import Gpu
+from ortsweep.graph.segments import accumulate, cut
+from ortsweep.parallel.mesh import Mesh
+from ortsweep.training.executor import Executor, Values
+from ortsweep.training.holdings import Holdings
+
+logger = logging.getLogger(__name__)
+
+
+class Passes:
+    def __init__(
+        self,
+        folder: Path,
+        held: Holdings,
+        mesh: Mesh,
+        scalars: Mapping[str, Tensor],
+        batch_size: int,
+        accumulates: bool,
+        threads: int,
+        gpu: Gpu | None,
+    ) -> None:
+        self._mesh, self._replicas, self._device, stage = mesh, held.replicas, held.device, held.stage
+        self.target = "cuda" if gpu else "native" if "native" in stage.graphs and native_library() else "cpu"
+        if gpu and stage.not_on_cuda:
+            logger.warning("CUDA has no kernel for %s, so each step waits for the CPU.", list_some(stage.not_on_cuda))
+        model = onnx.load(folder / stage.graphs[self.target])
+        fix_batch_size(model, batch_size)
+        inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.h)})
+        if accumulates:
+            accumulate(model, held.accumulated)
+
+        facts = declared_facts(model)
+        ends = sorted(each.name for each in [*model.graph.input, *model.graph.output])
+        self._shapes = {
+            name: facts[name].shape for name in ends if name.startswith((names.FROM_PREVIOUS, names.FROM_NEXT))
+        }
+        self._messages = {
+            prefix: [name for name in ends if name.startswith(prefix)]
+            for prefix in (names.FROM_PREVIOUS, names.TO_NEXT, names.FROM_NEXT, names.TO_PREVIOUS)
+        }
+        self._buckets_after = {names.gradient_of(name): count for name, count in held.cuts.items()}
+        self._is_last = mesh.stage == mesh.pipeline.size - 1
+        gradients = [names.gradient_of(name) for name in stage.trained]
+        segments = cut(model, gradients, self._buckets_after, forward_apart=not self._is_last)
+        self._buffers = held.buffers() | dict(scalars)
+        sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS]
+        self._executor = Executor([each.model for each in segments], self._buffers, threads, gpu, sent)
+        for each in segments:
+            each.model = onnx.ModelProto()  # the sessions have their own copies
+        self._segments = segments
+
+    def forward(self, values: Values) -> None:
+        """The last stage turns round at once, so it leaves all its work to `backward`."""
+        self._receive(names.FROM_PREVIOUS, -1, values)
+        self._run(values, is_backward=False, is_last_micro_batch=False)
+        self._send(names.TO_NEXT, +1, values)
+
+    def backward(self, values: Values, is_last_micro_batch: bool) -> None:
+        self._receive(names.FROM_NEXT, +1, values)
+        self._run(values, True, is_last_micro_batch)
+        self._send(names.TO_PREVIOUS, -1, values)
+        self._replicas.ready(len(self._replicas.buckets), last_micro_batch=is_last_micro_batch)
+
+    def _run(self, values: Values, is_backward: bool, is_last_micro_batch: bool) -> None:
+        for number, segment in enumerate(self._segments):
+            if segment.is_backward != is_backward:
+                continue
+            self._executor.run(number, values)
+            if name := segment.all_reduce:
+                self._mesh.tensor.all_reduce(self._buffers[name] if name in self._buffers else _tensor(values[name]))
+            if segment.finishes:
+                self._replicas.ready(self._buckets_after[segment.finishes], last_micro_batch=is_last_micro_batch)
+
+    def _receive(self, prefix: str, direction: int, values: Values) -> None:
+        for name in self._messages[prefix]:
+            values[name] = message = torch.empty([int(size) for size in self._shapes[name]], device=self._device)
+            self._mesh.pipeline.receive(message, self._mesh.stage + direction)
+
+    def _send(self, prefix: str, direction: int, values: Values) -> None:
+        for name in self._messages[prefix]:
+            self._mesh.pipeline.send(_tensor(values[name]), self._mesh.stage + direction)
+
+
+def _tensor(value: np.ndarray | Tensor) -> Tensor:
+    assert isinstance(value, Tensor), "segments make tensors"
+    return value
