@@ -9,7 +9,7 @@ WORKFLOW := Snakefile rules
 # Stock onnxruntime installs the same module as the compiler does, so the tests get it in a folder of its own.
 STOCK_RUNTIME := $(VENV)/stock-onnxruntime
 
-.PHONY: demo test lint reference bench install
+.PHONY: demo test lint reference bench bench-parallel install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
@@ -31,6 +31,9 @@ reference: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/training.py
+
+bench-parallel: $(INSTALLED)
+	$(PYTHON) benchmarks/parallel.py speed memory compression
 
 install: $(INSTALLED)
 

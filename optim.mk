@@ -24,3 +24,6 @@ test-gpu:
 	PYTHONPATH=src $(CUDA_PYTHON) -m ortsweep.optim cuda
 	$(CUDA_PYTHON) -m pytest --confcutdir tests/optim tests/optim --ignore tests/optim/test_build.py
 	PYTHONPATH=src $(CUDA_PYTHON) benchmarks/optimizer.py --device cuda
+	@if $(CUDA_PYTHON) -c 'import onnxruntime as o; assert "CUDAExecutionProvider" in o.get_available_providers()' 2>/dev/null; \
+	then $(MAKE) install && ORTSWEEP_COMPILER_PYTHON="$(abspath $(PYTHON))" $(CUDA_PYTHON) -m pytest tests/gpu; \
+	else echo "Training on CUDA was not tested: $(CUDA_PYTHON) has no onnxruntime-gpu."; fi

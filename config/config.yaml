@@ -9,7 +9,7 @@ data:
   train: sklearn:digits
   test_fraction: 0.2
 
-batch_size: 64
+global_batch_size: 64
 num_updates: 1200
 
 optimizer: {lambda: 0.01}

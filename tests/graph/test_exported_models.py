@@ -65,6 +65,7 @@ def test_default_export(workdir, caplog, name, dynamo):
     export(module.eval(), inputs, 2, dynamo=dynamo)
     program = assert_gradients_match(module, inputs, caplog)
     assert program.fixed_batch_size is None or name in MAY_STAY_FIXED
+    assert program.stages[0].not_on_cuda == []
 
 
 @pytest.mark.parametrize("name", ["resnet", "mobilenet", "lstm", "bert", "llama"])

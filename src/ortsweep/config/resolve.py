@@ -24,8 +24,8 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "Adam": _MOMENTS | {"epsilon": 1e-8, "weight_decay_mode": 0},
     "Lamb": _MOMENTS | {"epsilon": 1e-6, "ratio_min": None, "ratio_max": None},
 }
-_STAYING = ("checkpoints_dir", "checkpoint_period", "max_num_checkpoints", "log_dir", "scalar_names")
-_STAYING += ("histogram_names", "histogram_period")
+_STAYING = {"checkpoints_dir", "checkpoint_period", "max_num_checkpoints", "log_dir", "scalar_names"}
+_STAYING |= {"histogram_names", "histogram_period"}
 
 
 class Idle(NamedTuple):

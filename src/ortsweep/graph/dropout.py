@@ -41,9 +41,10 @@ def make_dropout_reproducible(model: ModelProto, facts: Facts, fixed_batch_size:
 
     apply_rules(model, {"Dropout": masked}, facts)
     read = {name for node in model.graph.node for name in node.input}
-    for name, size in [(DROPOUT_KEYS, BATCH), (UPDATE_KEY, 1)]:
+    shapes: dict[str, Shape] = {DROPOUT_KEYS: (BATCH,), UPDATE_KEY: (1,)}
+    for name, shape in shapes.items():
         if name in read:
-            model.graph.input.append(declare(name, np.int32, [size]))
+            model.graph.input.append(declare(name, np.int32, shape))
 
 
 def _batch_axis(shape: Shape, fixed_batch_size: int | None) -> int | None:

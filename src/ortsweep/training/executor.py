@@ -16,9 +16,9 @@ from ortsweep.graph.runtime import Gpu, open_session
 Values = dict[str, np.ndarray | Tensor]
 
 
-def _view(tensor: Tensor, is_bool: bool = False) -> OrtValue:
+def _view(tensor: Tensor) -> OrtValue:
     """Through DLPack, since numpy has neither bfloat16 nor GPU memory."""
-    return OrtValue(NativeValue.from_dlpack(to_dlpack(tensor.view(torch.uint8) if is_bool else tensor), is_bool))
+    return OrtValue(NativeValue.from_dlpack(to_dlpack(tensor)))
 
 
 class _Bound:
@@ -50,7 +50,11 @@ class _Bound:
                 continue
             # torch uploads on the stream that the session runs on, which ONNX Runtime's own copy would not.
             values[name] = tensor = torch.tensor(value, device=self._device) if isinstance(value, np.ndarray) else value
-            self._binding.bind_ortvalue_input(name, _view(tensor, is_bool))
+            if is_bool:  # versions of ONNX Runtime disagree on how DLPack carries them
+                where = self._device.type, self._device.index or 0
+                self._binding.bind_input(name, *where, np.bool_, tensor.shape, tensor.data_ptr())
+            else:
+                self._binding.bind_ortvalue_input(name, _view(tensor))
             borrowed.append(name)
         self._session.run_with_iobinding(self._binding)
         if self._made:

@@ -17,10 +17,14 @@ class Piece(NamedTuple):
     values: Tensor  # flat
 
     def load(self, whole: np.ndarray) -> None:
-        if self.values.is_cuda:
+        if self.values.is_cuda or self.values.dtype == torch.bfloat16:
             self.values.copy_(torch.tensor(self.place.take(whole)))
         else:
             self.values.numpy()[:] = self.place.take(whole)
+
+    def array(self) -> np.ndarray:
+        """May be a view of live memory. numpy has no bfloat16, which float32 holds exactly."""
+        return self.values.cpu().float().numpy()
 
 
 def exchanged(group: Backend, value: Any) -> list[Any]:
@@ -45,7 +49,7 @@ def gathered(group: Backend, own: Mapping[str, Piece], names: Iterable[str]) -> 
                 group.send(own[name].values, 0)
                 group.flush()  # or copies of all the tensors would wait here
             continue
-        parts = [(own[name].place, own[name].values.cpu().numpy())] if name in own else []
+        parts = [(own[name].place, own[name].array())] if name in own else []
         for rank in (rank for rank in range(1, group.size) if name in places[rank]):
             place = Place(*places[rank][name])
             group.receive(values := torch.empty(place.length), rank)

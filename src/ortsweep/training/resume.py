@@ -1,7 +1,6 @@
 """Saving a trial's whole state, and starting from the right one."""
 
 import logging
-import math
 import shutil
 from collections import ChainMap
 from dataclasses import dataclass
@@ -66,9 +65,7 @@ class Checkpointer:
             self._world.barrier()
             held = self._learner.held
             pieces = {f"{kind}/{name}": piece for kind in _KINDS for name, piece in held.own(kind).items()}
-            arrays = {
-                key: (each.place, each.values.cpu().numpy()) for key, each in (pieces | self._of_this_rank()).items()
-            }
+            arrays = {key: (each.place, each.array()) for key, each in (pieces | self._of_this_rank()).items()}
             written = checkpoint.write_part(self._world.rank, arrays)
             parts, performances = zip(*exchanged(self._world, (written, self._performance.state_dict())), strict=True)
             state = {
@@ -146,7 +143,7 @@ class Checkpointer:
                 "The count continues from the checkpoint, so raise `num_updates`."
             )
         for name, shape in self._learner.program.shapes.items():
-            if tensors.shape(f"weights/{name}") != shape and math.prod(shape):
+            if tensors.shape(f"weights/{name}") != shape and 0 not in shape:
                 raise UserError(f"{setting} has no '{name}' of shape {shape}. Name one of this model.")
 
     def _resume(self, checkpoint: Checkpoint) -> Position:

@@ -93,7 +93,7 @@ class _Matcher:
         y, dv = (self._onwards(_View(name, plain), "Transpose") for name in (mixing.output[0], of_value))
         dq, dk = (self._onwards(each, "Transpose", "Mul") for each in (_View(of_query, plain), _View(of_key, swapped)))
 
-        factors = np.float32([q.factor * k.factor, k.factor * dq.factor, q.factor * dk.factor]) * np.float32(scale)
+        factors = np.array([q.factor * k.factor, k.factor * dq.factor, q.factor * dk.factor], np.float32) * scale
         shared = [q.tensor, k.tensor, v.tensor, bias or ABSENT, *mask]
         made = kernel(n, "Attention", 1, *shared, [each.axes for each in (q, k, v, y)], factors)
         layouts = [each.axes for each in (q, k, v, dy, dq, dk, dv)]

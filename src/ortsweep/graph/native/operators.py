@@ -85,27 +85,22 @@ def _dropout(links: Links, op: Op, n: Nodes) -> list[str] | None:
     return kernel(n, "MaskedDropout", 1, op.x, tensor, keys.input[0], comparison.input[1], scaling.input[1])
 
 
-@RULES.of("LayerNormalization", "SimplifiedLayerNormalization")
+@RULES.of("LayerNormalization")
 def _layer_norm(op: Op, n: Nodes) -> list[str] | None:
     weights = [op.facts.get(name) for name in op.inputs[1:] if name]
     if not is_on_last_axis(op, 0) or any(not each or each.shape != op.shape()[-1:] for each in weights):
         return None
     if op.facts[op.x].dtype != np.float32:
         return None
-    if op.type == "SimplifiedLayerNormalization":
-        result, _, inverse = kernel(n, "RmsNorm", 3, *op.inputs, ABSENT, op.real("epsilon", 1e-5))
-        return [result, inverse]
     bias = op.input(2) or np.zeros(op.fixed(op.shape(1)), np.float32)
     return kernel(n, "LayerNorm", 3, *op.inputs[:2], bias, op.real("epsilon", 1e-5))
 
 
-@RULES.of("LayerNormalizationGrad", "SimplifiedLayerNormalizationGrad")
+@RULES.of("LayerNormalizationGrad")
 def _layer_norm_grad(op: Op, n: Nodes) -> list[str] | None:
     if not is_on_last_axis(op, 1) or op.inputs[2] not in op.facts or op.shape(2) != op.shape(1)[-1:]:
         return None
-    if op.type == "LayerNormalizationGrad":
-        return kernel(n, "LayerNormGrad", 3, *op.inputs)
-    return kernel(n, "RmsNormGrad", 3, *op.inputs[:3], ABSENT, op.inputs[3])
+    return kernel(n, "LayerNormGrad", 3, *op.inputs)
 
 
 def _has_planes(op: Op, slot: int) -> bool:
@@ -163,7 +158,7 @@ def _window_table(op: Op, image: str, response: str) -> np.ndarray | None:
     sizes, results = (op.facts[name].shape[2:] if name in op.facts else ("",) for name in (image, response))
     if not all(isinstance(size, int) for size in sizes + results) or op.get("auto_pad", "NOTSET") != "NOTSET":
         return None
-    shape, rank = [*op.get("kernel_shape"), *results], len(sizes)
+    shape, rank = [*op.get("kernel_shape"), *op.fixed(results)], len(sizes)
     if math.prod(shape) > _LARGEST_TABLE:
         return None
     grid = np.indices(shape, sparse=True)

@@ -1,6 +1,6 @@
 """Puts the native kernels into a gradient graph."""
 
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.graph.edit import copy_of, remove_unused
 from ortsweep.graph.facts import declared_facts
@@ -19,5 +19,9 @@ def with_native_kernels(gradient_graph: ModelProto) -> ModelProto:
     fuse_attention(model, facts)
     apply_rules(model, rules_for(Links(model)), facts)
     remove_unused(model)
+    # All other outputs of the kernels are float32, which is assumed of a tensor without a declaration.
+    declared = {each.name for each in model.graph.value_info}
+    indices = (node.output[1] for node in model.graph.node if node.op_type == "Pool" and node.output[1] not in declared)
+    model.graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in indices)
     model.opset_import.append(helper.make_opsetid(NATIVE_DOMAIN, 1))
     return model

@@ -71,7 +71,7 @@ class Block:
         transposed = attribute(last, "transB", 0)
         features = Split(1, self.divided(whole.facts[x].shape[1]))
         operands = self.share(x, features), self.share(weight, Split(transposed, features.run))
-        total = n.Mul(n.Gemm(*operands, transB=transposed), OUT_OF_BLOCK)
+        total = n.Div(n.Gemm(*operands, transB=transposed), OUT_OF_BLOCK)
         n.rename(n.Add(total, *bias) if any(bias) else total, last.output[0])
         self._check_closed()
 
@@ -134,7 +134,7 @@ class Block:
             self._entered[tensor] = (
                 self.n.Reshape(self.entering(reshape.input[0]), reshape.input[1])
                 if reshape
-                else self.n.Mul(tensor, INTO_BLOCK)
+                else self.n.Div(tensor, INTO_BLOCK)
             )
         return self._entered[tensor]
 

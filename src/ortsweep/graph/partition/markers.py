@@ -1,7 +1,7 @@
 """Places in the forward graph at which ranks communicate, found again after differentiation.
 
-A marker is a product with an input of its own. Its gradient is a product with the same input, and no optimization can
-remove either. So the gradient builder needs to know nothing of ranks.
+A marker is a division by an input of its own. So is its gradient, and no optimization can remove either, whereas a
+product would be merged with a reciprocal before it. So the gradient builder needs to know nothing of ranks.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -43,7 +43,7 @@ def resolve_markers(gradients: ModelProto, forward_tensors: Collection[str], mea
         meaning = meanings.get(op.inputs[1])
         return meaning(n, op.x, op.node.output[0] not in forward_tensors) if meaning else None
 
-    apply_rules(gradients, {"Mul": resolved}, {})
+    apply_rules(gradients, {"Div": resolved}, {})
     replace_all(gradients.graph.input, (each for each in gradients.graph.input if each.name not in meanings))
     left = [node.name for node in gradients.graph.node if meanings.keys() & set(node.input)]
     assert not left, f"the gradient builder changed the markers in {left}"

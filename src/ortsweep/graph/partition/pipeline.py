@@ -115,7 +115,7 @@ class Pipeline:
             return n.Identity(received + number)
 
         self.meanings[PREFIX + number] = message
-        return self._nodes.Mul(source, PREFIX + number)
+        return self._nodes.Div(source, PREFIX + number)
 
     def stage(self, gradients: ModelProto, number: int, trainable: Collection[str]) -> ModelProto:
         """For after the markers are resolved. The weights have their own names again."""

@@ -1,41 +1,39 @@
-// LayerNorm, RMSNorm and BatchNorm.
+// LayerNorm and BatchNorm.
 #pragma once
 
 #include "arithmetic.h"
 
 namespace ortsweep {
 
-// Over the last axis. RMSNorm is the form that is not centred, and it ignores the bias.
-template <bool Centred>
-void layer_norm(Call& call) {
+// Over the last axis.
+inline void layer_norm(Call& call) {
   const auto x = call.input(), scale = call.input(), bias = call.input(), epsilon = call.input();
   const Index width = x.shape.back();
-  require(scale.size == width && (!Centred || bias.size == width), "the norm's weights do not fit its input");
+  require(scale.size == width && bias.size == width, "the norm's weights do not fit its input");
   Shape reduced = x.shape;
   reduced.back() = 1;
   float *y = call.output(x.shape), *means = call.output(reduced), *inverses = call.output(reduced);
   call.in_blocks(x.size / width, width, [&](Index first, Index end) {
     for (Index row = first; row < end; ++row) {
       const float* in = x.data + row * width;
-      const float mean = means[row] = Centred ? sum_of(width, [=](Index i) { return in[i]; }) / width : 0;
+      const float mean = means[row] = sum_of(width, [=](Index i) { return in[i]; }) / width;
       const float variance = sum_of(width, [=](Index i) { return (in[i] - mean) * (in[i] - mean); }) / width;
       const float inverse = inverses[row] = 1 / std::sqrt(variance + epsilon[0]);
       fill(y + row * width, width, [=, scale = scale.data, bias = bias.data](Index i) {
-        return (in[i] - mean) * inverse * scale[i] + (Centred ? bias[i] : 0);
+        return (in[i] - mean) * inverse * scale[i] + bias[i];
       });
     }
   });
 }
 
-template <bool Centred>
-void layer_norm_gradient(Call& call) {
+inline void layer_norm_gradient(Call& call) {
   const auto dy = call.input(), x = call.input(), scales = call.input(), means = call.input(), inverses = call.input();
   const Index width = x.shape.back();
   float* dx = call.output(x.shape);
   const auto totals = call.summed(x.size / width, width, 2 * width, [&](Index first, Index end, float* sums) {
     for (Index row = first; row < end; ++row) {
       const float *in = x.data + row * width, *gradient = dy.data + row * width, *scale = scales.data;
-      const float mean = Centred ? means[row] : 0, inverse = inverses[row];
+      const float mean = means[row], inverse = inverses[row];
       float along = 0, offset = 0;
 #pragma omp simd reduction(+ : along, offset)
       for (Index i = 0; i < width; ++i) {
@@ -46,7 +44,7 @@ void layer_norm_gradient(Call& call) {
         offset += gradient[i] * scale[i];
       }
       along *= inverse / width;
-      offset = Centred ? offset / width : 0;
+      offset /= width;
       fill(dx + row * width, width,
            [=](Index i) { return (gradient[i] * scale[i] - offset - (in[i] - mean) * along) * inverse; });
     }
