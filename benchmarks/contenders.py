@@ -1,5 +1,6 @@
 """The benchmarks' models, and one update of each in ortsweep and in PyTorch. A process imports only what it runs."""
 
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -66,10 +67,14 @@ def prepare(name: str, threads: int, **settings: Any) -> None:
 
 
 def ortsweep_update(trial: Any, threads: int, portable: bool = False, mesh: Any = None) -> Callable[[int], object]:
+    importlib.import_module("ortsweep.training")  # before torch, as in a training job
+    import torch
+
     from ortsweep.graph.program import Program
     from ortsweep.training.learner import Learner
     from ortsweep.training.performance import Performance
 
+    torch.set_num_threads(threads)
     program = Program.load(trial.artifacts_folder)
     if portable:
         program.stages[0].graphs.pop("native")
@@ -95,9 +100,12 @@ def pytorch_module(name: str) -> Any:
     return {"mlp": mlp.mlp, "cnn": cnn.cnn, "gpt": gpt.gpt}[name](shape, choices, **model.get("args", {}))
 
 
-def pytorch_update(name: str, compiled: bool = False, distributed: bool = False) -> Callable[[int], object]:
+def pytorch_update(
+    name: str, threads: int, compiled: bool = False, distributed: bool = False
+) -> Callable[[int], object]:
     import torch
 
+    torch.set_num_threads(threads)
     module = pytorch_module(name).train()
     if distributed:
         module = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)

@@ -40,12 +40,11 @@ def be_rank(name: str, contender: str, rank: int, folder: Path, parent: Connecti
     from ortsweep.parallel import Seat, join
     from ortsweep.parallel.mesh import Mesh
 
-    torch.set_num_threads(1)
     size = RANKS[contender]
     if contender == "DDP":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-        update = pytorch_update(name, distributed=True)
+        update = pytorch_update(name, 1, distributed=True)
     else:
         settings = layout(size, zero=int("ZeRO" in contender), overlap="overlap" in contender)
         trial = trial_for(name, global_batch_size=2 * MODELS[name][3], **settings)

@@ -26,11 +26,8 @@ def peak_memory_mb() -> float:
 
 
 def work(name: str, contender: str, threads: int, seconds: float, parent: Connection) -> None:
-    import torch
-
-    torch.set_num_threads(threads)
     if contender in ("eager", "compiled"):
-        update = pytorch_update(name, compiled=contender == "compiled")
+        update = pytorch_update(name, threads, compiled=contender == "compiled")
     else:
         update = ortsweep_update(trial_for(name), threads, portable=contender == "portable")
     for number in range(1, 4):

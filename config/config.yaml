@@ -1,4 +1,5 @@
 # The demo: a small vision transformer on 8x8 handwritten digits, with two optimizers at two learning rates.
+# LAMB also runs under three parallel layouts, which end where its single process does.
 # It is used only when no --configfile is given. README.md in this folder lists every key.
 
 model:
@@ -12,8 +13,9 @@ data:
 global_batch_size: 64
 num_updates: 1200
 
+training_optimizer_name: Lamb
 optimizer: {lambda: 0.01}
-lr_params: {warmup_mode: Cosine, warmup_ratio: 0.1}
+lr_params: {initial_lr: 1e-2, warmup_mode: Cosine, warmup_ratio: 0.1}
 
 evaluation_period: 100
 checkpoints_dir: results/checkpoints
@@ -22,8 +24,15 @@ max_num_checkpoints: 3
 retention: {keep_last: 1, keep_best: 1}
 log_dir: results/tensorboard
 
+sharding: {communication_backend: gloo}
+
 sweep:
-  grid:
-    training_optimizer_name: [Lamb, Adam]
-    lr_params.initial_lr: [3e-3, 1e-2]
+  trials:
+    - {training_optimizer_name: Adam, lr_params.initial_lr: 3e-3}
+    - {training_optimizer_name: Adam}
+    - {lr_params.initial_lr: 3e-3}
+    - {}
+    - {data_parallel_size: 2, deepspeed_zero.stage: 1}
+    - {horizontal_parallel_size: 2}
+    - {pipeline_parallel_size: 2, batch_size: 32}
   metric: accuracy

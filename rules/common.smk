@@ -118,6 +118,11 @@ def share_of_cores(wildcards):
     return max(1, (workflow.resource_settings.cores or 1) // len(TRIALS))
 
 
+def training_threads(wildcards):
+    """A core for each rank, at least. Snakemake lowers that to `--cores`, and the ranks then share them."""
+    return max(share_of_cores(wildcards), TRIALS[wildcards.trial].ranks)
+
+
 def announce_report():
     if (OUTPUT / "report.html").exists():
         logger.info(f"Report: {(OUTPUT / 'report.html').resolve()}")

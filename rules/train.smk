@@ -11,7 +11,7 @@ rule train:
         LOGS / "train/{trial}.log",
     conda:
         runtime_environment
-    threads: share_of_cores
+    threads: training_threads
     params:
         config=frozen_config,
     script:

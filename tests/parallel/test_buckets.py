@@ -21,10 +21,10 @@ def test_buckets_reach_the_minimum():
 @pytest.mark.parametrize(
     ("options", "messages", "whole_gradients_sent"),
     [
-        (Options(0, 64), 1, 1),
+        (Options(0, 64), 40, 1),
         (Options(0, 64, overlap=True), 40, 1),
         (Options(0, 640, overlap=True), 4, 1),
-        (Options(1, 64), 1 + 1, 0.5 + 0.5),
+        (Options(1, 64), 40 + 1, 0.5 + 0.5),
         (Options(2, 64), 3 * 8 + 1, 3 * 0.5 + 0.5),
         (Options(2, 640), 3 * 4 + 1, 3 * 0.5 + 0.5),
     ],

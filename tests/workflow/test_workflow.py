@@ -143,5 +143,5 @@ def test_mistakes_show_no_traceback(tmp_path):
 
 
 def test_the_demo_is_the_default_and_a_dry_run_writes_nothing(tmp_path):
-    assert jobs(snakemake(tmp_path, "--dry-run", config=None)).count("train") == 4
+    assert jobs(snakemake(tmp_path, "--dry-run", config=None)).count("train") == 7
     assert not (tmp_path / "results").exists()

@@ -83,8 +83,11 @@ class _Shard:
             table = self._table()
             for name, values in into.items():
                 self._require(name, self.features.get(name), values, 0)
-                found = table[rows, self.features[name].span]
-                values[places] = found.view(values.dtype).reshape(len(rows), *values.shape[1:])
+                found = table[rows, self.features[name].span].view(values.dtype).reshape(len(rows), *values.shape[1:])
+                if len(rows) == len(values):  # which spares a copy
+                    into[name] = found
+                else:
+                    values[places] = found
             return
         for row, place in zip(rows, places, strict=True):
             start, end = self._offsets[row : row + 2]

@@ -54,7 +54,7 @@ class WholeGradients:
         self._summing.add_up(self._flat[bucket.start : bucket.stop], bucket, loss_scale)
 
     def _send(self, buckets: int, loss_scale: Tensor) -> None:
-        for bucket in self._buckets[self._sent : buckets]:
+        for bucket in self._buckets[self._sent : buckets] if self._summing.group.size > 1 else ():
             if bucket.tensors[0] not in self._tied:
                 self._tasks.start(partial(self.add_up, bucket, loss_scale))
         self._sent = max(self._sent, buckets)

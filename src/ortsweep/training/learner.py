@@ -51,6 +51,7 @@ class Learner:
         per_replica = settings.global_batch_size // mesh.data.size
         own = pieces(per_replica, settings.batch_size, program.fixed_batch_size)
         self._pieces = [(positions + mesh.d * per_replica, share) for positions, share in own]
+        self._is_one_piece = np.array_equal(self._pieces[0][0], np.arange(settings.global_batch_size))
         self._order_of_passes = one_forward_one_backward(mesh.stage, mesh.pipeline.size, len(self._pieces))
 
         shards = Shards(trial.train_folder)
@@ -77,8 +78,11 @@ class Learner:
         timing, replicas = self._performance.timing, self.held.replicas
         with timing("data"):
             samples = self._order.indices(update)
-            keys = dropout_keys(self._settings.seed, update, np.arange(len(samples)))
-            count = counted_labels(self.program.loss, self._label_feed.batch(samples)) or 1
+            keys = (
+                dropout_keys(self._settings.seed, update, np.arange(len(samples))) if self.passes.has_dropout else None
+            )
+            whole = (self._feed if self._is_one_piece else self._label_feed).batch(samples)
+            count = counted_labels(self.program.loss, whole) or 1
         if len(self.held.state):
             self._state_before_update.copy_(self.held.state)
         replicas.begin(self.loss_scale.value, accumulate=len(self._pieces) > 1)
@@ -89,8 +93,10 @@ class Learner:
             positions, share = self._pieces[number]
             if direction == "forward":
                 with timing("data"):
-                    self.last_batch = self._feed.batch(samples[positions])
-                in_flight[number] = {**self.last_batch, names.DROPOUT_KEYS: keys[positions], names.UPDATE_KEY: keys[:1]}
+                    self.last_batch = whole if self._is_one_piece else self._feed.batch(samples[positions])
+                in_flight[number] = dict(self.last_batch)
+                if keys is not None:
+                    in_flight[number] |= {names.DROPOUT_KEYS: keys[positions], names.UPDATE_KEY: keys[:1]}
                 with timing("compute"):
                     self.passes.forward(in_flight[number])
                 continue

@@ -47,6 +47,7 @@ class Passes:
 
         facts = declared_facts(model)
         ends = sorted(each.name for each in [*model.graph.input, *model.graph.output])
+        self.has_dropout = names.DROPOUT_KEYS in ends or names.UPDATE_KEY in ends
         self._shapes = {
             name: facts[name].shape for name in ends if name.startswith((names.FROM_PREVIOUS, names.FROM_NEXT))
         }

@@ -19,8 +19,8 @@ constexpr int kLanes = 16;
 // 16-bit columns are converted this many elements at a time, through buffers that stay in the first-level cache. Each
 // tile's sums are carried on in double, so that rounding does not build up along a chunk.
 constexpr int kTile = 256;
-// Below this share, a thread costs more to wake, and to have spinning beside the model's threads, than it saves.
-constexpr int64_t kElementsPerThread = 1 << 19;
+// Below this share, a thread costs more to wake than it saves.
+constexpr int64_t kElementsPerThread = 1 << 17;
 // The processor's own prefetcher stops at the end of each page. Ours runs on into the next chunk, so a thread takes
 // several in a row.
 constexpr int kPrefetchBytes = 2048;
