@@ -13,8 +13,10 @@ dependencies:
       - numpy==2.4.6
       - onnx==1.24.0
       - onnxruntime==1.32.0
+      - pillow==13.0.0
       - protobuf==7.37.1
       - psutil==7.2.2
+      - pyarrow==27.0.0
       - pydantic==2.14.4
       - PyYAML==6.0.5
       - safetensors==0.8.0

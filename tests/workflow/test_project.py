@@ -51,7 +51,7 @@ def test_a_conda_environment_has_one_runtime_and_the_makefiles_versions(name, ru
 def test_the_cpu_environment_has_all_that_a_job_needs():
     extras = PROJECT["optional-dependencies"]
     needed = versions(PROJECT["dependencies"] + extras["huggingface"] + extras["mpi"])
-    assert needed.keys() - environment("cpu").keys() == {"snakemake"}
+    assert needed.keys() - environment("cpu").keys() == {"snakemake", "snakemake-executor-plugin-slurm"}
 
 
 def test_an_installed_package_gets_every_file_that_is_not_python():

@@ -1,7 +1,7 @@
 """Checks that span several keys."""
 
-from ortsweep.config.keys import show
 from ortsweep.config.settings import Settings
+from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
 from ortsweep.parallel.joining import check_name
 
@@ -24,6 +24,12 @@ def has_test_data(settings: Settings) -> bool:
     if settings.data is None:
         return settings.test_data_dir is not None
     return settings.data.test is not None or settings.data.test_fraction > 0
+
+
+def has_validation_data(settings: Settings) -> bool:
+    if settings.data is None:
+        return settings.validation_data_dir is not None
+    return settings.data.validation is not None or settings.data.validation_fraction > 0
 
 
 def _check_layout(settings: Settings) -> None:
@@ -102,8 +108,8 @@ def _check_task(settings: Settings) -> None:
 def _check_data(settings: Settings) -> None:
     if settings.data is None and settings.train_data_dir is None:
         raise UserError("There is no data. Set `data.train` to a file, or `train_data_dir` to a folder of .pb shards.")
-    for key, folder in [("train_data_dir", settings.train_data_dir), ("test_data_dir", settings.test_data_dir)]:
-        if settings.data and folder:
+    for key in ("train_data_dir", "validation_data_dir", "test_data_dir"):
+        if settings.data and (folder := getattr(settings, key)):
             raise UserError(f"{show(key, folder)} and `data` exclude each other. Keep one.")
     targets = list(settings.input_name_map.values())
     if len(set(targets)) < len(targets):

@@ -1,7 +1,6 @@
 """Dotted keys, such as `lr_params.initial_lr`, into nested mappings."""
 
 import copy
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
@@ -56,12 +55,6 @@ def declared(section: type[Section] = Settings, prefix: str = "") -> Iterator[tu
             yield from declared(inner[0], f"{key}.")
         else:
             yield key, field
-
-
-def show(key: str, value: Any) -> str:
-    """A setting as its user would write it, for messages."""
-    plain = isinstance(value, str) and value and value == value.strip()
-    return f"`{key}: {value if plain else json.dumps(value, default=str)}`"
 
 
 DEFAULTS = {key: None if field.is_required() else field.default for key, field in declared()}

@@ -10,8 +10,9 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ortsweep.config.keys import DEFAULTS, show
+from ortsweep.config.keys import DEFAULTS
 from ortsweep.config.settings import Settings
+from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
 
 # What PyTorch and transformers call our settings.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ortsweep.config.keys import show
 from ortsweep.config.trial import Trial, digest_of
+from ortsweep.config.values import show
 from ortsweep.errors import UserError
 
 Kind = Literal["model", "tokenizer"]

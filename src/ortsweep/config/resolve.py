@@ -4,18 +4,14 @@ import math
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from ortsweep.config import keys
 from ortsweep.config.checks import check, has_test_data, ranks_of
-from ortsweep.config.keys import show
+from ortsweep.config.data import Data, resolve_data, without_effect
 from ortsweep.config.parse import parse
-from ortsweep.config.settings import Data, Model, Optimizer, Settings
-from ortsweep.config.values import is_remote
+from ortsweep.config.settings import Optimizer, Settings
+from ortsweep.config.values import show
 from ortsweep.errors import UserError
-
-DIGITS = "sklearn:digits"
-FORMATS = {".csv": "csv", ".tsv": "csv", ".npz": "npz", ".txt": "text"}
 
 _MOMENTS = {"alpha": 0.9, "beta": 0.999, "lambda": 0.0, "max_norm": 1.0, "do_bias_correction": True, "no_decay": None}
 # Also says which keys apply to which optimizer.
@@ -49,9 +45,11 @@ def resolve(given: Settings) -> Resolved:
     if ranks_of(given) > 1:
         default = "nccl" if given.use_nccl else "gloo"
         derived["sharding.communication_backend"] = given.sharding.communication_backend or default
-    data = given.data and _data(given.data, given.model)
+    data = given.data and resolve_data(
+        given.data, given.model.huggingface, given.model.task if given.model.huggingface else None
+    )
     if data:
-        derived |= {f"data.{key}": getattr(data, key) for key in ("format", "tokenizer", "pack", "stride")}
+        derived |= {"data": data.model_dump()}
     if not has_test_data(given) and given.sweep.metric == "test_loss":
         derived["sweep.metric"] = "train_loss"
 
@@ -146,43 +144,6 @@ def _optimizer(given: Settings) -> dict[str, Any]:
     return {f"optimizer.{key}": value for key, value in values.items()}
 
 
-def _data(data: Data, model: Model) -> Data:
-    data_format = _format(data)
-    task = model.task if model.huggingface else None
-    tokenizer = (data.tokenizer or model.huggingface) if data_format in ("csv", "text") else None
-    is_text_table = bool(tokenizer) and data_format == "csv"
-    pack = is_text_table and (task == "causal_lm" if data.pack is None else data.pack)
-
-    if task and (data_format == "digits" or (data_format == "text" and task != "causal_lm")):
-        raise UserError(
-            f"{show('model.task', task)} cannot learn from {show('data.train', data.train)}. "
-            "Give a CSV file with a column of text and, for a classifier, one of labels."
-        )
-    if task and is_text_table and pack != (task == "causal_lm"):
-        raise UserError(f"{show('data.pack', data.pack)} does not go with {show('model.task', task)}. Remove it.")
-    if is_text_table and len(data.text) > (1 if pack else 2):
-        most = "one column to pack" if pack else "one column, or a pair"
-        raise UserError(f"{show('data.text', data.text)} names too many columns. Name {most}.")
-    stride = None if data.stride == data.context else data.stride
-    return data.model_copy(
-        update={"format": data_format, "tokenizer": tokenizer, "pack": pack or None, "stride": stride}
-    )
-
-
-def _format(data: Data) -> str:
-    for key, source in [("data.train", data.train), ("data.test", data.test or "")]:
-        if source.startswith("sklearn:") and (key, source) != ("data.train", DIGITS):
-            raise UserError(f"{show(key, source)} is not available. The one bundled source is `data.train: {DIGITS}`.")
-    if data.train == DIGITS:
-        if data.test:
-            raise UserError(f"{show('data.test', data.test)} does not go with {DIGITS}. Use `data.test_fraction`.")
-        return "digits"
-    ending = PurePosixPath(urlsplit(data.train).path if is_remote(data.train) else data.train).suffix.lower()
-    if (found := data.format or FORMATS.get(ending)) not in FORMATS.values():
-        raise UserError(f"{show('data.train', data.train)} has no known format. Set `data.format`: csv, npz or text.")
-    return str(found)
-
-
 def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     optimizer = given.training_optimizer_name
     for key in Optimizer.known_keys():
@@ -197,29 +158,8 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     if given.device == "cpu":
         yield Idle("gpu_mem_limit_in_gb", "with `device: cpu`")
     if data:
-        yield from _inapplicable_to_data(data)
+        yield from (Idle(*each) for each in without_effect(data))
     yield from _switched_off(given)
-
-
-def _inapplicable_to_data(data: Data) -> Iterator[Idle]:
-    for_text = ["tokenizer", "text", "pack", "context", "stride"]
-    reason = f"on {data.format} data"
-    if data.format == "text":
-        unused = ["label", "split_seed", "text", "pack"]
-    elif data.format != "csv":
-        unused = for_text + (["label", "sha256"] if data.format == "digits" else [])
-    elif not data.tokenizer:
-        unused, reason = for_text, f"{reason} without `data.tokenizer`"
-    elif data.pack:
-        unused, reason = ["label"], "on text that is packed for a language model"
-    else:
-        unused, reason = ["stride"], f"{reason} without `data.pack: true`"
-    yield from (Idle(f"data.{key}", reason) for key in unused)
-    if data.test:
-        yield Idle("data.test_fraction", "beside `data.test`")
-        yield Idle("data.split_seed", "beside `data.test`")
-    else:
-        yield Idle("data.test_sha256", "without `data.test`")
 
 
 def _switched_off(given: Settings) -> Iterator[Idle]:

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from ortsweep.config.data import Data
 from ortsweep.config.values import (
     AboveZero,
-    Checksum,
     Count,
     Fraction,
     Location,
@@ -57,30 +57,6 @@ class Model(Section):
         None, description="A Hugging Face model: its name on the Hub, `NAME@REVISION`, or a folder."
     )
     task: Task | None = Field(None, description="That model's head. Also `text-generation`, `text-classification`.")
-
-
-class Data(Section):
-    train: Location = Field(description="A path, a glob, a URL or `sklearn:digits`.")
-    test: Location | None = Field(None, description="Likewise. Without it, the test set is split off `train`.")
-    sha256: Checksum | None = Field(None, description="Checksum of `train`. Required for a URL.")
-    test_sha256: Checksum | None = Field(None, description="Checksum of `test`. Required for a URL.")
-    format: Literal["csv", "npz", "text", "digits"] | None = Field(None, description="Default: by the file's ending.")
-    label: Text | None = Field(
-        None, description="The column or array of labels. Default: the one named label, labels, target or y."
-    )
-    test_fraction: Fraction = Field(0.1, description="Share of `train` that is held out. 0: no test set.")
-    split_seed: Count = Field(0, description="Chooses the samples that are held out.")
-    tokenizer: NameOrFolder | None = Field(
-        None, description="A Hugging Face tokenizer for text or CSV files. Default: that of `model.huggingface`."
-    )
-    text: Names = Field(
-        [], description="The CSV's column to tokenize, or a pair. Default: the only one, or the one named text."
-    )
-    pack: bool | None = Field(
-        None, description="Join the CSV's texts into windows for a language model. Default: true for `causal_lm`."
-    )
-    context: Positive = Field(64, description="Tokens in a sample, or characters without a tokenizer.")
-    stride: Positive | None = Field(None, description="Distance between training windows. Default: `context`.")
 
 
 class Optimizer(Section):
@@ -161,6 +137,7 @@ class Settings(Section):
 
     train_data_dir: Location | None = Field(None, description="A folder of ready `.pb` shards. Give this or `data`.")
     test_data_dir: Location | None = Field(None, description="Ready shards to evaluate on.")
+    validation_data_dir: Location | None = Field(None, description="Ready shards by which trials are chosen.")
     data: Data | None = None
     input_name_map: dict[Text, Text] = Field({}, description="Tensor name in the shards: input name in the model.")
     shuffle_data: bool = Field(True, description="A new order in each epoch. `false`: file order, wrapping around.")

@@ -6,11 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from ortsweep.config.keys import show
+from ortsweep.config.data import DIGITS
 from ortsweep.config.pretrained import pretrained_of
-from ortsweep.config.resolve import DIGITS
 from ortsweep.config.trial import Trial
-from ortsweep.config.values import is_remote
+from ortsweep.config.values import is_remote, show
 from ortsweep.errors import UserError
 
 

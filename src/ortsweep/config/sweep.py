@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortsweep.config import keys
-from ortsweep.config.keys import show
 from ortsweep.config.parse import parse
 from ortsweep.config.resolve import Idle, resolve
 from ortsweep.config.settings import Sweep
 from ortsweep.config.sources import check_sources
 from ortsweep.config.trial import Trial, digest_of
+from ortsweep.config.values import show
 from ortsweep.errors import UserError
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import yaml
 
 from ortsweep.config import keys
-from ortsweep.config.checks import has_test_data, ranks_of
+from ortsweep.config.checks import has_test_data, has_validation_data, ranks_of
 from ortsweep.config.parse import parse, read_yaml
 from ortsweep.config.resolve import resolve
 from ortsweep.config.settings import Settings
@@ -37,7 +37,7 @@ _TRAINING_KEYS = (
     *("training_optimizer_name", "optimizer", "lr_params", "loss_scale", "checkpoint_to_load_path"),
     "is_perf_test",  # a speed test keeps no state, so it must not pass for the real run, nor replace it
 )
-_NOT_IN_NAME = ("lr_params.feed_name", "data.sha256", "data.test_sha256", "sharding.timeout")
+_NOT_IN_NAME = ("lr_params.feed_name", "data.sha256", "data.test_sha256", "data.validation_sha256", "sharding.timeout")
 
 
 def digest_of(values: dict[str, Any]) -> str:
@@ -151,6 +151,12 @@ class Trial:
         if not has_test_data(self.settings):
             return None
         return self.data_folder / "test" if self.data_folder else Path(str(self.settings.test_data_dir))
+
+    @property
+    def validation_folder(self) -> Path | None:
+        if not has_validation_data(self.settings):
+            return None
+        return self.data_folder / "validation" if self.data_folder else Path(str(self.settings.validation_data_dir))
 
     @property
     def model_file(self) -> Path:

@@ -1,5 +1,6 @@
 """Value types that read what Snakemake hands over: `1e-3` from a file is a string, as is all that `--config` nests."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None}
+
+
+def show(key: str, value: Any) -> str:
+    """A setting as its user would write it, for messages."""
+    plain = isinstance(value, str) and value and value == value.strip()
+    return f"`{key}: {value if plain else json.dumps(value, default=str)}`"
 
 
 def is_blank(value: Any) -> bool:

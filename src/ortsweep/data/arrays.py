@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ortsweep.config.settings import Data
+from ortsweep.config.data import Data
 from ortsweep.data.feed import LABELS
 from ortsweep.data.pb import Batch
 from ortsweep.data.source import CHUNK_VALUES, Source, divided, find_label, held_out, number_classes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortsweep.config.keys import show
+from ortsweep.config.values import show
 from ortsweep.data.pb import Batch, Feature, listing
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError, suggest

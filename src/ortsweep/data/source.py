@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ortsweep.config.keys import show
-from ortsweep.config.settings import Data
+from ortsweep.config.data import Data
+from ortsweep.config.values import show
 from ortsweep.data.pb import Batch
 from ortsweep.data.randomness import Stream, hashed
 from ortsweep.errors import UserError, list_some, suggest

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ortsweep.config.keys import show
-from ortsweep.config.settings import Data
+from ortsweep.config.data import Data
+from ortsweep.config.values import show
 from ortsweep.data.feed import LABELS
 from ortsweep.data.pb import Batch
 from ortsweep.data.source import (

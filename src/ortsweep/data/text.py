@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ortsweep.config.settings import Data
+from ortsweep.config.data import Data
 from ortsweep.data.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.pb import Batch
 from ortsweep.data.source import CHUNK_VALUES, Source, encoding_of_text

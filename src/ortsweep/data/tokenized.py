@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ortsweep.config.keys import show
+from ortsweep.config.data import Data
 from ortsweep.config.pretrained import Pretrained
-from ortsweep.config.settings import Data
+from ortsweep.config.values import show
 from ortsweep.data.feed import LABELS
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.pb import Batch

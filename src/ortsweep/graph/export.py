@@ -18,10 +18,10 @@ import numpy as np
 import onnx
 import torch
 
-from ortsweep.config.keys import show
 from ortsweep.config.pretrained import Pretrained, pretrained_model
 from ortsweep.config.sources import factory_file, make_working_directory_importable
 from ortsweep.config.trial import Trial
+from ortsweep.config.values import show
 from ortsweep.data.convert import read_description
 from ortsweep.data.feed import LABELS, pair_names
 from ortsweep.data.hub import import_transformers

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import torch
 
-from ortsweep.config.keys import show
 from ortsweep.config.pretrained import Pretrained
 from ortsweep.config.settings import Model
+from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.tokenized import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from ortsweep.config.keys import show
+from ortsweep.config.values import show
 from ortsweep.data.feed import IGNORED_LABEL, LABELS, Input
 from ortsweep.errors import UserError
 from ortsweep.graph.edit import Nodes, declare, label, producers, replace_all

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from ortsweep.config.keys import show
+from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.graph.facts import data_dependent
 from ortsweep.graph.gradient_path import FLOAT_TYPES, influences

@@ -15,7 +15,7 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
     result = {"status": training["status"], "reason": training["reason"], "update": training["updates"], "samples": 0}
     if trial.test_folder and training["status"] == "completed":
         program = Program.load(trial.artifacts_folder)
-        evaluator = Evaluator(trial, program, threads, choose_gpu(trial.settings))
+        evaluator = Evaluator(trial, trial.test_folder, program, threads, choose_gpu(trial.settings))
         weights = read_weights(trial.folder / records.MODEL, program)
         figures = evaluator.measure(weights)
         result |= {"samples": len(evaluator.feed), **figures}

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -17,17 +18,19 @@ _LARGEST_EXPONENT = 700
 
 
 class Evaluator:
-    def __init__(self, trial: Trial, program: Program, threads: int, gpu: runtime.Gpu | None = None) -> None:
-        assert trial.test_folder and trial.settings.batch_size, "only for resolved trials with test data"
-        self._folder, self._program, self._batch_size = trial.test_folder, program, trial.settings.batch_size
-        self.feed = Feed(Shards(trial.test_folder), program.inputs)
+    def __init__(
+        self, trial: Trial, folder: Path, program: Program, threads: int, gpu: runtime.Gpu | None = None
+    ) -> None:
+        assert trial.settings.batch_size, "only for resolved trials"
+        self._folder, self._program, self._batch_size = folder, program, trial.settings.batch_size
+        self.feed = Feed(Shards(folder), program.inputs)
         self._gpu = gpu
         self._session = runtime.open_session(trial.artifacts_folder / EVAL_MODEL, threads, gpu=gpu, share_memory=True)
 
     def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
-        return self.figures(*self.totals(weights))
+        return self.figures(self.totals(weights))
 
-    def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> tuple[float, float, float]:
+    def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> np.ndarray:
         """The summed loss, the counted labels and the correct ones, in one of several shares of the test set."""
         loss, resident = self._program.loss, runtime.uploaded(weights, self._gpu)
         total = count = correct = 0.0
@@ -45,9 +48,10 @@ class Evaluator:
                 labels = batch[LABELS].ravel()
                 agrees = (outputs[self._program.output].ravel() > 0) == (labels > 0.5)
                 correct += share * int((agrees & (labels != IGNORED_LABEL)).sum())
-        return total, count, correct
+        return np.array([total, count, correct])
 
-    def figures(self, total: float, count: float, correct: float) -> dict[str, float]:
+    def figures(self, totals: np.ndarray) -> dict[str, float]:
+        total, count, correct = totals.tolist()
         loss = self._program.loss
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")

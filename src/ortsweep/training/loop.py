@@ -76,7 +76,7 @@ class _Run:
         )
         self._evaluator = None
         if trial.test_folder and (self._leads or self._replicas_share_evaluation):
-            self._evaluator = Evaluator(trial, program, threads, self.learner.gpu)
+            self._evaluator = Evaluator(trial, trial.test_folder, program, threads, self.learner.gpu)
             if self._leads:
                 self._evaluator.feed.check_whole_numbers()  # now, and not after hours of training
         self._checkpointer = Checkpointer(trial, self.learner, self._performance, program.hashes, threads)
@@ -126,7 +126,7 @@ class _Run:
             world.all_reduce(
                 totals := torch.tensor(evaluator.totals(weights, world.rank, world.size), dtype=torch.float64)
             )
-            return evaluator.figures(*totals.tolist())
+            return evaluator.figures(totals.numpy())
         weights = dict(held.whole("weights", self._program.shapes))
         figures = evaluator.measure(weights) if evaluator else {}
         world.barrier()  # so that the wait does not count as the next update's time

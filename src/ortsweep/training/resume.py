@@ -9,8 +9,8 @@ from typing import Any
 
 from ortsweep import files
 from ortsweep.config.checks import METRICS_COLUMNS
-from ortsweep.config.keys import show
 from ortsweep.config.trial import Trial
+from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
 from ortsweep.job import terminal
 from ortsweep.training import records

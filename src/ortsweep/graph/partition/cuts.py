@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.config.keys import show
+from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
 from ortsweep.graph.edit import attribute, reads
 from ortsweep.graph.facts import BATCH, Facts, dependents

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.config.keys import show
+from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
 from ortsweep.graph.edit import declare, label, remove_unused, replace_all
 from ortsweep.graph.facts import Facts, dependents
