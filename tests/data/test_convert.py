@@ -22,7 +22,7 @@ CSV = "size,weight,kind\n1,2.5,élan\n3,-4e1,cat\n5,6,élan\n"
 def converted(**data):
     trial = trial_of({"train_data_dir": None, "test_data_dir": None, "data": data}, MLP)
     convert(trial)
-    parts = [Shards(folder) for folder in (trial.train_folder, trial.test_folder) if folder]
+    parts = [Shards(folder) for folder in (trial.train_folder, trial.validation_folder, trial.test_folder) if folder]
     return *(part.read(np.arange(len(part)), part.features) for part in parts), read_description(trial)
 
 
@@ -110,9 +110,26 @@ def test_the_split_is_seeded_stratified_and_keeps_file_order():
     assert np.bincount(test["labels"]).tolist() == [25, 15, 10]
     assert sorted([*train["x"], *test["x"]]) == list(range(200))
     assert (np.diff(train["x"]) > 0).all()
-    assert description["samples"] == {"train": 150, "test": 50}
+    assert description["samples"] == {"train": 150, "validation": 0, "test": 50}
     assert (converted(train="a.npz", test_fraction=0.25)[1]["x"] == test["x"]).all()
     assert (converted(train="a.npz", test_fraction=0.25, split_seed=1)[1]["x"] != test["x"]).any()
+
+
+def test_a_validation_set_leaves_the_test_set_alone():
+    np.savez("a.npz", x=np.arange(200.0), y=np.repeat([0, 1, 2], [100, 60, 40]))
+    train, validation, test, _ = converted(train="a.npz", test_fraction=0.25, validation_fraction=0.2)
+    assert (test["x"] == converted(train="a.npz", test_fraction=0.25)[1]["x"]).all()
+    assert np.bincount(validation["labels"]).tolist() == [20, 12, 8]
+    assert sorted([*train["x"], *validation["x"], *test["x"]]) == list(range(200))
+
+
+def test_validation_text_comes_before_the_test_text():
+    Path("a.txt").write_text("abcdefghijklmnopqrst")
+    _, validation, test, description = converted(train="a.txt", context=4, test_fraction=0.25, validation_fraction=0.25)
+    assert [windows(part, description["vocabulary"]) for part in (validation, test)] == [
+        [("klmn", "lmno")],
+        [("pqrs", "qrst")],
+    ]
 
 
 def test_npz_arrays_keep_their_names_and_shapes():

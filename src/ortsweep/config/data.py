@@ -23,6 +23,7 @@ from ortsweep.config.values import (
 from ortsweep.errors import UserError
 
 DIGITS = "sklearn:digits"
+PARTS = ("train", "validation", "test")
 FORMATS = {".csv": "csv", ".tsv": "csv", ".npz": "npz", ".txt": "text"}
 
 
@@ -55,8 +56,22 @@ class Data(Section):
     stride: Positive | None = Field(None, description="Distance between training windows. Default: `context`.")
 
 
+def held_share(data: Data, part: str) -> float:
+    """The share of `data.train` that goes to the part `validation` or `test`."""
+    return 0.0 if getattr(data, part) else float(getattr(data, f"{part}_fraction"))
+
+
+def checksum_key(part: str) -> str:
+    return "sha256" if part == "train" else f"{part}_sha256"
+
+
 def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
     data_format = _format(data)
+    if held_share(data, "test") + held_share(data, "validation") >= 1:
+        raise UserError(
+            f"{show('data.validation_fraction', data.validation_fraction)} and "
+            f"{show('data.test_fraction', data.test_fraction)} leave nothing to train on. Lower one."
+        )
     tokenizer = (data.tokenizer or huggingface) if data_format in ("csv", "text") else None
     is_text_table = bool(tokenizer) and data_format == "csv"
     pack = is_text_table and (task == "causal_lm" if data.pack is None else data.pack)
@@ -78,12 +93,15 @@ def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
 
 
 def _format(data: Data) -> str:
-    for key, source in [("data.train", data.train), ("data.test", data.test or "")]:
+    for key, source in [(f"data.{part}", getattr(data, part) or "") for part in PARTS]:
         if source.startswith("sklearn:") and (key, source) != ("data.train", DIGITS):
             raise UserError(f"{show(key, source)} is not available. The one bundled source is `data.train: {DIGITS}`.")
     if data.train == DIGITS:
-        if data.test:
-            raise UserError(f"{show('data.test', data.test)} does not go with {DIGITS}. Use `data.test_fraction`.")
+        for part in PARTS[1:]:
+            if source := getattr(data, part):
+                raise UserError(
+                    f"{show(f'data.{part}', source)} does not go with {DIGITS}. Use `data.{part}_fraction`."
+                )
         return "digits"
     ending = PurePosixPath(urlsplit(data.train).path if is_remote(data.train) else data.train).suffix.lower()
     if (found := data.format or FORMATS.get(ending)) not in FORMATS.values():
@@ -106,8 +124,10 @@ def without_effect(data: Data) -> Iterator[tuple[str, str]]:
     else:
         unused, reason = ["stride"], f"{reason} without `data.pack: true`"
     yield from ((f"data.{key}", reason) for key in unused)
-    if data.test:
-        yield ("data.test_fraction", "beside `data.test`")
+    for part in PARTS[1:]:
+        if getattr(data, part):
+            yield (f"data.{part}_fraction", f"beside `data.{part}`")
+        else:
+            yield (f"data.{part}_sha256", f"without `data.{part}`")
+    if data.test and not held_share(data, "validation"):
         yield ("data.split_seed", "beside `data.test`")
-    else:
-        yield ("data.test_sha256", "without `data.test`")

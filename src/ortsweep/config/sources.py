@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from ortsweep.config.data import DIGITS
+from ortsweep.config.data import DIGITS, PARTS, checksum_key
 from ortsweep.config.pretrained import pretrained_of
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import is_remote, show
@@ -18,21 +18,23 @@ def shard_files(folder: Path) -> list[Path]:
 
 
 def data_sources(trial: Trial) -> dict[str, tuple[str, str | None]]:
-    """For `train` and `test`, where given as files: the path, glob or URL, and its checksum."""
+    """For each part that is given as files: the path, glob or URL, and its checksum."""
     data = trial.settings.data
     if data is None or data.train == DIGITS:
         return {}
-    return {"train": (data.train, data.sha256)} | ({"test": (data.test, data.test_sha256)} if data.test else {})
+    return {part: (source, getattr(data, checksum_key(part))) for part in PARTS if (source := getattr(data, part))}
 
 
 def data_files(trial: Trial) -> dict[str, list[Path]]:
     """The local files of each source. A URL stands for the place that it is downloaded to."""
     files = {}
     for part, (source, checksum) in data_sources(trial).items():
-        key, checksum_key = f"data.{part}", "data.sha256" if part == "train" else "data.test_sha256"
+        key = f"data.{part}"
         if is_remote(source):
             if checksum is None:
-                raise UserError(f"{show(key, source)} needs a checksum. Set `{checksum_key}` to what sha256sum prints.")
+                raise UserError(
+                    f"{show(key, source)} needs a checksum. Set `data.{checksum_key(part)}` to what sha256sum prints."
+                )
             files[part] = [trial.output_dir / "downloads" / checksum]
             continue
         matches = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
@@ -74,8 +76,8 @@ def check_sources(trial: Trial) -> None:
     for pretrained in pretrained_of(trial):
         pretrained.inputs()
     data_files(trial)
-    for key, folder in [("train_data_dir", settings.train_data_dir), ("test_data_dir", settings.test_data_dir)]:
-        if folder and not shard_files(Path(folder)):
+    for key in (f"{part}_data_dir" for part in PARTS):
+        if (folder := getattr(settings, key)) and not shard_files(Path(folder)):
             raise UserError(_not_found(key, folder, "is not a folder of .pb files"))
     # Once a trial has state of its own, its starting point may be gone.
     start = settings.checkpoint_to_load_path

@@ -1,6 +1,5 @@
 """Sources that are arrays with one sample along their first axis: NPZ files and scikit-learn's digits."""
 
-import itertools
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -25,8 +24,8 @@ def read_digits(files: dict[str, list[Path]], data: Data) -> Source:
 
 def read_npz(files: dict[str, list[Path]], data: Data) -> Source:
     parts = {part: _joined(paths, data.label) for part, paths in files.items()}
-    if "test" in parts:
-        _require_alike(parts["train"], parts["test"], files["test"][0])
+    for part, arrays in parts.items():
+        _require_alike(parts["train"], arrays, files[part][0])
     if LABELS not in parts["train"] or parts["train"][LABELS].dtype.kind != "U":
         return _source(parts, data)
     numbers, classes = number_classes({part: arrays[LABELS] for part, arrays in parts.items()})
@@ -87,9 +86,8 @@ def _storable(values: np.ndarray, name: str, label: str | None, path: Path) -> n
 
 def _source(parts: dict[str, Batch], data: Data) -> Source:
     train = parts["train"]
-    from_train = divided(_chunks(train), held_out(len(next(iter(train.values()))), train.get(LABELS), data))
-    from_test = (("test", chunk) for chunk in (_chunks(parts["test"]) if "test" in parts else []))
-    return Source(itertools.chain(from_train, from_test))
+    owners = held_out(len(next(iter(train.values()))), train.get(LABELS), data)
+    return Source(divided({part: _chunks(arrays) for part, arrays in parts.items()}, owners))
 
 
 def _chunks(arrays: Batch) -> Iterator[Batch]:

@@ -1,9 +1,10 @@
-"""The conversion rule: a source becomes `train/*.pb`, `test/*.pb` and `dataset.json`."""
+"""The conversion rule: a source becomes `train/*.pb`, `validation/*.pb`, `test/*.pb` and `dataset.json`."""
 
 import logging
 from typing import Any
 
 from ortsweep import files
+from ortsweep.config.data import PARTS, held_share
 from ortsweep.config.pretrained import pretrained_tokenizer
 from ortsweep.config.sources import data_files, data_sources
 from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 _READERS = {"csv": read_tables, "npz": read_npz, "text": read_text, "digits": read_digits}
 
 
-def convert(trial: Trial) -> None:
+def convert(trial: Trial, threads: int = 1) -> None:
     data, folder = trial.settings.data, trial.data_folder
     assert data and folder, "ready shards are not converted"
     sources = data_files(trial)
@@ -37,13 +38,13 @@ def convert(trial: Trial) -> None:
     try:
         if tokenizer is not None:
             tokenizer.save_pretrained(staging / TOKENIZER)  # before use, which leaves its truncation switched on
-        writers = {part: ShardWriter(staging / part) for part in ("train", "test")}
+        writers = {part: ShardWriter(staging / part) for part in PARTS}
         for part, chunk in source.chunks:
             writers[part].write(chunk)
-        for part in ["train", "test"] if trial.test_folder else ["train"]:
+        for part in (part for part in PARTS if getattr(data, part) or held_share(data, part)):
             if not writers[part].samples:
                 raise UserError(
-                    f"{data.train} leaves no {part} samples. Give more data, or change `data.test_fraction`."
+                    f"{data.train} leaves no {part} samples. Give more data, or change the held-out fractions."
                 )
             logger.info("%s: %d samples of %s", part, writers[part].samples, listing(writers[part].features))
         folder.mkdir(exist_ok=True)

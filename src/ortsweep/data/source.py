@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ortsweep.config.data import Data
+from ortsweep.config.data import PARTS, Data, held_share
 from ortsweep.config.values import show
 from ortsweep.data.pb import Batch
 from ortsweep.data.randomness import Stream, hashed
@@ -53,8 +53,11 @@ def number_classes(names: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray],
             logger.warning(
                 "The labels %r and %r are two classes. If they mean the same, spell them alike.", other, name
             )
-    if "test" in names and len(unknown := np.setdiff1d(names["test"], classes)):
-        raise UserError(f"The label '{unknown[0]}' is in `data.test` but not in `data.train`. Correct or remove it.")
+    for part, labels in names.items():
+        if len(unknown := np.setdiff1d(labels, classes)):
+            raise UserError(
+                f"The label '{unknown[0]}' is in `data.{part}` but not in `data.train`. Correct or remove it."
+            )
     return {part: np.searchsorted(classes, labels).astype(np.int64) for part, labels in names.items()}, classes.tolist()
 
 
@@ -65,24 +68,35 @@ def _normalized(labels: np.ndarray) -> np.ndarray:
 
 
 def held_out(samples: int, labels: np.ndarray | None, data: Data) -> np.ndarray:
-    """Marks the test samples: evenly spaced ones, in an order that is by label and otherwise random."""
-    count = 0 if data.test else round(samples * data.test_fraction)
+    """Each sample's place in PARTS. Held-out ones are evenly spaced, in an order by label and otherwise random."""
     order = np.argsort(hashed(Stream.SPLIT, data.split_seed, np.arange(samples)))
     if labels is not None and labels.size == samples:
         order = order[np.argsort(labels.ravel()[order], kind="stable")]
-    offset = int(hashed(Stream.SPLIT, data.split_seed)[0] % np.uint64(max(samples, 1)))
-    marks = np.zeros(samples, bool)
-    marks[order[(np.arange(count) * samples + offset) // max(count, 1)]] = True
+    marks = np.zeros(samples, np.uint8)
+    for part in ("test", "validation"):  # so that the test set is the same with and without the other
+        count = min(round(samples * held_share(data, part)), len(order))
+        offset = int(hashed(Stream.SPLIT, data.split_seed)[0] % np.uint64(max(len(order), 1)))
+        places = (np.arange(count) * len(order) + offset) // max(count, 1)
+        marks[order[places]] = PARTS.index(part)
+        order = np.delete(order, places)
     return marks
 
 
-def divided(chunks: Iterable[Batch], is_test: np.ndarray) -> Iterator[tuple[str, Batch]]:
+def divided(chunks: dict[str, Iterable[Batch]], owners: np.ndarray) -> Iterator[tuple[str, Batch]]:
     done = 0
-    for chunk in chunks:
-        marks = is_test[done : done + len(next(iter(chunk.values())))]
+    for chunk in chunks["train"]:
+        marks = owners[done : done + len(next(iter(chunk.values())))]
         done += len(marks)
-        yield "train", {name: values[~marks] for name, values in chunk.items()}
-        yield "test", {name: values[marks] for name, values in chunk.items()}
+        for number, part in enumerate(PARTS):
+            yield part, {name: values[marks == number] for name, values in chunk.items()}
+    yield from ((part, chunk) for part in chunks if part != "train" for chunk in chunks[part])
+
+
+def stretches(length: int, data: Data) -> dict[str, tuple[int, int]]:
+    """The start and end of each part within a training text."""
+    test, validation = held_share(data, "test"), held_share(data, "validation")
+    cuts = [0, int(length * (1 - test - validation)), int(length * (1 - test)), length]
+    return {part: (cuts[i], cuts[i + 1]) for i, part in enumerate(PARTS) if i == 0 or held_share(data, part)}
 
 
 def encoding_of(path: Path) -> str:

@@ -200,7 +200,6 @@ def read_tables(files: dict[str, list[Path]], data: Data) -> Source:
                 yield {"features": features, LABELS: labels[part][done : done + len(features)]}
                 done += len(features)
 
-    from_train = divided(chunks("train"), held_out(len(labels["train"]), labels["train"], data))
-    from_test = (("test", chunk) for chunk in (chunks("test") if "test" in tables else []))
+    every = divided({part: chunks(part) for part in tables}, held_out(len(labels["train"]), labels["train"], data))
     facts = {"columns": columns, "label": tables["train"][0].label} | ({"classes": classes} if classes else {})
-    return Source(itertools.chain(from_train, from_test), facts)
+    return Source(every, facts)

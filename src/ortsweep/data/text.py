@@ -10,15 +10,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ortsweep.config.data import Data
 from ortsweep.data.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.pb import Batch
-from ortsweep.data.source import CHUNK_VALUES, Source, encoding_of_text
+from ortsweep.data.source import CHUNK_VALUES, Source, encoding_of_text, stretches
 from ortsweep.errors import UserError
 
 
 def read_text(files: dict[str, list[Path]], data: Data) -> Source:
     texts = {part: "".join(map(read_file, paths)) for part, paths in files.items()}
-    if "test" not in texts and data.test_fraction:
-        cut = int(len(texts["train"]) * (1 - data.test_fraction))
-        texts = {"train": texts["train"][:cut], "test": texts["train"][cut:]}
+    texts |= {part: texts["train"][start:end] for part, (start, end) in stretches(len(texts["train"]), data).items()}
     vocabulary = sorted(set().union(*texts.values()))
     known = _code_points("".join(vocabulary))
     streams = {part: _code_points(text) for part, text in texts.items()}
@@ -43,7 +41,7 @@ def windows_of(
             "Lower it, or give more text."
         )
     # Test windows never overlap, so that each character or token is predicted once.
-    strides = {"train": data.stride or data.context, "test": data.context}
+    strides = {"train": data.stride or data.context, "validation": data.context, "test": data.context}
     for part, stream in streams.items():
         for piece in _pieces(stream, data.context, strides[part]):
             tokens = to_ids(piece).astype(np.int64)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ortsweep.config.data import Data
+from ortsweep.config.data import PARTS, Data
 from ortsweep.config.pretrained import Pretrained
 from ortsweep.config.values import show
 from ortsweep.data.feed import LABELS
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.pb import Batch
-from ortsweep.data.source import Source, divided, held_out
+from ortsweep.data.source import Source, divided, held_out, stretches
 from ortsweep.data.tables import Table, read_labels
 from ortsweep.data.text import read_file, windows_of
 from ortsweep.errors import UserError, first_line
@@ -96,10 +96,9 @@ def _padded_rows(tables: dict[str, list[Table]], columns: list[str], data: Data,
                 *(truncated, done, part, show("data.context", data.context), longest),
             )
 
-    from_train = divided(chunks("train"), held_out(len(labels["train"]), labels["train"], data))
-    from_test = (("test", chunk) for chunk in (chunks("test") if "test" in tables else []))
+    every = divided({part: chunks(part) for part in tables}, held_out(len(labels["train"]), labels["train"], data))
     facts = {"label": tables["train"][0].label} | ({"classes": classes} if classes else {})
-    return Source(itertools.chain(from_train, from_test), facts)
+    return Source(every, facts)
 
 
 def _padded(rows: list[list[int]], length: int, filler: int) -> np.ndarray:
@@ -108,21 +107,16 @@ def _padded(rows: list[list[int]], length: int, filler: int) -> np.ndarray:
 
 def _packed_files(files: dict[str, list[Path]], data: Data, tokenizer: Any) -> Source:
     streams = {part: _joined(map(read_file, paths), data, tokenizer) for part, paths in files.items()}
-    if "test" not in streams and data.test_fraction:
-        # The last token that training predicts is the first input of the test set.
-        last = int((len(streams["train"]) - 1) * (1 - data.test_fraction))
-        streams = {"train": streams["train"][: last + 1], "test": streams["train"][last:]}
+    # The last token that one part predicts is the first input of the next.
+    whole = streams["train"]
+    streams |= {part: whole[start : end + 1] for part, (start, end) in stretches(len(whole) - 1, data).items()}
     return Source(windows_of(streams, data, "tokens"), {"packed": True})
 
 
 def _packed_rows(tables: dict[str, list[Table]], columns: list[str], data: Data, tokenizer: Any) -> Source:
     documents = {part: [text for (text,) in _texts(tables[part], columns)] for part in tables}
-    if "test" not in documents:
-        every, is_test = documents["train"], held_out(len(documents["train"]), None, data)
-        documents = {
-            "train": list(itertools.compress(every, ~is_test)),
-            "test": list(itertools.compress(every, is_test)),
-        }
+    every, owners = documents["train"], held_out(len(documents["train"]), None, data)
+    documents |= {PARTS[number]: list(itertools.compress(every, owners == number)) for number in np.unique(owners)}
     streams = {part: _joined(texts, data, tokenizer) for part, texts in documents.items()}
     return Source(windows_of(streams, data, "tokens"), {"packed": True})
 
