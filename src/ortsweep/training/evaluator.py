@@ -1,20 +1,19 @@
-"""Measures a set of weights on every test sample, once."""
+"""Measures a set of weights on every test or validation sample, once."""
 
 import itertools
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from ortsweep.config.trial import Trial
+from ortsweep.data.convert import read_description
 from ortsweep.data.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, pieces
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
 from ortsweep.graph import runtime
 from ortsweep.graph.program import EVAL_MODEL, LOSS_SUM, Program
-
-_LARGEST_EXPONENT = 700
+from ortsweep.training import metrics
 
 
 class Evaluator:
@@ -24,41 +23,46 @@ class Evaluator:
         assert trial.settings.batch_size, "only for resolved trials"
         self._folder, self._program, self._batch_size = folder, program, trial.settings.batch_size
         self.feed = Feed(Shards(folder), program.inputs)
-        self._gpu = gpu
+        self._gpu, self._metrics = gpu, self._choose_metrics(trial)
         self._session = runtime.open_session(trial.artifacts_folder / EVAL_MODEL, threads, gpu=gpu, share_memory=True)
 
     def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
         return self.figures(self.totals(weights))
 
     def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> np.ndarray:
-        """The summed loss, the counted labels and the correct ones, in one of several shares of the test set."""
-        loss, resident = self._program.loss, runtime.uploaded(weights, self._gpu)
-        total = count = correct = 0.0
+        """The summed loss, the counted labels and the metrics' sums, in one of several shares of the samples."""
+        resident, totals = runtime.uploaded(weights, self._gpu), np.zeros(2 + self._metrics.size)
         batches = pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size)
         for indices, share in itertools.islice(batches, part, None, parts):
             batch = self.feed.batch(indices)
             outputs = runtime.run(self._session, {**resident, **batch})
-            total += share * outputs[LOSS_SUM].item()
-            count += share * counted_labels(loss, batch)
-            if loss == "cross_entropy":
-                correct += share * int(
-                    (outputs[self._program.output].argmax(-1).ravel() == batch[LABELS].ravel()).sum()
-                )
-            elif loss == "bce_with_logits":
-                labels = batch[LABELS].ravel()
-                agrees = (outputs[self._program.output].ravel() > 0) == (labels > 0.5)
-                correct += share * int((agrees & (labels != IGNORED_LABEL)).sum())
-        return np.array([total, count, correct])
+            totals[:2] += share * outputs[LOSS_SUM].item(), share * counted_labels(self._program.loss, batch)
+            if self._metrics.size:
+                self._metrics.add(totals[2:], outputs[self._program.output], batch[LABELS], share)
+        return totals
 
     def figures(self, totals: np.ndarray) -> dict[str, float]:
-        total, count, correct = totals.tolist()
-        loss = self._program.loss
+        total, count = totals[:2].tolist()
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
-
-        figures = {"test_loss": total / count}
-        if loss in ("cross_entropy", "bce_with_logits"):
-            figures["accuracy"] = correct / count
-        if loss == "cross_entropy":
-            figures["perplexity"] = math.inf if total / count > _LARGEST_EXPONENT else math.exp(total / count)
+        figures = {"test_loss": total / count, **self._metrics.figures(totals[2:])}
+        if self._program.loss == "cross_entropy":
+            figures["perplexity"] = metrics.perplexity(total / count)
         return figures
+
+    def confusion(self, totals: np.ndarray) -> list[list[int]] | None:
+        """A row for each true class and a column for each predicted one. None without classes, or with too many."""
+        return self._metrics.confusion(totals[2:])
+
+    def _choose_metrics(self, trial: Trial) -> metrics.Metrics:
+        loss = self._program.loss
+        if loss == "model":
+            return metrics.Metrics()
+        wanted = next(each for each in self._program.inputs if each.name == LABELS)
+        if wanted.choices:
+            return metrics.Classes(wanted.choices)
+        labels = self.feed.batch(np.arange(1))[LABELS]
+        if loss == "bce_with_logits":
+            return metrics.TwoClasses() if labels.size == 1 else metrics.Tags(labels.size)
+        scaling = read_description(trial).get("scaling", {}).get(wanted.feature, {})
+        return metrics.Regression(labels, np.ravel(scaling.get("std", 1.0)).tolist())
