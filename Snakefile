@@ -3,12 +3,13 @@ from snakemake.utils import min_version
 min_version("9.27")
 
 # A file given with --configfile stands alone: Snakemake would merge the demo's sweep into it.
-if not workflow.overwrite_configfiles:
+if not workflow.overwrite_configfiles and not workflow.configfiles:
 
-    configfile: Path(workflow.basedir, "config", "config.yaml")
+    configfile: Path(workflow.current_basedir.get_path_or_uri(secret_free=True), "config", "config.yaml")
 
 
 include: "rules/common.smk"
+include: "rules/resources.smk"
 include: "rules/data.smk"
 include: "rules/artifacts.smk"
 include: "rules/train.smk"
@@ -23,13 +24,17 @@ rule all:
         OUTPUT / "summary.csv",
         OUTPUT / "best/best.json",
         OUTPUT / "report.html",
-        in_every_trial("pruning.json"),
+        every_trial_pruned,
+        sweep_pruned,
 
 
-# A trial's jobs read its frozen config and never the user's, which may be edited while they wait.
 onstart:
-    PLAN.freeze()
+    freeze_plan()
 
 
 onsuccess:
     announce_report()
+
+
+onerror:
+    report_failures()

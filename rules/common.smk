@@ -1,56 +1,80 @@
+import contextlib
+import hashlib
+import os
 import shlex
 import sys
 
 # The workflow and its jobs use the library that lies beside it, whichever environment they run in.
-LIBRARY = str(Path(workflow.current_basedir.join("../src").get_path_or_uri(secret_free=True)).resolve())
-sys.path.insert(0, LIBRARY)
-shell.prefix(f"set -euo pipefail; export PYTHONPATH={shlex.quote(LIBRARY)}${{{{PYTHONPATH:+:$PYTHONPATH}}}}; ")
+WORKFLOW = Path(workflow.current_basedir.join("..").get_path_or_uri(secret_free=True)).resolve()
+LIBRARY = WORKFLOW / "src"
+if not LIBRARY.is_dir():
+    # Installed. A link keeps the packages beside it from hiding those of a conda environment.
+    LIBRARY = Path(".snakemake/ortsweep", hashlib.sha256(bytes(WORKFLOW)).hexdigest()[:10]).resolve()
+    LIBRARY.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (LIBRARY / "ortsweep").symlink_to(WORKFLOW.parent)
+sys.path.insert(0, str(LIBRARY))
 
-from ortsweep.config import keys
+from ortsweep.cluster.geometry import check_site
+from ortsweep.cluster.site import SITE_VARIABLE, read_site, site_of_this_job
 from ortsweep.config.parse import read_yaml
+from ortsweep.config.plan import Plan
 from ortsweep.config.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
 from ortsweep.config.sources import data_files, data_sources, factory_file, shard_files
 from ortsweep.config.sweep import plan_sweep
 from ortsweep.config.trial import DESCRIPTION
-from ortsweep.config.values import is_remote
 from ortsweep.errors import UserError
+from ortsweep.reporting.search import obstacle_of, promoted_at, promotion_file, rivals_at
 
-try:
+
+def load_plan():
+    """A cluster job parses this file again. It takes what the main process froze, since the YAML may have changed."""
+    if workflow.remote_exec and "ORTSWEEP_PLAN" in os.environ:
+        return Plan.load(os.environ["ORTSWEEP_PLAN"]), site_of_this_job()
     for given in workflow.overwrite_configfiles:
         read_yaml(Path(given))
-    PLAN = plan_sweep(config, pinned=keys.flatten(workflow.config_settings.config))
+    plan, site = plan_sweep(config, workflow.config_settings.config), None
+    if named := (workflow.resource_settings.default_resources or {}).get("site"):
+        site = read_site(Path(workflow.workdir_init, os.path.expanduser(named.raw)))
+        check_site(site, plan.trials.values())
+    return plan, site
+
+
+def freeze_plan():
+    PLAN.freeze()
+    os.environ.update({"ORTSWEEP_PLAN": str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
+
+
+try:
+    PLAN, SITE = load_plan()
 except UserError as error:
     sys.exit(f"ortsweep: {error}")
 for warning in PLAN.warnings:
     logger.warning(f"ortsweep: {warning}")
+if workflow.is_main_process and not workflow.modifier.is_main_snakefile():
+    freeze_plan()  # a module's onstart never runs
+
+SETUP = [*(SITE.setup if SITE and workflow.remote_exec else []), "set -euo pipefail"]
+SETUP += [f"export PYTHONPATH={shlex.quote(str(LIBRARY))}${{PYTHONPATH:+:$PYTHONPATH}}", ""]
+shell.prefix("\n".join(SETUP).replace("{", "{{").replace("}", "}}"))
 
 TRIALS = PLAN.trials
-OUTPUT = next(iter(TRIALS.values())).output_dir
+OUTPUT = PLAN.output_dir
 LOGS = OUTPUT / "logs"
 TRIAL = OUTPUT / "trials/{trial}"
 ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "checkpoint", "program.json"]
-
-# Trials that share shards or artifacts agree on all that those depend on, so any one of them can stand for the rest.
-BY_DATA = {trial.data_folder.name: trial for trial in TRIALS.values() if trial.data_folder}
-BY_MODEL = {trial.model_file.parent.name: trial for trial in TRIALS.values() if not trial.settings.model_path}
-BY_ARTIFACTS = {trial.artifacts_folder.name: trial for trial in TRIALS.values()}
-URLS = {
-    checksum: source
-    for trial in BY_DATA.values()
-    for source, checksum in data_sources(trial).values()
-    if is_remote(source)
-}
-FROM_HUB = {each.folder.name: each for trial in TRIALS.values() for each in pretrained_of(trial) if not each.is_local}
 
 
 wildcard_constraints:
     trial="[^/]+",
     id="[0-9a-f]+",
     checksum="[0-9a-f]+",
+    stop="[0-9.e-]+",
 
 
-def in_every_trial(*names):
-    return [trial.folder / name for trial in TRIALS.values() for name in names]
+def sharer(stage, wildcards):
+    """Trials that share shards or artifacts agree on all that those depend on, so any one can stand for the rest."""
+    return TRIALS[PLAN.sharing[stage][wildcards.id]]
 
 
 def frozen_config(wildcards):
@@ -58,43 +82,67 @@ def frozen_config(wildcards):
     return str(TRIALS[wildcards.trial].config_file)
 
 
-def shared_settings(trials, stage):
-    return lambda wildcards: trials[wildcards.id].shared_settings(stage)
+def frozen_plan(wildcards):
+    return str(PLAN.file)
 
 
-def shards_of(trial, folder):
+def shared_settings(stage):
+    return lambda wildcards: sharer(stage, wildcards).shared_settings(stage)
+
+
+def shards_of(trial, *folders):
     """Converted shards are stood for by the file that is written after them."""
-    if folder is None:
-        return []
-    return [trial.data_folder / DESCRIPTION] if trial.data_folder else shard_files(folder)
+    if trial.data_folder:
+        return [trial.data_folder / DESCRIPTION]
+    return [path for folder in folders if folder for path in shard_files(folder)]
 
 
-def training_shards(trials):
-    return lambda wildcards: shards_of(trials[wildcards.id], trials[wildcards.id].train_folder)
+def training_shards(stage):
+    return lambda wildcards: shards_of(trial := sharer(stage, wildcards), trial.train_folder)
 
 
-def test_shards(wildcards):
+def converted_shards(wildcards):
+    return [TRIALS[name].data_folder / DESCRIPTION for name in PLAN.sharing["data"].values()]
+
+
+def evaluation_shards(wildcards):
     trial = TRIALS[wildcards.trial]
-    return shards_of(trial, trial.test_folder)
+    return shards_of(trial, trial.validation_folder, trial.test_folder)
+
+
+def steering_shards(wildcards):
+    trial = TRIALS[wildcards.trial]
+    return evaluation_shards(wildcards) if trial.is_steered_by_validation or "stop" in wildcards.keys() else []
+
+
+def url_of(wildcards):
+    sources = (each for name in PLAN.sharing["data"].values() for each in data_sources(TRIALS[name]).values())
+    return next(source for source, checksum in sources if checksum == wildcards.checksum)
+
+
+def from_hub(field):
+    wanted = lambda: (each for trial in TRIALS.values() for each in pretrained_of(trial))
+    return lambda wildcards: next(getattr(each, field) for each in wanted() if each.folder.name == wildcards.id)
 
 
 def source_files(wildcards):
-    return [path for paths in data_files(BY_DATA[wildcards.id]).values() for path in paths]
+    return [path for paths in data_files(sharer("data", wildcards)).values() for path in paths]
 
 
 def tokenizer_files(wildcards):
-    tokenizer = pretrained_tokenizer(BY_DATA[wildcards.id])
+    tokenizer = pretrained_tokenizer(sharer("data", wildcards))
     return tokenizer.inputs() if tokenizer else []
 
 
 def factory_source(wildcards):
-    trial = BY_MODEL[wildcards.id]
+    trial = sharer("models", wildcards)
     pretrained = pretrained_model(trial)
     return pretrained.inputs() if pretrained else factory_file(trial.settings.model.factory)
 
 
 def artifacts_of(wildcards):
-    return [TRIALS[wildcards.trial].artifacts_folder / name for name in ARTIFACTS]
+    """The last one written stands for all."""
+    return TRIALS[wildcards.trial].artifacts_folder / "program.json"
 
 
 def starting_checkpoint(wildcards):
@@ -102,27 +150,53 @@ def starting_checkpoint(wildcards):
     return list(Path(start).glob("index.json")) if start else []
 
 
+def await_layout(trial):
+    if trial.is_partitioned:
+        checkpoints.layout.get(id=trial.artifacts_folder.name)
+
+
+def outcome_of(wildcards):
+    """The record with which the trial ends."""
+    trial = TRIALS[wildcards.trial]
+    await_layout(trial)
+    if obstacle_of(trial):
+        return artifacts_of(wildcards)
+    for stop in PLAN.stops:
+        checkpoints.promote.get(stop=stop)
+        if trial.name not in promoted_at(PLAN, stop):
+            return trial.stop_record(stop)
+    return trial.folder / "evaluation.json"
+
+
+def records_at_stop(wildcards):
+    stop = float(wildcards.stop)
+    for trial in TRIALS.values():
+        await_layout(trial)
+    for earlier in (each for each in PLAN.stops if each < stop):
+        checkpoints.promote.get(stop=earlier)
+    return [trial.stop_record(stop) for trial in rivals_at(PLAN, stop)]
+
+
+def every_trial_pruned(wildcards):
+    return [trial.folder / "pruning.json" for trial in TRIALS.values()]
+
+
+def sweep_pruned(wildcards):
+    return [OUTPUT / "pruning.json"] if next(iter(TRIALS.values())).settings.retention.keep_trials else []
+
+
 def pruning_policy(wildcards):
     settings = TRIALS[wildcards.trial].settings
     return settings.model_dump_json(include={"retention", "sweep", "checkpoints_dir"})
 
 
-def runtime_environment(wildcards):
-    """`device: auto` takes the CPU's: the environment is chosen before the machine is known."""
-    name = "cuda" if TRIALS[wildcards.trial].settings.device == "cuda" else "cpu"
-    return str(Path(LIBRARY).with_name("envs") / f"{name}.yaml")
-
-
-def share_of_cores(wildcards):
-    """Trials side by side use the cores better than threads within one do."""
-    return max(1, (workflow.resource_settings.cores or 1) // len(TRIALS))
-
-
-def training_threads(wildcards):
-    """A core for each rank, at least. Snakemake lowers that to `--cores`, and the ranks then share them."""
-    return max(share_of_cores(wildcards), TRIALS[wildcards.trial].ranks)
-
-
 def announce_report():
     if (OUTPUT / "report.html").exists():
         logger.info(f"Report: {(OUTPUT / 'report.html').resolve()}")
+
+
+def report_failures():
+    from ortsweep.reporting.report import report_despite_failures
+
+    if report_despite_failures(PLAN):
+        announce_report()

@@ -7,7 +7,7 @@ rule download:
     conda:
         "../envs/cpu.yaml"
     params:
-        url=lambda wildcards: URLS[wildcards.checksum],
+        url=url_of,
     script:
         "../scripts/download.py"
 
@@ -22,8 +22,8 @@ rule pretrained:
     conda:
         "../envs/cpu.yaml"
     params:
-        kind=lambda wildcards: FROM_HUB[wildcards.id].kind,
-        name=lambda wildcards: FROM_HUB[wildcards.id].name,
+        kind=from_hub("kind"),
+        name=from_hub("name"),
     script:
         "../scripts/pretrained.py"
 
@@ -34,19 +34,23 @@ rule convert:
         tokenizer_files,
     output:
         train=directory(OUTPUT / "data/{id}/train"),
+        validation=directory(OUTPUT / "data/{id}/validation"),
         test=directory(OUTPUT / "data/{id}/test"),
         description=OUTPUT / "data/{id}" / DESCRIPTION,
     log:
         LOGS / "convert/{id}.log",
     conda:
         "../envs/cpu.yaml"
+    threads: conversion_threads
+    resources:
+        **preparation_resources(),
     params:
-        settings=shared_settings(BY_DATA, "data"),
+        settings=shared_settings("data"),
     script:
         "../scripts/convert.py"
 
 
 rule shards:
     input:
-        [shards_of(trial, trial.train_folder) for trial in BY_DATA.values()],
+        converted_shards,
     localrule: True

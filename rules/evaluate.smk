@@ -3,14 +3,16 @@ rule evaluate:
         model=TRIAL / "model.onnx",
         outcome=TRIAL / "training.json",
         artifacts=artifacts_of,
-        shards=test_shards,
+        shards=evaluation_shards,
     output:
         TRIAL / "evaluation.json",
     log:
         LOGS / "evaluate/{trial}.log",
     conda:
         runtime_environment
-    threads: share_of_cores
+    threads: evaluation_threads
+    resources:
+        **evaluation_resources(),
     params:
         config=frozen_config,
     script:

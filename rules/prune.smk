@@ -1,6 +1,6 @@
 rule prune:
     input:
-        evaluation=TRIAL / "evaluation.json",
+        outcome_of,
     output:
         TRIAL / "pruning.json",
     log:
@@ -13,3 +13,19 @@ rule prune:
         policy=pruning_policy,
     script:
         "../scripts/prune.py"
+
+
+rule prune_sweep:
+    input:
+        every_trial_pruned,
+    output:
+        OUTPUT / "pruning.json",
+    log:
+        LOGS / "prune_sweep.log",
+    localrule: True
+    conda:
+        "../envs/cpu.yaml"
+    params:
+        plan=frozen_plan,
+    script:
+        "../scripts/prune_sweep.py"

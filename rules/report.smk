@@ -1,25 +1,23 @@
 rule summary:
     input:
-        in_every_trial("training.json", "perf.json", "evaluation.json", "model.onnx"),
+        every_trial_pruned,
     output:
         table=report(OUTPUT / "summary.csv", caption="../report/summary.rst", category="Sweep"),
-        best=OUTPUT / "best/best.json",
+        best=report(OUTPUT / "best/best.json", caption="../report/best.rst", category="Winner"),
     log:
         LOGS / "summary.log",
     localrule: True
     conda:
         "../envs/cpu.yaml"
     params:
-        configs=[str(trial.config_file) for trial in TRIALS.values()],
-        settings=PLAN.digest(),
-        swept_keys=PLAN.swept_keys,
+        plan=frozen_plan,
     script:
         "../scripts/summary.py"
 
 
 rule report:
     input:
-        in_every_trial("training.json", "perf.json", "evaluation.json"),
+        every_trial_pruned,
     output:
         page=report(OUTPUT / "report.html", caption="../report/report.rst", category="Sweep"),
     log:
@@ -28,8 +26,6 @@ rule report:
     conda:
         "../envs/cpu.yaml"
     params:
-        configs=[str(trial.config_file) for trial in TRIALS.values()],
-        settings=PLAN.digest(),
-        swept_keys=PLAN.swept_keys,
+        plan=frozen_plan,
     script:
         "../scripts/report.py"

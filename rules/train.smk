@@ -1,8 +1,27 @@
-# Checkpoints and metrics.csv are no outputs: Snakemake deletes those when a job starts or fails.
+rule preflight:
+    output:
+        OUTPUT / "preflight.json",
+    log:
+        LOGS / "preflight.log",
+    conda:
+        preflight_environment
+    resources:
+        **preflight_resources(),
+    params:
+        device=most_demanding_device,
+        backend=backend_of_largest_trial,
+        site=machines_of_site,
+    script:
+        "../scripts/preflight.py"
+
+
+# Checkpoints, metrics.csv and the attempts' logs are no outputs: Snakemake deletes those when a job starts or fails.
 rule train:
     input:
         artifacts=artifacts_of,
         start=starting_checkpoint,
+        shards=steering_shards,
+        preflight=ancient(OUTPUT / "preflight.json"),
     output:
         model=TRIAL / "model.onnx",
         outcome=TRIAL / "training.json",
@@ -12,7 +31,32 @@ rule train:
     conda:
         runtime_environment
     threads: training_threads
+    resources:
+        **training_resources(),
     params:
         config=frozen_config,
     script:
         "../scripts/train.py"
+
+
+use rule train as train_to_stop with:
+    output:
+        TRIAL / "stops/{stop}.json",
+    log:
+        LOGS / "train/{trial}.{stop}.log",
+
+
+checkpoint promote:
+    input:
+        records_at_stop,
+    output:
+        promotion_file(PLAN, "{stop}"),
+    log:
+        LOGS / "promote/{stop}.log",
+    localrule: True
+    conda:
+        "../envs/cpu.yaml"
+    params:
+        plan=frozen_plan,
+    script:
+        "../scripts/promote.py"

@@ -1,11 +1,10 @@
 """The `ortsweep` command. It imports the library only once it has work to do."""
 
 import argparse
-import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,41 +13,110 @@ from ortsweep.job import terminal
 
 logger = logging.getLogger("ortsweep")
 
+_OF_SCHEDULE = ("warmup_mode", "initial_lr", "warmup_ratio", "min_lr")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    own = list(sys.argv[1:] if arguments is None else arguments)
+    end = own.index("--") if "--" in own and own[0] == "extend" else len(own)
+    options = _parser().parse_args(own[:end], argparse.Namespace(for_snakemake=own[end + 1 :]))
     with _printing_the_log(options.verbose):
         try:
-            _check(options.configfile, options.config)
+            return 1 if options.run(options) is False else 0
         except UserError as error:
             logger.error("%s", error)
             return 1
         except KeyboardInterrupt:
             return 130
+        except BrokenPipeError:  # as after `| head`
+            return 141
         except Exception as error:
             logger.info("The traceback:", exc_info=True)
-            logger.error("The check failed unexpectedly with %s. --verbose shows where.", first_line(error))
+            logger.error("%s failed unexpectedly with %s. --verbose shows where.", options.command, first_line(error))
             return 1
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ortsweep", description="Tools beside the ortsweep workflow.")
-    summary = "Convert the data, compile the model and run one batch, without training and without touching results."
-    check = parser.add_subparsers(dest="command", required=True).add_parser("check", help=summary, description=summary)
-    check.add_argument("configfile", type=Path, help="the YAML file that Snakemake's --configfile would get")
-    check.add_argument(
-        "--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="overrides, as Snakemake's"
-    )
-    check.add_argument("--verbose", action="store_true", help="also print what the rules would log")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(run: Callable[[argparse.Namespace], bool | None]) -> Callable[..., object]:
+        own = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
+        own.set_defaults(run=run)
+        own.add_argument("--verbose", action="store_true", help="also print what the rules would log")
+        return own.add_argument
+
+    command(_init)("folder", type=Path)
+
+    add = command(_check)
+    add("configfile", type=Path, help="the YAML file that Snakemake's --configfile would get")
+    add("--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="overrides, as Snakemake's")
+
+    command(_status)("output_dir", type=Path, nargs="?", default=Path("results"), help="default: results")
+
+    add = command(_predict)
+    add("folder", type=Path, help="results/best, or a trial's folder")
+    add("source", type=Path, help="a file like the training data, which needs no labels")
+    add("--output", type=Path, help="a CSV file; default: the standard output")
+
+    add = command(_reproduce)
+    add("trial", type=Path, help="its folder")
+    add("--output-dir", type=Path, help="a new folder in which to keep the rerun; default: it is not kept")
+
+    add = command(_extend)
+    add("trial", type=Path, help="its folder")
+    add("--updates", type=int, required=True, help="how many more")
+    for key in _OF_SCHEDULE:
+        add(f"--{key.replace('_', '-')}", help=f"lr_params.{key} for those updates; default: the trial's")
     return parser
 
 
-def _check(path: Path, assignments: list[str]) -> None:
-    from ortsweep.config import keys
+def _init(options: argparse.Namespace) -> None:
+    """Make a project folder, with a config and the SLURM profile."""
+    from ortsweep.commands.init import init
+
+    init(options.folder)
+
+
+def _status(options: argparse.Namespace) -> None:
+    """Show each trial of the latest sweep: its state, progress, loss and time left."""
+    from ortsweep.commands.status import status
+
+    status(options.output_dir)
+
+
+def _predict(options: argparse.Namespace) -> None:
+    """Apply a trained model to new data, and write labels, probabilities or values."""
+    from ortsweep.predict import predict
+
+    predict(options.folder, options.source, options.output)
+
+
+def _reproduce(options: argparse.Namespace) -> bool:
+    """Train a finished trial again, and say whether the weights are identical. If not, the exit status is 1."""
+    from ortsweep.commands.reproduce import reproduce
+
+    return reproduce(options.trial, options.output_dir, _cores())
+
+
+def _extend(options: argparse.Namespace) -> bool:
+    """Continue a finished trial from its full state, as a new trial. Arguments after -- go to Snakemake."""
+    from ortsweep.commands.extend import extend
+
+    schedule = {key: value for key in _OF_SCHEDULE if (value := getattr(options, key)) is not None}
+    return extend(options.trial, options.updates, schedule, options.for_snakemake)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _check(options: argparse.Namespace) -> None:
+    """Convert the data, compile the model and run one batch, without training and without touching results."""
     from ortsweep.config.parse import read_yaml
     from ortsweep.config.sweep import plan_sweep
 
+    path, assignments = options.configfile, options.config
     config = read_yaml(path)
     if not isinstance(config, dict):
         raise UserError(f"{path} holds no settings. Write lines such as `batch_size: 32`.")
@@ -65,20 +133,14 @@ def _check(path: Path, assignments: list[str]) -> None:
                 "Write KEY=VALUE, and a nested key as 'lr_params={initial_lr: 0.1}'."
             ) from None
         update_config(config, overrides)
-    plan = plan_sweep(config, pinned=keys.flatten(overrides))
+    plan = plan_sweep(config, overrides)
     for warning in plan.warnings:
         logger.warning("%s", warning)
 
-    runtime = importlib.util.find_spec("onnxruntime")
-    if not (runtime and runtime.origin and Path(runtime.origin).with_name("training").is_dir()):
-        raise UserError(
-            "Compiling the model needs onnxruntime-training. "
-            "Install the extra `compiler`, in an environment without another onnxruntime."
-        )
-    from ortsweep.preflight import check_trials
+    from ortsweep.commands.check import check
 
-    check_trials(plan.trials.values(), threads=len(os.sched_getaffinity(0)))
-    terminal.info("%s is ready to train %d trial%s.", path, len(plan.trials), "s" * (len(plan.trials) > 1))
+    count = check(plan, _cores())
+    terminal.info("%s is ready to train %d trial%s.", path, count, "s" * (count > 1))
 
 
 @contextmanager

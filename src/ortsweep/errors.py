@@ -1,4 +1,4 @@
-"""The one exception that reaches users as a message instead of a traceback."""
+"""The exceptions that reach users as a message instead of a traceback."""
 
 import difflib
 import re
@@ -7,6 +7,22 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """Something the user can mend. The message says what is wrong, where, and what to do."""
+
+
+class Impossible(UserError):
+    """Settings that are each valid, and do not go together. A sweep skips such a point."""
+
+
+class Stopped(UserError):
+    """Training answered a signal by saving its state."""
+
+
+class OutOfMemory(UserError):
+    """Of the host, which a job can ask more of."""
+
+
+class OutOfGpuMemory(UserError):
+    pass
 
 
 def suggest(word: str, choices: Iterable[str], most_listed: int = 12) -> str:

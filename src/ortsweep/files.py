@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,15 @@ def atomically(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         remove(partial)
+
+
+def mirror(source: Path | None, destination: Path) -> None:
+    """Copies a file or a flat folder. Where there is none, an earlier copy is removed."""
+    if not (source and source.is_file()):
+        remove(destination)
+    if source and source.exists():
+        with atomically(destination) as partial:
+            shutil.copytree(source, partial) if source.is_dir() else shutil.copyfile(source, partial)
 
 
 def remove(path: Path) -> None:
@@ -67,6 +77,11 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
             f"{path} has format version {found}, and this ortsweep reads up to {version}. Upgrade ortsweep."
         )
     return record
+
+
+def as_text_in_spreadsheets(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    return f"'{cell}" if re.match(r"[=@\t\r]|[-+](?![\d.]+(e[-+]?\d+)?$)", cell) else cell
 
 
 def sha256_of(*paths: Path) -> str:

@@ -1,9 +1,10 @@
 """What every rule's entry point shares: its log, and mistakes shown as one message."""
 
+import errno
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ortsweep.errors import UserError
@@ -12,22 +13,41 @@ from ortsweep.errors import UserError
 terminal = logging.getLogger("ortsweep.terminal")
 
 
+def _file_handler(path: str | Path) -> logging.Handler:
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    return handler
+
+
+@contextmanager
+def also_logging_to(path: Path) -> Iterator[logging.Handler]:
+    logger, handler = logging.getLogger("ortsweep"), _file_handler(path)
+    logger.addHandler(handler)
+    try:
+        yield handler
+    finally:
+        logger.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
 @contextmanager
 def job(log_path: str | Path) -> Iterator[None]:
-    to_file = logging.FileHandler(log_path, encoding="utf-8")
-    to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     to_terminal = logging.StreamHandler()
     to_terminal.addFilter(lambda record: record.levelno >= logging.WARNING or record.name == terminal.name)
 
     logger = logging.getLogger("ortsweep")
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logger.handlers = [to_file, to_terminal]
+    logger.handlers = [_file_handler(log_path), to_terminal]
     try:
         yield
     except UserError as error:
         logger.error("ortsweep: %s", error)
         sys.exit(1)
-    except Exception:
-        logger.exception("ortsweep failed unexpectedly:")
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            logger.error("ortsweep: %s. Free some space, and run again.", error)
+        else:
+            logger.exception("ortsweep failed unexpectedly:")
         sys.exit(1)

@@ -112,7 +112,7 @@ def test_a_setting_applies_to_the_trials_that_have_it():
 
 
 def test_the_command_line_overrides_the_sweep():
-    planned = plan({"seed": 7, "sweep.grid": {"seed": [1, 2], "batch_size": [4, 8]}}, pinned=["seed"])
+    planned = plan({"seed": 7, "sweep.grid": {"seed": [1, 2], "batch_size": [4, 8]}}, overrides={"seed": 7})
     assert [each.settings.seed for each in planned.trials.values()] == [7, 7]
 
 

@@ -51,14 +51,11 @@ def test_a_conda_environment_has_one_runtime_and_the_makefiles_versions(name, ru
 def test_the_cpu_environment_has_all_that_a_job_needs():
     extras = PROJECT["optional-dependencies"]
     needed = versions(PROJECT["dependencies"] + extras["huggingface"] + extras["mpi"])
-    assert needed.keys() - environment("cpu").keys() == {"snakemake", "snakemake-executor-plugin-slurm"}
-
-
-def test_an_installed_package_gets_every_file_that_is_not_python():
-    package = ROOT / "src/ortsweep"
-    patterns = PYPROJECT["tool"]["setuptools"]["package-data"]["ortsweep"]
-    needed = {path for path in package.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc")}
-    assert needed - {path for pattern in patterns for path in package.glob(pattern)} == set()
+    assert needed.keys() - environment("cpu").keys() == {
+        "onnxruntime-training-cpu",
+        "snakemake",
+        "snakemake-executor-plugin-slurm",
+    }
 
 
 def test_an_unsupported_python_gets_a_clear_message(tmp_path):

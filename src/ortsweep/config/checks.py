@@ -1,8 +1,9 @@
 """Checks that span several keys."""
 
+from ortsweep.config import metrics
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import show
-from ortsweep.errors import UserError, suggest
+from ortsweep.errors import Impossible, UserError, suggest
 from ortsweep.parallel.joining import check_name
 
 METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale", "seconds")
@@ -12,6 +13,7 @@ def check(settings: Settings) -> None:
     _check_layout(settings)
     _check_model(settings)
     _check_data(settings)
+    _check_evaluation(settings)
     _check_bounds(settings)
     _check_logging(settings)
 
@@ -52,18 +54,18 @@ def _check_layout(settings: Settings) -> None:
         )
     manual = "`sharding.auto_sync_gradients: false`"
     if stage and not sharding.auto_sync_gradients:
-        raise UserError(f"With {zero} a replica updates only its slice, so {manual} cannot work. Drop one.")
+        raise Impossible(f"With {zero} a replica updates only its slice, so {manual} cannot work. Drop one.")
     if sharding.enable_gradient_compression and not sharding.auto_sync_gradients:
-        raise UserError(
+        raise Impossible(
             f"With {manual} no gradients are sent, so `sharding.enable_gradient_compression` has none. Drop one."
         )
     if stage and sharding.enable_gradient_compression and sharding.compression_method == "powersgd":
-        raise UserError(
+        raise Impossible(
             f"{zero} cuts through the matrices that `sharding.compression_method: powersgd` factors. Use bfloat16."
         )
     cuts, stages = settings.pipeline_partition_cut_list, settings.pipeline_parallel_size
     if cuts and stages > 1 and (len(cuts) != stages - 1 or not all(cuts)):
-        raise UserError(
+        raise Impossible(
             f"{show('pipeline_partition_cut_list', cuts)} does not fit {show('pipeline_parallel_size', stages)}, which "
             f"needs {stages - 1} lists of tensor names. Give that many, or none for balanced cuts."
         )
@@ -115,23 +117,37 @@ def _check_data(settings: Settings) -> None:
     if len(set(targets)) < len(targets):
         raise UserError(f"{show('input_name_map', settings.input_name_map)} feeds one input twice. Keep one entry.")
 
-    metric = settings.sweep.metric
-    losses = {"accuracy": ("cross_entropy", "bce_with_logits"), "perplexity": ("cross_entropy",)}
-    if metric in losses and settings.loss not in losses[metric]:
-        raise UserError(f"{show('sweep.metric', metric)} is not measured with `loss: {settings.loss}`. Use test_loss.")
+
+def _check_evaluation(settings: Settings) -> None:
+    metric, setting = settings.sweep.metric, show("sweep.metric", settings.sweep.metric)
+    if metric not in metrics.FIGURES:
+        raise UserError(f"{setting} is not valid. {suggest(metric, metrics.FIGURES, 20)}")
+    if not metrics.is_measured(metric, settings.loss):
+        raise UserError(f"{setting} is not measured with `loss: {settings.loss}`. Use test_loss.")
+    choosing = {"early_stopping.patience": settings.early_stopping.patience}
+    choosing["export_best_weights"] = settings.export_best_weights
+    chosen = [show(key, value) for key, value in choosing.items() if value]
+    if chosen and not settings.evaluation_period:
+        raise UserError(f"{chosen[0]} needs evaluations during training. Set `evaluation_period`.")
+    if has_validation_data(settings):
+        return
+    for needing in chosen + [setting] * (metric in metrics.ON_VALIDATION_DATA):
+        raise UserError(f"{needing} needs validation data. Set `data.validation_fraction` or `validation_data_dir`.")
     if has_test_data(settings):
         return
     remedy = "needs test data. Set `test_data_dir`, `data.test` or `data.test_fraction`, or remove the key."
     if settings.evaluation_period:
         raise UserError(f"{show('evaluation_period', settings.evaluation_period)} {remedy}")
-    if "metric" in settings.sweep.model_fields_set and metric in ("test_loss", "accuracy", "perplexity"):
-        raise UserError(f"{show('sweep.metric', metric)} {remedy}")
+    if "metric" in settings.sweep.model_fields_set and metric in metrics.ON_TEST_DATA:
+        raise UserError(f"{setting} {remedy}")
 
 
 def _check_bounds(settings: Settings) -> None:
     low, high = settings.optimizer.ratio_min, settings.optimizer.ratio_max
     if low is not None and high is not None and low > high:
-        raise UserError(f"{show('optimizer.ratio_min', low)} is above {show('optimizer.ratio_max', high)}. Lower it.")
+        raise Impossible(f"{show('optimizer.ratio_min', low)} is above {show('optimizer.ratio_max', high)}. Lower it.")
+    if (start := settings.lr_params.start_update) and not settings.checkpoint_to_load_path:
+        raise UserError(f"{show('lr_params.start_update', start)} needs `checkpoint_to_load_path`. Set it, or neither.")
     if (limit := settings.gpu_mem_limit_in_gb) <= 0 and limit != -1:
         raise UserError(f"{show('gpu_mem_limit_in_gb', limit)} is not valid: it must be above 0, or -1 for no limit.")
 

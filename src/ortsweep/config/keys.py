@@ -1,15 +1,17 @@
 """Dotted keys, such as `lr_params.initial_lr`, into nested mappings."""
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
 from ortsweep.config.settings import Settings
-from ortsweep.config.values import Section
+from ortsweep.config.values import Section, flatten
 
 
+@functools.cache
 def _parts(key: str) -> list[str]:
     # Tensor names may hold dots.
     return key.split(".", 1 if key.startswith("input_name_map.") else -1)
@@ -18,18 +20,8 @@ def _parts(key: str) -> list[str]:
 def get(config: Mapping[str, Any], key: str) -> Any:
     value: Any = config
     for part in _parts(key):
-        value = value.get(part) if isinstance(value, Mapping) else None
+        value = value.get(part) if isinstance(value, dict) else None
     return value
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,6 +47,15 @@ def declared(section: type[Section] = Settings, prefix: str = "") -> Iterator[tu
             yield from declared(inner[0], f"{key}.")
         else:
             yield key, field
+
+
+def changed(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a complete config that differ from their defaults."""
+    found = {}
+    for key, default in DEFAULTS.items():
+        if (value := get(config, key)) != default and (value is not None or config[key.partition(".")[0]] is not None):
+            found[key] = value
+    return found
 
 
 DEFAULTS = {key: None if field.is_required() else field.default for key, field in declared()}

@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -12,28 +12,35 @@ from pydantic_core import ErrorDetails
 
 from ortsweep.config.keys import DEFAULTS
 from ortsweep.config.settings import Settings
-from ortsweep.config.values import show
+from ortsweep.config.values import Section, show
 from ortsweep.errors import UserError, suggest
+
+Kind = TypeVar("Kind", bound=Section)
 
 # What PyTorch and transformers call our settings.
 _NAMES_ELSEWHERE = {"optimizer.weight_decay": "lambda", "data.max_length": "context", "data.block_size": "context"}
 
 
 def parse(config: Mapping[str, Any]) -> Settings:
+    return validated(Settings, config)
+
+
+def validated(kind: type[Kind], config: Mapping[str, Any]) -> Kind:
     try:
-        return Settings.model_validate(dict(config))
+        return kind.model_validate(dict(config))
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and the misspelling is the news.
         first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
-        raise UserError(_explain(first)) from None
+        raise UserError(_explain(first, kind)) from None
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails, kind: type[Section]) -> str:
     key = ".".join(str(part) for part in error["loc"] if part != "[key]")
     value = error["input"]
     match error["type"]:
         case "extra_forbidden":
-            return f"{show(key, value)} is not a setting. {_nearest_key(key)}"
+            nearest = _nearest_key(key) if kind is Settings else suggest(key, kind.known_keys())
+            return f"{show(key, value)} is not a setting. {nearest}"
         case "missing":
             return f"`{key}` is missing. Add it."
         case "literal_error":
@@ -70,6 +77,10 @@ def _nearest_key(key: str) -> str:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_clock_time = isinstance(node, yaml.ScalarNode) and node.tag.endswith(":int") and ":" in node.value
+        return node.value if is_clock_time else super().construct_object(node, deep)  # YAML makes 12:00:00 43200
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         lines: dict[str, int] = {}
         for key, _ in node.value:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from ortsweep.config import keys
-from ortsweep.config.checks import check, has_test_data, ranks_of
+from ortsweep.config import keys, metrics
+from ortsweep.config.checks import check, has_test_data, has_validation_data, ranks_of
 from ortsweep.config.data import Data, resolve_data, without_effect
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Optimizer, Settings
 from ortsweep.config.values import show
-from ortsweep.errors import UserError
+from ortsweep.errors import Impossible, UserError
 
 _MOMENTS = {"alpha": 0.9, "beta": 0.999, "lambda": 0.0, "max_norm": 1.0, "do_bias_correction": True, "no_decay": None}
 # Also says which keys apply to which optimizer.
@@ -50,8 +50,7 @@ def resolve(given: Settings) -> Resolved:
     )
     if data:
         derived |= {"data": data.model_dump()}
-    if not has_test_data(given) and given.sweep.metric == "test_loss":
-        derived["sweep.metric"] = "train_loss"
+    derived |= _ranking(given)
 
     idle = [
         setting for setting in _inapplicable(given, data) if keys.get(config, setting.key) != keys.DEFAULTS[setting.key]
@@ -59,6 +58,17 @@ def resolve(given: Settings) -> Resolved:
     # Logging and checkpoint settings stay, so that a trial's config.yaml shows them; they are no part of its name.
     cleared = {key: keys.DEFAULTS[key] for key, _, switched_off in idle if not switched_off or key not in _STAYING}
     return Resolved(parse(keys.overridden(config, derived | cleared)), idle)
+
+
+def _ranking(given: Settings) -> dict[str, Any]:
+    metric = given.sweep.metric
+    if given.is_perf_test and "metric" not in given.sweep.model_fields_set:
+        metric = "samples_per_second"
+    elif has_validation_data(given) and metric in metrics.ON_TEST_DATA:
+        metric = metrics.on_validation_data(metric)
+    elif not has_test_data(given) and metric == "test_loss":
+        metric = "train_loss"
+    return {"sweep.metric": metric}
 
 
 def _model_name(given: Settings) -> str:
@@ -76,7 +86,7 @@ def _batch_sizes(given: Settings) -> dict[str, Any]:
         whole = micro * accumulation * replicas
     key, factor = ("gradient_accumulation_steps", accumulation) if micro is None else ("batch_size", micro)
     if whole % (factor * replicas):
-        raise UserError(_not_a_multiple("global_batch_size", whole, {key: factor, "data_parallel_size": replicas}))
+        raise Impossible(_not_a_multiple("global_batch_size", whole, {key: factor, "data_parallel_size": replicas}))
     micro = micro or whole // (accumulation * replicas)
     derived = whole // (micro * replicas)
     if "gradient_accumulation_steps" in given.model_fields_set and accumulation != derived:
@@ -107,7 +117,7 @@ def _updates(given: Settings, accumulation: int) -> int | None:
             raise UserError("The length of training is missing. Set `num_updates`, `num_epochs` or `num_train_steps`.")
         return updates
     if steps % accumulation:
-        raise UserError(_not_a_multiple("num_train_steps", steps, {"gradient_accumulation_steps": accumulation}))
+        raise Impossible(_not_a_multiple("num_train_steps", steps, {"gradient_accumulation_steps": accumulation}))
     if updates is not None and updates * accumulation != steps:
         raise UserError(
             f"{show('num_train_steps', steps)} disagrees with {show('num_updates', updates)}, "
@@ -132,7 +142,7 @@ def _learning_rate(given: Settings) -> dict[str, Any]:
             )
         rate = synonym
     if given.lr_params.min_lr > rate:
-        raise UserError(
+        raise Impossible(
             f"{show('lr_params.min_lr', given.lr_params.min_lr)} is above {show('lr_params.initial_lr', rate)}. "
             "Lower it."
         )
@@ -155,6 +165,8 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
         yield Idle("model.task", "without `model.huggingface`")
     if not given.use_mixed_precision:
         yield Idle("use_bfloat16", "without `use_mixed_precision: true`")
+    if given.retention.keep_last is None and given.retention.keep_trials is None:
+        yield Idle("retention.dry_run", "without `retention.keep_last` or `retention.keep_trials`")
     if given.device == "cpu":
         yield Idle("gpu_mem_limit_in_gb", "with `device: cpu`")
     if data:
@@ -180,9 +192,11 @@ def _switched_off(given: Settings) -> Iterator[Idle]:
         (sharding.auto_sync_gradients, "with `sharding.auto_sync_gradients: true`", ["sharding.sync_period"]),
         (not sharding.auto_sync_gradients, "with `sharding.auto_sync_gradients: false`", syncing),
         (not sharding.enable_gradient_compression, f"without `{compressing[0]}`", compressing[1:]),
-        (mode == "None", "with `lr_params.warmup_mode: None`", ["lr_params.warmup_ratio"]),
+        (mode == "None", "with `lr_params.warmup_mode: None`", ["lr_params.warmup_ratio", "lr_params.start_update"]),
         (mode in ("None", "Constant"), f"with `lr_params.warmup_mode: {mode}`", ["lr_params.min_lr"]),
         (given.is_perf_test, "with `is_perf_test: true`", ["checkpoints_dir", "log_dir"]),
+        (not given.is_perf_test, "without `is_perf_test`", ["perf_test_updates"]),
+        (not given.early_stopping.patience, "without `early_stopping.patience`", ["early_stopping.min_delta"]),
         (not given.checkpoints_dir, "without `checkpoints_dir`", ["checkpoint_period", "max_num_checkpoints"]),
         (not given.checkpoint_period, "without `checkpoint_period`", ["checkpoints_dir"]),
         (not given.log_dir, "without `log_dir`", ["scalar_names", "histogram_names"]),

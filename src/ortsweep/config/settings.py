@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from ortsweep.config.data import Data
+from ortsweep.config.search import Sweep
 from ortsweep.config.values import (
     AboveZero,
     Count,
@@ -23,7 +24,6 @@ from ortsweep.config.values import (
 )
 
 Loss = Literal["cross_entropy", "mse", "l1", "bce_with_logits", "model"]
-Metric = Literal["test_loss", "accuracy", "perplexity", "train_loss", "samples_per_second", "peak_memory_mb"]
 OptimizerName = Annotated[
     Literal["SGD", "Adam", "Lamb"],
     one_of("SGD", "Adam", "Lamb", SGDOptimizer="SGD", AdamOptimizer="Adam", LambOptimizer="Lamb"),
@@ -85,6 +85,7 @@ class LearningRate(Section):
     warmup_ratio: Fraction = Field(0.0, description="Share of the updates over which the rate rises from 0.")
     warmup_mode: WarmupMode = Field("None", description="The schedule. `None`: no warm-up and no decay.")
     min_lr: NonNegative = Field(0.0, description="The rate to which Cosine, Linear and Poly decay.")
+    start_update: Count = Field(0, description="The schedule covers the updates after this one.")
     feed_name: Text = Field("Learning_Rate", description="A further name for `learning_rate` in `scalar_names`.")
 
 
@@ -117,12 +118,15 @@ class Retention(Section):
         None, description="Newest checkpoints that pruning keeps, the final one included. Default: all."
     )
     keep_best: Positive = Field(1, description="Best evaluated checkpoints that pruning and rotation keep.")
+    keep_trials: Positive | None = Field(
+        None, description="Best trials that keep their checkpoints. The rest keep only their model. Default: all."
+    )
+    dry_run: bool = Field(False, description="List what pruning would remove, and remove nothing.")
 
 
-class Sweep(Section):
-    grid: dict[str, Any] = Field({}, description="Dotted key: list of values. Every combination is a trial.")
-    trials: list[dict[str, Any]] = Field([], description="Explicit overrides, each crossed with the grid.")
-    metric: Metric = Field("test_loss", description="Ranks trials and checkpoints.")
+class EarlyStopping(Section):
+    patience: Count = Field(0, description="Evaluations without improvement on the validation data. 0: never stop.")
+    min_delta: NonNegative = Field(0.0, description="A smaller gain is no improvement.")
 
 
 class Settings(Section):
@@ -183,10 +187,17 @@ class Settings(Section):
     )
     retention: Retention = Retention()
     evaluation_period: Count = Field(0, description="Updates between evaluations. 0: only at the end.")
+    early_stopping: EarlyStopping = EarlyStopping()
+    export_best_weights: bool = Field(
+        False, description="`model.onnx` gets the weights that did best on the validation data, and not the last."
+    )
     log_dir: Location | None = Field(None, description="TensorBoard events go to `<this>/<trial>/`.")
     scalar_names: Names = Field(["loss", "learning_rate"], description="Columns of `metrics.csv` to log there.")
     histogram_names: Names = Field([], description="`weights`, `gradients`, or names or globs of tensors to log there.")
     histogram_period: Positive = Field(100, description="Updates between histograms. The first and last have one too.")
-    is_perf_test: bool = Field(False, description="Measure speed only: no TensorBoard and no checkpoints.")
+    is_perf_test: bool = Field(
+        False, description="Measure speed only: short trials, one at a time, that keep no state."
+    )
+    perf_test_updates: Annotated[Whole, Field(ge=4)] = Field(20, description="After which a speed test ends.")
 
     sweep: Sweep = Sweep()

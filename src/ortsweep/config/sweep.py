@@ -1,43 +1,29 @@
 """Expands a config into its trials, and checks every one."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ortsweep.config import keys
 from ortsweep.config.parse import parse
+from ortsweep.config.plan import Plan, Skipped
 from ortsweep.config.resolve import Idle, resolve
-from ortsweep.config.settings import Sweep
+from ortsweep.config.search import Point, Sweep, points_of
 from ortsweep.config.sources import check_sources
 from ortsweep.config.trial import Trial, digest_of
-from ortsweep.config.values import show
-from ortsweep.errors import UserError
+from ortsweep.config.values import flatten, is_blank, show, typed
+from ortsweep.errors import Impossible, UserError
 
 
-@dataclass(frozen=True)
-class Plan:
-    trials: dict[str, Trial]
-    swept_keys: list[str]
-    warnings: list[str]
-
-    def freeze(self) -> None:
-        for trial in self.trials.values():
-            trial.freeze()
-
-    def digest(self) -> str:
-        """Changes with any setting of any trial."""
-        return digest_of({name: trial.config for name, trial in self.trials.items()})
-
-
-def plan_sweep(config: Mapping[str, Any], pinned: Iterable[str] = ()) -> Plan:
-    """`pinned` are dotted keys given on the command line. They override the sweep too."""
+def plan_sweep(config: Mapping[str, Any], overrides: Mapping[str, Any] = {}) -> Plan:
+    """`overrides` is the part of `config` that was given on the command line. It overrides the sweep too."""
     sweep = parse({"sweep": config.get("sweep")}).sweep
-    base = keys.overridden(config, {"sweep.grid": {}, "sweep.trials": []})
-    points = _points(sweep, set(pinned))
+    ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
+    base = _ready_for_layouts({**config, "sweep": ranking}, sweep)
+    points = points_of(sweep, set(flatten(overrides)))
 
     trials: dict[str, Trial] = {}
+    skipped: dict[str, Skipped] = {}
     idle_in: Counter[str] = Counter()
     set_in: Counter[str] = Counter()
     examples: dict[str, tuple[Idle, Any]] = {}
@@ -47,52 +33,89 @@ def plan_sweep(config: Mapping[str, Any], pinned: Iterable[str] = ()) -> Plan:
             settings, idle = resolve(given)
             trial = Trial(settings)
             check_sources(trial)
+        except Impossible as error:
+            name = f"skipped-{digest_of(typed(point))}"
+            skipped[name] = Skipped(name, typed(point), str(error))
+            continue
         except UserError as error:
-            if point and not _is_base_error(base, error):
-                raise UserError(
-                    f"{error} (In the sweep's point {', '.join(map(show, point, point.values()))}.)"
-                ) from None
-            raise
+            raise _at(point, base, str(error)) from None
         _check_distinct(trials.setdefault(trial.name, trial), trial)
 
-        values = given.model_dump()
-        set_in.update(key for key, default in keys.DEFAULTS.items() if keys.get(values, key) != default)
+        values = keys.changed(given.model_dump())
+        set_in.update(values.keys())
         idle_in.update({setting.key for setting in idle})
-        examples = {setting.key: (setting, keys.get(values, setting.key)) for setting in reversed(idle)} | examples
+        examples = {setting.key: (setting, values.get(setting.key)) for setting in reversed(idle)} | examples
 
+    if not trials:
+        first = next(iter(skipped.values()))
+        raise _at(first.point, base, "No point of the sweep is possible. " * (len(skipped) > 1) + first.reason)
     warnings = _report_idle(example for key, example in examples.items() if idle_in[key] == set_in[key])
-    if len({trial.settings.sweep.metric for trial in trials.values()}) > 1:
-        raise UserError("Only some trials have test data, so they cannot be ranked. Set `sweep.metric: train_loss`.")
-    swept_keys = list(dict.fromkeys(key for point in points for key in point))
-    return Plan(trials, swept_keys, warnings)
+    if skipped:
+        warnings.append(f"{len(skipped)} of the sweep's {len(points)} points are impossible. The summary says why.")
+    _check_ranking(trials.values(), sweep)
+    return Plan(
+        next(iter(trials.values())).output_dir,
+        trials,
+        _sharing(trials.values()),
+        list(dict.fromkeys(key for point in points for key in point)),
+        list(skipped.values()),
+        sorted(set(sweep.halving.stops)),
+        sweep.halving.keep,
+        warnings,
+    )
 
 
-def _points(sweep: Sweep, pinned: set[str]) -> list[dict[str, Any]]:
-    grid = keys.flatten(sweep.grid)
-    for key, values in grid.items():
-        if not isinstance(values, list) or not values:
-            raise UserError(f"{show(f'sweep.grid.{key}', values)} is not valid: it must be a list of values to try.")
-
-    points = []
-    for explicit in map(keys.flatten, sweep.trials or [{}]):
-        for combination in itertools.product(*grid.values()):
-            crossed = keys.flatten(dict(zip(grid, combination, strict=True)))
-            for key in explicit.keys() & crossed.keys():
-                raise UserError(f"{show(key, explicit[key])} in `sweep.trials` is also in `sweep.grid`. Keep one.")
-            points.append({key: value for key, value in (explicit | crossed).items() if key not in pinned})
-
-    for key, value in itertools.chain.from_iterable(point.items() for point in points):
-        if key.partition(".")[0] in ("sweep", "output_dir"):
-            raise UserError(f"{show(key, value)} cannot be swept, since all trials share it. Set it outside `sweep`.")
-    return points
+def _ready_for_layouts(base: dict[str, Any], sweep: Sweep) -> dict[str, Any]:
+    if not sweep.layouts:
+        return base
+    swept = {*flatten(sweep.grid), *(key for trial in sweep.trials for key in flatten(trial))}
+    if is_blank(base.get("global_batch_size")) and "global_batch_size" not in swept:
+        raise UserError("`sweep.layouts` compares layouts at one `global_batch_size`. Set it.")
+    backend = "sharding.communication_backend"
+    needs_backend = max(sweep.layouts) > 1 and is_blank(keys.get(base, backend)) and not typed(base.get("use_nccl"))
+    return keys.overridden(base, {backend: "gloo"}) if needs_backend else base  # which ZeRO wants named
 
 
-def _is_base_error(base: Mapping[str, Any], error: UserError) -> bool:
+def _sharing(trials: Iterable[Trial]) -> dict[str, dict[str, str]]:
+    sharing: dict[str, dict[str, str]] = {"data": {}, "models": {}, "artifacts": {}}
+    for trial in trials:
+        if trial.data_folder:
+            sharing["data"][trial.data_folder.name] = trial.name
+        if not trial.settings.model_path:
+            sharing["models"][trial.model_file.parent.name] = trial.name
+        sharing["artifacts"][trial.artifacts_folder.name] = trial.name
+    return sharing
+
+
+def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
+    if len({trial.metric for trial in trials}) > 1:
+        raise UserError(
+            "Only some trials have test or validation data, or are speed tests, so they cannot be ranked. "
+            "Set `sweep.metric: train_loss`."
+        )
+    if len({trial.settings.retention.keep_trials for trial in trials}) > 1:
+        raise UserError("`retention.keep_trials` cannot be swept, since all trials share it. Set it outside `sweep`.")
+    stops, first = show("sweep.halving.stops", sweep.halving.stops), next(iter(trials))
+    if not sweep.halving.stops and sweep.halving.keep != keys.DEFAULTS["sweep.halving.keep"]:
+        raise UserError("`sweep.halving.keep` has no effect without `sweep.halving.stops`. Set them, or remove it.")
+    if sweep.halving.stops and any(trial.settings.is_perf_test for trial in trials):
+        raise UserError(f"{stops} needs checkpoints, and `is_perf_test: true` keeps none. Drop one.")
+    if sweep.halving.stops and first.metric.name in ("samples_per_second", "peak_memory_mb"):
+        raise UserError(f"{stops} ranks by how well trials learn, not by `{first.metric.name}`. Use `is_perf_test`.")
+
+
+def _at(point: Point, base: Mapping[str, Any], message: str) -> UserError:
+    if point and not _is_base_error(base, message):
+        message += f" (In the sweep's point {', '.join(map(show, point, point.values()))}.)"
+    return UserError(message)
+
+
+def _is_base_error(base: Mapping[str, Any], message: str) -> bool:
     """Whether the config has the same mistake without the sweep, in which case naming a point would mislead."""
     try:
         check_sources(Trial.from_config(dict(base)))
     except UserError as base_error:
-        return str(base_error) == str(error)
+        return str(base_error) == message
     return False
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ import yaml
 
 from ortsweep.config import keys
 from ortsweep.config.checks import has_test_data, has_validation_data, ranks_of
+from ortsweep.config.metrics import OF_TRAINING, Metric, usual_direction
 from ortsweep.config.parse import parse, read_yaml
 from ortsweep.config.resolve import resolve
 from ortsweep.config.settings import Settings
@@ -18,6 +19,9 @@ from ortsweep.files import write_text
 
 Stage = Literal["data", "models", "artifacts"]  # whose results several trials can share
 
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+CONFIG = "config.yaml"
 DESCRIPTION = "dataset.json"  # beside converted shards
 TOKENIZER = "tokenizer"  # a folder there, if one made them
 
@@ -35,18 +39,21 @@ _TRAINING_KEYS = (
     *_LAYOUT_KEYS,
     *("shuffle_data", "batch_size", "global_batch_size", "num_updates", "num_epochs"),
     *("training_optimizer_name", "optimizer", "lr_params", "loss_scale", "checkpoint_to_load_path"),
+    *("early_stopping", "export_best_weights", "perf_test_updates"),
     "is_perf_test",  # a speed test keeps no state, so it must not pass for the real run, nor replace it
 )
 _NOT_IN_NAME = ("lr_params.feed_name", "data.sha256", "data.test_sha256", "data.validation_sha256", "sharding.timeout")
 
 
-def digest_of(values: dict[str, Any]) -> str:
+def digest_of(values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
 @dataclass(frozen=True)
 class Trial:
     settings: Settings
+    scratch: Path | None = None
+    """Stands in for its folder, for a run that must leave the real one alone."""
 
     @classmethod
     def load(cls, frozen_config: str | Path) -> "Trial":
@@ -65,25 +72,47 @@ class Trial:
     def config(self) -> dict[str, Any]:
         return self.settings.model_dump()
 
+    def moved(self, output_dir: Path) -> "Trial":
+        return Trial(self.settings.model_copy(update={"output_dir": str(output_dir)}))
+
     def freeze(self) -> None:
-        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
-        if not self.config_file.is_file() or self.config_file.read_bytes() != text.encode():
-            write_text(self.config_file, text)
+        self.write(self.config_file)
+
+    def write(self, path: Path) -> None:
+        text = yaml.dump(self.config, Dumper=_DUMPER, sort_keys=False, allow_unicode=True)
+        if not path.is_file() or path.read_bytes() != text.encode():
+            write_text(path, text)
 
     @cached_property
     def _changed(self) -> dict[str, Any]:
-        values = {key: keys.get(self.config, key) for key in keys.DEFAULTS}
-        for key in ("weights_to_train", "weights_not_to_train", "optimizer.no_decay"):
-            values[key] = values[key] and sorted(set(values[key]))
-        return {key: value for key, value in values.items() if value != keys.DEFAULTS[key]}
+        values = keys.changed(self.config)
+        unordered = ("weights_to_train", "weights_not_to_train", "optimizer.no_decay")
+        return values | {key: sorted(set(values[key])) for key in unordered if key in values}
 
     def _among(self, sections: tuple[str, ...]) -> dict[str, Any]:
         return {key: value for key, value in self._changed.items() if key.partition(".")[0] in sections}
 
     @cached_property
+    def _identity(self) -> dict[str, Any]:
+        identity = {key: value for key, value in self._among(_TRAINING_KEYS).items() if key not in _NOT_IN_NAME}
+        if self.is_steered_by_validation:
+            identity |= self._among(("evaluation_period", "validation_data_dir")) | asdict(self.watched_metric)
+        return identity
+
+    @cached_property
+    def point(self) -> str:
+        """The same for trials that differ only in their seed."""
+        return digest_of({key: value for key, value in self._identity.items() if key != "seed"})
+
+    @cached_property
+    def recipe(self) -> str:
+        """The same for trials that differ only in their layout and micro-batch, and so should get the same weights."""
+        ignored = (*_LAYOUT_KEYS, "batch_size")
+        return digest_of({key: value for key, value in self._identity.items() if key.partition(".")[0] not in ignored})
+
+    @cached_property
     def name(self) -> str:
         settings = self.settings
-        identity = {key: value for key, value in self._among(_TRAINING_KEYS).items() if key not in _NOT_IN_NAME}
         sizes = {
             "dp": settings.data_parallel_size,
             "tp": settings.horizontal_parallel_size,
@@ -96,9 +125,30 @@ class Trial:
             f"b{settings.global_batch_size}",
             *(f"{word}{size}" for word, size in sizes.items() if size > 1),
             *([f"zero{settings.deepspeed_zero.stage}"] if settings.deepspeed_zero.stage else []),
-            digest_of(identity),
+            digest_of(self._identity),
         ]
         return "-".join(words)
+
+    @property
+    def metric(self) -> Metric:
+        sweep = self.settings.sweep
+        return Metric(sweep.metric, sweep.direction or usual_direction(sweep.metric))
+
+    @property
+    def watched_metric(self) -> Metric:
+        """Ranks the evaluations during training."""
+        if self.metric.name not in OF_TRAINING:
+            return self.metric
+        return Metric("validation_loss" if has_validation_data(self.settings) else "test_loss", "min")
+
+    @property
+    def is_steered_by_validation(self) -> bool:
+        return bool(self.settings.early_stopping.patience or self.settings.export_best_weights)
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Then only the graph can tell whether the layout is possible."""
+        return self.ranks > self.settings.data_parallel_size
 
     @property
     def ranks(self) -> int:
@@ -129,13 +179,13 @@ class Trial:
     def output_dir(self) -> Path:
         return Path(self.settings.output_dir)
 
-    @property
+    @cached_property
     def folder(self) -> Path:
-        return self.output_dir / "trials" / self.name
+        return self.scratch or self.output_dir / "trials" / self.name
 
     @property
     def config_file(self) -> Path:
-        return self.folder / "config.yaml"
+        return self.folder / CONFIG
 
     @cached_property
     def data_folder(self) -> Path | None:
@@ -159,6 +209,11 @@ class Trial:
         return self.data_folder / "validation" if self.data_folder else Path(str(self.settings.validation_data_dir))
 
     @property
+    def watched_folder(self) -> Path | None:
+        """What evaluations during training read. The test data is spared where it can be."""
+        return self.validation_folder or self.test_folder
+
+    @property
     def model_file(self) -> Path:
         return Path(self.settings.model_path or self.shared_folder("models") / "model.onnx")
 
@@ -173,4 +228,9 @@ class Trial:
 
     @property
     def periodic_folder(self) -> Path | None:
-        return Path(self.settings.checkpoints_dir) / self.name if self.settings.checkpoints_dir else None
+        parent = self.settings.checkpoints_dir
+        return Path(parent) / self.name if parent and not self.scratch else None
+
+    def stop_record(self, stop: float) -> Path:
+        """The figures after that share of the schedule."""
+        return self.folder / "stops" / f"{stop}.json"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -16,6 +17,16 @@ def show(key: str, value: Any) -> str:
     """A setting as its user would write it, for messages."""
     plain = isinstance(value, str) and value and value == value.strip()
     return f"`{key}: {value if plain else json.dumps(value, default=str)}`"
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def is_blank(value: Any) -> bool:

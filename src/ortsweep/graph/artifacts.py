@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from onnx import ModelProto
@@ -20,13 +20,13 @@ from ortsweep.graph import batch_norm, dropout, program, runtime
 from ortsweep.graph.batch_size import declared_batch_size, with_free_batch_size
 from ortsweep.graph.compiler import Compiler, Partition
 from ortsweep.graph.edit import copy_of, initializers_to_inputs, label, remove_unused
-from ortsweep.graph.facts import RANDOM_OPERATORS, observe
+from ortsweep.graph.facts import RANDOM_OPERATORS, Facts, elements_for_a_sample, observe
 from ortsweep.graph.inputs import failing_as, model_inputs
 from ortsweep.graph.load import load_model
 from ortsweep.graph.loss import attach_loss, attach_objective, labels_for, scores_of
 from ortsweep.graph.lower import lower
 from ortsweep.graph.model_file import write_model
-from ortsweep.graph.program import Program
+from ortsweep.graph.program import Program, Stage
 from ortsweep.graph.targets import write_stages
 from ortsweep.graph.verify import disagreeing_gradients
 from ortsweep.graph.weights import choose_weights
@@ -74,12 +74,14 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
     compiler = Compiler(model, trainable, _copies(weights, next_state), batches, threads)
     gradients = compiler.whole(folder)
     _try_out(model, lower(gradients), trainable, batches[-1] | _copies(weights, next_state), threads)
-    layout = settings.horizontal_parallel_size, settings.pipeline_parallel_size
-    partition = Partition([gradients], {})
-    if layout != (1, 1):
-        partition = compiler.partitioned(*layout, settings.pipeline_partition_cut_list)
+    partition, obstacle = Partition([gradients], {}), None
+    if (layout := (settings.horizontal_parallel_size, settings.pipeline_parallel_size)) != (1, 1):
+        try:
+            partition = compiler.partitioned(*layout, settings.pipeline_partition_cut_list)
+        except UserError as error:
+            logger.warning("%s", obstacle := str(error))
     narrow_type = ("bfloat16" if settings.use_bfloat16 else "float16") if settings.use_mixed_precision else None
-    stages = write_stages(partition.stages, weights, trainable, narrow_type, folder)
+    stages = [] if obstacle else write_stages(partition.stages, weights, trainable, narrow_type, folder)
     # This replaces generate_artifacts' own eval model, in which our dropout would stay on.
     (folder / program.EVAL_MODEL).write_bytes(evaluation.SerializeToString())
     offsets = write_model(inference, weights, folder / program.INFERENCE_MODEL)
@@ -99,6 +101,8 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
         narrow_type=narrow_type,
         stages=stages,
         splits=partition.splits,
+        obstacle=obstacle,
+        sizes=_sizes(weights, stages, partition.splits, layout[0], facts, fixed_size) | {"samples": len(shards)},
         offsets=offsets,
         hashes=hashes,
     )
@@ -109,6 +113,22 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
     logger.info("Nodes that a GPU would leave to the CPU: %s", ", ".join(missing) or "none")
     built.save(folder)
     return built
+
+
+def _sizes(
+    weights: Batch, stages: list[Stage], splits: Collection[str], height: int, facts: Facts, fixed_size: int | None
+) -> dict[str, int]:
+    """From which a cluster job's memory is estimated."""
+    own = {name: each.size // (height if name in splits else 1) for name, each in weights.items()}
+    activation_bytes = 0
+    for fact in (fact for name, fact in facts.items() if name not in weights and fact.value is None):
+        if fixed_size or not all(isinstance(size, int) for size in fact.shape):
+            activation_bytes += 4 * elements_for_a_sample(fact.shape) // (fixed_size or 1)
+    return {
+        "weights": sum(each.size for each in weights.values()),
+        "largest_share": max((sum(map(own.__getitem__, each.trained + each.untrained)) for each in stages), default=0),
+        "activation_bytes": activation_bytes,
+    }
 
 
 def _hash_of(model: ModelProto) -> str:

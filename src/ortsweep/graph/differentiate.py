@@ -23,7 +23,7 @@ try:
     from onnxruntime.training.artifacts import generate_artifacts
 except ImportError:
     raise UserError(
-        "Building artifacts needs onnxruntime-training-cpu. Install ortsweep with its `compiler` extra, "
+        "Building artifacts needs onnxruntime-training-cpu. Install it in place of this onnxruntime, "
         "or run Snakemake with `--sdm conda`."
     ) from None
 

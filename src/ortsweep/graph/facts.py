@@ -5,6 +5,7 @@ constant. That finds more than symbolic shape inference does.
 """
 
 import itertools
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -146,6 +147,10 @@ def element_types(model: ModelProto) -> dict[str, int]:
             graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in undeclared)
     graph = shape_inference.infer_shapes(plain).graph
     return {each.name: each.type.tensor_type.elem_type for each in [*graph.input, *graph.output, *graph.value_info]}
+
+
+def elements_for_a_sample(shape: Shape) -> int:
+    return math.prod(size if isinstance(size, int) else int(size.partition("*")[2] or 1) for size in shape)
 
 
 def fix_batch_size(model: ModelProto, size: int) -> None:

@@ -82,6 +82,10 @@ class Program:
     narrow_type: str | None  # of mixed precision
     stages: list[Stage]  # of the pipeline
     splits: dict[str, Split]  # of the weights that tensor-parallel ranks share. The shapes above are the whole ones
+    obstacle: str | None  # why the layout is impossible, in which case there are no stages
+    sizes: dict[
+        str, int
+    ]  # of `samples`, `weights`, `largest_share` of them on a rank, and `activation_bytes` for a sample
     offsets: dict[str, int]  # of each weight's bytes in INFERENCE_MODEL, and so in a trial's model
     hashes: dict[str, str]  # of the training data and of the model
 

@@ -12,6 +12,10 @@ class RankError(RuntimeError):
     """A rank raised something other than a UserError, died or hung."""
 
 
+class RankKilled(RankError):
+    """By SIGKILL, which is how the system ends a process that takes too much memory."""
+
+
 class Status(NamedTuple):
     waiting: float | None
     """For other ranks, in seconds, and None if this one is not. One that has finished waits for the rest."""
@@ -21,7 +25,7 @@ class Status(NamedTuple):
 def describe(rank: int, error: BaseException) -> Exception:
     """In a form that another process can unpickle."""
     if isinstance(error, UserError):
-        return UserError(str(error))
+        return (type(error) if type(error).__module__ == UserError.__module__ else UserError)(str(error))
     return RankError(f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from ortsweep.parallel.failures import RankError, Status, name_ranks, raise_if_hung
+from ortsweep.parallel.failures import RankError, RankKilled, Status, name_ranks, raise_if_hung
 from ortsweep.parallel.job import SOCKET, Job
 from ortsweep.parallel.signals import raise_if_impatient
 
@@ -153,7 +153,8 @@ class _Watcher:
     def _first_cause(self) -> Exception:
         """A rank that raises stays alive until the end, so only a death makes others fail."""
         if dead := self._vanished or list(self._exit_codes):
-            return RankError(f"Rank {dead[0]} {_how_it_ended(self._exit_codes.get(dead[0]))}")
+            code = self._exit_codes.get(dead[0])
+            return (RankKilled if code == -signal.SIGKILL else RankError)(f"Rank {dead[0]} {_how_it_ended(code)}")
         if self._errors:
             return self._errors[0]
         return RankError("The ranks could not be started. The standard error output says why.")

@@ -1,4 +1,4 @@
-"""The report's plots, as Vega-Lite specifications."""
+"""The report's plots, as Vega-Lite specifications. Their size does not grow with the length of training."""
 
 import math
 import statistics
@@ -7,60 +7,157 @@ from typing import Any
 
 import altair as alt
 
-from ortsweep.reporting.results import Result, evaluations_of
+from ortsweep.config.trial import Trial
+from ortsweep.reporting.layouts import Layout
+from ortsweep.reporting.results import Point, evaluations_of
 from ortsweep.training import records
 
+Chart = dict[str, Any]
+Rows = list[dict[str, float]]
+
 PALETTE = ("#2a6fdb", "#e8710a", "#1e9e6a", "#c53b8c", "#7a5cd6", "#b59a00", "#11a0b8", "#8c564b", "#d6392f", "#5f6b7a")
-_MOST_POINTS = 200
+_MOST_POINTS, _MOST_TENSORS, _MOST_KEYS = 200, 120, 12
 
 
-def curves(results: Sequence[Result]) -> list[dict[str, Any]]:
-    """Training and test curves of as many leading trials as there are colours."""
-    trials = [result.trial for result in results[: len(PALETTE)]]
-    training = {trial.name: _averaged(records.read_rows(trial.folder / records.METRICS)) for trial in trials}
-    testing = {trial.name: evaluations_of(trial) for trial in trials}
-    # A diverging trial must not flatten the others, so the axes fit the trials that completed.
-    fitted = [result.trial.name for result in results if result.status == "completed"] or list(training)
-    plots = [
-        ("Training loss", training, "loss"),
-        ("Test loss", testing, "test_loss"),
-        ("Accuracy", testing, "accuracy"),
-    ]
-    charts = (_chart(title, rows, column, fitted) for title, rows, column in plots)
-    return [chart for chart in charts if chart]
+def _chart(title: str, values: list[dict[str, Any]], height: int | alt.Step = 260) -> alt.Chart:
+    return alt.Chart(alt.InlineData(values=values), title=title, width="container", height=height)
 
 
-def _averaged(rows: list[dict[str, float]]) -> list[dict[str, float]]:
+def _words(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def curves(points: Sequence[Point]) -> list[Chart]:
+    """Of the best seed of as many leading points as there are colours."""
+    leaders = [point.leader for point in points[: len(PALETTE)]]
+    trials = {each.name: each.trial for each in leaders if each.trial and each.status != "skipped"}
+    if not trials:
+        return []
+    training = {name: _averaged(records.read_rows(trial.folder / records.METRICS)) for name, trial in trials.items()}
+    evaluations = {name: _thinned(evaluations_of(trial)) for name, trial in trials.items()}
+    # A diverging trial must not flatten the others, so the axes fit the trials that did not.
+    fitted = [each.name for each in leaders if each.score is not None] or list(trials)
+    first = next(iter(trials.values()))
+    prefix = "validation_" if first.validation_folder else ""
+    columns = [f"{prefix or 'test_'}loss", first.watched_metric.name, f"{prefix}accuracy", f"{prefix}rmse"]
+    plots = [("Training loss", training, "loss")] + [(_words(x), evaluations, x) for x in dict.fromkeys(columns)]
+    colours = alt.Scale(domain=[each.name for each in leaders], range=PALETTE)
+    return [chart for plot in plots if (chart := _lines(*plot, fitted, colours))]
+
+
+def _averaged(rows: Rows) -> Rows:
     finite = [row for row in rows if math.isfinite(row["loss"])]
     width = max(1, math.ceil(len(finite) / _MOST_POINTS))
     runs = (finite[first : first + width] for first in range(0, len(finite), width))
     return [{"update": run[-1]["update"], "loss": statistics.fmean(row["loss"] for row in run)} for run in runs]
 
 
-def _chart(
-    title: str, rows: dict[str, list[dict[str, float]]], column: str, fitted: list[str]
-) -> dict[str, Any] | None:
-    points = [
+def _thinned(rows: Rows) -> Rows:
+    return rows[:: -max(1, math.ceil(len(rows) / _MOST_POINTS))][::-1]
+
+
+def _scale(values: Sequence[float]) -> alt.Scale:
+    low, high = min(values), max(values)
+    if low > 0 and high > 10 * low:
+        return alt.Scale(type="log", domain=[low / 1.2, high * 1.2], nice=False)
+    margin = 0.05 * ((high - low) or abs(high) or 1)
+    return alt.Scale(domain=[low - margin, high + margin], nice=False)
+
+
+def _lines(title: str, rows: dict[str, Rows], column: str, fitted: list[str], colours: alt.Scale) -> Chart | None:
+    points: list[dict[str, Any]] = [
         {"trial": name, "update": row["update"], "value": float(f"{row[column]:.5g}")}
         for name in rows
         for row in rows[name]
         if math.isfinite(row.get(column, math.nan))
     ]
-    values = [float(str(point["value"])) for point in points if point["trial"] in fitted]
-    if not values:
+    if not (values := [point["value"] for point in points if point["trial"] in fitted]):
         return None
-    low, high = min(values), max(values)
-    is_log = column != "accuracy" and low > 0 and high > 10 * low
-    margin = 0.05 * ((high - low) or abs(high) or 1)
-    domain = [low / 1.2, high * 1.2] if is_log else [low - margin, high + margin]
-    chart = (
-        alt.Chart(alt.InlineData(values=points), title=title, width="container", height=280)
-        .mark_line(point=column != "loss", clip=True, strokeWidth=1.5)
-        .encode(
-            x=alt.X("update:Q", axis=alt.Axis(tickMinStep=1)),
-            y=alt.Y("value:Q", title=None, scale=alt.Scale(type="log" if is_log else "linear", domain=domain)),
-            color=alt.Color("trial:N", scale=alt.Scale(domain=list(rows), range=PALETTE), legend=None),
-            tooltip=["trial:N", "update:Q", "value:Q"],
-        )
+    lines = _chart(title, points).mark_line(point=column != "loss", clip=True, strokeWidth=1.5)
+    return lines.encode(
+        x=alt.X("update:Q", axis=alt.Axis(tickMinStep=1, tickCount=6)),
+        y=alt.Y("value:Q", title=None, scale=_scale(values), axis=alt.Axis(format="~g", tickCount=6)),
+        color=alt.Color("trial:N", scale=colours, legend=None),
+        tooltip=["trial:N", "update:Q", "value:Q"],
+    ).to_dict()
+
+
+def metric_by_key(points: Sequence[Point], metric: str) -> list[Chart]:
+    scored = [point for point in points if point.leader.score is not None]
+    settings = [point.leader.swept for point in scored]
+    varying = [key for key in (settings or [{}])[0] if key != "seed" and len({each[key] for each in settings}) > 1]
+    return [_against(scored, key, metric) for key in varying[:_MOST_KEYS]]
+
+
+def _against(points: Sequence[Point], key: str, metric: str) -> Chart:
+    """Fields have fixed names, since Vega-Lite gives dots and brackets in a name a meaning."""
+    texts = [point.leader.swept[key] for point in points]
+    try:
+        numbers = [float(text) for text in texts]
+    except ValueError:
+        numbers = []
+    x = alt.X("setting:N", title=key, axis=alt.Axis(labelAngle=0, labelLimit=120))
+    if len(set(numbers)) > 4:
+        x = alt.X("setting:Q", title=key, scale=_scale(numbers), axis=alt.Axis(format="~g", tickCount=5))
+    elif numbers:
+        x = x.sort(sorted(set(texts), key=float))
+    means = [float(f"{point.mean(metric):.5g}") for point in points]
+    values = [
+        {"trial": point.leader.name, "status": point.leader.status, "setting": text, "value": mean}
+        for point, text, mean in zip(points, texts, means, strict=True)
+    ]
+    statuses = sorted({point.leader.status for point in points})
+    colours = alt.Scale(domain=statuses, range=[PALETTE[0] if each == "completed" else "#a9b2bd" for each in statuses])
+    legend = alt.Legend(title=None, orient="top") if len(statuses) > 1 else None
+    dots = _chart("", values[::-1], 200).mark_circle(size=60, opacity=0.8)
+    return dots.encode(
+        x=x,
+        y=alt.Y("value:Q", title=_words(metric), scale=_scale(means), axis=alt.Axis(format="~g", tickCount=5)),
+        color=alt.Color("status:N", scale=colours, legend=legend),
+        tooltip=["trial:N", "setting:N", "value:Q"],
+    ).to_dict()
+
+
+def of_layouts(layouts: Sequence[Layout]) -> list[Chart]:
+    if not layouts:
+        return []
+    y = alt.Y("layout:N", title=None, sort=[each.label for each in layouts], axis=alt.Axis(labelLimit=260))
+    speeds = [{"layout": each.label, "value": each.result.found["samples_per_second"]} for each in layouts]
+    shares = [
+        {"layout": each.label, "activity": activity, "order": order, "share": round(share, 4)}
+        for each in layouts
+        for order, (activity, share) in enumerate(each.shares.items())
+    ]
+    colours = alt.Scale(domain=list(layouts[0].shares), range=PALETTE)
+    speed = _chart("Samples per second", speeds, alt.Step(24)).mark_bar(color=PALETTE[0])
+    time = _chart("Where an update's time goes", shares, alt.Step(24)).mark_bar()
+    return [
+        speed.encode(y=y, x=alt.X("value:Q", title=None, axis=alt.Axis(tickCount=5)), tooltip=["value:Q"]).to_dict(),
+        time.encode(
+            y=y,
+            x=alt.X("share:Q", title=None, stack="normalize", axis=alt.Axis(tickCount=5)),
+            color=alt.Color("activity:N", scale=colours, legend=alt.Legend(title=None, orient="bottom")),
+            order="order:Q",
+            tooltip=["activity:N", alt.Tooltip("share:Q", format=".1%")],
+        ).to_dict(),
+    ]
+
+
+def trust_ratios(trial: Trial) -> list[Chart]:
+    rows = records.read_rows(trial.folder / records.TRUST_RATIOS)
+    columns = [column for column in (rows or [{}])[0] if column != "update"]
+    columns = columns[:: max(1, math.ceil(len(columns) / _MOST_TENSORS))]
+    cells = [
+        {"tensor": column.removeprefix("ratio/"), "update": int(row["update"]), "ratio": row[column]}
+        for row in rows
+        for column in columns
+        if 0 < row[column] < math.inf
+    ]
+    heat = _chart("", cells, alt.Step(13)).mark_rect()
+    chart = heat.encode(
+        x=alt.X("update:O", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
+        y=alt.Y("tensor:N", title=None, sort=None, axis=alt.Axis(labelLimit=340)),
+        color=alt.Color("ratio:Q", scale=alt.Scale(type="log", scheme="viridis"), legend=alt.Legend(format="~g")),
+        tooltip=["tensor:N", "update:O", "ratio:Q"],
     )
-    return dict(chart.to_dict())
+    return [chart.to_dict()] if cells else []

@@ -1,7 +1,9 @@
 """The evaluation rule: the figures of the weights in a trial's `model.onnx`."""
 
 import math
+from typing import Any
 
+from ortsweep.config.metrics import on_validation_data
 from ortsweep.config.trial import Trial
 from ortsweep.graph.model_file import read_weights
 from ortsweep.graph.program import Program
@@ -12,13 +14,25 @@ from ortsweep.training.evaluator import Evaluator
 
 def evaluate(trial: Trial, threads: int = 1) -> None:
     training = records.read(trial.folder / records.TRAINING)
-    result = {"status": training["status"], "reason": training["reason"], "update": training["updates"], "samples": 0}
-    if trial.test_folder and training["status"] == "completed":
-        program = Program.load(trial.artifacts_folder)
-        evaluator = Evaluator(trial, trial.test_folder, program, threads, choose_gpu(trial.settings))
-        weights = read_weights(trial.folder / records.MODEL, program)
-        figures = evaluator.measure(weights)
-        result |= {"samples": len(evaluator.feed), **figures}
-        if not math.isfinite(figures["test_loss"]):
-            result |= {"status": "diverged", "reason": f"the test loss is {figures['test_loss']}"}
+    result = {"status": training["status"], "reason": training["reason"], "samples": 0}
+    result["update"] = training.get("exported_update", 0)
+    if trial.watched_folder and training["status"] == "completed":
+        result |= _measure(trial, threads)
+        for name in ("validation_loss", "test_loss"):
+            if not math.isfinite(result.get(name, 0)):
+                result |= {"status": "diverged", "reason": f"the {name.replace('_', ' ')} is {result[name]}"}
     records.write(trial.folder / records.EVALUATION, result)
+
+
+def _measure(trial: Trial, threads: int) -> dict[str, Any]:
+    program, gpu = Program.load(trial.artifacts_folder), choose_gpu(trial.settings)
+    weights = read_weights(trial.folder / records.MODEL, program)
+    found: dict[str, Any] = {}
+    if trial.validation_folder:
+        figures = Evaluator(trial, trial.validation_folder, program, threads, gpu).measure(weights)
+        found |= {on_validation_data(name): value for name, value in figures.items()}
+    if trial.test_folder:
+        evaluator = Evaluator(trial, trial.test_folder, program, threads, gpu)
+        totals = evaluator.totals(weights)
+        found |= {"samples": len(evaluator.feed), **evaluator.figures(totals), "confusion": evaluator.confusion(totals)}
+    return found

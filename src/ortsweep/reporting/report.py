@@ -1,33 +1,76 @@
 """`report.html`: one file that opens offline."""
 
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 import vl_convert
 
+from ortsweep.config.metrics import FIGURES
+from ortsweep.config.plan import Plan
+from ortsweep.data.convert import read_description
 from ortsweep.files import write_text
-from ortsweep.reporting.charts import PALETTE, curves
-from ortsweep.reporting.results import FIGURES, Result, winner
+from ortsweep.reporting import charts
+from ortsweep.reporting.layouts import compare_layouts
+from ortsweep.reporting.results import all_results, read_points, winner
+from ortsweep.reporting.summary import write_best, write_summary
+
+_SECONDARY = ("validation_perplexity", "validation_macro_f1", "validation_mae", "validation_r2", "perplexity")
+_LOG_CHARACTERS, _MOST_LOGS, _MOST_CLASSES = 3000, 50, 30
 
 
-def write_report(results: Sequence[Result], path: Path) -> None:
+def write_report(plan: Plan) -> None:
+    points, metric = read_points(plan), plan.metric
+    results, best = all_results(points), winner(points)
+    layouts = compare_layouts(results)
+    trials = [each.trial for each in results if each.trial and each.score is not None]
+    with_lamb = next((each for each in trials if each.settings.training_optimizer_name == "Lamb"), None)
+    measured = [name for name in FIGURES if any(each.found.get(name) is not None for each in results)]
+    confusion = best and best.found.get("confusion")
+    classes = read_description(best.trial).get("classes") if best and best.trial else None
+
     templates = jinja2.Environment(loader=jinja2.PackageLoader("ortsweep", "reporting"), autoescape=True)
-    templates.filters["figure"] = _figure
-    best = winner(results)
+    templates.filters |= {"figure": _figure, "shell": lambda path: shlex.quote(str(path))}
     page = templates.get_template("report.html").render(
-        title=", ".join(sorted({str(result.trial.settings.model_name) for result in results})),
-        metric=results[0].trial.settings.sweep.metric,
+        title=", ".join(sorted({str(trial.settings.model_name) for trial in plan.trials.values()})),
+        plan=plan,
+        metric=metric,
+        points=points,
         results=results,
         best=best,
-        rerun=best and f"snakemake --cores all --configfile {shlex.quote(str(best.trial.config_file))}",
-        figures=[name for name in FIGURES if any(result.figures[name] is not None for result in results)],
-        palette=PALETTE,
-        charts=curves(results),
+        keys=[key for key in plan.swept_keys if key != "seed"],
+        figures=sorted(
+            (x for x in measured if x not in _SECONDARY or x == metric.name), key=lambda x: x != metric.name
+        ),
+        layouts=layouts,
+        with_lamb=with_lamb,
+        confusion=confusion if confusion and len(confusion) <= _MOST_CLASSES else None,
+        classes=classes if classes and confusion and len(classes) == len(confusion) else range(_MOST_CLASSES),
+        logs={each.name: _end_of(each.log) for each in [each for each in results if each.log][:_MOST_LOGS] if each.log},
+        palette=charts.PALETTE,
+        charts={
+            "curves": charts.curves(points),
+            "keys": charts.metric_by_key(points, metric.name),
+            "layouts": charts.of_layouts(layouts),
+            "ratios": charts.trust_ratios(with_lamb) if with_lamb else [],
+        },
         vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;"),
     )
-    write_text(path, page)
+    write_text(plan.output_dir / "report.html", page)
+
+
+def report_despite_failures(plan: Plan) -> bool:
+    """Snakemake runs nothing downstream of a failed job. Returns whether there was a failed trial to show."""
+    points = read_points(plan)
+    if has_failures := any(each.status == "failed" for each in all_results(points)):
+        write_summary(points, plan)
+        write_best(points, plan)
+        write_report(plan)
+    return has_failures
+
+
+def _end_of(log: Path) -> str:
+    return log.read_text(errors="replace")[-_LOG_CHARACTERS:]
 
 
 def _figure(value: float | None) -> str:

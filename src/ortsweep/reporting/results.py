@@ -1,62 +1,139 @@
 """What the trials of a sweep came to, read from their folders."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ortsweep.config import keys
+from ortsweep.config.metrics import FIGURES
+from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
+from ortsweep.reporting.search import obstacle_of, rank_over_seeds, stopped_at
 from ortsweep.training import records
+from ortsweep.training.attempts import attempts_of
 
-FIGURES = (*records.EVALUATION_METRICS, "train_loss", "samples_per_second", "peak_memory_mb")
 _RESOLVED_INTO = {"sharding.learning_rate": "lr_params.initial_lr"}
+_STATUSES = ("completed", "stopped", "diverged", "failed", "skipped")
 
 
 @dataclass(frozen=True)
 class Result:
-    trial: Trial
+    name: str
+    trial: Trial | None  # None where the settings do not go together
+    swept: dict[str, str]
     status: str
     reason: str | None
-    swept: dict[str, str]
-    figures: dict[str, float | None]
+    found: dict[str, Any] = field(default_factory=dict)  # its records, joined
+    log: Path | None = None  # of a failure
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        return {name: self.found.get(name) for name in FIGURES}
 
     @property
     def score(self) -> float | None:
-        """The sweep's metric, for a trial that may win."""
-        return self.figures[self.trial.settings.sweep.metric] if self.status == "completed" else None
+        """The sweep's metric. That of a stopped trial is from where it stopped."""
+        return self.found.get(self.trial.metric.name) if self.trial and self.status in _STATUSES[:2] else None
 
 
-def read_results(trials: Iterable[Trial], swept_keys: Sequence[str]) -> list[Result]:
-    """Best first, then those without a score. Equal scores are ranked by test loss."""
+@dataclass(frozen=True)
+class Point:
+    """Trials that differ only in their seed, best first."""
 
-    def rank(result: Result) -> tuple[bool, float, float, str]:
-        badness = records.badness(result.trial.settings.sweep.metric, result.score or 0.0)
-        return result.score is None, badness, result.figures["test_loss"] or 0.0, result.trial.name
+    results: list[Result]
 
-    return sorted((_read(trial, swept_keys) for trial in trials), key=rank)
+    @property
+    def leader(self) -> Result:
+        return self.results[0]
+
+    def values(self, figure: str) -> list[float]:
+        alike = (each for each in self.results if each.status == self.leader.status)
+        return [value for each in alike if (value := each.found.get(figure)) is not None]
+
+    def mean(self, figure: str) -> float | None:
+        return statistics.fmean(values) if (values := self.values(figure)) else None
+
+    def spread(self, figure: str) -> float | None:
+        return statistics.stdev(values) if len(values := self.values(figure)) > 1 else None
 
 
-def _read(trial: Trial, swept_keys: Sequence[str]) -> Result:
-    found: dict[str, Any] = {}
-    for name in (records.TRAINING, records.PERFORMANCE, records.EVALUATION):
-        found |= records.read(trial.folder / name)
-    swept = {key: _as_text(keys.get(trial.config, _RESOLVED_INTO.get(key, key))) for key in swept_keys}
-    return Result(trial, found["status"], found["reason"], swept, {name: found.get(name) for name in FIGURES})
+def read_points(plan: Plan) -> list[Point]:
+    """Best first: by how far they got, then by the mean of the metric, and at equal means by the loss."""
+    groups: dict[str, list[Result]] = {}
+    for trial in plan.trials.values():
+        swept = {key: _as_text(keys.get(trial.config, _RESOLVED_INTO.get(key, key))) for key in plan.swept_keys}
+        groups.setdefault(trial.point, []).append(Result(trial.name, trial, swept, *_outcome(plan, trial)))
+    for each in plan.skipped:
+        swept = {key: _as_text(each.point.get(key)) for key in plan.swept_keys}
+        groups[each.name] = [Result(each.name, None, swept, "skipped", each.reason)]
+
+    def rank(results: Sequence[Result]) -> tuple[Any, ...]:
+        leader = results[0]
+        scores = [each.score if each.status == leader.status else None for each in results]
+        loss = leader.found.get("validation_loss") or leader.found.get("test_loss") or 0.0
+        progress = _STATUSES.index(leader.status), -leader.found.get("stop", 0)
+        return *progress, *rank_over_seeds(scores, plan.metric), loss, leader.name
+
+    ordered = (sorted(results, key=lambda each: rank([each])) for results in groups.values())
+    return [Point(results) for results in sorted(ordered, key=rank)]
+
+
+def all_results(points: Sequence[Point]) -> list[Result]:
+    return [result for point in points for result in point.results]
+
+
+def winner(points: Sequence[Point]) -> Result | None:
+    leader = points[0].leader
+    return leader if leader.status == "completed" and leader.score is not None else None
+
+
+def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
+    if obstacle := obstacle_of(trial):
+        return "skipped", obstacle, {}, None
+    if (stop := stopped_at(plan, trial)) and trial.stop_record(stop).exists():
+        found: dict[str, Any] = records.read(trial.stop_record(stop)) | {"stop": stop}
+        if found["status"] == "diverged":
+            return "diverged", found["reason"], found, None
+        return "stopped", f"it was not among the best after update {found['updates']}", found, None
+    paths = [trial.folder / name for name in (records.TRAINING, records.PERFORMANCE, records.EVALUATION)]
+    if all(path.exists() for path in paths):
+        found = {key: value for path in paths for key, value in records.read(path).items()}
+        return found["status"], found["reason"], found, None
+    reason, log = _failure(trial)
+    return "failed", reason, {}, log if log and log.exists() else None
+
+
+def _failure(trial: Trial) -> tuple[str, Path | None]:
+    logs = trial.output_dir / "logs"
+    if (trial.folder / records.TRAINING).exists():
+        return "it was trained, but not evaluated", logs / "evaluate" / f"{trial.name}.log"
+    if not (trial.artifacts_folder / "program.json").exists():
+        folders = {"artifacts": trial.artifacts_folder, "export": trial.model_file.parent, "convert": trial.data_folder}
+        begun = (logs / rule / f"{folder.name}.log" for rule, folder in folders.items() if folder)
+        return "its data or its model could not be prepared", next((log for log in begun if log.exists()), None)
+    if not (attempts := attempts_of(trial)):
+        return "its training has not started", None
+    last = attempts[-1]
+    if last.outcome == "finished":
+        return "it waits for other trials to reach the search's stop", None
+    unrecorded = "it ran out of memory" if last.ran_out_of_memory() else "it was killed, or is still running"
+    return last.reason or unrecorded, last.file(trial, ".log")
 
 
 def _as_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
-def winner(results: Sequence[Result]) -> Result | None:
-    return results[0] if results[0].score is not None else None
-
-
 def evaluations_of(trial: Trial) -> list[dict[str, float]]:
-    """The periodic evaluations and the final one, in order."""
+    """The periodic evaluations, those at a search's stops and the final one, in order."""
     rows = {row["update"]: row for row in records.read_rows(trial.folder / records.EVALUATIONS)}
-    final = records.read(trial.folder / records.EVALUATION)
-    if final.get("test_loss") is not None:
-        rows[final["update"]] = {key: final[key] for key in records.EVALUATIONS_COLUMNS if final.get(key) is not None}
-    return list(rows.values())
+    final = trial.folder / records.EVALUATION
+    for path in [*trial.folder.glob("stops/*.json"), *([final] if final.exists() else [])]:
+        record = records.read(path)
+        if figures := {key: record[key] for key in FIGURES if key != "train_loss" and record.get(key) is not None}:
+            update = record["update" if path == final else "updates"]
+            rows[update] = {"update": update, **figures}
+    return [rows[update] for update in sorted(rows)]

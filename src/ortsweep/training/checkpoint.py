@@ -140,19 +140,20 @@ class Checkpoint:
         names = (self.index() or {}).get("sha256", ())
         return StoredTensors([self.folder / name for name in names if name.endswith(".safetensors")])
 
-    def remove(self) -> int:
-        """Removes the files that the index lists, and no others. Returns the bytes freed."""
+    def _files(self) -> list[Path]:
+        """Those that the index lists, and the index last, so that a removal that is interrupted can be finished."""
         index = self.index()
-        assert index, "only checkpoints with an index are removed"
-        freed = 0
-        # The index goes last, so that a removal that is interrupted can be finished.
-        for path in (self.folder / name for name in [*index["sha256"], INDEX]):
-            if path.is_file():
-                freed += path.stat().st_size
-                path.unlink()
+        assert index, "only for checkpoints with an index"
+        return [path for name in [*index["sha256"], INDEX] if (path := self.folder / name).is_file()]
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self._files())
+
+    def remove(self) -> None:
+        for path in self._files():
+            path.unlink()
         if not any(self.folder.iterdir()):
             self.folder.rmdir()
-        return freed
 
     def set_aside(self) -> Path:
         """Moves the folder to where neither resuming nor pruning looks."""

@@ -21,6 +21,7 @@ from ortsweep.parallel.schedule import one_forward_one_backward
 from ortsweep.training.device import choose_gpu
 from ortsweep.training.executor import Values
 from ortsweep.training.holdings import Holdings
+from ortsweep.training.length import scheduled_updates
 from ortsweep.training.passes import Passes
 from ortsweep.training.performance import Performance
 
@@ -58,8 +59,7 @@ class Learner:
         self._feed = Feed(shards, program.inputs)
         self._label_feed = Feed(shards, [each for each in program.inputs if each.name == LABELS] or program.inputs)
         self._order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
-        epochs_in_updates = (settings.num_epochs or 0) * len(shards) / settings.global_batch_size
-        self.total_updates = settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))
+        self.total_updates = scheduled_updates(settings, len(shards))
         self.last_batch: Batch = {}
 
         self.gpu = choose_gpu(settings, local_rank)
@@ -111,8 +111,8 @@ class Learner:
         """All ranks get the same result."""
         schedule, held, scale = self._settings.lr_params, self.held, self.loss_scale
         rate = learning_rate(
-            update,
-            self.total_updates,
+            update - schedule.start_update,
+            self.total_updates - schedule.start_update,
             initial_lr=schedule.initial_lr,
             warmup_ratio=schedule.warmup_ratio,
             warmup_mode=schedule.warmup_mode,

@@ -2,56 +2,68 @@
 
 import logging
 import math
-import statistics
 import time
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from ortsweep.config.checks import METRICS_COLUMNS
-from ortsweep.config.trial import Trial
-from ortsweep.errors import UserError
-from ortsweep.graph.model_file import write_with_weights
-from ortsweep.graph.program import INFERENCE_MODEL, Program
+from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
+from ortsweep.errors import Impossible, Stopped
+from ortsweep.files import mirror, remove
+from ortsweep.graph.program import Program
 from ortsweep.parallel.backend import Backend
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.parallel.signals import stop_requests
 from ortsweep.training import records
 from ortsweep.training.board import Board
-from ortsweep.training.evaluator import Evaluator
+from ortsweep.training.checkpoint import Checkpoint
 from ortsweep.training.learner import Learner, Step
+from ortsweep.training.length import last_update
 from ortsweep.training.performance import Performance
 from ortsweep.training.pieces import exchanged
 from ortsweep.training.progress import Progress
+from ortsweep.training.provenance import write_provenance
 from ortsweep.training.resume import Checkpointer, Position
+from ortsweep.training.validation import Validation, check_evaluation_data, write_model
 
 logger = logging.getLogger(__name__)
 
+_TRUST_RATIO_ROWS = 25
 
-def train_rank(backend: Backend | None, trial: Trial, threads: int) -> None:
+
+def train_rank(backend: Backend | None, trial: Trial, threads: int, stop: float | None, local_rank: int) -> None:
     settings = trial.settings
     torch.set_num_threads(threads)
-    mesh = Mesh(
-        backend, settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
-    )
-    with ExitStack() as cleanup:
-        run = _Run(trial, mesh, threads, cleanup)
-        position, stop = run.position, False
-        with stop_requests() as signals:
-            while position.update < run.learner.total_updates and not position.divergence and not stop:
-                position.update += 1
-                step = run.update(position.update, bool(signals))
-                position.divergence = _divergence(step, position.update)
-                if not position.divergence:
-                    run.evaluate_if_due(position.update)
-                    run.save_if_due(position)
-                stop = step.stop if mesh.world.size > 1 else bool(signals)
-            run.save_final_state(position)
-        if position.update < run.learner.total_updates and not position.divergence:
-            # This also holds the other ranks back until rank 0 has finished the checkpoint.
-            name = next(name for names in exchanged(mesh.world, signals) for name in names)
-            raise UserError(f"{trial.name} stopped on {name} after update {position.update}. Run again to resume.")
-        run.write_results(position)
+    sizes = settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
+    mesh = Mesh(backend, *sizes)
+
+    def results_of(trial: Trial) -> dict[str, Any] | None:
+        with ExitStack() as cleanup:
+            run = _Run(trial, mesh, threads, stop, local_rank, cleanup)
+            if run.position.update > run.last_update:
+                return run.earlier_figures()
+            run.train()
+            if stop:
+                return run.figures_at_stop()
+            run.write_results()
+            return None
+
+    if not stop:
+        results_of(trial)
+        return
+    # A trial that has passed the stop without an evaluation there goes that far again, in a folder of its own.
+    is_pruned = (trial.folder / records.TRAINING).exists() and not Checkpoint.all_in(trial.state_folder)
+    figures = None if exchanged(mesh.world, is_pruned)[0] else results_of(trial)
+    replay = replace(trial, scratch=trial.stop_record(stop).with_suffix(".replay"))
+    if figures is None:
+        figures = results_of(replay)
+    if mesh.world.rank == 0:
+        records.write(trial.stop_record(stop), figures or {})
+        remove(replay.folder)
 
 
 def _divergence(step: Step, update: int) -> str | None:
@@ -62,111 +74,147 @@ def _divergence(step: Step, update: int) -> str | None:
 
 
 class _Run:
-    def __init__(self, trial: Trial, mesh: Mesh, threads: int, cleanup: ExitStack) -> None:
+    def __init__(
+        self, trial: Trial, mesh: Mesh, threads: int, stop: float | None, local_rank: int, cleanup: ExitStack
+    ) -> None:
         settings = trial.settings
         self._trial, self._settings, self._threads, self._world = trial, settings, threads, mesh.world
         self._leads = mesh.world.rank == 0
         self._batch_size = int(settings.global_batch_size or 0)
-        self._program = program = Program.load(trial.artifacts_folder)
+        program = Program.load(trial.artifacts_folder)
+        if program.obstacle:
+            raise Impossible(program.obstacle)
         self._performance = Performance(mesh.world.traffic)
-        self.learner = Learner(trial, program, threads, self._performance, mesh, mesh.world.rank)
-
-        self._replicas_share_evaluation = (
-            1 < mesh.data.size == mesh.world.size and settings.sharding.auto_sync_gradients
-        )
-        self._evaluator = None
-        if trial.test_folder and (self._leads or self._replicas_share_evaluation):
-            self._evaluator = Evaluator(trial, trial.test_folder, program, threads, self.learner.gpu)
-            if self._leads:
-                self._evaluator.feed.check_whole_numbers()  # now, and not after hours of training
-        self._checkpointer = Checkpointer(trial, self.learner, self._performance, program.hashes, threads)
+        self._learner = learner = Learner(trial, program, threads, self._performance, mesh, local_rank)
+        if self._leads:
+            check_evaluation_data(trial, program)  # now, and not after hours of training
+        self._validation = Validation(trial, learner, threads, is_needed=bool(stop or settings.evaluation_period))
+        self._checkpointer = Checkpointer(trial, learner, self._performance, program.hashes, threads)
         self.position = self._checkpointer.start()
-        self._progress = Progress(trial.name, self.learner.total_updates, self._batch_size)
+        self._validation.recall()
+        self.last_update = max(last_update(settings, learner.total_updates, stop), self._checkpointer.first_update)
+        self._progress = Progress(trial.name, self.last_update, self._batch_size)
         self._board = None
-        if settings.log_dir and not settings.is_perf_test:
-            self._board = Board(trial, self.learner, self.position.update + 1, threads)
+        if settings.log_dir and not settings.is_perf_test and not trial.scratch:
+            self._board = Board(trial, learner, self.position.update + 1, threads)
             cleanup.callback(self._board.close)
 
-    def update(self, update: int, stop: bool) -> Step:
-        start = time.perf_counter()
-        self.learner.compute_gradients(update)
+    @property
+    def _has_ended(self) -> bool:
+        position = self.position
+        return position.update >= self.last_update or bool(position.divergence) or self._validation.is_out_of_patience
+
+    def train(self) -> None:
+        position, is_asked_to_stop = self.position, False
+        with stop_requests() as signals:
+            while not self._has_ended and not is_asked_to_stop:
+                position.update += 1
+                step = self._update(position.update, bool(signals))
+                position.divergence = _divergence(step, position.update)
+                if not position.divergence:
+                    self._evaluate_if_due(position.update)
+                    self._save_if_due(position)
+                is_asked_to_stop = step.stop if self._world.size > 1 else bool(signals)
+            if not self._settings.is_perf_test:
+                self._save(self._trial.state_folder, keep_last=1)
+        if not self._has_ended:
+            # This also holds the other ranks back until rank 0 has finished the checkpoint.
+            name = next(name for names in exchanged(self._world, signals) for name in names)
+            raise Stopped(f"{self._trial.name} stopped on {name} after update {position.update}. Run again to resume.")
+        if position.divergence and self._leads:
+            logger.warning("%s diverged: %s.", self._trial.name, position.divergence)
+
+    def _update(self, update: int, is_asked_to_stop: bool) -> Step:
+        learner, start = self._learner, time.perf_counter()
+        learner.compute_gradients(update)
         seconds = time.perf_counter() - start
         if self._board:
             self._board.histograms(update)
         start = time.perf_counter()
-        step = self.learner.apply_gradients(update, stop)
+        step = learner.apply_gradients(update, is_asked_to_stop)
         seconds += time.perf_counter() - start
 
         self._performance.count_update(seconds)
-        if self._leads:
-            row = {"update": update, **step._asdict(), "seconds": round(seconds, 6)}
-            records.append_row(self._trial.folder / records.METRICS, METRICS_COLUMNS, row)
-            self._progress.update(update, step.loss, self._performance.updates_per_second)
-            if self._board:
-                self._board.step(row)
+        if not self._leads:
+            return step
+        row = {"update": update, **step._asdict(), "seconds": round(seconds, 6)}
+        records.append_row(self._trial.folder / records.METRICS, {key: row[key] for key in METRICS_COLUMNS})
+        self._progress.update(update, step.loss, self._performance.updates_per_second)
+        if self._board:
+            self._board.step(row)
+        is_due = (update - 1) % math.ceil(learner.total_updates / _TRUST_RATIO_ROWS) == 0
+        if is_due and self._settings.training_optimizer_name == "Lamb" and math.isfinite(step.grad_norm):
+            ratios = zip(learner.program.trainable, learner.held.optimizer.trust_ratios.tolist(), strict=True)
+            row = {"update": update} | {f"ratio/{name}": float(f"{ratio:.4g}") for name, ratio in ratios}
+            records.append_row(self._trial.folder / records.TRUST_RATIOS, row)
         return step
 
-    def evaluate_if_due(self, update: int) -> None:
+    def _evaluate_if_due(self, update: int) -> None:
         period = self._settings.evaluation_period
         if not period or update % period:
             return
         with self._performance.timing("evaluation"):
-            figures = self._measure()
+            figures = self._validation.measure()
+            self._validation.note(row := {"update": update, **figures})
         if self._leads:
-            row = {"update": update, **figures}
-            records.append_row(self._trial.folder / records.EVALUATIONS, records.EVALUATIONS_COLUMNS, row)
+            records.append_row(self._trial.folder / records.EVALUATIONS, row)
+            self._forget_best_models()
             self._progress.evaluation(update, figures)
             if self._board:
                 self._board.scalars(figures, update)
 
-    def _measure(self) -> dict[str, float]:
-        held, world, evaluator = self.learner.held, self._world, self._evaluator
-        if evaluator and self._replicas_share_evaluation:
-            weights = {name: tensor.cpu().numpy() for name, tensor in held.tensors.items()}
-            world.all_reduce(
-                totals := torch.tensor(evaluator.totals(weights, world.rank, world.size), dtype=torch.float64)
-            )
-            return evaluator.figures(totals.numpy())
-        weights = dict(held.whole("weights", self._program.shapes))
-        figures = evaluator.measure(weights) if evaluator else {}
-        world.barrier()  # so that the wait does not count as the next update's time
-        return figures
-
-    def save_if_due(self, position: Position) -> None:
+    def _save_if_due(self, position: Position) -> None:
         settings, parent = self._settings, self._trial.periodic_folder
         period = 0 if settings.is_perf_test else settings.checkpoint_period
         if parent and period and position.update % period == 0:
             if self._board:
                 self._board.flush()
-            with self._performance.timing("checkpoints"):
-                self._checkpointer.save(position, parent, settings.max_num_checkpoints)
+            self._save(parent, settings.max_num_checkpoints)
 
-    def save_final_state(self, position: Position) -> None:
-        if not self._settings.is_perf_test:
-            with self._performance.timing("checkpoints"):
-                self._checkpointer.save(position, self._trial.state_folder, keep_last=1)
+    def _save(self, parent: Path, keep_last: int) -> None:
+        with self._performance.timing("checkpoints"):
+            self._checkpointer.save(self.position, parent, keep_last)
 
-    def write_results(self, position: Position) -> None:
-        trial, learner = self._trial, self.learner
+    def _forget_best_models(self) -> None:
+        if self._settings.export_best_weights:
+            checkpoints = Checkpoint.all_in(self._trial.state_folder, self._trial.periodic_folder)
+            self._validation.forget_models([each.update for each in checkpoints])
+
+    def _outcome(self, update: int) -> dict[str, Any]:
+        divergence = self.position.divergence if update == self.position.update else None
+        loss = None if divergence else records.training_loss(self._trial.folder, update)
+        status = "diverged" if divergence else "completed"
+        return {"status": status, "reason": divergence, "updates": update, "train_loss": loss}
+
+    def earlier_figures(self) -> dict[str, Any] | None:
+        rows = records.read_rows(self._trial.folder / records.EVALUATIONS) if self._leads else []
+        found = [row for row in exchanged(self._world, rows)[0] if row.pop("update") == self.last_update]
+        return self._outcome(self.last_update) | found[0] if found else None
+
+    def figures_at_stop(self) -> dict[str, Any]:
+        figures = self._validation.measure() if self._trial.watched_folder and not self.position.divergence else {}
+        write_model(self._trial, self._learner, self._trial.folder / records.STOPPED_MODEL)
+        return self._outcome(self.position.update) | figures
+
+    def write_results(self) -> None:
+        trial, learner, best = self._trial, self._learner, self._validation.best_model
         ranks = exchanged(self._world, self._performance.of_rank())
-        weights = learner.held.whole("weights", self._program.shapes)
+        if best is None:
+            write_model(trial, learner, trial.folder / records.MODEL)
         if not self._leads:
-            list(weights)
             return
-        if position.divergence:
-            logger.warning("%s diverged: %s.", trial.name, position.divergence)
-        write_with_weights(
-            trial.artifacts_folder / INFERENCE_MODEL, self._program, weights, trial.folder / records.MODEL
-        )
+        outcome = self._outcome(self.position.update)
+        if best:
+            mirror(best, trial.folder / records.MODEL)
+            self._forget_best_models()
+        if self.position.update < self.last_update and not self.position.divergence:
+            outcome["reason"] = f"it stopped early, after update {self.position.update}"
+        remove(trial.folder / records.STOPPED_MODEL)
+        for name in (DESCRIPTION, TOKENIZER):
+            mirror(trial.data_folder and trial.data_folder / name, trial.folder / name)
         machine = {"threads": self._threads, "optimizer_ops": learner.held.optimizer.backend}
         machine |= {"graph": learner.passes.target, "device": learner.held.device.type}
+        write_provenance(trial, self._checkpointer.hashes, machine)
         records.write(trial.folder / records.PERFORMANCE, self._performance.summary(self._batch_size, ranks) | machine)
-        losses = [row["loss"] for row in records.read_rows(trial.folder / records.METRICS)]
-        last_tenth = [loss for loss in losses[-math.ceil(len(losses) / 10) :] if math.isfinite(loss)]
-        outcome = {
-            "status": "diverged" if position.divergence else "completed",
-            "reason": position.divergence,
-            "updates": position.update,
-            "train_loss": statistics.fmean(last_tenth) if last_tenth and not position.divergence else None,
-        }
-        records.write(trial.folder / records.TRAINING, outcome)
+        exported = self._validation.best_update if best else self.position.update
+        records.write(trial.folder / records.TRAINING, outcome | {"exported_update": exported})

@@ -2,7 +2,8 @@
 
 import csv
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ TRAINING = "training.json"
 PERFORMANCE = "perf.json"
 EVALUATION = "evaluation.json"
 PRUNING = "pruning.json"
-
-EVALUATION_METRICS = ("test_loss", "accuracy", "perplexity")
-EVALUATIONS_COLUMNS = ("update", *EVALUATION_METRICS)
-HIGHER_IS_BETTER = ("accuracy", "samples_per_second")
+PROVENANCE = "provenance.json"
+TRUST_RATIOS = "trust_ratios.csv"
+BEST_WEIGHTS = "best_weights"  # a folder
+STOPPED_MODEL = "stops/model.onnx"
 
 
 def write(path: Path, record: Mapping[str, Any]) -> None:
@@ -33,20 +34,26 @@ def read(path: Path) -> dict[str, Any]:
     return read_record(path, FORMAT_VERSION)
 
 
-def append_row(path: Path, columns: Sequence[str], row: Mapping[str, float]) -> None:
-    with path.open("a") as stream:
-        stream.write(",".join(str(row.get(column, "")) for column in columns) + "\n")
+def append_row(path: Path, row: Mapping[str, float]) -> None:
+    """A table without a header takes that of its first row."""
+    with path.open("a+", newline="", encoding="utf-8") as stream:
+        stream.seek(0)
+        header = next(csv.reader(stream), None)
+        writer = csv.DictWriter(stream, header or list(row), extrasaction="ignore", lineterminator="\n")
+        if not header:
+            writer.writeheader()
+        writer.writerow(row)
 
 
-def start_table(path: Path, columns: Sequence[str]) -> None:
-    path.write_text(",".join(columns) + "\n")
+def read_rows(path: Path, last: int | None = None) -> list[dict[str, float]]:
+    """A line that is still being written is left out."""
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    rows = csv.DictReader(lines[:1] + lines[1:][-(last or 0) :])
+    return [{key: float(value) for key, value in row.items() if value} for row in rows]
 
 
-def read_rows(path: Path) -> list[dict[str, float]]:
-    with path.open(newline="") as stream:
-        return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(stream)]
-
-
-def badness(metric: str, value: float) -> float:
-    """Sorts the best value first."""
-    return -value if metric in HIGHER_IS_BETTER else value
+def training_loss(folder: Path, until_update: int) -> float | None:
+    """The mean over the last tenth of the updates."""
+    losses = [row["loss"] for row in read_rows(folder / METRICS) if row["update"] <= until_update]
+    last_tenth = [loss for loss in losses[-math.ceil(len(losses) / 10) :] if math.isfinite(loss)]
+    return statistics.fmean(last_tenth) if last_tenth else None

@@ -1,14 +1,13 @@
 """Saving a trial's whole state, and starting from the right one."""
 
 import logging
-import shutil
 from collections import ChainMap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ortsweep import files
-from ortsweep.config.checks import METRICS_COLUMNS
+from ortsweep.config.sources import shard_files
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
@@ -25,7 +24,7 @@ from ortsweep.training.retention import rotate
 logger = logging.getLogger(__name__)
 
 # A checkpoint carries the logs up to its update, so a resume can neither repeat nor miss a row.
-_LOGS = {records.METRICS: METRICS_COLUMNS, records.EVALUATIONS: records.EVALUATIONS_COLUMNS}
+_LOGS = (records.METRICS, records.EVALUATIONS, records.TRUST_RATIOS)
 _KINDS: tuple[Kind, ...] = ("weights", "first_moments", "second_moments")
 
 
@@ -42,7 +41,9 @@ class Checkpointer:
         self, trial: Trial, learner: Learner, performance: Performance, hashes: dict[str, str], threads: int
     ) -> None:
         self._trial, self._learner, self._performance, self._threads = trial, learner, performance, threads
-        self._hashes, self._world = hashes, learner.mesh.world
+        self.hashes, self._world = hashes, learner.mesh.world
+        self.first_update = 0
+        """That of `checkpoint_to_load_path`, if this attempt starts there."""
         self._on_disk: Checkpoint | None = None
 
     def _of_this_rank(self) -> dict[str, Piece]:
@@ -70,7 +71,7 @@ class Checkpointer:
             parts, performances = zip(*exchanged(self._world, (written, self._performance.state_dict())), strict=True)
             state = {
                 "divergence": position.divergence,
-                "hashes": self._hashes,
+                "hashes": self.hashes,
                 "threads": self._threads,
                 "layout": self._trial.layout,
                 "applied_updates": held.optimizer.applied_updates.item(),
@@ -88,7 +89,11 @@ class Checkpointer:
         """From the trial's newest whole checkpoint, else from `checkpoint_to_load_path`, else from the beginning."""
         given = self._trial.settings.checkpoint_to_load_path
         if given and Path(given, INDEX).is_file():
-            self._hashes = self._hashes | {"starting checkpoint": files.sha256_of(Path(given, INDEX))}
+            self.hashes = self.hashes | {"starting checkpoint": files.sha256_of(Path(given, INDEX))}
+        if self._trial.is_steered_by_validation and self._trial.validation_folder:
+            self.hashes = self.hashes | {
+                "validation data": files.sha256_of(*shard_files(self._trial.validation_folder))
+            }
         own = self._prepare_folder() if self._world.rank == 0 else None
         if chosen := exchanged(self._world, own and (own.update, str(own.folder)))[0]:
             return self._resume(Checkpoint(chosen[0], Path(chosen[1])))
@@ -98,11 +103,10 @@ class Checkpointer:
         trial = self._trial
         trial.folder.mkdir(parents=True, exist_ok=True)
         own = self._newest_whole()
-        for name, columns in _LOGS.items():
-            if own:
-                shutil.copyfile(own.folder / name, trial.folder / name)
-            else:
-                records.start_table(trial.folder / name, columns)
+        for name in _LOGS:
+            (trial.folder / name).write_bytes((own.folder / name).read_bytes() if own else b"")
+        if not own:
+            files.remove(trial.folder / records.BEST_WEIGHTS)
         if not own and (given := trial.settings.checkpoint_to_load_path):
             self._check_given(Checkpoint(0, Path(given)))
         return own
@@ -113,6 +117,8 @@ class Checkpointer:
         for parent in parents:
             for unfinished in parent.glob(files.partial_path(Path("checkpoint_*")).name):
                 files.remove(unfinished)
+        for emptied in (each for each in Checkpoint.all_in(*parents) if not any(each.folder.iterdir())):
+            emptied.folder.rmdir()  # by a removal that was cut short
         # At equal updates the trial's own folder goes first, so that a finished trial saves nothing again.
         found = sorted(Checkpoint.all_in(*parents), key=lambda c: (-c.update, c.folder.parent != trial.state_folder))
         for checkpoint in found:
@@ -129,7 +135,7 @@ class Checkpointer:
         state = checkpoint.state()
         if (checkpoint.index() or {})["trial"] != self._trial.name or state["update"] != checkpoint.update:
             return "it was written for other settings, or under another name"
-        changed = [what for what, digest in self._hashes.items() if state["hashes"].get(what) != digest]
+        changed = [what for what, digest in self.hashes.items() if state["hashes"].get(what) != digest]
         return f"the {' and the '.join(changed)} changed after it was written" if changed else None
 
     def _check_given(self, checkpoint: Checkpoint) -> None:
@@ -137,6 +143,10 @@ class Checkpointer:
         if damage := checkpoint.damage():
             raise UserError(f"{setting} is not a whole checkpoint: {damage}. Name another.")
         tensors, update = checkpoint.tensors(), checkpoint.state()["update"]
+        if update < (start := self._trial.settings.lr_params.start_update):
+            raise UserError(
+                f"{setting} is at update {update}, before {show('lr_params.start_update', start)}. Lower that."
+            )
         if update > self._learner.total_updates:
             raise UserError(
                 f"{setting} is at update {update}, past this trial's {self._learner.total_updates}. "
@@ -150,7 +160,7 @@ class Checkpointer:
         state = checkpoint.state()
         self._restore(checkpoint.tensors(), state)
         self._performance.load_state_dict(state["performance"][self._world.rank])
-        self._hashes, self._on_disk = state["hashes"], checkpoint
+        self.hashes, self._on_disk = state["hashes"], checkpoint
         terminal.info("%s: resuming after update %d, from %s", self._trial.name, checkpoint.update, checkpoint.folder)
         if state["threads"] != self._threads and checkpoint.update < self._learner.total_updates:
             logger.warning(
@@ -163,6 +173,7 @@ class Checkpointer:
         state = checkpoint.state()
         self._restore(checkpoint.tensors(), state)
         terminal.info("%s: continuing after update %d of %s", self._trial.name, state["update"], checkpoint.folder)
+        self.first_update = state["update"]
         return Position(state["update"])
 
     def _restore(self, stored: StoredTensors, state: dict[str, Any]) -> None:

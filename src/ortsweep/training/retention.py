@@ -17,11 +17,10 @@ def own_checkpoints(trial: Trial, *parents: Path | None) -> list[Checkpoint]:
 
 def best_first(trial: Trial, checkpoints: list[Checkpoint], evaluations: list[dict[str, float]]) -> list[Checkpoint]:
     """The checkpoints at whose update there was an evaluation. Of equal scores, the later is better."""
-    metric = trial.settings.sweep.metric
-    metric = metric if metric in records.EVALUATION_METRICS else "test_loss"
-    scores = {row["update"]: row[metric] for row in evaluations if math.isfinite(row.get(metric, math.nan))}
+    metric = trial.watched_metric
+    scores = {row["update"]: row[metric.name] for row in evaluations if math.isfinite(row.get(metric.name, math.nan))}
     scored = [each for each in checkpoints if each.update in scores]
-    return sorted(scored, key=lambda each: (records.badness(metric, scores[each.update]), -each.update))
+    return sorted(scored, key=lambda each: (metric.badness(scores[each.update]), -each.update))
 
 
 def leading(ranked: Iterable[Checkpoint], count: int, is_whole: Callable[[Checkpoint], bool]) -> Iterator[Checkpoint]:

@@ -1,52 +1,101 @@
-"""The training rule: starts a trial's ranks."""
+"""The training rule on one machine: starts a trial's ranks."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ortsweep.config.trial import Trial
+from ortsweep.errors import OutOfGpuMemory, OutOfMemory, first_line
+from ortsweep.parallel.failures import RankKilled
 from ortsweep.parallel.launcher import launch
+from ortsweep.training import records
+from ortsweep.training.attempts import next_attempt
 
 if TYPE_CHECKING:
     from ortsweep.parallel.backend import Backend
 
+logger = logging.getLogger(__name__)
 
-def train(trial: Trial, threads: int = 1) -> None:
-    """The ranks share `threads`, and each has at least one."""
-    if trial.ranks == 1:
-        _rank(None, trial, threads)
+# ONNX Runtime and torch raise no MemoryError.
+_ALLOCATION_FAILED = re.compile(r"bad_alloc|(Failed to|can't) allocate memory|out of memory|Available memory of")
+_ON_GPU = re.compile(r"CUDA|Available memory of")
+LESS_MEMORY = "Lower `batch_size`, or split the model over more ranks."
+
+
+def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
+    """The ranks share `threads`, and each has at least one. With `stop`, only that share of the schedule is run."""
+    with skipping_what_does_not_fit(trial), next_attempt(trial):
+        start_ranks(trial, threads, stop)
+
+
+def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
+    # A speed test must outlive a rank that the system kills for its memory.
+    if trial.ranks == 1 and not trial.settings.is_perf_test:
+        be_rank(None, trial, threads, stop)
         return
-    sharding, logger = trial.settings.sharding, logging.getLogger("ortsweep")
-    said_once = _SaidOnce()
-    handlers = list(logger.handlers)
-    for handler in handlers:
-        handler.addFilter(said_once)
+    sharding = trial.settings.sharding
     try:
-        launch(
-            _rank,
-            trial,
-            max(1, threads // trial.ranks),
-            ranks=trial.ranks,
-            backend=sharding.communication_backend or "gloo",
-            timeout=sharding.timeout,
-            preload=["ortsweep.training.loop"],
-        )
-    finally:
-        for handler in handlers:
-            handler.removeFilter(said_once)
+        with _saying_things_once():
+            launch(
+                be_rank,
+                *(trial, max(1, threads // trial.ranks), stop),
+                ranks=trial.ranks,
+                backend=sharding.communication_backend or "gloo",
+                timeout=sharding.timeout,
+                preload=["ortsweep.training.loop"],
+            )
+    except RankKilled as error:
+        raise OutOfMemory(f"{error} {LESS_MEMORY}") from None
 
 
-def _rank(backend: "Backend | None", trial: Trial, threads: int) -> None:
+def be_rank(
+    backend: "Backend | None", trial: Trial, threads: int, stop: float | None, local_rank: int | None = None
+) -> None:
     from ortsweep.training.loop import train_rank  # a process that only starts others needs neither torch nor ONNX
 
-    train_rank(backend, trial, threads)
+    try:
+        train_rank(
+            backend, trial, threads, stop, (backend.rank if backend else 0) if local_rank is None else local_rank
+        )
+    except Exception as error:
+        if not isinstance(error, MemoryError) and not _ALLOCATION_FAILED.search(str(error)):
+            raise
+        logger.info("The allocation failed with %s.", first_line(error))
+        if _ON_GPU.search(str(error)):
+            raise OutOfGpuMemory(f"{trial.name} ran out of GPU memory. {LESS_MEMORY}") from None
+        raise OutOfMemory(f"{trial.name} ran out of memory. {LESS_MEMORY}") from None
 
 
-class _SaidOnce(logging.Filter):
+@contextmanager
+def skipping_what_does_not_fit(trial: Trial) -> Iterator[None]:
+    """For a speed test, that is an answer and no failure."""
+    try:
+        yield
+    except (OutOfMemory, OutOfGpuMemory) as error:
+        if not trial.settings.is_perf_test:
+            raise
+        logger.warning("%s It is skipped.", error)
+        (trial.folder / records.MODEL).write_bytes(b"")  # Snakemake needs every output
+        records.write(trial.folder / records.PERFORMANCE, {})
+        reason = str(error).removeprefix(f"{trial.name} ")
+        records.write(trial.folder / records.TRAINING, {"status": "skipped", "reason": reason, "updates": 0})
+
+
+@contextmanager
+def _saying_things_once() -> Iterator[None]:
     """Most of what one rank has to say, all of them say."""
+    first: dict[str, logging.LogRecord] = {}
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._first: dict[str, logging.LogRecord] = {}
+    def is_new(record: logging.LogRecord) -> bool:
+        return first.setdefault(record.getMessage(), record) is record
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        return self._first.setdefault(record.getMessage(), record) is record
+    handlers = list(logging.getLogger("ortsweep").handlers)
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)

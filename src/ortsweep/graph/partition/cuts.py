@@ -9,7 +9,7 @@ from onnx import ModelProto, NodeProto
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
 from ortsweep.graph.edit import attribute, reads
-from ortsweep.graph.facts import BATCH, Facts, dependents
+from ortsweep.graph.facts import BATCH, Facts, dependents, elements_for_a_sample
 
 # In multiply-adds, roughly what a core does in the time that it takes to write an element, and to send one.
 _ELEMENT_COST, _MESSAGE_COST = 16, 128
@@ -33,9 +33,7 @@ class Activations:
         return fact.dtype == np.float32 and all(isinstance(s, int) or s.startswith(BATCH) for s in fact.shape)
 
     def _elements(self, tensor: str) -> int:
-        """For one sample."""
-        shape = self._facts[tensor].shape
-        return math.prod(size if isinstance(size, int) else int(size.partition("*")[2] or 1) for size in shape)
+        return elements_for_a_sample(self._facts[tensor].shape)
 
     def _cost(self, node: NodeProto) -> int:
         operand = self._facts[node.input[0]].shape

@@ -1,0 +1,95 @@
+from ortsweep.cluster import geometry, slurm
+
+CORES = workflow.resource_settings.cores or 1
+
+
+def on_site(resources_of, names=geometry.RESOURCES):
+    """Snakemake takes a function for each resource. A local run needs none."""
+
+    def one(name):
+        def resource(wildcards, input, attempt, rulename):
+            try:
+                return resources_of(wildcards, input, attempt, rulename).get(name)
+            except UserError as error:
+                raise WorkflowError(f"ortsweep: {error}") from None
+
+        return resource
+
+    return {name: one(name) for name in names} if SITE else {}
+
+
+def preparation_resources():
+    def resources(wildcards, input, attempt, rulename):
+        model = Path(input.get("model", ""))
+        return geometry.for_preparation(SITE, model.stat().st_size / 1e6 if model.is_file() else 0, attempt)
+
+    return on_site(resources)
+
+
+def evaluation_resources():
+    return on_site(lambda wildcards, _, attempt, __: geometry.for_evaluation(SITE, TRIALS[wildcards.trial], attempt))
+
+
+def geometry_of(wildcards, rulename):
+    """The other resources follow `--set-resources train:nodes=N`."""
+    nodes = workflow.resource_settings.overwrite_resources.get(rulename, {}).get("nodes")
+    return geometry.geometry_of(
+        SITE, TRIALS[wildcards.trial], int(nodes.raw) if nodes and str(nodes.raw).isdigit() else None
+    )
+
+
+def training_resources():
+    def resources(wildcards, input, attempt, rulename):
+        earlier = [] if workflow.remote_exec else slurm.jobs_of(wildcards.trial, os.fspath(workflow.workdir_init))
+        return geometry.for_training(SITE, TRIALS[wildcards.trial], geometry_of(wildcards, rulename), earlier)
+
+    return on_site(resources, geometry.RESOURCES_WITH_SRUN)
+
+
+def preflight_resources():
+    return on_site(lambda *_: geometry.for_preflight(SITE, TRIALS.values()), geometry.RESOURCES_WITH_SRUN)
+
+
+def conversion_threads(wildcards, input):
+    return max(1, min(len(input), 8, SITE.cpus_per_node if SITE else CORES))
+
+
+def evaluation_threads(wildcards):
+    """Trials side by side use the cores better than threads within one do."""
+    return geometry_of(wildcards, "evaluate").cpus_per_task if SITE else max(1, CORES // len(TRIALS))
+
+
+def training_threads(wildcards, rulename):
+    """On a cluster, for each rank. Locally for all: Snakemake lowers them to `--cores`, and the ranks then share."""
+    trial = TRIALS[wildcards.trial]
+    if SITE:
+        return geometry_of(wildcards, rulename).cpus_per_task
+    return CORES if trial.settings.is_perf_test else max(evaluation_threads(wildcards), trial.ranks)
+
+
+def environment_for(trials):
+    """It is chosen before the machine is known, so `device: auto` gets CUDA only on a site with GPUs."""
+    wants_gpu = (geometry.uses_gpus(SITE, each) if SITE else each.settings.device == "cuda" for each in trials)
+    return str(WORKFLOW / "envs" / ("cuda.yaml" if any(wants_gpu) else "cpu.yaml"))
+
+
+def runtime_environment(wildcards):
+    return environment_for([TRIALS[wildcards.trial]])
+
+
+def preflight_environment(wildcards):
+    return environment_for(TRIALS.values())
+
+
+def most_demanding_device(wildcards):
+    return max((trial.settings.device for trial in TRIALS.values()), key=["cpu", "auto", "cuda"].index)
+
+
+def backend_of_largest_trial(wildcards):
+    """Only a cluster's preflight communicates."""
+    largest = max(TRIALS.values(), key=lambda trial: trial.ranks)
+    return (SITE and largest.settings.sharding.communication_backend) or "gloo"
+
+
+def machines_of_site(wildcards):
+    return SITE.model_dump_json(exclude={"time_limit", "seconds_to_save", "account"}) if SITE else ""

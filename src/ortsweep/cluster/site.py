@@ -1,0 +1,79 @@
+"""`slurm/site.yaml`: what a cluster is like."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from ortsweep.cluster import slurm
+from ortsweep.config.parse import read_yaml, validated
+from ortsweep.config.values import Count, Names, Positive, Section, Text, show
+from ortsweep.errors import UserError
+
+SITE_VARIABLE = "ORTSWEEP_SITE"
+
+
+def _minutes(value: Any) -> int:
+    """As sbatch's --time reads it, or with a unit."""
+    text = str(value).strip()
+    if unit := re.fullmatch(r"(\d+) ?([mhd])", text):
+        return int(unit[1]) * {"m": 1, "h": 60, "d": 1440}[unit[2]]
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        raise ValueError("it must be minutes, or a time such as 4h, 12:00:00 or 2-00:00:00")
+    parts = [int(part) for part in found[2].split(":")]
+    hours, minutes, seconds = ([*parts, 0, 0] if found[1] or len(parts) == 3 else [0, *parts, 0])[:3]
+    return int(found[1] or 0) * 1440 + hours * 60 + minutes + (seconds > 0)
+
+
+class Site(Section):
+    partition: Text | None = None
+    cpu_partition: Text | None = None
+    account: Text | None = None
+    cpus_per_node: Positive | None = None
+    memory_mb_per_node: Positive | None = None
+    gpus_per_node: Count = 0
+    gpu_type: Text | None = None
+    time_limit: Annotated[int, Field(ge=1), BeforeValidator(_minutes)] = 240
+    seconds_to_save: Annotated[Positive, Field(le=65535)] = 120
+    setup: Names = Field([])
+    sbatch_options: Text = ""
+    srun_options: Text = ""
+
+
+def site_of_this_job() -> Site | None:
+    """The main process hands it on in the environment, so that a change to it makes nothing rerun."""
+    given = os.environ.get(SITE_VARIABLE)
+    return Site.model_validate_json(given) if given and "SLURM_JOB_ID" in os.environ else None
+
+
+def read_site(path: Path) -> Site:
+    given = read_yaml(path) or {}
+    try:
+        if not isinstance(given, dict):
+            raise UserError("It holds no settings. Write lines such as `partition: gpu`.")
+        return _completed(validated(Site, given))
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _completed(site: Site) -> Site:
+    if site.seconds_to_save >= 60 * site.time_limit:
+        raise UserError(f"{show('seconds_to_save', site.seconds_to_save)} leaves no time to train. Raise `time_limit`.")
+    if site.gpu_type and not site.gpus_per_node:
+        raise UserError(f"{show('gpu_type', site.gpu_type)} has no effect without `gpus_per_node`. Set that.")
+    if site.cpus_per_node and site.memory_mb_per_node:
+        return site
+    remedy = "Correct `partition`, or set `cpus_per_node` and `memory_mb_per_node`."
+    try:
+        rows = [line.split("|") for line in slurm.ask("sinfo", "-h", "--exact", "-o", "%P|%c|%m").splitlines()]
+    except UserError as error:
+        raise UserError(f"{error} {remedy}") from None
+    names = (site.partition or "").split(",")
+    nodes = [row for row in rows if (row[0].rstrip("*") in names if site.partition else row[0].endswith("*"))]
+    if not nodes:
+        raise UserError(f"sinfo lists no nodes for {show('partition', site.partition)}. {remedy}")
+    cpus, memory = (min(int(node[column].rstrip("+")) for node in nodes) for column in (1, 2))
+    found = {"cpus_per_node": site.cpus_per_node or cpus, "memory_mb_per_node": site.memory_mb_per_node or memory}
+    return site.model_copy(update=found)

@@ -1,0 +1,70 @@
+"""What ortsweep asks of SLURM's commands."""
+
+import functools
+import getpass
+import os
+import re
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass
+
+from ortsweep.errors import UserError
+
+_SECONDS_TO_REMEMBER = 10
+
+
+def ask(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        said = (getattr(error, "stderr", None) or str(error)).strip()
+        raise UserError(f"`{' '.join(command)}` failed: {said}.") from None
+
+
+@dataclass(frozen=True)
+class Job:
+    """As SLURM granted it, with whatever the user overrode."""
+
+    id: str
+    nodes: int
+    tasks: int
+    cpus_per_task: int
+    memory_mb: int | None  # on each node
+    log: str | None
+
+    @classmethod
+    def current(cls) -> "Job":
+        identifier = os.environ["SLURM_JOB_ID"]
+        description = ask("scontrol", "show", "job", identifier)
+        counts = [
+            int(found[1]) if (found := re.search(rf"\b{key}=(\d+)", description)) else 1
+            for key in ("NumNodes", "NumTasks", "CPUs/Task")
+        ]
+        memory, log = re.search(r"MinMemoryNode=([\d.]+)([MGT])", description), re.search(r"StdOut=(.+)", description)
+        memory_mb = memory and round(float(memory[1]) * 1024 ** "MGT".index(memory[2]))
+        return cls(identifier, counts[0], counts[1], counts[2], memory_mb, log and log[1])
+
+
+def is_running(job_id: str) -> bool:
+    """Where SLURM does not answer, it may be."""
+    if not shutil.which("squeue"):
+        return False
+    try:
+        return bool(ask("squeue", "-h", "-j", job_id, "-t", "RUNNING,COMPLETING,SUSPENDED,STOPPED", "-o", "%i").strip())
+    except UserError as error:
+        return "Invalid job id" not in str(error)
+
+
+def jobs_of(trial_name: str, directory: str) -> list[str]:
+    """The user's unfinished jobs that train it from there. Snakemake's plugin names rule and trial in their comment."""
+    jobs = _unfinished_jobs(int(time.monotonic() / _SECONDS_TO_REMEMBER))
+    return [
+        job for job, comment, origin in jobs if origin == directory and re.match(f"rule_.*train.*{trial_name}", comment)
+    ]
+
+
+@functools.lru_cache(1)
+def _unfinished_jobs(period: int) -> list[list[str]]:
+    listing = ask("squeue", "-h", "-u", getpass.getuser(), "-t", "PENDING,RUNNING,SUSPENDED", "-o", "%i|%k|%Z")
+    return [fields for line in listing.splitlines() if len(fields := line.split("|", 2)) == 3]

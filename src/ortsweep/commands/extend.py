@@ -1,0 +1,62 @@
+"""`ortsweep extend`: a new trial that continues a finished one."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ortsweep import SNAKEFILE
+from ortsweep.commands.finished import finished_trial
+from ortsweep.config import keys
+from ortsweep.config.sweep import plan_sweep
+from ortsweep.config.trial import Trial
+from ortsweep.errors import UserError
+from ortsweep.job import terminal
+from ortsweep.training import records
+from ortsweep.training.checkpoint import Checkpoint
+
+
+def extend(folder: Path, updates: int, schedule: dict[str, Any], snakemake_options: Sequence[str]) -> bool:
+    """`schedule` has keys of `lr_params`. The others stay as they were. Returns whether Snakemake succeeded."""
+    parent, start = finished_trial(folder)
+    with contextlib.chdir(start):
+        trial = extension_of(parent, updates, schedule)
+        trial.freeze()
+    rates = trial.settings.lr_params
+    terminal.info(
+        "%s continues %s for %d updates, on a schedule of their own: %s.",
+        *(trial.name, parent.name, updates),
+        ", ".join(f"{key} {getattr(rates, key)}" for key in ("warmup_mode", "initial_lr", "warmup_ratio", "min_lr")),
+    )
+    options = [*snakemake_options] or ["--cores", "all"]
+    # Only this trial is the target, so the sweep's summary and winner stay.
+    command = [sys.executable, "-m", "snakemake", "--snakefile", SNAKEFILE, "--configfile", str(trial.config_file)]
+    command += ["--rerun-incomplete", *options, "--", str(trial.folder / records.PRUNING)]
+    if succeeded := subprocess.run(command, cwd=start).returncode == 0:
+        terminal.info("Its results are in %s.", start / trial.folder)
+    return succeeded
+
+
+def extension_of(parent: Trial, updates: int, schedule: dict[str, Any]) -> Trial:
+    if updates < 1:
+        raise UserError(f"--updates {updates} is not valid: it must be at least 1.")
+    if not (parent.folder / records.TRAINING).is_file():
+        raise UserError(f"{parent.name} is not in {parent.folder.parent}. Extend it where it was trained.")
+    outcome = records.read(parent.folder / records.TRAINING)
+    if outcome["status"] != "completed":
+        raise UserError(f"{parent.name} {outcome['status']}, so there is nothing to continue. Name another trial.")
+    final = Checkpoint.at(parent.state_folder, outcome["updates"])
+    if damage := final.damage():
+        raise UserError(
+            f"{final.folder} cannot be used: {damage}. If `retention.keep_trials` removed it, give the trial's "
+            "model.onnx as `model_path`, which continues without the optimizer's state."
+        )
+    changes = {"num_updates": final.update + updates, "num_train_steps": None, "num_epochs": None}
+    rates = {"start_update": final.update} | schedule
+    config = keys.overridden(
+        parent.config, {**changes, "checkpoint_to_load_path": str(final.folder), "lr_params": rates}
+    )
+    (trial,) = plan_sweep(config).trials.values()
+    return trial

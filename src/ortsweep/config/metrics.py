@@ -1,0 +1,36 @@
+"""The figures by which trials and checkpoints are ranked."""
+
+from dataclasses import dataclass
+
+ON_TEST_DATA = ("test_loss", "accuracy", "perplexity", "macro_f1", "rmse", "mae", "r2")
+OF_TRAINING = ("train_loss", "samples_per_second", "peak_memory_mb")
+_HIGHER_IS_BETTER = ("accuracy", "macro_f1", "r2", "samples_per_second")
+_LOSSES_OF: dict[str, tuple[str, ...]] = {"perplexity": ("cross_entropy",)}
+_LOSSES_OF |= dict.fromkeys(("accuracy", "macro_f1"), ("cross_entropy", "bce_with_logits"))
+_LOSSES_OF |= dict.fromkeys(("rmse", "mae", "r2"), ("mse", "l1"))
+
+
+def on_validation_data(name: str) -> str:
+    return "validation_" + name.removeprefix("test_")
+
+
+ON_VALIDATION_DATA = tuple(map(on_validation_data, ON_TEST_DATA))
+FIGURES = (*ON_VALIDATION_DATA, *ON_TEST_DATA, *OF_TRAINING)
+
+
+def is_measured(name: str, loss: str) -> bool:
+    return loss in _LOSSES_OF.get(name.removeprefix("validation_"), (loss,))
+
+
+def usual_direction(name: str) -> str:
+    return "max" if name.removeprefix("validation_") in _HIGHER_IS_BETTER else "min"
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    direction: str
+
+    def badness(self, value: float) -> float:
+        """Sorts the best value first."""
+        return -value if self.direction == "max" else value

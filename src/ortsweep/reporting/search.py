@@ -1,0 +1,64 @@
+"""Successive halving: who goes on at each stop. The Snakefile imports this."""
+
+import functools
+import math
+import statistics
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from ortsweep.config.metrics import Metric
+from ortsweep.config.plan import Plan
+from ortsweep.config.trial import Trial
+from ortsweep.job import terminal
+from ortsweep.training import records
+
+Rank = tuple[int, float]
+
+
+def obstacle_of(trial: Trial) -> str | None:
+    """Why its model cannot have its layout, as far as the artifacts rule has found out."""
+    program = trial.artifacts_folder / "program.json"
+    return _read(program, program.stat().st_mtime_ns)["obstacle"] if trial.is_partitioned and program.exists() else None
+
+
+@functools.lru_cache(64)
+def _read(path: Path, version: int) -> dict:
+    return records.read(path)
+
+
+def promotion_file(plan: Plan, stop: float | str) -> Path:
+    return plan.search_folder / f"{stop}.json"
+
+
+def promoted_at(plan: Plan, stop: float) -> Mapping[str, float]:
+    path = promotion_file(plan, stop)
+    return _read(path, path.stat().st_mtime_ns)["promoted"]
+
+
+def stopped_at(plan: Plan, trial: Trial) -> float | None:
+    """Among the stops that are decided."""
+    decided = (stop for stop in plan.stops if promotion_file(plan, stop).exists())
+    return next((stop for stop in decided if trial.name not in promoted_at(plan, stop)), None)
+
+
+def rivals_at(plan: Plan, stop: float) -> list[Trial]:
+    earlier = [each for each in plan.stops if each < stop]
+    names = promoted_at(plan, earlier[-1]) if earlier else plan.trials
+    return [plan.trials[name] for name in names if not obstacle_of(plan.trials[name])]
+
+
+def rank_over_seeds(scores: Collection[float | None], metric: Metric) -> Rank:
+    """Sorts the best mean first. A point on which a seed has no score comes after those on which all have one."""
+    found = [score for score in scores if score is not None]
+    return (int(len(found) < len(scores)), metric.badness(statistics.fmean(found))) if found else (2, 0.0)
+
+
+def promote(plan: Plan, stop: float) -> None:
+    scores: dict[str, dict[str, float | None]] = {}
+    for trial in rivals_at(plan, stop):
+        scores.setdefault(trial.point, {})[trial.name] = records.read(trial.stop_record(stop)).get(plan.metric.name)
+    ranks = {point: rank_over_seeds(own.values(), plan.metric) for point, own in scores.items()}
+    leading = sorted(scores, key=lambda point: (ranks[point], point))[: math.ceil(round(plan.keep * len(scores), 6))]
+    promoted = {name: score for point in leading for name, score in scores[point].items() if score is not None}
+    records.write(promotion_file(plan, stop), {"metric": plan.metric.name, "promoted": promoted})
+    terminal.info("After %g of the schedule, %d of %d points go on.", stop, len(leading), len(scores))

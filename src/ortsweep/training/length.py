@@ -1,0 +1,18 @@
+"""How many updates a trial makes."""
+
+import math
+
+from ortsweep.config.settings import Settings
+
+
+def scheduled_updates(settings: Settings, samples: int) -> int:
+    assert settings.global_batch_size, "only for resolved settings"
+    epochs_in_updates = (settings.num_epochs or 0) * samples / settings.global_batch_size
+    return settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))
+
+
+def last_update(settings: Settings, scheduled: int, stop: float | None = None) -> int:
+    """Neither a speed test nor a search's stop changes the schedule. They only end it early."""
+    if settings.is_perf_test:
+        return min(scheduled, settings.perf_test_updates)
+    return max(1, math.ceil(round(stop * scheduled, 6))) if stop else scheduled

@@ -1,0 +1,76 @@
+"""What a trial's weights came from."""
+
+import hashlib
+import platform
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ortsweep.config.trial import Trial
+from ortsweep.files import sha256_of
+from ortsweep.training import records
+from ortsweep.training.attempts import attempts_of
+
+_PACKAGES = ("ortsweep", "torch", "onnx", "numpy", "safetensors", "transformers", "snakemake")
+_LIBRARY = Path(__file__).parents[1]
+
+
+def write_provenance(trial: Trial, hashes: dict[str, str], machine: dict[str, Any]) -> None:
+    """For after `model.onnx` is written."""
+    record = {
+        "trial": trial.name,
+        "config": trial.config,
+        "working_directory": str(Path.cwd()),
+        "hashes": hashes | {records.MODEL: sha256_of(trial.folder / records.MODEL)},
+        "packages": _versions(),
+        "code": {"ortsweep": _revision(_LIBRARY), "ortsweep_sources": _hash_of_sources(), "project": _revision(Path())},
+        "hardware": _hardware(machine["device"]) | machine,
+        "slurm_jobs": list(dict.fromkeys(each.slurm_job for each in attempts_of(trial) if each.slurm_job)),
+    }
+    records.write(trial.folder / records.PROVENANCE, record)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "onnxruntime": sys.modules["onnxruntime"].__version__}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _revision(folder: Path) -> str | None:
+    """None unless git tracks the folder: an installed package may lie within someone else's repository."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()
+
+    with suppress(OSError, subprocess.SubprocessError):
+        git("ls-files", "--error-unmatch", ".")
+        return git("rev-parse", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "--untracked-files=no", "."))
+    return None
+
+
+def _hash_of_sources() -> str:
+    sources = (path for path in _LIBRARY.rglob("*") if path.suffix in (".py", ".h", ".cpp", ".cu"))
+    own = sorted(path for path in sources if path.relative_to(_LIBRARY).parts[0] != "workflow")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in own)).hexdigest()
+
+
+def _hardware(device: str) -> dict[str, Any]:
+    processor = None
+    with suppress(OSError):
+        processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "processor": processor[1] if processor else platform.machine(),
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
+        "system": platform.platform(),
+        "host": platform.node(),
+    }
