@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ortsweep.data import pb
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
+from support.fuzz_shards import fuzz
 
 
 def framed(*protos):
@@ -103,7 +104,8 @@ GOOD = framed(raw("x", np.zeros(2, np.float32)))
         (bytes(64), "it has no features"),
         (struct.pack("<II", 8, 4) + b"\xff" * 4, "not a TensorProto"),
         (struct.pack("<II", 8, 400) + bytes(4), "runs past the end of its sample"),
-        (framed(TensorProto(name="x", data_type=1, dims=[2**40], raw_data=bytes(4))), "do not fit its type and shape"),
+        (framed(TensorProto(name="x", data_type=1, dims=[2**40], raw_data=bytes(4))), "has the dimensions"),
+        (framed(TensorProto(name="x", data_type=1, dims=[2], raw_data=bytes(4))), "do not fit its type and shape"),
         (framed(raw("", 1)), "no name"),
         (GOOD + framed(raw("x", np.zeros(3, np.float32))), r"'x' is float32 \[3\] in the sample at byte"),
         (GOOD + framed(raw("y", np.zeros(2, np.float32))), "'x' is missing"),
@@ -115,15 +117,42 @@ def test_a_damaged_shard_is_refused_with_its_name(tmp_path, content, expected):
         read_all(tmp_path)
 
 
+@pytest.mark.parametrize("good", [GOOD, framed(helper.make_tensor("x", TensorProto.INT64, [2], [1, 300]))])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        framed(TensorProto(name="x", data_type=TensorProto.INT4, dims=[2**30], raw_data=bytes(4))),
+        framed(TensorProto(name="x", data_type=1, dims=[-1], raw_data=bytes(4))),
+        framed(TensorProto(name="x", data_type=1, dims=[2**60, 0])),
+        framed(TensorProto(name="x", data_type=1, dims=[1] * 64, raw_data=bytes(4))),
+        struct.pack("<II", 2**23, 2**23 - 4) + bytes(2**23),
+    ],
+    ids=range(5),
+)
+def test_absurd_sizes_are_refused_on_opening_without_being_allocated(tmp_path, good, bad):
+    (tmp_path / "a.pb").write_bytes(good * 50 + bad + good)
+    tracemalloc.start()
+    with pytest.raises(UserError, match=rf"a.pb: the sample at byte {50 * len(good)} is damaged"):
+        Shards(tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**21
+
+
+def test_a_sample_of_another_shape_is_found_by_the_first_batch(tmp_path):
+    (tmp_path / "a.pb").write_bytes(GOOD * 9 + framed(raw("x", np.zeros(3, np.float32))))
+    with pytest.raises(UserError, match=f"in the sample at byte {9 * len(GOOD)}"):
+        Shards(tmp_path).read(np.arange(1), ["x"])
+
+
+def test_writing_in_any_order_gives_the_same_shards(tmp_path):
+    values, writer = np.arange(100), pb.ShardWriter(tmp_path / "s", shard_bytes=300)
+    for start in np.random.default_rng(0).permutation(range(0, 100, 7)):
+        writer.write({"x": values[start : start + 7]}, start)
+    assert read_all(tmp_path / "s")["x"].tolist() == values.tolist()
+
+
 @pytest.mark.parametrize("seed", range(4))
-def test_random_damage_never_escapes_as_another_error(tmp_path, seed):
-    random, outcomes = np.random.default_rng(seed), set()
-    for _ in range(200):
-        content = bytearray(framed(raw("x", np.ones(3, np.float32)), raw("labels", 1)) * 2)
-        content[random.integers(len(content))] = random.integers(256)
-        (tmp_path / "a.pb").write_bytes(content)
-        try:
-            outcomes.add(len(next(iter(read_all(tmp_path).values()))))
-        except UserError:
-            outcomes.add("refused")
-    assert outcomes == {2, "refused"}
+def test_fuzzed_shards_are_refused_or_read_as_protobuf_reads_them(tmp_path, seed):
+    outcomes = fuzz(tmp_path, seed, 200)
+    assert min(outcomes["read"], outcomes["refused"]) > 20

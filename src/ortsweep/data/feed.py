@@ -67,6 +67,7 @@ class Feed:
     def __init__(self, shards: Shards, inputs: Collection[Input]) -> None:
         self._shards = shards
         self._inputs = [(wanted, self._shape_for(wanted)) for wanted in inputs]
+        self._features = tuple(wanted.feature for wanted in inputs)
 
     def __len__(self) -> int:
         return len(self._shards)
@@ -88,7 +89,7 @@ class Feed:
         return shape
 
     def batch(self, indices: np.ndarray) -> Batch:
-        stored = self._shards.read(indices, [wanted.feature for wanted, _ in self._inputs])
+        stored = self._shards.read(indices, self._features)
         return {
             wanted.name: self._converted(stored[wanted.feature], wanted, indices).reshape(len(indices), *shape)
             for wanted, shape in self._inputs
@@ -102,10 +103,12 @@ class Feed:
                 feed.batch(indices)
 
     def _converted(self, stored: np.ndarray, wanted: Input, indices: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            values = stored.astype(wanted.dtype, copy=False)
-        if values is not stored and values.dtype.kind != "f":
-            self._refuse(values != stored, stored, wanted, indices, f"whole numbers ({wanted.dtype})")
+        values = stored
+        if stored.dtype != wanted.dtype:
+            with np.errstate(invalid="ignore"):
+                values = stored.astype(wanted.dtype)
+            if values.dtype.kind != "f":
+                self._refuse(values != stored, stored, wanted, indices, f"whole numbers ({wanted.dtype})")
         if wanted.choices is not None:
             outside = (values < 0) | (values >= wanted.choices)
             if wanted.name == LABELS:
@@ -119,6 +122,8 @@ class Feed:
             raise UserError(
                 f"{self._shards.folder}: '{wanted.feature}' holds {stored[place]} in sample {indices[place[0]]}, "
                 f"but the model takes {allowed} as '{wanted.name}'. Change the data, the model or `loss`."
+                + " A table's label is numbered from 0 if `data.categorical` names it."
+                * (wanted.name == LABELS)
             )
 
 

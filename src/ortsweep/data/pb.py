@@ -8,7 +8,8 @@ Lengths are little-endian uint32. A file is a run of samples with no header.
 
 import math
 import struct
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +20,10 @@ from onnx import TensorProto, helper, numpy_helper
 from ortsweep.errors import UserError
 
 Batch = dict[str, np.ndarray]
+Bytes = bytes | memoryview
 LENGTH = struct.Struct("<I")
-SHARD_BYTES = 64 << 20
+SHARD_BYTES = 1 << 30  # a batch costs a little for each shard that it touches
+_MOST_AXES = 32
 
 
 class MalformedError(ValueError):
@@ -44,7 +47,7 @@ def encode(sample: Mapping[str, np.ndarray]) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-def _protos(sample: bytes) -> Iterator[tuple[int, bytes, TensorProto]]:
+def _protos(sample: Bytes) -> Iterator[tuple[int, Bytes, TensorProto]]:
     """Each feature's offset, bytes and message. `sample` starts with its own length."""
     position, names = LENGTH.size, set()
     while position < len(sample):
@@ -57,6 +60,7 @@ def _protos(sample: bytes) -> Iterator[tuple[int, bytes, TensorProto]]:
             raise MalformedError("a feature is not a TensorProto") from None
         if not proto.name or not isinstance(proto.name, str) or proto.name in names:
             raise MalformedError("a feature has no name of its own")
+        _check_dimensions(proto, end - start)
         names.add(proto.name)
         yield start, sample[start:end], proto
         position = end
@@ -64,20 +68,34 @@ def _protos(sample: bytes) -> Iterator[tuple[int, bytes, TensorProto]]:
         raise MalformedError("it has no features")
 
 
+def _check_dimensions(proto: TensorProto, length: int) -> None:
+    """Before onnx allocates by them. Its narrowest types put four values in a byte."""
+    dims = proto.dims[: _MOST_AXES + 1]
+    if len(dims) > _MOST_AXES or not all(0 <= size < 2**31 for size in dims) or math.prod(dims) > 4 * length:
+        raise MalformedError(f"feature {proto.name[:60]!r} has the dimensions {dims}, and {length} bytes")
+
+
 def _values(proto: TensorProto) -> np.ndarray:
-    if proto.data_location == TensorProto.EXTERNAL or any(size < 0 for size in proto.dims):
-        raise MalformedError(f"feature '{proto.name}' has external data or a negative dimension")
+    if proto.data_location == TensorProto.EXTERNAL:
+        raise MalformedError(f"feature '{proto.name}' has external data")
     try:
         return numpy_helper.to_array(proto)
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError):
         raise MalformedError(f"the values of '{proto.name}' do not fit its type and shape {list(proto.dims)}") from None
 
 
-def decode(sample: bytes) -> Batch:
+def outline(sample: Bytes) -> Hashable:
+    """Equal for samples that are alike but for their values, and cheaper than `decode`."""
+    return tuple(
+        (proto.name, proto.data_type, len(serialized), *proto.dims) for _, serialized, proto in _protos(sample)
+    )
+
+
+def decode(sample: Bytes) -> Batch:
     return {proto.name: _values(proto) for _, _, proto in _protos(sample)}
 
 
-def describe(sample: bytes) -> dict[str, Feature]:
+def describe(sample: Bytes) -> dict[str, Feature]:
     features = {}
     for start, serialized, proto in _protos(sample):
         values = _values(proto)
@@ -85,7 +103,7 @@ def describe(sample: bytes) -> dict[str, Feature]:
     return features
 
 
-def _span(proto: TensorProto, serialized: bytes, offset: int) -> slice | None:
+def _span(proto: TensorProto, serialized: Bytes, offset: int) -> slice | None:
     dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
     typed_field = {"float32": TensorProto.FLOAT_DATA_FIELD_NUMBER, "float64": TensorProto.DOUBLE_DATA_FIELD_NUMBER}
     wanted = TensorProto.RAW_DATA_FIELD_NUMBER if proto.HasField("raw_data") else typed_field.get(dtype.name)
@@ -96,7 +114,7 @@ def _span(proto: TensorProto, serialized: bytes, offset: int) -> slice | None:
     return slice(offset + start, offset + end) if end - start == math.prod(proto.dims) * dtype.itemsize else None
 
 
-def _length_delimited_fields(message: bytes) -> Iterator[tuple[int, int, int]]:
+def _length_delimited_fields(message: Bytes) -> Iterator[tuple[int, int, int]]:
     """Field number, start and end. Protobuf's own parser, which has accepted `message`, does not tell offsets."""
     position = 0
 
@@ -124,36 +142,44 @@ def _length_delimited_fields(message: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 class ShardWriter:
-    """Appends batches to numbered shards in a folder. All samples have the same features."""
+    """Puts batches into numbered shards in a folder. All samples have the same features, and so the same size."""
 
     def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
         folder.mkdir(parents=True)
         self._folder = folder
         self._shard_bytes = shard_bytes
+        self._lock = threading.Lock()
         self.features: dict[str, Feature] = {}
         self.samples = 0
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: Batch, position: int | None = None) -> None:
+        """Appends the samples. Threads say where theirs go instead, and may then write in any order."""
         count = len(next(iter(batch.values())))
         if count == 0:
             return
         # Samples differ only in their values, so one is encoded and the others are stamped from it.
         template = encode({name: values[0] for name, values in batch.items()})
         features = describe(template)
-        if self.features and features != self.features:
-            raise UserError(f"The samples differ: {listing(self.features)}, then {listing(features)}. Make them alike.")
-        self.features = features
+        with self._lock:
+            if self.features and features != self.features:
+                raise UserError(
+                    f"The samples differ: {listing(self.features)}, then {listing(features)}. Make them alike."
+                )
+            position = self.samples if position is None else position
+            self.features, self.samples = features, self.samples + count
         rows = np.tile(np.frombuffer(template, np.uint8), (count, 1))
         for name, values in batch.items():
             rows[:, features[name].span] = np.ascontiguousarray(values).reshape(count, -1).view(np.uint8)
 
         per_shard = max(1, self._shard_bytes // len(template))
         while len(rows):
-            number, filled = divmod(self.samples, per_shard)
+            number, filled = divmod(position, per_shard)
             part, rows = np.split(rows, [per_shard - filled])
-            with (self._folder / f"{number:06d}.pb").open("ab") as stream:
+            (path := self._folder / f"{number:06d}.pb").touch()
+            with path.open("r+b") as stream:
+                stream.seek(filled * len(template))
                 stream.write(part.data)
-            self.samples += len(part)
+            position += len(part)
 
 
 def listing(features: Mapping[str, Feature]) -> str:
