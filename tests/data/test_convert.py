@@ -1,6 +1,8 @@
 import functools
+import gzip
 import hashlib
 import http.server
+import logging
 import threading
 from pathlib import Path
 
@@ -8,100 +10,14 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from ortsweep.data.convert import convert, read_description
+from ortsweep.data import source, split, text
 from ortsweep.data.download import download
-from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
-from support.project import MLP, trial_of
+from support.sources import converted, from_csv, shard_bytes
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
-CSV = "size,weight,kind\n1,2.5,élan\n3,-4e1,cat\n5,6,élan\n"
-
-
-def converted(**data):
-    trial = trial_of({"train_data_dir": None, "test_data_dir": None, "data": data}, MLP)
-    convert(trial)
-    parts = [Shards(folder) for folder in (trial.train_folder, trial.validation_folder, trial.test_folder) if folder]
-    return *(part.read(np.arange(len(part)), part.features) for part in parts), read_description(trial)
-
-
-def from_csv(content, **data):
-    Path("a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return converted(**{"train": "a.csv", "label": "kind", "test_fraction": 0} | data)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CSV,
-        CSV.encode("utf-8-sig"),
-        CSV.encode("utf-16"),
-        CSV.encode("cp1252"),
-        CSV.replace("\n", "\r\n"),
-        CSV.replace(",", ";"),
-        CSV.replace("\n", ",\n"),
-        CSV.replace("é", "e\u0301", 1),
-        CSV.replace(",", "\t"),
-        CSV.replace(",", ", "),
-        CSV.replace("\n", "\n\n,,\n"),
-        CSV.replace("kind", " Kind "),
-        ",size,weight,kind\n0,1,2.5,élan\n1,3,-4e1,cat\n2,5,6,élan\n",
-    ],
-)
-def test_a_table_however_it_was_saved(content):
-    train, description = from_csv(content)
-    np.testing.assert_array_equal(train["features"], np.float32([[1, 2.5], [3, -40], [5, 6]]), strict=True)
-    assert train["labels"].tolist() == [1, 0, 1]
-    assert (description["classes"], description["columns"]) == (["cat", "élan"], ["size", "weight"])
-
-
-@pytest.mark.parametrize(("cells", "expected"), [("2.0 0", np.int64([2, 0])), ("0.5 1", np.float32([0.5, 1]))])
-def test_numeric_labels_keep_their_values(cells, expected):
-    train, _ = from_csv("a,label\n" + "".join(f"1,{cell}\n" for cell in cells.split()), label=None)
-    np.testing.assert_array_equal(train["labels"], expected, strict=True)
-
-
-def test_labels_that_look_alike_get_a_warning(caplog):
-    assert from_csv(CSV + "7,8,Cat\n")[1]["classes"] == ["Cat", "cat", "élan"]
-    assert "The labels 'Cat' and 'cat' are two classes" in caplog.text
-
-
-def test_a_test_file_with_its_columns_in_another_order():
-    Path("b.csv").write_text("kind,Weight,size\ncat,8,7\n")
-    _, test, _ = from_csv(CSV, test="b.csv", test_fraction=None)
-    assert (test["features"].tolist(), test["labels"].tolist()) == ([[7, 8]], [0])
-
-
-def test_a_glob_joins_files_in_sorted_order():
-    for name, value in [("p2.csv", 2), ("p1.csv", 1)]:
-        Path(name).write_text(f"a,y\n{value},0\n")
-    assert converted(train="p*.csv", test_fraction=0)[0]["features"].tolist() == [[1], [2]]
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"),
-    [
-        (CSV + "7,,cat\n", "line 5, column 'weight': the value is missing"),
-        (CSV + "7,heavy,cat\n", "line 5, column 'weight': 'heavy' is not a finite number"),
-        (CSV + "nan,1,cat\n", "line 5, column 'size'"),
-        (CSV + "7,1,\n", "line 5, column 'kind': the value is missing"),
-        (CSV + "7,1\n", "line 5 has 2 values, but the header has 3"),
-        (CSV + '7,1,"cat\n', "Check the quotes"),
-        ("a;kind\n1,5;cat\n", "'1,5' has a comma"),
-        ("a;kind\n1;0,5\n", "'0,5' has a comma"),
-        ("a,kind\n1,0.5\n2,NA\n", "line 3, column 'kind': 'NA'"),
-        ("a,a,kind\n1,2,3\n", "the name of another"),
-        ("a,kinds\n1,2\n", "`data.label: kind` is not in a.csv. Did you mean 'kinds'?"),
-        ("a,kind\n", "no rows"),
-        ("", "must start with a header"),
-        (b"\x1f\x8b\x08\x00", "is not text"),
-    ],
-)
-def test_a_broken_table_is_explained_and_leaves_no_shards(content, expected):
-    with pytest.raises(UserError, match=expected):
-        from_csv(content)
-    assert list(Path().rglob("*.pb")) == []
+CSV = "size,kind\n1,dog\n3,cat\n5,dog\n"
 
 
 def test_the_split_is_seeded_stratified_and_keeps_file_order():
@@ -130,31 +46,6 @@ def test_validation_text_comes_before_the_test_text():
         [("klmn", "lmno")],
         [("pqrs", "qrst")],
     ]
-
-
-def test_npz_arrays_keep_their_names_and_shapes():
-    images = np.asfortranarray(np.arange(24.0).reshape(3, 2, 4))
-    np.savez("a.npz", images=images, ids=np.int32([7, 8, 9]), animal=["dog", "cat", "dog"])
-    train, description = converted(train="a.npz", label="animal", test_fraction=0)
-    np.testing.assert_array_equal(train["images"], images.astype(np.float32), strict=True)
-    np.testing.assert_array_equal(train["ids"], np.int32([7, 8, 9]), strict=True)
-    assert (train["labels"].tolist(), description["classes"]) == ([1, 0, 1], ["cat", "dog"])
-
-
-@pytest.mark.parametrize(
-    ("arrays", "expected"),
-    [
-        ({"x": [1, 2], "y": [1]}, "their lengths are"),
-        ({"x": [1, np.inf], "y": [1, 2]}, "'x' is not finite in sample 1"),
-        ({"x": np.array([{}, {}]), "y": [1, 2]}, "cannot be read"),
-        ({"x": ["a", "b"], "y": [1, 2]}, "Turn it into numbers"),
-        ({"x": [1, 2], "y": [1, 2]}, "leaves no test samples"),
-    ],
-)
-def test_a_broken_npz_is_explained(arrays, expected):
-    np.savez("a.npz", **arrays)
-    with pytest.raises(UserError, match=expected):
-        converted(train="a.npz")
 
 
 def test_digits():
@@ -209,3 +100,63 @@ def test_a_download_is_kept_only_with_the_right_checksum(workdir):
         download(f"{site}/a.csv", right, Path("got/right"))
         server.shutdown()
     assert {path.name: path.read_bytes() for path in Path("got").iterdir()} == {"right": b"content"}
+
+
+def test_a_downloaded_file_is_unpacked_and_goes_by_its_url():
+    content = gzip.compress((CSV + "7,\n").encode())
+    checksum = hashlib.sha256(content).hexdigest()
+    Path("results/downloads").mkdir(parents=True)
+    Path("results/downloads", checksum).write_bytes(content)
+    with pytest.raises(UserError, match=r"^http://localhost/a.csv.gz\?v=1, line 5, column 'kind'"):
+        converted(train="http://localhost/a.csv.gz?v=1", sha256=checksum, label="kind")
+
+
+def test_long_data_is_stratified_block_by_block(monkeypatch):
+    monkeypatch.setattr(split, "_BLOCK", 64)
+    np.savez("a.npz", x=np.arange(1000.0), y=np.repeat([0, 1], [800, 200]))
+    assert np.bincount(converted(train="a.npz")[1]["labels"]).tolist() == [80, 20]
+
+
+def test_text_gives_the_same_shards_in_any_files_blocks_and_threads(monkeypatch):
+    lines = [f"línea {number}\n" for number in range(200)]
+    settings = {"context": 7, "stride": 3, "validation_fraction": 0.2}
+    Path("whole.txt").write_text("".join(lines))
+    expected = shard_bytes(train="whole.txt", **settings)
+    for number, encoding in enumerate(["utf-8-sig", "utf-16", "cp1252", "utf-16-le"]):
+        content = "".join(lines[50 * number :][:50]).replace("\n", "\r\n")
+        Path(f"{number}.txt.gz").write_bytes(gzip.compress(content.encode(encoding)))
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 33)
+    monkeypatch.setattr(text, "_WINDOWS_IN_PIECE", 10)
+    assert shard_bytes(3, train="*.txt.gz", **settings) == expected
+
+
+def test_a_long_conversion_shows_its_progress(monkeypatch, caplog):
+    monkeypatch.setattr(source, "_SECONDS_BETWEEN_LINES", 0)
+    caplog.set_level(logging.INFO, "ortsweep")
+    from_csv(CSV)
+    assert "a.csv: 3 of 3 samples written" in caplog.text
+
+
+def test_a_glob_that_takes_in_the_test_file_gets_a_warning(caplog):
+    from_csv(CSV, train="*.csv", test="a.csv", test_fraction=None)
+    assert "a.csv is in `data.train` and in `data.test`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ({"image_size": 8}, "has no effect on csv data"),
+        ({"train_labels": "a.csv"}, "has no effect on csv data"),
+        ({"validation_sha256": "0" * 64}, "without `data.validation`"),
+        ({"validation": "a.csv", "validation_fraction": 0.1}, "beside `data.validation`"),
+        ({"train": "a.npz", "missing": "drop"}, "has no effect on npz data"),
+        ({"validation_fraction": 0.5, "test_fraction": 0.5}, "leave nothing to train on"),
+        ({"validation_fraction": 0.01}, "leaves no validation samples"),
+        ({"standardize_labels": True}, "finds no numeric labels"),
+        ({"standardize": True, "categorical": "size"}, "finds no numeric features"),
+    ],
+)
+def test_a_setting_that_cannot_act_is_refused(data, expected):
+    Path("a.npz").touch()
+    with pytest.raises(UserError, match=expected):
+        from_csv(CSV, **data)

@@ -21,7 +21,9 @@ def converted(**data):
     data = {"train": "a.csv", "tokenizer": "plain", "context": 4, "test_fraction": 0} | data
     trial = trial_of({"train_data_dir": None, "test_data_dir": None, "data": data}, MLP)
     convert(trial)
-    parts = [everything_in(folder) for folder in (trial.train_folder, trial.test_folder) if folder]
+    parts = [
+        everything_in(folder) for folder in (trial.train_folder, trial.validation_folder, trial.test_folder) if folder
+    ]
     return *parts, read_description(trial)
 
 
@@ -35,7 +37,7 @@ def test_rows_are_truncated_and_padded_on_the_right(caplog):
     assert words(train["input_ids"]) == ["a b <end> <end>", "c d e f", "a b c d"]
     assert train["attention_mask"].sum(1).tolist() == [2, 4, 4]
     assert (train["labels"].tolist(), description["classes"]) == ([1, 0, 0], ["no", "yes"])
-    assert "1 of the 3 texts in `data.train` were truncated to `data.context: 4`. The longest has 6" in caplog.text
+    assert "1 of the 3 texts in a.csv were truncated to `data.context: 4`. The longest has 6" in caplog.text
 
 
 def test_a_pair_of_columns_keeps_its_marks_when_truncated():
@@ -108,7 +110,7 @@ def test_commas_in_a_single_column_are_text():
 def test_stray_quotes_that_swallow_rows_get_a_warning(caplog):
     Path("a.tsv").write_text('text\tlabel\n"a\t0\nb"\t1\n')
     converted(train="a.tsv")
-    assert "a.tsv, line 3 ends a quoted text that holds tabs" in caplog.text
+    assert "a.tsv, line 2 starts a quoted text that holds tabs" in caplog.text
 
 
 def test_a_folder_without_a_vocabulary_is_refused():
@@ -135,6 +137,22 @@ def test_a_stride_overlaps_only_training_windows():
     train, test, _ = converted(train="a.txt", test="a.txt", test_fraction=None, stride=2, tokenizer="marked")
     assert words(train["labels"]) == ["a b c d", "c d e <sep>", "e <sep>"]
     assert words(test["labels"]) == ["a b c d", "e <sep>"]
+
+
+def test_validation_tokens_come_before_the_test_tokens():
+    Path("a.txt").write_text("a b c d e f g h a b c")
+    train, validation, test, _ = converted(train="a.txt", test_fraction=0.25, validation_fraction=0.25)
+    assert [words(part["labels"]) for part in (train, validation, test)] == [
+        ["a b c d", "e f"],
+        ["g h a"],
+        ["b c <end>"],
+    ]
+
+
+def test_json_lines_with_a_row_dropped():
+    Path("a.jsonl").write_text('{"text": "a b", "label": 1}\n{"label": 0}\n{"text": "c", "label": 0, "id": 7}\n')
+    train, _ = converted(train="a.jsonl", missing="drop", context=2)
+    assert (words(train["input_ids"]), train["labels"].tolist()) == (["a b", "c <end>"], [1, 0])
 
 
 def test_packed_rows_are_held_out_whole():

@@ -1,11 +1,11 @@
 """The section `data`: its keys, what follows from them, and which apply to which source."""
 
 from collections.abc import Iterator
-from pathlib import PurePosixPath
-from typing import Literal
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ortsweep.config.values import (
     Checksum,
@@ -13,44 +13,101 @@ from ortsweep.config.values import (
     Fraction,
     Location,
     NameOrFolder,
-    Names,
     Positive,
     Section,
     Text,
     is_remote,
+    one_of,
     show,
+    typed,
 )
 from ortsweep.errors import UserError
 
 DIGITS = "sklearn:digits"
 PARTS = ("train", "validation", "test")
-FORMATS = {".csv": "csv", ".tsv": "csv", ".npz": "npz", ".txt": "text"}
+SOURCES = (*PARTS, *(f"{part}_labels" for part in PARTS))  # the keys that name files
+TABLES = ("csv", "parquet", "jsonl")
+IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_ENDINGS = {
+    "csv": (".csv", ".tsv", ".tab"),
+    "parquet": (".parquet", ".pq"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "npy": (".npy",),
+    "npz": (".npz",),
+    "idx": (".idx", "-ubyte"),
+    "images": IMAGE_ENDINGS,
+    "text": (".txt",),
+}
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
+
+Format = Annotated[
+    Literal["csv", "parquet", "jsonl", "npy", "npz", "idx", "images", "text", "digits"],
+    one_of(*_ENDINGS, tsv="csv", txt="text"),
+]
+# A column's name may be a number.
+Columns = Annotated[list[Text], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+Size = Annotated[
+    list[Positive],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value, value]),
+]
 
 
 class Data(Section):
-    train: Location = Field(description="A path, a glob, a URL or `sklearn:digits`.")
-    test: Location | None = Field(None, description="Likewise. Without it, the test set is split off `train`.")
-    sha256: Checksum | None = Field(None, description="Checksum of `train`. Required for a URL.")
-    test_sha256: Checksum | None = Field(None, description="Checksum of `test`. Required for a URL.")
-    format: Literal["csv", "npz", "text", "digits"] | None = Field(None, description="Default: by the file's ending.")
-    label: Text | None = Field(
-        None, description="The column or array of labels. Default: the one named label, labels, target or y."
-    )
-    test_fraction: Fraction = Field(0.1, description="Share of `train` that is held out. 0: no test set.")
+    train: Location = Field(description="A path, a glob, a folder of class folders, a URL or `sklearn:digits`.")
     validation: Location | None = Field(
         None, description="Data by which trials are chosen, so that the test figure stays honest."
     )
-    validation_sha256: Checksum | None = Field(None, description="Checksum of `validation`. Required for a URL.")
-    validation_fraction: Fraction = Field(0.0, description="Or the share of `train` that is held out for that.")
+    test: Location | None = Field(None, description="Data for the final figures. Default: split off `train`.")
+    validation_fraction: Fraction = Field(0.0, description="Share of `train` that is held out for validation.")
+    test_fraction: Fraction = Field(0.1, description="Share of `train` that is held out for the test. 0: none.")
     split_seed: Count = Field(0, description="Chooses the samples that are held out.")
-    tokenizer: NameOrFolder | None = Field(
-        None, description="A Hugging Face tokenizer for text or CSV files. Default: that of `model.huggingface`."
+    format: Format | None = Field(None, description="Default: by the file's ending; `images` for a folder.")
+
+    train_labels: Location | None = Field(
+        None, description="The labels of an NPY or IDX file. Default for IDX: its name, with `labels` for `images`."
     )
-    text: Names = Field(
-        [], description="The CSV's column to tokenize, or a pair. Default: the only one, or the one named text."
+    validation_labels: Location | None = Field(None, description="Likewise, of `validation`.")
+    test_labels: Location | None = Field(None, description="Likewise, of `test`.")
+    sha256: Checksum | None = Field(None, description="Checksum of `train`. Required for a URL.")
+    validation_sha256: Checksum | None = Field(None, description="Likewise, of `validation`.")
+    test_sha256: Checksum | None = Field(None, description="Likewise, of `test`.")
+    train_labels_sha256: Checksum | None = Field(None, description="Likewise, of `train_labels`.")
+    validation_labels_sha256: Checksum | None = Field(None, description="Likewise, of `validation_labels`.")
+    test_labels_sha256: Checksum | None = Field(None, description="Likewise, of `test_labels`.")
+
+    label: Columns = Field(
+        [], description="The labels' column or array, or several columns. Default: label, labels, target or y."
+    )
+    columns: Columns = Field([], description="Names or globs of the feature columns or arrays. Default: all others.")
+    drop_columns: Columns = Field([], description="Names or globs of columns or arrays to leave out.")
+    categorical: Columns = Field(
+        [], description="Columns, the label too, that name categories although they look like numbers or identifiers."
+    )
+    missing: Annotated[Literal["error", "drop", "mean", "zero"], one_of("error", "drop", "mean", "zero")] = Field(
+        "error", description="For a missing value: stop, drop its row, or fill in the training mean or zero."
+    )
+    decimal: Annotated[Literal["point", "comma"], one_of("point", "comma", **{".": "point", ",": "comma"})] | None = (
+        Field(None, description="A CSV file's decimal mark. Default: detected in each file.")
+    )
+    standardize: bool = Field(False, description="Scale features to mean 0 and deviation 1 on the training part.")
+    standardize_labels: bool = Field(
+        False, description="Likewise a regression's targets. RMSE, MAE and predictions keep the original units."
+    )
+
+    image_size: Size | None = Field(None, description="Resize images to [height, width], or a square of one number.")
+    image_channels: Annotated[Literal[1, 3], BeforeValidator(typed)] | None = Field(
+        None, description="1: grey, 3: RGB. Default: 1 if all training images are grey."
+    )
+
+    tokenizer: NameOrFolder | None = Field(
+        None, description="A Hugging Face tokenizer for text files or tables. Default: that of `model.huggingface`."
+    )
+    text: Columns = Field(
+        [], description="The table's column to tokenize, or a pair. Default: the only one, or the one named text."
     )
     pack: bool | None = Field(
-        None, description="Join the CSV's texts into windows for a language model. Default: true for `causal_lm`."
+        None, description="Join the table's texts into windows for a language model. Default: true for `causal_lm`."
     )
     context: Positive = Field(64, description="Tokens in a sample, or characters without a tokenizer.")
     stride: Positive | None = Field(None, description="Distance between training windows. Default: `context`.")
@@ -61,8 +118,16 @@ def held_share(data: Data, part: str) -> float:
     return 0.0 if getattr(data, part) else float(getattr(data, f"{part}_fraction"))
 
 
-def checksum_key(part: str) -> str:
-    return "sha256" if part == "train" else f"{part}_sha256"
+def checksum_key(source: str) -> str:
+    return "sha256" if source == "train" else f"{source}_sha256"
+
+
+def format_of(location: str) -> str | None:
+    """What the name says."""
+    name = PurePosixPath(urlsplit(location).path if is_remote(location) else location).name.lower()
+    if name.endswith(_COMPRESSED):
+        name = name.rpartition(".")[0]
+    return next((kind for kind, endings in _ENDINGS.items() if name.endswith(endings)), None)
 
 
 def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
@@ -72,11 +137,13 @@ def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
             f"{show('data.validation_fraction', data.validation_fraction)} and "
             f"{show('data.test_fraction', data.test_fraction)} leave nothing to train on. Lower one."
         )
-    tokenizer = (data.tokenizer or huggingface) if data_format in ("csv", "text") else None
-    is_text_table = bool(tokenizer) and data_format == "csv"
+    if data_format == "npz" and len(data.label) > 1:
+        raise UserError(f"{show('data.label', data.label)} names several arrays. Save the targets as one.")
+    tokenizer = (data.tokenizer or huggingface) if data_format in (*TABLES, "text") else None
+    is_text_table = bool(tokenizer) and data_format in TABLES
     pack = is_text_table and (task == "causal_lm" if data.pack is None else data.pack)
 
-    if task and (data_format == "digits" or (data_format == "text" and task != "causal_lm")):
+    if task and (data_format in ("digits", "images", "idx") or (data_format == "text" and task != "causal_lm")):
         raise UserError(
             f"{show('model.task', task)} cannot learn from {show('data.train', data.train)}. "
             "Give a CSV file with a column of text and, for a classifier, one of labels."
@@ -86,6 +153,8 @@ def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
     if is_text_table and len(data.text) > (1 if pack else 2):
         most = "one column to pack" if pack else "one column, or a pair"
         raise UserError(f"{show('data.text', data.text)} names too many columns. Name {most}.")
+    if is_text_table and data.missing in ("mean", "zero"):
+        raise UserError(f"{show('data.missing', data.missing)} cannot fill in a text. Use `data.missing: drop`.")
     stride = None if data.stride == data.context else data.stride
     return data.model_copy(
         update={"format": data_format, "tokenizer": tokenizer, "pack": pack or None, "stride": stride}
@@ -93,41 +162,59 @@ def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
 
 
 def _format(data: Data) -> str:
-    for key, source in [(f"data.{part}", getattr(data, part) or "") for part in PARTS]:
-        if source.startswith("sklearn:") and (key, source) != ("data.train", DIGITS):
-            raise UserError(f"{show(key, source)} is not available. The one bundled source is `data.train: {DIGITS}`.")
+    given = {key: source for key in SOURCES if (source := getattr(data, key))}
+    for key, source in given.items():
+        shown = show(f"data.{key}", source)
+        if source.startswith("sklearn:") and (key, source) != ("train", DIGITS):
+            raise UserError(f"{shown} is not available. The one bundled source is `data.train: {DIGITS}`.")
+        if data.train == DIGITS and key in PARTS[1:]:
+            raise UserError(f"{shown} does not go with {DIGITS}. Use `data.{key}_fraction`.")
     if data.train == DIGITS:
-        for part in PARTS[1:]:
-            if source := getattr(data, part):
-                raise UserError(
-                    f"{show(f'data.{part}', source)} does not go with {DIGITS}. Use `data.{part}_fraction`."
-                )
+        if data.format not in (None, "digits"):
+            raise UserError(f"{show('data.format', data.format)} does not go with {DIGITS}. Remove it.")
         return "digits"
-    ending = PurePosixPath(urlsplit(data.train).path if is_remote(data.train) else data.train).suffix.lower()
-    if (found := data.format or FORMATS.get(ending)) not in FORMATS.values():
-        raise UserError(f"{show('data.train', data.train)} has no known format. Set `data.format`: csv, npz or text.")
+    found = data.format or format_of(data.train) or ("images" if Path(data.train).is_dir() else None)
+    if found not in _ENDINGS:
+        raise UserError(
+            f"{show('data.train', data.train)} is not a folder, and has no known ending. "
+            f"Set `data.format` to one of {', '.join(_ENDINGS)}. Save a spreadsheet as CSV."
+        )
+    if found == "images" and (remote := [key for key in given if is_remote(given[key])]):
+        raise UserError(
+            f"{show(f'data.{remote[0]}', given[remote[0]])}: images must be in a local folder. Unpack them."
+        )
     return str(found)
 
 
 def without_effect(data: Data) -> Iterator[tuple[str, str]]:
     """The keys that do nothing for this source, each with the reason."""
-    for_text = ["tokenizer", "text", "pack", "context", "stride"]
-    reason = f"on {data.format} data"
-    if data.format == "text":
-        unused = ["label", "split_seed", "text", "pack"]
-    elif data.format != "csv":
-        unused = for_text + (["label", "sha256"] if data.format == "digits" else [])
-    elif not data.tokenizer:
-        unused, reason = for_text, f"{reason} without `data.tokenizer`"
-    elif data.pack:
-        unused, reason = ["label"], "on text that is packed for a language model"
-    else:
-        unused, reason = ["stride"], f"{reason} without `data.pack: true`"
-    yield from ((f"data.{key}", reason) for key in unused)
+    labelled = (*TABLES, "npz", "npy", "idx")
+    formats = {
+        ("label", "columns", "drop_columns"): (*TABLES, "npz"),
+        ("categorical", "missing", "text", "pack"): TABLES,
+        ("decimal",): ("csv",),
+        ("standardize", "split_seed"): (*labelled, "images", "digits"),
+        ("standardize_labels",): labelled,
+        SOURCES[len(PARTS) :]: ("npy", "idx"),
+        tuple(map(checksum_key, PARTS)): (*labelled, "text"),
+        ("image_size", "image_channels"): ("images",),
+        ("tokenizer", "context", "stride"): (*TABLES, "text"),
+    }
+    kind, is_table = f"on {data.format} data", data.format in TABLES
+    groups = [(data.format not in acts_on, kind, names) for names, acts_on in formats.items()]
+    groups += [
+        (is_table and not data.tokenizer, f"{kind} without `data.tokenizer`", ("text", "pack", "context", "stride")),
+        (is_table and bool(data.tokenizer), "on a table of text", ("columns", "drop_columns", "standardize")),
+        (is_table and bool(data.tokenizer) and not data.pack, f"{kind} without `data.pack: true`", ("stride",)),
+        (
+            bool(data.pack),
+            "on text that is packed for a language model",
+            ("label", "categorical", "decimal", "standardize_labels"),
+        ),
+        (bool(data.test) and not held_share(data, "validation"), "beside `data.test`", ("split_seed",)),
+    ]
     for part in PARTS[1:]:
-        if getattr(data, part):
-            yield (f"data.{part}_fraction", f"beside `data.{part}`")
-        else:
-            yield (f"data.{part}_sha256", f"without `data.{part}`")
-    if data.test and not held_share(data, "validation"):
-        yield ("data.split_seed", "beside `data.test`")
+        groups.append((bool(getattr(data, part)), f"beside `data.{part}`", (f"{part}_fraction",)))
+        groups.append((not getattr(data, part), f"without `data.{part}`", (f"{part}_labels",)))
+    groups += [(not getattr(data, key), f"without `data.{key}`", (checksum_key(key),)) for key in SOURCES]
+    yield from ((f"data.{name}", reason) for applies, reason, names in groups if applies for name in names)

@@ -4,9 +4,10 @@ import glob
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from ortsweep.config.data import DIGITS, PARTS, checksum_key
+from ortsweep.config.data import DIGITS, PARTS, SOURCES, checksum_key
 from ortsweep.config.pretrained import pretrained_of
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import is_remote, show
@@ -18,30 +19,86 @@ def shard_files(folder: Path) -> list[Path]:
 
 
 def data_sources(trial: Trial) -> dict[str, tuple[str, str | None]]:
-    """For each part that is given as files: the path, glob or URL, and its checksum."""
+    """For each of SOURCES that is given as files: the path, glob or URL, and its checksum."""
     data = trial.settings.data
     if data is None or data.train == DIGITS:
         return {}
-    return {part: (source, getattr(data, checksum_key(part))) for part in PARTS if (source := getattr(data, part))}
+    sources = {key: (source, getattr(data, checksum_key(key))) for key in SOURCES if (source := getattr(data, key))}
+    for part in PARTS if data.format == "idx" else ():
+        if part in sources and not is_remote(source := sources[part][0]):
+            # As MNIST names them: train-images-idx3-ubyte.gz and train-labels-idx1-ubyte.gz.
+            name = Path(source).name.replace("images", "labels").replace("idx3", "idx1")
+            if "images" in Path(source).name and any(_matches(beside := str(Path(source).with_name(name)))):
+                sources.setdefault(f"{part}_labels", (beside, None))
+    return sources
 
 
 def data_files(trial: Trial) -> dict[str, list[Path]]:
-    """The local files of each source. A URL stands for the place that it is downloaded to."""
+    """The local files of each source. A URL stands for the place that it is downloaded to.
+
+    Images are stood for by their folders, since Snakemake would take minutes over the files.
+    """
     files = {}
-    for part, (source, checksum) in data_sources(trial).items():
-        key = f"data.{part}"
+    for key, (source, checksum) in data_sources(trial).items():
+        _check_source(trial, key, source, checksum)
         if is_remote(source):
-            if checksum is None:
-                raise UserError(
-                    f"{show(key, source)} needs a checksum. Set `data.{checksum_key(part)}` to what sha256sum prints."
-                )
-            files[part] = [trial.output_dir / "downloads" / checksum]
-            continue
-        matches = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
-        files[part] = [path for path in map(Path, matches) if path.is_file()]
-        if not files[part]:
-            raise UserError(_not_found(key, source, "matches no file"))
+            files[key] = [trial.output_dir / "downloads" / str(checksum)]
+        elif _has_images(trial):
+            roots = {path if path.is_dir() else path.parent for path in _matches(source)}
+            files[key] = sorted({folder for root in roots for folder, _ in _walk(root)})
+        else:
+            files[key] = files_of(source)
     return files
+
+
+def files_of(source: str) -> list[Path]:
+    """The files that a path or glob names, in sorted order."""
+    return sorted((path for path in _matches(source) if path.is_file()), key=str)
+
+
+def files_within(source: str) -> Iterator[tuple[Path, Path]]:
+    """The visible files that a path or glob names or that lie below it, each after the folder that was named."""
+    for match in sorted(_matches(source), key=str):
+        if match.is_dir():
+            yield from ((match, folder / name) for folder, names in _walk(match) for name in names)
+        else:
+            yield match.parent.parent, match
+
+
+def _matches(source: str) -> Iterator[Path]:
+    return map(Path, [source] if Path(source).exists() else glob.iglob(source, recursive=True))  # noqa: PTH207
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        seen.add(Path(folder).resolve())
+        visible = (name for name in sorted(folders) if not name.startswith((".", "__MACOSX")))
+        folders[:] = [name for name in visible if Path(folder, name).resolve() not in seen]  # links may form a loop
+        yield Path(folder), sorted(name for name in names if not name.startswith("."))
+
+
+def _has_images(trial: Trial) -> bool:
+    return trial.settings.data is not None and trial.settings.data.format == "images"
+
+
+_last_match: dict[str, Path] = {}  # spares a sweep's other trials the search
+
+
+def _check_source(trial: Trial, key: str, source: str, checksum: str | None) -> None:
+    if is_remote(source):
+        if checksum is None:
+            raise UserError(
+                f"{show(f'data.{key}', source)} needs a checksum. "
+                f"Set `data.{checksum_key(key)}` to what sha256sum prints."
+            )
+        return
+    will_do = Path.exists if _has_images(trial) else Path.is_file
+    if source in _last_match and will_do(_last_match[source]):
+        return
+    if (found := next(filter(will_do, _matches(source)), None)) is None:
+        raise UserError(_not_found(f"data.{key}", source, "matches no file"))
+    _last_match[source] = found
 
 
 def make_working_directory_importable() -> None:
@@ -75,7 +132,8 @@ def check_sources(trial: Trial) -> None:
         raise UserError(_not_found("model_path", settings.model_path, "is not a file"))
     for pretrained in pretrained_of(trial):
         pretrained.inputs()
-    data_files(trial)
+    for key, (source, checksum) in data_sources(trial).items():
+        _check_source(trial, key, source, checksum)
     for key in (f"{part}_data_dir" for part in PARTS):
         if (folder := getattr(settings, key)) and not shard_files(Path(folder)):
             raise UserError(_not_found(key, folder, "is not a folder of .pb files"))

@@ -1,96 +1,178 @@
-"""Sources that are arrays with one sample along their first axis: NPZ files and scikit-learn's digits."""
+"""Sources that are arrays with one sample along their first axis: NPY, NPZ, IDX, and scikit-learn's digits."""
 
-import zipfile
-import zlib
-from collections.abc import Iterator
+import functools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ortsweep.config.data import Data
+from ortsweep.config.data import PARTS, Data
+from ortsweep.data.array_files import StoredArray, arrays_in
 from ortsweep.data.feed import LABELS
+from ortsweep.data.names import find_features, find_labels, in_order, tidied, unknown_class
 from ortsweep.data.pb import Batch
-from ortsweep.data.source import CHUNK_VALUES, Source, divided, find_label, held_out, number_classes
+from ortsweep.data.source import FEATURES, IMAGES, Files, Piece, Source, Workers, steps
 from ortsweep.errors import UserError
 
+logger = logging.getLogger(__name__)
 
-def read_digits(files: dict[str, list[Path]], data: Data) -> Source:
+Arrays = dict[str, StoredArray]
+
+
+def read_digits(files: Files, data: Data, workers: Workers) -> Source:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    images = (digits.images[:, np.newaxis] / 16).astype(np.float32)
-    return _source({"train": {"images": images, LABELS: digits.target.astype(np.int64)}}, data)
+    batch = {IMAGES: digits.images[:, np.newaxis] / 16, LABELS: digits.target.astype(np.int64)}
+    pieces = {"train": [Piece(len(digits.target), lambda: [batch])]}
+    return Source(pieces, strata=batch[LABELS], scalable={IMAGES: np.ones((1, 1, 1), bool)})
 
 
-def read_npz(files: dict[str, list[Path]], data: Data) -> Source:
-    parts = {part: _joined(paths, data.label) for part, paths in files.items()}
-    for part, arrays in parts.items():
-        _require_alike(parts["train"], arrays, files[part][0])
-    if LABELS not in parts["train"] or parts["train"][LABELS].dtype.kind != "U":
-        return _source(parts, data)
-    numbers, classes = number_classes({part: arrays[LABELS] for part, arrays in parts.items()})
-    numbered = {part: arrays | {LABELS: numbers[part]} for part, arrays in parts.items()}
-    return Source(_source(numbered, data).chunks, {"classes": classes})
+def read_arrays(files: Files, data: Data, workers: Workers) -> Source:
+    pairs = {part: _with_labels(part, files) for part in PARTS if part in files}
+    parts = workers.map("files opened", lambda pair: _opened(*pair, data), pairs)
+    every, first = [arrays for each in parts.values() for arrays in each], parts["train"][0]
+    for arrays in every:
+        _require_alike(first, arrays)
+    types = {name: _common_type([arrays[name] for arrays in every]) for name in first}
+    classes, strata = [], None
+    if LABELS not in first:
+        remedy = "name them in `data.label`" if data.format == "npz" else "name their file in `data.train_labels`"
+        logger.warning("%s has no labels. Unless the model needs none, %s.", files["train"][0], remedy)
+    elif types[LABELS].kind == "U":
+        classes = in_order((name for arrays in parts["train"] for name in _class_names(arrays[LABELS])), "classes")
+    if LABELS in first and math.prod(first[LABELS].shape[1:]) == 1:
+        only_labels = (chunks_of({LABELS: arrays[LABELS]}, types, classes) for arrays in parts["train"])
+        strata = np.concatenate([chunk[LABELS].ravel() for chunks in only_labels for chunk in chunks])
+    pieces = {
+        part: [Piece(_length(arrays), functools.partial(chunks_of, arrays, types, classes)) for arrays in each]
+        for part, each in parts.items()
+    }
+    return Source(pieces, {"classes": classes} if classes else {}, strata, scalable=_scalable(first))
 
 
-def _joined(paths: list[Path], label: str | None) -> Batch:
-    loaded = [_load(path, label) for path in paths]
-    for path, arrays in zip(paths, loaded, strict=True):
-        _require_alike(loaded[0], arrays, path)
-    return (
-        loaded[0] if len(loaded) == 1 else {name: np.concatenate([one[name] for one in loaded]) for name in loaded[0]}
-    )
+def only_array(path: Path) -> Arrays:
+    """That of an NPY or IDX file, under the name of its tensor."""
+    if (array := arrays_in(path).get("")) is None:
+        raise UserError(f"{path} is an archive of several arrays. Set `data.format: npz`.")
+    return {IMAGES if _is_picture(array) else FEATURES: array}
 
 
-def _require_alike(first: Batch, other: Batch, path: Path) -> None:
-    def outline(arrays: Batch) -> dict[str, object]:
-        return {name: "text" if each.dtype.kind == "U" else list(each.shape[1:]) for name, each in arrays.items()}
+def _with_labels(part: str, files: Files) -> list[tuple[Path, Path | None]]:
+    if (labels := files.get(f"{part}_labels")) is None:
+        if "train_labels" in files:
+            raise UserError(f"{files[part][0]} has no labels. Name their file in `data.{part}_labels`.")
+        return [(path, None) for path in files[part]]
+    if len(labels) != len(files[part]):
+        raise UserError(
+            f"`data.{part}` matches {len(files[part])} files, and `data.{part}_labels` {len(labels)}. "
+            "Give each file its own labels; they are paired in sorted order."
+        )
+    return list(zip(files[part], labels, strict=True))
+
+
+def _opened(path: Path, labels: Path | None, data: Data) -> Arrays:
+    if data.format == "npz":
+        return _in_archive(path, data)
+    return only_array(path) | ({LABELS: next(iter(only_array(labels).values()))} if labels else {})
+
+
+def _in_archive(path: Path, data: Data) -> Arrays:
+    arrays = arrays_in(path)
+    if "" in arrays:
+        raise UserError(f"{path} is a single array. Set `data.format: npy`.")
+    labels = find_labels(list(arrays), data.label, path)
+    features = find_features(list(arrays), labels, data, path)
+    if len(labels) > 1 or (labels and LABELS in features):
+        raise UserError(f"{path} has more than one array of labels. Leave the others out with `data.drop_columns`.")
+    return {LABELS if name in labels else name: arrays[name] for name in arrays if name in (*features, *labels)}
+
+
+def _length(arrays: Arrays) -> int:
+    first, *others = arrays.values()
+    for other in others:
+        if len(other) != len(first):
+            raise UserError(
+                f"{first.place} has {len(first)} entries, and {other.place} has {len(other)}. "
+                "Every array must have one for each sample."
+            )
+    return len(first)
+
+
+def _require_alike(first: Arrays, other: Arrays) -> None:
+    def outline(arrays: Arrays) -> dict[str, object]:
+        return {name: "text" if each.dtype.kind in "US" else list(each.shape[1:]) for name, each in arrays.items()}
 
     if outline(other) != outline(first):
-        raise UserError(
-            f"{path} has samples of {outline(other)}, but the first file {outline(first)}. Make them alike."
-        )
+        place = next(iter(other.values())).place
+        raise UserError(f"{place}: the samples are {outline(other)}, but {outline(first)} in the first file.")
 
 
-def _load(path: Path, label: str | None) -> Batch:
-    try:
-        if not zipfile.is_zipfile(path):
-            raise ValueError("it is not a whole zip archive")
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = {name: np.asarray(values) for name, values in archive.items()}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{path} cannot be read: {error}. Save plain arrays with numpy.savez.") from None
-
-    label = find_label(list(arrays), label, path)
-    if label not in (None, LABELS) and LABELS in arrays:
-        raise UserError(f"{path} has an array '{LABELS}' besides the label '{label}'. Rename or remove one.")
-    lengths = {name: len(values) if values.ndim else 0 for name, values in arrays.items()}
-    if len(set(lengths.values())) != 1 or 0 in lengths.values():
-        raise UserError(f"{path}: every array must have one entry per sample, but their lengths are {lengths}.")
-    return {LABELS if name == label else name: _storable(arrays[name], name, label, path) for name in arrays}
+def _is_picture(array: StoredArray) -> bool:
+    return array.is_idx and array.dtype == np.uint8 and len(array.shape) == 3
 
 
-def _storable(values: np.ndarray, name: str, label: str | None, path: Path) -> np.ndarray:
-    if name == label and values.dtype.kind in "US":
-        return values.astype(str)
-    if values.dtype.kind not in "biuf" or values.size == 0:
-        raise UserError(f"{path}: '{name}' is {values.dtype} {list(values.shape)}. Turn it into numbers or remove it.")
-    with np.errstate(over="ignore"):
-        values = values.astype(np.float32 if values.dtype.kind == "f" else values.dtype.newbyteorder("="), copy=False)
-    if not (finite := np.isfinite(values)).all():
-        raise UserError(
-            f"{path}: '{name}' is not finite in sample {np.argwhere(~finite)[0, 0]}. Fill it in or drop it."
-        )
+def _common_type(arrays: Sequence[StoredArray]) -> np.dtype:
+    if all(array.dtype.kind in "biuf" for array in arrays):
+        return np.result_type(*(array.dtype.newbyteorder("=") for array in arrays))
+    return np.dtype(str)
+
+
+def _class_names(labels: StoredArray) -> Iterator[str]:
+    for chunk in labels.chunks(steps(len(labels), labels.dtype.itemsize)):
+        yield from map(_name, np.unique(chunk).tolist())
+
+
+def _name(label: str | bytes) -> str:
+    return tidied(label.decode(errors="backslashreplace") if isinstance(label, bytes) else label)
+
+
+def _scalable(arrays: Arrays) -> dict[str, np.ndarray]:
+    """A vector's values each get a scale, and those of a larger tensor share one. Whole numbers may be tokens."""
+    scalable = {}
+    for name, array in arrays.items():
+        shape = [1, *array.shape[1:]] if _is_picture(array) else list(array.shape[1:])
+        is_only_feature = len(arrays.keys() - {LABELS}) == 1
+        if array.dtype.kind in ("iuf" if name == LABELS or is_only_feature else "f") or array.dtype == np.uint8:
+            scalable[name] = np.ones(shape if len(shape) == 1 else [1] * len(shape), bool)
+    return scalable
+
+
+def chunks_of(arrays: Arrays, types: Mapping[str, np.dtype], classes: Sequence[str]) -> Iterator[Batch]:
+    runs = functools.partial(steps, _length(arrays), sum(math.prod(each.shape[1:]) for each in arrays.values()))
+    for run, *chunks in zip(runs(), *(array.chunks(runs()) for array in arrays.values()), strict=True):
+        batch = {}
+        for (name, array), values in zip(arrays.items(), chunks, strict=True):
+            if name == LABELS and classes:
+                batch[name] = _numbered(values, array, run.start, classes)
+            elif name == IMAGES and _is_picture(array):
+                batch[name] = values[:, np.newaxis] / np.float32(255)
+            else:
+                batch[name] = _checked(values, array, run.start).astype(types.get(name, values.dtype), copy=False)
+        yield batch
+
+
+def _numbered(values: np.ndarray, array: StoredArray, start: int, classes: Sequence[str]) -> np.ndarray:
+    distinct, first, places = np.unique(values, return_index=True, return_inverse=True)
+    numbers, names = {name: number for number, name in enumerate(classes)}, list(map(_name, distinct.tolist()))
+    for name, index in zip(names, first, strict=True):
+        if not name or name not in numbers:
+            place = f"{array.place}, sample {start + index // values[0].size}"
+            raise (
+                unknown_class(place, name, classes) if name else UserError(f"{place}: the label is empty. Fill it in.")
+            )
+    return np.array([numbers[name] for name in names], np.int64)[places].reshape(values.shape)
+
+
+def _checked(values: np.ndarray, array: StoredArray, start: int) -> np.ndarray:
+    if values.dtype.kind not in "biuf":
+        raise UserError(f"{array.place} is {array.dtype} {list(array.shape)}. Turn it into numbers or remove it.")
+    if values.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            finite = np.isfinite(values.astype(np.float32, copy=False))
+        if not finite.all():
+            sample = start + np.argwhere(~finite)[0, 0]
+            raise UserError(f"{array.place} is not finite in sample {sample}. Fill it in or drop it.")
     return values
-
-
-def _source(parts: dict[str, Batch], data: Data) -> Source:
-    train = parts["train"]
-    owners = held_out(len(next(iter(train.values()))), train.get(LABELS), data)
-    return Source(divided({part: _chunks(arrays) for part, arrays in parts.items()}, owners))
-
-
-def _chunks(arrays: Batch) -> Iterator[Batch]:
-    step = max(1, CHUNK_VALUES // sum(values[0].size for values in arrays.values()))
-    for first in range(0, len(next(iter(arrays.values()))), step):
-        yield {name: values[first : first + step] for name, values in arrays.items()}

@@ -1,64 +1,149 @@
 """The conversion rule: a source becomes `train/*.pb`, `validation/*.pb`, `test/*.pb` and `dataset.json`."""
 
 import logging
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ortsweep import files
-from ortsweep.config.data import PARTS, held_share
+from ortsweep.config.data import PARTS, TABLES, Data, held_share
 from ortsweep.config.pretrained import pretrained_tokenizer
 from ortsweep.config.sources import data_files, data_sources
 from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
-from ortsweep.data.arrays import read_digits, read_npz
+from ortsweep.config.values import is_remote
+from ortsweep.data.arrays import read_arrays, read_digits
+from ortsweep.data.description import read_description, write_description
 from ortsweep.data.download import verify
+from ortsweep.data.feed import LABELS
+from ortsweep.data.images import read_images
 from ortsweep.data.pb import ShardWriter, listing
-from ortsweep.data.tables import read_tables
+from ortsweep.data.scaling import Moments, Scaling
+from ortsweep.data.source import Files, Source, Workers, length_of
+from ortsweep.data.split import Share, shares_of
+from ortsweep.data.tables.survey import read_tables
 from ortsweep.data.text import read_text
 from ortsweep.data.tokenized import load_tokenizer, read_tokenized
 from ortsweep.errors import UserError
 
-logger = logging.getLogger(__name__)
+__all__ = ["convert", "read_description"]
 
-FORMAT_VERSION = 1
-_READERS = {"csv": read_tables, "npz": read_npz, "text": read_text, "digits": read_digits}
+logger = logging.getLogger(__name__)
 
 
 def convert(trial: Trial, threads: int = 1) -> None:
     data, folder = trial.settings.data, trial.data_folder
     assert data and folder, "ready shards are not converted"
-    sources = data_files(trial)
-    for part, (location, checksum) in data_sources(trial).items():
+    paths, sources = data_files(trial), data_sources(trial)
+    for key, (location, checksum) in sources.items():
         if checksum:
-            verify(location, checksum, *sources[part])
+            verify(location, checksum, *paths[key])
+    _warn_of_overlap(paths, data)
 
-    pretrained = pretrained_tokenizer(trial)
-    tokenizer = load_tokenizer(pretrained) if pretrained else None
-    source = read_tokenized(sources, data, tokenizer) if pretrained else _READERS[str(data.format)](sources, data)
     staging = files.partial_path(folder)
     files.remove(staging)
     try:
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging / TOKENIZER)  # before use, which leaves its truncation switched on
-        writers = {part: ShardWriter(staging / part) for part in PARTS}
-        for part, chunk in source.chunks:
-            writers[part].write(chunk)
-        for part in (part for part in PARTS if getattr(data, part) or held_share(data, part)):
-            if not writers[part].samples:
-                raise UserError(
-                    f"{data.train} leaves no {part} samples. Give more data, or change the held-out fractions."
-                )
-            logger.info("%s: %d samples of %s", part, writers[part].samples, listing(writers[part].features))
+        (scratch := staging / "scratch").mkdir(parents=True)
+        workers = Workers(data.train, threads, scratch)
+        description = _write(_read(trial, paths, data, workers, staging), data, workers, staging)
+        files.remove(scratch)
         folder.mkdir(exist_ok=True)
+        files.remove(folder / DESCRIPTION)  # it vouches for the shards
         for written in list(staging.iterdir()):
             files.remove(folder / written.name)
             written.rename(folder / written.name)
+    except UserError as error:
+        message = str(error)
+        for key, (location, _) in sources.items():
+            message = message.replace(str(paths[key][0]), location) if is_remote(location) else message
+        raise UserError(message) from None
     finally:
         files.remove(staging)
-    samples = {part: writer.samples for part, writer in writers.items()}
-    files.write_record(
-        folder / DESCRIPTION, FORMAT_VERSION, {"format": data.format, "samples": samples, **source.facts}
-    )
+    write_description(folder, description)
 
 
-def read_description(trial: Trial) -> dict[str, Any]:
-    """What the conversion learnt. Ready shards have no description."""
-    return files.read_record(trial.data_folder / DESCRIPTION, FORMAT_VERSION) if trial.data_folder else {}
+def _warn_of_overlap(paths: Files, data: Data) -> None:
+    for part in PARTS[1:] if data.format != "images" else ():
+        for path in sorted(set(paths.get(part, ())) & set(paths.get("train", ())))[:1]:
+            logger.warning("%s is in `data.train` and in `data.%s`, whose figures will be too good.", path, part)
+
+
+def _read(trial: Trial, paths: Files, data: Data, workers: Workers, staging: Path) -> Source:
+    readers: dict[str, Callable[[Files, Data, Workers], Source]] = {
+        **dict.fromkeys(TABLES, read_tables),
+        **dict.fromkeys(("npy", "npz", "idx"), read_arrays),
+        "images": read_images,
+        "text": read_text,
+        "digits": read_digits,
+    }
+    if (pretrained := pretrained_tokenizer(trial)) is None:
+        return readers[str(data.format)](paths, data, workers)
+    tokenizer = load_tokenizer(pretrained)
+    tokenizer.save_pretrained(staging / TOKENIZER)  # before use, which leaves its truncation switched on
+    return read_tokenized(paths, data, workers, tokenizer)
+
+
+def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[str, Any]:
+    shares = shares_of(source, data)
+    for number, part in enumerate(PARTS):
+        is_wanted = getattr(data, part) or held_share(data, part)
+        if is_wanted and not any((share.owners == number).any() for share in shares):
+            key = f"`data.{'test' if part == 'train' else part}_fraction`"
+            raise UserError(
+                f"{getattr(data, part) or data.train} leaves no {part} samples. Give more data, or change {key}."
+            )
+    facts = source.facts | _fitted(source, shares, data, workers)
+    scaling, writers = Scaling(facts), {part: ShardWriter(staging / part) for part in PARTS}
+
+    def write(share: Share) -> None:
+        positions = dict(share.starts)
+        for part, chunk in share.chunks(workers):
+            writers[part].write(scaling.apply(dict(sorted(chunk.items(), key=_labels_last))), positions[part])
+            positions[part] += length_of(chunk)
+
+    workers.map("samples written", write, {"": shares}, sum(share.piece.samples for share in shares))
+    for part, writer in writers.items():
+        if writer.samples:
+            logger.info("%s: %d samples of %s", part, writer.samples, listing(writer.features))
+    return {
+        "format": data.format,
+        "samples": {part: writer.samples for part, writer in writers.items()},
+        "shapes": {name: feature.shape for name, feature in writers["train"].features.items()},
+        **facts,
+    }
+
+
+def _labels_last(item: tuple[str, np.ndarray]) -> tuple[bool, str]:
+    """Archives may hold their arrays in different orders."""
+    return item[0] == LABELS, item[0]
+
+
+def _fitted(source: Source, shares: list[Share], data: Data, workers: Workers) -> dict[str, Any]:
+    """The facts `scaling` and `fill`, from the training part alone."""
+    features = [name for name in source.scalable if name != LABELS]
+    if data.standardize and not any(source.scalable[name].any() for name in features):
+        raise UserError(f"`data.standardize: true` finds no numeric features in {data.train}. Remove it.")
+    if data.standardize_labels and LABELS not in source.scalable:
+        raise UserError(f"`data.standardize_labels: true` finds no numeric labels in {data.train}. Remove it.")
+    wanted = {
+        "scaling": features * data.standardize + [LABELS] * data.standardize_labels,
+        "fill": features * (data.missing == "mean"),
+    }
+    if not (names := set().union(*wanted.values())):
+        return {}
+
+    def measure(share: Share) -> dict[str, Moments]:
+        sums = dict.fromkeys(names, Moments())
+        for chunk in (chunk for part, chunk in share.chunks(workers) if part == "train"):
+            sums = {name: sums[name] + Moments.of(chunk[name], source.scalable[name].shape) for name in names}
+        return sums
+
+    training = [share for share in shares if not share.owners.all()]
+    found = workers.map("samples measured", measure, {"": training}, sum(each.piece.samples for each in training))[""]
+    records = {name: sum((each[name] for each in found), Moments()).record(source.scalable[name]) for name in names}
+    facts = {
+        "scaling": {name: records[name] for name in wanted["scaling"]},
+        "fill": {name: records[name]["mean"] for name in wanted["fill"]},
+    }
+    return {key: value for key, value in facts.items() if value}

@@ -1,126 +1,85 @@
-"""What the source readers have in common."""
+"""What a reader is given and what it returns."""
 
-import codecs
-import logging
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ortsweep.config.data import PARTS, Data, held_share
-from ortsweep.config.values import show
 from ortsweep.data.pb import Batch
-from ortsweep.data.randomness import Stream, hashed
-from ortsweep.errors import UserError, list_some, suggest
-
-logger = logging.getLogger(__name__)
+from ortsweep.job import terminal
 
 CHUNK_VALUES = 1 << 18
-_USUAL_LABEL_NAMES = ("labels", "label", "target", "y")
+FEATURES, IMAGES = "features", "images"
+_SECONDS_BETWEEN_LINES = 5
+
+Files = Mapping[str, Sequence[Path]]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Piece(NamedTuple):
+    """A run of samples that one thread reads, such as a file. It may be read more than once."""
+
+    samples: int
+    chunks: Callable[[], Iterable[Batch]]
 
 
 @dataclass
 class Source:
-    """Samples on their way into shards, as chunks for the part `train` or `test`."""
-
-    chunks: Iterable[tuple[str, Batch]]
+    pieces: dict[str, list[Piece]]  # for each part that is given
     facts: dict[str, Any] = field(default_factory=dict)  # what a user of the model needs: classes, columns, vocabulary
+    strata: np.ndarray | None = None  # the label of each sample of `train`, if it has exactly one
+    is_split: bool = False  # by the reader, which does that for text
+    # For each tensor that can be standardized, which values are. Along an axis of length 1 they share their scale.
+    scalable: dict[str, np.ndarray] = field(default_factory=dict)
 
 
-def find_label(names: Sequence[str], label: str | None, path: Path) -> str | None:
-    if label in names:
-        return label
-    wanted = [label.strip().casefold()] if label else _USUAL_LABEL_NAMES
-    found = [name for name in names if name.casefold() in wanted]
-    if len(found) > 1:
-        raise UserError(f"{path}: both '{found[0]}' and '{found[1]}' may be the label. Name one in `data.label`.")
-    if label and not found:
-        raise UserError(f"{show('data.label', label)} is not in {path}. {suggest(label, names)}")
-    return found[0] if found else None
+def length_of(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
 
 
-def number_classes(names: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Numbers each part's text labels by their alphabetical place among the training part's."""
-    names = {part: _normalized(labels) for part, labels in names.items()}
-    classes = np.unique(names["train"])
-    logger.info("Classes: %s", list_some(map(repr, classes.tolist()), most=100))
-    spellings: dict[str, str] = {}
-    for name in classes.tolist():
-        if (other := spellings.setdefault(name.casefold().strip(" .,;"), name)) != name:
-            logger.warning(
-                "The labels %r and %r are two classes. If they mean the same, spell them alike.", other, name
-            )
-    for part, labels in names.items():
-        if len(unknown := np.setdiff1d(labels, classes)):
-            raise UserError(
-                f"The label '{unknown[0]}' is in `data.{part}` but not in `data.train`. Correct or remove it."
-            )
-    return {part: np.searchsorted(classes, labels).astype(np.int64) for part, labels in names.items()}, classes.tolist()
+def steps(samples: int, values_in_each: int) -> Iterator[slice]:
+    """Cuts a run of samples into chunks."""
+    step = max(1, CHUNK_VALUES // max(1, values_in_each))
+    return (slice(first, min(first + step, samples)) for first in range(0, samples, step))
 
 
-def _normalized(labels: np.ndarray) -> np.ndarray:
-    """Unicode has several ways to write one letter."""
-    distinct, places = np.unique(labels, return_inverse=True)
-    return np.array([unicodedata.normalize("NFKC", name) for name in distinct])[places]
+class Workers:
+    """Threads that go through files and show their progress. Arrow, numpy, Pillow and zlib release Python's lock."""
 
+    def __init__(self, name: str, threads: int, scratch: Path) -> None:
+        self.scratch = scratch
+        self._name, self._threads = name, threads
+        self._lock, self._failed = threading.Lock(), False
+        self._activity, self._done, self._total = "", 0, 0
+        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
-def held_out(samples: int, labels: np.ndarray | None, data: Data) -> np.ndarray:
-    """Each sample's place in PARTS. Held-out ones are evenly spaced, in an order by label and otherwise random."""
-    order = np.argsort(hashed(Stream.SPLIT, data.split_seed, np.arange(samples)))
-    if labels is not None and labels.size == samples:
-        order = order[np.argsort(labels.ravel()[order], kind="stable")]
-    marks = np.zeros(samples, np.uint8)
-    for part in ("test", "validation"):  # so that the test set is the same with and without the other
-        count = min(round(samples * held_share(data, part)), len(order))
-        offset = int(hashed(Stream.SPLIT, data.split_seed)[0] % np.uint64(max(len(order), 1)))
-        places = (np.arange(count) * len(order) + offset) // max(count, 1)
-        marks[order[places]] = PARTS.index(part)
-        order = np.delete(order, places)
-    return marks
+    def map(
+        self, activity: str, task: Callable[[Item], Result], items: Mapping[str, Sequence[Item]], total: int = 0
+    ) -> dict[str, list[Result]]:
+        """The results in the items' arrangement. Of several errors, that of the first item is raised."""
+        self._activity, self._done, self._total = activity, 0, total
+        with ThreadPoolExecutor(self._threads) as pool:
+            try:
+                results = {part: pool.map(task, each) for part, each in items.items()}
+                return {part: list(each) for part, each in results.items()}
+            except BaseException:
+                self._failed = True
+                pool.shutdown(cancel_futures=True)
+                raise
 
-
-def divided(chunks: dict[str, Iterable[Batch]], owners: np.ndarray) -> Iterator[tuple[str, Batch]]:
-    done = 0
-    for chunk in chunks["train"]:
-        marks = owners[done : done + len(next(iter(chunk.values())))]
-        done += len(marks)
-        for number, part in enumerate(PARTS):
-            yield part, {name: values[marks == number] for name, values in chunk.items()}
-    yield from ((part, chunk) for part in chunks if part != "train" for chunk in chunks[part])
-
-
-def stretches(length: int, data: Data) -> dict[str, tuple[int, int]]:
-    """The start and end of each part within a training text."""
-    test, validation = held_share(data, "test"), held_share(data, "validation")
-    cuts = [0, int(length * (1 - test - validation)), int(length * (1 - test)), length]
-    return {part: (cuts[i], cuts[i + 1]) for i, part in enumerate(PARTS) if i == 0 or held_share(data, part)}
-
-
-def encoding_of(path: Path) -> str:
-    """UTF-16 or UTF-32 by its byte-order mark, else UTF-8, else what Windows writes in Western Europe."""
-    with path.open("rb") as stream:
-        start = stream.read(4)
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        candidates = ["utf-32"]
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        candidates = ["utf-16"]
-    else:
-        candidates = ["utf-8-sig", "cp1252"]
-    for encoding in candidates:
-        try:
-            with path.open(encoding=encoding) as text:
-                if not any("\0" in block for block in iter(lambda: text.read(1 << 20), "")):
-                    return encoding
-        except UnicodeError:
-            continue
-    raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, uncompressed.")
-
-
-def encoding_of_text(path: Path) -> str:
-    """In prose, unlike in numbers, a wrong guess would pass unnoticed."""
-    if (encoding := encoding_of(path)) == "cp1252":
-        logger.warning("%s is not UTF-8, and is read as Windows-1252.", path)
-    return encoding
+    def advance(self, count: int) -> None:
+        """A task calls this after each chunk, and ends here if another has failed."""
+        if self._failed:
+            raise CancelledError
+        with self._lock:
+            self._done += count
+            if time.monotonic() >= self._next_line:
+                self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+                of_total = f" of {self._total:,}" if self._total else ""
+                terminal.info("%s: %s%s %s", self._name, f"{self._done:,}", of_total, self._activity)

@@ -1,8 +1,10 @@
 """Text through a Hugging Face tokenizer: a padded sample for each row of a table, or documents packed into windows."""
 
-import itertools
+import functools
 import logging
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,17 @@ from ortsweep.config.values import show
 from ortsweep.data.feed import LABELS
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.pb import Batch
-from ortsweep.data.source import Source, divided, held_out, stretches
-from ortsweep.data.tables import Table, read_labels
-from ortsweep.data.text import read_file, windows_of
+from ortsweep.data.source import Files, Piece, Source, Workers
+from ortsweep.data.split import Share, shares_of, stretches
+from ortsweep.data.tables.schema import text_key
+from ortsweep.data.tables.survey import read_tables
+from ortsweep.data.text import INPUT_IDS, Spool, Stretch, blocks_of, windows_of
 from ortsweep.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
-INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS = "input_ids", "attention_mask", "token_type_ids"
-_TEXTS_AT_ONCE = 1024
+ATTENTION_MASK, TOKEN_TYPE_IDS = "attention_mask", "token_type_ids"
+_TOKENIZING = threading.Lock()  # a tokenizer keeps each call's settings, and has threads of its own
 
 
 def load_tokenizer(source: Pretrained) -> Any:
@@ -45,92 +49,111 @@ def load_tokenizer(source: Pretrained) -> Any:
     return tokenizer
 
 
-def read_tokenized(files: dict[str, list[Path]], data: Data, tokenizer: Any) -> Source:
+def read_tokenized(files: Files, data: Data, workers: Workers, tokenizer: Any) -> Source:
     if data.format == "text":
-        source = _packed_files(files, data, tokenizer)
+        source = _packed_files(files, data, workers, tokenizer)
+    elif data.pack:
+        source = _packed_rows(read_tables(files, data, workers), data, workers, tokenizer)
     else:
-        tables = {
-            part: [Table(path, data.label, labelled=not data.pack, has_text=True) for path in paths]
-            for part, paths in files.items()
-        }
-        columns = tables["train"][0].text_columns(data.text)
-        source = (_packed_rows if data.pack else _padded_rows)(tables, columns, data, tokenizer)
-        source.facts["columns"] = columns
+        source = _padded_rows(read_tables(files, data, workers), files, data, tokenizer)
     facts = {"tokenizer": data.tokenizer, "vocabulary_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
-    return Source(source.chunks, source.facts | facts | {"context": data.context})
+    return replace(source, facts=source.facts | facts | {"context": data.context})
 
 
-def _in_groups(items: Iterable[Any]) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    while group := list(itertools.islice(remaining, _TEXTS_AT_ONCE)):
-        yield group
-
-
-def _texts(tables: list[Table], columns: list[str]) -> Iterator[list[str]]:
-    return itertools.chain.from_iterable(table.texts(columns) for table in tables)
-
-
-def _padded_rows(tables: dict[str, list[Table]], columns: list[str], data: Data, tokenizer: Any) -> Source:
-    shortest = tokenizer.num_special_tokens_to_add(pair=len(columns) == 2) + len(columns)
+def _padded_rows(rows: Source, files: Files, data: Data, tokenizer: Any) -> Source:
+    sides = len(rows.facts["columns"])
+    shortest = tokenizer.num_special_tokens_to_add(pair=sides == 2) + sides
     if data.context < shortest:
         raise UserError(f"{show('data.context', data.context)} leaves no room for text. Set at least {shortest}.")
-    labels, classes = read_labels(tables)
+    reported = set()
 
-    def chunks(part: str) -> Iterator[Batch]:
-        done = truncated = longest = 0
-        for rows in _in_groups(_texts(tables[part], columns)):
-            sides = [list(side) for side in zip(*rows, strict=True)]
-            encoded = tokenizer(*sides, return_attention_mask=True)
-            lengths = np.array([len(tokens) for tokens in encoded[INPUT_IDS]])
-            if lengths.max() > data.context:
-                encoded = tokenizer(*sides, return_attention_mask=True, truncation=True, max_length=data.context)
-            fillers = {INPUT_IDS: tokenizer.pad_token_id or 0, ATTENTION_MASK: 0, TOKEN_TYPE_IDS: 0}
-            batch = {name: _padded(encoded[name], data.context, fillers[name]) for name in fillers if name in encoded}
-            yield batch | {LABELS: labels[part][done : done + len(rows)]}
-            done += len(rows)
-            truncated += int((lengths > data.context).sum())
-            longest = max(longest, lengths.max())
-        if truncated:
+    def chunks(piece: Piece, path: Path) -> Iterator[Batch]:
+        truncated = longest = 0
+        for chunk in piece.chunks():
+            batch, lengths = padded(chunk, data.context, tokenizer)
+            yield batch | {LABELS: chunk[LABELS]}
+            truncated, longest = truncated + int((lengths > data.context).sum()), max(longest, lengths.max())
+        if truncated and path not in reported:
+            reported.add(path)
             logger.warning(
-                "%d of the %d texts in `data.%s` were truncated to %s. The longest has %d tokens.",
-                *(truncated, done, part, show("data.context", data.context), longest),
+                "%d of the %d texts in %s were truncated to %s. The longest has %d tokens.",
+                *(truncated, piece.samples, path, show("data.context", data.context), longest),
             )
 
-    every = divided({part: chunks(part) for part in tables}, held_out(len(labels["train"]), labels["train"], data))
-    facts = {"label": tables["train"][0].label} | ({"classes": classes} if classes else {})
-    return Source(every, facts)
+    pieces = {
+        part: [
+            Piece(piece.samples, functools.partial(chunks, piece, path))
+            for piece, path in zip(each, files[part], strict=True)
+        ]
+        for part, each in rows.pieces.items()
+    }
+    return replace(rows, pieces=pieces)
 
 
-def _padded(rows: list[list[int]], length: int, filler: int) -> np.ndarray:
+def padded(chunk: Batch, context: int, tokenizer: Any) -> tuple[Batch, np.ndarray]:
+    """A table's texts as tensors, and the number of tokens that each row had before."""
+    sides = [chunk[key].tolist() for key in map(text_key, range(2)) if key in chunk]
+    with _TOKENIZING:
+        encoded = tokenizer(*sides, return_attention_mask=True)
+        lengths = np.array([len(tokens) for tokens in encoded[INPUT_IDS]])
+        if lengths.max() > context:
+            encoded = tokenizer(*sides, return_attention_mask=True, truncation=True, max_length=context)
+    fillers = {INPUT_IDS: tokenizer.pad_token_id or 0, ATTENTION_MASK: 0, TOKEN_TYPE_IDS: 0}
+    return {name: filled(encoded[name], context, fillers[name]) for name in fillers if name in encoded}, lengths
+
+
+def filled(rows: list[list[int]], length: int, filler: int) -> np.ndarray:
     return np.array([row + [filler] * (length - len(row)) for row in rows], np.int64)
 
 
-def _packed_files(files: dict[str, list[Path]], data: Data, tokenizer: Any) -> Source:
-    streams = {part: _joined(map(read_file, paths), data, tokenizer) for part, paths in files.items()}
-    # The last token that one part predicts is the first input of the next.
-    whole = streams["train"]
-    streams |= {part: whole[start : end + 1] for part, (start, end) in stretches(len(whole) - 1, data).items()}
-    return Source(windows_of(streams, data, "tokens"), {"packed": True})
+def tokens_of(texts: Sequence[str], tokenizer: Any) -> list[list[int]]:
+    with _TOKENIZING:
+        return list(tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)[INPUT_IDS])
 
 
-def _packed_rows(tables: dict[str, list[Table]], columns: list[str], data: Data, tokenizer: Any) -> Source:
-    documents = {part: [text for (text,) in _texts(tables[part], columns)] for part in tables}
-    every, owners = documents["train"], held_out(len(documents["train"]), None, data)
-    documents |= {PARTS[number]: list(itertools.compress(every, owners == number)) for number in np.unique(owners)}
-    streams = {part: _joined(texts, data, tokenizer) for part, texts in documents.items()}
-    return Source(windows_of(streams, data, "tokens"), {"packed": True})
-
-
-def _joined(documents: Iterable[str], data: Data, tokenizer: Any) -> np.ndarray:
-    """The end-of-text token follows each document. It also comes first, so that the first word is predicted too."""
+def end_token(tokenizer: Any) -> int:
+    """It follows each document. It also comes before the first, so that the first word is predicted too."""
     end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if end is None:
         raise UserError(
-            f"The tokenizer '{data.tokenizer}' has no end-of-text token to put between documents. "
+            f"The tokenizer '{tokenizer.name_or_path}' has no end-of-text token to put between documents. "
             "Save it with an `eos_token`, or name another in `data.tokenizer`."
         )
-    pieces = [np.array([end], np.int32)]
-    for group in _in_groups(documents):
-        encoded = tokenizer(group, add_special_tokens=False, return_attention_mask=False)[INPUT_IDS]
-        pieces.append(np.array([token for tokens in encoded if tokens for token in (*tokens, end)], np.int32))
-    return np.concatenate(pieces)
+    return int(end)
+
+
+def _packed_files(files: Files, data: Data, workers: Workers, tokenizer: Any) -> Source:
+    end = end_token(tokenizer)
+
+    def spooled(path: Path) -> Spool:
+        spool = Spool(workers.scratch)
+        for block in blocks_of(path):
+            spool.append(tokens_of([block], tokenizer)[0])
+            workers.advance(len(block))
+        return spool.append([end]) if spool.length else spool
+
+    start = Spool(workers.scratch).append([end])
+    spools = workers.map("characters tokenized", spooled, files)
+    texts = {part: Stretch.whole([start, *each]) for part, each in spools.items()}
+    # The last token that one part predicts is the first input of the next.
+    whole = texts["train"]
+    texts |= {part: Stretch(whole.spools, a, b + 1) for part, (a, b) in stretches(len(whole) - 1, data).items()}
+    return Source(windows_of(texts, data, "tokens"), {"packed": True}, is_split=True)
+
+
+def _packed_rows(rows: Source, data: Data, workers: Workers, tokenizer: Any) -> Source:
+    """Whole documents are held out."""
+    end = end_token(tokenizer)
+
+    def spooled(share: Share) -> dict[str, Spool]:
+        spools = {part: Spool(workers.scratch) for part in PARTS}
+        for part, chunk in share.chunks(workers):
+            documents = filter(None, tokens_of(chunk[text_key(0)].tolist(), tokenizer))
+            spools[part].append([token for tokens in documents for token in (*tokens, end)])
+        return spools
+
+    shares = shares_of(rows, data)
+    start = Spool(workers.scratch).append([end])
+    spools = workers.map("documents tokenized", spooled, {"": shares}, sum(each.piece.samples for each in shares))[""]
+    texts = {part: Stretch.whole([start, *(each[part] for each in spools)]) for part in PARTS}
+    return Source(windows_of(texts, data, "tokens"), rows.facts | {"packed": True}, is_split=True)

@@ -22,11 +22,11 @@ from ortsweep.config.pretrained import Pretrained, pretrained_model
 from ortsweep.config.sources import factory_file, make_working_directory_importable
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
-from ortsweep.data.convert import read_description
+from ortsweep.data.description import read_description
 from ortsweep.data.feed import LABELS, pair_names
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.shards import Shards
-from ortsweep.data.tokenized import INPUT_IDS
+from ortsweep.data.text import INPUT_IDS
 from ortsweep.errors import UserError, first_line, suggest
 from ortsweep.files import atomically
 from ortsweep.graph import huggingface

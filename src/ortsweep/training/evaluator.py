@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ortsweep.config.trial import Trial
-from ortsweep.data.convert import read_description
+from ortsweep.data.description import read_description
 from ortsweep.data.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, pieces
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError

@@ -1,0 +1,76 @@
+"""The names of columns, arrays, classes and categories, matched as a person would."""
+
+import fnmatch
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ortsweep.config.data import Data
+from ortsweep.config.values import show
+from ortsweep.errors import UserError, list_some, suggest
+
+logger = logging.getLogger(__name__)
+
+USUAL_LABELS = ("labels", "label", "target", "y")
+USUAL_TEXTS = ("text", "sentence")
+
+
+def tidied(name: str) -> str:
+    """Unicode has several ways to write one letter or space, and characters that show as nothing."""
+    return " ".join(re.sub("[\ufeff\u200b\u200e\u200f\u2060]", "", unicodedata.normalize("NFKC", name)).split())
+
+
+def key_of(name: str) -> str:
+    return tidied(name).casefold().replace(" ", "_")
+
+
+def select(names: Sequence[str], patterns: Sequence[str], key: str, path: Path) -> list[str]:
+    """The names that the setting `key` means, in its order and in the file's spelling."""
+    keys, chosen = [key_of(name) for name in names], []
+    for pattern in patterns:
+        wanted = key_of(pattern)
+        found = [pattern] if pattern in names else []
+        found = found or [name for name, each in zip(names, keys, strict=True) if each == wanted]
+        found = found or [name for name, each in zip(names, keys, strict=True) if fnmatch.fnmatchcase(each, wanted)]
+        if not found:
+            raise UserError(f"{show(key, pattern)} is not in {path}. {suggest(pattern, names)}")
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def find_labels(names: Sequence[str], given: Sequence[str], path: Path) -> list[str]:
+    if given:
+        return select(names, given, "data.label", path)
+    found = [name for name in names if key_of(name) in USUAL_LABELS]
+    if len(found) > 1:
+        raise UserError(f"{path}: both '{found[0]}' and '{found[1]}' may be the label. Name one in `data.label`.")
+    return found
+
+
+def find_features(names: Sequence[str], labels: Sequence[str], data: Data, path: Path) -> list[str]:
+    dropped = select(names, data.drop_columns, "data.drop_columns", path)
+    if both := [name for name in labels if name in dropped]:
+        raise UserError(f"{path}: '{both[0]}' is the label, and is in `data.drop_columns`. Change one.")
+    chosen = select(names, data.columns, "data.columns", path) or names
+    if not (features := [name for name in chosen if name not in dropped and name not in labels]):
+        raise UserError(f"{path} has no column besides the label and those that are left out. Add the features.")
+    return features
+
+
+def in_order(names: Iterable[str], what: str) -> list[str]:
+    """Classes or categories as they are numbered: sorted, and by value if all are whole numbers."""
+    ordered = sorted(set(names))
+    if all(re.fullmatch(r"-?\d{1,18}", name) for name in ordered):
+        ordered.sort(key=int)
+    logger.info("The %s are %s.", what, list_some(map(repr, ordered), most=100))
+    spellings: dict[str, str] = {}
+    for name in ordered:
+        if (other := spellings.setdefault(name.casefold().strip(" .,;"), name)) != name:
+            logger.warning("%r and %r are two %s. If they mean the same, spell them alike.", other, name, what)
+    return ordered
+
+
+def unknown_class(place: str, name: str, classes: Sequence[str]) -> UserError:
+    return UserError(f"{place}: the class {name!r} is not in `data.train`. {suggest(name, classes)}")
