@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortsweep.config.values import show
 from ortsweep.data.feed import IGNORED_LABEL, LABELS, Input
@@ -19,15 +19,25 @@ _ACTIVATION_WITHIN = {"cross_entropy": "Softmax", "bce_with_logits": "Sigmoid"}
 _REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
-def scores_of(model: ModelProto, loss: str) -> str:
-    """The first output; or, if that is probabilities, the logits in the same arrangement, which the loss takes."""
-    made_by, output = producers(model), model.graph.output[0].name
-    node, after = made_by.get(output), []
+def _final_activation(model: ModelProto, loss: str) -> tuple[NodeProto | None, list[NodeProto]]:
+    """The node that does what the loss would, if the first output has one, and the nodes after it, last first."""
+    made_by = producers(model)
+    node, after = made_by.get(model.graph.output[0].name), []
     while node is not None and node.op_type in _REARRANGING:
         after.append(node)
         node = made_by.get(node.input[0])
-    if node is None or node.op_type != _ACTIVATION_WITHIN.get(loss):
-        return str(output)
+    return node if node is not None and node.op_type == _ACTIVATION_WITHIN.get(loss) else None, after
+
+
+def ends_in_probabilities(model: ModelProto, loss: str) -> bool:
+    return _final_activation(model, loss)[0] is not None
+
+
+def scores_of(model: ModelProto, loss: str) -> str:
+    """The first output; or, if that is probabilities, the logits in the same arrangement, which the loss takes."""
+    node, after = _final_activation(model, loss)
+    if node is None:
+        return str(model.graph.output[0].name)
     logger.info("The model ends in %s, so the loss is taken of that node's input.", label(node))
     scores, nodes = str(node.input[0]), Nodes("ortsweep/logits")
     for each in reversed(after):
