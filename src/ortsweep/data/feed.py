@@ -109,7 +109,10 @@ class Feed:
                 values = stored.astype(wanted.dtype)
             if values.dtype.kind != "f":
                 self._refuse(values != stored, stored, wanted, indices, f"whole numbers ({wanted.dtype})")
-        if wanted.choices is not None:
+        # Seen without their sign, negative numbers are too large as well.
+        if wanted.choices is not None and values.view(f"u{values.itemsize}").max() >= min(
+            wanted.choices, 1 << 8 * values.itemsize - 1
+        ):
             outside = (values < 0) | (values >= wanted.choices)
             if wanted.name == LABELS:
                 outside &= values != IGNORED_LABEL

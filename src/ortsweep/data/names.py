@@ -15,11 +15,12 @@ logger = logging.getLogger(__name__)
 
 USUAL_LABELS = ("labels", "label", "target", "y")
 USUAL_TEXTS = ("text", "sentence")
+INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
 
 
 def tidied(name: str) -> str:
     """Unicode has several ways to write one letter or space, and characters that show as nothing."""
-    return " ".join(re.sub("[\ufeff\u200b\u200e\u200f\u2060]", "", unicodedata.normalize("NFKC", name)).split())
+    return " ".join(INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).split())
 
 
 def key_of(name: str) -> str:

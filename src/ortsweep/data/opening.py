@@ -96,6 +96,7 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
         except UnicodeDecodeError as error:
             return line + error.object.count(b"\n", 0, error.start)
         if "\0" in text:
-            return line + text.count("\n", 0, text.index("\0"))
+            line += text.count("\n", 0, text.index("\0"))
+            raise UserError(f"{path}, line {line} holds a NUL character. Remove it, or give a file of text.")
         line += text.count("\n")
     return None

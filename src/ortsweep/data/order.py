@@ -23,6 +23,7 @@ class SampleOrder:
             length = self._updates_at_once * self._batch_size
             epochs, places = np.divmod(np.arange(block * length, (block + 1) * length), self._samples)
             if self._shuffle:
-                places = permuted(places, self._samples, hashed(Stream.ORDER, self._seed, epochs))
+                keys = hashed(Stream.ORDER, self._seed, np.arange(epochs[0], epochs[-1] + 1))
+                places = permuted(places, self._samples, keys, epochs - epochs[0])
             self._block, self._indices = block, places.reshape(-1, self._batch_size)
         return self._indices[row]

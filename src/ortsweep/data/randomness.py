@@ -28,25 +28,28 @@ def hashed(stream: Stream, *counters: int | np.ndarray) -> np.ndarray:
     return _scramble(bits)
 
 
-def dropout_keys(seed: int, update: int, positions: np.ndarray) -> np.ndarray:
+def dropout_keys(seed: int, update: int | np.ndarray, positions: np.ndarray) -> np.ndarray:
     """An odd int32 for each position in an update's global batch. The graph makes that sample's masks from it."""
     return (hashed(Stream.DROPOUT, seed, update, positions) | np.uint64(1)).astype(np.uint32).view(np.int32)
 
 
-def permuted(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """Where each place goes in the permutation of range(size) that its key selects, without building it.
+def permuted(places: np.ndarray, size: int, keys: np.ndarray, key_numbers: np.ndarray) -> np.ndarray:
+    """Where each place goes in the permutation of range(size) that its one of the keys selects, without building it.
 
     A Feistel network permutes the next power of four; what lands outside the range goes through it again.
     """
-    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    result = places.astype(np.uint64)
-    pending = np.arange(len(result))
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    # A round's function has few arguments, so it is tabulated for each key.
+    key, rounds = keys[:, np.newaxis], []
+    for _ in range(8):
+        key = _scramble(key)
+        rounds.append((_scramble(np.arange(mask + 1, dtype=np.uint64) ^ key) & np.uint64(mask)).astype(np.int64))
+    result, pending = places.copy(), np.arange(len(places))
     while len(pending):
-        left, right, key = result[pending] >> half, result[pending] & mask, keys[pending]
-        for _ in range(8):
-            key = _scramble(key)
-            left, right = right, left ^ (_scramble(right ^ key) & mask)
+        left, right, row = result[pending] >> half, result[pending] & mask, key_numbers[pending] << half
+        for table in rounds:
+            left, right = right, left ^ table.take(row | right)
         result[pending] = (left << half) | right
         pending = pending[result[pending] >= size]
-    return result.astype(np.int64)
+    return result

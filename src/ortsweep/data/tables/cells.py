@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ortsweep.data.names import tidied
+from ortsweep.data.names import INVISIBLE, tidied
 from ortsweep.data.tables.table import Table
 from ortsweep.errors import UserError
 
@@ -30,9 +30,14 @@ def is_missing(text: str) -> bool:
     return text.lower() in _MISSING_IN_ANY_CASE
 
 
+def _spaced(cell: str) -> str:
+    """Not `tidied`, which would turn 10² into 102."""
+    return " ".join(INVISIBLE.sub("", cell).split())
+
+
 def number_in(cell: str, mark: str) -> float | None:
     """NaN if it is missing, and None if it is text."""
-    if is_missing(text := tidied(cell)):
+    if is_missing(text := _spaced(cell)):
         return math.nan
     if not _NUMBER[mark].fullmatch(text):
         return TRUTHS.get(text.lower())
@@ -41,7 +46,7 @@ def number_in(cell: str, mark: str) -> float | None:
 
 def is_number(cell: str) -> bool:
     """With either decimal mark."""
-    return any(pattern.fullmatch(tidied(cell)) for pattern in _NUMBER.values())
+    return any(pattern.fullmatch(_spaced(cell)) for pattern in _NUMBER.values())
 
 
 def _holds(cells: pa.Array, character: str) -> bool:
@@ -80,14 +85,25 @@ def categories_in(cells: pa.Array) -> tuple[np.ndarray, list[str]]:
     return encoded.indices.to_numpy(), names
 
 
-def decimal_mark(table: Table, columns: Sequence[str]) -> str:
-    """By the first numbers that leave no doubt. Those like 1,234 do."""
+def _one_group(cells: pa.Array, mark: str) -> np.ndarray:
+    """Which cells are like 1,234, where the mark may stand before decimals or between thousands."""
+    return _matching(cells, rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")
+
+
+def guessed_thousands(cells: pa.Array, mark: str) -> np.ndarray:
+    """The rows in which only the file's other numbers tell a thousands separator from a decimal mark."""
+    may_have_any = pa.types.is_string(cells.type) and _holds(cells, _OTHER[mark])
+    return np.flatnonzero(_one_group(cells.fill_null(""), _OTHER[mark]) if may_have_any else [])
+
+
+def decimal_mark(table: Table, columns: Sequence[str], in_doubt: str | None) -> str:
+    """By the first numbers that leave no doubt."""
     doubtful: dict[str, str] = {}
     for rows in table.rows(columns) if table.delimiter and columns else ():
         votes = dict.fromkeys(_OTHER, 0)
         for name, cells in zip(columns, rows.cells, strict=True):
             for mark in (mark for mark in _OTHER if _holds(cells, mark)):
-                one_group = _matching(cells, rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")
+                one_group = _one_group(cells, mark)
                 decimals = _matching(cells, rf"[^{mark}a-zA-Z]*[{mark}]\d+{_EXPONENT}")
                 votes[mark] += int((decimals & ~one_group).sum())
                 votes[_OTHER[mark]] += int(_matching(cells, rf"[1-9]\d{{0,2}}([{mark}]\d{{3}}){{2,}}").sum())
@@ -95,11 +111,13 @@ def decimal_mark(table: Table, columns: Sequence[str]) -> str:
                     doubtful.setdefault(mark, f"{table.place(rows.numbers[row], name)}: {cells[row].as_py()!r}")
         if any(votes.values()):
             return max(votes, key=votes.__getitem__)
+    if in_doubt and doubtful:
+        return in_doubt
     usual = "," if table.delimiter == ";" else "."
     if _OTHER[usual] in doubtful:
         raise UserError(
             f"{doubtful[_OTHER[usual]]} may have decimals or a thousands separator. "
-            "Set `data.decimal` to point or comma."
+            "Set `data.decimal` to point or comma, or write it with a fourth decimal or with no separator."
         )
     if usual == "," and usual in doubtful:
         table.warn_once("mark", f"{doubtful[usual]} is read with a decimal comma. If not, set `data.decimal: point`.")

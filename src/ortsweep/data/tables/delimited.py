@@ -104,7 +104,8 @@ class Delimited(Table):
         with open_text(self.path, self._encoding) as text:
             done = sum(1 for _ in itertools.islice(text, self._header.last_line))
             while block := text.read(_BLOCK_CHARACTERS):
-                block = (block + text.readline()).removesuffix("\n") + "\n"
+                block += text.readline()
+                block += "" if block.endswith("\n") else "\n"
                 lines = block.count("\n")
                 if (cells := self._plain(block, lines, places)) is not None:
                     rows = Rows(np.arange(done + 1, done + lines + 1), cells)
@@ -117,13 +118,12 @@ class Delimited(Table):
     def _plain(self, block: str, lines: int, places: list[int]) -> list[pa.Array] | None:
         """None unless each line is one whole row, and Arrow would read it as `_careful` does."""
         content, mark = block.encode(), f"\\x{ord(self.delimiter):02x}"
-        whole = pa.scalar(content)
+
+        def matches(pattern: str) -> bool:
+            return bool(pc.match_substring_regex(pa.scalar(block), pattern).as_py())
+
         cell = f'(?:"(?:[^"\\n]|"")*"| *(?:[^" {mark}\\n][^{mark}\\n]*)?)'
-        if (
-            self._header_text in block
-            or pc.match_substring_regex(whole, f'(?:^|\\n)[ \\t\\x1a"{mark}]*\\n').as_py()
-            or ('"' in block and not pc.match_substring_regex(whole, f"^(?:{cell}[{mark}\\n])*$").as_py())
-        ):
+        if self._header_text in block or "\x1a" in block or ('"' in block and not matches(f"^(?:{cell}[{mark}\\n])*$")):
             return None
         names = [str(place) for place in range(self._separated)]
         wanted = [names[place] for place in [*places, *self._unnamed, *range(self._width, self._separated)]]
@@ -139,6 +139,9 @@ class Delimited(Table):
         except pa.ArrowInvalid:
             return None
         if len(table) != lines or any(pc.any(pc.not_equal(each, "")).as_py() for each in table.columns[len(places) :]):
+            return None
+        has_gap = pc.any(pc.equal(pc.utf8_trim_whitespace(table.column(0)), "")).as_py()
+        if has_gap and matches(f'(?:^|\\n)[\\s\\xa0"{mark}]*\\n'):
             return None
         return [column.combine_chunks() for column in table.columns[: len(places)]]
 

@@ -62,8 +62,9 @@ class Reader:
     def _mark(self) -> str:
         schema = self._schema
         numeric = [name for name in [*schema.features, *schema.labels] if name not in schema.categories]
-        is_given = schema.decimal and self.table.delimiter
-        return cells.MARKS[str(schema.decimal)] if is_given else cells.decimal_mark(self.table, numeric)
+        stated = cells.MARKS.get(str(schema.decimal)) if self.table.delimiter else None
+        # Rows to predict have no labels, and no config of their own that could state another mark.
+        return stated if stated and schema.labels else cells.decimal_mark(self.table, numeric, in_doubt=stated)
 
     def parsed(self) -> Iterator[Parsed]:
         return map(self._parse, self.table.rows(self._schema.columns))
@@ -105,6 +106,12 @@ class Reader:
             else:
                 problem = "is not a finite number. Correct it, or name the column in `data.categorical`"
             raise UserError(f"{self.table.place(numbers[row], name)}: {cell[:60]!r} {problem}.")
+        for row in () if self._schema.decimal else cells.guessed_thousands(column, self._mark)[:1]:
+            self.table.warn_once(
+                f"thousands in {name}",
+                f"{self.table.place(numbers[row], name)}: {column[row].as_py()!r} is read as {values[row]:.0f}, since "
+                f"the file's decimal mark is {self._mark!r}. Set `data.decimal` to confirm that.",
+            )
         return values
 
     def _categories(self, name: str, column: pa.Array, numbers: np.ndarray) -> tuple[np.ndarray, list[str]]:

@@ -1,0 +1,73 @@
+"""What one rank reads for each update. Small updates are read many at once, which spreads numpy's fixed costs."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ortsweep.data.feed import LABELS, Feed, Input, counted_labels
+from ortsweep.data.order import SampleOrder
+from ortsweep.data.pb import Batch
+from ortsweep.data.randomness import dropout_keys
+from ortsweep.data.shards import Shards
+
+_BYTES_AT_ONCE = 1 << 20
+
+
+class Update(NamedTuple):
+    samples: np.ndarray  # of the global batch
+    counted_labels: int  # among them
+    dropout_keys: np.ndarray  # for each of them
+    micro_batches: list[Batch]  # empty if they are too large to be read ahead
+
+
+class Updates:
+    def __init__(
+        self,
+        shards: Shards,
+        inputs: Sequence[Input],
+        loss: str,
+        order: SampleOrder,
+        seed: int,
+        positions: Sequence[np.ndarray],
+    ) -> None:
+        """`positions` holds the places in the global batch of each of this rank's micro-batches."""
+        self._loss, self._order, self._seed, self._positions = loss, order, seed, np.array(positions)
+        self._feed = Feed(shards, inputs)
+        self._label_feed = Feed(shards, [each for each in inputs if each.name == LABELS] or inputs)
+        features = [shards.features[each.feature] for each in inputs]
+        update_bytes = len(order.indices(1)) * sum(math.prod(each.shape) * each.dtype.itemsize for each in features)
+        self._at_once = _BYTES_AT_ONCE // max(update_bytes, 1)
+        self._ready: dict[int, Update] = {}
+
+    def __getitem__(self, update: int) -> Update:
+        if update not in self._ready:
+            updates = range(update, update + max(self._at_once, 1))
+            self._ready = dict(zip(updates, self._read(updates), strict=True))
+        return self._ready[update]
+
+    def micro_batch(self, update: Update, number: int) -> Batch:
+        if update.micro_batches:
+            return update.micro_batches[number]
+        return self._feed.batch(update.samples[self._positions[number]])
+
+    def _read(self, updates: range) -> list[Update]:
+        samples = np.array([self._order.indices(update) for update in updates])
+        keys = dropout_keys(self._seed, np.array(updates)[:, np.newaxis], np.arange(samples.shape[1]))
+        whole = _cut((self._feed if self._at_once else self._label_feed).batch(samples.ravel()), len(updates))
+        pieces = len(self._positions) if self._at_once else 0
+        if self._positions.shape == (1, samples.shape[1]) and (self._positions == np.arange(samples.shape[1])).all():
+            own = [[batch] * pieces for batch in whole]
+        else:
+            own = [
+                [{name: values[places] for name, values in batch.items()} for places in self._positions[:pieces]]
+                for batch in whole
+            ]
+        counts = [counted_labels(self._loss, batch) for batch in whole]
+        return list(map(Update, samples, counts, keys, own))
+
+
+def _cut(batch: Batch, parts: int) -> list[Batch]:
+    tables = [values.reshape(parts, -1, *values.shape[1:]) for values in batch.values()]
+    return [dict(zip(batch, each, strict=True)) for each in zip(*tables, strict=True)]

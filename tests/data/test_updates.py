@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from ortsweep.data import updates
+from ortsweep.data.feed import Input
+from ortsweep.data.order import SampleOrder
+from ortsweep.data.randomness import dropout_keys
+from ortsweep.data.shards import Shards
+from support.project import tokens, write_shards
+
+
+@pytest.mark.parametrize("bytes_at_once", [1, 1200, 1 << 20])
+@pytest.mark.parametrize("positions", [[[0, 1, 2, 3]], [[2], [3]], [[3, 3, 3, 3]]])
+def test_reading_ahead_changes_nothing(tmp_path, monkeypatch, bytes_at_once, positions):
+    monkeypatch.setattr(updates, "_BYTES_AT_ONCE", bytes_at_once)
+    data, order = write_shards(tmp_path / "train", **tokens(30)), SampleOrder(30, 4, 5, shuffle=True)
+    inputs = [Input(name, name, "int64", [6]) for name in data]
+    reader = updates.Updates(Shards(tmp_path / "train"), inputs, "cross_entropy", order, 5, positions)
+    for number in [*range(7, 20), 2]:
+        update, samples = reader[number], order.indices(number)
+        assert update.counted_labels == (data["labels"][samples] != -100).sum()
+        assert (update.dropout_keys == dropout_keys(5, number, np.arange(4))).all()
+        for piece, places in enumerate(positions):
+            for name, values in data.items():
+                np.testing.assert_array_equal(
+                    reader.micro_batch(update, piece)[name], values[samples[places]], strict=True
+                )
