@@ -9,7 +9,7 @@ WORKFLOW := Snakefile rules
 # Stock onnxruntime installs the same module as the compiler does, so the tests get it in a folder of its own.
 STOCK_RUNTIME := $(VENV)/stock-onnxruntime
 
-.PHONY: demo test lint reference bench bench-parallel install
+.PHONY: demo test test-installed soak lint reference bench bench-parallel bench-workflow bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
@@ -17,6 +17,12 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED) $(STOCK_RUNTIME)
 	ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" $(PYTHON) -m pytest
+
+test-installed: $(INSTALLED)
+	tests/installed.sh $(PYTHON)
+
+soak: $(INSTALLED)
+	$(PYTHON) benchmarks/soak.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -34,6 +40,12 @@ bench: $(INSTALLED)
 
 bench-parallel: $(INSTALLED)
 	$(PYTHON) benchmarks/parallel.py speed memory compression
+
+bench-workflow: $(INSTALLED)
+	$(PYTHON) benchmarks/workflow.py
+
+bench-data: $(INSTALLED)
+	$(PYTHON) benchmarks/data.py
 
 install: $(INSTALLED)
 

@@ -99,7 +99,7 @@ MISTAKES = [
     ({"sweep.grid.batch_size": [8, -1]}, "(In the sweep's point `batch_size: -1`.)"),
     ({"sweep.grid.output_dir": ["a", "b"]}, "cannot be swept"),
     ({"sweep.grid.evaluation_period": [1, 2]}, "train the same weights"),
-    ({"sweep.grid.seed": [1], "sweep.trials": [{"seed": 2}]}, "is also in `sweep.grid`"),
+    ({"sweep.grid.seed": [1], "sweep.trials": [{"seed": 2}]}, "is also in `sweep.trials`"),
 ]
 
 REPLICAS = {"data_parallel_size": 2, "sharding.communication_backend": "gloo"}

@@ -29,8 +29,8 @@ def trial(overrides):
     return Trial.from_config(keys.overridden(BASE, overrides))
 
 
-def plan(overrides, **arguments):
-    return plan_sweep(keys.overridden(BASE, overrides), **arguments)
+def plan(changes, **arguments):
+    return plan_sweep(keys.overridden(BASE, changes), **arguments)
 
 
 def test_names_stay_the_same_from_release_to_release():

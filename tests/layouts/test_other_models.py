@@ -7,7 +7,7 @@ import torch
 from ortsweep.errors import UserError
 from ortsweep.graph.program import Program
 from support import project, zoo
-from support.layouts import TRANSFORMER, layout, prepared, trained
+from support.layouts import TRANSFORMER, layout, trained
 from support.project import final_weights, metrics, relative_error, weights_in
 
 pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
@@ -69,10 +69,10 @@ def test_replicas_average_their_running_statistics():
 def test_an_impossible_layout_is_refused_before_training(settings, expected):
     project.write_data(project.tokens)
     with pytest.raises(UserError, match=expected):
-        prepared(settings, TRANSFORMER)
+        trained(settings, TRANSFORMER)
 
 
 def test_a_model_without_blocks_is_refused():
     project.write_data(shape=(1, 8, 8))
     with pytest.raises(UserError, match="no MLP or attention block"):
-        prepared(layout(tp=2), CNN)
+        trained(layout(tp=2), CNN)

@@ -1,16 +1,19 @@
 import json
-import re
+import math
+import statistics
 from pathlib import Path
 
 import pytest
 
-from ortsweep.reporting.report import write_report
-from ortsweep.reporting.results import read_results
-from ortsweep.reporting.summary import write_best, write_summary
+from ortsweep.config.trial import Trial
+from ortsweep.errors import UserError
+from ortsweep.reporting.pruning import prune_sweep
+from ortsweep.reporting.report import report_despite_failures
+from ortsweep.reporting.summary import summarize
+from ortsweep.training import records
 from support import project
-from support.project import record, run, table
-
-RATE = "lr_params.initial_lr"
+from support.project import crash_at, final_weights, metrics, record, same_bits, table, updates_in
+from support.sweeps import RATE, planned, results_of, swept
 
 
 @pytest.fixture(autouse=True)
@@ -18,60 +21,118 @@ def data(workdir):
     project.write_data()
 
 
-def results_of(rates, settings=None, swept=(RATE,)):
-    return read_results([run({RATE: rate} | (settings or {})) for rate in rates], swept)
+def summary_of(plan):
+    summarize(plan)
+    return table("results/summary.csv")
 
 
-@pytest.mark.parametrize(("metric", "sign"), [("test_loss", 1), ("accuracy", -1), ("samples_per_second", -1)])
-def test_the_summary_ranks_by_the_metric_and_puts_diverged_trials_last(metric, sign):
-    results = results_of([1e30, "1e-4", 0.5, 0.1], {"sweep.metric": metric})
-    write_summary(results, Path("summary.csv"))
-    *completed, diverged = table("summary.csv")
+@pytest.mark.parametrize(
+    ("metric", "direction", "sign"),
+    [("test_loss", None, 1), ("accuracy", None, -1), ("samples_per_second", None, -1), ("test_loss", "max", -1)],
+)
+def test_the_summary_ranks_by_the_metric_and_puts_diverged_trials_last(metric, direction, sign):
+    plan = swept({"sweep": {"grid": {RATE: [1e30, "1e-4", 0.5, 0.1]}, "metric": metric, "direction": direction}})
+    *completed, diverged = summary_of(plan)
     assert list(diverged)[:3] == ["trial", "status", RATE]
     assert (diverged["status"], diverged[RATE], diverged["test_loss"]) == ("diverged", "1e+30", "")
     assert "at update" in diverged["reason"]
     scores = [sign * float(row[metric]) for row in completed]
     assert scores == sorted(scores)
     assert scores[0] < scores[-1]
-    assert float(completed[0]["test_loss"]) == record(results[0].trial, "evaluation.json")["test_loss"]
+    best = plan.trials[completed[0]["trial"]]
+    assert float(completed[0]["test_loss"]) == record(best, "evaluation.json")["test_loss"]
+
+
+def test_the_winner_has_the_best_mean_on_the_validation_data():
+    plan = swept({"validation_data_dir": "train", "sweep": {"grid": {RATE: [0.1, 0.2, 0.3]}, "seeds": [0, 1]}})
+    scores = {0.1: (1.0, 5.0), 0.2: (2.5, 2.0), 0.3: (0.5, None)}
+    for trial in plan.trials.values():
+        score = scores[trial.settings.lr_params.initial_lr][trial.settings.seed]
+        figures = {
+            "validation_loss": score,
+            "test_loss": 10 - (score or 0),
+            "status": "completed" if score else "diverged",
+        }
+        records.write(trial.folder / "evaluation.json", records.read(trial.folder / "evaluation.json") | figures)
+    rows = summary_of(plan)
+    assert [(row[RATE], row["seed"]) for row in rows[::2]] == [("0.2", "1"), ("0.1", "0"), ("0.3", "0")]
+    assert [float(rows[1][f"validation_loss_{x}"]) for x in ("mean", "std")] == [2.25, statistics.stdev([2.5, 2])]
+    assert json.loads(Path("results/best/best.json").read_text())["trial"] == rows[0]["trial"]
 
 
 def test_swept_text_is_no_spreadsheet_formula():
-    trials = [run({"model_name": name, "seed": seed}) for seed, name in enumerate(["=1+1", "-2"])]
-    write_summary(read_results(trials, ["model_name"]), Path("summary.csv"))
-    assert {row["model_name"] for row in table("summary.csv")} == {"'=1+1", "-2"}
+    plan = swept({"sweep.trials": [{"model_name": name, "seed": seed} for seed, name in enumerate(["=1+1", "-2"])]})
+    assert {row["model_name"] for row in summary_of(plan)} == {"'=1+1", "-2"}
 
 
 def test_best_holds_the_winner_and_never_a_stale_one():
-    results = results_of([1e-4, 0.5])
-    write_best(results, Path("best/best.json"))
-    assert results[0].swept == {RATE: "0.5"}
-    for name in ("model.onnx", "config.yaml"):
-        assert Path("best", name).read_bytes() == (results[0].trial.folder / name).read_bytes()
+    summarize(plan := swept({"sweep.grid": {RATE: [1e-4, 0.5]}}))
+    best = results_of(plan)[0]
+    assert best.swept == {RATE: "0.5"}
+    for name in ("model.onnx", "config.yaml", "provenance.json"):
+        assert Path("results/best", name).read_bytes() == (best.trial.folder / name).read_bytes()
 
-    Path("best/notes.txt").touch()
-    write_best(results_of([1e30]), Path("best/best.json"))
-    assert sorted(path.name for path in Path("best").iterdir()) == ["best.json", "notes.txt"]
-    assert json.loads(Path("best/best.json").read_text())["trial"] is None
-
-
-def test_the_report_holds_the_curves_and_the_leaderboard_and_loads_nothing():
-    results = results_of([0.5, 1e30], {"model_name": "<b>mine</b>", "evaluation_period": 3})
-    write_report(results, Path("report.html"))
-    page = Path("report.html").read_text()
-    markup = re.sub(r"<script>.*?</script>", "", page, flags=re.DOTALL)
-    assert "<h1>&lt;b&gt;mine&lt;/b&gt;</h1>" in markup
-    assert markup.index(results[0].trial.name) < markup.index(results[1].trial.name) < markup.index("diverged: the")
-    assert "http" not in markup
-
-    training, testing, _ = json.loads(re.search(r"(\[\{.*\}\])\.forEach\(\(chart", page.rpartition("<script>")[2])[1])
-    for chart, expected in [(training, project.metrics(results[0].trial, "loss")), (testing, [None, None])]:
-        (points,) = chart["datasets"].values()
-        drawn = [point["value"] for point in points if point["trial"] == results[0].trial.name]
-        assert len(drawn) == len(expected)
-        assert drawn[-1] == pytest.approx(expected[-1] or results[0].figures["test_loss"], rel=1e-4)
+    Path("results/best/notes.txt").touch()
+    summarize(swept({RATE: 1e30}))
+    assert sorted(path.name for path in Path("results/best").iterdir()) == ["best.json", "notes.txt"]
+    assert json.loads(Path("results/best/best.json").read_text())["trial"] is None
 
 
-def test_a_report_without_a_winner():
-    write_report(results_of([1e30]), Path("report.html"))
-    assert "No trial completed." in Path("report.html").read_text()
+def test_a_speed_tests_winner_is_ready_for_the_real_run():
+    real = {"num_updates": 500, "checkpoints_dir": "saved", "checkpoint_period": 100}
+    summarize(swept(real | {"is_perf_test": True, "perf_test_updates": 4}))
+    assert Trial.load("results/best/config.yaml") == project.trial_of(real)
+
+
+def test_impossible_points_are_skipped_with_the_reason():
+    trials = [{}, {"batch_size": 3}, {"pipeline_parallel_size": 9}]
+    rows = summary_of(swept({"global_batch_size": 8, "sweep.trials": trials}))
+    assert [row["status"] for row in rows] == ["completed", "skipped", "skipped"]
+    assert sorted(row["reason"].split("`")[1] for row in rows[1:]) == [
+        "global_batch_size: 8",
+        "pipeline_parallel_size: 9",
+    ]
+    with pytest.raises(UserError, match="No point of the sweep is possible"):
+        summarize(swept({"global_batch_size": 8, "sweep.trials": trials[1:]}))
+
+
+def test_a_failed_trial_is_shown_with_its_log():
+    assert not report_despite_failures(swept({RATE: 0.1}))
+    crash_at(project.prepare({RATE: 0.2}), 2)
+    assert report_despite_failures(planned({"sweep.grid": {RATE: [0.1, 0.2]}}))
+    completed, failed = table("results/summary.csv")
+    assert (completed["status"], failed["status"]) == ("completed", "failed")
+    assert "in until_then" in Path(failed["log"]).read_text()
+
+
+HALVING = {"num_updates": 20, "lr_params.warmup_mode": "Cosine", "model.args.dropout": 0.1}
+RATES = [1e-4, 1e-3, 1e-2, 0.1, 0.5, 1e30]
+
+
+def test_halving_trains_only_the_best_to_the_end():
+    search = {"grid": {RATE: RATES}, "seeds": [0, 1], "halving": {"stops": [0.2, 0.5], "keep": 0.5}}
+    results = results_of(swept(HALVING | {"sweep": search}))
+    found = [(float(each.swept[RATE]), each.status, len(metrics(each.trial, "loss"))) for each in results]
+    expected = [(0.5, "completed", 20), (0.1, "completed", 20), (0.01, "stopped", 10), (1e-3, "stopped", 4)]
+    assert found[:8] == [each for each in expected for _ in range(2)]
+    assert [status for _, status, _ in found[8:]] == 2 * ["stopped"] + 2 * ["diverged"]
+    assert all(math.isfinite(each.score) for each in results[:10])
+    straight = project.run(HALVING | {RATE: 0.5, "seed": results[0].trial.settings.seed, "output_dir": "straight"})
+    assert same_bits(final_weights(results[0].trial), final_weights(straight))
+
+
+def test_pruning_across_a_sweep(caplog):
+    settings = HALVING | {"sweep": {"grid": {RATE: RATES[:5]}, "halving": {"stops": [0.5], "keep": 0.5}}}
+    settings |= {"checkpoints_dir": "saved", "checkpoint_period": 5, "retention.keep_trials": 2}
+    trials = [each.trial for each in results_of(swept(settings))]
+
+    def with_state():
+        return [bool(updates_in(trial.state_folder) + updates_in(trial.periodic_folder)) for trial in trials]
+
+    prune_sweep(planned(settings | {"retention.dry_run": True}))
+    listed = json.loads(Path("results/pruning.json").read_text())["would_remove"]
+    assert (with_state(), caplog.text.count("Would remove")) == (5 * [True], 6)
+    prune_sweep(planned(settings))
+    assert json.loads(Path("results/pruning.json").read_text())["removed"] == listed
+    assert with_state() == [True, True, False, False, False]
+    assert [len(list(trial.folder.rglob("model.onnx"))) for trial in trials] == 5 * [1]

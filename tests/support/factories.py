@@ -89,3 +89,13 @@ class Uneven(nn.Module):
         for block in model.blocks:
             x = block(x, model.causal_mask)
         return model.norm(x + first) @ model.tokens.weight.T
+
+
+class Wasteful(nn.Linear):
+    """Takes 4 MB for each sample."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+
+    def forward(self, x):
+        return (super().forward(x)[:, :, None] * torch.linspace(0, 1, 350_000)).tanh().mean(2)

@@ -57,8 +57,7 @@ def trial_of(overrides=None, base=MLP):
     return trial
 
 
-def prepare(overrides=None, base=MLP):
-    trial = trial_of(overrides, base)
+def build(trial):
     if trial.data_folder:
         convert(trial)
     if trial.settings.model.factory:
@@ -66,6 +65,10 @@ def prepare(overrides=None, base=MLP):
     build_artifacts(trial)
     trial.freeze()
     return trial
+
+
+def prepare(overrides=None, base=MLP):
+    return build(trial_of(overrides, base))
 
 
 def run(overrides=None, base=MLP):

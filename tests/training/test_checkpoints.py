@@ -200,6 +200,12 @@ def test_the_documented_layout_of_a_checkpoint():
     folder = run(STATEFUL).state_folder / "checkpoint_10"
     index = json.loads((folder / "index.json").read_text())
     assert index["format_version"] == 1
-    assert set(index["sha256"]) == {"rank0.safetensors", "state.json", records.METRICS, records.EVALUATIONS}
+    assert set(index["sha256"]) == {
+        "rank0.safetensors",
+        "state.json",
+        records.METRICS,
+        records.EVALUATIONS,
+        records.TRUST_RATIOS,
+    }
     names = checkpoint.Checkpoint(10, folder).tensors().keys()
     assert {"weights/0.weight", "weights/1.running_var", "first_moments/0.weight", "second_moments/1.bias"} <= names

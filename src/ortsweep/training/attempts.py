@@ -92,13 +92,18 @@ def next_attempt(trial: Trial, job: slurm.Job | None = None) -> Iterator[None]:
         except BaseException as error:
             attempt.outcome = _OUTCOMES.get(type(error), "failed")
             is_explained = isinstance(error, UserError)
-            attempt.reason = str(error) if is_explained else first_line(error)
+            attempt.reason = str(error) if is_explained else _in_one_line(error)
             details = None if is_explained else (type(error), error, error.__traceback__)
             log.handle(logging.LogRecord(__name__, logging.ERROR, "", 0, "%s", (attempt.reason,), details))
             raise
         finally:
             with suppress(OSError):  # a full disk must not hide the error that it caused
                 write_record(attempt.file(trial), FORMAT_VERSION, asdict(attempt))
+
+
+def _in_one_line(error: BaseException) -> str:
+    heading, has_traceback, rest = str(error).partition("\nTraceback")
+    return f"{heading} {rest.splitlines()[-1]}" if has_traceback else first_line(error)
 
 
 def _claim(trial: Trial, job: slurm.Job | None) -> Attempt:

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ortsweep import preflight
 from ortsweep.cli import main
+from ortsweep.graph import artifacts
 from support import project
 from support.project import MLP, write_shards
 
@@ -31,8 +31,8 @@ def check(workdir, capsys, monkeypatch):
 
 def test_a_sweep_is_compiled_once_for_each_set_of_artifacts(check, monkeypatch):
     built = []
-    build = preflight.build_artifacts
-    monkeypatch.setattr(preflight, "build_artifacts", lambda trial, *rest: built.append(trial) or build(trial, *rest))
+    build = artifacts.build_artifacts
+    monkeypatch.setattr(artifacts, "build_artifacts", lambda trial, *rest: built.append(trial) or build(trial, *rest))
     grid = {"lr_params.initial_lr": [0.1, 0.2], "weights_not_to_train": [[], ["1.*"]]}
     status, out, err = check(MLP | {"sweep": {"grid": grid}, "checkpoint_period": 2})
     assert (status, len(built)) == (0, 2)
@@ -71,7 +71,7 @@ def test_an_earlier_download_is_used_and_the_conversions_warnings_are_shown(chec
     status, out, err = check(MLP | {"train_data_dir": None, "test_data_dir": None, "data": data})
     assert status == 0
     assert "Classes  Cat, cat" in out
-    assert "WARNING: The labels 'Cat' and 'cat' are two classes" in err
+    assert "WARNING: 'Cat' and 'cat' are two classes" in err
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_mistake_is_one_line(check, config, expected):
 
 
 def test_an_unexpected_failure_has_a_traceback_only_on_request(check, monkeypatch):
-    monkeypatch.setattr(preflight, "export", lambda trial: 1 / 0)
+    monkeypatch.setattr(artifacts, "export", lambda trial: 1 / 0)
     status, out, err = check(MLP)
     assert (status, out) == (1, "")
     assert err.startswith("ERROR: The check failed unexpectedly with ZeroDivisionError")
@@ -110,7 +110,7 @@ def test_without_the_compiler_the_message_says_how_to_install_it(check, monkeypa
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     status, _, err = check(MLP)
     assert status == 1
-    assert "Install the extra `compiler`" in err
+    assert "Install it in place of this onnxruntime" in err
 
 
 def test_a_missing_file_is_reported_before_anything_heavy_is_imported(workdir):

@@ -1,0 +1,39 @@
+"""Runs a whole sweep in this process, in the order of the workflow."""
+
+from ortsweep.config import keys
+from ortsweep.config.sweep import plan_sweep
+from ortsweep.graph.program import PROGRAM
+from ortsweep.reporting.evaluation import evaluate
+from ortsweep.reporting.results import all_results, read_points
+from ortsweep.reporting.search import obstacle_of, promote, rivals_at, stopped_at
+from ortsweep.training.trial import train
+from support import project
+
+RATE = "lr_params.initial_lr"
+
+
+def planned(settings, base=project.MLP):
+    plan = plan_sweep(keys.overridden(base, settings))
+    plan.freeze()
+    return plan
+
+
+def swept(settings, base=project.MLP):
+    plan = planned(settings, base)
+    for trial in plan.trials.values():
+        if not (trial.artifacts_folder / PROGRAM).exists():
+            project.build(trial)
+    for stop in plan.stops:
+        for trial in rivals_at(plan, stop):
+            if not trial.stop_record(stop).exists():
+                train(trial, stop=stop)
+        promote(plan, stop)
+    for trial in plan.trials.values():
+        if not (obstacle_of(trial) or stopped_at(plan, trial) or (trial.folder / "evaluation.json").exists()):
+            train(trial)
+            evaluate(trial)
+    return plan
+
+
+def results_of(plan):
+    return all_results(read_points(plan))
