@@ -20,10 +20,11 @@ import pyarrow.parquet
 
 from ortsweep.config.trial import Trial
 from ortsweep.data.convert import convert
-from ortsweep.data.feed import LABELS, Feed, Input
+from ortsweep.data.feed import LABELS, Input
 from ortsweep.data.order import SampleOrder
 from ortsweep.data.pb import ShardWriter
 from ortsweep.data.shards import Shards
+from ortsweep.data.updates import Updates
 
 ROWS_AT_ONCE = 50_000
 
@@ -45,18 +46,18 @@ def write_table(path: Path, size: float, columns: int, random: np.random.Generat
             writer.write_table(rows(random, columns))
 
 
-def timed_conversion(data: dict[str, object], output: Path, threads: int) -> tuple[float, float, int]:
-    """Seconds, peak megabytes and training samples."""
+def timed_conversion(data: dict[str, object], output: Path, threads: int) -> tuple[float, float, float, int]:
+    """Seconds, processor seconds, peak megabytes and training samples."""
     config = {"data": data, "output_dir": str(output), "model_path": "unused.onnx", "batch_size": 1, "num_updates": 1}
-    trial, start = Trial.from_config(config), time.perf_counter()
+    trial, start, used = Trial.from_config(config), time.perf_counter(), time.process_time()
     convert(trial, threads)
-    seconds = time.perf_counter() - start
+    seconds, used = time.perf_counter() - start, time.process_time() - used
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    return seconds, peak, len(Shards(trial.train_folder))
+    return seconds, used, peak, len(Shards(trial.train_folder))
 
 
 def convert_tables(options: argparse.Namespace) -> None:
-    print("| Table | Training rows | Seconds | MB/s | Peak memory |\n|---|---|---|---|---|")
+    print("| Table | Training rows | Seconds | Processor seconds | Peak memory |\n|---|---|---|---|---|")
     random = np.random.default_rng(0)
     for megabytes in options.megabytes:
         with tempfile.TemporaryDirectory() as scratch:
@@ -67,8 +68,10 @@ def convert_tables(options: argparse.Namespace) -> None:
             data = {"train": f"{scratch}/*.{options.format}", "standardize": options.standardize}
             # A process for each size, so that each has its own peak.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, peak, samples = pool.submit(timed_conversion, data, Path(scratch), options.threads).result()
-        print(f"| {size:,.0f} MB | {samples:,} | {seconds:.1f} | {size / seconds:.0f} | {peak:.0f} MB |", flush=True)
+                seconds, used, peak, samples = pool.submit(
+                    timed_conversion, data, Path(scratch), options.threads
+                ).result()
+        print(f"| {size:,.0f} MB | {samples:,} | {seconds:.1f} | {used:.1f} | {peak:.0f} MB |", flush=True)
 
 
 def read_batches(options: argparse.Namespace) -> None:
@@ -82,12 +85,13 @@ def read_batches(options: argparse.Namespace) -> None:
             for _ in range(updates):
                 writer.write({"images": images, LABELS: random.integers(10, size=options.batch)})
             inputs = [Input("x", "images", "float32", shape), Input(LABELS, LABELS, "int64", (), choices=10)]
-            feed, order = Feed(Shards(folder), inputs), SampleOrder(writer.samples, options.batch, 0, shuffle=True)
+            order = SampleOrder(writer.samples, options.batch, 0, shuffle=True)
+            reader = Updates(Shards(folder), inputs, "cross_entropy", order, 0, [np.arange(options.batch)])
             speeds = []
             for epoch in range(2):
                 start = time.perf_counter()
                 for update in range(epoch * updates, (epoch + 1) * updates):
-                    feed.batch(order.indices(update + 1))
+                    reader.micro_batch(reader[update + 1], 0)
                 speeds.append(f"{updates * images.nbytes / 1e6 / (time.perf_counter() - start):,.0f}")
             shards = len(list(folder.iterdir()))
         print(f"| float32 {list(shape)} | {options.batch} | {shards} | {' | '.join(speeds)} |", flush=True)

@@ -1,5 +1,8 @@
 import csv
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +109,12 @@ def test_one_logit_and_dropped_rows_that_keep_their_place():
     np.testing.assert_allclose(found["probability_@yes"][complete].astype(float), expected, atol=1e-6)
 
 
+def test_one_logit_refuses_labels_that_are_not_from_0_to_1():
+    animals([-1, 1])
+    with pytest.raises(UserError, match=r"holds -1 in sample 0, but the model takes 0 to 1 .* `data.categorical`"):
+        trained(TABLE, loss="bce_with_logits")
+
+
 def test_regression_is_predicted_and_measured_in_the_original_units():
     x = np.random.default_rng(0).normal(size=40)
     true = np.c_[3e5 + 5e4 * x, -x]
@@ -119,6 +128,20 @@ def test_regression_is_predicted_and_measured_in_the_original_units():
         [f(true, values) for f in expected], 1e-4
     )
     assert evaluation["r2"] > 0.9
+
+
+@pytest.mark.skipif("ORTSWEEP_STOCK_RUNTIME" not in os.environ, reason="`make test` sets ORTSWEEP_STOCK_RUNTIME")
+def test_stock_onnxruntime_suffices():
+    animals(["cat", "dog"])
+    _, outputs = trained(TABLE)
+    job = (
+        "import sys, pathlib; sys.modules['torch'] = sys.modules['onnxruntime.training'] = None\n"
+        "from ortsweep.predict import predict; predict(pathlib.Path('copy'), pathlib.Path('a.csv'), None)"
+    )
+    paths = os.pathsep.join([os.environ["ORTSWEEP_STOCK_RUNTIME"], str(Path(__file__).parents[1] / "src")])
+    printed = subprocess.check_output([sys.executable, "-c", job], env=os.environ | {"PYTHONPATH": paths}, text=True)
+    found = np.loadtxt(printed.splitlines(), delimiter=",", skiprows=1, usecols=[1, 2])
+    np.testing.assert_allclose(found, softmax(outputs), atol=1e-6)
 
 
 def test_images():

@@ -1,9 +1,10 @@
 """`ortsweep predict`: a trained model applied to new data, from nothing but the model's folder."""
 
 import csv
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -42,8 +43,8 @@ def predict(folder: Path, source: Path, output: Path | None) -> None:
     if output and output.resolve() == source.resolve():
         raise UserError(f"{output} is the input, and would be lost. Name another file for the predictions.")
     description = description_in(folder) if config.get("data") else {}
-    model, new = _Model(folder / "model.onnx", config), NewData(folder, description)
-    scaling = Scaling(description)
+    model, scaling = _Model(folder / "model.onnx", config), Scaling(description)
+    new = NewData(folder, description, model.labels)
 
     with _opened(output) as stream:
         writer, header = csv.writer(stream, lineterminator="\n"), None
@@ -54,7 +55,7 @@ def predict(folder: Path, source: Path, output: Path | None) -> None:
             elif model.loss == "bce_with_logits":
                 columns = _tags(model.probabilities(outputs).reshape(len(outputs), -1), description)
             else:
-                values = scaling.undo(LABELS, outputs.reshape(len(outputs), -1))
+                values = scaling.undo(model.labels, outputs.reshape(len(outputs), -1))
                 columns = dict(zip(_label_names(description, values.shape[1]), values.T, strict=True))
             if header is None:
                 writer.writerow(map(_cell, header := ["file"] * bool(samples.files) + list(columns)))
@@ -66,10 +67,16 @@ def predict(folder: Path, source: Path, output: Path | None) -> None:
 @contextmanager
 def _opened(output: Path | None) -> Iterator[IO[str]]:
     if output is None:
-        yield sys.stdout
+        try:
+            yield sys.stdout
+            sys.stdout.flush()
+        except BrokenPipeError:  # a reader such as `head` has had enough, and Python must not flush again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
+    # A pipe or a device must be written to, and not replaced.
+    target = nullcontext(output) if output.exists() and not output.is_file() else files.atomically(output.resolve())
     try:
-        with files.atomically(output) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
+        with target as path, path.open("w", encoding="utf-8", newline="") as stream:
             yield stream
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error.strerror}. Name another file.") from None
@@ -82,7 +89,8 @@ class _Model:
             raise UserError(f"With `loss: model`, {path} returns its loss and no prediction. Run it with onnxruntime.")
         model = read_model(path)
         self._inputs = {each.name: each.type.tensor_type for each in model.graph.input}
-        self._name_map = {key: name for key, name in (config.get("input_name_map") or {}).items() if name != LABELS}
+        self._name_map = dict(config.get("input_name_map") or {})
+        self.labels = next((key for key, name in self._name_map.items() if name == LABELS), LABELS)  # their tensor
         self._fixed_size = max(
             (size.dim_value for each in self._inputs.values() for size in each.shape.dim[:1]), default=0
         )
@@ -92,7 +100,7 @@ class _Model:
 
     def _feeds(self, batch: Batch, source: Path) -> Batch:
         features = {name: Feature(values.dtype, values.shape[1:]) for name, values in batch.items()}
-        name_map = {key: name for key, name in self._name_map.items() if key in features}
+        name_map = {key: name for key, name in self._name_map.items() if key in features and name != LABELS}
         feeds = {}
         for name, feature in pair_names(list(self._inputs), features, name_map).items():
             tensor, values = self._inputs[name], batch[feature]

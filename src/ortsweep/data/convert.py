@@ -25,7 +25,7 @@ from ortsweep.data.split import Share, shares_of
 from ortsweep.data.tables.survey import read_tables
 from ortsweep.data.text import read_text
 from ortsweep.data.tokenized import load_tokenizer, read_tokenized
-from ortsweep.errors import UserError
+from ortsweep.errors import UserError, first_line
 
 __all__ = ["convert", "read_description"]
 
@@ -58,6 +58,10 @@ def convert(trial: Trial, threads: int = 1) -> None:
         for key, (location, _) in sources.items():
             message = message.replace(str(paths[key][0]), location) if is_remote(location) else message
         raise UserError(message) from None
+    except OSError as error:
+        raise UserError(
+            f"Converting {data.train} to {folder} failed ({first_line(error)}). Check the space and permissions."
+        ) from None
     finally:
         files.remove(staging)
     write_description(folder, description)

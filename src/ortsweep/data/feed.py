@@ -24,6 +24,7 @@ class Input:
     dtype: str
     shape: Sequence[int | None]  # None where any size will do
     choices: int | None = None  # for classes and tokens: values lie in range(choices)
+    is_probability: bool = False  # values lie from 0 to 1
 
 
 def pair_names(inputs: Sequence[str], features: Mapping[str, Feature], name_map: Mapping[str, str]) -> dict[str, str]:
@@ -96,9 +97,9 @@ class Feed:
         }
 
     def check_whole_numbers(self) -> None:
-        """Reads every label and token, and refuses one that is out of range."""
-        if whole_numbers := [wanted for wanted, _ in self._inputs if np.dtype(wanted.dtype).kind != "f"]:
-            feed = Feed(self._shards, whole_numbers)
+        """Reads every class, yes-or-no label and token, and refuses one that is out of range."""
+        if bounded := [each for each, _ in self._inputs if np.dtype(each.dtype).kind != "f" or each.is_probability]:
+            feed = Feed(self._shards, bounded)
             for indices, _ in pieces(len(self), 1024, None):
                 feed.batch(indices)
 
@@ -117,6 +118,10 @@ class Feed:
             if wanted.name == LABELS:
                 outside &= values != IGNORED_LABEL
             self._refuse(outside, stored, wanted, indices, f"0 to {wanted.choices - 1}")
+        if wanted.is_probability:
+            self._refuse(
+                ~((values >= 0) & (values <= 1)) & (values != IGNORED_LABEL), stored, wanted, indices, "0 to 1"
+            )
         return values
 
     def _refuse(self, wrong: np.ndarray, stored: np.ndarray, wanted: Input, indices: np.ndarray, allowed: str) -> None:

@@ -16,7 +16,7 @@ from ortsweep.config.trial import TOKENIZER
 from ortsweep.data import tokenized
 from ortsweep.data.array_files import arrays_in
 from ortsweep.data.arrays import Arrays, chunks_of, only_array
-from ortsweep.data.feed import LABELS, Input, fitted_shape, pair_names
+from ortsweep.data.feed import Input, fitted_shape, pair_names
 from ortsweep.data.images import find_images, load_images
 from ortsweep.data.names import USUAL_LABELS, key_of
 from ortsweep.data.opening import encoding_of, open_text
@@ -42,14 +42,14 @@ class NewSamples(NamedTuple):
 
 
 class NewData:
-    def __init__(self, folder: Path, description: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, description: Mapping[str, Any], labels: str) -> None:
         """The description is empty for a model that was trained on ready shards."""
         self._description = description
-        self._shapes = {name: shape for name, shape in description.get("shapes", {}).items() if name != LABELS}
+        self._shapes = {name: shape for name, shape in description.get("shapes", {}).items() if name != labels}
         self._names = description.get("vocabulary") or description.get("classes", [])
         self.continues_text = "vocabulary" in description or "packed" in description
         self._takes_pictures = description.get("format") in ("images", "idx", "digits") and IMAGES in self._shapes
-        self._tokenizer = None
+        self._tokenizer, self._truncated = None, 0
         if "tokenizer" in description:
             saved = Pretrained("tokenizer", str((folder / TOKENIZER).resolve()), folder)
             saved.inputs()
@@ -74,6 +74,8 @@ class NewData:
         else:
             for path in files_of(str(source)):
                 yield from self._file(path, format_of(path.name) or self._description.get("format"))
+        if self._truncated:
+            logger.warning("%s: %d texts were truncated to `data.context`, as in training.", source, self._truncated)
 
     def _file(self, path: Path, kind: str | None) -> Iterator[NewSamples]:
         takes_text = self.continues_text or self._tokenizer is not None
@@ -171,10 +173,7 @@ class NewData:
             )
         context = self._description["context"]
         batch, lengths = tokenized.padded(chunk, context, self._tokenizer)
-        if truncated := int((lengths > context).sum()):
-            logger.warning(
-                "%d of %d texts were truncated to %d tokens, as in training.", truncated, len(lengths), context
-            )
+        self._truncated += int((lengths > context).sum())
         return NewSamples(batch)
 
     def _prompts(self, tokens: Iterable[list[int]]) -> NewSamples:

@@ -64,7 +64,7 @@ def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | No
         raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
     shape = [int(size) for size in ([per_sample] if per_sample > 1 else []) + rest]
     if loss != "cross_entropy":
-        return Input(LABELS, feature, "float32", shape)
+        return Input(LABELS, feature, "float32", shape, is_probability=loss == "bce_with_logits")
     if not shape or shape[-1] < 2:
         raise UserError(f"{problem}. It needs a score for each class; for one logit use `loss: bce_with_logits`.")
     return Input(LABELS, feature, "int64", shape[:-1], choices=shape[-1])

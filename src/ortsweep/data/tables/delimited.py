@@ -1,5 +1,6 @@
 """CSV and TSV as people save them. Arrow parses plain blocks of lines, and Python's csv module all others."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -55,10 +56,11 @@ def _is_blank(cells: list[str]) -> bool:
 def _candidate(lines: list[str], delimiter: str, expected: Collection[str]) -> _Header | None:
     """The first line that has an expected name, or else the first under which the next lines fit."""
     reader, records, done = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [], 0
-    for cells in reader:
-        if not _is_blank(cells):
-            records.append(_Record(done + 1, reader.line_num, cells))
-        done = reader.line_num
+    with contextlib.suppress(csv.Error):  # reading the rows reports it, with its line
+        for cells in reader:
+            if not _is_blank(cells):
+                records.append(_Record(done + 1, reader.line_num, cells))
+            done = reader.line_num
     best = None
     for place, record in enumerate(records):
         width = record.width

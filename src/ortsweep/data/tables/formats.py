@@ -18,8 +18,8 @@ from ortsweep.data.tables.delimited import Delimited
 from ortsweep.data.tables.table import Rows, Table
 from ortsweep.errors import UserError, first_line
 
-_MOST_ROWS = 16384  # in a chunk, since a cell may hold a long text
-_MOST_CHARACTERS = 4 << 20
+_MOST_ROWS, _MOST_CHARACTERS = 16384, 4 << 20  # in a chunk
+_LISTS = {each.id for each in (pa.list_(pa.null()), pa.large_list(pa.null()), pa.list_(pa.null(), 1))}
 
 
 def open_table(path: Path, usual_format: str | None, expected: Iterable[str]) -> Table:
@@ -38,7 +38,7 @@ class Parquet(Table):
         self._widths: dict[str, int] = {}  # of the lists
         with self._open() as file:
             fields = list(file.schema_arrow)
-            if lists := [field.name for field in fields if hasattr(field.type, "value_field")]:
+            if lists := [field.name for field in fields if field.type.id in _LISTS]:
                 for batch in file.iter_batches(256, columns=lists):
                     self._widths = {name: pc.max(pc.list_value_length(batch[name])).as_py() or 1 for name in lists}
                     break
@@ -63,8 +63,10 @@ class Parquet(Table):
     def _read(self, places: list[int]) -> Iterator[Rows]:
         columns, done = [self._columns[place] for place in places], 0
         names = list(dict.fromkeys(name for name, _ in columns))
-        size = min(max(CHUNK_VALUES // len(places), 64), _MOST_ROWS)
         with self._open() as file:
+            stored = sum(file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
+            by_bytes = _MOST_CHARACTERS * file.metadata.num_rows // max(stored, 1)
+            size = max(min(8 * CHUNK_VALUES // len(places), by_bytes, _MOST_ROWS), 1)
             for batch in file.iter_batches(size, columns=names, use_threads=False):
                 numbers, done = np.arange(done + 1, done + len(batch) + 1), done + len(batch)
                 values = {name: self._values(batch[name], name, numbers) for name in names}
