@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 	@echo "Open $(CURDIR)/results/report.html"
 
 test: $(INSTALLED) $(STOCK_RUNTIME)
-	ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" $(PYTHON) -m pytest
+	ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-installed: $(INSTALLED)
 	tests/installed.sh $(PYTHON)

@@ -24,6 +24,7 @@ rule all:
         OUTPUT / "summary.csv",
         OUTPUT / "best/best.json",
         OUTPUT / "report.html",
+        SUMMARIZED,
         every_trial_pruned,
         sweep_pruned,
 

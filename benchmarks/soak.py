@@ -60,7 +60,7 @@ def start(trial: Trial) -> subprocess.Popen[bytes]:
 
 def spin_until(condition: Callable[[], object], job: subprocess.Popen[bytes]) -> None:
     while not condition() and job.poll() is None:
-        time.sleep(0.0002)
+        time.sleep(0.001)
 
 
 def kill_at(moment: str, trial: Trial, dice: random.Random) -> str | None:

@@ -69,9 +69,7 @@ def fixed_cost(folder: Path) -> None:
     """What one more trial adds to a run of Snakemake, on one core."""
     snakemake(folder, *with_trials(folder, 1))
     one, four = (snakemake(folder, *with_trials(folder, count))[0] for count in (2, 6))
-    print(
-        f"A trial's fixed cost: {(four - one) / 3:.1f} s. With Snakemake's start, the summary and the report: {one:.1f} s"
-    )
+    print(f"A trial's fixed cost: {(four - one) / 3:.1f} s. With Snakemake's start and the report: {one:.1f} s")
 
 
 if __name__ == "__main__":

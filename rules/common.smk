@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import hashlib
 import os
 import shlex
@@ -15,7 +16,7 @@ if not LIBRARY.is_dir():
         (LIBRARY / "ortsweep").symlink_to(WORKFLOW.parent)
 sys.path.insert(0, str(LIBRARY))
 
-from ortsweep.cluster.geometry import check_site
+from ortsweep.cluster import geometry, slurm
 from ortsweep.cluster.site import SITE_VARIABLE, read_site, site_of_this_job
 from ortsweep.config.parse import read_yaml
 from ortsweep.config.plan import Plan
@@ -26,23 +27,26 @@ from ortsweep.config.trial import DESCRIPTION
 from ortsweep.errors import UserError
 from ortsweep.reporting.search import obstacle_of, promoted_at, promotion_file, rivals_at
 
+PLAN_VARIABLE = "ORTSWEEP_PLAN"
+
 
 def load_plan():
     """A cluster job parses this file again. It takes what the main process froze, since the YAML may have changed."""
-    if workflow.remote_exec and "ORTSWEEP_PLAN" in os.environ:
-        return Plan.load(os.environ["ORTSWEEP_PLAN"]), site_of_this_job()
+    if workflow.remote_exec and (frozen := os.environ.get(PLAN_VARIABLE)):
+        return Plan.load(frozen), site_of_this_job()
     for given in workflow.overwrite_configfiles:
         read_yaml(Path(given))
-    plan, site = plan_sweep(config, workflow.config_settings.config), None
-    if named := (workflow.resource_settings.default_resources or {}).get("site"):
-        site = read_site(Path(workflow.workdir_init, os.path.expanduser(named.raw)))
-        check_site(site, plan.trials.values())
-    return plan, site
+    named = (workflow.resource_settings.default_resources or {}).get("site")
+    site = read_site(Path(workflow.workdir_init, os.path.expanduser(named.raw))) if named else None
+    return (
+        plan_sweep(config, workflow.config_settings.config, site and functools.partial(geometry.geometry_of, site)),
+        site,
+    )
 
 
 def freeze_plan():
     PLAN.freeze()
-    os.environ.update({"ORTSWEEP_PLAN": str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
+    os.environ.update({PLAN_VARIABLE: str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
 
 
 try:
@@ -62,6 +66,8 @@ TRIALS = PLAN.trials
 OUTPUT = PLAN.output_dir
 LOGS = OUTPUT / "logs"
 TRIAL = OUTPUT / "trials/{trial}"
+# Absent while the summary is that of a failed run, which Snakemake would otherwise take for its own.
+SUMMARIZED = OUTPUT / "plans/summarized"
 ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "checkpoint", "program.json"]
 
 
@@ -199,4 +205,5 @@ def report_failures():
     from ortsweep.reporting.report import report_despite_failures
 
     if report_despite_failures(PLAN):
+        SUMMARIZED.unlink(missing_ok=True)
         announce_report()

@@ -4,6 +4,7 @@ rule summary:
     output:
         table=report(OUTPUT / "summary.csv", caption="../report/summary.rst", category="Sweep"),
         best=report(OUTPUT / "best/best.json", caption="../report/best.rst", category="Winner"),
+        marker=touch(SUMMARIZED),
     log:
         LOGS / "summary.log",
     localrule: True
@@ -17,6 +18,7 @@ rule summary:
 
 rule report:
     input:
+        SUMMARIZED,
         every_trial_pruned,
     output:
         page=report(OUTPUT / "report.html", caption="../report/report.rst", category="Sweep"),

@@ -1,5 +1,3 @@
-from ortsweep.cluster import geometry, slurm
-
 CORES = workflow.resource_settings.cores or 1
 
 

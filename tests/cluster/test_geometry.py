@@ -11,6 +11,7 @@ from ortsweep.cluster import geometry
 from ortsweep.cluster.geometry import Geometry, geometry_of
 from ortsweep.cluster.site import Site, read_site
 from ortsweep.cluster.slurm import Job
+from ortsweep.config.sweep import plan_sweep
 from ortsweep.errors import OutOfMemory, UserError
 from ortsweep.training.attempts import attempts_of, next_attempt
 from support import project
@@ -83,6 +84,12 @@ def test_the_sites_keys_reach_the_resources():
 def test_what_the_site_cannot_run(site, settings, nodes, expected):
     with pytest.raises(UserError, match=expected):
         geometry_of(site, project.trial_of(settings), nodes)
+
+
+def test_a_sweep_skips_layouts_that_no_node_can_hold():
+    config = project.MLP | {"global_batch_size": 64, "sweep": {"layouts": [8]}}
+    (skipped,) = plan_sweep(config, check=lambda trial: geometry_of(GPUS, trial)).skipped
+    assert skipped.point["horizontal_parallel_size"] == 8
 
 
 @pytest.mark.parametrize(

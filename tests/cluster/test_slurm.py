@@ -166,12 +166,13 @@ def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
         inside("kill", "-KILL", Path("pid").read_text().strip())
         first.wait()
     inside(*PROFILE, "--unlock")
-    inside(*command)
+    output = inside(*command)
 
     for trial, signal in [(signalled, "SIGUSR1"), (preempted, "SIGTERM")]:
         stopped, continued, of_second_snakemake = attempts_of(trial)
         assert f"stopped on {signal} after update" in stopped.reason
         assert (continued.slurm_job, continued.outcome) == (stopped.slurm_job, "finished")
+        assert f"--dependency=afterany:{stopped.slurm_job}" in output
         assert "resuming after update" in continued.file(trial, ".log").read_text()
         assert "resuming after update 2000" in of_second_snakemake.file(trial, ".log").read_text()
         earlier, later = map(job_record, (continued.slurm_job, of_second_snakemake.slurm_job))

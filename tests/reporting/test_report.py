@@ -73,6 +73,7 @@ def test_plots_are_drawn_sorting_works_and_markup_stays_text(opened):
     assert all("±" in cell for cell in column(page, "leaderboard", "validation loss")[:3])
     assert sorted(column(page, "layouts", "layout")) == ["DP2, micro-batch 4", "one process, micro-batch 8"]
     assert sorted(float(x) < 1e-5 for x in column(page, "layouts", "distance from one process")) == [True, True]
+    assert column(page, "layouts", "same loss until update") == ["6", "6"]
     assert sorted(column(page, "problems", "status")) == 2 * ["diverged"] + 2 * ["skipped"]
 
     for expected in (["0.02", "0.1", "0.1", "1e+30"], ["1e+30", "0.1", "0.1", "0.02"]):

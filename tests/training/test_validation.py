@@ -45,6 +45,10 @@ def test_it_stops_after_its_patience_and_exports_the_best(ranks):
     assert [path.name for path in (trial.folder / "best_weights").iterdir()] == [f"{best}.onnx"]
 
 
+def test_the_last_weights_can_be_the_best():
+    assert record(run(STEERED | {"num_updates": 5}), "evaluation.json")["update"] == 5
+
+
 def test_a_small_gain_is_none():
     assert max(losses_of(run(STEERED | {"early_stopping.min_delta": 10}))) == 8
 

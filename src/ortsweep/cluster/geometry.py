@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from ortsweep.cluster.site import Site
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
-from ortsweep.errors import UserError
+from ortsweep.errors import Impossible, UserError
 from ortsweep.training.attempts import attempts_of
 
 Resources = dict[str, Any]  # by the names of Snakemake's SLURM plugin. None leaves one out.
@@ -55,7 +55,7 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     height, capacity = settings.horizontal_parallel_size, site.gpus_per_node if has_gpus else site.cpus_per_node
     if height > capacity:
         setting, kind = show("horizontal_parallel_size", height), "GPUs" if has_gpus else "CPUs"
-        raise UserError(f"{setting} needs that many {kind} on one node, and the site's have {capacity}. Lower it.")
+        raise Impossible(f"{setting} needs that many {kind} on one node, and the site's have {capacity}. Lower it.")
     if settings.sharding.communication_backend == "in_memory":
         raise UserError("The backend in_memory joins threads, and SLURM starts processes. Choose gloo.")
 
@@ -76,11 +76,6 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     return Geometry(
         trial.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, site.memory_mb_per_node)
     )
-
-
-def check_site(site: Site, trials: Iterable[Trial]) -> None:
-    for trial in trials:
-        geometry_of(site, trial)
 
 
 def _rank_memory_mb(trial: Trial, sizes: dict[str, int], has_gpus: bool) -> float:

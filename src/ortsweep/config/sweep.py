@@ -1,7 +1,7 @@
 """Expands a config into its trials, and checks every one."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ortsweep.config import keys
@@ -15,8 +15,13 @@ from ortsweep.config.values import flatten, is_blank, show, typed
 from ortsweep.errors import Impossible, UserError
 
 
-def plan_sweep(config: Mapping[str, Any], overrides: Mapping[str, Any] = {}) -> Plan:
-    """`overrides` is the part of `config` that was given on the command line. It overrides the sweep too."""
+def plan_sweep(
+    config: Mapping[str, Any], overrides: Mapping[str, Any] = {}, check: Callable[[Trial], object] | None = None
+) -> Plan:
+    """`overrides` is the part of `config` that was given on the command line. It overrides the sweep too.
+
+    `check` may raise Impossible for a trial that the machines cannot run.
+    """
     sweep = parse({"sweep": config.get("sweep")}).sweep
     ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
     base = _ready_for_layouts({**config, "sweep": ranking}, sweep)
@@ -33,6 +38,8 @@ def plan_sweep(config: Mapping[str, Any], overrides: Mapping[str, Any] = {}) -> 
             settings, idle = resolve(given)
             trial = Trial(settings)
             check_sources(trial)
+            if check:
+                check(trial)
         except Impossible as error:
             name = f"skipped-{digest_of(typed(point))}"
             skipped[name] = Skipped(name, typed(point), str(error))

@@ -16,7 +16,7 @@ Chart = dict[str, Any]
 Rows = list[dict[str, float]]
 
 PALETTE = ("#2a6fdb", "#e8710a", "#1e9e6a", "#c53b8c", "#7a5cd6", "#b59a00", "#11a0b8", "#8c564b", "#d6392f", "#5f6b7a")
-_MOST_POINTS, _MOST_TENSORS, _MOST_KEYS = 200, 120, 12
+_MOST_POINTS, _MOST_TENSORS, _MOST_KEYS = 100, 120, 12
 
 
 def _chart(title: str, values: list[dict[str, Any]], height: int | alt.Step = 260) -> alt.Chart:

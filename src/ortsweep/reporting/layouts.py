@@ -24,6 +24,8 @@ class Layout:
     ranks: int
     efficiency: float | None
     """Throughput for each GPU, or for each thread on CPUs, as a share of the single process's."""
+    agrees_until: int | None
+    """The last update before its loss first parts from the single process's."""
     distance: float | None
     """Of all weights from the single process's, relative to their norm."""
     shares: dict[str, float]
@@ -49,7 +51,9 @@ def compare_layouts(results: Sequence[Result]) -> list[Layout]:
         if any(row.label == label for row in rows):
             label += f" ({trial.name[-4:]})"
         distance = single and distance_between(_weights_of(trial), _weights_of(single[0]))
-        rows.append(Layout(label, result, trial.ranks, efficiency, distance, shares))
+        rows.append(
+            Layout(label, result, trial.ranks, efficiency, single and _agrees_until(trial, single[0]), distance, shares)
+        )
     return rows
 
 
@@ -65,6 +69,15 @@ def _label(trial: Trial) -> str:
 def _speed_of_a_unit(trial: Trial, result: Result) -> float:
     found = result.found
     return float(found["samples_per_second"] / trial.ranks / (1 if found["device"] == "cuda" else found["threads"]))
+
+
+def _agrees_until(*trials: Trial) -> int:
+    update = 0
+    for own, reference in zip(*(records.read_rows(each.folder / records.METRICS) for each in trials), strict=False):
+        if not math.isclose(own["loss"], reference["loss"], rel_tol=1e-3):
+            break
+        update = int(own["update"])
+    return update
 
 
 def _weights_of(trial: Trial) -> tuple[Path, Program]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 import vl_convert
 
-from ortsweep.config.metrics import FIGURES
+from ortsweep.config.metrics import FIGURES, ON_TEST_DATA, on_validation_data
 from ortsweep.config.plan import Plan
 from ortsweep.data.convert import read_description
 from ortsweep.files import write_text
@@ -26,11 +26,13 @@ def write_report(plan: Plan) -> None:
     trials = [each.trial for each in results if each.trial and each.score is not None]
     with_lamb = next((each for each in trials if each.settings.training_optimizer_name == "Lamb"), None)
     measured = [name for name in FIGURES if any(each.found.get(name) is not None for each in results)]
+    shown = [name for name in measured if name not in _SECONDARY or name == metric.name]
+    leading = [name for name in ON_TEST_DATA if on_validation_data(name) == metric.name]
     confusion = best and best.found.get("confusion")
     classes = read_description(best.trial).get("classes") if best and best.trial else None
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader("ortsweep", "reporting"), autoescape=True)
-    templates.filters |= {"figure": _figure, "shell": lambda path: shlex.quote(str(path))}
+    templates.filters |= {"figure": _figure, "words": _words, "shell": lambda path: shlex.quote(str(path))}
     page = templates.get_template("report.html").render(
         title=", ".join(sorted({str(trial.settings.model_name) for trial in plan.trials.values()})),
         plan=plan,
@@ -39,9 +41,7 @@ def write_report(plan: Plan) -> None:
         results=results,
         best=best,
         keys=[key for key in plan.swept_keys if key != "seed"],
-        figures=sorted(
-            (x for x in measured if x not in _SECONDARY or x == metric.name), key=lambda x: x != metric.name
-        ),
+        figures=sorted(shown, key=lambda name: (name != metric.name, name not in leading)),
         layouts=layouts,
         with_lamb=with_lamb,
         confusion=confusion if confusion and len(confusion) <= _MOST_CLASSES else None,
@@ -71,6 +71,10 @@ def report_despite_failures(plan: Plan) -> bool:
 
 def _end_of(log: Path) -> str:
     return log.read_text(errors="replace")[-_LOG_CHARACTERS:]
+
+
+def _words(name: str) -> str:
+    return ("test " * (name in ON_TEST_DATA[1:]) + name).replace("_", " ")
 
 
 def _figure(value: float | None) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnxruntime
 
 from ortsweep.config.settings import Settings
-from ortsweep.errors import UserError
+from ortsweep.errors import Impossible, UserError
 from ortsweep.graph.runtime import CUDA_PROVIDER, Gpu
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def choose_gpu(settings: Settings, local_rank: int = 0) -> Gpu | None:
         logger.warning("The CPU is used, because %s.", reason)
         return None
     if local_rank >= (count := torch.cuda.device_count()):
-        raise UserError(
+        raise Impossible(
             f"Each rank needs a GPU of its own, and this machine has {count}. "
             "Choose a layout with fewer ranks, or set `device: cpu`."
         )

@@ -11,8 +11,11 @@ def scheduled_updates(settings: Settings, samples: int) -> int:
     return settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))
 
 
-def last_update(settings: Settings, scheduled: int, stop: float | None = None) -> int:
-    """Neither a speed test nor a search's stop changes the schedule. They only end it early."""
+def last_update(settings: Settings, scheduled: int, stop: float | None = None, first: int = 0) -> int:
+    """Neither a speed test nor a search's stop changes the schedule. They only end it early.
+
+    `first` is the update of the checkpoint from which the trial starts.
+    """
     if settings.is_perf_test:
-        return min(scheduled, settings.perf_test_updates)
-    return max(1, math.ceil(round(stop * scheduled, 6))) if stop else scheduled
+        return min(scheduled, first + settings.perf_test_updates)
+    return max(1, first, math.ceil(round(stop * scheduled, 6))) if stop else scheduled

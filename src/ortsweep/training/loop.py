@@ -92,7 +92,7 @@ class _Run:
         self._checkpointer = Checkpointer(trial, learner, self._performance, program.hashes, threads)
         self.position = self._checkpointer.start()
         self._validation.recall()
-        self.last_update = max(last_update(settings, learner.total_updates, stop), self._checkpointer.first_update)
+        self.last_update = last_update(settings, learner.total_updates, stop, self._checkpointer.first_update)
         self._progress = Progress(trial.name, self.last_update, self._batch_size)
         self._board = None
         if settings.log_dir and not settings.is_perf_test and not trial.scratch:
@@ -151,7 +151,8 @@ class _Run:
 
     def _evaluate_if_due(self, update: int) -> None:
         period = self._settings.evaluation_period
-        if not period or update % period:
+        may_be_best = self._settings.export_best_weights and update == self._learner.total_updates
+        if not period or (update % period and not may_be_best):
             return
         with self._performance.timing("evaluation"):
             figures = self._validation.measure()

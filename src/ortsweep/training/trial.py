@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ortsweep.config.trial import Trial
-from ortsweep.errors import OutOfGpuMemory, OutOfMemory, first_line
+from ortsweep.errors import Impossible, OutOfGpuMemory, OutOfMemory, first_line
 from ortsweep.parallel.failures import RankKilled
 from ortsweep.parallel.launcher import launch
 from ortsweep.training import records
@@ -73,7 +73,7 @@ def skipping_what_does_not_fit(trial: Trial) -> Iterator[None]:
     """For a speed test, that is an answer and no failure."""
     try:
         yield
-    except (OutOfMemory, OutOfGpuMemory) as error:
+    except (OutOfMemory, OutOfGpuMemory, Impossible) as error:
         if not trial.settings.is_perf_test:
             raise
         logger.warning("%s It is skipped.", error)
