@@ -9,8 +9,8 @@ from ortsweep.data.shards import Shards
 from support.project import tokens, write_shards
 
 
-@pytest.mark.parametrize("bytes_at_once", [1, 1200, 1 << 20])
-@pytest.mark.parametrize("positions", [[[0, 1, 2, 3]], [[2], [3]], [[3, 3, 3, 3]]])
+@pytest.mark.parametrize("bytes_at_once", [1, 200, 1200, 1 << 20])
+@pytest.mark.parametrize("positions", [[[0, 1, 2, 3]], [[1], [2], [3]], [[3, 3, 3, 3]]])
 def test_reading_ahead_changes_nothing(tmp_path, monkeypatch, bytes_at_once, positions):
     monkeypatch.setattr(updates, "_BYTES_AT_ONCE", bytes_at_once)
     data, order = write_shards(tmp_path / "train", **tokens(30)), SampleOrder(30, 4, 5, shuffle=True)

@@ -1,4 +1,4 @@
-"""What one rank reads for each update. Small updates are read many at once, which spreads numpy's fixed costs."""
+"""What one rank reads for each update. Small batches are read many at once, which spreads numpy's fixed costs."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Update(NamedTuple):
     samples: np.ndarray  # of the global batch
     counted_labels: int  # among them
     dropout_keys: np.ndarray  # for each of them
-    micro_batches: list[Batch]  # empty if they are too large to be read ahead
+    micro_batches: dict[int, Batch]  # those that have been read ahead
 
 
 class Updates:
@@ -37,8 +37,10 @@ class Updates:
         self._feed = Feed(shards, inputs)
         self._label_feed = Feed(shards, [each for each in inputs if each.name == LABELS] or inputs)
         features = [shards.features[each.feature] for each in inputs]
-        update_bytes = len(order.indices(1)) * sum(math.prod(each.shape) * each.dtype.itemsize for each in features)
-        self._at_once = _BYTES_AT_ONCE // max(update_bytes, 1)
+        samples = _BYTES_AT_ONCE // max(sum(math.prod(each.shape) * each.dtype.itemsize for each in features), 1)
+        self._at_once = samples // len(order.indices(1))  # whole updates
+        self._micro_batches_at_once = max(samples // len(positions[0]), 1)
+        self._is_one_piece = np.array_equal(positions, [np.arange(len(order.indices(1)))])
         self._ready: dict[int, Update] = {}
 
     def __getitem__(self, update: int) -> Update:
@@ -48,24 +50,25 @@ class Updates:
         return self._ready[update]
 
     def micro_batch(self, update: Update, number: int) -> Batch:
-        if update.micro_batches:
-            return update.micro_batches[number]
-        return self._feed.batch(update.samples[self._positions[number]])
+        if number not in update.micro_batches:
+            places = self._positions[number : number + self._micro_batches_at_once]
+            batches = _cut(self._feed.batch(update.samples[places.ravel()]), len(places))
+            update.micro_batches.update(enumerate(batches, number))
+        return update.micro_batches.pop(number)
 
     def _read(self, updates: range) -> list[Update]:
         samples = np.array([self._order.indices(update) for update in updates])
         keys = dropout_keys(self._seed, np.array(updates)[:, np.newaxis], np.arange(samples.shape[1]))
         whole = _cut((self._feed if self._at_once else self._label_feed).batch(samples.ravel()), len(updates))
-        pieces = len(self._positions) if self._at_once else 0
-        if self._positions.shape == (1, samples.shape[1]) and (self._positions == np.arange(samples.shape[1])).all():
-            own = [[batch] * pieces for batch in whole]
-        else:
-            own = [
-                [{name: values[places] for name, values in batch.items()} for places in self._positions[:pieces]]
-                for batch in whole
-            ]
         counts = [counted_labels(self._loss, batch) for batch in whole]
-        return list(map(Update, samples, counts, keys, own))
+        return list(map(Update, samples, counts, keys, map(self._own, whole)))
+
+    def _own(self, whole: Batch) -> dict[int, Batch]:
+        if not self._at_once:  # then only the labels have been read
+            return {}
+        if self._is_one_piece:
+            return {0: whole}
+        return dict(enumerate({name: values[places] for name, values in whole.items()} for places in self._positions))
 
 
 def _cut(batch: Batch, parts: int) -> list[Batch]:
