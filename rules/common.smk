@@ -156,6 +156,15 @@ def starting_checkpoint(wildcards):
     return list(Path(start).glob("index.json")) if start else []
 
 
+def await_preflight(wildcards):
+    """It names no file, since a trial that is done must not rerun when the site or the preflight changes."""
+    trial, stop = TRIALS[wildcards.trial], wildcards.get("stop")
+    is_done = (trial.stop_record(stop) if stop else trial.folder / "training.json").exists()
+    if SITE and workflow.is_main_process and not is_done:
+        checkpoints.preflight.get()
+    return []
+
+
 def await_layout(trial):
     if trial.is_partitioned:
         checkpoints.layout.get(id=trial.artifacts_folder.name)

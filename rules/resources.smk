@@ -38,7 +38,11 @@ def geometry_of(wildcards, rulename):
 
 def training_resources():
     def resources(wildcards, input, attempt, rulename):
-        earlier = [] if workflow.remote_exec else slurm.jobs_of(wildcards.trial, os.fspath(workflow.workdir_init))
+        earlier = (
+            []
+            if workflow.remote_exec or workflow.dryrun
+            else slurm.jobs_of(wildcards.trial, os.fspath(workflow.workdir_init))
+        )
         return geometry.for_training(SITE, TRIALS[wildcards.trial], geometry_of(wildcards, rulename), earlier)
 
     return on_site(resources, geometry.RESOURCES_WITH_SRUN)
@@ -84,10 +88,8 @@ def most_demanding_device(wildcards):
 
 
 def backend_of_largest_trial(wildcards):
-    """Only a cluster's preflight communicates."""
-    largest = max(TRIALS.values(), key=lambda trial: trial.ranks)
-    return (SITE and largest.settings.sharding.communication_backend) or "gloo"
+    return max(TRIALS.values(), key=lambda trial: trial.ranks).settings.sharding.communication_backend or "gloo"
 
 
 def machines_of_site(wildcards):
-    return SITE.model_dump_json(exclude={"time_limit", "seconds_to_save", "account"}) if SITE else ""
+    return SITE and SITE.model_dump_json(exclude={"time_limit", "seconds_to_save", "account"})

@@ -1,4 +1,4 @@
-rule preflight:
+checkpoint preflight:
     output:
         OUTPUT / "preflight.json",
     log:
@@ -21,7 +21,7 @@ rule train:
         artifacts=artifacts_of,
         start=starting_checkpoint,
         shards=steering_shards,
-        preflight=ancient(OUTPUT / "preflight.json"),
+        preflight=await_preflight,
     output:
         model=TRIAL / "model.onnx",
         outcome=TRIAL / "training.json",

@@ -99,7 +99,7 @@ def test_a_mistake_is_one_line(check, config, expected):
 
 
 def test_an_unexpected_failure_has_a_traceback_only_on_request(check, monkeypatch):
-    monkeypatch.setattr(artifacts, "export", lambda trial: 1 / 0)
+    monkeypatch.setattr("ortsweep.graph.export.export", lambda trial: 1 / 0)
     status, out, err = check(MLP)
     assert (status, out) == (1, "")
     assert err.startswith("ERROR: The check failed unexpectedly with ZeroDivisionError")

@@ -64,7 +64,9 @@ def test_an_edit_of_the_config(finished, changes, expected):
 def test_cluster_resources_retrain_nothing(finished):
     (finished / "site.yaml").write_text("cpus_per_node: 9\nmemory_mb_per_node: 9000\ngpus_per_node: 2\n")
     options = ["--default-resources", f"site={finished}/site.yaml", "--set-resources", "train:mem_mb=5000"]
-    assert set(jobs(snakemake(finished, "--dry-run", *options, "--set-threads", "train=2"))) <= {"preflight"}
+    assert jobs(snakemake(finished, "--dry-run", *options, "--set-threads", "train=2")) == []
+    one_more = write(finished, sweep([0.001, 0.1, 0.5]))
+    assert jobs(snakemake(finished, "--dry-run", *options, config=one_more)) == sorted(["preflight", *TRIAL, *REPORTS])
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,10 @@ _SECONDS_TO_WAIT = 900.0  # for a node that compiles
 
 
 def preflight(device: str, backend: str, site: Site | None, record: Path) -> None:
-    if site:
-        job = Job.current()
-        machines = run_step(
-            Call(_try_together, (device,), job.tasks, backend, _SECONDS_TO_WAIT), job, site, record.parent
-        )
-    else:
-        machines = [_try_machine(device, 0)]
+    if site is None:
+        raise UserError("The preflight tries a cluster's nodes. Run it with `--profile slurm`.")
+    job = Job.current()
+    machines = run_step(Call(_try_together, (device,), job.tasks, backend, _SECONDS_TO_WAIT), job, site, record.parent)
     write_record(record, FORMAT_VERSION, {"machines": machines})
 
 

@@ -66,5 +66,8 @@ def jobs_of(trial_name: str, directory: str) -> list[str]:
 
 @functools.lru_cache(1)
 def _unfinished_jobs(period: int) -> list[list[str]]:
-    listing = ask("squeue", "-h", "-u", getpass.getuser(), "-t", "PENDING,RUNNING,SUSPENDED", "-o", "%i|%k|%Z")
+    try:
+        listing = ask("squeue", "-h", "-u", getpass.getuser(), "-t", "PENDING,RUNNING,SUSPENDED", "-o", "%i|%k|%Z")
+    except UserError:  # a job that then starts too early waits for its turn itself
+        return []
     return [fields for line in listing.splitlines() if len(fields := line.split("|", 2)) == 3]
