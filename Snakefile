@@ -30,7 +30,7 @@ rule all:
 
 
 onstart:
-    freeze_plan()
+    start()
 
 
 onsuccess:

@@ -37,7 +37,7 @@ rule artifacts:
 # Only the graph can tell whether a model can be split, and so whether its trials run.
 checkpoint layout:
     input:
-        OUTPUT / "artifacts/{id}/program.json",
+        OUTPUT / "artifacts/{id}" / PROGRAM,
     output:
         touch(OUTPUT / "artifacts/{id}/layout.checked"),
     localrule: True

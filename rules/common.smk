@@ -25,7 +25,8 @@ from ortsweep.config.sources import data_files, data_sources, factory_file, shar
 from ortsweep.config.sweep import plan_sweep
 from ortsweep.config.trial import DESCRIPTION
 from ortsweep.errors import UserError
-from ortsweep.reporting.search import obstacle_of, promoted_at, promotion_file, rivals_at
+from ortsweep.graph.verdict import PROGRAM, obstacle_of
+from ortsweep.reporting.search import promoted_at, promotion_file, rivals_at
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
 
@@ -34,7 +35,7 @@ def load_plan():
     """A cluster job parses this file again. It takes what the main process froze, since the YAML may have changed."""
     if workflow.remote_exec and (frozen := os.environ.get(PLAN_VARIABLE)):
         return Plan.load(frozen), site_of_this_job()
-    for given in workflow.overwrite_configfiles:
+    for given in {*workflow.overwrite_configfiles, *workflow.configfiles}:
         read_yaml(Path(given))
     named = (workflow.resource_settings.default_resources or {}).get("site")
     site = read_site(Path(workflow.workdir_init, os.path.expanduser(named.raw))) if named else None
@@ -44,8 +45,20 @@ def load_plan():
     )
 
 
-def freeze_plan():
-    PLAN.freeze()
+def is_whole_sweep():
+    return any(job.rule.name == "summary" for job in workflow.dag.jobs)
+
+
+def start():
+    if workflow.executor_plugin.name == "slurm" and not SITE:
+        sys.exit(
+            "ortsweep: SLURM needs a site. Use --profile slurm, and add site=slurm/site.yaml to --default-resources."
+        )
+    freeze_plan(is_whole_sweep())
+
+
+def freeze_plan(is_whole_sweep=True):
+    PLAN.freeze(is_whole_sweep)
     os.environ.update({PLAN_VARIABLE: str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
 
 
@@ -68,7 +81,7 @@ LOGS = OUTPUT / "logs"
 TRIAL = OUTPUT / "trials/{trial}"
 # Absent while the summary is that of a failed run, which Snakemake would otherwise take for its own.
 SUMMARIZED = OUTPUT / "plans/summarized"
-ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "checkpoint", "program.json"]
+ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "checkpoint", PROGRAM]
 
 
 wildcard_constraints:
@@ -148,7 +161,7 @@ def factory_source(wildcards):
 
 def artifacts_of(wildcards):
     """The last one written stands for all."""
-    return TRIALS[wildcards.trial].artifacts_folder / "program.json"
+    return TRIALS[wildcards.trial].artifacts_folder / PROGRAM
 
 
 def starting_checkpoint(wildcards):
@@ -213,6 +226,6 @@ def announce_report():
 def report_failures():
     from ortsweep.reporting.report import report_despite_failures
 
-    if report_despite_failures(PLAN):
+    if is_whole_sweep() and report_despite_failures(PLAN):
         SUMMARIZED.unlink(missing_ok=True)
         announce_report()

@@ -6,10 +6,7 @@ def on_site(resources_of, names=geometry.RESOURCES):
 
     def one(name):
         def resource(wildcards, input, attempt, rulename):
-            try:
-                return resources_of(wildcards, input, attempt, rulename).get(name)
-            except UserError as error:
-                raise WorkflowError(f"ortsweep: {error}") from None
+            return resources_of(wildcards, input, attempt, rulename).get(name)
 
         return resource
 
@@ -31,9 +28,11 @@ def evaluation_resources():
 def geometry_of(wildcards, rulename):
     """The other resources follow `--set-resources train:nodes=N`."""
     nodes = workflow.resource_settings.overwrite_resources.get(rulename, {}).get("nodes")
-    return geometry.geometry_of(
-        SITE, TRIALS[wildcards.trial], int(nodes.raw) if nodes and str(nodes.raw).isdigit() else None
-    )
+    count = int(nodes.raw) if nodes and str(nodes.raw).isdigit() else None
+    try:
+        return geometry.geometry_of(SITE, TRIALS[wildcards.trial], count)
+    except UserError as error:
+        raise WorkflowError(f"ortsweep: {error}") from None
 
 
 def training_resources():
@@ -53,7 +52,7 @@ def preflight_resources():
 
 
 def conversion_threads(wildcards, input):
-    return max(1, min(len(input), 8, SITE.cpus_per_node if SITE else CORES))
+    return max(1, min(len(input), 8, SITE.node(has_gpus=False)[0] if SITE else CORES))
 
 
 def evaluation_threads(wildcards):

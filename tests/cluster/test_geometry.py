@@ -18,7 +18,8 @@ from support import project
 from support.layouts import layout
 from support.workflow import ROOT
 
-GPUS = Site(cpus_per_node=32, memory_mb_per_node=200_000, gpus_per_node=4, partition="gpu", cpu_partition="cpu")
+GPUS = Site(cpus_per_node=32, memory_mb_per_node=200_000, gpus_per_node=4, partition="gpu")
+GPUS = GPUS.model_copy(update={"cpu_partition": "cpu", "cpus_per_cpu_node": 4, "memory_mb_per_cpu_node": 50_000})
 CPUS = Site(cpus_per_node=16, memory_mb_per_node=32_000)
 KNOWN = "cpus_per_node: 4\nmemory_mb_per_node: 9000\n"
 
@@ -33,7 +34,7 @@ def trial_with(weights=0, **sizes):
     trial.artifacts_folder.mkdir(parents=True, exist_ok=True)
     share = weights // sizes.get("tp", 1) // sizes.get("pp", 1)
     known = {"weights": weights, "largest_share": share, "activation_bytes": 0}
-    (trial.artifacts_folder / "program.json").write_text(json.dumps({"sizes": known}))
+    (trial.artifacts_folder / "program.json").write_text(json.dumps({"format_version": 1, "sizes": known}))
     return trial
 
 
@@ -58,6 +59,11 @@ def test_threads_memory_and_nodes_follow_the_models_size():
     assert 4 * 16e8 < (large.memory_mb - small.memory_mb) * 2**20 < 4 * 16e8 * 1.6
     assert geometry_of(CPUS, trial_with(10**8, dp=4, zero=2)).memory_mb < 0.7 * large.memory_mb
     assert geometry_of(CPUS, trial_with(5 * 10**8, dp=4)).nodes == 2
+
+
+def test_a_trial_without_gpus_fits_the_other_partition():
+    trial = project.trial_of(layout(dp=8, backend="gloo") | {"device": "cpu", "is_perf_test": True})
+    assert geometry_of(GPUS, trial) == Geometry(2, 4, 1, 0, 50_000)
 
 
 def test_the_sites_keys_reach_the_resources():

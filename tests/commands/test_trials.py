@@ -1,6 +1,8 @@
 """`ortsweep status`, `reproduce`, `extend` and `init`."""
 
 import shutil
+import statistics
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,8 @@ def test_provenance(ortsweep):
     assert found["packages"]["torch"].startswith("2.13.0")
     assert all(found["hardware"][key] for key in ("processor", "threads", "system"))
     assert found["code"]["project"] is None
+    train(trial, threads=2)
+    assert (record(trial, "provenance.json"), record(trial, "perf.json")["threads"]) == (found, 1)
 
 
 def test_reproduce_from_another_directory_and_after_the_data_changed(ortsweep, workdir, monkeypatch):
@@ -92,7 +96,8 @@ def test_status_of_a_running_sweep(ortsweep, monkeypatch):
     monkeypatch.setattr(Learner, "apply_gradients", lambda *given: seen.append(ortsweep("status")[1]) or apply(*given))
     train(running)
     _, first, *others, counts = seen[3].splitlines()
-    assert first.split() == [running.name, "running", "3/10", f"{metrics(running, 'loss')[2]:.4g}", "0:00:00"]
+    left = timedelta(seconds=round(7 * statistics.median(metrics(running, "seconds")[:3])))
+    assert first.split() == [running.name, "running", "3/10", f"{metrics(running, 'loss')[2]:.4g}", str(left)]
     assert sorted(line.split()[1] for line in others) == ["completed", "failed", "waiting"]
     assert counts.startswith("1 running, 1 completed")
 

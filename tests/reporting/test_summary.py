@@ -105,6 +105,14 @@ def test_a_failed_trial_is_shown_with_its_log():
     assert "in until_then" in Path(failed["log"]).read_text()
 
 
+def test_a_result_from_older_data_cannot_win():
+    plan = swept({RATE: 0.1})
+    project.write_shards("more", **project.classes(4))
+    Path("more/000000.pb").rename("train/000001.pb")
+    project.prepare({RATE: 0.1})
+    assert [(each.status, each.score) for each in results_of(plan)] == [("failed", None)]
+
+
 HALVING = {"num_updates": 20, "lr_params.warmup_mode": "Cosine", "model.args.dropout": 0.1}
 RATES = [1e-4, 1e-3, 1e-2, 0.1, 0.5, 1e30]
 

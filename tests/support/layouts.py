@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortsweep.graph.program import PROGRAM
+from ortsweep.graph.verdict import PROGRAM
 from ortsweep.training.trial import train
 from support import project
 from support.project import final_weights, metrics, relative_error

@@ -2,10 +2,10 @@
 
 from ortsweep.config import keys
 from ortsweep.config.sweep import plan_sweep
-from ortsweep.graph.program import PROGRAM
+from ortsweep.graph.verdict import PROGRAM, obstacle_of
 from ortsweep.reporting.evaluation import evaluate
 from ortsweep.reporting.results import all_results, read_points
-from ortsweep.reporting.search import obstacle_of, promote, rivals_at, stopped_at
+from ortsweep.reporting.search import promote, rivals_at, stopped_at
 from ortsweep.training.trial import train
 from support import project
 

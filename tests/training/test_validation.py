@@ -72,13 +72,22 @@ def test_stops_leave_no_trace_in_the_result(ranks):
     assert same_bits(final_weights(trial), final_weights(straight))
     assert losses_of(trial) == losses_of(straight)
 
-    # A finished trial has an evaluation at update 10, and must go to update 5 again.
+    # A finished trial must go that far again.
     before = (straight.folder / "metrics.csv").read_bytes()
     for stop in (0.25, 0.5):
         train(straight, stop=stop)
         assert records.read(straight.stop_record(stop)) == records.read(trial.stop_record(stop))
     assert (straight.folder / "metrics.csv").read_bytes() == before
     assert sorted(path.name for path in (straight.folder / "stops").iterdir()) == ["0.25.json", "0.5.json"]
+
+
+def test_stops_count_from_a_starting_checkpoint(caplog):
+    start = run().state_folder / "checkpoint_6"
+    trial = prepare({"checkpoint_to_load_path": str(start), "num_updates": 14, "train_data_dir": "validation"})
+    for stop, update in [(0.25, 8), (0.5, 10)]:
+        train(trial, stop=stop)
+        assert records.read(trial.stop_record(stop))["updates"] == update
+    assert "was trained on other data" in caplog.text
 
 
 def test_a_speed_test_is_the_start_of_the_real_schedule():

@@ -1,6 +1,8 @@
 import functools
 import hashlib
 import http.server
+import subprocess
+import sys
 import threading
 import zipfile
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from ortsweep.commands.init import init
 from support import project
 from support.project import table, updates_in
 from support.workflow import jobs, snakemake
@@ -120,6 +123,18 @@ def test_mistakes_show_no_traceback(tmp_path):
     output = snakemake(tmp_path, succeeds=False)
     assert "ortsweep: my data.csv, line 3, column 'a'" in output
     assert "Traceback" not in output
+    assert "could not be prepared: see" in subprocess.getoutput(
+        f"{sys.executable} -m ortsweep.cli status '{tmp_path}/my results'"
+    )
+
+
+def test_a_repeated_key_in_a_projects_own_config(tmp_path):
+    init(tmp_path)
+    with (tmp_path / "config.yaml").open("a") as config:
+        config.write("num_updates: 5\n")
+    assert "`num_updates` is set twice" in snakemake(
+        tmp_path, config=None, snakefile=tmp_path / "Snakefile", succeeds=False
+    )
 
 
 def test_the_demo_is_the_default_and_a_dry_run_writes_nothing(tmp_path):

@@ -1,6 +1,5 @@
 """What a job asks SLURM for, from the site, a trial's layout and the size of its model."""
 
-import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from ortsweep.cluster.site import Site
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
+from ortsweep.graph.verdict import compiled
 from ortsweep.training.attempts import attempts_of
 
 Resources = dict[str, Any]  # by the names of Snakemake's SLURM plugin. None leaves one out.
@@ -33,10 +33,7 @@ def uses_gpus(site: Site, trial: Trial) -> bool:
 
 def sizes_of(trial: Trial) -> dict[str, int]:
     """Zeros until the artifacts exist. Snakemake asks again before it submits."""
-    try:
-        return dict(json.loads((trial.artifacts_folder / "program.json").read_text())["sizes"])
-    except FileNotFoundError:
-        return {"weights": 0, "largest_share": 0, "activation_bytes": 0}
+    return compiled(trial).get("sizes") or {"weights": 0, "largest_share": 0, "activation_bytes": 0}
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,9 @@ class Geometry:
 
 def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     """As few nodes as will hold it, unless the user has set `nodes`. Consecutive ranks share a block, and a node."""
-    assert site.cpus_per_node and site.memory_mb_per_node, "read_site completes them"
     settings, sizes, has_gpus = trial.settings, sizes_of(trial), uses_gpus(site, trial)
-    height, capacity = settings.horizontal_parallel_size, site.gpus_per_node if has_gpus else site.cpus_per_node
+    cpus, node_mb = site.node(has_gpus)
+    height, capacity = settings.horizontal_parallel_size, site.gpus_per_node if has_gpus else cpus
     if height > capacity:
         setting, kind = show("horizontal_parallel_size", height), "GPUs" if has_gpus else "CPUs"
         raise Impossible(f"{setting} needs that many {kind} on one node, and the site's have {capacity}. Lower it.")
@@ -67,15 +64,13 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     if nodes and trial.ranks / nodes not in even:
         allowed = ", ".join(str(trial.ranks // count) for count in reversed(even))
         raise UserError(f"{trial.name} cannot be spread evenly over {nodes} nodes. It can over {allowed}.")
-    fitting = [count for count in even if memory(count) <= site.memory_mb_per_node] or even[:1]
+    fitting = [count for count in even if memory(count) <= node_mb] or even[:1]
     per_node = trial.ranks // nodes if nodes else fitting[-1]
-    threads = site.cpus_per_node // capacity if has_gpus else sizes["largest_share"] // _WEIGHTS_FOR_A_THREAD
-    threads = max(1, min(threads, _MOST_THREADS, site.cpus_per_node // per_node))
+    threads = cpus // capacity if has_gpus else sizes["largest_share"] // _WEIGHTS_FOR_A_THREAD
+    threads = max(1, min(threads, _MOST_THREADS, cpus // per_node))
     too_little = max((each.memory_mb or 0 for each in attempts_of(trial) if each.ran_out_of_memory()), default=0)
-    memory_mb = site.memory_mb_per_node if settings.is_perf_test else max(memory(per_node), 2 * too_little)
-    return Geometry(
-        trial.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, site.memory_mb_per_node)
-    )
+    memory_mb = node_mb if settings.is_perf_test else max(memory(per_node), 2 * too_little)
+    return Geometry(trial.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, node_mb))
 
 
 def _rank_memory_mb(trial: Trial, sizes: dict[str, int], has_gpus: bool) -> float:
@@ -97,7 +92,7 @@ def _resources(site: Site, geometry: Geometry, *options: str) -> Resources:
         "slurm_account": site.account,
         "runtime": site.time_limit,
         "nodes": geometry.nodes,
-        "mem_mb": min(geometry.memory_mb, site.memory_mb_per_node or geometry.memory_mb),
+        "mem_mb": min(geometry.memory_mb, site.node(gpus > 0)[1]),
         "gres": ":".join(filter(None, ["gpu", site.gpu_type, str(gpus)])) if gpus else None,
         "slurm_extra": " ".join(filter(None, [*options, site.sbatch_options])) or None,
     }

@@ -33,6 +33,8 @@ class Site(Section):
     account: Text | None = None
     cpus_per_node: Positive | None = None
     memory_mb_per_node: Positive | None = None
+    cpus_per_cpu_node: Positive | None = None
+    memory_mb_per_cpu_node: Positive | None = None
     gpus_per_node: Count = 0
     gpu_type: Text | None = None
     time_limit: Annotated[int, Field(ge=1), BeforeValidator(_minutes)] = 240
@@ -40,6 +42,12 @@ class Site(Section):
     setup: Names = Field([])
     sbatch_options: Text = ""
     srun_options: Text = ""
+
+    def node(self, has_gpus: bool) -> tuple[int, int]:
+        """The CPUs and the memory of a node for such a job. `read_site` fills in those that the user left out."""
+        if self.cpu_partition and not has_gpus:
+            return self.cpus_per_cpu_node or 1, self.memory_mb_per_cpu_node or 1
+        return self.cpus_per_node or 1, self.memory_mb_per_node or 1
 
 
 def site_of_this_job() -> Site | None:
@@ -63,17 +71,27 @@ def _completed(site: Site) -> Site:
         raise UserError(f"{show('seconds_to_save', site.seconds_to_save)} leaves no time to train. Raise `time_limit`.")
     if site.gpu_type and not site.gpus_per_node:
         raise UserError(f"{show('gpu_type', site.gpu_type)} has no effect without `gpus_per_node`. Set that.")
-    if site.cpus_per_node and site.memory_mb_per_node:
+    if (site.cpus_per_cpu_node or site.memory_mb_per_cpu_node) and not site.cpu_partition:
+        raise UserError("The sizes of a `cpu_node` have no effect without `cpu_partition`. Set that, or remove them.")
+    site = _with_sizes(site, "partition", "cpus_per_node", "memory_mb_per_node")
+    return (
+        _with_sizes(site, "cpu_partition", "cpus_per_cpu_node", "memory_mb_per_cpu_node")
+        if site.cpu_partition
+        else site
+    )
+
+
+def _with_sizes(site: Site, partition_key: str, *keys: str) -> Site:
+    """Those of the partition's smallest node, where they are not given."""
+    if all(getattr(site, key) for key in keys):
         return site
-    remedy = "Correct `partition`, or set `cpus_per_node` and `memory_mb_per_node`."
+    partition, remedy = getattr(site, partition_key), f"Correct `{partition_key}`, or set `{keys[0]}` and `{keys[1]}`."
     try:
         rows = [line.split("|") for line in slurm.ask("sinfo", "-h", "--exact", "-o", "%P|%c|%m").splitlines()]
     except UserError as error:
         raise UserError(f"{error} {remedy}") from None
-    names = (site.partition or "").split(",")
-    nodes = [row for row in rows if (row[0].rstrip("*") in names if site.partition else row[0].endswith("*"))]
+    nodes = [row for row in rows if (row[0].rstrip("*") in partition.split(",") if partition else row[0].endswith("*"))]
     if not nodes:
-        raise UserError(f"sinfo lists no nodes for {show('partition', site.partition)}. {remedy}")
-    cpus, memory = (min(int(node[column].rstrip("+")) for node in nodes) for column in (1, 2))
-    found = {"cpus_per_node": site.cpus_per_node or cpus, "memory_mb_per_node": site.memory_mb_per_node or memory}
-    return site.model_copy(update=found)
+        raise UserError(f"sinfo lists no nodes for {show(partition_key, partition)}. {remedy}")
+    smallest = (min(int(node[column].rstrip("+")) for node in nodes) for column in (1, 2))
+    return site.model_copy(update={key: getattr(site, key) or size for key, size in zip(keys, smallest, strict=True)})

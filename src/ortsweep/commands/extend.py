@@ -34,7 +34,11 @@ def extend(folder: Path, updates: int, schedule: dict[str, Any], snakemake_optio
     # Only this trial is the target, so the sweep's summary and winner stay.
     command = [sys.executable, "-m", "snakemake", "--snakefile", SNAKEFILE, "--configfile", str(trial.config_file)]
     command += ["--rerun-incomplete", *options, "--", str(trial.folder / records.PRUNING)]
-    if succeeded := subprocess.run(command, cwd=start).returncode == 0:
+    snakemake = subprocess.Popen(command, cwd=start)
+    while snakemake.poll() is None:
+        with contextlib.suppress(KeyboardInterrupt):  # Snakemake gets it too, and must have time to save and unlock
+            snakemake.wait()
+    if succeeded := snakemake.returncode == 0:
         terminal.info("Its results are in %s.", start / trial.folder)
     return succeeded
 
@@ -58,5 +62,8 @@ def extension_of(parent: Trial, updates: int, schedule: dict[str, Any]) -> Trial
     config = keys.overridden(
         parent.config, {**changes, "checkpoint_to_load_path": str(final.folder), "lr_params": rates}
     )
-    (trial,) = plan_sweep(config).trials.values()
+    plan = plan_sweep(config)
+    for warning in plan.warnings:
+        terminal.warning("%s", warning)
+    (trial,) = plan.trials.values()
     return trial

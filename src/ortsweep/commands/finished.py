@@ -12,7 +12,7 @@ def finished_trial(folder: Path) -> tuple[Trial, Path]:
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} has no {CONFIG}. Name a trial's folder, such as results/trials/NAME.")
     if not (folder / records.PROVENANCE).is_file():
-        raise UserError(f"{folder} has not finished training. Run Snakemake again first.")
+        raise UserError(f"{folder} has not finished training. Let it, without `sweep.halving` if that stopped it.")
     trial, found = Trial.load(folder / CONFIG), folder.resolve()
     if trial.settings.is_perf_test or records.read(folder / records.PROVENANCE)["trial"] != trial.name:
         raise UserError(f"{folder} is a speed test, or its {CONFIG} was edited. Name a trial as it really ran.")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
+from ortsweep.graph.verdict import compiled
 from ortsweep.job import terminal
 from ortsweep.reporting.results import Result, all_results, read_points
 from ortsweep.training import records
@@ -44,10 +45,11 @@ def _state(result: Result) -> tuple[str, str]:
     reason = (result.reason or "").partition("\n")[0]
     if not result.trial or result.status != "failed":
         return result.status, reason
-    if (result.trial.folder / records.TRAINING).exists():
-        return "trained", ""
-    if not (attempts := attempts_of(result.trial)):
-        return "waiting", ""
+    attempts, is_trained = attempts_of(result.trial), (result.trial.folder / records.TRAINING).exists()
+    if is_trained or not attempts or not compiled(result.trial):
+        if result.log and " ERROR " in result.log.read_text(errors="replace"):
+            return "failed", f"{reason}: see {result.log}"
+        return "trained" if is_trained and not (result.trial.folder / records.EVALUATION).exists() else "waiting", ""
     if (last := attempts[-1]).is_running():
         return "running", f"SLURM job {last.slurm_job}" if last.slurm_job else ""
     if last.outcome == "finished":
@@ -58,5 +60,5 @@ def _state(result: Result) -> tuple[str, str]:
 def _length(trial: Trial) -> int:
     samples = 0
     if trial.settings.num_epochs:
-        samples = records.read(trial.artifacts_folder / "program.json")["sizes"]["samples"]
+        samples = compiled(trial).get("sizes", {}).get("samples", 0)
     return last_update(trial.settings, scheduled_updates(trial.settings, samples))

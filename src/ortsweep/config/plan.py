@@ -1,6 +1,5 @@
 """A sweep's trials, and the frozen form in which its jobs read them."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -10,9 +9,10 @@ from typing import Any
 from ortsweep.config.metrics import Metric
 from ortsweep.config.trial import CONFIG, Trial, digest_of
 from ortsweep.errors import UserError
-from ortsweep.files import read_record, write_record
+from ortsweep.files import read_record, write_record, write_text
 
 FORMAT_VERSION = 1
+_LATEST = "latest"
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,13 @@ class Plan:
         rules = [sorted(self.trials), self.stops, self.keep, asdict(self.metric)]
         return self.output_dir / "search" / digest_of(rules)
 
-    def freeze(self) -> None:
+    def freeze(self, is_whole_sweep: bool = True) -> None:
+        """A run for other targets, such as an extension, does not take the place of the latest sweep."""
         for trial in self.trials.values():
             trial.freeze()
         write_record(self.file, FORMAT_VERSION, self._record())
+        if is_whole_sweep or not self.file.with_name(_LATEST).exists():
+            write_text(self.file.with_name(_LATEST), self.file.name)
 
     @classmethod
     def load(cls, file: str | Path) -> "Plan":
@@ -72,9 +75,9 @@ class Plan:
 
     @classmethod
     def latest(cls, output_dir: Path) -> "Plan":
-        if not (files := list(output_dir.glob("plans/*.json"))):
+        if not (pointer := output_dir / "plans" / _LATEST).is_file():
             raise UserError(f"No sweep has run in {output_dir}. Name the `output_dir` of one.")
-        return cls.load(max(files, key=os.path.getmtime))
+        return cls.load(pointer.with_name(pointer.read_text()))
 
 
 class _Frozen(Mapping[str, Trial]):

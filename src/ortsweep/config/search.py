@@ -116,12 +116,15 @@ def _sampled(sample: Sample) -> list[Point]:
 
 
 def _distributions(space: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, list[Any]]]]:
+    names = [key.rpartition(".")[0] for key in flatten(space)]
     for key, given in flatten(space).items():
         setting, (name, _, kind) = show(f"sweep.sample.space.{key}", given), key.rpartition(".")
         if kind not in _DISTRIBUTIONS or not name:
             raise UserError(
                 f"{setting} names no distribution, as `{{uniform: [0, 1]}}` does. {suggest(kind, _DISTRIBUTIONS)}"
             )
+        if names.count(name) > 1:
+            raise UserError(f"{setting} is one of several distributions for `{name}`. Keep one.")
         if not isinstance(given, list) or not given:
             raise UserError(f"{setting} is not valid: it must be a list.")
         if kind == "choice":

@@ -78,6 +78,10 @@ def _ready_for_layouts(base: dict[str, Any], sweep: Sweep) -> dict[str, Any]:
     swept = {*flatten(sweep.grid), *(key for trial in sweep.trials for key in flatten(trial))}
     if is_blank(base.get("global_batch_size")) and "global_batch_size" not in swept:
         raise UserError("`sweep.layouts` compares layouts at one `global_batch_size`. Set it.")
+    if not is_blank(base.get("num_train_steps")) or "num_train_steps" in swept:
+        raise UserError(
+            "`num_train_steps` gives each of `sweep.layouts` another length. Use `num_updates` or `num_epochs`."
+        )
     backend = "sharding.communication_backend"
     needs_backend = max(sweep.layouts) > 1 and is_blank(keys.get(base, backend)) and not typed(base.get("use_nccl"))
     return keys.overridden(base, {backend: "gloo"}) if needs_backend else base  # which ZeRO wants named
@@ -99,6 +103,12 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
         raise UserError(
             "Only some trials have test or validation data, or are speed tests, so they cannot be ranked. "
             "Set `sweep.metric: train_loss`."
+        )
+    units = {(each.settings.loss, bool(keys.get(each.config, "data.standardize_labels"))) for each in trials}
+    if len(units) > 1 and next(iter(trials)).metric.name.endswith("_loss"):
+        raise UserError(
+            "The trials differ in `loss` or `data.standardize_labels`, so their losses cannot be compared. "
+            "Set `sweep.metric` to a figure such as rmse or accuracy."
         )
     if len({trial.settings.retention.keep_trials for trial in trials}) > 1:
         raise UserError("`retention.keep_trials` cannot be swept, since all trials share it. Set it outside `sweep`.")

@@ -10,10 +10,8 @@ import numpy as np
 
 from ortsweep.data.feed import Input
 from ortsweep.files import read_record, write_record
+from ortsweep.graph.verdict import FORMAT_VERSION, PROGRAM
 
-FORMAT_VERSION = 1
-
-PROGRAM = "program.json"
 TRAINING_MODEL = "training_model.onnx"
 EVAL_MODEL = "eval_model.onnx"
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode

@@ -11,7 +11,8 @@ from ortsweep.config import keys
 from ortsweep.config.metrics import FIGURES
 from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
-from ortsweep.reporting.search import obstacle_of, rank_over_seeds, stopped_at
+from ortsweep.graph.verdict import compiled, obstacle_of
+from ortsweep.reporting.search import rank_over_seeds, stopped_at
 from ortsweep.training import records
 from ortsweep.training.attempts import attempts_of
 
@@ -99,6 +100,8 @@ def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any],
             return "diverged", found["reason"], found, None
         return "stopped", f"it was not among the best after update {found['updates']}", found, None
     paths = [trial.folder / name for name in (records.TRAINING, records.PERFORMANCE, records.EVALUATION)]
+    if _is_outdated(trial):
+        return "failed", "its data or its model changed, and it has not run again", {}, None
     if all(path.exists() for path in paths):
         found = {key: value for path in paths for key, value in records.read(path).items()}
         return found["status"], found["reason"], found, None
@@ -106,11 +109,20 @@ def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any],
     return "failed", reason, {}, log if log and log.exists() else None
 
 
+def _is_outdated(trial: Trial) -> bool:
+    if not all((trial.folder / name).exists() for name in (records.TRAINING, records.PROVENANCE)):
+        return False
+    return (
+        not compiled(trial).get("hashes", {}).items()
+        <= records.read(trial.folder / records.PROVENANCE)["hashes"].items()
+    )
+
+
 def _failure(trial: Trial) -> tuple[str, Path | None]:
     logs = trial.output_dir / "logs"
     if (trial.folder / records.TRAINING).exists():
         return "it was trained, but not evaluated", logs / "evaluate" / f"{trial.name}.log"
-    if not (trial.artifacts_folder / "program.json").exists():
+    if not compiled(trial):
         folders = {"artifacts": trial.artifacts_folder, "export": trial.model_file.parent, "convert": trial.data_folder}
         begun = (logs / rule / f"{folder.name}.log" for rule, folder in folders.items() if folder)
         return "its data or its model could not be prepared", next((log for log in begun if log.exists()), None)

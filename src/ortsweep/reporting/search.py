@@ -9,21 +9,16 @@ from pathlib import Path
 from ortsweep.config.metrics import Metric
 from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
+from ortsweep.graph.verdict import obstacle_of
 from ortsweep.job import terminal
 from ortsweep.training import records
 
 Rank = tuple[int, float]
 
 
-def obstacle_of(trial: Trial) -> str | None:
-    """Why its model cannot have its layout, as far as the artifacts rule has found out."""
-    program = trial.artifacts_folder / "program.json"
-    return _read(program, program.stat().st_mtime_ns)["obstacle"] if trial.is_partitioned and program.exists() else None
-
-
 @functools.lru_cache(64)
-def _read(path: Path, version: int) -> dict:
-    return records.read(path)
+def _promoted(path: Path, modified: int) -> dict[str, float]:
+    return dict(records.read(path)["promoted"])
 
 
 def promotion_file(plan: Plan, stop: float | str) -> Path:
@@ -32,7 +27,7 @@ def promotion_file(plan: Plan, stop: float | str) -> Path:
 
 def promoted_at(plan: Plan, stop: float) -> Mapping[str, float]:
     path = promotion_file(plan, stop)
-    return _read(path, path.stat().st_mtime_ns)["promoted"]
+    return _promoted(path, path.stat().st_mtime_ns)
 
 
 def stopped_at(plan: Plan, trial: Trial) -> float | None:
@@ -57,6 +52,8 @@ def promote(plan: Plan, stop: float) -> None:
     scores: dict[str, dict[str, float | None]] = {}
     for trial in rivals_at(plan, stop):
         scores.setdefault(trial.point, {})[trial.name] = records.read(trial.stop_record(stop)).get(plan.metric.name)
+    for trial in (each for each in plan.trials.values() if each.point in scores):
+        scores[trial.point].setdefault(trial.name, None)  # a seed that diverged before an earlier stop
     ranks = {point: rank_over_seeds(own.values(), plan.metric) for point, own in scores.items()}
     leading = sorted(scores, key=lambda point: (ranks[point], point))[: math.ceil(round(plan.keep * len(scores), 6))]
     promoted = {name: score for point in leading for name, score in scores[point].items() if score is not None}

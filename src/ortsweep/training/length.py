@@ -18,4 +18,4 @@ def last_update(settings: Settings, scheduled: int, stop: float | None = None, f
     """
     if settings.is_perf_test:
         return min(scheduled, first + settings.perf_test_updates)
-    return max(1, first, math.ceil(round(stop * scheduled, 6))) if stop else scheduled
+    return first + math.ceil(round(stop * (scheduled - first), 9)) if stop else scheduled

@@ -45,7 +45,7 @@ def train_rank(backend: Backend | None, trial: Trial, threads: int, stop: float 
         with ExitStack() as cleanup:
             run = _Run(trial, mesh, threads, stop, local_rank, cleanup)
             if run.position.update > run.last_update:
-                return run.earlier_figures()
+                return None
             run.train()
             if stop:
                 return run.figures_at_stop()
@@ -55,7 +55,7 @@ def train_rank(backend: Backend | None, trial: Trial, threads: int, stop: float 
     if not stop:
         results_of(trial)
         return
-    # A trial that has passed the stop without an evaluation there goes that far again, in a folder of its own.
+    # A trial that has passed the stop goes that far again, in a folder of its own.
     is_pruned = (trial.folder / records.TRAINING).exists() and not Checkpoint.all_in(trial.state_folder)
     figures = None if exchanged(mesh.world, is_pruned)[0] else results_of(trial)
     replay = replace(trial, scratch=trial.stop_record(stop).with_suffix(".replay"))
@@ -181,21 +181,15 @@ class _Run:
             checkpoints = Checkpoint.all_in(self._trial.state_folder, self._trial.periodic_folder)
             self._validation.forget_models([each.update for each in checkpoints])
 
-    def _outcome(self, update: int) -> dict[str, Any]:
-        divergence = self.position.divergence if update == self.position.update else None
-        loss = None if divergence else records.training_loss(self._trial.folder, update)
-        status = "diverged" if divergence else "completed"
-        return {"status": status, "reason": divergence, "updates": update, "train_loss": loss}
-
-    def earlier_figures(self) -> dict[str, Any] | None:
-        rows = records.read_rows(self._trial.folder / records.EVALUATIONS) if self._leads else []
-        found = [row for row in exchanged(self._world, rows)[0] if row.pop("update") == self.last_update]
-        return self._outcome(self.last_update) | found[0] if found else None
+    def _outcome(self) -> dict[str, Any]:
+        divergence = self.position.divergence
+        status, loss = ("diverged", None) if divergence else ("completed", records.training_loss(self._trial.folder))
+        return {"status": status, "reason": divergence, "updates": self.position.update, "train_loss": loss}
 
     def figures_at_stop(self) -> dict[str, Any]:
         figures = self._validation.measure() if self._trial.watched_folder and not self.position.divergence else {}
         write_model(self._trial, self._learner, self._trial.folder / records.STOPPED_MODEL)
-        return self._outcome(self.position.update) | figures
+        return self._outcome() | figures
 
     def write_results(self) -> None:
         trial, learner, best = self._trial, self._learner, self._validation.best_model
@@ -204,7 +198,7 @@ class _Run:
             write_model(trial, learner, trial.folder / records.MODEL)
         if not self._leads:
             return
-        outcome = self._outcome(self.position.update)
+        outcome = self._outcome()
         if best:
             mirror(best, trial.folder / records.MODEL)
             self._forget_best_models()
@@ -215,7 +209,7 @@ class _Run:
             mirror(trial.data_folder and trial.data_folder / name, trial.folder / name)
         machine = {"threads": self._threads, "optimizer_ops": learner.held.optimizer.backend}
         machine |= {"graph": learner.passes.target, "device": learner.held.device.type}
-        write_provenance(trial, self._checkpointer.hashes, machine)
+        machine = write_provenance(trial, self._checkpointer.hashes, machine)
         records.write(trial.folder / records.PERFORMANCE, self._performance.summary(self._batch_size, ranks) | machine)
         exported = self._validation.best_update if best else self.position.update
         records.write(trial.folder / records.TRAINING, outcome | {"exported_update": exported})

@@ -21,19 +21,26 @@ _PACKAGES = ("ortsweep", "torch", "onnx", "numpy", "safetensors", "transformers"
 _LIBRARY = Path(__file__).parents[1]
 
 
-def write_provenance(trial: Trial, hashes: dict[str, str], machine: dict[str, Any]) -> None:
-    """For after `model.onnx` is written."""
+def write_provenance(trial: Trial, hashes: dict[str, str], machine: dict[str, Any]) -> dict[str, Any]:
+    """For after `model.onnx` is written. A record of the same weights stays, since this run may only have copied them.
+
+    Returns `machine` as the record has it.
+    """
+    path, hashes = trial.folder / records.PROVENANCE, hashes | {records.MODEL: sha256_of(trial.folder / records.MODEL)}
+    if path.exists() and not trial.settings.is_perf_test and (earlier := records.read(path))["hashes"] == hashes:
+        return {key: earlier["hardware"][key] for key in machine}
     record = {
         "trial": trial.name,
         "config": trial.config,
         "working_directory": str(Path.cwd()),
-        "hashes": hashes | {records.MODEL: sha256_of(trial.folder / records.MODEL)},
+        "hashes": hashes,
         "packages": _versions(),
         "code": {"ortsweep": _revision(_LIBRARY), "ortsweep_sources": _hash_of_sources(), "project": _revision(Path())},
         "hardware": _hardware(machine["device"]) | machine,
         "slurm_jobs": list(dict.fromkeys(each.slurm_job for each in attempts_of(trial) if each.slurm_job)),
     }
-    records.write(trial.folder / records.PROVENANCE, record)
+    records.write(path, record)
+    return machine
 
 
 def _versions() -> dict[str, str]:

@@ -52,8 +52,8 @@ def read_rows(path: Path, last: int | None = None) -> list[dict[str, float]]:
     return [{key: float(value) for key, value in row.items() if value} for row in rows]
 
 
-def training_loss(folder: Path, until_update: int) -> float | None:
+def training_loss(folder: Path) -> float | None:
     """The mean over the last tenth of the updates."""
-    losses = [row["loss"] for row in read_rows(folder / METRICS) if row["update"] <= until_update]
+    losses = [row["loss"] for row in read_rows(folder / METRICS)]
     last_tenth = [loss for loss in losses[-math.ceil(len(losses) / 10) :] if math.isfinite(loss)]
     return statistics.fmean(last_tenth) if last_tenth else None

@@ -43,7 +43,7 @@ class Checkpointer:
         self._trial, self._learner, self._performance, self._threads = trial, learner, performance, threads
         self.hashes, self._world = hashes, learner.mesh.world
         self.first_update = 0
-        """That of `checkpoint_to_load_path`, if this attempt starts there."""
+        """That of `checkpoint_to_load_path`."""
         self._on_disk: Checkpoint | None = None
 
     def _of_this_rank(self) -> dict[str, Piece]:
@@ -70,6 +70,7 @@ class Checkpointer:
             written = checkpoint.write_part(self._world.rank, arrays)
             parts, performances = zip(*exchanged(self._world, (written, self._performance.state_dict())), strict=True)
             state = {
+                "first_update": self.first_update,
                 "divergence": position.divergence,
                 "hashes": self.hashes,
                 "threads": self._threads,
@@ -160,7 +161,7 @@ class Checkpointer:
         state = checkpoint.state()
         self._restore(checkpoint.tensors(), state)
         self._performance.load_state_dict(state["performance"][self._world.rank])
-        self.hashes, self._on_disk = state["hashes"], checkpoint
+        self.hashes, self.first_update, self._on_disk = state["hashes"], state["first_update"], checkpoint
         terminal.info("%s: resuming after update %d, from %s", self._trial.name, checkpoint.update, checkpoint.folder)
         if state["threads"] != self._threads and checkpoint.update < self._learner.total_updates:
             logger.warning(
@@ -173,6 +174,8 @@ class Checkpointer:
         state = checkpoint.state()
         self._restore(checkpoint.tensors(), state)
         terminal.info("%s: continuing after update %d of %s", self._trial.name, state["update"], checkpoint.folder)
+        if state["hashes"]["data"] != self.hashes["data"]:
+            logger.warning("%s was trained on other data than %s is.", checkpoint.folder, self._trial.name)
         self.first_update = state["update"]
         return Position(state["update"])
 
