@@ -75,7 +75,8 @@ def convert_tables(options: argparse.Namespace) -> None:
 
 
 def read_batches(options: argparse.Namespace) -> None:
-    print("| Sample | Batch | Shards | First epoch, MB/s | Second epoch, MB/s |\n|---|---|---|---|---|")
+    print("| Sample | Batch | Shards | First epoch, MB/s | Second | Second, per processor second |")
+    print("|---|---|---|---|---|---|")
     random = np.random.default_rng(0)
     for shape in [(1, 28, 28), (3, 32, 32), (3, 224, 224)]:
         images = random.random((options.batch, *shape), np.float32)
@@ -89,10 +90,11 @@ def read_batches(options: argparse.Namespace) -> None:
             reader = Updates(Shards(folder), inputs, "cross_entropy", order, 0, [np.arange(options.batch)])
             speeds = []
             for epoch in range(2):
-                start = time.perf_counter()
+                start, used = time.perf_counter(), time.process_time()
                 for update in range(epoch * updates, (epoch + 1) * updates):
                     reader.micro_batch(reader[update + 1], 0)
                 speeds.append(f"{updates * images.nbytes / 1e6 / (time.perf_counter() - start):,.0f}")
+            speeds.append(f"{updates * images.nbytes / 1e6 / (time.process_time() - used):,.0f}")
             shards = len(list(folder.iterdir()))
         print(f"| float32 {list(shape)} | {options.batch} | {shards} | {' | '.join(speeds)} |", flush=True)
 
