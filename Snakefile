@@ -25,6 +25,7 @@ rule all:
         OUTPUT / "best/best.json",
         OUTPUT / "report.html",
         SUMMARIZED,
+        promotions,
         every_trial_pruned,
         sweep_pruned,
 

@@ -205,6 +205,11 @@ def records_at_stop(wildcards):
     return [trial.stop_record(stop) for trial in rivals_at(PLAN, stop)]
 
 
+def promotions(wildcards):
+    """Asked for by name, since Snakemake does not run a checkpoint for jobs whose outputs exist."""
+    return [promotion_file(PLAN, stop) for stop in PLAN.stops]
+
+
 def every_trial_pruned(wildcards):
     return [trial.folder / "pruning.json" for trial in TRIALS.values()]
 

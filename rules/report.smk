@@ -1,5 +1,6 @@
 rule summary:
     input:
+        promotions,
         every_trial_pruned,
     output:
         table=report(OUTPUT / "summary.csv", caption="../report/summary.rst", category="Sweep"),

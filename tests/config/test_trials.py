@@ -33,6 +33,12 @@ def plan(changes, **arguments):
     return plan_sweep(keys.overridden(BASE, changes), **arguments)
 
 
+def test_each_shared_stage_gets_the_settings_that_it_reads():
+    (trial,) = plan({"loss": "mse", "model_path": None, "model.factory": "ortsweep.models.mlp:mlp"}).trials.values()
+    for stage in ("models", "artifacts"):
+        assert Trial.from_shared_settings(trial.shared_settings(stage)).settings.loss == "mse"
+
+
 def test_names_stay_the_same_from_release_to_release():
     assert trial({}).name == "adam-lr0.001-b16-da5697e835"
 

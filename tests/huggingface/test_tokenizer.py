@@ -3,7 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ortsweep.data.convert import convert, read_description
+from ortsweep.data.convert import convert
+from ortsweep.data.description import read_description
 from ortsweep.errors import UserError
 from support.pretrained import WORDS, everything_in, save_model, save_tokenizer, write_table
 from support.project import MLP, trial_of

@@ -111,8 +111,8 @@ def test_another_snakefile_imports_ours(finished):
 
 
 def test_halving_with_an_impossible_layout_and_then_a_better_rival(finished):
-    def run(rates):
-        search = {"grid": {RATE: rates, "pipeline_parallel_size": [1, 9]}, "halving": {"stops": [0.5], "keep": 0.3}}
+    def run(rates, keep=0.3):
+        search = {"grid": {RATE: rates, "pipeline_parallel_size": [1, 9]}, "halving": {"stops": [0.5], "keep": keep}}
         output = snakemake(finished, config=write(finished, {"sweep": search, "output_dir": "halved"}))
         statuses = [(row[RATE], row["status"]) for row in table(finished / "halved/summary.csv")]
         assert [status for _, status in statuses[len(rates) :]] == len(rates) * ["skipped"]
@@ -120,4 +120,5 @@ def test_halving_with_an_impossible_layout_and_then_a_better_rival(finished):
 
     assert run([0.001, 0.1]) == (["train", *2 * ["train_to_stop"]], [("0.1", "completed"), ("0.001", "stopped")])
     assert run([0.1, 0.5]) == (["train", "train_to_stop"], [("0.5", "completed"), ("0.1", "stopped")])
+    assert run([0.001, 0.1], keep=0.9) == (["train"], [("0.1", "completed"), ("0.001", "completed")])
     assert len(list(Path(finished, "halved/trials").glob("*/metrics.csv"))) == 3

@@ -1,4 +1,5 @@
 import subprocess
+import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -56,6 +57,17 @@ def test_the_cpu_environment_has_all_that_a_job_needs():
         "snakemake",
         "snakemake-executor-plugin-slurm",
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [("compiler", ["graph.artifacts"]), ("cuda", ["cluster.training", "training.loop", "reporting.evaluation"])],
+)
+def test_a_lean_environment_has_what_its_rules_import(name, modules):
+    absent = {"pillow": "PIL", "scikit-learn": "sklearn", "altair": "altair", "pyarrow": "pyarrow", "psutil": "psutil"}
+    blocked = [module for package, module in absent.items() if package not in environment(name)]
+    program = f"import sys; sys.modules.update(dict.fromkeys({blocked}))"
+    subprocess.run([sys.executable, "-c", "; import ortsweep.".join([program, *modules])], check=True)
 
 
 def test_an_unsupported_python_gets_a_clear_message(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from ortsweep.commands.stages import prepare
 from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
-from ortsweep.data.convert import read_description
+from ortsweep.data.description import read_description
 from ortsweep.data.feed import Feed
 from ortsweep.data.pb import listing
 from ortsweep.data.shards import Shards

@@ -137,6 +137,8 @@ def _explain_syntax(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     assert mark, "the loader always says where"
     if text[mark.index : mark.index + 1] == "\t":
         return f"{path}, line {mark.line + 1} has a tab, which YAML does not allow. Use spaces."
+    if "\xa0" in "".join(text.splitlines()[max(0, mark.line - 1) : mark.line + 1]):
+        return f"{path}, line {mark.line + 1} or the one before has a no-break space. Type a plain space there."
     begun = f" ({error.context} from line {start.line + 1})" if start and start.line != mark.line else ""
     return (
         f"{path}, line {mark.line + 1} is not valid YAML: {error.problem}{begun}. "

@@ -29,7 +29,7 @@ TOKENIZER = "tokenizer"  # a folder there, if one made them
 # A name hashes only values that differ from their defaults, so a new key renames nothing.
 _DATA_KEYS = ("train_data_dir", "data")
 _FEED_KEYS = (*_DATA_KEYS, "input_name_map")
-_EXPORT_KEYS = (*_FEED_KEYS, "model", "seed")
+_EXPORT_KEYS = (*_FEED_KEYS, "model", "seed", "loss")
 _GRAPH_KEYS = ("model_path", "loss", "weights_to_train", "weights_not_to_train", "use_mixed_precision", "use_bfloat16")
 _PARTITION_KEYS = ("horizontal_parallel_size", "pipeline_parallel_size", "pipeline_partition_cut_list")
 _LAYOUT_KEYS = (*_PARTITION_KEYS, "data_parallel_size", "deepspeed_zero", "sharding")
@@ -42,7 +42,7 @@ _TRAINING_KEYS = (
     *("early_stopping", "export_best_weights", "perf_test_updates"),
     "is_perf_test",  # a speed test keeps no state, so it must not pass for the real run, nor replace it
 )
-_NOT_IN_NAME = ("lr_params.feed_name", "data.sha256", "data.test_sha256", "data.validation_sha256", "sharding.timeout")
+_NOT_IN_NAME = {"lr_params.feed_name", "sharding.timeout", *(key for key in keys.DEFAULTS if key.endswith("sha256"))}
 
 
 def digest_of(values: Any) -> str:

@@ -14,7 +14,7 @@ from ortsweep.config.sources import data_files, data_sources
 from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
 from ortsweep.config.values import is_remote
 from ortsweep.data.arrays import read_arrays, read_digits
-from ortsweep.data.description import read_description, write_description
+from ortsweep.data.description import write_description
 from ortsweep.data.download import verify
 from ortsweep.data.feed import LABELS
 from ortsweep.data.images import read_images
@@ -26,8 +26,6 @@ from ortsweep.data.tables.survey import read_tables
 from ortsweep.data.text import read_text
 from ortsweep.data.tokenized import load_tokenizer, read_tokenized
 from ortsweep.errors import UserError, first_line
-
-__all__ = ["convert", "read_description"]
 
 logger = logging.getLogger(__name__)
 

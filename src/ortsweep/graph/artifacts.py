@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from ortsweep.config.sources import shard_files
 from ortsweep.config.trial import Trial
-from ortsweep.data.convert import read_description
+from ortsweep.data.description import read_description
 from ortsweep.data.feed import LABELS, Feed, Input
 from ortsweep.data.pb import Batch
 from ortsweep.data.randomness import dropout_keys

@@ -8,7 +8,7 @@ import vl_convert
 
 from ortsweep.config.metrics import FIGURES, ON_TEST_DATA, on_validation_data
 from ortsweep.config.plan import Plan
-from ortsweep.data.convert import read_description
+from ortsweep.data.description import read_description
 from ortsweep.files import write_text
 from ortsweep.reporting import charts
 from ortsweep.reporting.layouts import compare_layouts

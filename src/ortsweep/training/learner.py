@@ -3,15 +3,14 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ortsweep.config.trial import Trial
-from ortsweep.data.feed import LABELS, Feed, counted_labels, pieces
+from ortsweep.data.feed import pieces
 from ortsweep.data.order import SampleOrder
 from ortsweep.data.pb import Batch
-from ortsweep.data.randomness import dropout_keys
 from ortsweep.data.shards import Shards
+from ortsweep.data.updates import Updates
 from ortsweep.graph import program as names
 from ortsweep.graph.program import Program
 from ortsweep.optim.loss_scale import LossScale
@@ -52,13 +51,12 @@ class Learner:
         per_replica = settings.global_batch_size // mesh.data.size
         own = pieces(per_replica, settings.batch_size, program.fixed_batch_size)
         self._pieces = [(positions + mesh.d * per_replica, share) for positions, share in own]
-        self._is_one_piece = np.array_equal(self._pieces[0][0], np.arange(settings.global_batch_size))
         self._order_of_passes = one_forward_one_backward(mesh.stage, mesh.pipeline.size, len(self._pieces))
 
         shards = Shards(trial.train_folder)
-        self._feed = Feed(shards, program.inputs)
-        self._label_feed = Feed(shards, [each for each in program.inputs if each.name == LABELS] or program.inputs)
-        self._order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
+        order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
+        places = [positions for positions, _ in self._pieces]
+        self._updates = Updates(shards, program.inputs, program.loss, order, settings.seed, places)
         self.total_updates = scheduled_updates(settings, len(shards))
         self.last_batch: Batch = {}
 
@@ -77,12 +75,8 @@ class Learner:
         """Leaves the global batch's mean gradient, times the loss scale, with the optimizer."""
         timing, replicas = self._performance.timing, self.held.replicas
         with timing("data"):
-            samples = self._order.indices(update)
-            keys = (
-                dropout_keys(self._settings.seed, update, np.arange(len(samples))) if self.passes.has_dropout else None
-            )
-            whole = (self._feed if self._is_one_piece else self._label_feed).batch(samples)
-            count = counted_labels(self.program.loss, whole) or 1
+            data = self._updates[update]
+        keys, count = data.dropout_keys, data.counted_labels or 1
         if len(self.held.state):
             self._state_before_update.copy_(self.held.state)
         replicas.begin(self.loss_scale.value, accumulate=len(self._pieces) > 1)
@@ -93,9 +87,9 @@ class Learner:
             positions, share = self._pieces[number]
             if direction == "forward":
                 with timing("data"):
-                    self.last_batch = whole if self._is_one_piece else self._feed.batch(samples[positions])
+                    self.last_batch = self._updates.micro_batch(data, number)
                 in_flight[number] = dict(self.last_batch)
-                if keys is not None:
+                if self.passes.has_dropout:
                     in_flight[number] |= {names.DROPOUT_KEYS: keys[positions], names.UPDATE_KEY: keys[:1]}
                 with timing("compute"):
                     self.passes.forward(in_flight[number])
