@@ -45,7 +45,8 @@ bench-workflow: $(INSTALLED)
 	$(PYTHON) benchmarks/workflow.py
 
 bench-data: $(INSTALLED)
-	$(PYTHON) benchmarks/data.py
+	$(PYTHON) benchmarks/data.py convert
+	$(PYTHON) benchmarks/data.py read --megabytes 1200
 
 install: $(INSTALLED)
 

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import shlex
@@ -23,7 +24,7 @@ from ortsweep.config.plan import Plan
 from ortsweep.config.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
 from ortsweep.config.sources import data_files, data_sources, factory_file, shard_files
 from ortsweep.config.sweep import plan_sweep
-from ortsweep.config.trial import DESCRIPTION
+from ortsweep.config.trial import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
 from ortsweep.graph.verdict import PROGRAM, obstacle_of
 from ortsweep.reporting.search import promoted_at, promotion_file, rivals_at
@@ -75,12 +76,16 @@ SETUP = [*(SITE.setup if SITE and workflow.remote_exec else []), "set -euo pipef
 SETUP += [f"export PYTHONPATH={shlex.quote(str(LIBRARY))}${{PYTHONPATH:+:$PYTHONPATH}}", ""]
 shell.prefix("\n".join(SETUP).replace("{", "{{").replace("}", "}}"))
 
+gc.freeze()  # or the collector walks through all trials' settings again and again while the DAG is built
+
 TRIALS = PLAN.trials
 OUTPUT = PLAN.output_dir
 LOGS = OUTPUT / "logs"
 TRIAL = OUTPUT / "trials/{trial}"
 # Absent while the summary is that of a failed run, which Snakemake would otherwise take for its own.
 SUMMARIZED = OUTPUT / "plans/summarized"
+# A parameter and no input: the trial's name already changes with all that must make it rerun.
+FROZEN_CONFIG = str(TRIAL / CONFIG)
 ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "checkpoint", PROGRAM]
 
 
@@ -94,11 +99,6 @@ wildcard_constraints:
 def sharer(stage, wildcards):
     """Trials that share shards or artifacts agree on all that those depend on, so any one can stand for the rest."""
     return TRIALS[PLAN.sharing[stage][wildcards.id]]
-
-
-def frozen_config(wildcards):
-    """A parameter and no input: the trial's name already changes with all that must make it rerun."""
-    return str(TRIALS[wildcards.trial].config_file)
 
 
 def frozen_plan(wildcards):
@@ -124,14 +124,18 @@ def converted_shards(wildcards):
     return [TRIALS[name].data_folder / DESCRIPTION for name in PLAN.sharing["data"].values()]
 
 
-def evaluation_shards(wildcards):
+def evaluation_inputs(wildcards):
+    """The last of the artifacts to be written stands for all."""
     trial = TRIALS[wildcards.trial]
-    return shards_of(trial, trial.validation_folder, trial.test_folder)
+    return [trial.artifacts_folder / PROGRAM, *shards_of(trial, trial.validation_folder, trial.test_folder)]
 
 
-def steering_shards(wildcards):
+def training_inputs(wildcards):
     trial = TRIALS[wildcards.trial]
-    return evaluation_shards(wildcards) if trial.is_steered_by_validation or "stop" in wildcards.keys() else []
+    start = trial.settings.checkpoint_to_load_path
+    evaluates = trial.is_steered_by_validation or "stop" in wildcards.keys()
+    inputs = evaluation_inputs(wildcards) if evaluates else [trial.artifacts_folder / PROGRAM]
+    return inputs + (list(Path(start).glob("index.json")) if start else [])
 
 
 def url_of(wildcards):
@@ -159,21 +163,11 @@ def factory_source(wildcards):
     return pretrained.inputs() if pretrained else factory_file(trial.settings.model.factory)
 
 
-def artifacts_of(wildcards):
-    """The last one written stands for all."""
-    return TRIALS[wildcards.trial].artifacts_folder / PROGRAM
-
-
-def starting_checkpoint(wildcards):
-    start = TRIALS[wildcards.trial].settings.checkpoint_to_load_path
-    return list(Path(start).glob("index.json")) if start else []
-
-
 def await_preflight(wildcards):
     """It names no file, since a trial that is done must not rerun when the site or the preflight changes."""
     trial, stop = TRIALS[wildcards.trial], wildcards.get("stop")
     is_done = (trial.stop_record(stop) if stop else trial.folder / "training.json").exists()
-    if SITE and workflow.is_main_process and not is_done:
+    if workflow.is_main_process and not is_done:
         checkpoints.preflight.get()
     return []
 
@@ -188,7 +182,7 @@ def outcome_of(wildcards):
     trial = TRIALS[wildcards.trial]
     await_layout(trial)
     if obstacle_of(trial):
-        return artifacts_of(wildcards)
+        return trial.artifacts_folder / PROGRAM
     for stop in PLAN.stops:
         checkpoints.promote.get(stop=stop)
         if trial.name not in promoted_at(PLAN, stop):

@@ -2,18 +2,17 @@ rule evaluate:
     input:
         model=TRIAL / "model.onnx",
         outcome=TRIAL / "training.json",
-        artifacts=artifacts_of,
-        shards=evaluation_shards,
+        others=evaluation_inputs,
     output:
         TRIAL / "evaluation.json",
     log:
         LOGS / "evaluate/{trial}.log",
     conda:
-        runtime_environment
-    threads: evaluation_threads
+        runtime_environment()
+    threads: evaluation_threads if SITE else SHARE_OF_CORES
     resources:
         **evaluation_resources(),
     params:
-        config=frozen_config,
+        config=FROZEN_CONFIG,
     script:
         "../scripts/evaluate.py"

@@ -9,7 +9,7 @@ rule prune:
     conda:
         "../envs/cpu.yaml"
     params:
-        config=frozen_config,
+        config=FROZEN_CONFIG,
         policy=pruning_policy,
     script:
         "../scripts/prune.py"

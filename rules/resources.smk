@@ -1,4 +1,8 @@
+from snakemake.settings.types import DeploymentMethod
+
 CORES = workflow.resource_settings.cores or 1
+# Trials side by side use the cores better than threads within one do.
+SHARE_OF_CORES = max(1, CORES // len(TRIALS))
 
 
 def on_site(resources_of, names=geometry.RESOURCES):
@@ -56,8 +60,7 @@ def conversion_threads(wildcards, input):
 
 
 def evaluation_threads(wildcards):
-    """Trials side by side use the cores better than threads within one do."""
-    return geometry_of(wildcards, "evaluate").cpus_per_task if SITE else max(1, CORES // len(TRIALS))
+    return geometry_of(wildcards, "evaluate").cpus_per_task
 
 
 def training_threads(wildcards, rulename):
@@ -65,17 +68,19 @@ def training_threads(wildcards, rulename):
     trial = TRIALS[wildcards.trial]
     if SITE:
         return geometry_of(wildcards, rulename).cpus_per_task
-    return CORES if trial.settings.is_perf_test else max(evaluation_threads(wildcards), trial.ranks)
+    return CORES if trial.settings.is_perf_test else max(SHARE_OF_CORES, trial.ranks)
 
 
 def environment_for(trials):
     """It is chosen before the machine is known, so `device: auto` gets CUDA only on a site with GPUs."""
     wants_gpu = (geometry.uses_gpus(SITE, each) if SITE else each.settings.device == "cuda" for each in trials)
-    return str(WORKFLOW / "envs" / ("cuda.yaml" if any(wants_gpu) else "cpu.yaml"))
+    return f"{WORKFLOW}/envs/{'cuda' if any(wants_gpu) else 'cpu'}.yaml"
 
 
-def runtime_environment(wildcards):
-    return environment_for([TRIALS[wildcards.trial]])
+def runtime_environment():
+    """Without conda it is never used, and a function for each job would only slow the DAG."""
+    is_used = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+    return (lambda wildcards: environment_for([TRIALS[wildcards.trial]])) if is_used else environment_for([])
 
 
 def preflight_environment(wildcards):

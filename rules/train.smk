@@ -18,10 +18,8 @@ checkpoint preflight:
 # Checkpoints, metrics.csv and the attempts' logs are no outputs: Snakemake deletes those when a job starts or fails.
 rule train:
     input:
-        artifacts=artifacts_of,
-        start=starting_checkpoint,
-        shards=steering_shards,
-        preflight=await_preflight,
+        training_inputs,
+        await_preflight if SITE else [],
     output:
         model=TRIAL / "model.onnx",
         outcome=TRIAL / "training.json",
@@ -29,12 +27,12 @@ rule train:
     log:
         LOGS / "train/{trial}.log",
     conda:
-        runtime_environment
+        runtime_environment()
     threads: training_threads
     resources:
         **training_resources(),
     params:
-        config=frozen_config,
+        config=FROZEN_CONFIG,
     script:
         "../scripts/train.py"
 

@@ -1,6 +1,5 @@
 """Dotted keys, such as `lr_params.initial_lr`, into nested mappings."""
 
-import copy
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
@@ -24,9 +23,16 @@ def get(config: Mapping[str, Any], key: str) -> Any:
     return value
 
 
+def _copied(value: Any) -> Any:
+    """Several times faster than deepcopy, which counts in a sweep of thousands."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list) else value
+
+
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `config` with each dotted key set. A mapping is merged in; an empty one clears."""
-    result = copy.deepcopy(dict(config))
+    result: dict[str, Any] = _copied(dict(config))
     for key, value in flatten(overrides).items():
         *parents, last = _parts(key)
         section = result
@@ -34,7 +40,7 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
             if not isinstance(section.get(part), dict):
                 section[part] = {}
             section = section[part]
-        section[last] = copy.deepcopy(value)
+        section[last] = _copied(value)
     return result
 
 

@@ -1,5 +1,6 @@
 """Value types that read what Snakemake hands over: `1e-3` from a file is a string, as is all that `--config` nests."""
 
+import functools
 import json
 import os
 import re
@@ -99,6 +100,7 @@ class Section(BaseModel):
     keys_where_null_is_a_value: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
+    @functools.cache
     def known_keys(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
 

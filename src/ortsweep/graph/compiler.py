@@ -21,9 +21,10 @@ from ortsweep.graph.partition.cuts import Activations
 from ortsweep.graph.partition.markers import OF_BLOCKS, declare_markers, resolve_markers
 from ortsweep.graph.partition.pipeline import Pipeline
 from ortsweep.graph.partition.tensor import split_blocks
-from ortsweep.graph.program import OBJECTIVE, RANKS_DOMAIN, TENSOR_RANK, Split
+from ortsweep.graph.program import OBJECTIVE, RANKS_DOMAIN, TENSOR_RANK
 from ortsweep.graph.rules import apply_rules
 from ortsweep.graph.specialize import specialize
+from ortsweep.graph.split import Split
 from ortsweep.graph.tidy import remove_identities, shapes_from_batch_size, tidy
 
 

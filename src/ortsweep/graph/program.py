@@ -1,15 +1,11 @@
 """What the artifacts rule hands to training and evaluation: its files, its tensors' names, and `program.json`."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from ortsweep.data.feed import Input
 from ortsweep.files import read_record, write_record
+from ortsweep.graph.split import Split
 from ortsweep.graph.verdict import FORMAT_VERSION, PROGRAM
 
 TRAINING_MODEL = "training_model.onnx"
@@ -40,23 +36,6 @@ def gradient_so_far(weight: str) -> str:
 
 def half_copy(weight: str) -> str:
     return f"{weight}/half"
-
-
-class Split(NamedTuple):
-    """Along `axis`, the tensor-parallel ranks take turns to own `run` consecutive indices."""
-
-    axis: int
-    run: int
-
-    def turns(self, whole: np.ndarray, ranks: int) -> np.ndarray:
-        """A view of the tensor whose second axis is the rank."""
-        return whole.reshape(-1, ranks, self.run * math.prod(whole.shape[self.axis + 1 :]))
-
-    def shape(self, whole: Sequence[int], ranks: int) -> list[int]:
-        return [size // ranks if axis == self.axis else size for axis, size in enumerate(whole)]
-
-    def share(self, whole: np.ndarray, rank: int, ranks: int) -> np.ndarray:
-        return np.ascontiguousarray(self.turns(whole, ranks)[:, rank]).reshape(self.shape(whole.shape, ranks))
 
 
 @dataclass(frozen=True)

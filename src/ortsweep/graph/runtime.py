@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from onnx import ModelProto, ValueInfoProto
 
 from ortsweep.errors import UserError, first_line
 from ortsweep.graph.edit import copy_of, replace_all
+from ortsweep.graph.ort import onnxruntime
 from ortsweep.graph.program import NATIVE_DOMAIN
 
 CUDA_PROVIDER = "CUDAExecutionProvider"

@@ -3,10 +3,9 @@
 import logging
 from pathlib import Path
 
-import onnxruntime
-
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, UserError
+from ortsweep.graph.ort import onnxruntime
 from ortsweep.graph.runtime import CUDA_PROVIDER, Gpu
 
 logger = logging.getLogger(__name__)

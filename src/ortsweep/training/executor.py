@@ -5,26 +5,27 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import torch
 from onnx import ModelProto
-from onnxruntime import InferenceSession, OrtValue
-from onnxruntime.capi._pybind_state import OrtValue as NativeValue
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from ortsweep.graph.ort import onnxruntime
 from ortsweep.graph.runtime import Gpu, open_session
 
 # One micro-batch's inputs, and what its segments hand on.
 Values = dict[str, np.ndarray | Tensor]
 
 
-def _view(tensor: Tensor) -> OrtValue:
+def _view(tensor: Tensor) -> onnxruntime.OrtValue:
     """Through DLPack, since numpy has neither bfloat16 nor GPU memory."""
-    return OrtValue(NativeValue.from_dlpack(to_dlpack(tensor)))
+    return onnxruntime.OrtValue(onnxruntime.capi._pybind_state.OrtValue.from_dlpack(to_dlpack(tensor)))
 
 
 class _Bound:
     """A session whose inputs and outputs in `buffers` are bound once."""
 
-    def __init__(self, session: InferenceSession, buffers: Mapping[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, session: onnxruntime.InferenceSession, buffers: Mapping[str, Tensor], device: torch.device
+    ) -> None:
         self._session, self._binding, self._device = session, session.io_binding(), device
         inputs = {each.name: each.type for each in session.get_inputs()}
         outputs = [each.name for each in session.get_outputs()]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortsweep.graph.program import Split
+from ortsweep.graph.split import Split
 
 
 class Place(NamedTuple):

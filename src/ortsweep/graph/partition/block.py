@@ -16,8 +16,9 @@ from ortsweep.graph.edit import Nodes, attribute
 from ortsweep.graph.facts import BATCH, Facts, Shape
 from ortsweep.graph.links import Links
 from ortsweep.graph.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
-from ortsweep.graph.program import TENSOR_RANK, Split
+from ortsweep.graph.program import TENSOR_RANK
 from ortsweep.graph.rules import Op
+from ortsweep.graph.split import Split
 from ortsweep.graph.tidy import sizes_at_run_time
 
 _SOME_BATCH = 10007  # a prime, so that no share can cut through the batch

@@ -2,8 +2,8 @@
 
 from ortsweep.graph.expand.elementwise import DERIVATIVES
 from ortsweep.graph.partition.block import Block, SplitRule, Unsplittable
-from ortsweep.graph.program import Split
 from ortsweep.graph.rules import Op
+from ortsweep.graph.split import Split
 
 _ELEMENTWISE = [
     *("Abs", "Add", "Clip", "Cos", "Div", "Erf", "Exp", "Log", "Mul", "Neg", "Pow", "Reciprocal", "Sin", "Sqrt", "Sub"),

@@ -13,7 +13,8 @@ from ortsweep.graph.facts import Facts, dependents
 from ortsweep.graph.links import Links
 from ortsweep.graph.partition.block import Block, Unsplittable, Whole
 from ortsweep.graph.partition.operators import RULES
-from ortsweep.graph.program import TENSOR_RANK, Split
+from ortsweep.graph.program import TENSOR_RANK
+from ortsweep.graph.split import Split
 
 logger = logging.getLogger(__name__)
 
