@@ -32,7 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 141
         except Exception as error:
             logger.info("The traceback:", exc_info=True)
-            logger.error("%s failed unexpectedly with %s. --verbose shows where.", options.command, first_line(error))
+            logger.error(
+                "The %s command failed unexpectedly with %s. --verbose shows where.", options.command, first_line(error)
+            )
             return 1
 
 

@@ -102,7 +102,7 @@ def test_an_unexpected_failure_has_a_traceback_only_on_request(check, monkeypatc
     monkeypatch.setattr("ortsweep.graph.export.export", lambda trial: 1 / 0)
     status, out, err = check(MLP)
     assert (status, out) == (1, "")
-    assert err.startswith("ERROR: The check failed unexpectedly with ZeroDivisionError")
+    assert err.startswith("ERROR: The check command failed unexpectedly with ZeroDivisionError")
     assert "Traceback" in check(MLP, "--verbose")[1]
 
 

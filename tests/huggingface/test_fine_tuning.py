@@ -12,9 +12,9 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from ortsweep.config.pretrained import pretrained_model
+from ortsweep.config.sweep import plan_sweep
 from ortsweep.reporting.evaluation import evaluate
-from ortsweep.reporting.results import read_results
-from ortsweep.reporting.summary import write_best
+from ortsweep.reporting.summary import summarize
 from support import project
 from support.pretrained import NO_DROPOUT, ROWS, config_of, everything_in, save_model, trained, write_table
 from support.project import final_weights, load_into, metrics, weights_in
@@ -138,10 +138,10 @@ def test_best_holds_the_winners_tokenizer_and_never_a_stale_one():
     write_table()
     trial = trained(config_of(save_model("gpt2"), "sequence_classification"), {"data.context": 3})
     evaluate(trial)
-    write_best(read_results([trial], []), Path("best/best.json"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained("best/tokenizer")
+    summarize(plan_sweep(trial.config))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("results/best/tokenizer")
     assert tokenizer(["a b c d", "a"], padding=True)["input_ids"] == [[5, 6, 7, 8], [5, 0, 0, 0]]
 
     project.write_data()
-    write_best(read_results([project.run()], []), Path("best/best.json"))
-    assert not Path("best/tokenizer").exists()
+    summarize(plan_sweep(project.run().config))
+    assert not Path("results/best/tokenizer").exists()

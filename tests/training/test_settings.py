@@ -31,9 +31,8 @@ def test_metrics_and_performance_files(caplog):
 
 
 def test_training_keeps_to_its_threads():
-    trial = prepare()
     for threads in (2, 1):
-        train(trial, threads)
+        train(trial := prepare({"seed": threads}), threads)
         assert torch.get_num_threads() == record(trial, "perf.json")["threads"] == threads
 
 
