@@ -28,6 +28,6 @@ sweep:
       lr_params.warmup_ratio: {uniform: [0.05, 0.3]}
       optimizer.alpha: {choice: [0.8, 0.9]}
       optimizer.lambda: {log_uniform: [0.02, 0.3]}
-  halving: {stops: [0.2, 0.45, 0.6], keep: 0.3}
+  halving: {stops: [0.2, 0.45], keep: 0.3}
 
 output_dir: results/shakespeare_search
