@@ -92,7 +92,7 @@ def most_demanding_device(wildcards):
 
 
 def backend_of_largest_trial(wildcards):
-    return max(TRIALS.values(), key=lambda trial: trial.ranks).settings.sharding.communication_backend or "gloo"
+    return max(TRIALS.values(), key=lambda trial: trial.ranks).backend
 
 
 def machines_of_site(wildcards):

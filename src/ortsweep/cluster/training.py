@@ -44,14 +44,7 @@ def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
 
 
 def _call(trial: Trial, job: slurm.Job, stop: float | None) -> Call:
-    sharding = trial.settings.sharding
-    return Call(
-        be_rank,
-        (trial, job.cpus_per_task, stop),
-        trial.ranks,
-        sharding.communication_backend or "gloo",
-        sharding.timeout,
-    )
+    return Call(be_rank, (trial, job.cpus_per_task, stop), trial.ranks, trial.backend, trial.settings.sharding.timeout)
 
 
 def _newest_update(trial: Trial) -> int:

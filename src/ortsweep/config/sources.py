@@ -3,7 +3,6 @@
 import glob
 import importlib.util
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from ortsweep.config.pretrained import pretrained_of
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import is_remote, show
 from ortsweep.errors import UserError
+from ortsweep.importing import make_importable
 
 
 def shard_files(folder: Path) -> list[Path]:
@@ -101,18 +101,13 @@ def _check_source(trial: Trial, key: str, source: str, checksum: str | None) -> 
     _last_match[source] = found
 
 
-def make_working_directory_importable() -> None:
-    if (directory := os.fspath(Path.cwd())) not in sys.path:
-        sys.path.insert(0, directory)
-
-
 def factory_file(factory: str) -> Path:
     """The factory's source file. Nothing is imported, since that would bring torch into the Snakefile."""
     module = factory.rpartition(":")[0]
     if module.endswith(".py"):
         candidates = [Path(module)]
     else:
-        make_working_directory_importable()
+        make_importable(Path.cwd())
         top, *rest = module.split(".")
         spec = importlib.util.find_spec(top) if top else None
         candidates = [Path(spec.origin)] if spec and spec.origin and not rest else []

@@ -15,6 +15,7 @@ from ortsweep.config.metrics import OF_TRAINING, Metric, usual_direction
 from ortsweep.config.parse import parse, read_yaml
 from ortsweep.config.resolve import resolve
 from ortsweep.config.settings import Settings
+from ortsweep.errors import UserError
 from ortsweep.files import write_text
 
 Stage = Literal["data", "models", "artifacts"]  # whose results several trials can share
@@ -57,7 +58,9 @@ class Trial:
 
     @classmethod
     def load(cls, frozen_config: str | Path) -> "Trial":
-        return cls.from_config(read_yaml(Path(frozen_config)))
+        if not isinstance(config := read_yaml(Path(frozen_config)), dict):
+            raise UserError(f"{frozen_config} holds no settings. Run the sweep again, which rewrites it.")
+        return cls.from_config(config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Trial":
@@ -153,6 +156,11 @@ class Trial:
     @property
     def ranks(self) -> int:
         return ranks_of(self.settings)
+
+    @property
+    def backend(self) -> str:
+        """The settings of a single rank name none."""
+        return self.settings.sharding.communication_backend or "gloo"
 
     @property
     def layout(self) -> dict[str, Any]:

@@ -1,13 +1,10 @@
 """The export rule: a PyTorch factory or a Hugging Face model becomes an ONNX file that keeps every weight's name."""
 
-import importlib
-import importlib.util
 import inspect
 import io
 import json
 import logging
 import math
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,7 +16,6 @@ import onnx
 import torch
 
 from ortsweep.config.pretrained import Pretrained, pretrained_model
-from ortsweep.config.sources import factory_file, make_working_directory_importable
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
 from ortsweep.data.description import read_description
@@ -32,6 +28,7 @@ from ortsweep.files import atomically
 from ortsweep.graph import huggingface
 from ortsweep.graph.repair import BATCH, OPSET
 from ortsweep.graph.weights import PARAMETERS_KEY
+from ortsweep.importing import import_function
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +44,7 @@ def _from_factory(trial: Trial, shards: Shards) -> onnx.ModelProto:
     settings = trial.settings
     culprit = show("model.factory", settings.model.factory)
     with _blamed_on(culprit, "could not be imported"):
-        factory = _import(str(settings.model.factory))
+        factory = import_function(str(settings.model.factory), culprit)
     arguments = _arguments(factory, trial, shards)
 
     torch.manual_seed(settings.seed)
@@ -104,25 +101,6 @@ def _blamed_on(culprit: str, what_happened: str) -> Iterator[None]:
             f"{culprit} {what_happened}: {first_line(error)}. "
             "The rule's log has the traceback, as does `ortsweep check --verbose`."
         ) from None
-
-
-def _import(factory: str) -> Callable[..., Any]:
-    location, _, function = factory.rpartition(":")
-    make_working_directory_importable()
-    if location.endswith(".py"):
-        # As when Python runs a script, the modules beside it can be imported.
-        path = factory_file(factory).resolve()
-        sys.path.insert(0, str(path.parent))
-        spec = importlib.util.spec_from_file_location("ortsweep_factory", path)
-        assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module(location)
-    callables = {key: value for key, value in vars(module).items() if callable(value)}
-    if function not in callables:
-        raise UserError(f"{show('model.factory', factory)}: there is no '{function}'. {suggest(function, callables)}")
-    return callables[function]
 
 
 def _arguments(factory: Callable[..., Any], trial: Trial, shards: Shards) -> dict[str, Any]:

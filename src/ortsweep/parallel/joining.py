@@ -1,14 +1,11 @@
 """Joins a job as one of its ranks, whoever started the process."""
 
-import importlib
 import importlib.util
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ortsweep.errors import UserError, first_line, suggest
+from ortsweep.importing import import_function
 from ortsweep.parallel.seat import Seat
 
 if TYPE_CHECKING:
@@ -44,30 +41,12 @@ def join(name: str, seat: Seat) -> "Backend":
 
 
 def _factory(name: str) -> Callable[[Seat], object]:
-    location, _, function = name.rpartition(":")
     try:
-        module = _import(location)
+        return import_function(name, _setting(name))
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(f"{_setting(name)} could not be imported: {first_line(error)}.") from error
-    callables = {key: value for key, value in vars(module).items() if callable(value)}
-    if function not in callables:
-        raise UserError(f"{_setting(name)}: there is no '{function}'. {suggest(function, callables)}")
-    return callables[function]
-
-
-def _import(location: str) -> ModuleType:
-    if not location.endswith(".py"):
-        if not location.startswith("ortsweep."):
-            sys.path.insert(0, str(Path.cwd()))
-        return importlib.import_module(location)
-    # As when Python runs a script, the modules beside it can be imported.
-    path = Path(location).resolve()
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location("ortsweep_backend", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _setting(name: str) -> str:

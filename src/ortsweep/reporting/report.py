@@ -12,7 +12,7 @@ from ortsweep.data.description import read_description
 from ortsweep.files import write_text
 from ortsweep.reporting import charts
 from ortsweep.reporting.layouts import compare_layouts
-from ortsweep.reporting.results import all_results, read_points, winner
+from ortsweep.reporting.results import Point, all_results, read_points, winner
 from ortsweep.reporting.summary import write_best, write_summary
 
 _SECONDARY = ("validation_perplexity", "validation_macro_f1", "validation_mae", "validation_r2", "perplexity")
@@ -20,8 +20,11 @@ _LOG_CHARACTERS, _MOST_LOGS, _MOST_CLASSES = 3000, 50, 30
 
 
 def write_report(plan: Plan) -> None:
-    points, metric = read_points(plan), plan.metric
-    results, best = all_results(points), winner(points)
+    _write_page(read_points(plan), plan)
+
+
+def _write_page(points: list[Point], plan: Plan) -> None:
+    metric, results, best = plan.metric, all_results(points), winner(points)
     layouts = compare_layouts(results)
     trials = [each.trial for each in results if each.trial and each.score is not None]
     with_lamb = next((each for each in trials if each.settings.training_optimizer_name == "Lamb"), None)
@@ -65,7 +68,7 @@ def report_despite_failures(plan: Plan) -> bool:
     if has_failures := any(each.status == "failed" for each in all_results(points)):
         write_summary(points, plan)
         write_best(points, plan)
-        write_report(plan)
+        _write_page(points, plan)
     return has_failures
 
 

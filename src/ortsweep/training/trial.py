@@ -35,15 +35,14 @@ def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
     if trial.ranks == 1 and not trial.settings.is_perf_test:
         be_rank(None, trial, threads, stop)
         return
-    sharding = trial.settings.sharding
     try:
         with _saying_things_once():
             launch(
                 be_rank,
                 *(trial, max(1, threads // trial.ranks), stop),
                 ranks=trial.ranks,
-                backend=sharding.communication_backend or "gloo",
-                timeout=sharding.timeout,
+                backend=trial.backend,
+                timeout=trial.settings.sharding.timeout,
                 preload=["ortsweep.training.loop"],
             )
     except RankKilled as error:
