@@ -228,3 +228,5 @@ def report_failures():
     if is_whole_sweep() and report_despite_failures(PLAN):
         SUMMARIZED.unlink(missing_ok=True)
         announce_report()
+        if PLAN.stops:
+            logger.warning("ortsweep: a search waits for failed trials. To go on without one, name it in `sweep.skip`.")

@@ -44,6 +44,15 @@ def mirror(source: Path | None, destination: Path) -> None:
             shutil.copytree(source, partial) if source.is_dir() else shutil.copyfile(source, partial)
 
 
+def link(source: Path, destination: Path) -> None:
+    """Gives a file a second name, or copies it where the file system cannot."""
+    with atomically(destination) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

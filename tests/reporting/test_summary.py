@@ -129,6 +129,19 @@ def test_halving_trains_only_the_best_to_the_end():
     assert same_bits(final_weights(results[0].trial), final_weights(straight))
 
 
+def test_a_search_goes_on_without_a_skipped_trial_and_its_other_seeds():
+    search = {"grid": {RATE: [1e-3, 0.1, 0.5]}, "seeds": [0, 1], "halving": {"stops": [0.5], "keep": 0.5}}
+    failing = project.trial_of(HALVING | {RATE: 0.5, "seed": 1}).name
+    plan = swept(HALVING | {"sweep": search | {"skip": [failing, "gone"]}})
+    assert plan.warnings == ["`sweep.skip` names gone, which is no trial of this sweep."]
+    rows = summary_of(plan)
+    expected = [("0.1", "completed"), ("0.001", "stopped"), ("0.5", "skipped")]
+    assert [(row[RATE], row["status"]) for row in rows] == [each for each in expected for _ in range(2)]
+    assert {row["trial"]: row["reason"] for row in rows}[failing] == "`sweep.skip` leaves it out"
+    with pytest.raises(UserError, match="leaves no trial"):
+        planned(HALVING | {RATE: 0.5, "sweep": {"seeds": [0, 1], "skip": failing}})
+
+
 def test_pruning_across_a_sweep(caplog):
     settings = HALVING | {"sweep": {"grid": {RATE: RATES[:5]}, "halving": {"stops": [0.5], "keep": 0.5}}}
     settings |= {"checkpoints_dir": "saved", "checkpoint_period": 5, "retention.keep_trials": 2}
@@ -143,4 +156,4 @@ def test_pruning_across_a_sweep(caplog):
     prune_sweep(planned(settings))
     assert json.loads(Path("results/pruning.json").read_text())["removed"] == listed
     assert with_state() == [True, True, False, False, False]
-    assert [len(list(trial.folder.rglob("model.onnx"))) for trial in trials] == 5 * [1]
+    assert [len({each.stat().st_ino for each in trial.folder.rglob("model.onnx")}) for trial in trials] == 5 * [1]

@@ -17,7 +17,7 @@ _LATEST = "latest"
 
 @dataclass(frozen=True)
 class Skipped:
-    """A point whose settings do not go together."""
+    """A point whose settings do not go together, or a trial that the user left out."""
 
     name: str
     point: dict[str, Any]

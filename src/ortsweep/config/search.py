@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ortsweep.config.metrics import FIGURES
-from ortsweep.config.values import Count, Positive, Real, Section, flatten, one_of, show, typed
+from ortsweep.config.values import Count, Names, Positive, Real, Section, flatten, one_of, show, typed
 from ortsweep.errors import UserError, suggest
 
 Point = dict[str, Any]  # dotted key: value
@@ -40,6 +40,7 @@ class Sweep(Section):
     layouts: list[Positive] = Field([], description="Numbers of ranks. Every layout of each is tried.")
     seeds: list[Count] = Field([], description="Repeats every point. Points are ranked by their mean.")
     halving: Halving = Halving()
+    skip: Names = Field([], description="Trials to leave out, by name, each with its other seeds.")
     metric: Annotated[str, Field(json_schema_extra={"enum": list(FIGURES)})] = Field(
         "test_loss",
         description="A figure of `summary.csv`, which ranks. It is taken on validation data, if there is any.",

@@ -28,6 +28,7 @@ def plan_sweep(
     points = points_of(sweep, set(flatten(overrides)))
 
     trials: dict[str, Trial] = {}
+    origins: dict[str, Point] = {}
     skipped: dict[str, Skipped] = {}
     idle_in: Counter[str] = Counter()
     set_in: Counter[str] = Counter()
@@ -47,6 +48,7 @@ def plan_sweep(
         except UserError as error:
             raise _at(point, base, str(error)) from None
         _check_distinct(trials.setdefault(trial.name, trial), trial)
+        origins[trial.name] = point
 
         values = keys.changed(given.model_dump())
         set_in.update(values.keys())
@@ -59,6 +61,12 @@ def plan_sweep(
     warnings = _report_idle(example for key, example in examples.items() if idle_in[key] == set_in[key])
     if skipped:
         warnings.append(f"{len(skipped)} of the sweep's {len(points)} points are impossible. The summary says why.")
+    warnings += [
+        f"`sweep.skip` names {name}, which is no trial of this sweep." for name in sweep.skip if name not in trials
+    ]
+    for name in _left_out(trials, sweep):
+        skipped[name] = Skipped(name, typed(origins[name]), "`sweep.skip` leaves it out")
+        del trials[name]
     _check_ranking(trials.values(), sweep)
     return Plan(
         next(iter(trials.values())).output_dir,
@@ -70,6 +78,15 @@ def plan_sweep(
         sweep.halving.keep,
         warnings,
     )
+
+
+def _left_out(trials: Mapping[str, Trial], sweep: Sweep) -> list[str]:
+    """All seeds of a point go, since the mean of those that happened to work would flatter it."""
+    points = {trials[name].point for name in sweep.skip if name in trials}
+    names = [name for name, trial in trials.items() if points and trial.point in points]
+    if len(names) == len(trials):
+        raise UserError(f"{show('sweep.skip', sweep.skip)} leaves no trial. Remove a name.")
+    return names
 
 
 def _ready_for_layouts(base: dict[str, Any], sweep: Sweep) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ortsweep.graph.program import Program
 from ortsweep.training import records
 from ortsweep.training.device import choose_gpu
 from ortsweep.training.evaluator import Evaluator
+from ortsweep.training.local_gpus import least_busy_gpus_first
 
 
 def evaluate(trial: Trial, threads: int = 1) -> None:
@@ -17,7 +18,8 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
     result = {"status": training["status"], "reason": training["reason"], "samples": 0}
     result["update"] = training.get("exported_update", 0)
     if trial.watched_folder and training["status"] == "completed":
-        result |= _measure(trial, threads)
+        with least_busy_gpus_first(trial.settings):
+            result |= _measure(trial, threads)
         for name in ("validation_loss", "test_loss"):
             if not math.isfinite(result.get(name, 0)):
                 result |= {"status": "diverged", "reason": f"the {name.replace('_', ' ')} is {result[name]}"}

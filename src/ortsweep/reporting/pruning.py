@@ -14,6 +14,7 @@ from ortsweep.reporting.results import all_results, evaluations_of, read_points
 from ortsweep.training import records
 from ortsweep.training.checkpoint import Checkpoint
 from ortsweep.training.retention import best_first, leading, own_checkpoints
+from ortsweep.training.reuse import keep_final_results
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ def prune_sweep(plan: Plan) -> None:
     }
     models = (records.MODEL, records.STOPPED_MODEL)
     with_model = [trial for trial in others if any((trial.folder / name).exists() for name in models)]
+    for trial in () if policy.dry_run else with_model:
+        keep_final_results(trial)
     checkpoints = (each for trial in with_model for each in _checkpoints(trial))
     removal = _remove((each for each in checkpoints if each.folder.resolve() not in starts), policy.dry_run)
     for trial in () if policy.dry_run else with_model:

@@ -23,7 +23,7 @@ _STATUSES = ("completed", "stopped", "diverged", "failed", "skipped")
 @dataclass(frozen=True)
 class Result:
     name: str
-    trial: Trial | None  # None where the settings do not go together
+    trial: Trial | None  # None where the plan skips it
     swept: dict[str, str]
     status: str
     reason: str | None
@@ -130,7 +130,7 @@ def _failure(trial: Trial) -> tuple[str, Path | None]:
         return "its training has not started", None
     last = attempts[-1]
     if last.outcome == "finished":
-        return "it waits for other trials to reach the search's stop", None
+        return "it waits for other trials to reach the search's stop, or for `sweep.skip` to name them", None
     unrecorded = "it ran out of memory" if last.ran_out_of_memory() else "it was killed, or is still running"
     return last.reason or unrecorded, last.file(trial, ".log")
 

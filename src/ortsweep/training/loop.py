@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ortsweep.config.checks import METRICS_COLUMNS
-from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
+from ortsweep.config.trial import Trial
 from ortsweep.errors import Impossible, Stopped
 from ortsweep.files import mirror, remove
 from ortsweep.graph.program import Program
@@ -28,6 +28,7 @@ from ortsweep.training.pieces import exchanged
 from ortsweep.training.progress import Progress
 from ortsweep.training.provenance import write_provenance
 from ortsweep.training.resume import Checkpointer, Position
+from ortsweep.training.reuse import copy_data_description, keep_stop
 from ortsweep.training.validation import Validation, check_evaluation_data, write_model
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ def train_rank(backend: Backend | None, trial: Trial, threads: int, stop: float 
         figures = results_of(replay)
     if mesh.world.rank == 0:
         records.write(trial.stop_record(stop), figures or {})
+        keep_stop(trial, stop)
         remove(replay.folder)
 
 
@@ -89,7 +91,7 @@ class _Run:
         if self._leads:
             check_evaluation_data(trial, program)  # now, and not after hours of training
         self._validation = Validation(trial, learner, threads, is_needed=bool(stop or settings.evaluation_period))
-        self._checkpointer = Checkpointer(trial, learner, self._performance, program.hashes, threads)
+        self._checkpointer = Checkpointer(trial, learner, self._performance, threads)
         self.position = self._checkpointer.start()
         self._validation.recall()
         self.last_update = last_update(settings, learner.total_updates, stop, self._checkpointer.first_update)
@@ -205,8 +207,7 @@ class _Run:
         if self.position.update < self.last_update and not self.position.divergence:
             outcome["reason"] = f"it stopped early, after update {self.position.update}"
         remove(trial.folder / records.STOPPED_MODEL)
-        for name in (DESCRIPTION, TOKENIZER):
-            mirror(trial.data_folder and trial.data_folder / name, trial.folder / name)
+        copy_data_description(trial)
         machine = {"threads": self._threads, "optimizer_ops": learner.held.optimizer.backend}
         machine |= {"graph": learner.passes.target, "device": learner.held.device.type}
         machine = write_provenance(trial, self._checkpointer.hashes, machine)

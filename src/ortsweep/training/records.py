@@ -21,6 +21,7 @@ PRUNING = "pruning.json"
 PROVENANCE = "provenance.json"
 TRUST_RATIOS = "trust_ratios.csv"
 BEST_WEIGHTS = "best_weights"  # a folder
+KEPT = "kept"  # a folder
 STOPPED_MODEL = "stops/model.onnx"
 
 

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep import files
-from ortsweep.config.sources import shard_files
 from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
 from ortsweep.job import terminal
 from ortsweep.training import records
-from ortsweep.training.checkpoint import INDEX, Checkpoint, StoredTensors
+from ortsweep.training.checkpoint import Checkpoint, StoredTensors
 from ortsweep.training.holdings import Kind
 from ortsweep.training.learner import Learner
 from ortsweep.training.performance import Performance
 from ortsweep.training.pieces import Piece, exchanged
 from ortsweep.training.places import Place
 from ortsweep.training.retention import rotate
+from ortsweep.training.reuse import input_hashes
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +37,9 @@ class Position:
 class Checkpointer:
     """All ranks make each call. Rank 0 alone decides, and touches the folders and logs."""
 
-    def __init__(
-        self, trial: Trial, learner: Learner, performance: Performance, hashes: dict[str, str], threads: int
-    ) -> None:
+    def __init__(self, trial: Trial, learner: Learner, performance: Performance, threads: int) -> None:
         self._trial, self._learner, self._performance, self._threads = trial, learner, performance, threads
-        self.hashes, self._world = hashes, learner.mesh.world
+        self.hashes, self._world = input_hashes(trial), learner.mesh.world
         self.first_update = 0
         """That of `checkpoint_to_load_path`."""
         self._on_disk: Checkpoint | None = None
@@ -89,12 +87,6 @@ class Checkpointer:
     def start(self) -> Position:
         """From the trial's newest whole checkpoint, else from `checkpoint_to_load_path`, else from the beginning."""
         given = self._trial.settings.checkpoint_to_load_path
-        if given and Path(given, INDEX).is_file():
-            self.hashes = self.hashes | {"starting checkpoint": files.sha256_of(Path(given, INDEX))}
-        if self._trial.is_steered_by_validation and self._trial.validation_folder:
-            self.hashes = self.hashes | {
-                "validation data": files.sha256_of(*shard_files(self._trial.validation_folder))
-            }
         own = self._prepare_folder() if self._world.rank == 0 else None
         if chosen := exchanged(self._world, own and (own.update, str(own.folder)))[0]:
             return self._resume(Checkpoint(chosen[0], Path(chosen[1])))
