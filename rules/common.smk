@@ -27,7 +27,7 @@ from ortsweep.config.sweep import plan_sweep
 from ortsweep.config.trial import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
 from ortsweep.graph.verdict import PROGRAM, obstacle_of
-from ortsweep.reporting.search import promoted_at, promotion_file, rivals_at
+from ortsweep.reporting.search import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
 
@@ -186,6 +186,8 @@ def outcome_of(wildcards):
     for stop in PLAN.stops:
         checkpoints.promote.get(stop=stop)
         if trial.name not in promoted_at(PLAN, stop):
+            if has_nothing_left_to_train(trial, stop):
+                break
             return trial.stop_record(stop)
     return trial.folder / "evaluation.json"
 

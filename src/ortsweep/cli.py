@@ -13,7 +13,10 @@ from ortsweep.job import terminal
 
 logger = logging.getLogger("ortsweep")
 
-_OF_SCHEDULE = ("warmup_mode", "initial_lr", "warmup_ratio", "min_lr")
+_OF_EXTENSIONS = {
+    **{name: f"lr_params.{name}" for name in ("warmup_mode", "initial_lr", "warmup_ratio", "min_lr")},
+    "patience": "early_stopping.patience",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -68,8 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_extend)
     add("trial", type=Path, help="its folder")
     add("--updates", type=int, required=True, help="how many more")
-    for key in _OF_SCHEDULE:
-        add(f"--{key.replace('_', '-')}", help=f"lr_params.{key} for those updates; default: the trial's")
+    for name, key in _OF_EXTENSIONS.items():
+        add(f"--{name.replace('_', '-')}", help=f"{key} for those updates; default: the trial's")
     return parser
 
 
@@ -105,8 +108,8 @@ def _extend(options: argparse.Namespace) -> bool:
     """Continue a finished trial from its full state, as a new trial. Arguments after -- go to Snakemake."""
     from ortsweep.commands.extend import extend
 
-    schedule = {key: value for key in _OF_SCHEDULE if (value := getattr(options, key)) is not None}
-    return extend(options.trial, options.updates, schedule, options.for_snakemake)
+    changes = {key: value for name, key in _OF_EXTENSIONS.items() if (value := getattr(options, name)) is not None}
+    return extend(options.trial, options.updates, changes, options.for_snakemake)
 
 
 def _cores() -> int:

@@ -1,7 +1,9 @@
 """`ortsweep status`, `reproduce`, `extend` and `init`."""
 
+import functools
 import shutil
 import statistics
+import subprocess
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from ortsweep.cli import main
 from ortsweep.commands.extend import extension_of
 from ortsweep.config.trial import Trial
 from ortsweep.files import sha256_of
+from ortsweep.reporting.evaluation import evaluate
 from ortsweep.training import records
 from ortsweep.training.learner import Learner
 from ortsweep.training.trial import train
@@ -61,7 +64,8 @@ def test_reproduce_from_another_directory_and_after_the_data_changed(ortsweep, w
 
 def test_an_extension_at_a_constant_rate_is_the_longer_run(ortsweep):
     parent = run(STATEFUL)
-    assert ortsweep("extend", parent.folder, "--updates", 4, "--", "--cores", "1")[0] == 0
+    status, said = ortsweep("extend", parent.folder, "--updates", 4, "--", "--cores", "1")
+    assert (status, "Its results are in" in said, "no effect" in said) == (0, True, False)
     child = extension_of(parent, 4, {})
     assert same_bits(final_weights(child), final_weights(run(STATEFUL | {"num_updates": 10})))
     assert record(child, "evaluation.json")["update"] == 10
@@ -70,11 +74,28 @@ def test_an_extension_at_a_constant_rate_is_the_longer_run(ortsweep):
 
 def test_an_extension_has_a_schedule_of_its_own(ortsweep):
     parent = run(STATEFUL | {"lr_params.warmup_mode": "Cosine", "num_updates": None, "num_epochs": 1})
-    train(child := extension_of(parent, 4, {"warmup_mode": "Linear", "initial_lr": "0.4"}))
+    train(child := extension_of(parent, 4, {"lr_params.warmup_mode": "Linear", RATE: "0.4"}))
     assert (metrics(child, "update"), metrics(child, "learning_rate")) == (
         [6, 7, 8, 9],
         pytest.approx([0.3, 0.2, 0.1, 0]),
     )
+
+
+def test_an_extension_says_when_it_ran_out_of_patience(ortsweep, monkeypatch):
+    impatient = {"early_stopping": {"patience": 1, "min_delta": 10}, "evaluation_period": 1}
+    parent = run(impatient | {"validation_data_dir": "test"})
+    monkeypatch.setattr("subprocess.Popen", functools.partial(with_snakemake_replaced, subprocess.Popen))
+    assert "Its results" not in ortsweep("extend", parent.folder, "--updates", 9)[1]  # as after a dry run
+    for changes in ({}, {"early_stopping.patience": 0}):
+        train(child := extension_of(parent, 9, changes))
+        evaluate(child)
+    assert "it stopped early, after update 4. --patience 0" in ortsweep("extend", parent.folder, "--updates", 9)[1]
+    said = ortsweep("extend", parent.folder, "--updates", 9, "--patience", 0)[1]
+    assert (f"trials/{child.name}" in said, "stopped early" in said, len(metrics(child, "loss"))) == (True, False, 9)
+
+
+def with_snakemake_replaced(start, command, **options):
+    return start(["true"] if "snakemake" in command else command, **options)
 
 
 def test_what_cannot_be_extended(ortsweep):

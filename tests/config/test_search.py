@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ortsweep.config.plan import Plan
+from ortsweep.config.sweep import plan_sweep
 from ortsweep.errors import UserError
 from support import project
 from support.sweeps import RATE, planned
@@ -42,6 +43,27 @@ def test_samples_stay_when_the_count_rises_or_the_file_is_reordered(method):
     few, many = (list(sampled(count, method=method).trials) for count in (5, 9))
     assert many[:5] == few == list(sampled(5, dict(reversed(SPACE.items())), method=method).trials)
     assert not set(few) & set(sampled(5, method=method, seed=1).trials)
+
+
+def test_the_order_and_spelling_of_choices_do_not_matter():
+    def names(rates, sizes):
+        return list(sampled(6, {RATE: {"choice": rates}, "model.args.hidden": {"choice": sizes}}).trials)
+
+    assert names([0.02, "1e-1", 1], [[4], [4, 4]]) == names([1.0, 0.1, "2e-2"], [["4", "4"], [4]])
+
+
+def test_a_pinned_size_selects_among_the_layouts():
+    config = project.MLP | {"global_batch_size": 32, "sweep": {"layouts": [1, 2, 4]}}
+    pinned = {"data_parallel_size": "2", "deepspeed_zero": {"stage": "1"}}
+    found = {tuple(name.split("-")[3:-1]) for name in plan_sweep(config | pinned, pinned).trials}
+    assert found == {("dp2", "zero1"), ("dp2", "tp2", "zero1"), ("dp2", "pp2", "zero1")}
+    with pytest.raises(UserError, match="has `data_parallel_size: 8`, which --config gives"):
+        plan_sweep(config | {"data_parallel_size": 8}, {"data_parallel_size": 8})
+
+
+def test_two_lines_of_a_grid_cannot_set_one_key():
+    with pytest.raises(UserError, match="is one of two values that"):
+        plan_sweep(project.MLP | {"sweep": {"grid": {"lr_params": [{"initial_lr": 0.1}], RATE: [0.3]}}})
 
 
 def test_seeds_repeat_every_point():

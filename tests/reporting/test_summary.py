@@ -1,5 +1,4 @@
 import json
-import math
 import statistics
 from pathlib import Path
 
@@ -7,12 +6,13 @@ import pytest
 
 from ortsweep.config.trial import Trial
 from ortsweep.errors import UserError
-from ortsweep.reporting.pruning import prune_sweep
-from ortsweep.reporting.report import report_despite_failures
+from ortsweep.files import sha256_of
+from ortsweep.reporting.report import report_despite_failures, write_report
+from ortsweep.reporting.results import evaluations_of
 from ortsweep.reporting.summary import summarize
 from ortsweep.training import records
 from support import project
-from support.project import crash_at, final_weights, metrics, record, same_bits, table, updates_in
+from support.project import crash_at, record, table
 from support.sweeps import RATE, planned, results_of, swept
 
 
@@ -58,6 +58,27 @@ def test_the_winner_has_the_best_mean_on_the_validation_data():
     assert [(row[RATE], row["seed"]) for row in rows[::2]] == [("0.2", "1"), ("0.1", "0"), ("0.3", "0")]
     assert [float(rows[1][f"validation_loss_{x}"]) for x in ("mean", "std")] == [2.25, statistics.stdev([2.5, 2])]
     assert json.loads(Path("results/best/best.json").read_text())["trial"] == rows[0]["trial"]
+
+
+def test_a_mean_counts_only_the_seeds_that_completed():
+    plan = swept({"sweep.seeds": [0, 1, 2]})
+    path = next(iter(plan.trials.values())).folder / "evaluation.json"
+    records.write(path, records.read(path) | {"status": "diverged", "test_loss": None})
+    summarize(plan)
+    write_report(plan)
+    assert json.loads(Path("results/best/best.json").read_text())["seeds"] == 2
+    assert "the mean over the 2 that completed of its 3 seeds" in Path("results/report.html").read_text()
+
+
+def test_new_held_out_data_is_recorded_and_leaves_the_old_curve_behind():
+    trial = project.run({"validation_data_dir": "train", "evaluation_period": 2})
+    assert record(trial, "evaluation.json")["hashes"] == {
+        "validation data": sha256_of(Path("train/000000.pb")),
+        "test data": sha256_of(Path("test/000000.pb")),
+    }
+    assert [row["update"] for row in evaluations_of(trial)] == [2, 4, 6]
+    trial = project.run({"validation_data_dir": "test", "evaluation_period": 2})
+    assert [row["update"] for row in evaluations_of(trial)] == [6]
 
 
 def test_swept_text_is_no_spreadsheet_formula():
@@ -111,49 +132,3 @@ def test_a_result_from_older_data_cannot_win():
     Path("more/000000.pb").rename("train/000001.pb")
     project.prepare({RATE: 0.1})
     assert [(each.status, each.score) for each in results_of(plan)] == [("failed", None)]
-
-
-HALVING = {"num_updates": 20, "lr_params.warmup_mode": "Cosine", "model.args.dropout": 0.1}
-RATES = [1e-4, 1e-3, 1e-2, 0.1, 0.5, 1e30]
-
-
-def test_halving_trains_only_the_best_to_the_end():
-    search = {"grid": {RATE: RATES}, "seeds": [0, 1], "halving": {"stops": [0.2, 0.5], "keep": 0.5}}
-    results = results_of(swept(HALVING | {"sweep": search}))
-    found = [(float(each.swept[RATE]), each.status, len(metrics(each.trial, "loss"))) for each in results]
-    expected = [(0.5, "completed", 20), (0.1, "completed", 20), (0.01, "stopped", 10), (1e-3, "stopped", 4)]
-    assert found[:8] == [each for each in expected for _ in range(2)]
-    assert [status for _, status, _ in found[8:]] == 2 * ["stopped"] + 2 * ["diverged"]
-    assert all(math.isfinite(each.score) for each in results[:10])
-    straight = project.run(HALVING | {RATE: 0.5, "seed": results[0].trial.settings.seed, "output_dir": "straight"})
-    assert same_bits(final_weights(results[0].trial), final_weights(straight))
-
-
-def test_a_search_goes_on_without_a_skipped_trial_and_its_other_seeds():
-    search = {"grid": {RATE: [1e-3, 0.1, 0.5]}, "seeds": [0, 1], "halving": {"stops": [0.5], "keep": 0.5}}
-    failing = project.trial_of(HALVING | {RATE: 0.5, "seed": 1}).name
-    plan = swept(HALVING | {"sweep": search | {"skip": [failing, "gone"]}})
-    assert plan.warnings == ["`sweep.skip` names gone, which is no trial of this sweep."]
-    rows = summary_of(plan)
-    expected = [("0.1", "completed"), ("0.001", "stopped"), ("0.5", "skipped")]
-    assert [(row[RATE], row["status"]) for row in rows] == [each for each in expected for _ in range(2)]
-    assert {row["trial"]: row["reason"] for row in rows}[failing] == "`sweep.skip` leaves it out"
-    with pytest.raises(UserError, match="leaves no trial"):
-        planned(HALVING | {RATE: 0.5, "sweep": {"seeds": [0, 1], "skip": failing}})
-
-
-def test_pruning_across_a_sweep(caplog):
-    settings = HALVING | {"sweep": {"grid": {RATE: RATES[:5]}, "halving": {"stops": [0.5], "keep": 0.5}}}
-    settings |= {"checkpoints_dir": "saved", "checkpoint_period": 5, "retention.keep_trials": 2}
-    trials = [each.trial for each in results_of(swept(settings))]
-
-    def with_state():
-        return [bool(updates_in(trial.state_folder) + updates_in(trial.periodic_folder)) for trial in trials]
-
-    prune_sweep(planned(settings | {"retention.dry_run": True}))
-    listed = json.loads(Path("results/pruning.json").read_text())["would_remove"]
-    assert (with_state(), caplog.text.count("Would remove")) == (5 * [True], 6)
-    prune_sweep(planned(settings))
-    assert json.loads(Path("results/pruning.json").read_text())["removed"] == listed
-    assert with_state() == [True, True, False, False, False]
-    assert [len({each.stat().st_ino for each in trial.folder.rglob("model.onnx")}) for trial in trials] == 5 * [1]

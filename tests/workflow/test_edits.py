@@ -119,6 +119,7 @@ def test_halving_with_an_impossible_layout_and_then_a_better_rival(finished):
         return [job for job in jobs(output) if "train" in job], statuses[: len(rates)]
 
     assert run([0.001, 0.1]) == (["train", *2 * ["train_to_stop"]], [("0.1", "completed"), ("0.001", "stopped")])
-    assert run([0.1, 0.5]) == (["train", "train_to_stop"], [("0.5", "completed"), ("0.1", "stopped")])
+    # A finished trial stays so, though the newcomer takes its promotion.
+    assert run([0.1, 0.5]) == (["train", "train_to_stop"], [("0.5", "completed"), ("0.1", "completed")])
     assert run([0.001, 0.1], keep=0.9) == (["train"], [("0.1", "completed"), ("0.001", "completed")])
     assert len(list(Path(finished, "halved/trials").glob("*/metrics.csv"))) == 3

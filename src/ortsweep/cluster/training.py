@@ -13,7 +13,7 @@ from ortsweep.parallel.failures import RankError
 from ortsweep.parallel.signals import stop_requests
 from ortsweep.training.attempts import next_attempt
 from ortsweep.training.checkpoint import Checkpoint
-from ortsweep.training.reuse import restore
+from ortsweep.training.reuse import reuse_results
 from ortsweep.training.trial import be_rank, skipping_what_does_not_fit
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
                 before = _newest_update(trial)
                 for abandoned in trial.folder.glob(".meeting-*"):
                     remove(abandoned)
-                if not restore(trial, stop):
+                if not reuse_results(trial, stop):
                     run_step(_call(trial, job, stop), job, site, trial.folder)
         except (UserError, RankError) as error:
             # TERM means that SLURM is ending the job. It requeues a preempted one itself, and a cancelled one must end.

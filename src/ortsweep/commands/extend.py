@@ -10,6 +10,7 @@ from typing import Any
 from ortsweep import SNAKEFILE
 from ortsweep.commands.finished import finished_trial
 from ortsweep.config import keys
+from ortsweep.config.parse import parse
 from ortsweep.config.sweep import plan_sweep
 from ortsweep.config.trial import Trial
 from ortsweep.errors import UserError
@@ -18,11 +19,11 @@ from ortsweep.training import records
 from ortsweep.training.checkpoint import Checkpoint
 
 
-def extend(folder: Path, updates: int, schedule: dict[str, Any], snakemake_options: Sequence[str]) -> bool:
-    """`schedule` has keys of `lr_params`. The others stay as they were. Returns whether Snakemake succeeded."""
+def extend(folder: Path, updates: int, changes: dict[str, Any], snakemake_options: Sequence[str]) -> bool:
+    """`changes` has dotted keys. The other settings stay as they were. Returns whether Snakemake succeeded."""
     parent, start = finished_trial(folder)
     with contextlib.chdir(start):
-        trial = extension_of(parent, updates, schedule)
+        trial = extension_of(parent, updates, changes)
         trial.freeze()
     rates = trial.settings.lr_params
     terminal.info(
@@ -38,12 +39,15 @@ def extend(folder: Path, updates: int, schedule: dict[str, Any], snakemake_optio
     while snakemake.poll() is None:
         with contextlib.suppress(KeyboardInterrupt):  # Snakemake gets it too, and must have time to save and unlock
             snakemake.wait()
-    if succeeded := snakemake.returncode == 0:
-        terminal.info("Its results are in %s.", start / trial.folder)
-    return succeeded
+    if snakemake.returncode == 0 and (evaluation := start / trial.folder / records.EVALUATION).exists():
+        if reason := (outcome := records.read(evaluation))["reason"]:
+            remedy = " --patience 0 turns that off." * (outcome["status"] == "completed")
+            terminal.warning("%s did not make all of them: %s.%s", trial.name, reason, remedy)
+        terminal.info("Its results are in %s.", evaluation.parent)
+    return snakemake.returncode == 0
 
 
-def extension_of(parent: Trial, updates: int, schedule: dict[str, Any]) -> Trial:
+def extension_of(parent: Trial, updates: int, changes: dict[str, Any]) -> Trial:
     if updates < 1:
         raise UserError(f"--updates {updates} is not valid: it must be at least 1.")
     if not (parent.folder / records.TRAINING).is_file():
@@ -57,11 +61,10 @@ def extension_of(parent: Trial, updates: int, schedule: dict[str, Any]) -> Trial
             f"{final.folder} cannot be used: {damage}. If `retention.keep_trials` removed it, give the trial's "
             "model.onnx as `model_path`, which continues without the optimizer's state."
         )
-    changes = {"num_updates": final.update + updates, "num_train_steps": None, "num_epochs": None}
-    rates = {"start_update": final.update} | schedule
-    config = keys.overridden(
-        parent.config, {**changes, "checkpoint_to_load_path": str(final.folder), "lr_params": rates}
-    )
+    length = {"num_updates": final.update + updates, "num_train_steps": None, "num_epochs": None}
+    config = keys.overridden(parent.config, length | {"checkpoint_to_load_path": str(final.folder)} | changes)
+    if parse(config).lr_params.warmup_mode != "None":
+        config = keys.overridden(config, {"lr_params.start_update": final.update})
     plan = plan_sweep(config)
     for warning in plan.warnings:
         terminal.warning("%s", warning)

@@ -9,7 +9,7 @@ from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
 from ortsweep.graph.verdict import compiled
 from ortsweep.job import terminal
-from ortsweep.reporting.results import Result, all_results, read_points
+from ortsweep.reporting.results import OUTDATED, Result, all_results, read_points
 from ortsweep.training import records
 from ortsweep.training.attempts import attempts_of
 from ortsweep.training.length import last_update, scheduled_updates
@@ -32,7 +32,7 @@ def _row(result: Result) -> tuple[str, ...]:
     trial = result.trial
     rows = records.read_rows(trial.folder / records.METRICS, last=_RECENT_UPDATES) if trial else []
     state, reason = _state(result)
-    if not trial or not rows:
+    if not trial or not rows or result.reason == OUTDATED:
         return result.name, state, "", "", "", reason
     update, total = int(rows[-1]["update"]), _length(trial)
     seconds = (total - update) * statistics.median(row["seconds"] for row in rows)
@@ -45,6 +45,8 @@ def _state(result: Result) -> tuple[str, str]:
     reason = (result.reason or "").partition("\n")[0]
     if not result.trial or result.status != "failed":
         return result.status, reason
+    if result.reason == OUTDATED:
+        return "waiting", "its data or its model changed"
     attempts, is_trained = attempts_of(result.trial), (result.trial.folder / records.TRAINING).exists()
     if is_trained or not attempts or not compiled(result.trial):
         if result.log and " ERROR " in result.log.read_text(errors="replace"):

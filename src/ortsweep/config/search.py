@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
@@ -51,7 +52,7 @@ class Sweep(Section):
     max_trials: Positive = Field(5000, description="A larger sweep is refused before it is expanded.")
 
 
-def points_of(sweep: Sweep, pinned: set[str]) -> list[Point]:
+def points_of(sweep: Sweep, pinned: Mapping[str, Any]) -> list[Point]:
     """Every combination of one point from each part of the section, less the keys in `pinned`."""
     grid = flatten(sweep.grid)
     for key, values in grid.items():
@@ -60,9 +61,9 @@ def points_of(sweep: Sweep, pinned: set[str]) -> list[Point]:
     _check_size(sweep, math.prod(map(len, grid.values())))
     parts: dict[str, list[Point]] = {
         "sweep.trials": list(map(flatten, sweep.trials)),
-        "sweep.grid": [flatten(dict(zip(grid, each, strict=True))) for each in itertools.product(*grid.values())],
+        "sweep.grid": [_grid_point(grid, each) for each in itertools.product(*grid.values())],
         "sweep.sample": _sampled(sweep.sample),
-        "sweep.layouts": [layout for ranks in sweep.layouts for layout in _layouts(ranks)],
+        "sweep.layouts": _layouts_with(pinned, sweep.layouts),
         "sweep.seeds": [{"seed": seed} for seed in sweep.seeds],
     }
     owners: dict[str, str] = {}
@@ -75,6 +76,19 @@ def points_of(sweep: Sweep, pinned: set[str]) -> list[Point]:
         {key: value for point in combination for key, value in point.items() if key not in pinned}
         for combination in itertools.product(*(points or [{}] for points in parts.values()))
     ]
+
+
+def _grid_point(grid: Mapping[str, Any], values: tuple[Any, ...]) -> Point:
+    """A value may be a mapping, whose keys another line of the grid may set too."""
+    point: Point = {}
+    for line, given in zip(grid, values, strict=True):
+        for key, value in flatten({line: given}).items():
+            if key in point:
+                raise UserError(
+                    f"{show(key, value)} is one of two values that `sweep.grid` sets at once. Keep one list."
+                )
+            point[key] = value
+    return point
 
 
 def _check_size(sweep: Sweep, grid_size: int) -> None:
@@ -97,6 +111,17 @@ def _layouts(ranks: int) -> Iterator[Point]:
         for height in _divisors(ranks // replicas):
             sizes = dict(zip(LAYOUT_SIZES, (replicas, height, ranks // replicas // height), strict=True))
             yield from (sizes | {"deepspeed_zero.stage": stage} for stage in range(3 if replicas > 1 else 1))
+
+
+def _layouts_with(pinned: Mapping[str, Any], ranks: list[int]) -> list[Point]:
+    """Replacing one size in every layout would change its number of ranks."""
+    every = [layout for count in ranks for layout in _layouts(count)]
+    fixed = {key: typed(value) for key, value in pinned.items() if every and key in every[0]}
+    fitting = [layout for layout in every if all(layout[key] == value for key, value in fixed.items())]
+    if every and not fitting:
+        wanted = " and ".join(map(show, fixed, fixed.values()))
+        raise UserError(f"None of {show('sweep.layouts', ranks)} has {wanted}, which --config gives. Change one.")
+    return fitting
 
 
 def _sampled(sample: Sample) -> list[Point]:
@@ -129,7 +154,7 @@ def _distributions(space: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, l
         if not isinstance(given, list) or not given:
             raise UserError(f"{setting} is not valid: it must be a list.")
         if kind == "choice":
-            yield name, (kind, given)
+            yield name, (kind, sorted(given, key=_place_among_choices))
             continue
         bounds, types = typed(given), (int,) if kind == "integer" else (int, float)
         are_numbers = len(bounds) == 2 and all(type(each) in types and math.isfinite(each) for each in bounds)
@@ -137,6 +162,12 @@ def _distributions(space: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, l
             numbers = {"integer": "whole numbers", "log_uniform": "numbers above 0"}.get(kind, "numbers")
             raise UserError(f"{setting} is not valid: it must be two {numbers}, the lower first.")
         yield name, (kind, bounds)
+
+
+def _place_among_choices(value: Any) -> tuple[float, str]:
+    """The same for any order and spelling in the file."""
+    plain = json.dumps(typed(value), sort_keys=True, default=str)
+    return (typed(value), "") if type(typed(value)) in (int, float) else (math.inf, plain)
 
 
 def _uniform(seed: int, key: str, number: int) -> float:

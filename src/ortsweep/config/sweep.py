@@ -25,7 +25,7 @@ def plan_sweep(
     sweep = parse({"sweep": config.get("sweep")}).sweep
     ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
     base = _ready_for_layouts({**config, "sweep": ranking}, sweep)
-    points = points_of(sweep, set(flatten(overrides)))
+    points = points_of(sweep, flatten(overrides))
 
     trials: dict[str, Trial] = {}
     origins: dict[str, Point] = {}

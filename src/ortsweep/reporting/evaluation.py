@@ -7,7 +7,7 @@ from ortsweep.config.metrics import on_validation_data
 from ortsweep.config.trial import Trial
 from ortsweep.graph.model_file import read_weights
 from ortsweep.graph.program import Program
-from ortsweep.training import records
+from ortsweep.training import hashes, records
 from ortsweep.training.device import choose_gpu
 from ortsweep.training.evaluator import Evaluator
 from ortsweep.training.local_gpus import least_busy_gpus_first
@@ -23,7 +23,7 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
         for name in ("validation_loss", "test_loss"):
             if not math.isfinite(result.get(name, 0)):
                 result |= {"status": "diverged", "reason": f"the {name.replace('_', ' ')} is {result[name]}"}
-    records.write(trial.folder / records.EVALUATION, result)
+    records.write(trial.folder / records.EVALUATION, result | {"hashes": hashes.of_held_out_data(trial)})
 
 
 def _measure(trial: Trial, threads: int) -> dict[str, Any]:

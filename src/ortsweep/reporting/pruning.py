@@ -2,12 +2,14 @@
 
 import functools
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ortsweep.config.parse import read_yaml
 from ortsweep.config.plan import Plan
-from ortsweep.config.trial import Trial
+from ortsweep.config.trial import CONFIG, Trial
 from ortsweep.files import remove
 from ortsweep.job import terminal
 from ortsweep.reporting.results import all_results, evaluations_of, read_points
@@ -33,14 +35,12 @@ def prune(trial: Trial) -> None:
 
 
 def prune_sweep(plan: Plan) -> None:
-    """Spares trials that failed, which may yet resume, and checkpoints from which a trial of the sweep starts."""
+    """Spares trials that failed, which may yet resume, and checkpoints from which any trial starts."""
     results = all_results(read_points(plan))
     policy = next(iter(plan.trials.values())).settings.retention
     ended = [each.trial for each in results if each.trial and each.status in ("completed", "stopped", "diverged")]
     kept, others = ended[: policy.keep_trials], ended[policy.keep_trials or len(ended) :]
-    starts = {
-        Path(start).resolve() for each in plan.trials.values() if (start := each.settings.checkpoint_to_load_path)
-    }
+    starts = _starting_checkpoints(plan.output_dir)
     models = (records.MODEL, records.STOPPED_MODEL)
     with_model = [trial for trial in others if any((trial.folder / name).exists() for name in models)]
     for trial in () if policy.dry_run else with_model:
@@ -51,6 +51,18 @@ def prune_sweep(plan: Plan) -> None:
         if not _checkpoints(trial):
             remove(trial.folder / records.BEST_WEIGHTS)
     records.write(plan.output_dir / records.PRUNING, {"kept_trials": [each.name for each in kept]} | removal)
+
+
+def _starting_checkpoints(output_dir: Path) -> set[Path]:
+    """Of all trials on disk: an extension is in no sweep, and cannot be reproduced without its start."""
+    key = "checkpoint_to_load_path"
+    # Parsing every config would take minutes in a large sweep.
+    configs = (
+        path
+        for path in output_dir.glob(f"trials/*/{CONFIG}")
+        if re.search(f"{key}: (?!null\\n)", path.read_text("utf-8"))
+    )
+    return {Path(start).resolve() for path in configs if (start := read_yaml(path).get(key))}
 
 
 def _checkpoints(trial: Trial) -> list[Checkpoint]:

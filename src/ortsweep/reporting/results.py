@@ -13,10 +13,11 @@ from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
 from ortsweep.graph.verdict import compiled, obstacle_of
 from ortsweep.reporting.search import rank_over_seeds, stopped_at
-from ortsweep.training import records
+from ortsweep.training import hashes, records
 from ortsweep.training.attempts import attempts_of
 
 _RESOLVED_INTO = {"sharding.learning_rate": "lr_params.initial_lr"}
+OUTDATED = "its data or its model changed, and it has not run again"
 _STATUSES = ("completed", "stopped", "diverged", "failed", "skipped")
 
 
@@ -94,14 +95,15 @@ def winner(points: Sequence[Point]) -> Result | None:
 def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
     if obstacle := obstacle_of(trial):
         return "skipped", obstacle, {}, None
-    if (stop := stopped_at(plan, trial)) and trial.stop_record(stop).exists():
+    stop = stopped_at(plan, trial)
+    if _is_outdated(trial, trial.stop_record(stop) if stop else trial.folder / records.PROVENANCE):
+        return "failed", OUTDATED, {}, None
+    if stop:
         found: dict[str, Any] = records.read(trial.stop_record(stop)) | {"stop": stop}
         if found["status"] == "diverged":
             return "diverged", found["reason"], found, None
         return "stopped", f"it was not among the best after update {found['updates']}", found, None
     paths = [trial.folder / name for name in (records.TRAINING, records.PERFORMANCE, records.EVALUATION)]
-    if _is_outdated(trial):
-        return "failed", "its data or its model changed, and it has not run again", {}, None
     if all(path.exists() for path in paths):
         found = {key: value for path in paths for key, value in records.read(path).items()}
         return found["status"], found["reason"], found, None
@@ -109,13 +111,8 @@ def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any],
     return "failed", reason, {}, log if log and log.exists() else None
 
 
-def _is_outdated(trial: Trial) -> bool:
-    if not all((trial.folder / name).exists() for name in (records.TRAINING, records.PROVENANCE)):
-        return False
-    return (
-        not compiled(trial).get("hashes", {}).items()
-        <= records.read(trial.folder / records.PROVENANCE)["hashes"].items()
-    )
+def _is_outdated(trial: Trial, record: Path) -> bool:
+    return record.exists() and not hashes.agree(compiled(trial).get("hashes", {}), records.read(record))
 
 
 def _failure(trial: Trial) -> tuple[str, Path | None]:
@@ -140,12 +137,14 @@ def _as_text(value: Any) -> str:
 
 
 def evaluations_of(trial: Trial) -> list[dict[str, float]]:
-    """The periodic evaluations, those at a search's stops and the final one, in order."""
-    rows = {row["update"]: row for row in records.read_rows(trial.folder / records.EVALUATIONS)}
+    """The periodic evaluations, those at a search's stops and the final one, in order. None is on older data."""
+    periodic, data_id = records.read_rows(trial.folder / records.EVALUATIONS), hashes.watched_data_id(trial)
+    rows = {row["update"]: row for row in periodic if row["data_id"] == data_id}
     final = trial.folder / records.EVALUATION
     for path in [*trial.folder.glob("stops/*.json"), *([final] if final.exists() else [])]:
         record = records.read(path)
-        if figures := {key: record[key] for key in FIGURES if key != "train_loss" and record.get(key) is not None}:
-            update = record["update" if path == final else "updates"]
+        figures = {key: record[key] for key in FIGURES if key != "train_loss" and record.get(key) is not None}
+        if figures and hashes.agree(hashes.of_watched_data(trial), record):
+            update = record["update" if path == final else "exported_update"]
             rows[update] = {"update": update, **figures}
     return [rows[update] for update in sorted(rows)]

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from ortsweep.config.metrics import Metric
 from ortsweep.config.plan import Plan
@@ -17,23 +18,40 @@ Rank = tuple[int, float]
 
 
 @functools.lru_cache(64)
-def _promoted(path: Path, modified: int) -> dict[str, float]:
-    return dict(records.read(path)["promoted"])
+def _read(path: Path, modified: int) -> dict[str, Any]:
+    return records.read(path)
 
 
 def promotion_file(plan: Plan, stop: float | str) -> Path:
     return plan.search_folder / f"{stop}.json"
 
 
-def promoted_at(plan: Plan, stop: float) -> Mapping[str, float]:
+def _promotion(plan: Plan, stop: float) -> dict[str, Any]:
     path = promotion_file(plan, stop)
-    return _promoted(path, path.stat().st_mtime_ns)
+    return _read(path, path.stat().st_mtime_ns)
+
+
+def promoted_at(plan: Plan, stop: float) -> Mapping[str, float]:
+    return _promotion(plan, stop)["promoted"]
+
+
+def has_nothing_left_to_train(trial: Trial, stop: float) -> bool:
+    """It finished in an earlier sweep, or ran out of patience. Its result then counts, promoted or not."""
+    record = trial.stop_record(stop)
+    return (trial.folder / records.PROVENANCE).exists() or (record.exists() and records.read(record)["has_ended"])
 
 
 def stopped_at(plan: Plan, trial: Trial) -> float | None:
-    """Among the stops that are decided."""
-    decided = (stop for stop in plan.stops if promotion_file(plan, stop).exists())
-    return next((stop for stop in decided if trial.name not in promoted_at(plan, stop)), None)
+    """Among the stops that were decided on its present figures."""
+    for stop in plan.stops:
+        if not (promotion_file(plan, stop).exists() and trial.stop_record(stop).exists()):
+            break
+        record = records.read(trial.stop_record(stop))
+        if _promotion(plan, stop)["scores"].get(trial.name) != record.get(plan.metric.name):
+            break
+        if trial.name not in promoted_at(plan, stop):
+            return None if has_nothing_left_to_train(trial, stop) else stop
+    return None
 
 
 def rivals_at(plan: Plan, stop: float) -> list[Trial]:
@@ -57,5 +75,6 @@ def promote(plan: Plan, stop: float) -> None:
     ranks = {point: rank_over_seeds(own.values(), plan.metric) for point, own in scores.items()}
     leading = sorted(scores, key=lambda point: (ranks[point], point))[: math.ceil(round(plan.keep * len(scores), 6))]
     promoted = {name: score for point in leading for name, score in scores[point].items() if score is not None}
-    records.write(promotion_file(plan, stop), {"metric": plan.metric.name, "promoted": promoted})
+    of_all = {name: score for own in scores.values() for name, score in own.items()}
+    records.write(promotion_file(plan, stop), {"metric": plan.metric.name, "scores": of_all, "promoted": promoted})
     terminal.info("After %g of the schedule, %d of %d points go on.", stop, len(leading), len(scores))

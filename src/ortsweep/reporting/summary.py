@@ -60,7 +60,7 @@ def write_best(points: Sequence[Point], plan: Plan) -> None:
         return
     _for_the_real_run(trial).write(folder / CONFIG)
     record = {"trial": trial.name, "model_name": trial.settings.model_name, "metric": metric}
-    seeds = {"mean_over_seeds": points[0].mean(metric), "seeds": len(points[0].results)}
+    seeds = {"mean_over_seeds": points[0].mean(metric), "seeds": len(points[0].values(metric))}
     state = {"checkpoints": str(trial.state_folder) if trial.state_folder.is_dir() else None}
     records.write(folder / "best.json", {**record, **seeds, **best.figures, **state})
     terminal.info(

@@ -18,7 +18,7 @@ from ortsweep.graph.program import Program
 from ortsweep.parallel.backend import Backend
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.parallel.signals import stop_requests
-from ortsweep.training import records
+from ortsweep.training import hashes, records
 from ortsweep.training.board import Board
 from ortsweep.training.checkpoint import Checkpoint
 from ortsweep.training.learner import Learner, Step
@@ -28,7 +28,7 @@ from ortsweep.training.pieces import exchanged
 from ortsweep.training.progress import Progress
 from ortsweep.training.provenance import write_provenance
 from ortsweep.training.resume import Checkpointer, Position
-from ortsweep.training.reuse import copy_data_description, keep_stop
+from ortsweep.training.reuse import copy_data_description, keep
 from ortsweep.training.validation import Validation, check_evaluation_data, write_model
 
 logger = logging.getLogger(__name__)
@@ -63,8 +63,8 @@ def train_rank(backend: Backend | None, trial: Trial, threads: int, stop: float 
     if figures is None:
         figures = results_of(replay)
     if mesh.world.rank == 0:
-        records.write(trial.stop_record(stop), figures or {})
-        keep_stop(trial, stop)
+        records.write(trial.stop_record(stop), (figures or {}) | {"hashes": hashes.of_stop(trial)})
+        keep(trial, trial.stop_record(stop))
         remove(replay.folder)
 
 
@@ -160,7 +160,9 @@ class _Run:
             figures = self._validation.measure()
             self._validation.note(row := {"update": update, **figures})
         if self._leads:
-            records.append_row(self._trial.folder / records.EVALUATIONS, row)
+            records.append_row(
+                self._trial.folder / records.EVALUATIONS, row | {"data_id": hashes.watched_data_id(self._trial)}
+            )
             self._forget_best_models()
             self._progress.evaluation(update, figures)
             if self._board:
@@ -189,9 +191,14 @@ class _Run:
         return {"status": status, "reason": divergence, "updates": self.position.update, "train_loss": loss}
 
     def figures_at_stop(self) -> dict[str, Any]:
-        figures = self._validation.measure() if self._trial.watched_folder and not self.position.divergence else {}
-        write_model(self._trial, self._learner, self._trial.folder / records.STOPPED_MODEL)
-        return self._outcome() | figures
+        validation, position, model = self._validation, self.position, self._trial.folder / records.STOPPED_MODEL
+        figures = validation.measure() if self._trial.watched_folder and not position.divergence else {}
+        write_model(self._trial, self._learner, model)
+        exported = {"exported_update": position.update, "has_ended": validation.is_out_of_patience}
+        if self._leads and figures and validation.best_model and validation.best_beats(figures):
+            mirror(validation.best_model, model)
+            figures, exported["exported_update"] = validation.best_figures, int(validation.best_update or 0)
+        return self._outcome() | figures | exported
 
     def write_results(self) -> None:
         trial, learner, best = self._trial, self._learner, self._validation.best_model

@@ -11,7 +11,7 @@ from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
 from ortsweep.job import terminal
-from ortsweep.training import records
+from ortsweep.training import hashes, records
 from ortsweep.training.checkpoint import Checkpoint, StoredTensors
 from ortsweep.training.holdings import Kind
 from ortsweep.training.learner import Learner
@@ -19,7 +19,6 @@ from ortsweep.training.performance import Performance
 from ortsweep.training.pieces import Piece, exchanged
 from ortsweep.training.places import Place
 from ortsweep.training.retention import rotate
-from ortsweep.training.reuse import input_hashes
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class Checkpointer:
 
     def __init__(self, trial: Trial, learner: Learner, performance: Performance, threads: int) -> None:
         self._trial, self._learner, self._performance, self._threads = trial, learner, performance, threads
-        self.hashes, self._world = input_hashes(trial), learner.mesh.world
+        self.hashes, self._world = hashes.of_weights(trial), learner.mesh.world
         self.first_update = 0
         """That of `checkpoint_to_load_path`."""
         self._on_disk: Checkpoint | None = None

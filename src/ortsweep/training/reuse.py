@@ -1,30 +1,18 @@
-"""Results that outlive a rerun of their job.
+"""Which of a trial's earlier results still hold when one of its jobs runs again.
 
 Snakemake deletes a job's outputs whenever an input is newer, even if only the test data changed. A trial usually gets
 them back from its checkpoint, but it has none for a stop that it has passed, nor after `retention.keep_trials`.
+Snakemake also leaves the outputs of jobs that a search no longer asks for, however outdated they are.
 """
 
 from pathlib import Path
 
-from ortsweep.config.sources import shard_files
 from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
-from ortsweep.files import atomically, link, mirror, remove, sha256_of
-from ortsweep.graph.verdict import compiled
+from ortsweep.files import link, mirror, remove, sha256_of
 from ortsweep.job import terminal
-from ortsweep.training import records
-from ortsweep.training.checkpoint import INDEX
+from ortsweep.training import hashes, records
 
 _FINAL_RESULTS = (records.MODEL, records.PERFORMANCE, records.TRAINING)
-
-
-def input_hashes(trial: Trial) -> dict[str, str]:
-    """Of the files that decide the weights. The trial's name stands for its settings."""
-    hashes = dict(compiled(trial)["hashes"])
-    if (start := trial.settings.checkpoint_to_load_path) and Path(start, INDEX).is_file():
-        hashes["starting checkpoint"] = sha256_of(Path(start, INDEX))
-    if trial.is_steered_by_validation and trial.validation_folder:
-        hashes["validation data"] = sha256_of(*shard_files(trial.validation_folder))
-    return hashes
 
 
 def copy_data_description(trial: Trial) -> None:
@@ -32,60 +20,48 @@ def copy_data_description(trial: Trial) -> None:
         mirror(trial.data_folder and trial.data_folder / name, trial.folder / name)
 
 
-def keep_stop(trial: Trial, stop: float) -> None:
-    record = {"hashes": _hashes_at_stop(trial), "figures": records.read(trial.stop_record(stop))}
-    records.write(_kept_stop(trial, stop), record)
+def keep(trial: Trial, output: Path) -> None:
+    """As a hard link, which takes no space."""
+    link(output, _kept(trial, output))
 
 
 def keep_final_results(trial: Trial) -> None:
-    """As hard links, which take no space."""
-    if all((trial.folder / name).is_file() for name in _FINAL_RESULTS):
-        remove(_kept_final(trial))
-        with atomically(_kept_final(trial)) as partial:
-            partial.mkdir()
-            for name in _FINAL_RESULTS:
-                link(trial.folder / name, partial / name)
+    for output in filter(Path.is_file, _final_results(trial)):
+        keep(trial, output)
 
 
-def restore(trial: Trial, stop: float | None) -> bool:
-    """Returns whether the job's outputs are back, so that it has nothing to train."""
-    is_restored = _restore_stop(trial, stop) if stop else _restore_final(trial)
-    if is_restored:
-        terminal.info("%s: nothing that it learns from has changed, so its result stands.", trial.name)
-    return is_restored
-
-
-def _restore_stop(trial: Trial, stop: float) -> bool:
-    if not (path := _kept_stop(trial, stop)).is_file():
+def reuse_results(trial: Trial, stop: float | None) -> bool:
+    """Removes those that are outdated. Returns whether the job's outputs are back, so that it has nothing to train."""
+    _remove_outdated(trial)
+    outputs = [trial.stop_record(stop)] if stop else _final_results(trial)
+    if not all(_kept(trial, output).is_file() for output in outputs):
         return False
-    kept = records.read(path)
-    if is_current := _hashes_at_stop(trial).items() <= kept["hashes"].items():
-        records.write(trial.stop_record(stop), kept["figures"])
-    return is_current
-
-
-def _restore_final(trial: Trial) -> bool:
-    folder, provenance = _kept_final(trial), trial.folder / records.PROVENANCE
-    if not all(path.is_file() for path in (provenance, *(folder / name for name in _FINAL_RESULTS))):
-        return False
-    hashes = input_hashes(trial) | {records.MODEL: sha256_of(folder / records.MODEL)}
-    if not hashes.items() <= records.read(provenance)["hashes"].items():
-        remove(folder)
-        return False
-    copy_data_description(trial)
-    for name in _FINAL_RESULTS:
-        link(folder / name, trial.folder / name)
+    if not stop:
+        copy_data_description(trial)
+    for output in outputs:
+        link(_kept(trial, output), output)
+    terminal.info("%s: nothing that it learns from has changed, so its result stands.", trial.name)
     return True
 
 
-def _hashes_at_stop(trial: Trial) -> dict[str, str]:
-    watched = {"evaluated data": sha256_of(*shard_files(trial.watched_folder))} if trial.watched_folder else {}
-    return input_hashes(trial) | watched
+def _remove_outdated(trial: Trial) -> None:
+    for kept in (trial.folder / records.KEPT / "stops").glob("[0-9]*.json"):
+        if not hashes.agree(hashes.of_stop(trial), records.read(kept)):
+            remove(trial.stop_record(float(kept.stem)))
+            remove(kept)
+    provenance, kept_model = trial.folder / records.PROVENANCE, _kept(trial, trial.folder / records.MODEL)
+    recorded = records.read(provenance) if provenance.is_file() else {}
+    if recorded and not hashes.agree(hashes.of_weights(trial), recorded):
+        for path in (kept_model, trial.folder / records.EVALUATION, *_final_results(trial), provenance):
+            remove(path)
+    # Writing into `model.onnx` changes its other name too.
+    if kept_model.is_file() and not hashes.agree({records.MODEL: sha256_of(kept_model)}, recorded):
+        remove(kept_model)
 
 
-def _kept_stop(trial: Trial, stop: float) -> Path:
-    return trial.folder / records.KEPT / f"{stop}.json"
+def _final_results(trial: Trial) -> list[Path]:
+    return [trial.folder / name for name in _FINAL_RESULTS]
 
 
-def _kept_final(trial: Trial) -> Path:
-    return trial.folder / records.KEPT / "final"
+def _kept(trial: Trial, output: Path) -> Path:
+    return trial.folder / records.KEPT / output.relative_to(trial.folder)

@@ -13,7 +13,7 @@ from ortsweep.parallel.launcher import launch
 from ortsweep.training import records
 from ortsweep.training.attempts import next_attempt
 from ortsweep.training.local_gpus import least_busy_gpus_first
-from ortsweep.training.reuse import restore
+from ortsweep.training.reuse import reuse_results
 
 if TYPE_CHECKING:
     from ortsweep.parallel.backend import Backend
@@ -29,7 +29,7 @@ LESS_MEMORY = "Lower `batch_size`, or split the model over more ranks."
 def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
     """The ranks share `threads`, and each has at least one. With `stop`, only that share of the schedule is run."""
     with skipping_what_does_not_fit(trial), next_attempt(trial):
-        if not restore(trial, stop):
+        if not reuse_results(trial, stop):
             with least_busy_gpus_first(trial.settings, trial.ranks):
                 start_ranks(trial, threads, stop)
 

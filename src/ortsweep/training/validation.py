@@ -42,6 +42,7 @@ class Validation:
         if trial.watched_folder and is_needed and (self._world.rank == 0 or self._is_shared):
             self._evaluator = Evaluator(trial, trial.watched_folder, learner.program, threads, learner.gpu)
         self.best_update: int | None = None
+        self.best_figures: dict[str, float] = {}
         self._best = self._best_by_a_margin = math.inf
         self._evaluations_without_gain = 0
 
@@ -76,9 +77,14 @@ class Validation:
         badness = metric.badness(row.get(metric.name, math.nan))
         if badness < self._best:
             self._best, self.best_update = badness, int(row["update"])
+            self.best_figures = {name: value for name, value in row.items() if name in metrics.FIGURES}
         self._evaluations_without_gain += 1
         if badness < self._best_by_a_margin - self._trial.settings.early_stopping.min_delta:
             self._best_by_a_margin, self._evaluations_without_gain = badness, 0
+
+    def best_beats(self, figures: Mapping[str, float]) -> bool:
+        metric = self._trial.watched_metric
+        return not metric.badness(figures.get(metric.name, math.nan)) < self._best
 
     @property
     def is_out_of_patience(self) -> bool:
