@@ -68,8 +68,15 @@ def dry_run(folder: Path) -> None:
 def fixed_cost(folder: Path) -> None:
     """What one more trial adds to a run of Snakemake, on one core."""
     snakemake(folder, *with_trials(folder, 1))
-    one, four = (snakemake(folder, *with_trials(folder, count))[0] for count in (2, 6))
-    print(f"A trial's fixed cost: {(four - one) / 3:.1f} s. With Snakemake's start and the report: {one:.1f} s")
+    rounds = []
+    for done in range(1, 1 + 5 * ROUNDS, 5):
+        one, four = (snakemake(folder, *with_trials(folder, done + more))[0] for more in (1, 5))
+        rounds.append(((four - one) / 3, one))
+    costs, whole_runs = zip(*rounds, strict=True)
+    print(
+        f"A trial's fixed cost: {statistics.median(costs):.1f} s ({min(costs):.1f}-{max(costs):.1f}). "
+        f"With Snakemake's start and the report: {statistics.median(whole_runs):.1f} s"
+    )
 
 
 if __name__ == "__main__":

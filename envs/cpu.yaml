@@ -8,6 +8,7 @@ dependencies:
       - altair==6.4.0
       - filelock==4.7.0
       - Jinja2==3.1.6
+      - ml_dtypes==0.6.0
       - mpi4py==4.1.2
       - ninja==1.13.2
       - numpy==2.4.6

@@ -6,6 +6,7 @@ dependencies:
   - pip
   - pip:
       - filelock==4.7.0
+      - ml_dtypes==0.6.0
       - mpi4py==4.1.2
       - ninja==1.13.2
       - numpy==2.4.6
