@@ -81,6 +81,14 @@ def test_plots_are_drawn_sorting_works_and_markup_stays_text(opened):
         assert column(page, "leaderboard", RATE) == expected
 
 
+def test_a_search_shows_each_point_at_every_stop_that_it_reached(opened):
+    project.write_data()
+    search = {"grid": {RATE: [1e-3, 0.01, 0.1, 0.5]}, "halving": {"stops": [0.3, 0.6], "keep": 0.5}}
+    page = opened(swept({"sweep": search}))
+    labels = [dot.get_attribute("aria-label") for dot in page.locator("#keys-0 .role-mark path").all()]
+    assert [sum(stage in label for label in labels) for stage in ("after 30%", "after 60%", "at the end")] == [4, 2, 1]
+
+
 def test_without_a_winner(opened):
     project.write_data()
     assert "No trial completed." in opened(swept({RATE: 1e30})).locator(".winner").text_content()

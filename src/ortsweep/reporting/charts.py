@@ -7,9 +7,11 @@ from typing import Any
 
 import altair as alt
 
+from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
 from ortsweep.reporting.layouts import Layout
 from ortsweep.reporting.results import Point, evaluations_of
+from ortsweep.reporting.search import scores_at
 from ortsweep.training import records
 
 Chart = dict[str, Any]
@@ -82,16 +84,27 @@ def _lines(title: str, rows: dict[str, Rows], column: str, fitted: list[str], co
     ).to_dict()
 
 
-def metric_by_key(points: Sequence[Point], metric: str) -> list[Chart]:
-    scored = [point for point in points if point.leader.score is not None]
+def metric_by_key(points: Sequence[Point], plan: Plan) -> list[Chart]:
+    """Figures after different numbers of updates cannot be compared, so each stop of a search has its own colour."""
+    scored, metric = [point for point in points if point.leader.score is not None], plan.metric.name
+    stages = {
+        f"after {100 * stop:g}%": [(point, _mean_at(point, plan, stop)) for point in scored] for stop in plan.stops
+    }
+    stages["at the end"] = [(point, point.mean(metric)) for point in scored if point.leader.status == "completed"]
+    dots = [(point, stage, mean) for stage, means in stages.items() for point, mean in means if mean is not None]
     settings = [point.leader.swept for point in scored]
     varying = [key for key in (settings or [{}])[0] if key != "seed" and len({each[key] for each in settings}) > 1]
-    return [_against(scored, key, metric) for key in varying[:_MOST_KEYS]]
+    return [_against(dots, key, metric) for key in varying[:_MOST_KEYS]]
 
 
-def _against(points: Sequence[Point], key: str, metric: str) -> Chart:
+def _mean_at(point: Point, plan: Plan, stop: float) -> float | None:
+    scores = [score for each in point.results if (score := scores_at(plan, stop).get(each.name)) is not None]
+    return statistics.fmean(scores) if scores else None
+
+
+def _against(dots: Sequence[tuple[Point, str, float]], key: str, metric: str) -> Chart:
     """Fields have fixed names, since Vega-Lite gives dots and brackets in a name a meaning."""
-    texts = [point.leader.swept[key] for point in points]
+    texts = [point.leader.swept[key] for point, _, _ in dots]
     try:
         numbers = [float(text) for text in texts]
     except ValueError:
@@ -101,19 +114,19 @@ def _against(points: Sequence[Point], key: str, metric: str) -> Chart:
         x = alt.X("setting:Q", title=key, scale=_scale(numbers), axis=alt.Axis(format="~g", tickCount=5))
     elif numbers:
         x = x.sort(sorted(set(texts), key=float))
-    means = [float(f"{point.mean(metric):.5g}") for point in points]
+    means = [float(f"{mean:.5g}") for _, _, mean in dots]
     values = [
-        {"trial": point.leader.name, "status": point.leader.status, "setting": text, "value": mean}
-        for point, text, mean in zip(points, texts, means, strict=True)
+        {"trial": point.leader.name, "stage": stage, "setting": text, "value": mean}
+        for (point, stage, _), text, mean in zip(dots, texts, means, strict=True)
     ]
-    statuses = sorted({point.leader.status for point in points})
-    colours = alt.Scale(domain=statuses, range=[PALETTE[0] if each == "completed" else "#a9b2bd" for each in statuses])
-    legend = alt.Legend(title=None, orient="top") if len(statuses) > 1 else None
-    dots = _chart("", values[::-1], 200).mark_circle(size=60, opacity=0.8)
-    return dots.encode(
+    stages = list(dict.fromkeys(stage for _, stage, _ in dots))
+    colours = alt.Scale(domain=stages, range=PALETTE[: len(stages)][::-1])
+    legend = None if stages == ["at the end"] else alt.Legend(title=None, orient="top", columns=3)
+    circles = _chart("", values, 200).mark_circle(size=60, opacity=0.8)
+    return circles.encode(
         x=x,
         y=alt.Y("value:Q", title=_words(metric), scale=_scale(means), axis=alt.Axis(format="~g", tickCount=5)),
-        color=alt.Color("status:N", scale=colours, legend=legend),
+        color=alt.Color("stage:N", scale=colours, legend=legend),
         tooltip=["trial:N", "setting:N", "value:Q"],
     ).to_dict()
 

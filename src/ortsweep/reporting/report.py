@@ -53,7 +53,7 @@ def _write_page(points: list[Point], plan: Plan) -> None:
         palette=charts.PALETTE,
         charts={
             "curves": charts.curves(points),
-            "keys": charts.metric_by_key(points, metric.name),
+            "keys": charts.metric_by_key(points, plan),
             "layouts": charts.of_layouts(layouts),
             "ratios": charts.trust_ratios(with_lamb) if with_lamb else [],
         },

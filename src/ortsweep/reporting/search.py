@@ -35,6 +35,11 @@ def promoted_at(plan: Plan, stop: float) -> Mapping[str, float]:
     return _promotion(plan, stop)["promoted"]
 
 
+def scores_at(plan: Plan, stop: float) -> Mapping[str, float | None]:
+    """Those on which the promotion was decided, if it was."""
+    return _promotion(plan, stop)["scores"] if promotion_file(plan, stop).exists() else {}
+
+
 def has_nothing_left_to_train(trial: Trial, stop: float) -> bool:
     """It finished in an earlier sweep, or ran out of patience. Its result then counts, promoted or not."""
     record = trial.stop_record(stop)
@@ -47,7 +52,7 @@ def stopped_at(plan: Plan, trial: Trial) -> float | None:
         if not (promotion_file(plan, stop).exists() and trial.stop_record(stop).exists()):
             break
         record = records.read(trial.stop_record(stop))
-        if _promotion(plan, stop)["scores"].get(trial.name) != record.get(plan.metric.name):
+        if scores_at(plan, stop).get(trial.name) != record.get(plan.metric.name):
             break
         if trial.name not in promoted_at(plan, stop):
             return None if has_nothing_left_to_train(trial, stop) else stop
