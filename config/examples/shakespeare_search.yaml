@@ -1,4 +1,4 @@
-# Successive halving over 16 settings for the GPT of shakespeare.yaml, on a shortened schedule.
+# Successive halving over 16 settings for the GPT of shakespeare.yaml.
 # With a local copy of the text, add: --config 'data={train: path/to/input.txt}'
 
 model:
@@ -15,19 +15,19 @@ data:
   test_fraction: 0.1
 
 batch_size: 12
-num_updates: 600
+num_updates: 2000
 
 training_optimizer_name: Adam
-lr_params: {warmup_mode: Linear}
+optimizer: {beta: 0.99}
+lr_params: {warmup_mode: Linear, warmup_ratio: 0.05}
 
 sweep:
   sample:
     count: 16
     space:
       lr_params.initial_lr: {log_uniform: [5e-4, 1e-2]}
-      lr_params.warmup_ratio: {uniform: [0.05, 0.3]}
       optimizer.alpha: {choice: [0.8, 0.9]}
       optimizer.lambda: {log_uniform: [0.02, 0.3]}
-  halving: {stops: [0.2, 0.45], keep: 0.3}
+  halving: {stops: [0.2, 0.6], keep: 0.25}
 
 output_dir: results/shakespeare_search

@@ -1,4 +1,4 @@
-# The GPT of shakespeare.yaml, with its 2,000 updates, under settings near the winner of shakespeare_search.yaml.
+# The GPT of shakespeare.yaml, with its 2,000 updates, under settings near the best of shakespeare_search.yaml.
 # With a local copy of the text, add: --config 'data={train: path/to/input.txt}'
 
 model:
