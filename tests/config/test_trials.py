@@ -172,9 +172,14 @@ def test_planning_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda path: path.name)
-def test_shipped_configs_are_valid(path, monkeypatch):
+def test_shipped_configs_are_valid(path, monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
-    assert plan_sweep(yaml.safe_load(path.read_text())).warnings == []
+    config = yaml.safe_load(path.read_text())
+    for key, source in config["data"].items():
+        if str(source).startswith("/"):  # of a system package, which this machine may not have
+            (stand_in := tmp_path / Path(source).name).touch()
+            config["data"][key] = str(stand_in)
+    assert plan_sweep(config).warnings == []
 
 
 def test_the_generated_reference_is_current():
