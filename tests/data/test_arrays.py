@@ -77,7 +77,7 @@ def test_a_broken_npz_is_explained_and_leaves_nothing(arrays, expected):
         (struct.pack(">4I", 0x803, 4, 2**16, 2**16), "ends at byte 16"),
         (struct.pack(">4I", 0x803, 2**32 - 1, 28, 28), "ends at byte 16"),
         (b"a,b\n1,2\n", "has no header of an NPY or IDX file"),
-        (gzip.compress(idx(PIXELS))[:-8] + bytes(8), "CRC check failed"),
+        (gzip.compress(idx(PIXELS), mtime=0)[:-8] + bytes(8), "CRC check failed"),
     ],
 )
 def test_a_damaged_file_is_refused_without_a_large_allocation(content, expected):

@@ -30,7 +30,7 @@ SAVED = {
     "cr": CSV.replace("\n", "\r"),
     "no last line end": CSV.strip(),
     "ctrl-z": CSV + "\x1a",
-    "gzip": gzip.compress(CSV.encode("utf-16")),
+    "gzip": gzip.compress(CSV.encode("utf-16"), mtime=0),
     "bzip2": bz2.compress(CSV.encode()),
     "xz": lzma.compress(CSV.encode()),
     "semicolons": CSV.replace(",", ";"),
