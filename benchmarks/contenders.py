@@ -53,20 +53,24 @@ def trial_for(name: str, **settings: Any) -> Any:
 
 
 def prepare(name: str, threads: int, **settings: Any) -> None:
+    prepare_trial(trial_for(name, **settings), samples_for(name), threads)
+
+
+def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> None:
+    """Without the check of the gradients, which takes a forward pass for each weight."""
     from ortsweep.data.pb import ShardWriter
     from ortsweep.graph.artifacts import build_artifacts
     from ortsweep.graph.export import export
 
-    trial = trial_for(name, **settings)
-    if not Path(name).exists():
-        ShardWriter(Path(name)).write(samples_for(name))
-    if not trial.model_file.exists():
-        export(trial)
+    if not trial.train_folder.exists():
+        ShardWriter(trial.train_folder).write(samples)
     if not (trial.artifacts_folder / "program.json").exists():
-        build_artifacts(trial, threads)
+        if not trial.model_file.exists():
+            export(trial)
+        build_artifacts(trial, threads, tries_out=False)
 
 
-def ortsweep_update(trial: Any, threads: int, portable: bool = False, mesh: Any = None) -> Callable[[int], object]:
+def learner_for(trial: Any, threads: int, portable: bool = False, mesh: Any = None) -> Any:
     importlib.import_module("ortsweep.training")  # before torch, as in a training job
     import torch
 
@@ -78,8 +82,34 @@ def ortsweep_update(trial: Any, threads: int, portable: bool = False, mesh: Any 
     program = Program.load(trial.artifacts_folder)
     if portable:
         program.stages[0].graphs.pop("native")
-    learner = Learner(trial, program, threads, Performance(), mesh)
-    return lambda update: (learner.compute_gradients(update), learner.apply_gradients(update))
+    return Learner(trial, program, threads, Performance(), mesh)
+
+
+def update_of(learner: Any) -> Callable[[int], float]:
+    def update(number: int) -> float:
+        learner.compute_gradients(number)
+        return learner.apply_gradients(number).loss
+
+    return update
+
+
+def adamw_update(module: Any, loss_at: Callable[[int], Any]) -> Callable[[int], float]:
+    import torch
+
+    weights = list(module.parameters())
+    groups = [
+        {"params": [w for w in weights if (w.ndim > 1) == decays], "weight_decay": DECAY * decays} for decays in (0, 1)
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=RATE, fused=True)
+
+    def update(number: int) -> float:
+        optimizer.zero_grad()
+        (loss := loss_at(number)).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        return loss.item()
+
+    return update
 
 
 def pytorch_module(name: str) -> Any:
@@ -109,11 +139,6 @@ def pytorch_update(
     module = pytorch_module(name).train()
     if distributed:
         module = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
-    weights = list(module.parameters())
-    groups = [
-        {"params": [w for w in weights if (w.ndim > 1) == decays], "weight_decay": DECAY * decays} for decays in (0, 1)
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=RATE, fused=True)
     *inputs, labels = map(torch.from_numpy, samples_for(name).values())
 
     def loss_of(inputs: list[torch.Tensor], labels: torch.Tensor) -> torch.Tensor:
@@ -121,13 +146,8 @@ def pytorch_update(
 
     forward = torch.compile(loss_of) if compiled else loss_of
 
-    def update(_: int) -> float:
+    def loss_at(_: int) -> torch.Tensor:
         rows = torch.randint(SAMPLES, (MODELS[name][3],))
-        loss = forward([each[rows] for each in inputs], labels[rows])
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        return loss.item()
+        return forward([each[rows] for each in inputs], labels[rows])
 
-    return update
+    return adamw_update(module, loss_at)

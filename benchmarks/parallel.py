@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import math
-import multiprocessing
 import os
 import statistics
 import tempfile
@@ -14,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from contenders import MODELS, ortsweep_update, prepare, pytorch_update, trial_for
+from contenders import MODELS, learner_for, prepare, pytorch_update, trial_for, update_of
+from turns import PROCESSES
 
-PROCESSES = multiprocessing.get_context("spawn")
 RANKS = {"one rank": 1, "two ranks": 2, "two ranks, overlap": 2, "two ranks, ZeRO-1": 2, "DDP": 2}
 ROUNDS = 11
 UPDATES_IN_A_TURN = {"gpt": 10, "minilm": 2}
@@ -48,7 +47,7 @@ def be_rank(name: str, contender: str, rank: int, folder: Path, parent: Connecti
     else:
         settings = layout(size, zero=int("ZeRO" in contender), overlap="overlap" in contender)
         trial = trial_for(name, global_batch_size=2 * MODELS[name][3], **settings)
-        update = ortsweep_update(trial, 1, mesh=Mesh(join("gloo", Seat(rank, size, folder)), size))
+        update = update_of(learner_for(trial, 1, mesh=Mesh(join("gloo", Seat(rank, size, folder)), size)))
     number = 0
     while parent.recv():
         times = []

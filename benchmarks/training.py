@@ -1,22 +1,24 @@
 """Times a whole update (batch, forward, backward, clip, Adam) in ortsweep and in PyTorch, on the same model.
 
 Each contender has a process of its own, for its memory and its thread pools. They take turns, so that all meet the
-same noise, and each ratio is the median of the ratios within a round.
+same noise, and each ratio is the median of the ratios within a round, with their quartiles.
 """
 
 import argparse
 import contextlib
-import multiprocessing
+import itertools
 import os
 import statistics
 import tempfile
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Callable
 from pathlib import Path
 
-from contenders import MODELS, ortsweep_update, prepare, pytorch_update, trial_for
+from contenders import MODELS, learner_for, prepare, pytorch_update, trial_for, update_of
+from turns import PROCESSES, Contender, Turn, run_rounds
 
-CONTENDERS = ("ortsweep", "portable", "eager", "compiled")
+# ONNX Runtime with and without the native kernels, the torch executor, and PyTorch itself.
+CONTENDERS = ("ortsweep", "portable", "torch", "eager", "compiled")
 
 
 def peak_memory_mb() -> float:
@@ -25,51 +27,40 @@ def peak_memory_mb() -> float:
     return int(line.split()[1]) / 1024
 
 
-def work(name: str, contender: str, threads: int, seconds: float, parent: Connection) -> None:
+def make(name: str, contender: str, threads: int, seconds: float) -> Callable[[], Turn]:
     if contender in ("eager", "compiled"):
         update = pytorch_update(name, threads, compiled=contender == "compiled")
     else:
-        update = ortsweep_update(trial_for(name), threads, portable=contender == "portable")
-    for number in range(1, 4):
+        trial = trial_for(name, executor="torch" if contender == "torch" else "onnxruntime")
+        update = update_of(learner_for(trial, threads, portable=contender == "portable"))
+    numbers = itertools.count(1)
+    for number in itertools.islice(numbers, 3):
         update(number)
-    parent.send(None)
-    while parent.recv():
+
+    def turn() -> Turn:
         times: list[float] = []
         while len(times) < 3 or sum(times) < seconds:
-            number, start = number + 1, time.perf_counter()
-            update(number)
+            start = time.perf_counter()
+            update(next(numbers))
             times.append(time.perf_counter() - start)
         time.sleep(0.05)  # lets this process's threads stop spinning
-        parent.send((statistics.median(times), peak_memory_mb()))
+        return statistics.median(times), peak_memory_mb()
+
+    return turn
 
 
 def compare(name: str, arguments: argparse.Namespace) -> None:
-    processes = multiprocessing.get_context("spawn")
-    with processes.Pool(1) as pool:
+    with PROCESSES.Pool(1) as pool:
         pool.apply(prepare, (name, arguments.threads))
-    workers = {}
-    for contender in arguments.contenders:
-        workers[contender], theirs = processes.Pipe()
-        processes.Process(target=work, args=(name, contender, arguments.threads, arguments.seconds, theirs)).start()
-        theirs.close()
-        workers[contender].recv()
-
-    def turn(worker: Connection) -> tuple[float, float]:
-        worker.send(True)
-        return worker.recv()
-
-    rounds = [{contender: turn(worker) for contender, worker in workers.items()} for _ in range(arguments.rounds)]
-    for worker in workers.values():
-        worker.send(False)
-    medians = {contender: statistics.median(each[contender][0] for each in rounds) for contender in workers}
-    baseline = min((each for each in ("eager", "compiled") if each in medians), key=medians.__getitem__)
-    for contender in workers:
-        low, middle, high = statistics.quantiles([each[baseline][0] / each[contender][0] for each in rounds])
-        print(
-            f"{name:7} {contender:9} {1e3 * medians[contender]:8.2f} ms  {rounds[-1][contender][1]:5.0f} MB  "
-            f"{middle:.2f}x {baseline} (quartiles {low:.2f} to {high:.2f})",
-            flush=True,
-        )
+    contenders = {}
+    for label in arguments.contenders:
+        contenders[label] = Contender(make, name, label, arguments.threads, arguments.seconds)
+        contenders[label].await_start()
+    run_rounds(list(contenders.values()), arguments.rounds)
+    rivals = [rival for rival in ("eager", "compiled") if rival in contenders]
+    for label, each in contenders.items():
+        ratios = "  ".join(f"{each.speed_beside(contenders[rival])} {rival}" for rival in rivals)
+        print(f"{name:7} {label:9} {1e3 * each.seconds:8.2f} ms  {each.turns[-1][1]:5.0f} MB  {ratios}", flush=True)
 
 
 def main() -> None:

@@ -30,6 +30,7 @@ rule artifacts:
         **preparation_resources(),
     params:
         settings=shared_settings("artifacts"),
+        for_torch=is_for_torch,
     script:
         "../scripts/artifacts.py"
 

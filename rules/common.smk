@@ -19,6 +19,7 @@ sys.path.insert(0, str(LIBRARY))
 
 from ortsweep.cluster import geometry, slurm
 from ortsweep.cluster.site import SITE_VARIABLE, read_site, site_of_this_job
+from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.config.parse import read_yaml
 from ortsweep.config.plan import Plan
 from ortsweep.config.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
@@ -73,6 +74,7 @@ if workflow.is_main_process and not workflow.modifier.is_main_snakefile():
     freeze_plan()  # a module's onstart never runs
 
 SETUP = [*(SITE.setup if SITE and workflow.remote_exec else []), "set -euo pipefail"]
+SETUP += ["export ORTSWEEP_HAS_GPUS=1"] * bool(SITE and SITE.gpus_per_node and workflow.remote_exec)
 SETUP += [f"export PYTHONPATH={shlex.quote(str(LIBRARY))}${{PYTHONPATH:+:$PYTHONPATH}}", ""]
 shell.prefix("\n".join(SETUP).replace("{", "{{").replace("}", "}}"))
 

@@ -3,6 +3,7 @@ from snakemake.settings.types import DeploymentMethod
 CORES = workflow.resource_settings.cores or 1
 # Trials side by side use the cores better than threads within one do.
 SHARE_OF_CORES = max(1, CORES // len(TRIALS))
+USES_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
 
 
 def on_site(resources_of, names=geometry.RESOURCES):
@@ -71,16 +72,30 @@ def training_threads(wildcards, rulename):
     return CORES if trial.settings.is_perf_test else max(SHARE_OF_CORES, trial.ranks)
 
 
+def wants_gpu(trial):
+    """The machine is not known yet, so `device: auto` counts only on a site with GPUs."""
+    return geometry.uses_gpus(SITE, trial) if SITE else trial.settings.device == "cuda"
+
+
 def environment_for(trials):
-    """It is chosen before the machine is known, so `device: auto` gets CUDA only on a site with GPUs."""
-    wants_gpu = (geometry.uses_gpus(SITE, each) if SITE else each.settings.device == "cuda" for each in trials)
-    return f"{WORKFLOW}/envs/{'cuda' if any(wants_gpu) else 'cpu'}.yaml"
+    return f"{WORKFLOW}/envs/{'cuda' if any(map(wants_gpu, trials)) else 'cpu'}.yaml"
 
 
 def runtime_environment():
     """Without conda it is never used, and a function for each job would only slow the DAG."""
-    is_used = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
-    return (lambda wildcards: environment_for([TRIALS[wildcards.trial]])) if is_used else environment_for([])
+    return (lambda wildcards: environment_for([TRIALS[wildcards.trial]])) if USES_CONDA else environment_for([])
+
+
+@functools.cache
+def artifacts_for_torch():
+    """Only conda brings an ONNX Runtime that could stand in on a GPU."""
+    by_default = lambda trial: trial.settings.executor == "auto" and wants_gpu(trial) and not USES_CONDA
+    return {each.artifacts_folder.name for each in TRIALS.values() if is_bound_to_torch(each.settings) or by_default(each)}
+
+
+def is_for_torch(wildcards, input):
+    """It takes `input`, so that Snakemake does not rebuild the artifacts when it changes."""
+    return wildcards.id in artifacts_for_torch()
 
 
 def preflight_environment(wildcards):

@@ -3,4 +3,5 @@ from ortsweep.graph.artifacts import build_artifacts
 from ortsweep.job import job
 
 with job(snakemake.log[0]):
-    build_artifacts(Trial.from_shared_settings(snakemake.params.settings), snakemake.threads)
+    trial = Trial.from_shared_settings(snakemake.params.settings)
+    build_artifacts(trial, snakemake.threads, snakemake.params.for_torch)

@@ -15,6 +15,15 @@ def workdir(tmp_path, monkeypatch, caplog):
     return tmp_path
 
 
+@pytest.fixture(params=["onnxruntime", "torch"])
+def executor(request, monkeypatch):
+    """Runs a test under each executor, in all trials that name none."""
+    from support import project
+
+    monkeypatch.setitem(project.FOR_EVERY_TRIAL, "executor", request.param)
+    return request.param
+
+
 @pytest.fixture
 def backend(request, monkeypatch):
     """A backend's name, from indirect parametrization. Skips one that cannot run here."""

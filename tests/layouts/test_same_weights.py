@@ -10,7 +10,7 @@ from support import project
 from support.layouts import assert_same_training, layout, prepared, trained
 from support.project import final_weights, metrics, record, table
 
-pytestmark = pytest.mark.usefixtures("transformer")
+pytestmark = pytest.mark.usefixtures("transformer", "executor")
 
 EVERYTHING = layout(dp=2, tp=2, pp=2, zero=1)
 LAYOUTS = {

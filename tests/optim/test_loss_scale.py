@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from ortsweep.optim.loss_scale import LossScale
+from ortsweep.optim.loss_scale import LossScale, can_halve
 
 from .harness import DEVICES
 
@@ -30,8 +30,8 @@ def test_doubles_after_2000_finite_updates_in_a_row(device):
 
 def test_stays_within_its_bounds():
     scale = LossScale(0)
-    assert (feed(scale, math.nan, 15), scale.can_halve) == (2, True)
-    assert (feed(scale, math.nan, 3), scale.can_halve) == (1, False)
+    assert (feed(scale, math.nan, 15), can_halve(scale.value.item())) == (2, True)
+    assert (feed(scale, math.nan, 3), can_halve(scale.value.item())) == (1, False)
     scale.load_state_dict(scale.state_dict() | {"value": 2**24, "finite_updates": 1999})
     assert feed(scale, 1.0) == 2**24
 
@@ -39,7 +39,7 @@ def test_stays_within_its_bounds():
 def test_a_fixed_scale_never_moves():
     scale = LossScale(128)
     scale.load_state_dict(LossScale(0).state_dict())
-    assert (feed(scale, math.inf), feed(scale, 1.0, 2000), scale.can_halve) == (128, 128, False)
+    assert (feed(scale, math.inf), feed(scale, 1.0, 2000), scale.is_dynamic) == (128, 128, False)
 
 
 def test_a_dynamic_scale_takes_nothing_from_a_fixed_one():

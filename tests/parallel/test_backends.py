@@ -94,9 +94,9 @@ def test_misuse_is_named(mistake, message):
         (f"{OWN_FILE}:filez", "Did you mean 'files'"),
         (f"{OWN_FILE}:not_a_backend", "returned int"),
         (f"{OWN_FILE}:always_alone", "returned rank 0 of 1 when asked for rank 1 of 99"),
-        ("nccl", "NCCL needs a GPU for each rank, 99 on this machine"),
+        ("nccl", "NCCL needs a GPU for each rank, at least 99 on this machine"),
     ],
 )
 def test_a_backend_that_cannot_be_joined(name, message, workdir):
     with pytest.raises(UserError, match=message):
-        join(name, Seat(1, 99, workdir))
+        join(name, Seat(1, 99, workdir, local_rank=98))

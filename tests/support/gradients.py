@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from ortsweep.config.trial import Trial
 from ortsweep.graph.program import Program
 from ortsweep.training.learner import Learner
 from ortsweep.training.performance import Performance
@@ -20,7 +21,8 @@ def gradients_of(model_path, arrays, loss, threads=1, **settings):
     for target, file in stage.graphs.items():
         if target != "cuda":
             only = dataclasses.replace(program, stages=[dataclasses.replace(stage, graphs={target: file})])
-            learner = Learner(trial, only, threads, Performance())
+            chosen = trial.settings.model_copy(update={"executor": "torch" if target == "torch" else "onnxruntime"})
+            learner = Learner(Trial(chosen), only, threads, Performance())
             learner.compute_gradients(1)
-            found[target] = {name: gradient.numpy() for name, gradient in learner.held.gradients.items()}
+            found[target] = {name: gradient.cpu().numpy() for name, gradient in learner.held.gradients.items()}
     return trial, found

@@ -27,6 +27,7 @@ MLP = {
     "batch_size": 8,
     "num_updates": 6,
 }
+FOR_EVERY_TRIAL = {}  # the `executor` fixture fills it
 
 
 def write_shards(folder, **arrays):
@@ -53,7 +54,7 @@ def write_data(make=classes, **arguments):
 
 
 def trial_of(overrides=None, base=MLP):
-    (trial,) = plan_sweep(keys.overridden(base, overrides or {})).trials.values()
+    (trial,) = plan_sweep(keys.overridden(base, FOR_EVERY_TRIAL | (overrides or {}))).trials.values()
     return trial
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import onnx
 import torch
 
-from ortsweep.training.executor import Executor
+from ortsweep.runtime.onnxruntime.executor import OnnxRuntimeExecutor
+from ortsweep.runtime.torch.executor import TorchExecutor
 from ortsweep.training.flat import FlatLayout
 
 
@@ -10,13 +11,17 @@ def segment(text):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
 
 
-def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on():
+def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on(executor):
     first = "g (float[n] x, float[1] w) => (float[1] total, float[n] y) { y = Mul(x, w) total = ReduceSum(y) }"
     second = "g (float[n] y, float[1] total) => (float[1] out) { z = Div(y, total) out = ReduceMax(z) }"
     layout = FlatLayout({"w": [1], "total": [1], "out": [1]})
     flat = layout.zeros()
     buffers = layout.views(flat)
-    executor = Executor([segment(first), segment(second)], buffers, 1)
+    segments = [segment(first), segment(second)]
+    if executor == "torch":
+        executor = TorchExecutor(segments, buffers, torch.device("cpu"))
+    else:
+        executor = OnnxRuntimeExecutor(segments, buffers, 1)
 
     for weight, x, factor, expected in [(2, [1, 3], 1, (8, 0.75)), (4, [1, 2, 5], 2, (64, 20 / 64))]:
         flat[0], values = weight, {"x": np.float32(x)}

@@ -6,6 +6,7 @@ from sklearn import metrics as reference
 from ortsweep.graph.model_file import read_weights
 from ortsweep.graph.program import Program
 from ortsweep.training import metrics
+from ortsweep.training.device import choose_machine
 from ortsweep.training.evaluator import Evaluator
 from support import project
 
@@ -29,7 +30,7 @@ def test_classes_with_some_absent_and_some_labels_ignored(classes):
     outputs, labels = RANDOM.random((30, 2, classes)), RANDOM.choice([-100, 0, 1, 4], (30, 2))
     outputs[..., :3] += 0.5
     measure, counted = metrics.Classes(classes), labels != -100
-    sums, true, predicted = summed(measure, outputs, labels), labels[counted], outputs.argmax(-1)[counted]
+    sums, true, predicted = summed(measure, outputs.argmax(-1), labels), labels[counted], outputs.argmax(-1)[counted]
     assert measure.figures(sums) == of_classes(true, predicted)
     if classes > 100:
         assert (measure.confusion(sums), sums.size) == (None, 3 * classes)
@@ -64,11 +65,11 @@ def test_regression_in_original_units(spread, offset):
     assert measure.figures(summed(measure, outputs, labels)) == pytest.approx(expected, rel=1e-9)
 
 
-def test_the_shares_of_ranks_add_up_to_the_models_confusion(workdir):
+def test_the_shares_of_ranks_add_up_to_the_models_confusion(workdir, executor):
     inputs, labels = project.write_data()[1].values()
     trial = project.run()
     program = Program.load(trial.artifacts_folder)
-    evaluator = Evaluator(trial, trial.test_folder, program, 1)
+    evaluator = Evaluator(trial, trial.test_folder, program, choose_machine(trial.settings, program.stages, 1))
     totals = sum(evaluator.totals(read_weights(trial.folder / "model.onnx", program), part, 2) for part in range(2))
     session = onnxruntime.InferenceSession(trial.folder / "model.onnx")
     predicted = session.run(None, {session.get_inputs()[0].name: inputs})[0].argmax(1)

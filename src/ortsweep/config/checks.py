@@ -22,6 +22,11 @@ def ranks_of(settings: Settings) -> int:
     return settings.data_parallel_size * settings.horizontal_parallel_size * settings.pipeline_parallel_size
 
 
+def is_bound_to_torch(settings: Settings) -> bool:
+    """Whether the torch executor runs, whatever the machine."""
+    return settings.executor == "torch" or settings.torch_compile
+
+
 def has_test_data(settings: Settings) -> bool:
     if settings.data is None:
         return settings.test_data_dir is not None

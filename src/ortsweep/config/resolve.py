@@ -168,7 +168,9 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     if given.retention.keep_last is None and given.retention.keep_trials is None:
         yield Idle("retention.dry_run", "without `retention.keep_last` or `retention.keep_trials`")
     if given.device == "cpu":
-        yield Idle("gpu_mem_limit_in_gb", "with `device: cpu`")
+        yield from (Idle(key, "with `device: cpu`") for key in ("gpu_mem_limit_in_gb", "allow_tf32"))
+    if given.executor == "onnxruntime":
+        yield Idle("torch_compile", "with `executor: onnxruntime`")
     if data:
         yield from (Idle(*each) for each in without_effect(data))
     yield from _switched_off(given)

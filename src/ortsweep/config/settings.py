@@ -177,7 +177,15 @@ class Settings(Section):
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="`auto` takes a GPU where one is usable; `cuda` without one is an error."
     )
-    gpu_mem_limit_in_gb: Real = Field(-1.0, description="Limit of ONNX Runtime's GPU memory. -1: no limit.")
+    gpu_mem_limit_in_gb: Real = Field(-1.0, description="Limit of a rank's GPU memory. -1: no limit.")
+    executor: Annotated[Literal["auto", "onnxruntime", "torch"], one_of("auto", "onnxruntime", "torch")] = Field(
+        "auto", description="What runs the graph. `auto`: torch on a GPU, and for bfloat16 on a CPU that has it."
+    )
+    torch_compile: bool = Field(False, description="Run the torch executor's graph through `torch.compile`.")
+    allow_tf32: bool = Field(False, description="On a GPU, float32 products may round their operands to TF32.")
+    deterministic: bool = Field(
+        True, description="`false` allows faster GPU kernels, whose sums or dropout masks vary."
+    )
 
     checkpoints_dir: Location | None = Field(None, description="Periodic checkpoints go to `<this>/<trial>/`.")
     checkpoint_period: Count = Field(0, description="Updates between checkpoints. 0: only the final state.")

@@ -40,6 +40,7 @@ _TRAINING_KEYS = (
     *_LAYOUT_KEYS,
     *("shuffle_data", "batch_size", "global_batch_size", "num_updates", "num_epochs"),
     *("training_optimizer_name", "optimizer", "lr_params", "loss_scale", "checkpoint_to_load_path"),
+    *("executor", "torch_compile", "allow_tf32", "deterministic"),
     *("early_stopping", "export_best_weights", "perf_test_updates"),
     "is_perf_test",  # a speed test keeps no state, so it must not pass for the real run, nor replace it
 )

@@ -10,6 +10,7 @@ class Stream(IntEnum):
     DROPOUT = 2
     SPLIT = 3
     NODE = 4
+    KERNELS = 5
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:

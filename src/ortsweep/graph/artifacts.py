@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 from onnx import ModelProto
 
+from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.config.sources import shard_files
 from ortsweep.config.trial import Trial
 from ortsweep.data.description import read_description
@@ -26,8 +27,8 @@ from ortsweep.graph.load import load_model
 from ortsweep.graph.loss import attach_loss, attach_objective, labels_for, scores_of
 from ortsweep.graph.lower import lower
 from ortsweep.graph.model_file import write_model
-from ortsweep.graph.program import Program, Stage
-from ortsweep.graph.targets import write_stages
+from ortsweep.graph.program import Program, Stage, torch_obstacle
+from ortsweep.graph.targets import write_stages, write_torch_evaluation
 from ortsweep.graph.verify import disagreeing_gradients
 from ortsweep.graph.weights import choose_weights
 
@@ -36,7 +37,11 @@ logger = logging.getLogger(__name__)
 _PROBE_SIZES = (2, 3)
 
 
-def build_artifacts(trial: Trial, threads: int = 1) -> Program:
+def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tries_out: bool = True) -> Program:
+    """`for_torch` says that a trial which shares these artifacts will run on the torch executor.
+
+    Without `tries_out`, the gradients are neither computed nor checked here.
+    """
     settings, folder = trial.settings, trial.artifacts_folder
     shards = Shards(trial.train_folder)
     model = load_model(trial.model_file)
@@ -73,7 +78,8 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
     batches = _first_batches(Feed(shards, inputs), sizes)
     compiler = Compiler(model, trainable, _copies(weights, next_state), batches, threads)
     gradients = compiler.whole(folder)
-    _try_out(model, lower(gradients), trainable, batches[-1] | _copies(weights, next_state), threads)
+    if tries_out:
+        _try_out(model, lower(gradients), trainable, batches[-1] | _copies(weights, next_state), threads)
     partition, obstacle = Partition([gradients], {}), None
     if (layout := (settings.horizontal_parallel_size, settings.pipeline_parallel_size)) != (1, 1):
         try:
@@ -82,6 +88,11 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
             logger.warning("%s", obstacle := str(error))
     narrow_type = ("bfloat16" if settings.use_bfloat16 else "float16") if settings.use_mixed_precision else None
     stages = [] if obstacle else write_stages(partition.stages, weights, trainable, narrow_type, folder)
+    if stages:
+        lacking = write_torch_evaluation(compiler.with_facts(evaluation), folder)
+        stages[0].not_in_torch.extend(node for node in lacking if node not in stages[0].not_in_torch)
+    if (for_torch or is_bound_to_torch(settings)) and (refusal := torch_obstacle(stages)):
+        raise UserError(refusal)
     # This replaces generate_artifacts' own eval model, in which our dropout would stay on.
     (folder / program.EVAL_MODEL).write_bytes(evaluation.SerializeToString())
     offsets = write_model(inference, weights, folder / program.INFERENCE_MODEL)
@@ -110,7 +121,7 @@ def build_artifacts(trial: Trial, threads: int = 1) -> Program:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
     logger.info("Constants, which `weights_to_train` can name: %s", ", ".join(constants) or "none")
     missing = [node for stage in stages for node in stage.not_on_cuda]
-    logger.info("Nodes that a GPU would leave to the CPU: %s", ", ".join(missing) or "none")
+    logger.info("Nodes that ONNX Runtime would not run on a GPU: %s", ", ".join(missing) or "none")
     built.save(folder)
     return built
 

@@ -64,6 +64,12 @@ class Compiler:
             pass
         return facts
 
+    def with_facts(self, other: ModelProto) -> ModelProto:
+        """Another graph of the same inputs, with its constants folded and every shape declared."""
+        model = copy_of(other)
+        declare_facts(model, self._settled(model, self._weights))
+        return model
+
     def whole(self, folder: Path) -> ModelProto:
         """Also writes ONNX Runtime's artifacts."""
         model = copy_of(self._model)

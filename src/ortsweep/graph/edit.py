@@ -71,6 +71,14 @@ def sort_nodes(model: ModelProto) -> None:
     replace_all(model.graph.node, (nodes[index] for index in order))
 
 
+def replace_writers(model: ModelProto, tensors: Collection[str], nodes: Iterable[NodeProto]) -> None:
+    """`nodes` write these tensors from now on. What only their former nodes needed is dropped."""
+    replaced = set(tensors)
+    replace_all(model.graph.node, [*(node for node in model.graph.node if replaced.isdisjoint(node.output)), *nodes])
+    sort_nodes(model)
+    remove_unused(model)
+
+
 def rename_tensors(model: ModelProto, names: Mapping[str, str]) -> None:
     """In the nodes, and their subgraphs."""
 

@@ -64,12 +64,15 @@ def observe(model: ModelProto, runs: Sequence[Mapping[str, np.ndarray]], threads
     varying = data_dependent(model, [each.name for each in graph.input])
     for node in graph.node:
         _refuse_data_dependent_shape(node, varying)
-    session = runtime.watching(model, [name for node in graph.node for name in node.output if name], threads)
+    probe, measured = _with_shapes_of(model, varying)
+    inner = [name for node in graph.node for name in node.output if name]
+    session = runtime.watching(probe, [_shape_of(name) if name in measured else name for name in inner], threads)
 
     def observed(values: Mapping[str, np.ndarray]) -> Facts:
         tensors = {each.name: values[each.name] for each in graph.input} | runtime.run(session, values)
+        found = {name: Fact(dtype, tuple(tensors.pop(_shape_of(name)).tolist())) for name, dtype in measured.items()}
         arrays = {name: each for name, each in tensors.items() if isinstance(each, np.ndarray)}
-        return {name: Fact(each.dtype, each.shape, None if name in varying else each) for name, each in arrays.items()}
+        return found | {name: Fact(x.dtype, x.shape, None if name in varying else x) for name, x in arrays.items()}
 
     first, second = observed(runs[0]), observed(runs[-1])
     sizes = [len(values[graph.input[0].name]) for values in (runs[0], runs[-1])]
@@ -81,6 +84,23 @@ def observe(model: ModelProto, runs: Sequence[Mapping[str, np.ndarray]], threads
         is_constant = is_constant and np.asarray(one.value).tobytes() == np.asarray(other.value).tobytes()
         facts[name] = Fact(one.dtype, shape, one.value if is_constant else None)
     return facts
+
+
+def _shape_of(tensor: str) -> str:
+    return f"{tensor}/observed_shape"
+
+
+def _with_shapes_of(model: ModelProto, tensors: Collection[str]) -> tuple[ModelProto, dict[str, np.dtype]]:
+    """Adds a Shape for each whose type is known, and returns those types. A run then need not keep their values."""
+    is_standard = all(not node.domain or node.op_type in ("Gelu", "FastGelu") for node in model.graph.node)
+    types, probe, measured = element_types(model) if is_standard else {}, copy_of(model), {}
+    del probe.graph.node[:]
+    for node in model.graph.node:
+        probe.graph.node.append(node)
+        for name in (name for name in node.output if name in tensors and types.get(name)):
+            measured[name] = helper.tensor_dtype_to_np_dtype(types[name])
+            probe.graph.node.append(helper.make_node("Shape", [name], [_shape_of(name)]))
+    return probe, measured
 
 
 def _axis(size: int, other_size: int, batch: int, other_batch: int) -> int | str:

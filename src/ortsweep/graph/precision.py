@@ -4,7 +4,8 @@ Matrix products and convolutions run in the narrow type, and so do the cheap ope
 else stays float32: the loss, normalization, softmax, reductions, and the sums of gradients.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
@@ -13,33 +14,44 @@ from ortsweep.graph.program import half_copy
 
 NARROW_TYPES = {"float16": TensorProto.FLOAT16, "bfloat16": TensorProto.BFLOAT16}
 
-_PRODUCTS = ("MatMul", "Gemm", "FusedMatMul")
-_CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvGrad")  # ONNX has them in bfloat16 only from opset 22
+PRODUCTS = ("MatMul", "Gemm", "FusedMatMul")
+CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvGrad")
+ELEMENTWISE = ("Add", "Concat", "Relu", "Gelu", "Tanh", "Sigmoid")
 _LAYOUT = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Identity")
-_ELEMENTWISE = ("Add", "Concat", "Relu", "Gelu", "Tanh", "Sigmoid")
+
+
+class Policy(NamedTuple):
+    """Which operators are narrow. Those that only rearrange elements always follow their input."""
+
+    always: Collection[str]
+    following: Collection[str]  # if their operands are narrow already
+    operands: Mapping[str, Sequence[int]] = {}  # where not all inputs are narrow then
+    results: Mapping[str, Sequence[int]] = {}  # likewise
+    cast_before: Collection[str] = ()  # if their result is needed narrow, their input is cast in its place
 
 
 def narrow(model: ModelProto, dtype: str, weights: Collection[str]) -> set[str]:
     """Gives the graph real operators of this type, which read the weights' half copies. Returns the narrow tensors."""
-    return _Narrowing(model, dtype, weights).run()
+    # ONNX has convolutions in bfloat16 only from opset 22.
+    policy = Policy(PRODUCTS + (CONVOLUTIONS if dtype == "float16" else ()), ELEMENTWISE)
+    return set(Narrowing(model, dtype, weights, policy).run().values())
 
 
-class _Narrowing:
-    def __init__(self, model: ModelProto, dtype: str, weights: Collection[str]) -> None:
-        self._model, self._type, self._weights = model, NARROW_TYPES[dtype], weights
-        self._always = _PRODUCTS + (_CONVOLUTIONS if dtype == "float16" else ())
+class Narrowing:
+    def __init__(self, model: ModelProto, dtype: str, weights: Collection[str], policy: Policy) -> None:
+        self._model, self._type, self._weights, self._policy = model, NARROW_TYPES[dtype], weights, policy
         self._producers = producers(model)
         self._nodes = Nodes("ortsweep/precision")
-        self._twins: dict[str, str] = {}  # each tensor's narrow form
+        self._twins: dict[str, str] = {}
         self._born_narrow: set[str] = set()
 
-    def run(self) -> set[str]:
+    def run(self) -> dict[str, str]:
+        """Returns the narrow form of each tensor that has one."""
         graph = self._model.graph
         for node in graph.node:
             if self._runs_narrow(node):
-                self._add_twin(node)
                 # Readers that need float32 find the old name. Casts that nobody reads are removed below.
-                for name in filter(None, node.output):
+                for name in self._add_twin(node):
                     self._nodes.Cast(self._twins[name], to=TensorProto.FLOAT, output=name)
                     self._born_narrow.add(name)
             else:
@@ -51,33 +63,43 @@ class _Narrowing:
             shape = [size.dim_value for size in each.type.tensor_type.shape.dim]
             graph.input.append(helper.make_tensor_value_info(half_copy(each.name), self._type, shape))
         remove_unused(self._model)
-        return set(self._twins.values())
+        return self._twins
+
+    def _operands(self, node: NodeProto) -> list[int]:
+        slots = [0] if node.op_type in _LAYOUT else self._policy.operands.get(node.op_type, range(len(node.input)))
+        return [slot for slot in slots if node.input[slot]]
 
     def _runs_narrow(self, node: NodeProto) -> bool:
-        if node.op_type in self._always:
+        if node.op_type in self._policy.always:
             return True
-        data = node.input[:1] if node.op_type in _LAYOUT else node.input if node.op_type in _ELEMENTWISE else []
+        follows = node.op_type in _LAYOUT or node.op_type in self._policy.following
+        data = [node.input[slot] for slot in self._operands(node)] if follows else []
         narrow_already = [name in self._born_narrow for name in data]
-        is_bias = [node.op_type == "Add" and name in self._weights for name in data]
-        return any(narrow_already) and all(map(max, narrow_already, is_bias))
+        # A bias or an incoming gradient is rounded to match.
+        may_be_wide = [node.op_type == "Add" and name in self._weights for name in data]
+        may_be_wide[:1] = [node.op_type.endswith("Grad") or any(may_be_wide[:1])]
+        return any(narrow_already) and all(map(max, narrow_already, may_be_wide))
 
-    def _add_twin(self, node: NodeProto) -> None:
+    def _add_twin(self, node: NodeProto) -> list[str]:
+        """Returns the outputs that have a narrow form now."""
         twin = NodeProto()
         twin.CopyFrom(node)
         twin.name = f"{node.name or node.output[0]}/narrow"
-        for slot, name in enumerate(node.input[:1] if node.op_type in _LAYOUT else node.input):
-            twin.input[slot] = name and self._twin_of(name)
-        for slot, name in enumerate(node.output):
-            if name:
-                twin.output[slot] = self._twins[name] = f"{name}/narrow"
+        for slot in self._operands(node):
+            twin.input[slot] = self._twin_of(node.input[slot])
+        slots = [slot for slot in self._policy.results.get(node.op_type, range(len(node.output))) if node.output[slot]]
+        for slot in slots:
+            twin.output[slot] = self._twins[node.output[slot]] = f"{node.output[slot]}/narrow"
         self._nodes.made.append(twin)
+        return [node.output[slot] for slot in slots]
 
     def _twin_of(self, name: str) -> str:
         if name not in self._twins:
+            node = self._producers.get(name)
             if name in self._weights:
                 self._twins[name] = half_copy(name)
-            elif self._is_view_of_weight(name):
-                self._add_twin(self._producers[name])
+            elif node and (node.op_type in self._policy.cast_before or self._is_view_of_weight(name)):
+                self._add_twin(node)
             else:
                 self._twins[name] = self._nodes.Cast(name, to=self._type)
         return self._twins[name]

@@ -1,18 +1,21 @@
 """What the artifacts rule hands to training and evaluation: its files, its tensors' names, and `program.json`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ortsweep.data.feed import Input
+from ortsweep.errors import list_some
 from ortsweep.files import read_record, write_record
 from ortsweep.graph.split import Split
 from ortsweep.graph.verdict import FORMAT_VERSION, PROGRAM
 
 TRAINING_MODEL = "training_model.onnx"
 EVAL_MODEL = "eval_model.onnx"
+TORCH_EVAL_MODEL = "eval_torch.onnx"
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
 
 NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in native/csrc
+TORCH_DOMAIN = "ortsweep.torch"  # of those that only the torch executor has
 RANKS_DOMAIN = "ortsweep.ranks"  # of AllReduce, at which a graph is cut before it runs
 
 LOSS_SUM = "ortsweep/loss_sum"
@@ -42,8 +45,24 @@ def half_copy(weight: str) -> str:
 class Stage:
     trained: list[str]  # in the order in which the backward pass finishes their gradients
     untrained: list[str]  # frozen weights and running statistics
-    graphs: dict[str, str]  # the file for each of "native", "cpu" and "cuda"
+    graphs: dict[str, str]  # the file for each of "native", "cpu", "cuda" and "torch"
     not_on_cuda: list[str]  # nodes for which the CUDA provider has no kernel
+    not_in_torch: list[str] = field(default_factory=list)  # and for which the torch executor has none
+
+
+def torch_obstacle(stages: list[Stage]) -> str | None:
+    """Why the torch executor cannot run them, and what to do."""
+    if any("torch" not in stage.graphs for stage in stages):
+        return (
+            "The artifacts were built before there was a torch executor. "
+            "Run Snakemake once with `--forcerun artifacts`, which retrains nothing."
+        )
+    if lacking := [node for stage in stages for node in stage.not_in_torch]:
+        return (
+            f"The torch executor cannot run {list_some(lacking, 4)}. "
+            "Replace that with operators that docs/operators.md lists, or set `executor: onnxruntime`."
+        )
+    return None
 
 
 @dataclass(frozen=True)

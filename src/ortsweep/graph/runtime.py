@@ -25,6 +25,8 @@ class Gpu:
     index: int
     stream: int  # torch's too, so that each sees the other's work in order
     memory_limit: int | None  # bytes, for all sessions together
+    allows_tf32: bool = False
+    is_deterministic: bool = True
 
 
 def open_session(
@@ -47,8 +49,8 @@ def open_session(
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     with _REGISTERING:
         _share_gpu_memory(gpu.index, gpu.memory_limit)
-    # TF32, the default, would round the operands of float32 products to 10 bits.
-    cuda = {"device_id": gpu.index, "user_compute_stream": str(gpu.stream), "use_tf32": 0}
+    options.use_deterministic_compute = gpu.is_deterministic
+    cuda = {"device_id": gpu.index, "user_compute_stream": str(gpu.stream), "use_tf32": int(gpu.allows_tf32)}
     session = onnxruntime.InferenceSession(source, options, providers=[(CUDA_PROVIDER, cuda)], enable_fallback=0)
     if CUDA_PROVIDER not in session.get_providers():
         raise _unusable("see its messages above")
@@ -77,6 +79,10 @@ def _share_cpu_memory() -> None:
 @functools.cache
 def _share_gpu_memory(index: int, limit: int | None) -> None:
     """One arena for the process. Each session would otherwise keep its own peak, and have the whole limit."""
+    if limit:
+        import torch
+
+        limit = max(limit - torch.cuda.memory_reserved(index), 1)  # torch holds the weights, gradients and moments
     kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, onnxruntime.OrtMemType.DEFAULT
     arena = onnxruntime.OrtArenaCfg({"max_mem": limit or 0, "arena_extend_strategy": 1})  # grows by what is asked for
     try:

@@ -120,7 +120,7 @@ def _fill(whole: ModelProto, models: Sequence[ModelProto], groups: Sequence[Sequ
         return found
 
     def declaration(name: str) -> ValueInfoProto:
-        return declared[name] if name in declared else helper.make_tensor_value_info(name, types[name], None)
+        return declared[name] if name in declared else helper.make_tensor_value_info(name, types.get(name, 0), None)
 
     for model, group in zip(reversed(models), reversed(groups), strict=True):
         nodes = with_free_nodes(group, {}).values()

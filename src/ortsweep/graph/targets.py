@@ -5,12 +5,14 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from ortsweep.compiler.backend.coverage import untranslatable
+from ortsweep.compiler.backend.torch_graph import for_torch
 from ortsweep.graph import precision
 from ortsweep.graph.cuda_kernels import nodes_without_cuda_kernel
-from ortsweep.graph.edit import copy_of
+from ortsweep.graph.edit import copy_of, label
 from ortsweep.graph.lower import lower
 from ortsweep.graph.native.rewrite import with_native_kernels
-from ortsweep.graph.program import Stage, gradient_of
+from ortsweep.graph.program import TORCH_EVAL_MODEL, Stage, gradient_of
 from ortsweep.graph.tidy import outputs_by_depth, schedule
 
 
@@ -44,6 +46,7 @@ def _write_stage(
         precision.compute_in_float32(graphs["cpu"], narrow_type, narrow_tensors)
     else:
         graphs["native"] = lower(with_native_kernels(gradients))
+    graphs["torch"] = for_torch(gradients, narrow_type, trainable)
     for target, graph in graphs.items():
         schedule(graph, order)
         Path(f"{stem}_{target}.onnx").write_bytes(graph.SerializeToString())
@@ -53,4 +56,12 @@ def _write_stage(
         untrained=[each.name for each in gradients.graph.input if each.name in weights and each.name not in trained],
         graphs={target: f"{stem.name}_{target}.onnx" for target in graphs},
         not_on_cuda=nodes_without_cuda_kernel(graphs["cuda"]),
+        not_in_torch=list(map(label, untranslatable(graphs["torch"]))),
     )
+
+
+def write_torch_evaluation(evaluation: ModelProto, folder: Path) -> list[str]:
+    """Takes the graph with its facts declared. Returns the nodes that the torch executor lacks."""
+    graph = for_torch(evaluation)
+    (folder / TORCH_EVAL_MODEL).write_bytes(graph.SerializeToString())
+    return list(map(label, untranslatable(graph)))

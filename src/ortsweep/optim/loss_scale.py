@@ -12,6 +12,11 @@ INITIAL, FLOOR, CEILING = 2.0**16, 1.0, 2.0**24
 UPDATES_BEFORE_DOUBLING = 2000
 
 
+def can_halve(dynamic_scale: float) -> bool:
+    """Whether an overflow at this scale could still be mended."""
+    return dynamic_scale > FLOOR
+
+
 class LossScale:
     """A fixed scale, or with `setting` 0 one that halves on overflow and doubles after a run of finite updates."""
 
@@ -30,11 +35,6 @@ class LossScale:
         doubles = self._finite_updates >= UPDATES_BEFORE_DOUBLING
         self.value.mul_(1 + doubles).div_(1 + ~finite).clamp_(FLOOR, CEILING)
         self._finite_updates.remainder_(UPDATES_BEFORE_DOUBLING)
-
-    @property
-    def can_halve(self) -> bool:
-        """Whether an overflow at this scale could still be mended. Waits for the device."""
-        return self.is_dynamic and self.value.item() > FLOOR
 
     def state_dict(self) -> dict[str, Any]:
         return {"dynamic": self.is_dynamic, "value": self.value.item(), "finite_updates": self._finite_updates.item()}

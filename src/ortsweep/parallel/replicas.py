@@ -85,11 +85,11 @@ class Replicas:
 
         self._steps_alone = group.size > 1 and not options.auto_sync_gradients
         overlap = options.overlap and group.size > 1 and not self._steps_alone
-        # A thread needs a group of its own, or its messages would mix with the caller's.
+        # The background needs a group of its own, or its messages would mix with the caller's.
         senders = Alone() if self._steps_alone else group.subgroup(range(group.size)) if overlap else group
         self._summing = self._choose_summing(senders, ranges, shapes or {})
         kind = SlicedGradients if self.is_sliced and options.zero_stage == 2 else WholeGradients
-        tasks = Tasks(overlap, group.traffic, weights.device)
+        tasks = Tasks(overlap, group, weights.device)
         self._gradients = kind(weights, own, self.buckets, self._tied, self._summing, tasks)
 
         self.gradient_of = self._gradients.of

@@ -8,9 +8,10 @@ from ortsweep.config.trial import Trial
 from ortsweep.graph.model_file import read_weights
 from ortsweep.graph.program import Program
 from ortsweep.training import hashes, records
-from ortsweep.training.device import choose_gpu
+from ortsweep.training.device import choose_machine
 from ortsweep.training.evaluator import Evaluator
 from ortsweep.training.local_gpus import least_busy_gpus_first
+from ortsweep.training.out_of_memory import explaining_lack_of_memory
 
 
 def evaluate(trial: Trial, threads: int = 1) -> None:
@@ -18,7 +19,7 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
     result = {"status": training["status"], "reason": training["reason"], "samples": 0}
     result["update"] = training.get("exported_update", 0)
     if trial.watched_folder and training["status"] == "completed":
-        with least_busy_gpus_first(trial.settings):
+        with least_busy_gpus_first(trial.settings), explaining_lack_of_memory(trial):
             result |= _measure(trial, threads)
         for name in ("validation_loss", "test_loss"):
             if not math.isfinite(result.get(name, 0)):
@@ -27,14 +28,15 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
 
 
 def _measure(trial: Trial, threads: int) -> dict[str, Any]:
-    program, gpu = Program.load(trial.artifacts_folder), choose_gpu(trial.settings)
+    program = Program.load(trial.artifacts_folder)
+    machine = choose_machine(trial.settings, program.stages, threads)
     weights = read_weights(trial.folder / records.MODEL, program)
     found: dict[str, Any] = {}
     if trial.validation_folder:
-        figures = Evaluator(trial, trial.validation_folder, program, threads, gpu).measure(weights)
+        figures = Evaluator(trial, trial.validation_folder, program, machine).measure(weights)
         found |= {on_validation_data(name): value for name, value in figures.items()}
     if trial.test_folder:
-        evaluator = Evaluator(trial, trial.test_folder, program, threads, gpu)
+        evaluator = Evaluator(trial, trial.test_folder, program, machine)
         totals = evaluator.totals(weights)
         found |= {"samples": len(evaluator.feed), **evaluator.figures(totals), "confusion": evaluator.confusion(totals)}
     return found

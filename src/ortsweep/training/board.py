@@ -49,7 +49,7 @@ class Board:
         for name, values in held.whole("gradients", self._gradients):
             self._histogram(f"gradients/{name}", values / learner.loss_scale.value.item(), update)
         if self._activations and (weights := dict(held.whole("weights", learner.program.shapes))):
-            for name, values in runtime.run(self._activations, weights | learner.last_batch).items():
+            for name, values in runtime.run(self._activations, weights | learner.batches.last).items():
                 self._histogram(f"activations/{name}", values, update)
 
     def _histogram(self, tag: str, values: np.ndarray, update: int) -> None:

@@ -11,31 +11,40 @@ from ortsweep.data.description import read_description
 from ortsweep.data.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, pieces
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError
-from ortsweep.graph import runtime
-from ortsweep.graph.program import EVAL_MODEL, LOSS_SUM, Program
+from ortsweep.graph.program import EVAL_MODEL, LOSS_SUM, TORCH_EVAL_MODEL, Program
+from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
+from ortsweep.runtime.protocol import Inference
 from ortsweep.training import metrics
+from ortsweep.training.device import Machine
+
+
+def _open(artifacts: Path, machine: Machine) -> Inference:
+    if machine.executor == "onnxruntime":
+        return OnnxRuntimeInference(artifacts / EVAL_MODEL, machine.threads, machine.gpu)
+    from ortsweep.runtime.torch.inference import TorchInference  # the other does without torch
+
+    return TorchInference(artifacts / TORCH_EVAL_MODEL, machine.threads, machine.gpu)
 
 
 class Evaluator:
-    def __init__(
-        self, trial: Trial, folder: Path, program: Program, threads: int, gpu: runtime.Gpu | None = None
-    ) -> None:
+    def __init__(self, trial: Trial, folder: Path, program: Program, machine: Machine) -> None:
         assert trial.settings.batch_size, "only for resolved trials"
         self._folder, self._program, self._batch_size = folder, program, trial.settings.batch_size
         self.feed = Feed(Shards(folder), program.inputs)
-        self._gpu, self._metrics = gpu, self._choose_metrics(trial)
-        self._session = runtime.open_session(trial.artifacts_folder / EVAL_MODEL, threads, gpu=gpu, share_memory=True)
+        self._metrics = self._choose_metrics(trial)
+        self._inference = _open(trial.artifacts_folder, machine)
 
     def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
         return self.figures(self.totals(weights))
 
     def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> np.ndarray:
         """The summed loss, the counted labels and the metrics' sums, in one of several shares of the samples."""
-        resident, totals = runtime.uploaded(weights, self._gpu), np.zeros(2 + self._metrics.size)
+        resident, totals = self._inference.resident(weights), np.zeros(2 + self._metrics.size)
         batches = pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size)
+        scores = self._program.output if self._program.loss == "cross_entropy" else None
         for indices, share in itertools.islice(batches, part, None, parts):
             batch = self.feed.batch(indices)
-            outputs = runtime.run(self._session, {**resident, **batch})
+            outputs = self._inference.run({**resident, **batch}, len(indices), scores)
             totals[:2] += share * outputs[LOSS_SUM].item(), share * counted_labels(self._program.loss, batch)
             if self._metrics.size:
                 self._metrics.add(totals[2:], outputs[self._program.output], batch[LABELS], share)

@@ -8,17 +8,18 @@ import torch
 from ortsweep.config.trial import Trial
 from ortsweep.data.feed import pieces
 from ortsweep.data.order import SampleOrder
-from ortsweep.data.pb import Batch
+from ortsweep.data.randomness import Stream, hashed
 from ortsweep.data.shards import Shards
 from ortsweep.data.updates import Updates
 from ortsweep.graph import program as names
 from ortsweep.graph.program import Program
-from ortsweep.optim.loss_scale import LossScale
+from ortsweep.optim.loss_scale import LossScale, can_halve
 from ortsweep.optim.schedule import learning_rate
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.parallel.schedule import one_forward_one_backward
-from ortsweep.training.device import choose_gpu
-from ortsweep.training.executor import Values
+from ortsweep.runtime.protocol import Values
+from ortsweep.training.batches import Batches
+from ortsweep.training.device import choose_machine
 from ortsweep.training.holdings import Holdings
 from ortsweep.training.length import scheduled_updates
 from ortsweep.training.passes import Passes
@@ -56,27 +57,28 @@ class Learner:
         shards = Shards(trial.train_folder)
         order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
         places = [positions for positions, _ in self._pieces]
-        self._updates = Updates(shards, program.inputs, program.loss, order, settings.seed, places)
+        updates = Updates(shards, program.inputs, program.loss, order, settings.seed, places)
         self.total_updates = scheduled_updates(settings, len(shards))
-        self.last_batch: Batch = {}
 
-        self.gpu = choose_gpu(settings, local_rank)
-        device = torch.device("cuda", self.gpu.index) if self.gpu else torch.device("cpu")
+        self.machine = choose_machine(settings, program.stages, threads, local_rank)
+        device = torch.device("cuda", gpu.index) if (gpu := self.machine.gpu) else torch.device("cpu")
         self.held = held = Holdings(trial, program, mesh, device)
         self.loss_scale = LossScale(settings.loss_scale, device)
         self._state_before_update = torch.zeros_like(held.state)
         self._loss_sum, self._loss_weight = torch.zeros((), device=device), torch.zeros((), device=device)
-        self._loss = torch.zeros((), dtype=torch.float64, device=device)
+        self._loss = torch.zeros(1, dtype=torch.float64, device=device)
         scalars = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight}
         sizes = len(self._pieces[0][0]), len(self._pieces) > 1
-        self.passes = Passes(trial.artifacts_folder, held, mesh, scalars, *sizes, threads, self.gpu)
+        self.passes = Passes(trial.artifacts_folder, held, mesh, scalars, *sizes, self.machine, settings)
+        self.batches = Batches(updates, places, self.passes.has_dropout, device)
 
     def compute_gradients(self, update: int) -> None:
         """Leaves the global batch's mean gradient, times the loss scale, with the optimizer."""
         timing, replicas = self._performance.timing, self.held.replicas
         with timing("data"):
-            data = self._updates[update]
-        keys, count = data.dropout_keys, data.counted_labels or 1
+            count = self.batches.counted_labels(update) or 1
+        if self.machine.gpu:  # for the dropout within fused attention, and a model's own random numbers
+            torch.cuda.manual_seed(hashed(Stream.KERNELS, self._settings.seed, update, self.mesh.world.rank).item())
         if len(self.held.state):
             self._state_before_update.copy_(self.held.state)
         replicas.begin(self.loss_scale.value, accumulate=len(self._pieces) > 1)
@@ -84,18 +86,15 @@ class Learner:
 
         in_flight: dict[int, Values] = {}
         for direction, number in self._order_of_passes:
-            positions, share = self._pieces[number]
+            share = self._pieces[number][1]
             if direction == "forward":
                 with timing("data"):
-                    self.last_batch = self._updates.micro_batch(data, number)
-                in_flight[number] = dict(self.last_batch)
-                if self.passes.has_dropout:
-                    in_flight[number] |= {names.DROPOUT_KEYS: keys[positions], names.UPDATE_KEY: keys[:1]}
+                    in_flight[number] = self.batches.take(update, number)
                 with timing("compute"):
                     self.passes.forward(in_flight[number])
                 continue
             with timing("compute"):
-                torch.mul(self.loss_scale.value[0], share / count, out=self._loss_weight)
+                torch.mul(self.loss_scale.value.view(()), share / count, out=self._loss_weight)
                 self.passes.backward(in_flight.pop(number), is_last_micro_batch=number == len(self._pieces) - 1)
                 self._loss.add_(self._loss_sum, alpha=share / count)
         with timing("communication"):
@@ -112,26 +111,35 @@ class Learner:
             warmup_mode=schedule.warmup_mode,
             min_lr=schedule.min_lr,
         )
-        with self._performance.timing("optimizer"):
+        timing, norm_on_device = self._performance.timing, held.optimizer.grad_norm
+        with timing("optimizer"):
             held.optimizer.step(rate, scale.value)
-            norm, used_scale, may_overflow = held.optimizer.grad_norm.item(), scale.value.item(), scale.can_halve
-            scale.update(held.optimizer.grad_norm)
-        with self._performance.timing("communication"):
-            held.replicas.after_step(update, held.optimizer.grad_norm, last_update=update == self.total_updates)
-            loss, norm, stop = self._agree(self._loss.item(), norm, stop)
-            if len(held.state):
+            figures = torch.cat([self._loss, norm_on_device, scale.value, self._loss.new_full([1], stop)])
+            scale.update(norm_on_device)
+        with timing("communication"):
+            held.replicas.after_step(update, norm_on_device, last_update=update == self.total_updates)
+            self._agree(figures)
+        if update < self.total_updates:
+            with timing("data"):
+                self.batches.read_ahead(update + 1)
+        with timing("compute"):  # on a GPU this is the update's one wait, for all that has been queued
+            loss, norm, used_scale, requests = figures.tolist()
+        if len(held.state):
+            with timing("communication"):
                 self._settle_running_statistics(math.isfinite(norm))
-        return Step(loss, rate, norm, used_scale, may_overflow, stop)
+        return Step(loss, rate, norm, used_scale, scale.is_dynamic and can_halve(used_scale), requests > 0)
 
-    def _agree(self, loss: float, norm: float, stop: bool) -> tuple[float, float, bool]:
+    def _agree(self, figures: torch.Tensor) -> None:
+        """On the loss, the gradient norm, the loss scale and the requests to stop."""
         world = self.mesh.world
         if world.size == 1:
-            return loss, norm, stop
+            return
         # Only last stages have a loss. Replicas that step on their own gradients differ in the norm.
-        own = [loss if self.mesh.h == 0 else 0, norm if world.rank == 0 else 0 * norm, stop]
-        world.all_reduce(totals := torch.tensor(own, dtype=torch.float64))
-        loss, norm, requests = totals.tolist()
-        return loss, norm, requests > 0
+        if self.mesh.h:
+            figures.narrow(0, 0, 1).zero_()
+        if world.rank:
+            figures.narrow(0, 1, 2).mul_(0)  # which keeps a norm that is not finite so
+        world.all_reduce(figures)
 
     def _settle_running_statistics(self, was_applied: bool) -> None:
         if not was_applied:

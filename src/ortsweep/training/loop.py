@@ -90,7 +90,7 @@ class _Run:
         self._learner = learner = Learner(trial, program, threads, self._performance, mesh, local_rank)
         if self._leads:
             check_evaluation_data(trial, program)  # now, and not after hours of training
-        self._validation = Validation(trial, learner, threads, is_needed=bool(stop or settings.evaluation_period))
+        self._validation = Validation(trial, learner, is_needed=bool(stop or settings.evaluation_period))
         self._checkpointer = Checkpointer(trial, learner, self._performance, threads)
         self.position = self._checkpointer.start()
         self._validation.recall()
@@ -217,6 +217,7 @@ class _Run:
         copy_data_description(trial)
         machine = {"threads": self._threads, "optimizer_ops": learner.held.optimizer.backend}
         machine |= {"graph": learner.passes.target, "device": learner.held.device.type}
+        machine |= {"executor": learner.machine.executor}
         machine = write_provenance(trial, self._checkpointer.hashes, machine)
         records.write(trial.folder / records.PERFORMANCE, self._performance.summary(self._batch_size, ranks) | machine)
         exported = self._validation.best_update if best else self.position.update

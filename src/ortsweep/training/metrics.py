@@ -26,7 +26,10 @@ class Metrics:
 
 
 class Classes(Metrics):
-    """Sums: for each class its hits, labels and predictions; then the confusion matrix, if it is small."""
+    """Its outputs are the predicted classes.
+
+    Sums: for each class its hits, labels and predictions; then the confusion matrix, if it is small.
+    """
 
     def __init__(self, classes: int) -> None:
         self._classes = classes
@@ -34,7 +37,7 @@ class Classes(Metrics):
         self.size = (3 + self._has_matrix * classes) * classes
 
     def _choices(self, outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return outputs.argmax(-1), labels
+        return outputs, labels
 
     def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
         counted = labels.ravel() != IGNORED_LABEL

@@ -9,18 +9,30 @@ import onnx
 import torch
 from torch import Tensor
 
+from ortsweep.config.settings import Settings
 from ortsweep.errors import list_some
 from ortsweep.graph import program as names
 from ortsweep.graph.edit import inputs_to_initializers
 from ortsweep.graph.facts import declared_facts, fix_batch_size
 from ortsweep.graph.native.library import native_library
-from ortsweep.graph.runtime import Gpu
+from ortsweep.graph.program import Stage
 from ortsweep.graph.segments import accumulate, cut
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.training.executor import Executor, Values
+from ortsweep.runtime.onnxruntime.cuda_limits import refuse_what_would_go_wrong
+from ortsweep.runtime.onnxruntime.executor import OnnxRuntimeExecutor
+from ortsweep.runtime.protocol import Executor, Values, tensor_in
+from ortsweep.training.device import Machine
 from ortsweep.training.holdings import Holdings
 
 logger = logging.getLogger(__name__)
+
+
+def _target(machine: Machine, stage: Stage) -> str:
+    if machine.executor == "torch":
+        return "torch"
+    if machine.gpu:
+        return "cuda"
+    return "native" if "native" in stage.graphs and native_library() else "cpu"
 
 
 class Passes:
@@ -32,18 +44,21 @@ class Passes:
         scalars: Mapping[str, Tensor],
         batch_size: int,
         accumulates: bool,
-        threads: int,
-        gpu: Gpu | None,
+        machine: Machine,
+        settings: Settings,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, held.replicas, held.device, held.stage
-        self.target = "cuda" if gpu else "native" if "native" in stage.graphs and native_library() else "cpu"
-        if gpu and stage.not_on_cuda:
-            logger.warning("CUDA has no kernel for %s, so each step waits for the CPU.", list_some(stage.not_on_cuda))
+        self.target = _target(machine, stage)
+        self._buffers = held.buffers() | dict(scalars)
         model = onnx.load(folder / stage.graphs[self.target])
         fix_batch_size(model, batch_size)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.h)})
         if accumulates:
             accumulate(model, held.accumulated)
+        if self.target == "cuda":
+            refuse_what_would_go_wrong(model, self._buffers)
+            if missing := stage.not_on_cuda:
+                logger.warning("CUDA has no kernel for %s, so each step waits for the CPU.", list_some(missing))
 
         facts = declared_facts(model)
         ends = sorted(each.name for each in [*model.graph.input, *model.graph.output])
@@ -59,11 +74,27 @@ class Passes:
         self._is_last = mesh.stage == mesh.pipeline.size - 1
         gradients = [names.gradient_of(name) for name in stage.trained]
         segments = cut(model, gradients, self._buckets_after, forward_apart=not self._is_last)
-        self._buffers = held.buffers() | dict(scalars)
         sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS]
-        self._executor = Executor([each.model for each in segments], self._buffers, threads, gpu, sent)
+        models = [each.model for each in segments]
+        self.executor: Executor
+        if machine.executor == "torch":
+            from ortsweep.runtime.torch.executor import TorchExecutor
+
+            self.executor = TorchExecutor(
+                models,
+                self._buffers,
+                held.device,
+                sent,
+                summed=[each.all_reduce for each in segments if each.all_reduce],
+                deterministic=settings.deterministic,
+                compiles=settings.torch_compile,
+                # Earlier stages have several micro-batches in flight, and threads would disturb each other's recording.
+                replays=self._is_last and settings.sharding.communication_backend != "in_memory",
+            )
+        else:
+            self.executor = OnnxRuntimeExecutor(models, self._buffers, machine.threads, machine.gpu, sent)
         for each in segments:
-            each.model = onnx.ModelProto()  # the sessions have their own copies
+            each.model = onnx.ModelProto()  # the executor has what it needs
         self._segments = segments
 
     def forward(self, values: Values) -> None:
@@ -82,9 +113,9 @@ class Passes:
         for number, segment in enumerate(self._segments):
             if segment.is_backward != is_backward:
                 continue
-            self._executor.run(number, values)
+            self.executor.run(number, values)
             if name := segment.all_reduce:
-                self._mesh.tensor.all_reduce(self._buffers[name] if name in self._buffers else _tensor(values[name]))
+                self._mesh.tensor.all_reduce(self._buffers[name] if name in self._buffers else tensor_in(values, name))
             if segment.finishes:
                 self._replicas.ready(self._buckets_after[segment.finishes], last_micro_batch=is_last_micro_batch)
 
@@ -95,9 +126,4 @@ class Passes:
 
     def _send(self, prefix: str, direction: int, values: Values) -> None:
         for name in self._messages[prefix]:
-            self._mesh.pipeline.send(_tensor(values[name]), self._mesh.stage + direction)
-
-
-def _tensor(value: np.ndarray | Tensor) -> Tensor:
-    assert isinstance(value, Tensor), "segments make tensors"
-    return value
+            self._mesh.pipeline.send(tensor_in(values, name), self._mesh.stage + direction)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ortsweep.parallel.traffic import Traffic
 
 _WARM_UP_UPDATES = 3  # in each process: ONNX Runtime plans its memory, and pages are touched for the first time
@@ -20,7 +22,7 @@ class Performance:
         activities = ("data", "compute", "communication", "optimizer", "evaluation", "checkpoints")
         self._seconds = dict.fromkeys(activities, 0.0)
         self._timed = {"warm_up": [0, 0.0], "steady": [0, 0.0]}  # updates and seconds
-        self._earlier_peak_mb = 0.0
+        self._earlier_peak_mb = self._earlier_gpu_peak_mb = 0.0
         self._updates_in_process = 0
         self._bytes_sent = self._messages = 0
 
@@ -59,11 +61,14 @@ class Performance:
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"peak_memory_mb": self.peak_memory_mb, "bytes_sent": self._bytes_sent, "messages": self._messages}
+        if gpu_peak := max(self._earlier_gpu_peak_mb, round(torch.cuda.max_memory_reserved() / 2**20, 1)):
+            counts["peak_gpu_memory_mb"] = gpu_peak
         return counts | {"seconds": self._seconds, "timed": self._timed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seconds |= state["seconds"]
         self._timed, self._earlier_peak_mb = state["timed"], state["peak_memory_mb"]
+        self._earlier_gpu_peak_mb = state.get("peak_gpu_memory_mb", 0.0)
         self._bytes_sent, self._messages = state["bytes_sent"], state["messages"]
 
     def of_rank(self) -> dict[str, Any]:
@@ -72,9 +77,11 @@ class Performance:
 
     def summary(self, global_batch_size: int, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         """`ranks` holds every rank's `of_rank`."""
+        gpu_peak = max(each.get("peak_gpu_memory_mb", 0) for each in ranks)
         return {
             "samples_per_second": round(self.updates_per_second * global_batch_size, 2),
             "peak_memory_mb": max(each["peak_memory_mb"] for each in ranks),
+            **({"peak_gpu_memory_mb": gpu_peak} if gpu_peak else {}),
             "bytes_sent": sum(each["bytes_sent"] for each in ranks),
             "seconds": {
                 key: round(statistics.fmean(each["seconds"][key] for each in ranks), 4) for key in self._seconds

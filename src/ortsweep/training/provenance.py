@@ -28,7 +28,8 @@ def write_provenance(trial: Trial, hashes: dict[str, str], machine: dict[str, An
     """
     path, hashes = trial.folder / records.PROVENANCE, hashes | {records.MODEL: sha256_of(trial.folder / records.MODEL)}
     if path.exists() and not trial.settings.is_perf_test and (earlier := records.read(path))["hashes"] == hashes:
-        return {key: earlier["hardware"][key] for key in machine}
+        recorded = {"executor": "onnxruntime"} | earlier["hardware"]  # a record that names none had no other
+        return {key: recorded[key] for key in machine}
     record = {
         "trial": trial.name,
         "config": trial.config,

@@ -1,29 +1,24 @@
 """The training rule on one machine: starts a trial's ranks."""
 
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ortsweep.config.trial import Trial
-from ortsweep.errors import Impossible, OutOfGpuMemory, OutOfMemory, first_line
+from ortsweep.errors import Impossible, OutOfGpuMemory, OutOfMemory
 from ortsweep.parallel.failures import RankKilled
 from ortsweep.parallel.launcher import launch
 from ortsweep.training import records
 from ortsweep.training.attempts import next_attempt
 from ortsweep.training.local_gpus import least_busy_gpus_first
+from ortsweep.training.out_of_memory import LESS_MEMORY, explaining_lack_of_memory
 from ortsweep.training.reuse import reuse_results
 
 if TYPE_CHECKING:
     from ortsweep.parallel.backend import Backend
 
 logger = logging.getLogger(__name__)
-
-# ONNX Runtime and torch raise no MemoryError.
-_ALLOCATION_FAILED = re.compile(r"bad_alloc|(Failed to|can't) allocate memory|out of memory|Available memory of")
-_ON_GPU = re.compile(r"CUDA|Available memory of")
-LESS_MEMORY = "Lower `batch_size`, or split the model over more ranks."
 
 
 def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
@@ -58,17 +53,10 @@ def be_rank(
 ) -> None:
     from ortsweep.training.loop import train_rank  # a process that only starts others needs neither torch nor ONNX
 
-    try:
+    with explaining_lack_of_memory(trial):
         train_rank(
             backend, trial, threads, stop, (backend.rank if backend else 0) if local_rank is None else local_rank
         )
-    except Exception as error:
-        if not isinstance(error, MemoryError) and not _ALLOCATION_FAILED.search(str(error)):
-            raise
-        logger.info("The allocation failed with %s.", first_line(error))
-        if _ON_GPU.search(str(error)):
-            raise OutOfGpuMemory(f"{trial.name} ran out of GPU memory. {LESS_MEMORY}") from None
-        raise OutOfMemory(f"{trial.name} ran out of memory. {LESS_MEMORY}") from None
 
 
 @contextmanager

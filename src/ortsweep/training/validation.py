@@ -35,12 +35,12 @@ def check_evaluation_data(trial: Trial, program: Program) -> None:
 class Validation:
     """All ranks make each call. What it knows comes from `evaluations.csv`, so a resume restores it."""
 
-    def __init__(self, trial: Trial, learner: Learner, threads: int, is_needed: bool) -> None:
+    def __init__(self, trial: Trial, learner: Learner, is_needed: bool) -> None:
         self._trial, self._learner, self._world = trial, learner, learner.mesh.world
         self._is_shared = 1 < learner.mesh.data.size == self._world.size and trial.settings.sharding.auto_sync_gradients
         self._evaluator = None
         if trial.watched_folder and is_needed and (self._world.rank == 0 or self._is_shared):
-            self._evaluator = Evaluator(trial, trial.watched_folder, learner.program, threads, learner.gpu)
+            self._evaluator = Evaluator(trial, trial.watched_folder, learner.program, learner.machine)
         self.best_update: int | None = None
         self.best_figures: dict[str, float] = {}
         self._best = self._best_by_a_margin = math.inf
@@ -49,6 +49,7 @@ class Validation:
     def measure(self) -> dict[str, float]:
         """Rank 0 gets the figures."""
         held, world, evaluator = self._learner.held, self._world, self._evaluator
+        self._learner.passes.executor.release_memory()
         if evaluator and self._is_shared:
             weights = {name: tensor.cpu().numpy() for name, tensor in held.tensors.items()}
             world.all_reduce(totals := torch.from_numpy(evaluator.totals(weights, world.rank, world.size)))

@@ -10,9 +10,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ortsweep.graph.ort import onnxruntime
 from ortsweep.graph.runtime import Gpu, open_session
-
-# One micro-batch's inputs, and what its segments hand on.
-Values = dict[str, np.ndarray | Tensor]
+from ortsweep.runtime.protocol import Values, last_readers
 
 
 def _view(tensor: Tensor) -> onnxruntime.OrtValue:
@@ -66,8 +64,8 @@ class _Bound:
             self._binding.bind_ortvalue_input(name, self._nothing)
 
 
-class Executor:
-    """Graph inputs and outputs that are named in `buffers` are those tensors' memory: nothing is copied."""
+class OnnxRuntimeExecutor:
+    """A session for each segment, bound to the buffers: nothing is copied."""
 
     def __init__(
         self,
@@ -81,13 +79,14 @@ class Executor:
         device = torch.device("cuda", gpu.index) if gpu else torch.device("cpu")
         sessions = (open_session(model, threads, gpu=gpu, share_memory=True) for model in segments)
         self._segments = [_Bound(session, buffers, device) for session in sessions]
-        self._last_reader = {name: number for number, segment in enumerate(self._segments) for name in segment.fed}
-        self._last_reader |= dict.fromkeys(results, len(segments))
+        self._last_reader = last_readers([segment.fed for segment in self._segments], results)
 
     def run(self, number: int, values: Values) -> None:
-        """Takes the segment's other inputs from `values`, drops those that no later one reads, and adds its outputs."""
         segment = self._segments[number]
         segment.run(values)
         for name in segment.fed:
             if self._last_reader[name] == number:
                 del values[name]
+
+    def release_memory(self) -> None:
+        """All sessions share one arena already."""

@@ -1,0 +1,1 @@
+"""The two executors, which run a compiled graph behind one protocol."""

@@ -1,0 +1,80 @@
+"""What does not depend on the data: shapes, masks and tables. ONNX Runtime computes each when it is read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from torch import Tensor
+
+from ortsweep.graph import runtime
+from ortsweep.graph.edit import OPSET, attribute, declare, reads
+from ortsweep.graph.facts import RANDOM_OPERATORS
+
+
+def can_be_folded(node: NodeProto) -> bool:
+    """If its inputs are constant. numpy has no bfloat16."""
+    is_bfloat16 = node.op_type == "Cast" and attribute(node, "to") == TensorProto.BFLOAT16
+    return node.domain in ("", "com.microsoft") and node.op_type not in RANDOM_OPERATORS and not is_bfloat16
+
+
+class Constants:
+    """The segments of a graph share them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._values: dict[str, np.ndarray] = {}
+        self._pending: dict[str, tuple[int, NodeProto]] = {}
+        self._tensors: dict[str, Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values or name in self._pending
+
+    def add_initializers(self, initializers: Iterable[TensorProto]) -> None:
+        self._values |= {each.name: numpy_helper.to_array(each) for each in initializers if each.name not in self}
+
+    def add_value(self, name: str, value: np.ndarray) -> None:
+        self._values[name] = value
+
+    def add_node(self, node: NodeProto) -> None:
+        """All that it reads is here already."""
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            self._values[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
+        for name in node.output:
+            if name and name not in self:
+                self._pending[name] = len(self._pending), node
+
+    def array(self, name: str) -> np.ndarray:
+        """A large one is not kept, since it is either uploaded or never needed again."""
+        if name in self._values:
+            return self._values[name]
+        value = self._computed(name)
+        if value.size <= 64:
+            self._values[name] = value
+        return value
+
+    def tensor(self, name: str, value: np.ndarray | None = None) -> Tensor:
+        """`value` spares computing it again."""
+        if name not in self._tensors:
+            self._tensors[name] = torch.tensor(self.array(name) if value is None else value).to(self._device)
+        return self._tensors[name]
+
+    def _computed(self, name: str) -> np.ndarray:
+        nodes: dict[int, NodeProto] = {}
+        given: dict[str, Any] = {}
+        waiting, seen = [name], {name}
+        while waiting:
+            if (current := waiting.pop()) in self._values:
+                given[current] = self._values[current]
+            elif current in self._pending:  # or else it is made within a subgraph
+                node = self._pending[current][1]
+                nodes[self._pending[next(filter(None, node.output))][0]] = node
+                waiting += (unseen := set(reads(node)) - seen)
+                seen |= unseen
+        made = {output for node in nodes.values() for output in node.output}
+        inputs = [declare(key, value.dtype, value.shape) for key, value in given.items() if key not in made]
+        graph = helper.make_graph([nodes[place] for place in sorted(nodes)], name, inputs, [ValueInfoProto(name=name)])
+        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+        model: ModelProto = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        return runtime.run(runtime.open_session(model, 1, optimize=False), given)[name]

@@ -1,0 +1,16 @@
+"""Each ONNX operator as a function of tensors. `registry.py` says how a function's signature is read."""
+
+from ortsweep.runtime.torch.operators import (  # noqa: F401
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
+    loss,
+    movement,
+    normalization,
+    reductions,
+)
+from ortsweep.runtime.torch.operators.registry import OPERATORS
+
+__all__ = ["OPERATORS"]

@@ -1,0 +1,247 @@
+"""Attention and its gradient: by a fused kernel where one fits, and otherwise a few samples at a time.
+
+Queries are [batch, heads, length, width]. Keys and values may have fewer heads, each of which serves a group.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ortsweep.graph.attention_pattern import MASKING
+from ortsweep.runtime.torch.operators.elementwise import dropout_mask, masked
+from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, Options, operator, widened
+
+aten = torch.ops.aten
+
+Bias = Tensor | Literal["causal"] | None
+Kernel = Literal["cpu", "cudnn", "flash", "efficient", "blocks"]
+
+_ABSORBING = -1e8  # added to this, all scores are equal in float32
+_SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
+_ALIGNED_KEYS = 16  # the CUDA kernels read a bias's rows in whole packets
+_TABLE_SLOTS = (6, 7)  # `elements` and `keys`, in both directions
+
+
+def _as_a_flag(bias: np.ndarray) -> tuple[Any, ...] | None:
+    """Kernels are faster without a bias, and skip half their work if they know that it is causal."""
+    if not bias.any():
+        return None, None, None
+    if bias.ndim < 2 or bias.shape[-1] != bias.shape[-2]:
+        return None
+    is_future = np.triu(np.ones(bias.shape[-2:], bool), 1)
+    return ("causal", None, None) if np.where(is_future, bias <= MASKING, bias == 0).all() else None
+
+
+@operator("AttentionMask", shortcut=_as_a_flag)
+def attention_mask(bias: Tensor, *, rank: int, to: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    """A bias that the kernels can take, and two factors for each query: whether its scores count, and its result.
+
+    A query that may see no key, as under left padding, would overflow in the kernels. In the model it weighs the keys
+    equally, which a query of zeros does too. Where the bias is infinite, the model may give it a result of zero.
+    """
+    bias = bias.reshape([*[1] * (rank - bias.ndim), *bias.shape])
+    bias = bias if rank == 4 else bias.unsqueeze(1)
+    highest, keys, dtype = bias.amax(-1, True), bias.shape[-1], DTYPES[to]
+    relative = (bias - highest).nan_to_num(0).clamp_min(3 * MASKING).to(dtype)
+    if padding := -keys % _ALIGNED_KEYS * bias.is_cuda:
+        relative = torch.constant_pad_nd(relative, [0, padding]).narrow(-1, 0, keys)
+    return relative, (highest > _ABSORBING).to(dtype), (highest > -torch.inf).to(dtype)
+
+
+def _fuses_dropout(query: Tensor, options: Options, same_widths: int) -> bool:
+    return query.is_cuda and not options.deterministic and _fits_the_kernels(query, same_widths)
+
+
+def _fits_the_kernels(query: Tensor, same_widths: int) -> bool:
+    return bool(same_widths) and (not query.is_cuda or (query.shape[-1] % 8 == 0 and query.dtype != torch.float64))
+
+
+def _spared_tables(options: Options, query: Tensor, same_widths: int, **_: Any) -> Sequence[int]:
+    return _TABLE_SLOTS if _fuses_dropout(query, options, same_widths) else ()
+
+
+def _kernel(query: Tensor, key: Tensor, bias: Bias, ratio: float, same_widths: int, options: Options) -> Kernel:
+    if not _fits_the_kernels(query, same_widths) or (ratio and not _fuses_dropout(query, options, same_widths)):
+        return "blocks"
+    if not query.is_cuda:
+        return "cpu"
+    if query.dtype not in NARROW or options.gpu_generation < 8 or query.shape[-1] > 128:
+        return "efficient"
+    has_bias = isinstance(bias, Tensor)
+    is_regular = query.shape[2] % 64 == key.shape[2] % 64 == 0
+    if options.gpu_generation >= 9 and not options.deterministic and is_regular:
+        return "efficient" if isinstance(bias, Tensor) and bias.shape[2] != query.shape[2] else "cudnn"
+    return "efficient" if has_bias else "flash"
+
+
+def _rows_contiguous(x: Tensor) -> Tensor:
+    """The kernels follow any other strides, if on a GPU those are aligned."""
+    is_aligned = not x.is_cuda or all(stride % 8 == 0 for stride in x.stride()[:-1])
+    return (
+        x
+        if x.stride(-1) == 1 and is_aligned and 0 not in x.stride()
+        else x.clone(memory_format=torch.contiguous_format)
+    )
+
+
+def _for_each_head(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+
+
+def _for_each_group(gradient: Tensor, groups: int) -> Tensor:
+    return gradient if gradient.shape[1] == groups else gradient.unflatten(1, (groups, -1)).sum(2)
+
+
+def _operands(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, bias: Bias, scored: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, bool]:
+    """Query, key, value, the bias as a tensor, and whether it is causal."""
+    mask = bias if isinstance(bias, Tensor) else None
+    if kernel in ("efficient", "blocks"):
+        key, value = _for_each_head(key, query.shape[1]), _for_each_head(value, query.shape[1])
+        mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+    query = query if scored is None else query * scored
+    return _rows_contiguous(query), _rows_contiguous(key), _rows_contiguous(value), mask, isinstance(bias, str)
+
+
+@operator("FusedAttention", spares=_spared_tables)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Bias,
+    scored: Tensor | None,
+    attends: Tensor | None,
+    elements: Tensor | None,
+    keys: Tensor | None,
+    *,
+    scale: float,
+    same_widths: int,
+    threshold: int = 0,
+    factor: float = 1.0,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, and three tensors for the gradient: the scores' log-sum, and the seed and offset of any dropout.
+
+    `attention_mask` makes the three inputs after `value`. The last two, `threshold` and `factor` are the dropout's.
+    """
+    ratio = 1 - 1 / factor
+    kernel = _kernel(query, key, bias, ratio, same_widths, options)
+    q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
+    log_sum = seed = offset = q.new_empty(0)
+    if kernel == "cpu":
+        result, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale
+        )
+    elif kernel == "cudnn":
+        result, log_sum, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
+            q, k, v, mask, True, ratio, is_causal, scale=scale
+        )
+    elif kernel == "flash":
+        result, log_sum, *_, seed, offset, _ = aten._scaled_dot_product_flash_attention(
+            q, k, v, ratio, is_causal, scale=scale
+        )
+    elif kernel == "efficient":
+        result, log_sum, seed, offset = aten._scaled_dot_product_efficient_attention(
+            q, k, v, mask, True, ratio, is_causal, scale=scale
+        )
+    else:
+        blocks = _blocks([q, k, v], mask, is_causal, scale, elements, keys, threshold)
+        result = torch.cat([_dropped(weights.to(q.dtype), kept, factor) @ own[2] for own, weights, kept in blocks])
+    return result if attends is None else result * attends, log_sum, seed, offset
+
+
+@operator("FusedAttentionGrad", spares=_spared_tables)
+def attention_gradient(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Bias,
+    scored: Tensor | None,
+    attends: Tensor | None,
+    elements: Tensor | None,
+    keys: Tensor | None,
+    gradient: Tensor,
+    result: Tensor,
+    log_sum: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    *,
+    scale: float,
+    same_widths: int,
+    threshold: int = 0,
+    factor: float = 1.0,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor]:
+    ratio = 1 - 1 / factor
+    kernel = _kernel(query, key, bias, ratio, same_widths, options)
+    q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
+    dy, lengths = _rows_contiguous(gradient if attends is None else gradient * attends), (q.shape[2], k.shape[2])
+    if kernel == "cpu":
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            dy, q, k, v, result, log_sum, 0.0, is_causal, attn_mask=mask, scale=scale
+        )
+    elif kernel == "cudnn":
+        dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
+            dy, q, k, v, result, log_sum, seed, offset, mask, None, None, *lengths, ratio, is_causal, scale=scale
+        )
+    elif kernel == "flash":
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
+            dy, q, k, v, result, log_sum, None, None, *lengths, ratio, is_causal, seed, offset, scale=scale
+        )
+    elif kernel == "efficient":
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            dy, q, k, v, mask, result, log_sum, seed, offset, ratio, [True, True, True, False], is_causal, scale=scale
+        )
+    else:
+        blocks = _blocks([q, k, v, dy], mask, is_causal, scale, elements, keys, threshold)
+        parts = [_block_gradients(own, weights, kept, scale, factor) for own, weights, kept in blocks]
+        dq, dk, dv = (torch.cat([each[which] for each in parts]) for which in range(3))
+    return dq if scored is None else dq * scored, _for_each_group(dk, key.shape[1]), _for_each_group(dv, key.shape[1])
+
+
+def _blocks(
+    operands: list[Tensor],
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    elements: Tensor | None,
+    keys: Tensor | None,
+    threshold: int,
+) -> Iterator[tuple[list[Tensor], Tensor, Tensor | None]]:
+    """For each run of samples: its part of the operands, its float32 attention weights, and which of those stay."""
+    query, key = operands[:2]
+    rows, lengths = len(query), (query.shape[2], key.shape[2])
+    # Heads may share the first axis with the samples. If anything comes before the samples, they are not cut.
+    samples = rows if keys is None else keys.numel() if elements is not None and len(elements) == 1 else 1
+    samples = 1 if rows % samples else samples
+    per_sample = rows // samples
+    step = max(_SCORES_AT_ONCE[query.device.type] // (per_sample * query.shape[1] * lengths[0] * lengths[1]), 1)
+    future = torch.full(lengths, -torch.inf, device=query.device).triu(1) if is_causal else None
+    for first in range(0, samples, step):
+        count = min(step, samples - first)
+        own = [each.narrow(0, first * per_sample, count * per_sample) for each in operands]
+        scores = widened(own[0] @ own[1].mT)
+        bias = future if mask is None else mask.narrow(0, first * per_sample, count * per_sample)
+        scores = scores * scale if bias is None else torch.add(bias, scores, alpha=scale)
+        kept = None
+        if elements is not None and keys is not None:
+            kept = dropout_mask(elements, keys if samples == 1 else keys.narrow(0, first, count), threshold)
+        yield own, scores.softmax(-1), kept
+
+
+def _dropped(x: Tensor, kept: Tensor | None, factor: float) -> Tensor:
+    return x if kept is None else masked(x, kept, factor)
+
+
+def _block_gradients(
+    operands: list[Tensor], weights: Tensor, kept: Tensor | None, scale: float, factor: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value, gradient = operands
+    of_weights = widened(_dropped(gradient @ value.mT, kept, factor))
+    of_scores = aten._softmax_backward_data(of_weights, weights, -1, weights.dtype).to(query.dtype)
+    of_value = _dropped(weights.to(query.dtype), kept, factor).mT @ gradient
+    return (of_scores @ key) * scale, (of_scores.mT @ query) * scale, of_value

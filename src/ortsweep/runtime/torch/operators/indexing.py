@@ -1,0 +1,101 @@
+"""Operators that choose elements by index, and their gradients. ONNX's indices may be negative, and torch's not."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ortsweep.runtime.torch.operators.registry import operator
+
+aten = torch.ops.aten
+
+
+def _from_the_start(indices: Tensor, size: int) -> Tensor:
+    return torch.where(indices < 0, indices + size, indices).long()
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor | int, *, axis: int = 0) -> Tensor:
+    if isinstance(indices, int):
+        return x.select(axis, indices)
+    axis %= x.ndim
+    chosen = x.index_select(axis, _from_the_start(indices, x.shape[axis]).reshape(-1))
+    return (
+        chosen.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]) if indices.ndim else chosen.squeeze(axis)
+    )
+
+
+@operator("EmbeddingGrad")
+def gather_gradient(
+    shape: list[int],
+    indices: Tensor | int,
+    gradient: Tensor,
+    so_far: Tensor | None = None,
+    *,
+    axis: int = 0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The gradient of Gather, added to `so_far`."""
+    axis %= len(shape)
+    if so_far is None:
+        total = gradient.new_zeros(shape) if out is None else out.zero_()
+    else:
+        total = so_far if so_far is out else so_far.clone()
+    if isinstance(indices, int):
+        total.select(axis, indices).add_(gradient)
+        return total
+    places = _from_the_start(indices, shape[axis]).reshape(-1)
+    if gradient.is_cuda and axis == 0:  # it sorts, and so is deterministic and quick however often a row repeats
+        rows = gradient.reshape(len(places), math.prod(shape[1:]))
+        return total.add_(aten.embedding_dense_backward(rows, places, shape[0], -1, False).view(shape))
+    return total.index_add_(axis, places, gradient.reshape(*shape[:axis], len(places), *shape[axis + 1 :]))
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _from_the_start(indices, x.shape[axis]))
+
+
+@operator("ScatterElements", accepts=lambda attributes: attributes.get("reduction", "none") in ("none", "add"))
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    scatter = torch.scatter_add if reduction == "add" else torch.scatter
+    return scatter(x, axis, _from_the_start(indices, x.shape[axis]), updates)
+
+
+def _rows(indices: Tensor, sizes: Sequence[int], first: Tensor | int = 0) -> Tensor:
+    """The flat index of each tuple along the last axis of `indices`, within `sizes`."""
+    rows = first
+    for axis, size in enumerate(sizes):
+        rows = rows * size + _from_the_start(indices.select(-1, axis), size)
+    assert isinstance(rows, Tensor), "a tuple has at least one index"
+    return rows.reshape(-1)
+
+
+@operator("GatherND")
+def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    indexed, batch = batch_dims + indices.shape[-1], indices.shape[:batch_dims]
+    first = torch.arange(batch.numel(), device=x.device).view([*batch, *[1] * (indices.ndim - 1 - batch_dims)])
+    chosen = x.flatten(0, indexed - 1).index_select(0, _rows(indices, x.shape[batch_dims:indexed], first))
+    return chosen.reshape([*indices.shape[:-1], *x.shape[indexed:]])
+
+
+@operator("ScatterND", accepts=lambda attributes: attributes.get("reduction", "none") == "none")
+def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    indexed = indices.shape[-1]
+    rows = _rows(indices, x.shape[:indexed])
+    return x.flatten(0, indexed - 1).index_copy(0, rows, updates.reshape(-1, *x.shape[indexed:])).view(x.shape)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: float | list[float], values: Tensor, *, axis: int = -1) -> Tensor:
+    size = int(depth[0] if isinstance(depth, list) else depth)
+    is_chosen = _from_the_start(indices, size).unsqueeze(-1) == torch.arange(size, device=indices.device)
+    return torch.where(is_chosen, values.select(0, 1), values.select(0, 0)).movedim(-1, axis)
+
+
+@operator("TopK")
+def top(x: Tensor, count: list[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    """Of equal elements ONNX takes the first, which only a stable sort does. Sorted is a valid order either way."""
+    values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
+    return values.narrow(axis, 0, count[0]), indices.narrow(axis, 0, count[0])

@@ -1,0 +1,112 @@
+"""Operators that rearrange elements. Most give a view."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ortsweep.runtime.torch.operators.registry import operator
+
+aten = torch.ops.aten
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
+    if 0 in shape and not allowzero:
+        shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
+    return x.reshape(shape)
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    return x.squeeze() if axes is None else x.squeeze(axes)
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
+    listed = [axes] if isinstance(axes, int) else axes
+    for axis in sorted([axis % (x.ndim + len(listed)) for axis in listed]):
+        x = x.unsqueeze(axis)
+    return x
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
+    return x.permute(list(perm or range(x.ndim - 1, -1, -1)))
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: list[int]) -> Tensor:
+    added = len(shape) - x.ndim
+    sizes = [1] * -added + list(shape)
+    return x.expand([-1 if size == 1 and axis >= added else size for axis, size in enumerate(sizes)])
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: list[int]) -> Tensor:
+    return x.repeat(repeats)
+
+
+@operator("Concat")
+def concatenate(*parts: Tensor, axis: int) -> Tensor:
+    return torch.cat(parts, axis)
+
+
+@operator("Split")
+def split(
+    x: Tensor, sizes: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0, wanted: Sequence[bool]
+) -> tuple[Tensor, ...]:
+    return tuple(x.split(sizes or -(-x.shape[axis] // (num_outputs or len(wanted))), axis))
+
+
+@operator("Slice")
+def slice_of(
+    x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
+) -> Tensor:
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        if step < 0:  # torch has no negative steps
+            last = x.shape[axis] - 1
+            start = min(max(start + (last + 1) * (start < 0), 0), last)
+            end = min(max(end + (last + 1) * (end < 0), -1), last)
+            x, start, end, step = x.flip(axis), last - start, last - end, -step
+        x = aten.slice(x, axis, start, end, step)
+    return x
+
+
+def torch_pads(pads: Sequence[int]) -> list[int]:
+    """ONNX lists all starts and then all ends. torch lists pairs, from the last axis on."""
+    count = len(pads) // 2
+    return [pads[axis + side] for axis in range(count - 1, -1, -1) for side in (0, count)]
+
+
+@operator("Pad", accepts=lambda attributes: attributes.get("mode", "constant") == "constant")
+def pad(
+    x: Tensor,
+    pads: list[int],
+    value: float | list[float] | None = None,
+    axes: list[int] | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    full = [0] * 2 * x.ndim
+    for place, axis in enumerate(axes or range(x.ndim)):
+        full[axis % x.ndim], full[axis % x.ndim + x.ndim] = pads[place], pads[place + len(pads) // 2]
+    return torch.constant_pad_nd(x, torch_pads(full), (value[0] if isinstance(value, list) and value else value) or 0)
+
+
+@operator("Trilu")
+def triangle(x: Tensor, diagonal: int | list[int] | None = None, *, upper: int = 1) -> Tensor:
+    offset = diagonal[0] if isinstance(diagonal, list) else diagonal or 0
+    return x.triu(offset) if upper else x.tril(offset)

@@ -1,0 +1,80 @@
+"""The table of operators. A function's signature says how a node becomes a call of it.
+
+Positional parameters are the node's inputs. One that cannot be a `Tensor` needs a constant, and gets Python numbers. A
+`Tensor | float` gets a number if the input is a constant without axes. Keyword-only parameters are the node's
+attributes, except for these, which a function may ask for:
+
+- `options`: what the machine and the settings allow.
+- `wanted`: for each output of the node, whether anything reads it.
+- `out`: memory that the result belongs in. Using it spares a copy, and is optional.
+
+A function changes nothing but `out`. It indexes with methods such as `narrow`, since brackets fail on the fake CUDA
+tensors that the tests use.
+"""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, get_args
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+NARROW = (torch.float16, torch.bfloat16)
+DTYPES: dict[int, torch.dtype] = {
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.DOUBLE: torch.float64,
+    TensorProto.FLOAT16: torch.float16,
+    TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.INT64: torch.int64,
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT16: torch.int16,
+    TensorProto.INT8: torch.int8,
+    TensorProto.UINT8: torch.uint8,
+    TensorProto.BOOL: torch.bool,
+}
+
+
+class Options(NamedTuple):
+    deterministic: bool = True
+    gpu_generation: int = 0
+    """The major number of the GPU's compute capability."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    inputs: list[tuple[Any, ...]]
+    """The types that each positional parameter takes. Further inputs are like the last."""
+    keywords: frozenset[str]
+    accepts: Callable[[dict[str, Any]], bool] | None = None
+    """Takes a node's attributes, where the function does not cover all their values."""
+    shortcut: Callable[..., tuple[Any, ...] | None] | None = None
+    """Takes constant inputs as arrays. May return Python values, which then stand for the node's outputs."""
+    spares: Callable[..., Collection[int]] | None = None
+    """Takes the options, the first input and the attributes. Returns the inputs that it will not read."""
+
+    def takes(self, slot: int, kind: type) -> bool:
+        return kind in self.inputs[min(slot, len(self.inputs) - 1)]
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, **hooks: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        positional = (each.annotation for each in parameters if each.kind != each.KEYWORD_ONLY)
+        keywords = frozenset(each.name for each in parameters if each.kind == each.KEYWORD_ONLY)
+        inputs = [(kind, *get_args(kind)) for kind in positional]
+        OPERATORS.update(dict.fromkeys(names, Operator(function, inputs, keywords, **hooks)))
+        return function
+
+    return register
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in NARROW else x

@@ -1,0 +1,179 @@
+"""Turns an ONNX graph into a `torch.fx` graph, for one shape of batch.
+
+Each node runs once on example inputs. That gives every shape, so all arithmetic on shapes is folded away, and the
+result reads nothing back from the device.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from operator import getitem
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from onnx import ModelProto, NodeProto
+from torch import Tensor, fx
+
+from ortsweep.graph.edit import reads
+from ortsweep.graph.rules import Op
+from ortsweep.runtime.torch.constants import Constants, can_be_folded
+from ortsweep.runtime.torch.operators import OPERATORS
+from ortsweep.runtime.torch.operators.registry import Operator, Options
+
+
+class Translation(NamedTuple):
+    """`module(*fed tensors, *bound)` writes into the buffers, and returns the graph's other outputs."""
+
+    module: fx.GraphModule
+    fed: list[str]
+    bound: list[Tensor]  # buffers and constants
+    made: list[str]
+
+
+class _Value(NamedTuple):
+    """A tensor; or a Python value, which then stands in both places."""
+
+    node: Any
+    example: Any
+
+
+def translate(
+    model: ModelProto,
+    buffers: Mapping[str, Tensor],
+    examples: Mapping[str, Tensor],
+    constants: Constants,
+    options: Options,
+    writes_in_place: bool,
+) -> Translation:
+    """Changes neither `buffers` nor `examples`, which holds the other inputs.
+
+    With `writes_in_place`, operators get their buffer as `out`. Otherwise their results are copied there.
+    """
+    return _Translator(model, buffers, constants, options, writes_in_place).run(examples)
+
+
+def _write(buffer: Tensor, value: Tensor) -> None:
+    if value is not buffer:
+        buffer.copy_(value if value.shape == buffer.shape else value.reshape(buffer.shape))
+
+
+def _own_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+class _Translator:
+    def __init__(
+        self,
+        model: ModelProto,
+        buffers: Mapping[str, Tensor],
+        constants: Constants,
+        options: Options,
+        writes_in_place: bool,
+    ) -> None:
+        self._source, self._buffers, self._constants = model.graph, buffers, constants
+        self._options, self._writes_in_place = options, writes_in_place
+        self._graph = fx.Graph()
+        self._values: dict[str, _Value] = {}
+        self._bound: dict[int, _Value] = {}  # by the tensor's id, since one may have two names
+        self._outputs = {each.name for each in self._source.output}
+        self._reads_left = Counter(name for node in self._source.node for name in reads(node))
+        self._last_placeholder: fx.Node | None = None
+
+    def run(self, examples: Mapping[str, Tensor]) -> Translation:
+        source = self._source
+        self._constants.add_initializers(source.initializer)
+        fed = [each.name for each in source.input if each.name not in self._buffers and self._reads_left[each.name]]
+        fed = [name for name in fed if name not in self._constants]
+        for name in fed:
+            self._values[name] = _Value(self._placeholder(), examples[name])
+        for node in source.node:
+            self._add(node)
+            for name in reads(node):
+                self._reads_left[name] -= 1
+                if not self._reads_left[name] and name not in self._outputs:
+                    self._values.pop(name, None)
+        made = [each.name for each in source.output if each.name not in self._buffers]
+        self._graph.output(tuple(self._tensor(name).node for name in made))
+        for call in reversed(self._graph.nodes):  # some were needed only for their shape
+            if call.op == "call_function" and not call.users and call.target is not _write:
+                self._graph.erase_node(call)
+        bound = [each.example for each in self._bound.values()]
+        return Translation(fx.GraphModule(torch.nn.Module(), self._graph), fed, bound, made)
+
+    def _placeholder(self) -> fx.Node:
+        last = self._last_placeholder
+        with self._graph.inserting_after(last) if last else self._graph.inserting_before():
+            self._last_placeholder = self._graph.placeholder(f"x{len(self._graph.nodes)}")
+        return self._last_placeholder
+
+    def _bind(self, tensor: Tensor) -> _Value:
+        if id(tensor) not in self._bound:
+            self._bound[id(tensor)] = _Value(self._placeholder(), tensor)
+        return self._bound[id(tensor)]
+
+    def _is_constant(self, name: str) -> bool:
+        return name not in self._values and name in self._constants
+
+    def _tensor(self, name: str) -> _Value:
+        if name in self._values:
+            return self._values[name]
+        return self._bind(self._constants.tensor(name) if name in self._constants else self._buffers[name])
+
+    def _add(self, node: NodeProto) -> None:
+        attributes = Op(node, {}).attributes if node.op_type != "Constant" else {}
+        if node.op_type in ("Shape", "Size") and not self._is_constant(node.input[0]):
+            shape = self._tensor(node.input[0]).example.shape
+            sizes = shape.numel() if node.op_type == "Size" else shape[attributes.get("start") : attributes.get("end")]
+            self._constants.add_value(node.output[0], np.array(sizes, np.int64))
+        elif can_be_folded(node) and not any(name in self._values or name in self._buffers for name in reads(node)):
+            self._constants.add_node(node)
+        elif not self._takes_shortcut(node, operator := OPERATORS[node.op_type]):
+            self._call(node, operator, attributes)
+        for name in node.output:
+            if name in self._outputs and name in self._buffers:
+                self._graph.call_function(_write, (self._bind(self._buffers[name]).node, self._tensor(name).node))
+
+    def _takes_shortcut(self, node: NodeProto, operator: Operator) -> bool:
+        if not operator.shortcut or not all(map(self._is_constant, node.input)):
+            return False
+        results = operator.shortcut(*map(self._constants.array, node.input))
+        self._values |= {name: _Value(each, each) for name, each in zip(node.output, results or (), strict=False)}
+        return results is not None
+
+    def _call(self, node: NodeProto, operator: Operator, attributes: dict[str, Any]) -> None:
+        spared = (
+            operator.spares(self._options, self._tensor(node.input[0]).example, **attributes) if operator.spares else ()
+        )
+        arguments = [
+            self._argument(name, operator, slot) if name and slot not in spared else _Value(None, None)
+            for slot, name in enumerate(node.input)
+        ]
+        wanted = [name in self._outputs or self._reads_left[name] > 0 for name in node.output]
+        offered = {"options": self._options, "wanted": wanted}
+        keywords = attributes | {key: value for key, value in offered.items() if key in operator.keywords}
+        function: Callable[..., Any] = operator.function
+        first = node.output[0]
+        if node.op_type == "Identity" and first in self._outputs and first not in self._buffers:
+            function = _own_copy  # a collective may change it in place
+        results = function(*(each.example for each in arguments), **keywords)
+
+        buffer = self._buffers.get(first) if first in self._outputs else None
+        takes_buffer = self._writes_in_place and "out" in operator.keywords
+        if buffer is not None and takes_buffer and (results.shape, results.dtype) == (buffer.shape, buffer.dtype):
+            keywords["out"] = self._bind(buffer).node
+        call = self._graph.call_function(function, tuple(each.node for each in arguments), keywords)
+        if isinstance(results, Tensor):
+            self._values[first] = _Value(call, results)
+            return
+        for slot, name in enumerate(node.output):
+            if wanted[slot]:
+                self._values[name] = _Value(self._graph.call_function(getitem, (call, slot)), results[slot])
+
+    def _argument(self, name: str, operator: Operator, slot: int) -> _Value:
+        takes_number = operator.takes(slot, float) or operator.takes(slot, int)
+        if not self._is_constant(name) or (operator.takes(slot, Tensor) and not takes_number):
+            return self._tensor(name)
+        value = self._constants.array(name)
+        if value.ndim and operator.takes(slot, Tensor):
+            return self._bind(self._constants.tensor(name, value))
+        return _Value(value.tolist(), value.tolist())

@@ -1,0 +1,50 @@
+"""One rank's micro-batches, as the inputs of its graph. For a GPU they are uploaded while it works on earlier ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ortsweep.data.pb import Batch
+from ortsweep.data.updates import Update, Updates
+from ortsweep.graph.program import DROPOUT_KEYS, UPDATE_KEY
+from ortsweep.optim.table import upload
+from ortsweep.runtime.protocol import Values
+
+
+class Batches:
+    def __init__(
+        self, updates: Updates, positions: Sequence[np.ndarray], has_dropout: bool, device: torch.device
+    ) -> None:
+        self._updates, self._positions, self._has_dropout, self._device = updates, positions, has_dropout, device
+        self._uploads = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._ahead: dict[tuple[int, int], tuple[Batch, Values]] = {}
+        self.last: Batch = {}
+        """The samples that were taken last, on the host."""
+
+    def counted_labels(self, update: int) -> int:
+        return self._updates[update].counted_labels
+
+    def read_ahead(self, update: int) -> None:
+        """For while the GPU is busy. Within an update the host runs ahead of it anyway."""
+        if self._uploads:
+            self._ahead = {(update, 0): self._read(self._updates[update], 0)}
+
+    def take(self, update: int, number: int) -> Values:
+        self.last, values = self._ahead.pop((update, number), None) or self._read(self._updates[update], number)
+        if self._uploads:
+            computing = torch.cuda.current_stream(self._device)
+            computing.wait_stream(self._uploads)
+            for tensor in values.values():
+                assert isinstance(tensor, torch.Tensor), "it was uploaded"
+                tensor.record_stream(computing)
+        return values
+
+    def _read(self, update: Update, number: int) -> tuple[Batch, Values]:
+        batch = self._updates.micro_batch(update, number)
+        keys = {DROPOUT_KEYS: update.dropout_keys[self._positions[number]], UPDATE_KEY: update.dropout_keys[:1]}
+        arrays = batch | keys if self._has_dropout else batch
+        if not self._uploads:
+            return batch, dict(arrays)
+        with torch.cuda.stream(self._uploads):
+            return batch, {name: upload(torch.tensor(each), self._device) for name, each in arrays.items()}
