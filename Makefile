@@ -8,15 +8,21 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 1
 WORKFLOW := Snakefile rules
 # Stock onnxruntime installs the same module as the compiler does, so the tests get it in a folder of its own.
 STOCK_RUNTIME := $(VENV)/stock-onnxruntime
+# The GPU targets install nothing. They use .venv if it exists, or any Python that has a CUDA build of torch.
+CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 
-.PHONY: demo test test-installed soak lint reference bench bench-parallel bench-workflow bench-data install
+.PHONY: demo test test-gpu bench-gpu test-installed soak lint reference bench bench-parallel bench-workflow bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
 	@echo "Open $(CURDIR)/results/report.html"
 
 test: $(INSTALLED) $(STOCK_RUNTIME)
-	ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	CUDA_VISIBLE_DEVICES= ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" \
+		$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-gpu:
+	$(CUDA_PYTHON) tests/gpu/suite.py build/gpu-results.md
 
 test-installed: $(INSTALLED)
 	tests/installed.sh $(PYTHON)
@@ -37,6 +43,9 @@ reference: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/training.py
+
+bench-gpu:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/gpu.py
 
 bench-parallel: $(INSTALLED)
 	$(PYTHON) benchmarks/parallel.py speed memory compression

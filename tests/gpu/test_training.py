@@ -1,70 +1,124 @@
-"""The demo's model on CUDA against the CPU. With onnxruntime-gpu, ORTSWEEP_COMPILER_PYTHON builds the artifacts."""
+"""Training on a GPU, against ONNX Runtime on the CPU. Without a GPU, the torch executor on the CPU stands in."""
 
-import os
+import signal
 import subprocess
 import sys
-from pathlib import Path
+import time
+import warnings
 
 import numpy as np
 import pytest
 import torch
-import yaml
 
-onnxruntime = pytest.importorskip("onnxruntime")
-ROOT = Path(__file__).parents[2]
-HAS_GPU = torch.cuda.is_available() and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-# Without a GPU the CPU stands in, which keeps this file itself in working order.
-DEVICE = "cuda" if HAS_GPU else "cpu"
-COMPILE = """
-import sys
-from ortsweep.config.trial import Trial
-from ortsweep.data.convert import convert
-from ortsweep.graph.artifacts import build_artifacts
-from ortsweep.graph.export import export
-for stage in convert, export, build_artifacts:
-    stage(Trial.load(sys.argv[1]))
-"""
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and onnxruntime-gpu")
+from ortsweep.errors import OutOfGpuMemory
+from ortsweep.graph.program import Program
+from ortsweep.reporting.evaluation import evaluate
+from ortsweep.training import records
+from ortsweep.training.learner import Learner
+from ortsweep.training.performance import Performance
+from ortsweep.training.trial import train
+from support import families, layouts, project
+from support.families import PRECISIONS
+from support.layouts import assert_same_training, layout
+from support.project import final_weights, metrics, record, same_bits
+
+pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
+
+HAS_GPU = torch.cuda.is_available()
+TESTED = {"device": "cuda" if HAS_GPU else "cpu", "executor": "torch"}
+REFERENCE = {"device": "cpu", "executor": "onnxruntime"}
+TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
+TRAIN = "import sys; from ortsweep.training.trial import *; train(Trial.load(sys.argv[1]))"
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
-def trained(**settings):
-    from ortsweep.config.trial import Trial
-    from ortsweep.reporting.evaluation import evaluate
-    from ortsweep.training import records
-    from ortsweep.training.trial import train
-
-    demo = yaml.safe_load((ROOT / "config/config.yaml").read_text())
-    short = {"num_updates": 30, "training_optimizer_name": "Lamb", "global_batch_size": 64, "batch_size": 32}
-    trial = Trial.from_config({key: demo[key] for key in ("model", "data", "optimizer")} | short | settings)
-    trial.freeze()
-    if not trial.artifacts_folder.exists():
-        compiler = os.environ.get("ORTSWEEP_COMPILER_PYTHON", sys.executable)
-        subprocess.run([compiler, "-c", COMPILE, trial.config_file], check=True)
-    train(trial)
+def curve(settings, config):
+    trial = layouts.trained(settings, config)
     evaluate(trial)
-    assert records.read(trial.folder / records.PERFORMANCE)["device"] == settings["device"]
-    losses = [row["loss"] for row in records.read_rows(trial.folder / records.METRICS)]
-    for path in trial.folder.rglob("*.safetensors"):  # the device is no part of the name, and the next run would resume
-        path.unlink()
-    return [*losses, records.read(trial.folder / records.EVALUATION)["test_loss"]]
+    assert record(trial, "perf.json").items() >= {key: settings[key] for key in ("device", "executor")}.items()
+    return [*metrics(trial, "loss"), record(trial, "evaluation.json")["test_loss"]]
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_the_loss_curve_follows_onnx_runtimes_in_three_precisions(name):
+    config = families.config(name, dropout=0.1)
+    expected = curve(REFERENCE, config)
+    assert expected[-2] < 0.95 * expected[0]
+    for precision, settings in PRECISIONS.items():
+        found = curve(TESTED | settings, config)
+        np.testing.assert_allclose(found, expected, rtol=TOLERANCES[precision], err_msg=precision)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "settings",
+    [{"allow_tf32": True}, PRECISIONS["bfloat16"], PRECISIONS["float16"] | {"torch_compile": True}],
+    ids=["tf32", "bfloat16", "compiled"],
+)
+@pytest.mark.parametrize("name", families.NAMES)
+def test_the_fastest_kernels_follow_it_too(name, settings):
+    config = families.config(name)
+    found = curve(TESTED | settings | {"deterministic": False}, config)
+    np.testing.assert_allclose(
+        found, curve(REFERENCE, config), rtol=TOLERANCES["bfloat16" if "use_bfloat16" in settings else "float16"]
+    )
 
 
 @pytest.mark.parametrize(
-    ("settings", "tolerance"),
+    ("name", "dropout", "precision"),
     [
-        ({}, 1e-3),
-        pytest.param({"use_mixed_precision": True, "loss_scale": 1024}, 2e-2, marks=needs_gpu),
-        pytest.param({"use_mixed_precision": True, "use_bfloat16": True}, 5e-2, marks=needs_gpu),
+        ("gpt2", 0.1, "bfloat16"),
+        *[("llama", 0.0, "bfloat16"), ("bert", 0.0, "float32"), ("resnet", 0.0, "float16")] * HAS_GPU,
     ],
-    ids=["float32", "float16", "bfloat16"],
 )
-def test_the_loss_curve_follows_the_cpus(workdir, settings, tolerance):
-    found = trained(device=DEVICE, **settings)
-    assert found[-1] < 0.9 * found[0]
-    np.testing.assert_allclose(found, trained(device="cpu", **settings), rtol=tolerance)
+def test_a_killed_trial_resumes_to_the_same_bits(name, dropout, precision):
+    config = families.config(name, dropout) | TESTED | PRECISIONS[precision] | {"num_updates": 200 if HAS_GPU else 40}
+    trial = project.prepare({"checkpoints_dir": "saved", "checkpoint_period": 7, "evaluation_period": 11}, config)
+    with subprocess.Popen([sys.executable, "-c", TRAIN, trial.config_file]) as process:
+        while process.poll() is None and len(records.read_rows(trial.folder / records.METRICS)) < 16:
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert project.updates_in(trial.periodic_folder)
+    train(trial)
+    assert same_bits(final_weights(trial), final_weights(layouts.trained({"output_dir": "whole"}, config)))
 
 
-@pytest.mark.skipif(not HAS_GPU or torch.cuda.device_count() < 2, reason="needs two GPUs and onnxruntime-gpu")
-@pytest.mark.parametrize("key", ["data_parallel_size", "horizontal_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks_over_nccl(workdir, key):
-    np.testing.assert_allclose(trained(device="cuda", use_nccl=True, **{key: 2}), trained(device="cpu"), rtol=1e-3)
+@needs_gpu
+@pytest.mark.parametrize(
+    "sizes",
+    [{"dp": 2}, {"dp": 2, "zero": 2, "minimum_parameter_group_size": 1}, {"tp": 2, "pp": 2}],
+    ids=["dp2", "zero2", "tp2-pp2"],
+)
+def test_layouts_give_the_weights_of_one_process(sizes):
+    """Ranks share a GPU if they must, which NCCL does not allow."""
+    project.write_data(project.tokens)
+    has_enough = torch.cuda.device_count() >= sizes.get("dp", 1) * sizes.get("tp", 1) * sizes.get("pp", 1)
+    trial = layouts.trained(TESTED | layout(**sizes, backend="nccl" if has_enough else "gloo", timeout=200))
+    assert_same_training(trial, layouts.trained(TESTED))
+    assert_same_training(trial, layouts.trained(REFERENCE))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["bert", "resnet"])
+def test_an_update_waits_for_the_gpu_once(name):
+    trial = project.prepare(TESTED | PRECISIONS["float16"] | {"loss_scale": 0}, families.config(name, dropout=0.1))
+    learner = Learner(trial, Program.load(trial.artifacts_folder), 1, Performance())
+    for update in (1, 2, 3):
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            learner.compute_gradients(update)
+            learner.apply_gradients(update)
+            torch.cuda.set_sync_debug_mode("default")
+    assert ["synchronizing" in str(each.message) for each in waits] == [True]
+
+
+@needs_gpu
+def test_the_memory_limit_holds_and_a_full_gpu_is_named():
+    config = families.config("gpt2") | TESTED | {"num_updates": 3, "gpu_mem_limit_in_gb": 0.5}
+    trial = project.prepare({}, config)
+    subprocess.run([sys.executable, "-c", TRAIN, trial.config_file], check=True)
+    assert 0 < record(trial, "perf.json")["peak_gpu_memory_mb"] <= 512
+    with pytest.raises(OutOfGpuMemory, match=r"within `gpu_mem_limit_in_gb: 0\.5`. Lower `batch_size`"):
+        layouts.trained({"batch_size": 4096, "global_batch_size": 4096}, config)

@@ -75,7 +75,8 @@ class FlatOptimizer:
         self._gradient_squares = torch.zeros_like(self._decays)
         self._lamb_sums = self._decays.new_zeros(len(decays), 2)
         self._all_reduce = all_reduce
-        self._counted = self._decays.new_tensor([tensor not in counted_elsewhere for tensor in range(len(decays))])
+        counted = [tensor not in counted_elsewhere for tensor in range(len(decays))]
+        self._counted = torch.tensor(counted, dtype=torch.float64, device=weights.device)
 
     def step(self, learning_rate: float, loss_scale: Tensor | None = None) -> None:
         """Unscales, clips and updates, or skips if the norm is not finite. LAMB overwrites the gradients."""

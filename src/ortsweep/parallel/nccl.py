@@ -17,12 +17,12 @@ from ortsweep.parallel.seat import Seat
 
 def connect(seat: Seat) -> Backend:
     gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
-    # A rank may see only its own GPU, and then has local rank 0. So none can tell how many the machine has.
+    # A rank may see only its own GPU, and then has local rank 0. So none can count the machine's.
     needed = seat.local_rank + 1
     if gpus < needed:
         raise UserError(
-            f"NCCL needs a GPU for each rank, at least {needed} on this machine, and torch {torch.__version__} can use {gpus}. "
-            "Run on more GPUs, or set `use_nccl: false` and `sharding.communication_backend: gloo`."
+            f"NCCL needs a GPU for each rank, at least {needed} on this machine, and torch {torch.__version__} can use "
+            f"{gpus}. Run on more GPUs, or set `use_nccl: false` and `sharding.communication_backend: gloo`."
         )
     if seat.one_machine:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"

@@ -104,8 +104,9 @@ def _has_provider() -> bool:
 
 
 def _has_driver() -> bool:
-    """The second is how Windows' Linux subsystem shows a GPU."""
-    return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+    """The second file is how Windows' Linux subsystem shows a GPU."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return not is_hidden and (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists())
 
 
 def _cpu_has_bfloat16() -> bool:
