@@ -24,7 +24,8 @@ OURS = {
     "ortsweep, torch_compile": {"deterministic": False, "torch_compile": True},
     "ortsweep, deterministic": {},
 }
-THEIRS = ("PyTorch", "PyTorch, compiled")
+# The third has its vocabulary rounded up to a multiple of 64, as those who know of cuBLAS's slow kernels do by hand.
+THEIRS = ("PyTorch", "PyTorch, compiled", "PyTorch, padded")
 MODELS = {"gpt2": (1024, 16, "Adam"), "bert": (128, 128, "Lamb")}  # tokens in a sample, samples in a batch, optimizer
 SMALL = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "vocab_size": 99}
 # Dense bfloat16, from NVIDIA's data sheets.
@@ -48,11 +49,13 @@ def config_of(name: str, small: bool) -> Any:
     return transformers.GPT2Config(activation_function="gelu_pytorch_tanh", **no_dropout, **common)
 
 
-def transformer(name: str, small: bool, attention: str) -> Any:
+def transformer(name: str, small: bool, attention: str, padded: bool = False) -> Any:
     import transformers
 
     head = transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
-    return head.from_config(config_of(name, small), attn_implementation=attention)
+    config = config_of(name, small)
+    config.vocab_size += -config.vocab_size % 64 * padded
+    return head.from_config(config, attn_implementation=attention)
 
 
 def factory(name: str, small: bool) -> Any:
@@ -107,11 +110,11 @@ def prepare(name: str, arguments: argparse.Namespace) -> None:
     prepare_trial(trial_for(name, arguments), samples_for(name, arguments.small), arguments.threads)
 
 
-def pytorch_update(name: str, arguments: argparse.Namespace, compiled: bool) -> Callable[[int], object]:
+def pytorch_update(name: str, arguments: argparse.Namespace, contender: str) -> Callable[[int], object]:
     import torch
 
     device = torch.device(arguments.device)
-    module = transformer(name, arguments.small, "sdpa").to(device).train()
+    module = transformer(name, arguments.small, "sdpa", "padded" in contender).to(device).train()
     samples = {key: torch.from_numpy(values) for key, values in samples_for(name, arguments.small).items()}
     samples = {
         key: (each.pin_memory() if device.type == "cuda" else each).chunk(BATCHES) for key, each in samples.items()
@@ -121,7 +124,7 @@ def pytorch_update(name: str, arguments: argparse.Namespace, compiled: bool) -> 
         with torch.autocast(device.type, torch.bfloat16):
             return torch.nn.functional.cross_entropy(module(**inputs).logits.flatten(0, 1), labels.flatten())
 
-    forward = torch.compile(loss_of) if compiled else loss_of
+    forward = torch.compile(loss_of) if "compiled" in contender else loss_of
     return adamw_update(
         module,
         lambda number: forward(
@@ -135,7 +138,7 @@ def make(name: str, contender: str, arguments: argparse.Namespace) -> Callable[[
 
     torch.set_num_threads(1 if arguments.device == "cuda" else arguments.threads)
     if contender in THEIRS:
-        update, release = pytorch_update(name, arguments, compiled="compiled" in contender), lambda: None
+        update, release = pytorch_update(name, arguments, contender), lambda: None
     else:
         learner = learner_for(trial_for(name, arguments, **OURS[contender]), torch.get_num_threads())
         update, release = update_of(learner), learner.passes.executor.release_memory

@@ -7,6 +7,7 @@ and a ratio is the median over rounds of the ratio within a round.
 import argparse
 import importlib.machinery
 import importlib.util
+import inspect
 import math
 import platform
 import statistics
@@ -100,8 +101,11 @@ def make_contenders(model: Model) -> list[Contender]:
     if (timm_lamb := import_timm_lamb()) is None:
         print("timm is not installed, so its Lamb is left out.")
         return contenders
-    for name, foreach in (("timm Lamb", None), ("timm Lamb, foreach=False", False)):
-        timm = timm_lamb(model.groups(), LEARNING_RATE, max_grad_norm=MAX_NORM, always_adapt=True, foreach=foreach)
+    variants = {"timm Lamb": {}}
+    if "foreach" in inspect.signature(timm_lamb).parameters:  # older releases have only the loop
+        variants["timm Lamb, foreach=False"] = {"foreach": False}
+    for name, options in variants.items():
+        timm = timm_lamb(model.groups(), LEARNING_RATE, max_grad_norm=MAX_NORM, always_adapt=True, **options)
         contenders.append(Contender(name, timm.step))
     return contenders
 

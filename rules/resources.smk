@@ -106,6 +106,12 @@ def most_demanding_device(wildcards):
     return max((trial.settings.device for trial in TRIALS.values()), key=["cpu", "auto", "cuda"].index)
 
 
+def most_demanding_executor(wildcards):
+    """ONNX Runtime needs more of a GPU's machine than torch does."""
+    on_gpus = (trial.settings.executor for trial in TRIALS.values() if wants_gpu(trial))
+    return "onnxruntime" if "onnxruntime" in on_gpus else "auto"
+
+
 def backend_of_largest_trial(wildcards):
     return max(TRIALS.values(), key=lambda trial: trial.ranks).backend
 

@@ -9,6 +9,7 @@ checkpoint preflight:
         **preflight_resources(),
     params:
         device=most_demanding_device,
+        executor=most_demanding_executor,
         backend=backend_of_largest_trial,
         site=machines_of_site,
     script:

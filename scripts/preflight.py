@@ -5,4 +5,5 @@ from ortsweep.cluster.site import site_of_this_job
 from ortsweep.job import job
 
 with job(snakemake.log[0]):
-    preflight(snakemake.params.device, snakemake.params.backend, site_of_this_job(), Path(snakemake.output[0]))
+    given = snakemake.params
+    preflight(given.device, given.executor, given.backend, site_of_this_job(), Path(snakemake.output[0]))

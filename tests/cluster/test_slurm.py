@@ -29,6 +29,13 @@ CLUSTER = ROOT / "slurm/test-cluster"
 PROFILE = [SNAKEMAKE, "--profile", "slurm", "--slurm-init-seconds-before-status-checks", "1"]
 PROFILE += ["--seconds-between-status-checks", "1", "--latency-wait", "5"]
 SITE = {"cpus_per_node": 2, "gpus_per_node": 2, "time_limit": "0:30:00", "setup": ["export FROM_SETUP=${HOME}/yes"]}
+SITE["setup"].append("export PYTHONPATH=$PWD/stand_in")
+# The cluster's GPUs are placeholders. A process that does not learn of them trains on the CPU.
+STAND_IN = """
+import os
+for name in ("ORTSWEEP_HAS_GPUS", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
+    os.environ.pop(name, None)
+"""
 GPT = {
     "model": {"factory": "ortsweep.models.gpt:gpt", "args": {"width": 8, "layers": 1, "heads": 2, "dropout": 0.1}},
     "train_data_dir": "train",
@@ -62,6 +69,8 @@ def cluster(workdir, monkeypatch):
         subprocess.run([CLUSTER, "start"], check=True)
         init(workdir)
         Path("slurm/site.yaml").write_text(yaml.safe_dump(SITE))
+        Path("stand_in").mkdir()
+        Path("stand_in/sitecustomize.py").write_text(STAND_IN)
         project.write_data(project.tokens)
         yield
         subprocess.run([CLUSTER, "stop"], check=True)
@@ -129,6 +138,14 @@ def test_a_sweep_with_every_geometry_and_two_kinds_of_failure(cluster):
     assert "in broken" in Path(failed["log"]).read_text()
     assert "no network at" in Path("results/report.html").read_text()
     assert jobs(inside(*PROFILE, "--dry-run")) == ["evaluate", "prune", "report", "summary", "train"]
+
+
+def test_a_job_that_cannot_use_its_gpus_fails(cluster):
+    shutil.rmtree("stand_in")
+    (trial,) = prepared(GPT | {"num_updates": 10})
+    inside(*PROFILE, "--retries", "0", succeeds=False)
+    assert "This job was given GPUs, but torch" in Path("results/logs/preflight.log").read_text()
+    assert attempts_of(trial) == []
 
 
 def wait_for(condition):

@@ -53,13 +53,18 @@ def steps(scratch):
     return [
         [
             ("The optimizer's kernels", *pytest, *optimizer),
-            ("The operators", *pytest, "-n", 2, "tests/runtime", "tests/graph/test_operators.py"),
-            ("Training beside the CPU, and resuming", *pytest, "-n", 2 * workers, "tests/gpu"),
+            ("The operators", *pytest, "-n", 2, "tests/runtime", "tests/compiler", "tests/graph/test_operators.py"),
+            ("Training beside the CPU, and resuming", *pytest, "-n", 2 * workers, "tests/gpu/test_training.py"),
             ("The demo's sweep", *demo, "--keep-going", "--config", "device=cuda"),
         ],
         [("The optimizer's speed", "benchmarks/optimizer.py", "--device", "cuda")],
         [("The speed of whole updates", "benchmarks/gpu.py")],
     ]
+
+
+def section(outcome):
+    verdict = "Passed" if outcome.has_passed else "FAILED"
+    return f"## {outcome.title}\n\n{verdict} in {outcome.seconds:.0f} s.\n\n```\n{outcome.output}\n```\n"
 
 
 def run_all(groups, results):
@@ -69,11 +74,7 @@ def run_all(groups, results):
     for group in groups:
         with ThreadPoolExecutor(len(group)) as pool:
             outcomes += pool.map(lambda step: run(*step), group)
-        sections = (
-            f"## {each.title}\n\n{'Passed' if each.has_passed else 'FAILED'} in {each.seconds:.0f} s.\n\n```\n{each.output}\n```\n"
-            for each in outcomes
-        )
-        results.write_text("\n".join(["# ortsweep on a GPU\n", *sections]))
+        results.write_text("\n".join(["# ortsweep on a GPU\n", *map(section, outcomes)]))
     print(f"The results are in {results}.")
     return all(each.has_passed for each in outcomes)
 

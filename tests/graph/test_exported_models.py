@@ -7,7 +7,7 @@ from torch import nn
 
 from ortsweep.graph.program import Program
 from support import zoo
-from support.gradients import gradients_of
+from support.gradients import gradients_of, torch_operators
 from support.portable import training_only_operators
 from support.project import relative_error, weights_in
 
@@ -16,6 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLES = 5  # not a multiple of the batch size of the export
 # Their masks are built by indexing samples, or shapes are divided by hand, which binds them to one batch size.
 MAY_STAY_FIXED = {"bert", "gpt2", "llama", "t5"}
+FUSED = {name: {"FusedAttentionGrad", "LayerNormalizationGrad"} for name in ("encoder", "vit", "bert", "gpt2")}
+FUSED |= {"llama": {"FusedAttentionGrad", "RmsNormGrad", "DenseCrossEntropy"}, "t5": {"RmsNormGrad"}}
+FUSED |= {"resnet": {"ConvGrad", "ImagePoolGrad", "DenseCrossEntropy"}, "unet": {"ConvTransposeGrad", "CrossEntropy"}}
 
 
 def make_batch_norm_neutral(module):
@@ -31,7 +34,7 @@ def export(module, inputs, size, **options):
     torch.onnx.export(module, example, "model.onnx", input_names=list(inputs), verbose=False, **options)
 
 
-def assert_gradients_match(module, inputs, caplog, **settings):
+def assert_gradients_match(module, inputs, caplog, fused=frozenset(), **settings):
     """Exporters rename, transpose and merge weights, so each element is found by its value."""
     weights = {name: weight for name, weight in module.double().named_parameters() if weight.requires_grad}
     scores = module(*(torch.tensor(x).double() if x.dtype == np.float32 else torch.tensor(x) for x in inputs.values()))
@@ -40,6 +43,7 @@ def assert_gradients_match(module, inputs, caplog, **settings):
 
     trial, found = gradients_of("model.onnx", inputs | {"labels": labels}, "cross_entropy", **settings)
     assert training_only_operators(trial) == set()
+    assert fused <= torch_operators(trial)
     initial = weights_in(trial.artifacts_folder / "inference_model.onnx")
     for target, gradients in found.items():
         pairs = [pair for name in gradients for pair in zip(initial[name].flat, gradients[name].flat, strict=True)]
@@ -63,9 +67,9 @@ def test_default_export(workdir, caplog, name, dynamo):
     module, inputs = zoo.build(name, SAMPLES)
     make_batch_norm_neutral(module)
     export(module.eval(), inputs, 2, dynamo=dynamo)
-    program = assert_gradients_match(module, inputs, caplog)
+    program = assert_gradients_match(module, inputs, caplog, FUSED.get(name, set()))
     assert program.fixed_batch_size is None or name in MAY_STAY_FIXED
-    assert program.stages[0].not_on_cuda == []
+    assert program.stages[0].not_on_cuda == program.stages[0].not_in_torch == []
 
 
 @pytest.mark.parametrize("name", ["resnet", "mobilenet", "lstm", "bert", "llama"])
@@ -82,6 +86,24 @@ def test_accumulation_over_micro_batches(workdir, caplog, name):
     make_batch_norm_neutral(module)
     export(module.eval(), inputs, 1, dynamo=False, dynamic_axes={key: {0: "n"} for key in inputs})
     assert_gradients_match(module, inputs, caplog, batch_size=1)
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_real_bfloat16_stays_close_to_float32(workdir, name):
+    module, inputs = zoo.build(name, SAMPLES)
+    export(module.eval(), inputs, 1, dynamo=False, dynamic_axes={key: {0: "n"} for key in inputs})
+    shape = module(*map(torch.tensor, inputs.values())).shape
+    arrays = inputs | {"labels": np.random.default_rng(1).integers(0, shape[-1], shape[:-1])}
+    narrow, wide = (
+        np.concatenate(
+            [
+                each.ravel()
+                for each in gradients_of("model.onnx", arrays, "cross_entropy", **settings)[1]["torch"].values()
+            ]
+        )
+        for settings in ({"use_mixed_precision": True, "use_bfloat16": True, "batch_size": 1}, {})
+    )
+    assert 1e-4 < relative_error(narrow, wide) < 0.05
 
 
 @pytest.mark.parametrize(

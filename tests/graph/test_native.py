@@ -88,7 +88,8 @@ def test_gradients_against_float64_autograd(name):
     trial, found = gradients_of("model.onnx", arrays, "cross_entropy", 3, batch_size=SAMPLES if name == "cnn" else 1)
     assert kernels <= kernels_in(trial)
     for key, weight in module.named_parameters():
-        assert relative_error(found["native"][key], weight.grad.numpy()) < 1e-4, key
+        for target in ("native", "torch"):
+            assert relative_error(found[target][key], weight.grad.numpy()) < 1e-4, (target, key)
 
 
 def test_dropout_draws_the_masks_of_the_portable_graph():
@@ -97,7 +98,8 @@ def test_dropout_draws_the_masks_of_the_portable_graph():
     trial, found = gradients_of("model.onnx", arrays, "cross_entropy", 2)
     assert {"MaskedDropout", "Attention"} <= kernels_in(trial)
     for key, expected in found["cpu"].items():
-        assert relative_error(found["native"][key], expected) < 1e-4, key
+        for target in ("native", "torch"):
+            assert relative_error(found[target][key], expected) < 1e-4, (target, key)
 
 
 def test_every_kernel_has_a_case():

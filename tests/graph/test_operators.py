@@ -10,6 +10,10 @@ import torch
 from ortsweep.graph.expand import EXPANSIONS
 from ortsweep.graph.expand.elementwise import DERIVATIVES
 from ortsweep.graph.gradient_path import BUILT_IN
+from ortsweep.graph.model_file import read_weights
+from ortsweep.graph.program import Program
+from ortsweep.training.device import Machine
+from ortsweep.training.evaluator import Evaluator
 from support import operator_cases
 from support.gradients import gradients_of
 from support.operator_cases import CASES, SHAPE
@@ -41,6 +45,19 @@ def test_gradient(workdir, caplog, case):
         for name, leaf in leaves.items():
             assert relative_error(gradients[name], leaf.grad.numpy()) < 1e-4, (target, name)
     assert "finite differences" not in caplog.text
+
+    # The graph that evaluates is translated by itself, with the operator as the user wrote it.
+    program = Program.load(trial.artifacts_folder)
+    assert program.stages[0].not_in_torch == []
+    machines = (Machine(name, None, 1) for name in ("torch", "onnxruntime"))
+    actual, expected = (
+        Evaluator(trial, trial.train_folder, program, each).measure(initial(trial, program)) for each in machines
+    )
+    assert actual == pytest.approx(expected, rel=1e-4)
+
+
+def initial(trial, program):
+    return read_weights(trial.artifacts_folder / "inference_model.onnx", program)
 
 
 def test_every_operator_that_is_let_through_has_a_case():

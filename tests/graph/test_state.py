@@ -20,7 +20,7 @@ RESUMED = {"output_dir": "resumed", "checkpoints_dir": "saved", "checkpoint_peri
 
 
 @pytest.fixture(autouse=True)
-def data(workdir):
+def data(workdir, executor):
     return project.write_data()
 
 

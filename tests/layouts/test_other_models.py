@@ -26,29 +26,32 @@ def test_tensor_and_pipeline_parallelism(name, matrices, dynamo, caplog):
     shape = module(*map(torch.tensor, inputs.values())).shape
     project.write_shards("train", **inputs, labels=np.random.default_rng(0).integers(0, shape[-1], shape[:-1]))
 
-    trial, reference = trained(layout(tp=2, pp=2), EXPORTED), trained({}, EXPORTED)
-    program = Program.load(trial.artifacts_folder)
-    assert sum(len(program.shapes[key]) == 2 for key in program.splits) >= matrices
-    assert caplog.text.count("Split over 2 ranks, attention block") == 2
-    np.testing.assert_allclose(metrics(trial, "loss"), metrics(reference, "loss"), rtol=1e-5)
-    initial = weights_in(trial.artifacts_folder / "inference_model.onnx")
-    found, expected = final_weights(trial), final_weights(reference)
-    for key in program.trainable:
-        np.testing.assert_allclose(found[key] - initial[key], expected[key] - initial[key], 1e-3, 2e-7, err_msg=key)
+    reference = trained({}, EXPORTED)
+    for executor in ("onnxruntime", "torch"):
+        trial = trained(layout(tp=2, pp=2) | {"executor": executor}, EXPORTED)
+        program = Program.load(trial.artifacts_folder)
+        assert sum(len(program.shapes[key]) == 2 for key in program.splits) >= matrices
+        assert caplog.text.count("Split over 2 ranks, attention block") == 2
+        np.testing.assert_allclose(metrics(trial, "loss"), metrics(reference, "loss"), rtol=1e-5)
+        initial = weights_in(trial.artifacts_folder / "inference_model.onnx")
+        found, expected = final_weights(trial), final_weights(reference)
+        for key in program.trainable:
+            changes = found[key] - initial[key], expected[key] - initial[key]
+            np.testing.assert_allclose(*changes, 1e-3, 2e-7, err_msg=f"{executor}, {key}")
 
 
 CNN = {"model": {"factory": "ortsweep.models.cnn:cnn", "args": {"channels": [3, 4]}}, "train_data_dir": "train"}
 CNN |= {"batch_size": 4, "num_updates": 1}
 
 
-def test_batch_norm_in_a_pipeline():
+def test_batch_norm_in_a_pipeline(executor):
     project.write_data(shape=(1, 8, 8))
     longer = {"num_updates": 5, "gradient_accumulation_steps": 3}
     found, expected = (final_weights(trained(each | longer, CNN)) for each in (layout(pp=3), {}))
     assert max(relative_error(found[name], expected[name]) for name in expected if expected[name].any()) < 1e-5
 
 
-def test_replicas_average_their_running_statistics():
+def test_replicas_average_their_running_statistics(executor):
     project.write_data(shape=(1, 8, 8))
     found, whole = (final_weights(trained(each, CNN)) for each in (layout(dp=2), {"batch_size": 8}))
     assert relative_error(found["1.running_mean"], whole["1.running_mean"]) < 1e-5

@@ -10,7 +10,7 @@ from ortsweep.errors import UserError
 from support import project
 from support.project import final_weights, record, run, same_bits, table, write_data, write_shards
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = pytest.mark.usefixtures("workdir", "executor")
 
 GPT = {"model": {}, "model.factory": "ortsweep.models.gpt:gpt", "model.args": {"width": 16, "layers": 1}}
 

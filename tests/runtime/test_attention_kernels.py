@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention import attention, attention_gradient, attention_mask
 from ortsweep.runtime.torch.operators.registry import DTYPES, Options
 
@@ -69,7 +70,7 @@ def test_masks_and_groups(kind, length, groups, dtype, deterministic):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_dropout_in_blocks_uses_the_counter_based_masks(dtype, monkeypatch):
-    monkeypatch.setitem(attention.__globals__["_SCORES_AT_ONCE"], DEVICE, 2 * HEADS * 21 * 21)
+    monkeypatch.setitem(attention_blocks._SCORES_AT_ONCE, DEVICE, 2 * HEADS * 21 * 21)
     random = np.random.default_rng(0)
     elements, keys = (random.integers(-(2**31), 2**31, shape, np.int32) for shape in [(1, 1, HEADS * 21 * 21), BATCH])
     kept = torch.tensor(elements * keys[:, None] < 2**30).view(BATCH, HEADS, 21, 21).to(DEVICE) / 0.75

@@ -10,7 +10,7 @@ from ortsweep.graph import runtime
 from ortsweep.graph.edit import OPSET, Nodes, declare, remove_unused
 from ortsweep.graph.lower import lower
 from ortsweep.runtime.torch.executor import TorchExecutor
-from ortsweep.runtime.torch.operators import OPERATORS, attention, loss
+from ortsweep.runtime.torch.operators import OPERATORS, attention_blocks, loss
 from support.translation_cases import CASES, Draw
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -40,7 +40,7 @@ def translated(model, inputs):
 def test_on_random_shapes_and_attributes(operator, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setitem(loss._LOGITS_AT_ONCE, DEVICE.type, 25)
-    monkeypatch.setitem(attention._SCORES_AT_ONCE, DEVICE.type, 100)
+    monkeypatch.setitem(attention_blocks._SCORES_AT_ONCE, DEVICE.type, 100)
     for seed in range(SEEDS):
         draw, nodes = Draw(seed), Nodes("case")
         made = CASES[operator](operator, draw, nodes)

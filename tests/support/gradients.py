@@ -1,6 +1,9 @@
 """One batch's gradients, as the training loop computes them."""
 
 import dataclasses
+import shutil
+
+import onnx
 
 from ortsweep.config.trial import Trial
 from ortsweep.graph.program import Program
@@ -9,8 +12,13 @@ from ortsweep.training.performance import Performance
 from support.project import prepare, write_shards
 
 
+def torch_operators(trial):
+    return {node.op_type for node in onnx.load(trial.artifacts_folder / "train_torch.onnx").graph.node}
+
+
 def gradients_of(model_path, arrays, loss, threads=1, **settings):
-    """For each graph that runs on a CPU, the gradient of each trained weight over all of `arrays`."""
+    """For each graph but ONNX Runtime's for CUDA, the gradient of each trained weight over all of `arrays`."""
+    shutil.rmtree("train", ignore_errors=True)
     write_shards("train", **arrays)
     samples = len(arrays["labels"])
     given = {"model": {}, "model_path": str(model_path), "loss": loss, "test_data_dir": None, "shuffle_data": False}

@@ -16,7 +16,7 @@ from support import factories, project
 from support.project import final_weights, load_into, metrics, relative_error, run, weights_in, write_data, write_shards
 from support.reference import ReferenceOptimizer
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = pytest.mark.usefixtures("workdir", "executor")
 
 UPDATES, BATCH = 20, 12
 # In file order, in three micro-batches. The 40 samples wrap around in the middle of an update.

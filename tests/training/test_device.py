@@ -1,5 +1,7 @@
 """All of the CUDA path that a machine without a GPU can check."""
 
+from types import SimpleNamespace
+
 import onnx
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 from ortsweep.errors import UserError
 from ortsweep.graph import runtime
 from ortsweep.graph.program import Program
-from ortsweep.training.device import choose_gpu
+from ortsweep.training.device import choose_gpu, choose_machine
 from support import project
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -27,7 +29,12 @@ def machine(monkeypatch):
         "Stream": lambda: 77,
         "set_stream": lambda stream: told.update(stream=stream),
         "current_stream": lambda: type("Stream", (), {"cuda_stream": told["stream"]}),
+        "get_device_properties": lambda index: SimpleNamespace(total_memory=6 << 30),
+        "set_per_process_memory_fraction": lambda share, index: told.update(share=share),
     }
+    monkeypatch.setattr("ortsweep.training.device._has_driver", lambda: True)
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda mode: told.update(deterministic=mode))
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     for name, function in pretence.items():
         monkeypatch.setattr(torch.cuda, name, function)
     project.write_data()
@@ -48,11 +55,44 @@ def test_cuda_without_a_gpu_is_an_error():
 
 def test_a_rank_gets_its_own_gpu_the_limit_and_torchs_stream(machine):
     assert choose_gpu(settings(gpu_mem_limit_in_gb=1.5), local_rank=1) == runtime.Gpu(1, 77, 3 << 29)
-    assert machine == {"device": 1, "stream": 77}
+    assert machine == {"device": 1, "stream": 77, "share": 0.25, "deterministic": True}
     assert choose_gpu(settings()).memory_limit is None
     assert choose_gpu(settings(device="cpu")) is None
+
+
+def test_tf32_is_off_unless_it_is_allowed(machine):
+    for allowed in (True, False):
+        assert choose_gpu(settings(allow_tf32=allowed)).allows_tf32 == allowed
+        assert torch.backends.cuda.matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == allowed
+
+
+def test_ranks_share_gpus_that_are_too_few_but_not_in_a_speed_test(machine, caplog):
+    assert choose_gpu(settings(), local_rank=3).index == 1
+    assert "ranks share them" in caplog.text
     with pytest.raises(UserError, match="this machine has 2"):
-        choose_gpu(settings(), local_rank=2)
+        choose_gpu(settings(is_perf_test=True), local_rank=2)
+
+
+def test_torch_is_the_default_on_a_gpu_and_needs_no_cuda_provider(machine, monkeypatch):
+    stages = Program.load(project.prepare().artifacts_folder).stages
+    assert choose_machine(settings(executor="onnxruntime"), stages, 1).gpu
+    monkeypatch.setattr("onnxruntime.get_available_providers", list)
+    assert choose_machine(settings(), stages, 1) == ("torch", runtime.Gpu(0, 77, None), 1)
+    with pytest.raises(UserError, match="no CUDA provider"):
+        choose_machine(settings(executor="onnxruntime", device="cuda"), stages, 1)
+    stages[0].not_in_torch.append("node 'h' (Hardmax)")
+    assert choose_machine(settings(), stages, 1) == ("onnxruntime", None, 1)
+    with pytest.raises(UserError, match="Hardmax"):
+        choose_machine(settings(device="cuda"), stages, 1)
+
+
+@pytest.mark.parametrize("variable", ["ORTSWEEP_HAS_GPUS", "SLURM_JOB_GPUS"])
+def test_a_job_that_was_given_gpus_never_trains_on_the_cpu(machine, variable, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv(variable, "0")
+    with pytest.raises(UserError, match=r"This job was given GPUs, but torch \S+ sees no GPU"):
+        project.run()
+    assert choose_gpu(settings(device="cpu")) is None
 
 
 def test_auto_says_why_it_passes_over_a_gpu(machine, monkeypatch, caplog):

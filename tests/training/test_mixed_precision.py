@@ -10,7 +10,7 @@ from onnx import TensorProto
 from ortsweep.optim import loss_scale
 from ortsweep.training.checkpoint import Checkpoint
 from ortsweep.training.trial import train
-from support import project
+from support import project, user_files
 from support.project import crash_at, final_weights, metrics, prepare, record, run, same_bits, weights_in
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -22,7 +22,7 @@ CNN = {"model": {}, "model.factory": "ortsweep.models.cnn:cnn", "model.args": {"
 
 
 @pytest.mark.parametrize(("settings", "dtype"), TYPES)
-def test_values_and_gradients_are_rounded_where_autocast_rounds_them(settings, dtype):
+def test_values_and_gradients_are_rounded_where_autocast_rounds_them(settings, dtype, executor):
     data, _ = project.write_data()
     one_step = {"shuffle_data": False, "num_updates": 1, "lr_params.initial_lr": 1}
     trial = run(
@@ -69,7 +69,7 @@ def test_the_cuda_graph_has_narrow_products_on_half_copies_and_a_float32_loss(se
 
 @pytest.mark.parametrize("settings", [HALF | {"loss_scale": 128}, HALF | {"use_bfloat16": True}])
 @pytest.mark.parametrize(("model", "data"), [(GPT, {"make": project.tokens}), (CNN, {"shape": (1, 4, 4)})])
-def test_the_loss_curve_follows_float32_and_resumes_exactly(settings, model, data):
+def test_the_loss_curve_follows_float32_and_resumes_exactly(settings, model, data, executor):
     project.write_data(**data)
     model = model | {"training_optimizer_name": "Lamb", "num_updates": 20}
     mixed, full = run(model | settings), run(model)
@@ -83,7 +83,7 @@ def test_the_loss_curve_follows_float32_and_resumes_exactly(settings, model, dat
     assert same_bits(final_weights(resumed), final_weights(mixed))
 
 
-def test_an_overflow_skips_the_update_halves_the_scale_and_survives_a_resume(monkeypatch):
+def test_an_overflow_skips_the_update_halves_the_scale_and_survives_a_resume(monkeypatch, executor):
     monkeypatch.setattr(loss_scale, "UPDATES_BEFORE_DOUBLING", 5)
     data = project.classes(40, shape=(1, 4, 4))
     project.write_shards("train", x=data["x"], labels=data["labels"])
@@ -113,13 +113,21 @@ def test_an_overflow_skips_the_update_halves_the_scale_and_survives_a_resume(mon
     assert last.state()["loss_scale"] == saved[-1].state()["loss_scale"]
 
 
-def test_a_fixed_scale_that_overflows_diverges_in_float16_only():
+def test_a_mean_over_the_batch_of_a_bfloat16_product(executor):
+    project.write_data()
+    body = "{ h = MatMul(x, u) m = ReduceMean<axes = [0]>(h) y = Sub(h, m) }"
+    onnx.save(user_files.parsed(body, user_files.random_weights(u=(5, 3))), user_files.PATH)
+    narrow, wide = (metrics(run(user_files.SETTINGS | each), "loss") for each in (TYPES[1][0], {}))
+    assert narrow == pytest.approx(wide, rel=0.02)
+
+
+def test_a_fixed_scale_that_overflows_diverges_in_float16_only(executor):
     project.write_data()
     statuses = [record(run(settings | {"loss_scale": 2**24}), "training.json")["status"] for settings, _ in TYPES]
     assert statuses == ["diverged", "completed"]
 
 
-def test_a_dynamic_scale_gives_up_at_its_floor():
+def test_a_dynamic_scale_gives_up_at_its_floor(executor):
     project.write_shards("train", x=np.full((8, 5), 1e6, np.float32), labels=np.arange(8) % 3)
     trial = run(HALF | {"loss_scale": 0, "num_updates": 30, "test_data_dir": None})
     assert metrics(trial, "loss_scale") == [2.0**power for power in range(16, -1, -1)]

@@ -102,7 +102,7 @@ def test_tensorboard_scalars():
     assert [event.step for event in logged.Scalars("accuracy")] == [4]
 
 
-def test_tensorboard_histograms():
+def test_tensorboard_histograms(executor):
     asked = {"histogram_names": ["gradients", "1.*", "output"], "histogram_period": 4}
     trial = run({"log_dir": "board", "training_optimizer_name": "Lamb", "loss_scale": 64} | asked)
     logged = events(trial)

@@ -1,4 +1,4 @@
-"""The preflight rule: tries the compiler, the execution provider and an all-reduce where training will run."""
+"""The preflight rule: tries the compiler, the executor and an all-reduce where training will run."""
 
 import logging
 import socket
@@ -13,6 +13,7 @@ from ortsweep.errors import UserError
 from ortsweep.files import write_record
 
 if TYPE_CHECKING:
+    from ortsweep.graph.runtime import Gpu
     from ortsweep.parallel.backend import Backend
 
 logger = logging.getLogger(__name__)
@@ -21,43 +22,57 @@ FORMAT_VERSION = 1
 _SECONDS_TO_WAIT = 900.0  # for a node that compiles
 
 
-def preflight(device: str, backend: str, site: Site | None, record: Path) -> None:
+def preflight(device: str, executor: str, backend: str, site: Site | None, record: Path) -> None:
     if site is None:
         raise UserError("The preflight tries a cluster's nodes. Run it with `--profile slurm`.")
     job = Job.current()
-    machines = run_step(Call(_try_together, (device,), job.tasks, backend, _SECONDS_TO_WAIT), job, site, record.parent)
+    machines = run_step(
+        Call(_try_together, (device, executor), job.tasks, backend, _SECONDS_TO_WAIT), job, site, record.parent
+    )
     write_record(record, FORMAT_VERSION, {"machines": machines})
 
 
-def _try_together(backend: "Backend", device: str, local_rank: int) -> list[dict[str, Any]]:
+def _try_together(backend: "Backend", device: str, executor: str, local_rank: int) -> list[dict[str, Any]]:
     import torch
 
     from ortsweep.training.pieces import exchanged
 
-    machine = _try_machine(device, local_rank)
+    machine = _try_machine(device, executor, local_rank)
     backend.all_reduce(total := torch.full([1 << 16], backend.rank + 1.0, device=machine["device"]))
     if not (total == backend.size * (backend.size + 1) / 2).all():
         raise UserError("An all-reduce across the nodes gave a wrong sum. Try another communication backend.")
     return exchanged(backend, machine)
 
 
-def _try_machine(device: str, local_rank: int) -> dict[str, Any]:
+def _try_machine(device: str, executor: str, local_rank: int) -> dict[str, Any]:
     """Leaves the native kernels in the cache, where the trials find them."""
-    import numpy as np
-    import onnx.parser
+    import torch
 
-    from ortsweep.graph import runtime
     from ortsweep.graph.native.library import native_library
     from ortsweep.optim.native import prepare
     from ortsweep.training.device import choose_gpu
 
-    gpu = choose_gpu(Settings.model_validate({"device": device}), local_rank)
-    square = '<ir_version: 10, opset_import: ["": 20]> square (float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }'
-    session = runtime.open_session(onnx.parser.parse_model(square), 1, gpu=gpu)
-    if not (runtime.run(session, {"x": np.ones((2, 2), np.float32)})["y"] == 2).all():
-        raise UserError(f"ONNX Runtime's {session.get_providers()[0]} computes a wrong product. Reinstall it.")
+    gpu = choose_gpu(Settings.model_validate({"device": device, "executor": executor}), local_rank)
     kind = "cuda" if gpu else "cpu"
-    machine = {"host": socket.gethostname(), "device": kind, "provider": session.get_providers()[0]}
+    machine = {"host": socket.gethostname(), "device": kind}
+    if gpu and executor != "onnxruntime":
+        ones = torch.ones(2, 2, device=kind)
+        product, machine["provider"] = (ones @ ones).cpu().numpy(), f"torch {torch.__version__}"
+    else:
+        product, machine["provider"] = _product_in_onnx_runtime(gpu)
+    if not (product == 2).all():
+        raise UserError(f"{machine['provider']} computes a wrong product. Reinstall it.")
     machine |= {"optimizer_ops": prepare(kind), "graph": kind if gpu or not native_library() else "native"}
     logger.info("%s", machine)
     return machine
+
+
+def _product_in_onnx_runtime(gpu: "Gpu | None") -> tuple[Any, str]:
+    import numpy as np
+    import onnx.parser
+
+    from ortsweep.graph import runtime
+
+    square = '<ir_version: 10, opset_import: ["": 20]> square (float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }'
+    session = runtime.open_session(onnx.parser.parse_model(square), 1, gpu=gpu)
+    return runtime.run(session, {"x": np.ones((2, 2), np.float32)})["y"], session.get_providers()[0]

@@ -114,5 +114,11 @@ def _without_composite_operators(model: ModelProto) -> ModelProto:
     model.graph.value_info.extend(
         onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in model.graph.initializer
     )
+    for node in (node for node in model.graph.node if (node.domain, node.op_type) in composite):
+        if onnx.defs.has(node.op_type):  # before 1.24, onnx's inliner leaves out the attributes that have their default
+            given, known = {each.name for each in node.attribute}, onnx.defs.get_schema(node.op_type).attributes
+            node.attribute.extend(
+                each.default_value for key, each in known.items() if key not in given and each.default_value.name
+            )
     typed = onnx.shape_inference.infer_shapes(model)
     return onnx.inliner.inline_selected_functions(typed, composite, inline_schema_functions=True)

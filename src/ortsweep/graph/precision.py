@@ -119,7 +119,7 @@ def compute_in_float32(model: ModelProto, dtype: str, narrow_tensors: Collection
     nodes = Nodes("ortsweep/rehearsal")
     for node in model.graph.node:
         rounded = []
-        if node.op_type not in ("Cast", "Shape", "Size"):
+        if node.op_type not in ("Cast", "Shape"):  # which take any type
             for slot, name in enumerate(node.input):
                 if name in narrow_tensors:
                     node.input[slot] = nodes.Cast(name, to=TensorProto.FLOAT)

@@ -58,6 +58,9 @@ class Op:
         fact = self.facts.get(self.input(slot))
         return None if fact is None else fact.value
 
+    def is_constant(self, slot: int, values: Sequence[int]) -> bool:
+        return (found := self.constant(slot)) is not None and found.tolist() == list(values)
+
     def required_constant(self, slot: int) -> np.ndarray:
         if (value := self.constant(slot)) is None:
             raise self.unsupported(f"needs a constant as its input {slot}")

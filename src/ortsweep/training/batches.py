@@ -31,7 +31,8 @@ class Batches:
             self._ahead = {(update, 0): self._read(self._updates[update], 0)}
 
     def take(self, update: int, number: int) -> Values:
-        self.last, values = self._ahead.pop((update, number), None) or self._read(self._updates[update], number)
+        key = update, number
+        self.last, values = self._ahead.pop(key) if key in self._ahead else self._read(self._updates[update], number)
         if self._uploads:
             computing = torch.cuda.current_stream(self._device)
             computing.wait_stream(self._uploads)

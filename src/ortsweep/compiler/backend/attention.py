@@ -29,9 +29,9 @@ class _Fusion:
         widths = {self._facts[each.tensor].shape[each.axes[-1]] for each in views}
         settings = {"scale": found.scale * found.query.factor * found.key.factor, "same_widths": int(len(widths) == 1)}
         if found.dropout:
-            threshold, factor = (self._facts[name].value for name in found.dropout[2:])
-            assert threshold is not None and factor is not None, "graph/dropout.py makes them constants"
-            settings |= {"threshold": threshold.item(), "factor": factor.item()}
+            threshold, boost = (self._facts[name].value for name in found.dropout[2:])
+            assert threshold is not None and boost is not None, "graph/dropout.py makes them constants"
+            settings |= {"threshold": threshold.item(), "factor": boost.item()}
 
         incoming, *wanted = found.gradients or (None, None, None, None)
         operands = [self._arranged(n, each) for each in views]
@@ -101,7 +101,5 @@ class _Fusion:
             return repeating.input[0], None
         parting = links.only_reader(gradient.tensor, "Reshape") if gradient.axes == view.axes else None
         total = parting and links.only_reader(parting.output[0], "ReduceSum")
-        if not total or (axes := Op(total, self._facts).constant(1)) is None:
-            return None
-        is_that_sum = axes.tolist() == [2] and Op(total, self._facts).get("keepdims", 1)
-        return (repeating.input[0], total.output[0]) if is_that_sum else None
+        is_that_sum = total and (op := Op(total, self._facts)).is_constant(1, [2]) and op.get("keepdims", 1)
+        return (repeating.input[0], total.output[0]) if total and is_that_sum else None

@@ -61,7 +61,7 @@ def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tupl
         gradient = reshape.output[0]
 
     x, weight, is_transposed = op.x, op.inputs[1], op.get("transB", 0)
-    roles = {
+    roles: dict[tuple[object, ...], int] = {
         ("Gemm", gradient, weight, 0, 1 - is_transposed): 0,
         ("Gemm", *((gradient, x) if is_transposed else (x, gradient)), 1, 0): 1,
     }
@@ -69,7 +69,7 @@ def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tupl
     for node in links.read_by[gradient]:
         reader = Op(node, facts)
         role = roles.get((reader.type, *reader.inputs, reader.get("transA", 0), reader.get("transB", 0)))
-        if reader.type == "ReduceSum" and np.array_equal(reader.constant(1), [0]) and not reader.get("keepdims", 1):  # type: ignore[arg-type]
+        if reader.type == "ReduceSum" and reader.is_constant(1, [0]) and not reader.get("keepdims", 1):
             role = 2
         if role is None or gradients[role] or reader.get("alpha", 1) != 1:
             return None

@@ -62,7 +62,7 @@ def _forward(links: Links, facts: Facts, root: NodeProto) -> _Norm | None:
         return None
     shape, summing = facts[x].shape, Op(total, facts)
     is_square = _number(facts, square) == 2 if square.op_type == "Pow" else square.input[1] == x
-    is_mean = np.array_equal(summing.constant(1), [len(shape) - 1]) and _number(facts, mean) == shape[-1]  # type: ignore[arg-type]
+    is_mean = summing.is_constant(1, [len(shape) - 1]) and _number(facts, mean) == shape[-1]
     if not is_square or not is_mean or not summing.get("keepdims", 1) or facts[x].dtype != np.float32:
         return None
     inverting = [

@@ -1,6 +1,6 @@
 """The graph that the torch executor runs. What torch has a fused kernel for stays whole, or is put together again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from onnx import ModelProto, NodeProto, helper
@@ -14,12 +14,12 @@ from ortsweep.compiler.backend.rms_norm import fuse_rms_norms
 from ortsweep.errors import UserError
 from ortsweep.graph.edit import Nodes, copy_of, remove_unused
 from ortsweep.graph.expand import EXPANSIONS
-from ortsweep.graph.facts import Facts, declared_facts
+from ortsweep.graph.facts import declared_facts
 from ortsweep.graph.links import Links
 from ortsweep.graph.lower import PORTABLE
 from ortsweep.graph.native.operators import dropout_rules
 from ortsweep.graph.program import TORCH_DOMAIN
-from ortsweep.graph.rules import Op, apply_rules
+from ortsweep.graph.rules import Op, Rule, apply_rules
 from ortsweep.graph.tidy import remove_identities
 from ortsweep.runtime.torch.operators import OPERATORS
 
@@ -36,7 +36,7 @@ def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Coll
     fuse_rms_norms(model, facts)
     fuse_cross_entropy(model, facts)
     links = Links(model)
-    own = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
+    own: dict[str, Rule] = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
     own |= {"MaxPool": partial(_pool, links), "MaxPoolGrad": partial(_pool_gradient, links)}
     apply_rules(model, own, facts)
     apply_rules(model, {name: rule for name, rule in PORTABLE.items() if name not in OPERATORS}, facts)
@@ -50,15 +50,15 @@ def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Coll
 def _expand_what_torch_lacks(model: ModelProto) -> None:
     """Between a weight and the loss that has been done. This reaches frozen parts, and the graph that evaluates."""
 
-    def if_possible(op: Op, n: Nodes) -> object:
+    def if_possible(op: Op, n: Nodes) -> str | Sequence[str | None] | None:
         try:
             return EXPANSIONS[op.type](op, n)
         except UserError:  # the node stays, and is listed as untranslatable
             return None
 
-    facts: Facts = declared_facts(model)
+    facts = declared_facts(model)
     lacking = [node.output[0] or node.output[1] for node in untranslatable(model)]
-    apply_rules(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)  # type: ignore[arg-type]
+    apply_rules(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
 
 
 def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:

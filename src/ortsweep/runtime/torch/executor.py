@@ -1,6 +1,7 @@
 """Runs graph segments as `torch.fx` graphs, on a CPU or a GPU."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,7 +79,7 @@ class TorchExecutor:
         self._functions[number] = translation.module.forward
         if self._compiles:
             # Inductor otherwise picks among orders of summation by timing them.
-            settings = {"deterministic": self._options.deterministic}
+            settings: dict[str, Any] = {"deterministic": self._options.deterministic}
             self._functions[number] = torch.compile(translation.module, fullgraph=True, dynamic=False, options=settings)
         if not self._sources:
             self._constants = Constants(self._device)  # frees the host's copies

@@ -3,7 +3,7 @@
 Queries are [batch, heads, length, width]. Keys and values may have fewer heads, each of which serves a group.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ortsweep.graph.attention_pattern import MASKING
-from ortsweep.runtime.torch.operators.elementwise import dropout_mask, masked
-from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, Options, operator, widened
+from ortsweep.runtime.torch.operators import attention_blocks
+from ortsweep.runtime.torch.operators.attention_blocks import Dropout
+from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, Options, operator
 
 aten = torch.ops.aten
 
@@ -20,7 +21,6 @@ Bias = Tensor | Literal["causal"] | None
 Kernel = Literal["cpu", "cudnn", "flash", "efficient", "blocks"]
 
 _ABSORBING = -1e8  # added to this, all scores are equal in float32
-_SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
 _ALIGNED_KEYS = 16  # the CUDA kernels read a bias's rows in whole packets
 _TABLE_SLOTS = (6, 7)  # `elements` and `keys`, in both directions
 
@@ -102,7 +102,8 @@ def _operands(
     mask = bias if isinstance(bias, Tensor) else None
     if kernel in ("efficient", "blocks"):
         key, value = _for_each_head(key, query.shape[1]), _for_each_head(value, query.shape[1])
-        mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+    if kernel == "efficient" and mask is not None:
+        mask = mask.expand(*query.shape[:3], key.shape[2])
     query = query if scored is None else query * scored
     return _rows_contiguous(query), _rows_contiguous(key), _rows_contiguous(value), mask, isinstance(bias, str)
 
@@ -149,8 +150,7 @@ def attention(
             q, k, v, mask, True, ratio, is_causal, scale=scale
         )
     else:
-        blocks = _blocks([q, k, v], mask, is_causal, scale, elements, keys, threshold)
-        result = torch.cat([_dropped(weights.to(q.dtype), kept, factor) @ own[2] for own, weights, kept in blocks])
+        result = attention_blocks.forward(q, k, v, mask, is_causal, scale, _dropout(elements, keys, threshold, factor))
     return result if attends is None else result * attends, log_sum, seed, offset
 
 
@@ -197,51 +197,10 @@ def attention_gradient(
             dy, q, k, v, mask, result, log_sum, seed, offset, ratio, [True, True, True, False], is_causal, scale=scale
         )
     else:
-        blocks = _blocks([q, k, v, dy], mask, is_causal, scale, elements, keys, threshold)
-        parts = [_block_gradients(own, weights, kept, scale, factor) for own, weights, kept in blocks]
-        dq, dk, dv = (torch.cat([each[which] for each in parts]) for which in range(3))
+        dropout = _dropout(elements, keys, threshold, factor)
+        dq, dk, dv = attention_blocks.backward([q, k, v, dy], mask, is_causal, scale, dropout)
     return dq if scored is None else dq * scored, _for_each_group(dk, key.shape[1]), _for_each_group(dv, key.shape[1])
 
 
-def _blocks(
-    operands: list[Tensor],
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float,
-    elements: Tensor | None,
-    keys: Tensor | None,
-    threshold: int,
-) -> Iterator[tuple[list[Tensor], Tensor, Tensor | None]]:
-    """For each run of samples: its part of the operands, its float32 attention weights, and which of those stay."""
-    query, key = operands[:2]
-    rows, lengths = len(query), (query.shape[2], key.shape[2])
-    # Heads may share the first axis with the samples. If anything comes before the samples, they are not cut.
-    samples = rows if keys is None else keys.numel() if elements is not None and len(elements) == 1 else 1
-    samples = 1 if rows % samples else samples
-    per_sample = rows // samples
-    step = max(_SCORES_AT_ONCE[query.device.type] // (per_sample * query.shape[1] * lengths[0] * lengths[1]), 1)
-    future = torch.full(lengths, -torch.inf, device=query.device).triu(1) if is_causal else None
-    for first in range(0, samples, step):
-        count = min(step, samples - first)
-        own = [each.narrow(0, first * per_sample, count * per_sample) for each in operands]
-        scores = widened(own[0] @ own[1].mT)
-        bias = future if mask is None else mask.narrow(0, first * per_sample, count * per_sample)
-        scores = scores * scale if bias is None else torch.add(bias, scores, alpha=scale)
-        kept = None
-        if elements is not None and keys is not None:
-            kept = dropout_mask(elements, keys if samples == 1 else keys.narrow(0, first, count), threshold)
-        yield own, scores.softmax(-1), kept
-
-
-def _dropped(x: Tensor, kept: Tensor | None, factor: float) -> Tensor:
-    return x if kept is None else masked(x, kept, factor)
-
-
-def _block_gradients(
-    operands: list[Tensor], weights: Tensor, kept: Tensor | None, scale: float, factor: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value, gradient = operands
-    of_weights = widened(_dropped(gradient @ value.mT, kept, factor))
-    of_scores = aten._softmax_backward_data(of_weights, weights, -1, weights.dtype).to(query.dtype)
-    of_value = _dropped(weights.to(query.dtype), kept, factor).mT @ gradient
-    return (of_scores @ key) * scale, (of_scores.mT @ query) * scale, of_value
+def _dropout(elements: Tensor | None, keys: Tensor | None, threshold: int, factor: float) -> Dropout | None:
+    return None if elements is None or keys is None else Dropout(elements, keys, threshold, factor)

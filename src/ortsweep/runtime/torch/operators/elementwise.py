@@ -171,7 +171,12 @@ def dropout_mask(elements: Tensor, keys: Tensor, threshold: int) -> Tensor:
 
 @operator("Masked")
 def masked(x: Tensor, kept: Tensor, factor: float) -> Tensor:
-    return aten.native_dropout_backward(x, kept.reshape(x.shape), factor)
+    kept = kept.reshape(x.shape)
+    if x.is_cuda or torch.compiler.is_compiling():
+        return aten.native_dropout_backward(x, kept, factor)
+    # On a CPU that is three passes, and booleans convert several times slower than bytes.
+    ones = kept.view(torch.uint8).to(x.dtype)
+    return torch.addcmul(x.new_zeros(()), x, ones, value=factor, out=ones)
 
 
 def _is_float32(attributes: dict[str, Any]) -> bool:

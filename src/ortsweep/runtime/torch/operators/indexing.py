@@ -11,7 +11,7 @@ from ortsweep.runtime.torch.operators.registry import operator
 aten = torch.ops.aten
 
 
-def _from_the_start(indices: Tensor, size: int) -> Tensor:
+def from_the_start(indices: Tensor, size: int) -> Tensor:
     return torch.where(indices < 0, indices + size, indices).long()
 
 
@@ -20,7 +20,7 @@ def gather(x: Tensor, indices: Tensor | int, *, axis: int = 0) -> Tensor:
     if isinstance(indices, int):
         return x.select(axis, indices)
     axis %= x.ndim
-    chosen = x.index_select(axis, _from_the_start(indices, x.shape[axis]).reshape(-1))
+    chosen = x.index_select(axis, from_the_start(indices, x.shape[axis]).reshape(-1))
     return (
         chosen.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]) if indices.ndim else chosen.squeeze(axis)
     )
@@ -45,7 +45,7 @@ def gather_gradient(
     if isinstance(indices, int):
         total.select(axis, indices).add_(gradient)
         return total
-    places = _from_the_start(indices, shape[axis]).reshape(-1)
+    places = from_the_start(indices, shape[axis]).reshape(-1)
     if gradient.is_cuda and axis == 0:  # it sorts, and so is deterministic and quick however often a row repeats
         rows = gradient.reshape(len(places), math.prod(shape[1:]))
         return total.add_(aten.embedding_dense_backward(rows, places, shape[0], -1, False).view(shape))
@@ -54,20 +54,20 @@ def gather_gradient(
 
 @operator("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_the_start(indices, x.shape[axis]))
+    return x.gather(axis, from_the_start(indices, x.shape[axis]))
 
 
 @operator("ScatterElements", accepts=lambda attributes: attributes.get("reduction", "none") in ("none", "add"))
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     scatter = torch.scatter_add if reduction == "add" else torch.scatter
-    return scatter(x, axis, _from_the_start(indices, x.shape[axis]), updates)
+    return scatter(x, axis, from_the_start(indices, x.shape[axis]), updates)
 
 
 def _rows(indices: Tensor, sizes: Sequence[int], first: Tensor | int = 0) -> Tensor:
     """The flat index of each tuple along the last axis of `indices`, within `sizes`."""
     rows = first
     for axis, size in enumerate(sizes):
-        rows = rows * size + _from_the_start(indices.select(-1, axis), size)
+        rows = rows * size + from_the_start(indices.select(-1, axis), size)
     assert isinstance(rows, Tensor), "a tuple has at least one index"
     return rows.reshape(-1)
 
@@ -90,7 +90,7 @@ def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: st
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: float | list[float], values: Tensor, *, axis: int = -1) -> Tensor:
     size = int(depth[0] if isinstance(depth, list) else depth)
-    is_chosen = _from_the_start(indices, size).unsqueeze(-1) == torch.arange(size, device=indices.device)
+    is_chosen = from_the_start(indices, size).unsqueeze(-1) == torch.arange(size, device=indices.device)
     return torch.where(is_chosen, values.select(0, 1), values.select(0, 0)).movedim(-1, axis)
 
 

@@ -4,12 +4,22 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from ortsweep.runtime.torch.operators.indexing import from_the_start
 from ortsweep.runtime.torch.operators.linear import wide_product
-from ortsweep.runtime.torch.operators.registry import NARROW, operator, widened
+from ortsweep.runtime.torch.operators.registry import NARROW, joined, operator, widened
 
-_ALIGNED_CLASSES = 64  # cuBLAS is several times slower on rows that are not aligned, such as GPT-2's 50,257
+_ALIGNED_CLASSES = 64  # cuBLAS is seven times slower on rows that are not aligned, such as GPT-2's 50,257
 _LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
+
+
+def _errors(logits: Tensor, labels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row's log-probability of its label, and the probabilities less the one-hot labels, in `dtype`."""
+    logs = widened(logits).log_softmax(1)
+    chosen = logs.gather(1, labels)
+    probabilities = torch.exp(logs, out=logs if dtype == logs.dtype else torch.empty_like(logs, dtype=dtype))
+    return chosen, probabilities.scatter_(1, labels, chosen.expm1().to(dtype))
 
 
 @operator("CrossEntropy")
@@ -18,19 +28,15 @@ def cross_entropy(logits: Tensor, labels: Tensor, incoming: Tensor) -> tuple[Ten
 
     `labels` is [rows, 1], and so is `incoming`, the gradient of those log-probabilities.
     """
-    labels = torch.where(labels < 0, labels + logits.shape[1], labels)
-    if torch.compiler.is_compiling():  # which makes two kernels of this, and no float32 copy
+    labels = from_the_start(labels, logits.shape[1])
+    if torch.compiler.is_compiling():  # which makes one kernel of this, and no float32 copy
         wide = widened(logits)
         total = wide.logsumexp(1, True)
         is_label = torch.arange(logits.shape[1], device=logits.device) == labels
         gradient = (is_label.to(wide.dtype) - (wide - total).exp()) * incoming
         return wide.gather(1, labels) - total, gradient.to(logits.dtype)
-    logs = widened(logits).log_softmax(1)
-    chosen = logs.gather(1, labels)
-    errors = logs.exp_().scatter_(1, labels, chosen.expm1())
-    return chosen, torch.mul(
-        errors, -incoming, out=errors if errors.dtype == logits.dtype else torch.empty_like(logits)
-    )
+    chosen, errors = _errors(logits, labels, incoming.dtype)
+    return chosen, errors.mul_(-incoming).to(logits.dtype)
 
 
 @operator("DenseCrossEntropy")
@@ -47,30 +53,49 @@ def dense_cross_entropy(
     """The log-probabilities, and the gradients of `x`, the weight and the bias. It takes the rows in chunks."""
     table = weight if transB else weight.t()
     classes = len(table)
-    labels = torch.where(labels < 0, labels + classes, labels)
+    labels = from_the_start(labels, classes)
     if padding := -classes % _ALIGNED_CLASSES * (x.is_cuda and x.dtype in NARROW and classes > _ALIGNED_CLASSES):
         table = torch.constant_pad_nd(table, [0, 0, 0, padding])
-        bias = torch.constant_pad_nd(x.new_zeros(classes) if bias is None else bias, [0, padding], -torch.inf)
+        if bias is not None or torch.compiler.is_compiling():
+            bias = torch.constant_pad_nd(x.new_zeros(classes) if bias is None else bias, [0, padding], -torch.inf)
 
     parts = -(-len(x) * len(table) // _LOGITS_AT_ONCE[x.device.type])
     size = -(-len(x) // parts)
-    chosen, of_input, of_table, of_bias = [], [], None, None
+    chosen, of_input = [], []
+    of_table: Tensor | None = None
+    of_bias: Tensor | None = None
     for rows, own_labels, own_incoming in zip(x.split(size), labels.split(size), incoming.split(size), strict=True):
-        logs, gradient = cross_entropy(torch.nn.functional.linear(rows, table, bias), own_labels, own_incoming)
+        logs, gradient, factors = _of_chunk(rows, table, bias, classes, own_labels, own_incoming)
         chosen.append(logs)
         if wanted[1]:
-            of_input.append(gradient @ table)
+            of_input.append(_scaled(gradient @ table, factors))
         if wanted[2]:
-            of_table = wide_product(gradient.t(), rows, of_table, None if torch.compiler.is_compiling() else of_table)
+            in_place = None if torch.compiler.is_compiling() else of_table
+            of_table = wide_product(gradient.t(), _scaled(rows, factors), of_table, in_place)
         if wanted[3]:
-            sums = gradient.sum(0, dtype=logs.dtype)
-            of_bias = sums if of_bias is None else of_bias + sums
+            of_bias = wide_product(_scaled(rows.new_ones(len(rows), 1), factors).t(), gradient, of_bias)
         del gradient
     if of_table is not None:
         of_table = of_table.narrow(0, 0, classes) if transB else of_table.narrow(0, 0, classes).t()
-    of_bias = None if of_bias is None else of_bias.narrow(0, 0, classes)
-    return _joined(chosen), _joined(of_input) if of_input else None, of_table, of_bias
+    of_bias = None if of_bias is None else of_bias.view(-1).narrow(0, 0, classes)
+    return joined(chosen), joined(of_input) if of_input else None, of_table, of_bias
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+def _of_chunk(
+    rows: Tensor, table: Tensor, bias: Tensor | None, classes: int, labels: Tensor, incoming: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The log-probabilities, the logits' gradient, and any factor for each row that this still lacks.
+
+    Putting the factors on the smaller tensors spares a pass over the logits. In float16 they could overflow there.
+    """
+    is_complete = rows.dtype == torch.float16 or torch.compiler.is_compiling()
+    logits = functional.linear(rows, table, bias) if is_complete or bias is not None else wide_product(rows, table.t())
+    if bias is None and classes < len(table):
+        logits.narrow(1, classes, len(table) - classes).fill_(-torch.inf)
+    if is_complete:
+        return *cross_entropy(logits, labels, incoming), None
+    return *_errors(logits, labels, rows.dtype), -incoming
+
+
+def _scaled(rows: Tensor, factors: Tensor | None) -> Tensor:
+    return rows if factors is None else (rows * factors).to(rows.dtype)

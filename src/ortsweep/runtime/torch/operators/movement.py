@@ -103,7 +103,8 @@ def pad(
     full = [0] * 2 * x.ndim
     for place, axis in enumerate(axes or range(x.ndim)):
         full[axis % x.ndim], full[axis % x.ndim + x.ndim] = pads[place], pads[place + len(pads) // 2]
-    return torch.constant_pad_nd(x, torch_pads(full), (value[0] if isinstance(value, list) and value else value) or 0)
+    (filling,) = (value if isinstance(value, list) else [value]) or [None]
+    return torch.constant_pad_nd(x, torch_pads(full), filling or 0)
 
 
 @operator("Trilu")

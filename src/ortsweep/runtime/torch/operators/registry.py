@@ -78,3 +78,7 @@ def operator(*names: str, **hooks: Any) -> Callable[[Function], Function]:
 
 def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in NARROW else x
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
