@@ -90,7 +90,9 @@ def runtime_environment():
 def artifacts_for_torch():
     """Only conda brings an ONNX Runtime that could stand in on a GPU."""
     by_default = lambda trial: trial.settings.executor == "auto" and wants_gpu(trial) and not USES_CONDA
-    return {each.artifacts_folder.name for each in TRIALS.values() if is_bound_to_torch(each.settings) or by_default(each)}
+    return {
+        each.artifacts_folder.name for each in TRIALS.values() if is_bound_to_torch(each.settings) or by_default(each)
+    }
 
 
 def is_for_torch(wildcards, input):
