@@ -29,6 +29,8 @@ def machine(monkeypatch):
         "Stream": lambda: 77,
         "set_stream": lambda stream: told.update(stream=stream),
         "current_stream": lambda: type("Stream", (), {"cuda_stream": told["stream"]}),
+        "get_device_capability": lambda: (8, 0),
+        "get_arch_list": lambda: ["sm_75", "sm_90a", "sm_100", "compute_120"],
         "get_device_properties": lambda index: SimpleNamespace(total_memory=6 << 30),
         "set_per_process_memory_fraction": lambda share, index: told.update(share=share),
     }
@@ -58,6 +60,12 @@ def test_a_rank_gets_its_own_gpu_the_limit_and_torchs_stream(machine):
     assert machine == {"device": 1, "stream": 77, "share": 0.25, "deterministic": True}
     assert choose_gpu(settings()).memory_limit is None
     assert choose_gpu(settings(device="cpu")) is None
+
+
+def test_a_card_that_torch_has_dropped_is_named(machine, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    with pytest.raises(UserError, match="Install its CUDA 12 build"):
+        choose_gpu(settings(device="cuda"))
 
 
 def test_tf32_is_off_unless_it_is_allowed(machine):

@@ -8,6 +8,9 @@ import onnx
 import pytest
 import torch
 
+from ortsweep.commands.check import check
+from ortsweep.config import keys
+from ortsweep.config.sweep import plan_sweep
 from ortsweep.errors import UserError
 from ortsweep.graph.artifacts import build_artifacts
 from ortsweep.training.trial import train
@@ -88,6 +91,11 @@ def test_an_operator_that_torch_lacks_is_refused_when_the_model_is_compiled():
         prepare(user_files.SETTINGS | {"executor": "torch"})
     with pytest.raises(UserError, match=refusal):
         build_artifacts(trial_of(user_files.SETTINGS), for_torch=True)
+    with pytest.raises(UserError, match=refusal):
+        check(
+            plan_sweep(keys.overridden(project.MLP, user_files.SETTINGS | {"sweep.grid.executor": ["auto", "torch"]})),
+            1,
+        )
     assert executor_of(run(user_files.SETTINGS)) == "onnxruntime"
     with pytest.raises(UserError, match=refusal):  # the artifacts exist by now
         train(trial_of(user_files.SETTINGS | {"executor": "torch"}))

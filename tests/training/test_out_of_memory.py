@@ -1,7 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from ortsweep.cluster.geometry import for_evaluation
+from ortsweep.cluster.site import Site
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory
+from ortsweep.reporting.evaluation import evaluate
 from ortsweep.training.attempts import SLURM_ON_MEMORY, attempts_of
 from ortsweep.training.learner import Learner
 from ortsweep.training.trial import train
@@ -34,3 +39,15 @@ def test_only_a_full_host_makes_the_next_job_ask_for_more(message, uses_gpu, kin
     assert attempts_of(trial)[0].ran_out_of_memory() == (kind is OutOfMemory)
     assert ("GPU memory" in str(raised.value)) == (kind is OutOfGpuMemory)
     assert not SLURM_ON_MEMORY.search(str(raised.value))
+
+
+@pytest.mark.parametrize(("message", "growth"), [("CUDA out of memory", 1), ("bad_alloc", 2)])
+def test_and_so_for_an_evaluation(message, growth, workdir, monkeypatch):
+    project.write_data()
+    train(trial := project.prepare())
+    monkeypatch.setattr("ortsweep.reporting.evaluation._measure", mock.Mock(side_effect=RuntimeError(message)))
+    with pytest.raises((OutOfGpuMemory, OutOfMemory)):
+        evaluate(trial)
+    site = Site(cpus_per_node=8, memory_mb_per_node=64000, gpus_per_node=1)
+    first, second = (for_evaluation(site, trial, attempt)["mem_mb"] for attempt in (1, 2))
+    assert second == growth * first

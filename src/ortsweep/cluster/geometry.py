@@ -10,7 +10,7 @@ from ortsweep.config.trial import Trial
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
 from ortsweep.graph.verdict import compiled
-from ortsweep.training.attempts import attempts_of
+from ortsweep.training.attempts import attempts_of, full_gpu_mark
 
 Resources = dict[str, Any]  # by the names of Snakemake's SLURM plugin. None leaves one out.
 
@@ -127,7 +127,8 @@ def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
     sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
     needed = (3 * 4 * sizes["weights"] + sizes["activation_bytes"] * (trial.settings.batch_size or 1)) / 2**20
     memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)
-    return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2 ** (attempt - 1)))
+    doublings = attempt - 1 if attempt > 1 and not full_gpu_mark(trial).exists() else 0
+    return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
 
 
 def for_preparation(site: Site, model_mb: float, attempt: int) -> Resources:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ortsweep.commands.stages import prepare
+from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.config.plan import Plan
 from ortsweep.config.trial import Trial
 from ortsweep.data.description import read_description
@@ -14,7 +15,7 @@ from ortsweep.data.pb import listing
 from ortsweep.data.shards import Shards
 from ortsweep.errors import UserError, list_some
 from ortsweep.files import remove
-from ortsweep.graph.program import Program
+from ortsweep.graph.program import Program, torch_obstacle
 from ortsweep.job import terminal
 
 
@@ -49,6 +50,11 @@ def _check_group(group: list[Trial], scratch: Path, threads: int) -> str | None:
     for shards in (tests | validations).values():
         Feed(shards, program.inputs).check_whole_numbers()
     remove(moved[0].artifacts_folder)
+    if lacking := torch_obstacle(program.stages):
+        if any(is_bound_to_torch(trial.settings) for trial in group):
+            raise UserError(lacking)
+        if any(trial.settings.executor == "auto" and trial.settings.device != "cpu" for trial in group):
+            terminal.warning("On a GPU this model needs `--sdm conda`. %s", lacking)
     if not program.obstacle:
         terminal.info("\n".join(_describe(moved[0], program, tests.values(), [trial.name for trial in group])))
     return program.obstacle

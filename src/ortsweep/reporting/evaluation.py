@@ -5,9 +5,11 @@ from typing import Any
 
 from ortsweep.config.metrics import on_validation_data
 from ortsweep.config.trial import Trial
+from ortsweep.errors import OutOfGpuMemory
 from ortsweep.graph.model_file import read_weights
 from ortsweep.graph.program import Program
 from ortsweep.training import hashes, records
+from ortsweep.training.attempts import full_gpu_mark
 from ortsweep.training.device import choose_machine
 from ortsweep.training.evaluator import Evaluator
 from ortsweep.training.local_gpus import least_busy_gpus_first
@@ -19,8 +21,13 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
     result = {"status": training["status"], "reason": training["reason"], "samples": 0}
     result["update"] = training.get("exported_update", 0)
     if trial.watched_folder and training["status"] == "completed":
-        with least_busy_gpus_first(trial.settings), explaining_lack_of_memory(trial):
-            result |= _measure(trial, threads)
+        full_gpu_mark(trial).unlink(missing_ok=True)
+        try:
+            with least_busy_gpus_first(trial.settings), explaining_lack_of_memory(trial):
+                result |= _measure(trial, threads)
+        except OutOfGpuMemory:
+            full_gpu_mark(trial).touch()
+            raise
         for name in ("validation_loss", "test_loss"):
             if not math.isfinite(result.get(name, 0)):
                 result |= {"status": "diverged", "reason": f"the {name.replace('_', ' ')} is {result[name]}"}

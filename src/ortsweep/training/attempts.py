@@ -68,6 +68,11 @@ def _folder(trial: Trial) -> Path:
     return trial.folder / "attempts"
 
 
+def full_gpu_mark(trial: Trial) -> Path:
+    """Exists if that is why its last evaluation failed, so that the retry asks for no more of the host's memory."""
+    return trial.folder / "evaluation.gpu_was_full"
+
+
 def attempts_of(trial: Trial) -> list[Attempt]:
     """Oldest first."""
     found = []

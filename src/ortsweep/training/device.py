@@ -82,6 +82,10 @@ def _why_unusable(settings: Settings) -> str | None:
     if not torch.cuda.is_available():
         remedy = "Check the driver against docs/gpu.md" if torch.version.cuda else "Install a CUDA build of torch"
         return f"torch {torch.__version__} sees no GPU. {remedy}"
+    major, minor = torch.cuda.get_device_capability()
+    built_for = [int(number) for name in torch.cuda.get_arch_list() for number in re.findall(r"^sm_(\d+)", name)]
+    if 10 * major + minor < min(built_for, default=0):
+        return f"torch {torch.__version__} was built for newer cards than this one. Install its CUDA 12 build"
     return _NO_PROVIDER if settings.executor == "onnxruntime" and not _has_provider() else None
 
 

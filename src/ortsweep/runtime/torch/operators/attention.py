@@ -52,11 +52,12 @@ def attention_mask(bias: Tensor, *, rank: int, to: int = 1) -> tuple[Tensor, Ten
 
 
 def _fuses_dropout(query: Tensor, options: Options, same_widths: int) -> bool:
-    return query.is_cuda and not options.deterministic and _fits_the_kernels(query, same_widths)
+    return query.is_cuda and not options.deterministic and _fits_the_kernels(query, options, same_widths)
 
 
-def _fits_the_kernels(query: Tensor, same_widths: int) -> bool:
-    return bool(same_widths) and (not query.is_cuda or (query.shape[-1] % 8 == 0 and query.dtype != torch.float64))
+def _fits_the_kernels(query: Tensor, options: Options, same_widths: int) -> bool:
+    types = (torch.float32, *NARROW) if options.gpu_generation >= 8 else (torch.float32, torch.float16)
+    return bool(same_widths) and (not query.is_cuda or (query.shape[-1] % 8 == 0 and query.dtype in types))
 
 
 def _spared_tables(options: Options, query: Tensor, same_widths: int, **_: Any) -> Sequence[int]:
@@ -64,7 +65,9 @@ def _spared_tables(options: Options, query: Tensor, same_widths: int, **_: Any) 
 
 
 def _kernel(query: Tensor, key: Tensor, bias: Bias, ratio: float, same_widths: int, options: Options) -> Kernel:
-    if not _fits_the_kernels(query, same_widths) or (ratio and not _fuses_dropout(query, options, same_widths)):
+    if not _fits_the_kernels(query, options, same_widths) or (
+        ratio and not _fuses_dropout(query, options, same_widths)
+    ):
         return "blocks"
     if not query.is_cuda:
         return "cpu"
