@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from contenders import DECAY, RATE, adamw_update, learner_for, prepare_trial, update_of
+from filelock import FileLock
 from turns import PROCESSES, Contender, Turn, run_rounds
 
 OURS = {
@@ -158,8 +159,11 @@ def make(name: str, contender: str, arguments: argparse.Namespace) -> Callable[[
             torch.cuda.reset_peak_memory_stats()
         return statistics.median(times[2:]), peak
 
-    update(next(numbers))
-    turn()
+    # All at once would not fit in the GPU. Those that compile take minutes, and use it for little of that.
+    is_alone = "compile" not in contender or not arguments.has_room
+    with FileLock("warm-up.lock") if is_alone else contextlib.nullcontext():
+        update(next(numbers))
+        turn()
     return turn
 
 
@@ -178,10 +182,10 @@ def report(name: str, contenders: dict[str, Contender], arguments: argparse.Name
         print(f"| {label} | {1e3 * each.seconds:.1f} | {rate:,.0f} | {utilization} | {memory} |", *ratios, flush=True)
 
 
-def compare(arguments: argparse.Namespace) -> list[str]:
+def compare(models: list[str], arguments: argparse.Namespace) -> list[str]:
     """All contenders get ready side by side, which takes minutes, and then run alone. Returns those that failed."""
-    preparations = {name: PROCESSES.Process(target=prepare, args=(name, arguments)) for name in arguments.models}
-    started: dict[str, dict[str, Contender]] = {name: {} for name in arguments.models}
+    preparations = {name: PROCESSES.Process(target=prepare, args=(name, arguments)) for name in models}
+    started: dict[str, dict[str, Contender]] = {name: {} for name in models}
     for name, preparation in preparations.items():
         preparation.start()
         started[name] |= {
@@ -224,9 +228,11 @@ def main() -> None:
     arguments.peak_tflops = arguments.peak_tflops or next(
         (peak for key, peak in PEAK_TFLOPS.items() if key in card), None
     )
+    arguments.has_room = arguments.device == "cpu" or torch.cuda.get_device_properties().total_memory > 75 * 2**30
     print(f"{card}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(arguments.keep or scratch):
-        if failed := compare(arguments):
+        groups = [arguments.models] if arguments.has_room else [[name] for name in arguments.models]
+        if failed := [each for models in groups for each in compare(models, arguments)]:
             sys.exit(f"These failed: {'; '.join(failed)}.")
 
 

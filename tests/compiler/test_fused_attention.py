@@ -25,13 +25,20 @@ def hidden(mask):
     return FUTURE | (mask[:, None, None] == 0)
 
 
+def with_self_mask(scores, future, own):
+    """As in Reformer: a token sees itself only if it can see nothing else."""
+    return scores.masked_fill(FUTURE, future).masked_fill(torch.eye(LENGTH) == 1, own)
+
+
 FORMS = {
     "no mask": lambda q, k, v, mask, bias: scores(q, k).softmax(-1) @ v,
     "masked_fill": lambda q, k, v, mask, bias: scores(q, k).masked_fill(FUTURE, -torch.inf).softmax(-1) @ v,
     "left padding": lambda q, k, v, mask, bias: scores(q, k).masked_fill(hidden(mask), -1e9).softmax(-1) @ v,
     "where, then add": lambda q, k, v, mask, bias: (
-        (torch.where(~FUTURE, scores(q, k), -1e4) + bias.detach()).softmax(-1) @ v
+        (torch.where(~FUTURE, scores(q, k), -1e9) + bias.detach()).softmax(-1) @ v
     ),
+    "a mild filler": lambda q, k, v, mask, bias: scores(q, k).masked_fill(hidden(mask), -1e4).softmax(-1) @ v,
+    "two fillers": lambda q, k, v, mask, bias: with_self_mask(scores(q, k), -1e20, -1e9).softmax(-1) @ v,
     "sdpa": lambda q, k, v, mask, bias: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
     "sdpa, left padding": lambda q, k, v, mask, bias: functional.scaled_dot_product_attention(q, k, v, ~hidden(mask)),
     "narrower values": lambda q, k, v, mask, bias: (scores(q, k).softmax(-1) @ v[..., :4]).repeat(1, 1, 1, 2),
@@ -105,6 +112,19 @@ def test_with_only_some_gradients(trained):
     operators, _ = checked_against_autograd(FORMS["sdpa"], weights_to_train=[f"{trained}.weight"])
     assert "Softmax" not in operators
     assert ("FusedAttentionGrad" in operators) == (trained != "head")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda q, k, v, mask, bias: with_self_mask(scores(q, k), -1e9, -1e5).softmax(-1) @ v,
+        lambda q, k, v, mask, bias: (scores(q, k) * -1).masked_fill(FUTURE, -torch.inf).softmax(-1) @ v,
+    ],
+    ids=["a mild filler among several", "a negative scale"],
+)
+def test_what_the_kernels_would_get_wrong_keeps_the_plain_operators(form):
+    operators, _ = checked_against_autograd(form, weights_to_train=["*.weight"])
+    assert "FusedAttention" not in operators
 
 
 def test_a_bias_that_is_trained_keeps_the_plain_operators():

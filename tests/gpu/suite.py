@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-SECONDS_FOR_A_STEP = 420
+SECONDS_FOR_A_STEP = 900  # after which it is taken to hang
 
 
 class Outcome(NamedTuple):

@@ -79,6 +79,11 @@ def test_dropout_in_blocks_uses_the_counter_based_masks(dtype, monkeypatch):
     assert_matches_autograd(found, *inputs, bias_for("causal", 21), kept)
 
 
+def test_a_bias_reaches_the_kernels_with_contiguous_rows():
+    by_head_last = torch.randn(16, 16, HEADS, device=DEVICE).permute(2, 0, 1)
+    assert attention_mask(by_head_last, rank=4)[0].stride(-1) == 1
+
+
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("length", [40, 64])

@@ -57,6 +57,7 @@ def fake_gpu(monkeypatch):
     }
     for name, function in pretence.items():
         monkeypatch.setattr(torch.cuda, name, function)
+    monkeypatch.setattr(torch.random, "fork_rng", lambda devices: contextlib.nullcontext())
     seen = SimpleNamespace(reads=0, pinned=0)
 
     def tolist(tensor):

@@ -81,6 +81,24 @@ def test_torch_compile_gives_the_same_weights_and_resumes_exactly():
     assert same_bits(final_weights(resumed), final_weights(compiled))
 
 
+def test_threads_cannot_compile():
+    project.write_data()
+    with pytest.raises(UserError, match="not safe in the threads"):
+        trial_of(layouts.layout(dp=2) | {"torch_compile": True})
+
+
+def test_tensor_parallel_ranks_draw_the_same_noise():
+    """With the same noise as one process, they also have its weights."""
+    project.write_data()
+    body = "{ a = MatMul(x, u) b = Relu(a) c = MatMul(b, v) r = RandomNormalLike(c) d = Add(c, r) y = MatMul(d, w) }"
+    onnx.save(user_files.parsed(body, user_files.random_weights(u=(5, 8), v=(8, 4), w=(4, 3))), user_files.PATH)
+    settings = user_files.SETTINGS | {"executor": "torch"}
+    split = run(settings | layouts.layout(tp=2, backend="gloo"))
+    np.testing.assert_allclose(metrics(split, "loss"), metrics(run(settings), "loss"), rtol=1e-4)
+    with pytest.raises(UserError, match="Threads share"):
+        run(settings | layouts.layout(tp=2))
+
+
 def test_an_operator_that_torch_lacks_is_refused_when_the_model_is_compiled():
     project.write_data()
     onnx.save(

@@ -13,6 +13,7 @@ from ortsweep.graph.rules import Op
 
 T = TypeVar("T")
 MASKING = -1e4  # a score this far below another gets no weight
+ABSORBING = -1e8  # added to this, all scores are equal in float32
 
 
 class View(NamedTuple):

@@ -1,5 +1,6 @@
 """The graphs that training runs: for each pipeline stage, one for each kind of machine."""
 
+import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from onnx import ModelProto
 
 from ortsweep.compiler.backend.coverage import untranslatable
 from ortsweep.compiler.backend.torch_graph import for_torch
+from ortsweep.errors import first_line
 from ortsweep.graph import precision
 from ortsweep.graph.cuda_kernels import nodes_without_cuda_kernel
 from ortsweep.graph.edit import copy_of, label
@@ -14,6 +16,8 @@ from ortsweep.graph.lower import lower
 from ortsweep.graph.native.rewrite import with_native_kernels
 from ortsweep.graph.program import TORCH_EVAL_MODEL, Stage, gradient_of
 from ortsweep.graph.tidy import outputs_by_depth, schedule
+
+logger = logging.getLogger(__name__)
 
 
 def write_stages(
@@ -46,7 +50,7 @@ def _write_stage(
         precision.compute_in_float32(graphs["cpu"], narrow_type, narrow_tensors)
     else:
         graphs["native"] = lower(with_native_kernels(gradients))
-    graphs["torch"] = for_torch(gradients, narrow_type, trainable)
+    graphs["torch"], lacking = _for_torch(gradients, narrow_type, trainable)
     for target, graph in graphs.items():
         schedule(graph, order)
         Path(f"{stem}_{target}.onnx").write_bytes(graph.SerializeToString())
@@ -56,12 +60,24 @@ def _write_stage(
         untrained=[each.name for each in gradients.graph.input if each.name in weights and each.name not in trained],
         graphs={target: f"{stem.name}_{target}.onnx" for target in graphs},
         not_on_cuda=nodes_without_cuda_kernel(graphs["cuda"]),
-        not_in_torch=list(map(label, untranslatable(graphs["torch"]))),
+        not_in_torch=lacking,
     )
 
 
 def write_torch_evaluation(evaluation: ModelProto, folder: Path) -> list[str]:
     """Takes the graph with its facts declared. Returns the nodes that the torch executor lacks."""
-    graph = for_torch(evaluation)
+    graph, lacking = _for_torch(evaluation)
     (folder / TORCH_EVAL_MODEL).write_bytes(graph.SerializeToString())
-    return list(map(label, untranslatable(graph)))
+    return lacking
+
+
+def _for_torch(
+    graph: ModelProto, narrow_type: str | None = None, trainable: Collection[str] = ()
+) -> tuple[ModelProto, list[str]]:
+    """With what the torch executor lacks. A failure here must not stop the trials that use the other executor."""
+    try:
+        fitted = for_torch(graph, narrow_type, trainable)
+    except Exception as error:
+        logger.info("The passes for the torch executor failed:", exc_info=True)
+        return copy_of(graph), [f"this graph, on which its compiler failed with {first_line(error)}"]
+    return fitted, list(map(label, untranslatable(fitted)))

@@ -77,8 +77,8 @@ class Learner:
         timing, replicas = self._performance.timing, self.held.replicas
         with timing("data"):
             count = self.batches.counted_labels(update) or 1
-        if self.machine.gpu:  # for the dropout within fused attention, and a model's own random numbers
-            torch.cuda.manual_seed(hashed(Stream.KERNELS, self._settings.seed, update, self.mesh.world.rank).item())
+        if self.passes.uses_torchs_generator:
+            self._seed_torch(update)
         if len(self.held.state):
             self._state_before_update.copy_(self.held.state)
         replicas.begin(self.loss_scale.value, accumulate=len(self._pieces) > 1)
@@ -99,6 +99,11 @@ class Learner:
                 self._loss.add_(self._loss_sum, alpha=share / count)
         with timing("communication"):
             replicas.before_step()
+
+    def _seed_torch(self, update: int) -> None:
+        """Tensor-parallel ranks draw alike, or the weights that each has a copy of would drift apart."""
+        seed = hashed(Stream.KERNELS, self._settings.seed, update, self.mesh.d, self.mesh.stage).item()
+        (torch.cuda if self.machine.gpu else torch.default_generator).manual_seed(seed)
 
     def apply_gradients(self, update: int, stop: bool = False) -> Step:
         """All ranks get the same result."""

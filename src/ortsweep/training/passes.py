@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ortsweep.config.settings import Settings
-from ortsweep.errors import list_some
+from ortsweep.errors import Impossible, list_some
 from ortsweep.graph import program as names
 from ortsweep.graph.edit import inputs_to_initializers
-from ortsweep.graph.facts import declared_facts, fix_batch_size
+from ortsweep.graph.facts import RANDOM_OPERATORS, declared_facts, fix_batch_size
 from ortsweep.graph.native.library import native_library
 from ortsweep.graph.program import Stage
 from ortsweep.graph.segments import accumulate, cut
@@ -60,6 +60,14 @@ class Passes:
             if missing := stage.not_on_cuda:
                 logger.warning("CUDA has no kernel for %s, so each step waits for the CPU.", list_some(missing))
 
+        are_threads = settings.sharding.communication_backend == "in_memory"
+        draws = any(node.op_type in RANDOM_OPERATORS for node in model.graph.node)
+        self.uses_torchs_generator = self.target == "torch" and (
+            draws or bool(machine.gpu and not settings.deterministic)
+        )
+        if self.uses_torchs_generator and are_threads and mesh.tensor.size > 1:
+            raise Impossible("Threads share torch's random numbers, which tensor-parallel ranks must not. Use gloo.")
+
         facts = declared_facts(model)
         ends = sorted(each.name for each in [*model.graph.input, *model.graph.output])
         self.has_dropout = names.DROPOUT_KEYS in ends or names.UPDATE_KEY in ends
@@ -89,7 +97,7 @@ class Passes:
                 deterministic=settings.deterministic,
                 compiles=settings.torch_compile,
                 # Earlier stages have several micro-batches in flight, and threads would disturb each other's recording.
-                replays=self._is_last and settings.sharding.communication_backend != "in_memory",
+                replays=self._is_last and not are_threads,
             )
         else:
             self.executor = OnnxRuntimeExecutor(models, self._buffers, machine.threads, machine.gpu, sent)

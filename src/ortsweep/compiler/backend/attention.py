@@ -6,7 +6,7 @@ import numpy as np
 from onnx import ModelProto
 
 from ortsweep.compiler.backend.nodes import fused
-from ortsweep.graph.attention_pattern import Attention, View, replace_attention
+from ortsweep.graph.attention_pattern import ABSORBING, Attention, Mask, View, replace_attention
 from ortsweep.graph.edit import Nodes
 from ortsweep.graph.facts import Facts
 from ortsweep.graph.links import Links
@@ -26,8 +26,11 @@ class _Fusion:
         views = found.query, found.key, found.value
         if any(each.tensor not in self._facts for each in views):
             return []
+        scale = found.scale * found.query.factor * found.key.factor
+        if scale <= 0 or (len(found.masks) > 1 and any(map(self._fills_mildly, found.masks))):
+            return []
         widths = {self._facts[each.tensor].shape[each.axes[-1]] for each in views}
-        settings = {"scale": found.scale * found.query.factor * found.key.factor, "same_widths": int(len(widths) == 1)}
+        settings = {"scale": scale, "same_widths": int(len(widths) == 1)}
         if found.dropout:
             threshold, boost = (self._facts[name].value for name in found.dropout[2:])
             assert threshold is not None and boost is not None, "graph/dropout.py makes them constants"
@@ -52,6 +55,11 @@ class _Fusion:
                     written.append(n.Unsqueeze(new, [2], output=total) if total else self._restore(n, new, old))
         return written
 
+    def _fills_mildly(self, mask: Mask) -> bool:
+        """To replace a score is to add a bias only if that absorbs it. A lone mask's filler can be lowered that far."""
+        filler = Op(mask.node, self._facts).constant(3 - mask.slot) if mask.node.op_type == "Where" else None
+        return filler is not None and filler.item() > ABSORBING
+
     @staticmethod
     def _arranged(n: Nodes, view: View) -> str:
         """As [batch, heads, length, width]. All of this only makes views."""
@@ -71,8 +79,8 @@ class _Fusion:
             bias = n.constant(np.zeros(found.shape[-1] if isinstance(found.shape[-1], int) else 1, np.float32))
             for node, slot in found.masks:
                 inputs: list[object] = [*node.input[:slot], bias, *node.input[slot + 1 :]]
-                if node.op_type == "Where":  # a score that is replaced counts as little as one that is absorbed
-                    inputs[3 - slot] = n.Min(inputs[3 - slot], np.finfo(np.float32).min)
+                if self._fills_mildly(Mask(node, slot)):
+                    inputs[3 - slot] = np.finfo(np.float32).min
                 bias = getattr(n, node.op_type)(*inputs)
             self._masks[key] = fused(n, "AttentionMask", 3, bias, rank=len(found.shape))
         bias, scored, attends = self._masks[key]

@@ -12,6 +12,7 @@ from ortsweep.graph.rules import Op
 
 def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
     links, n, replaced = Links(model), Nodes("ortsweep/cross_entropy"), list[str]()
+    after_losses = dependents(model, [node.output[0] for node in model.graph.node if node.op_type == "LogSoftmax"])
     for backward in (node for node in model.graph.node if node.op_type == "LogSoftmaxGrad_13"):
         forward, spreading = (
             links.source(backward.input[1], "LogSoftmax"),
@@ -25,11 +26,7 @@ def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
         if not choices or len(op.shape()) != 2 or op.axis(-1) != 1 or attribute(choices[0], "axis", 0) != 1:
             continue
         # The gradient of a focal loss, for one, needs the probabilities first.
-        if (
-            not known
-            or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1))
-            or incoming in dependents(model, [logs])
-        ):
+        if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)) or incoming in after_losses:
             continue
         if layer := _dense_layer(links, facts, op.x, backward.output[0]):
             product, gradients = layer

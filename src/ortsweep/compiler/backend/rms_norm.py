@@ -23,20 +23,19 @@ class _Norm(NamedTuple):
 
 
 def fuse_rms_norms(model: ModelProto, facts: Facts) -> None:
-    links, n, replaced, zeros = Links(model), Nodes("ortsweep/rms_norm"), list[str](), set[str]()
-    for root in (node for node in model.graph.node if node.op_type == "Sqrt"):
-        if (norm := _forward(links, facts, root)) is None or (backward := _backward(links, facts, norm)) is None:
-            continue
-        gradient, of_input, through_root, of_scale = backward
-        if (vanishing := _vanishing(links, through_root)) is None:
-            continue
+    links, n, replaced = Links(model), Nodes("ortsweep/rms_norm"), list[str]()
+    norms = filter(None, (_forward(links, facts, node) for node in model.graph.node if node.op_type == "Sqrt"))
+    found = [(norm, backward) for norm in norms if (backward := _backward(links, facts, norm))]
+    # Together, since norms of one tensor share nodes.
+    if (zeros := _vanishing(links, {through_root for _, (_, _, through_root, _) in found})) is None:
+        return
+    for norm, (gradient, of_input, _, of_scale) in found:
         result, inverse = fused(n, "RmsNorm", 2, norm.x, norm.scale, epsilon=norm.epsilon)
         made = [result, *fused(n, "RmsNormGrad", 2, gradient, norm.x, norm.scale, inverse)]
         for new, old in zip(made, [norm.scaling.output[0], of_input, of_scale], strict=True):
             if old:
                 n.rename(new, old)
                 replaced.append(old)
-        zeros |= vanishing
     # The kernel's gradient of the input is whole, so the term that came by way of the root is left out of its sum.
     for node in model.graph.node:
         if node.op_type == "Add" and node.output[0] not in zeros and zeros.intersection(node.input):
@@ -103,9 +102,9 @@ def _backward(links: Links, facts: Facts, norm: _Norm) -> tuple[str, str, str, s
     return None
 
 
-def _vanishing(links: Links, zero: str) -> set[str] | None:
-    """The tensors that are zero if this one is. None unless they all end in sums."""
-    zeros, waiting = {zero}, [zero]
+def _vanishing(links: Links, given: set[str]) -> set[str] | None:
+    """The tensors that are zero if these are. None unless they all end in sums."""
+    zeros, waiting = set(given), list(given)
     while waiting:
         if (tensor := waiting.pop()) in links.outputs:
             return None

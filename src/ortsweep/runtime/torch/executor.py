@@ -46,7 +46,7 @@ class TorchExecutor:
         self._constants = Constants(device)
         self._inputs = [[each.name for each in model.graph.input if each.name not in buffers] for model in segments]
         self._last_reader = last_readers(self._inputs, results)
-        self.translations: dict[int, Translation] = {}
+        self._translations: dict[int, Translation] = {}
         self._functions: dict[int, Callable[..., tuple[Tensor, ...]]] = {}
         self._recordings = Recordings({*results, *summed}) if replays and device.type == "cuda" else None
 
@@ -54,10 +54,10 @@ class TorchExecutor:
         for name in self._inputs[number]:
             if isinstance(value := values.get(name), np.ndarray):
                 values[name] = as_tensor(value).to(self._device)
-        is_first_run = number not in self.translations
+        is_first_run = number not in self._translations
         if is_first_run:
             self._translate(number, values)
-        translation, function = self.translations[number], self._functions[number]
+        translation, function = self._translations[number], self._functions[number]
 
         def segment(inputs: Sequence[Tensor]) -> dict[str, Tensor]:
             return dict(zip(translation.made, function(*inputs, *translation.bound), strict=True))
@@ -73,9 +73,10 @@ class TorchExecutor:
 
     def _translate(self, number: int, values: Values) -> None:
         examples = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        self.translations[number] = translation = translate(
-            self._sources.pop(number), self._buffers, examples, self._constants, self._options, not self._compiles
-        )
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):  # the trial run draws too
+            self._translations[number] = translation = translate(
+                self._sources.pop(number), self._buffers, examples, self._constants, self._options, not self._compiles
+            )
         self._functions[number] = translation.module.forward
         if self._compiles:
             # Inductor otherwise picks among orders of summation by timing them.

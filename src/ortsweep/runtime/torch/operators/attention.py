@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.graph.attention_pattern import MASKING
+from ortsweep.graph.attention_pattern import ABSORBING, MASKING
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention_blocks import Dropout
 from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, Options, operator
@@ -20,7 +20,6 @@ aten = torch.ops.aten
 Bias = Tensor | Literal["causal"] | None
 Kernel = Literal["cpu", "cudnn", "flash", "efficient", "blocks"]
 
-_ABSORBING = -1e8  # added to this, all scores are equal in float32
 _ALIGNED_KEYS = 16  # the CUDA kernels read a bias's rows in whole packets
 _TABLE_SLOTS = (6, 7)  # `elements` and `keys`, in both directions
 
@@ -46,9 +45,10 @@ def attention_mask(bias: Tensor, *, rank: int, to: int = 1) -> tuple[Tensor, Ten
     bias = bias if rank == 4 else bias.unsqueeze(1)
     highest, keys, dtype = bias.amax(-1, True), bias.shape[-1], DTYPES[to]
     relative = (bias - highest).nan_to_num(0).clamp_min(3 * MASKING).to(dtype)
+    relative = relative if relative.stride(-1) == 1 else relative.clone(memory_format=torch.contiguous_format)
     if padding := -keys % _ALIGNED_KEYS * bias.is_cuda:
         relative = torch.constant_pad_nd(relative, [0, padding]).narrow(-1, 0, keys)
-    return relative, (highest > _ABSORBING).to(dtype), (highest > -torch.inf).to(dtype)
+    return relative, (highest > ABSORBING).to(dtype), (highest > -torch.inf).to(dtype)
 
 
 def _fuses_dropout(query: Tensor, options: Options, same_widths: int) -> bool:
