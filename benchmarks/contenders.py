@@ -21,7 +21,7 @@ SAMPLES, RATE, DECAY = 1024, 1e-4, 0.1
 def minilm(num_outputs: int, attention: str = "eager") -> Any:
     import transformers
 
-    from ortsweep.graph.huggingface import Logits
+    from ortsweep.export.huggingface import Logits
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -41,7 +41,7 @@ def samples_for(name: str) -> dict[str, np.ndarray]:
 
 
 def trial_for(name: str, **settings: Any) -> Any:
-    from ortsweep.config.trial import Trial
+    from ortsweep.sweep.trial import Trial
 
     model, _, _, batch_size = MODELS[name]
     optimizer = {"training_optimizer_name": "Adam", "optimizer": {"lambda": DECAY}, "lr_params": {"initial_lr": RATE}}
@@ -58,9 +58,9 @@ def prepare(name: str, threads: int, **settings: Any) -> None:
 
 def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> None:
     """Without the check of the gradients, which takes a forward pass for each weight."""
-    from ortsweep.data.pb import ShardWriter
-    from ortsweep.graph.artifacts import build_artifacts
-    from ortsweep.graph.export import export
+    from ortsweep.compiler.artifacts import build_artifacts
+    from ortsweep.data.shards.pb import ShardWriter
+    from ortsweep.export.pytorch import export
 
     if not trial.train_folder.exists():
         ShardWriter(trial.train_folder).write(samples)
@@ -74,7 +74,7 @@ def learner_for(trial: Any, threads: int, portable: bool = False, mesh: Any = No
     importlib.import_module("ortsweep.training")  # before torch, as in a training job
     import torch
 
-    from ortsweep.graph.program import Program
+    from ortsweep.ir.program import Program
     from ortsweep.training.learner import Learner
     from ortsweep.training.performance import Performance
 

@@ -60,7 +60,7 @@ def transformer(name: str, small: bool, attention: str, padded: bool = False) ->
 
 
 def factory(name: str, small: bool) -> Any:
-    from ortsweep.graph.huggingface import Logits
+    from ortsweep.export.huggingface import Logits
 
     return Logits(transformer(name, small, "eager"), set())
 
@@ -89,7 +89,7 @@ def flops_for_a_token(name: str, small: bool) -> float:
 
 
 def trial_for(name: str, arguments: argparse.Namespace, **settings: Any) -> Any:
-    from ortsweep.config.trial import Trial
+    from ortsweep.sweep.trial import Trial
 
     model = {"factory": f"{Path(__file__).resolve()}:factory", "args": {"name": name, "small": arguments.small}}
     config = {

@@ -86,8 +86,8 @@ def speed() -> None:
 
 
 def run(trial: Any) -> None:
-    from ortsweep.reporting.evaluation import evaluate
-    from ortsweep.training.trial import train
+    from ortsweep.jobs.evaluate import evaluate
+    from ortsweep.jobs.train import train
 
     train(trial, trial.ranks)
     evaluate(trial)
@@ -121,10 +121,10 @@ def memory() -> None:
 
 def compression() -> None:
     """The demo's model on two replicas."""
-    from ortsweep.config.trial import Trial
+    from ortsweep.compiler.artifacts import build_artifacts
     from ortsweep.data.convert import convert
-    from ortsweep.graph.artifacts import build_artifacts
-    from ortsweep.graph.export import export
+    from ortsweep.export.pytorch import export
+    from ortsweep.sweep.trial import Trial
 
     demo = yaml.safe_load(Path(__file__).parents[1].joinpath("config/config.yaml").read_text())
     base = {key: demo[key] for key in ("model", "data", "global_batch_size", "num_updates", "optimizer", "lr_params")}

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import psutil
 
-from ortsweep.commands.stages import prepare
-from ortsweep.config.trial import Trial
+from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.files import remove
-from ortsweep.training import records
-from ortsweep.training.checkpoint import Checkpoint
+from ortsweep.jobs.prepare import prepare
+from ortsweep.store import records
+from ortsweep.sweep.trial import Trial
 
 UPDATES, KILLS_IN_A_RUN = 240, 5
 CONFIG = {
@@ -41,12 +41,12 @@ CONFIG = {
 }
 JOB = """
 import sys
-from ortsweep.config.trial import Trial
-from ortsweep.training.trial import train
+from ortsweep.sweep.trial import Trial
+from ortsweep.jobs.train import train
 trial = Trial.load(sys.argv[1])
 train(trial)
-from ortsweep.reporting.evaluation import evaluate
-from ortsweep.reporting.pruning import prune
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.prune import prune
 evaluate(trial)
 print("pruning", flush=True)
 prune(trial)

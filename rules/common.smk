@@ -17,18 +17,19 @@ if not LIBRARY.is_dir():
         (LIBRARY / "ortsweep").symlink_to(WORKFLOW.parent)
 sys.path.insert(0, str(LIBRARY))
 
-from ortsweep.cluster import geometry, slurm
-from ortsweep.cluster.site import SITE_VARIABLE, read_site, site_of_this_job
+from ortsweep.slurm import geometry
+from ortsweep.slurm import commands
+from ortsweep.slurm.site import SITE_VARIABLE, read_site, site_of_this_job
 from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.config.parse import read_yaml
-from ortsweep.config.plan import Plan
-from ortsweep.config.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
-from ortsweep.config.sources import data_files, data_sources, factory_file, shard_files
-from ortsweep.config.sweep import plan_sweep
-from ortsweep.config.trial import CONFIG, DESCRIPTION
+from ortsweep.sweep.plan import Plan
+from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
+from ortsweep.store.sources import data_files, data_sources, factory_file, shard_files
+from ortsweep.sweep.expand import plan_sweep
+from ortsweep.sweep.trial import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
-from ortsweep.graph.verdict import PROGRAM, obstacle_of
-from ortsweep.reporting.search import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
+from ortsweep.store.compiled import PROGRAM, obstacle_of
+from ortsweep.sweep.halving import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
 
@@ -227,7 +228,7 @@ def announce_report():
 
 
 def report_failures():
-    from ortsweep.reporting.report import report_despite_failures
+    from ortsweep.report.page import report_despite_failures
 
     if is_whole_sweep() and report_despite_failures(PLAN):
         SUMMARIZED.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
-from ortsweep.config.trial import Trial
-from ortsweep.graph.artifacts import build_artifacts
-from ortsweep.job import job
+from ortsweep.compiler.artifacts import build_artifacts
+from ortsweep.logs import job
+from ortsweep.sweep.trial import Trial
 
 with job(snakemake.log[0]):
     trial = Trial.from_shared_settings(snakemake.params.settings)

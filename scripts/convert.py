@@ -1,6 +1,6 @@
-from ortsweep.config.trial import Trial
 from ortsweep.data.convert import convert
-from ortsweep.job import job
+from ortsweep.logs import job
+from ortsweep.sweep.trial import Trial
 
 with job(snakemake.log[0]):
     convert(Trial.from_shared_settings(snakemake.params.settings), snakemake.threads)

@@ -1,6 +1,6 @@
-from ortsweep.config.trial import Trial
-from ortsweep.job import job
-from ortsweep.reporting.evaluation import evaluate
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.logs import job
+from ortsweep.sweep.trial import Trial
 
 with job(snakemake.log[0]):
     evaluate(Trial.load(snakemake.params.config), snakemake.threads)

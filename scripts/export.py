@@ -1,6 +1,6 @@
-from ortsweep.config.trial import Trial
-from ortsweep.graph.export import export
-from ortsweep.job import job
+from ortsweep.export.pytorch import export
+from ortsweep.logs import job
+from ortsweep.sweep.trial import Trial
 
 with job(snakemake.log[0]):
     export(Trial.from_shared_settings(snakemake.params.settings))

@@ -1,8 +1,8 @@
 from pathlib import Path
 
-from ortsweep.cluster.preflight import preflight
-from ortsweep.cluster.site import site_of_this_job
-from ortsweep.job import job
+from ortsweep.jobs.preflight import preflight
+from ortsweep.logs import job
+from ortsweep.slurm.site import site_of_this_job
 
 with job(snakemake.log[0]):
     given = snakemake.params

@@ -1,8 +1,8 @@
 from pathlib import Path
 
-from ortsweep.config.pretrained import Pretrained
 from ortsweep.data.hub import fetch
-from ortsweep.job import job
+from ortsweep.logs import job
+from ortsweep.store.pretrained import Pretrained
 
 with job(snakemake.log[0]):
     output_dir = Path(snakemake.output[0]).parents[1]

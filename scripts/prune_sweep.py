@@ -1,6 +1,6 @@
-from ortsweep.config.plan import Plan
-from ortsweep.job import job
-from ortsweep.reporting.pruning import prune_sweep
+from ortsweep.jobs.prune import prune_sweep
+from ortsweep.logs import job
+from ortsweep.sweep.plan import Plan
 
 with job(snakemake.log[0]):
     prune_sweep(Plan.load(snakemake.params.plan))

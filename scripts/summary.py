@@ -1,6 +1,6 @@
-from ortsweep.config.plan import Plan
-from ortsweep.job import job
-from ortsweep.reporting.summary import summarize
+from ortsweep.logs import job
+from ortsweep.report.summary import summarize
+from ortsweep.sweep.plan import Plan
 
 with job(snakemake.log[0]):
     summarize(Plan.load(snakemake.params.plan))

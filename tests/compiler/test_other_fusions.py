@@ -41,7 +41,9 @@ def test_a_product_of_two_losses():
 
 
 def test_a_pass_that_fails_stops_only_the_torch_executor(monkeypatch):
-    monkeypatch.setattr("ortsweep.compiler.backend.torch_graph.fuse_rms_norms", mock.Mock(side_effect=KeyError("k")))
+    monkeypatch.setattr(
+        "ortsweep.compiler.backend.torch.torch_graph.fuse_rms_norms", mock.Mock(side_effect=KeyError("k"))
+    )
     project.write_data()
     assert np.isfinite(project.metrics(project.run({"executor": "onnxruntime"}), "loss")).all()
     with pytest.raises(UserError, match="its compiler failed with KeyError"):

@@ -1,8 +1,8 @@
 import pytest
 
 from ortsweep.config import keys
-from ortsweep.config.sweep import plan_sweep
-from ortsweep.config.trial import Trial
+from ortsweep.sweep.expand import plan_sweep
+from ortsweep.sweep.trial import Trial
 
 BASE = {"model": {"factory": "ortsweep.models.mlp:mlp"}, "data": {"train": "sklearn:digits"}}
 FIXED = {"global_batch_size": 24, "batch_size": 2, "num_updates": 5}

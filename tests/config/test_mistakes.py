@@ -2,8 +2,8 @@ import pytest
 
 from ortsweep.config import keys
 from ortsweep.config.parse import read_yaml
-from ortsweep.config.sweep import plan_sweep
 from ortsweep.errors import UserError
+from ortsweep.sweep.expand import plan_sweep
 
 BASE = {
     "model": {"factory": "ortsweep.models.mlp:mlp"},

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ortsweep.data import source
+from ortsweep.data.readers import source
 from ortsweep.errors import UserError
 from support.sources import converted, shard_bytes
 

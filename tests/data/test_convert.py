@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from ortsweep.data import source, split, text
+from ortsweep.data import split
 from ortsweep.data.download import download
+from ortsweep.data.readers import source, text
 from ortsweep.errors import UserError
 from support.sources import converted, from_csv, shard_bytes
 

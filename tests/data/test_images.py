@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from ortsweep.config.sources import data_files
 from ortsweep.errors import UserError
+from ortsweep.store.sources import data_files
 from support.project import trial_of
 from support.sources import converted
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ortsweep.data.order import SampleOrder
+from ortsweep.data.loader.order import SampleOrder
 
 
 def sequence(samples, batch, updates, seed=0, shuffle=True):

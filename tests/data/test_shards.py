@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from ortsweep.data import pb
-from ortsweep.data.shards import Shards
+from ortsweep.data.shards import pb
+from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from support.fuzz_shards import fuzz
 

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 from sklearn.preprocessing import StandardScaler
 
-from ortsweep.data.tables import delimited
+from ortsweep.data.readers.tables import delimited
 from ortsweep.errors import UserError
 from support.sources import converted, from_csv, shard_bytes
 

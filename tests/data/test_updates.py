@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from ortsweep.data import updates
-from ortsweep.data.feed import Input
-from ortsweep.data.order import SampleOrder
-from ortsweep.data.randomness import dropout_keys
-from ortsweep.data.shards import Shards
+from ortsweep.data.loader import updates
+from ortsweep.data.loader.feed import Input
+from ortsweep.data.loader.order import SampleOrder
+from ortsweep.data.loader.randomness import dropout_keys
+from ortsweep.data.shards.reader import Shards
 from support.project import tokens, write_shards
 
 

@@ -36,7 +36,9 @@ def steps(scratch):
     """Groups of steps. Those of a group run side by side, so each benchmark has a group of its own."""
     workers = max(len(os.sched_getaffinity(0)) // 4, 1)
     pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
-    optimizer = ["tests/optim", "--ignore", "tests/optim/test_build.py", "-k", "cuda and not (spills or 16_bytes)"]
+    optimizer = ["tests/optim", "-k", "cuda and not (spills or 16_bytes)"]
+    of_operators = [f"tests/runtime/test_{name}.py" for name in ("attention_kernels", "fake_cuda", "translations")]
+    of_operators += [f"tests/compiler/test_{name}.py" for name in ("fused_attention", "other_fusions", "operators")]
     demo = [
         "-m",
         "snakemake",
@@ -53,7 +55,7 @@ def steps(scratch):
     return [
         [
             ("The optimizer's kernels", *pytest, *optimizer),
-            ("The operators", *pytest, "-n", 2, "tests/runtime", "tests/compiler", "tests/graph/test_operators.py"),
+            ("The operators", *pytest, "-n", 2, *of_operators),
             ("Training beside the CPU, and resuming", *pytest, "-n", 2 * workers, "tests/gpu/test_training.py"),
             ("The demo's sweep", *demo, "--keep-going", "--config", "device=cuda"),
         ],

@@ -17,10 +17,10 @@ HAS_GPU = torch.cuda.is_available() and "CUDAExecutionProvider" in onnxruntime.g
 DEVICE = "cuda" if HAS_GPU else "cpu"
 COMPILE = """
 import sys
-from ortsweep.config.trial import Trial
+from ortsweep.sweep.trial import Trial
 from ortsweep.data.convert import convert
-from ortsweep.graph.artifacts import build_artifacts
-from ortsweep.graph.export import export
+from ortsweep.compiler.artifacts import build_artifacts
+from ortsweep.export.pytorch import export
 for stage in convert, export, build_artifacts:
     stage(Trial.load(sys.argv[1]))
 """
@@ -28,10 +28,10 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and onnxruntime-
 
 
 def trained(**settings):
-    from ortsweep.config.trial import Trial
-    from ortsweep.reporting.evaluation import evaluate
-    from ortsweep.training import records
-    from ortsweep.training.trial import train
+    from ortsweep.jobs.evaluate import evaluate
+    from ortsweep.jobs.train import train
+    from ortsweep.store import records
+    from ortsweep.sweep.trial import Trial
 
     demo = yaml.safe_load((ROOT / "config/config.yaml").read_text())
     short = {"num_updates": 30, "training_optimizer_name": "Lamb", "global_batch_size": 64, "batch_size": 32}

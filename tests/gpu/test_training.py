@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from ortsweep.errors import OutOfGpuMemory
-from ortsweep.graph.program import Program
-from ortsweep.reporting.evaluation import evaluate
-from ortsweep.training import records
+from ortsweep.ir.program import Program
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.train import train
+from ortsweep.store import records
 from ortsweep.training.learner import Learner
 from ortsweep.training.performance import Performance
-from ortsweep.training.trial import train
 from support import families, layouts, project
 from support.families import PRECISIONS
 from support.layouts import assert_same_training, layout
@@ -28,7 +28,7 @@ HAS_GPU = torch.cuda.is_available()
 TESTED = {"device": "cuda" if HAS_GPU else "cpu", "executor": "torch"}
 REFERENCE = {"device": "cpu", "executor": "onnxruntime"}
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
-TRAIN = "import sys; from ortsweep.training.trial import *; train(Trial.load(sys.argv[1]))"
+TRAIN = "import sys; from ortsweep.jobs.train import *; train(Trial.load(sys.argv[1]))"
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from ortsweep.optim import build, native
+from ortsweep.extensions import build
+from ortsweep.optim import native
 from ortsweep.optim.fallback import TorchKernels
 from ortsweep.optim.flat import FlatOptimizer, Range, Rule
 from ortsweep.optim.kernels import Kernels

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 import torch
 
-from ortsweep.optim import Lamb, build, native
+from ortsweep.extensions import build
+from ortsweep.optim import Lamb, native
 from ortsweep.optim.loss_scale import LossScale
 from ortsweep.optim.table import CHUNK
 

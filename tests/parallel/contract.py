@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from ortsweep.optim.flat import Range
+from ortsweep.parallel.data_parallel.replicas import Options, Replicas
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.parallel.replicas import Options, Replicas
 from ortsweep.parallel.schedule import one_forward_one_backward
 
 TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8)

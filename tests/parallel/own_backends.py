@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from ortsweep.parallel import Backend
-from ortsweep.parallel.backend import Alone
-from ortsweep.parallel.gloo import _Send, open_store
-from ortsweep.parallel.nccl import Nccl
+from ortsweep.parallel.backends.base import Alone
+from ortsweep.parallel.backends.gloo import _Send, open_store
+from ortsweep.parallel.backends.nccl import Nccl
 
 
 class Delivered:

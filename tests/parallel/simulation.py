@@ -6,7 +6,7 @@ import torch
 
 from ortsweep.optim.flat import FlatOptimizer, Range, Rule
 from ortsweep.parallel import launch
-from ortsweep.parallel.replicas import Replicas
+from ortsweep.parallel.data_parallel.replicas import Replicas
 
 # Very different sizes and scales, so that slices cut through tensors and a trust ratio per slice would show.
 SHAPES = {0: (3,), 1: (40, 50), 2: (50,), 3: (1,), 4: (70, 110), 5: (17, 3), 6: (30, 40), 7: (33,)}

@@ -3,8 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ortsweep.parallel import RankError
-from ortsweep.parallel.buckets import make_buckets
-from ortsweep.parallel.replicas import Options, Replicas
+from ortsweep.parallel.data_parallel.buckets import make_buckets
+from ortsweep.parallel.data_parallel.replicas import Options, Replicas
 
 from .simulation import Trainer, lay_out, on_threads
 

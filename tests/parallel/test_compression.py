@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
-from ortsweep.parallel.replicas import Options, Replicas
+from ortsweep.parallel.data_parallel.replicas import Options, Replicas
 
 from .simulation import Trainer, distance, lay_out, on_threads
 

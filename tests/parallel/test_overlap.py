@@ -6,9 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from ortsweep.parallel import Seat, nccl
-from ortsweep.parallel.backend import Alone
-from ortsweep.parallel.overlap import Tasks
+from ortsweep.parallel import Seat
+from ortsweep.parallel.backends import nccl
+from ortsweep.parallel.backends.base import Alone
+from ortsweep.parallel.data_parallel.overlap import Tasks
 
 
 @pytest.mark.parametrize("backend_device", ["cuda", "cpu"])

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ortsweep.errors import UserError
-from ortsweep.parallel.backend import Alone
+from ortsweep.parallel.backends.base import Alone
+from ortsweep.parallel.data_parallel.replicas import Options
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.parallel.replicas import Options
 from support.reference import ReferenceOptimizer
 
 from .simulation import DECAYS, RATE, SHAPES, Trainer, distance, gradient, initial_weights, on_threads

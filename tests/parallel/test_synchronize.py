@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ortsweep.parallel import synchronize_gradients
-from ortsweep.parallel.backend import Alone
+from ortsweep.parallel.backends.base import Alone
 
 from .simulation import on_threads
 

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from ortsweep.errors import UserError
-from ortsweep.graph.facts import fix_batch_size
-from ortsweep.graph.program import Program
+from ortsweep.ir.facts import fix_batch_size
+from ortsweep.ir.program import Program
 from ortsweep.runtime.onnxruntime.cuda_limits import refuse_what_would_go_wrong
 from support import project, user_files
 

@@ -14,8 +14,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ortsweep.graph.program import Program
-from ortsweep.graph.runtime import Gpu
+from ortsweep.ir.program import Program
+from ortsweep.runtime.onnxruntime.sessions import Gpu
 from ortsweep.runtime.torch.cuda_graphs import Recordings
 from ortsweep.training.learner import Learner
 from ortsweep.training.performance import Performance
@@ -78,7 +78,7 @@ def fake_gpu(monkeypatch):
     for name, function in methods.items():
         monkeypatch.setattr(FakeTensor, name, function, raising=False)
     monkeypatch.setattr(Recordings, "run", run_unrecorded)
-    monkeypatch.setattr("ortsweep.training.device.choose_gpu", lambda *_: Gpu(0, 1, None))
+    monkeypatch.setattr("ortsweep.runtime.device.choose_gpu", lambda *_: Gpu(0, 1, None))
     monkeypatch.setattr("ortsweep.optim.flat.kernels_for", lambda device: mock.Mock())
     return seen
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from onnx import ValueInfoProto, helper
 
-from ortsweep.compiler.backend.coverage import untranslatable
-from ortsweep.graph import runtime
-from ortsweep.graph.edit import OPSET, Nodes, declare, remove_unused
-from ortsweep.graph.lower import lower
+from ortsweep.compiler.backend.lower import lower
+from ortsweep.compiler.backend.torch.coverage import untranslatable
+from ortsweep.ir.edit import OPSET, Nodes, declare, remove_unused
+from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.runtime.torch.executor import TorchExecutor
 from ortsweep.runtime.torch.operators import OPERATORS, attention_blocks, loss
 from support.translation_cases import CASES, Draw
@@ -47,8 +47,8 @@ def test_on_random_shapes_and_attributes(operator, monkeypatch):
         made, standard = made if isinstance(made, tuple) else (made, made)
         model = graph_of(nodes, draw.inputs, made)
         assert operator in {node.op_type for node in model.graph.node}
-        reference = runtime.open_session(lower(graph_of(nodes, draw.inputs, standard)), 1, optimize=False)
-        expected = runtime.run(reference, draw.inputs).values()
+        reference = sessions.open_session(lower(graph_of(nodes, draw.inputs, standard)), 1, optimize=False)
+        expected = sessions.run(reference, draw.inputs).values()
         for actual, wanted in zip(translated(model, draw.inputs), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, rtol=2e-5, atol=2e-5, err_msg=f"seed {seed}", strict=True)
 

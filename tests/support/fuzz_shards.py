@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ortsweep.data.shards import Shards
+from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 
 TYPES = [TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.UINT8, TensorProto.FLOAT16]

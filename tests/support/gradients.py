@@ -5,8 +5,8 @@ import shutil
 
 import onnx
 
-from ortsweep.config.trial import Trial
-from ortsweep.graph.program import Program
+from ortsweep.ir.program import Program
+from ortsweep.sweep.trial import Trial
 from ortsweep.training.learner import Learner
 from ortsweep.training.performance import Performance
 from support.project import prepare, write_shards

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ortsweep.graph.verdict import PROGRAM
-from ortsweep.training.trial import train
+from ortsweep.jobs.train import train
+from ortsweep.store.compiled import PROGRAM
 from support import project
 from support.project import final_weights, metrics, relative_error
 

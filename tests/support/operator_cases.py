@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as fn
 
-from ortsweep.graph.expand.elementwise import DERIVATIVES
-from ortsweep.graph.gradient_path import BUILT_IN
+from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
+from ortsweep.compiler.autodiff.gradient_path import BUILT_IN
 
 SHAPE = (4, 6, 5)
 

@@ -2,7 +2,7 @@
 
 import onnx
 
-from ortsweep.graph.program import Program
+from ortsweep.ir.program import Program
 
 IN_EVERY_STOCK_BUILD = {("com.microsoft", "FusedMatMul")}
 

@@ -8,13 +8,13 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from ortsweep.config.pretrained import pretrained_of
+from ortsweep.compiler.artifacts import build_artifacts
 from ortsweep.data.convert import convert
 from ortsweep.data.hub import fetch
-from ortsweep.data.shards import Shards
-from ortsweep.graph.artifacts import build_artifacts
-from ortsweep.graph.export import export
-from ortsweep.training.trial import train
+from ortsweep.data.shards.reader import Shards
+from ortsweep.export.pytorch import export
+from ortsweep.jobs.train import train
+from ortsweep.store.pretrained import pretrained_of
 from support.project import trial_of
 
 WORDS = ["<end>", "<pad>", "<cls>", "<sep>", "<unk>", *["a", "b", "c", "d", "e", "f", "g", "h", "é", ",", ".", '"']]

@@ -10,15 +10,15 @@ import pytest
 import torch
 from onnx import numpy_helper
 
+from ortsweep.compiler.artifacts import build_artifacts
 from ortsweep.config import keys
-from ortsweep.config.sweep import plan_sweep
 from ortsweep.data.convert import convert
-from ortsweep.data.pb import ShardWriter
-from ortsweep.graph.artifacts import build_artifacts
-from ortsweep.graph.export import export
-from ortsweep.reporting.evaluation import evaluate
+from ortsweep.data.shards.pb import ShardWriter
+from ortsweep.export.pytorch import export
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.train import train
+from ortsweep.sweep.expand import plan_sweep
 from ortsweep.training.learner import Learner
-from ortsweep.training.trial import train
 
 MLP = {
     "model": {"factory": "ortsweep.models.mlp:mlp", "args": {"hidden": [8]}},

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from ortsweep.data.convert import convert
-from ortsweep.data.description import read_description
-from ortsweep.data.shards import Shards
+from ortsweep.data.shards.reader import Shards
+from ortsweep.store.description import read_description
 from support.project import MLP, trial_of
 
 

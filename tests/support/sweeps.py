@@ -1,12 +1,12 @@
 """Runs a whole sweep in this process, in the order of the workflow."""
 
 from ortsweep.config import keys
-from ortsweep.config.sweep import plan_sweep
-from ortsweep.graph.verdict import PROGRAM, obstacle_of
-from ortsweep.reporting.evaluation import evaluate
-from ortsweep.reporting.results import all_results, read_points
-from ortsweep.reporting.search import promote, rivals_at, stopped_at
-from ortsweep.training.trial import train
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.train import train
+from ortsweep.report.results import all_results, read_points
+from ortsweep.store.compiled import PROGRAM, obstacle_of
+from ortsweep.sweep.expand import plan_sweep
+from ortsweep.sweep.halving import promote, rivals_at, stopped_at
 from support import project
 
 RATE = "lr_params.initial_lr"

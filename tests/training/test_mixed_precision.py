@@ -7,9 +7,9 @@ import pytest
 import torch
 from onnx import TensorProto
 
+from ortsweep.checkpoint.format import Checkpoint
+from ortsweep.jobs.train import train
 from ortsweep.optim import loss_scale
-from ortsweep.training.checkpoint import Checkpoint
-from ortsweep.training.trial import train
 from support import project, user_files
 from support.project import crash_at, final_weights, metrics, prepare, record, run, same_bits, weights_in
 

@@ -9,7 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ortsweep.errors import UserError
-from ortsweep.training.trial import train
+from ortsweep.jobs.train import train
 from support import project
 from support.project import final_weights, metrics, prepare, record, run, same_bits, table
 

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from ortsweep.errors import OutOfMemory
-from ortsweep.reporting.evaluation import evaluate
-from ortsweep.training import records
-from ortsweep.training.trial import train
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.train import train
+from ortsweep.store import records
 from support import project
 from support.layouts import layout
 from support.project import crash_at, final_weights, metrics, prepare, record, run, same_bits

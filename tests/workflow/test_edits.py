@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ortsweep.config.sweep import plan_sweep
+from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.project import table
 from support.sweeps import RATE

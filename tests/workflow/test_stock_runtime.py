@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ortsweep.graph.program import Program
+from ortsweep.ir.program import Program
 from support import project
 from support.project import final_weights, metrics, record, relative_error, weights_in
 
@@ -19,9 +19,9 @@ pytestmark = pytest.mark.skipif(not STOCK, reason="ORTSWEEP_STOCK_RUNTIME is not
 JOB = """
 import importlib.util, json, sys
 import onnxruntime
-from ortsweep.config.trial import Trial
-from ortsweep.reporting.evaluation import evaluate
-from ortsweep.training.trial import train
+from ortsweep.sweep.trial import Trial
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.train import train
 
 for trial in map(Trial.load, sys.argv[1:]):
     train(trial)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ortsweep.commands.init import init
+from ortsweep.cli.init import init
 from support import project
 from support.project import table, updates_in
 from support.workflow import jobs, snakemake

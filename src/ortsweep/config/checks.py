@@ -4,7 +4,7 @@ from ortsweep.config import metrics
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError, suggest
-from ortsweep.parallel.joining import check_name
+from ortsweep.parallel.backends.joining import check_name
 
 METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale", "seconds")
 

@@ -9,23 +9,23 @@ import numpy as np
 
 from ortsweep import files
 from ortsweep.config.data import PARTS, TABLES, Data, held_share
-from ortsweep.config.pretrained import pretrained_tokenizer
-from ortsweep.config.sources import data_files, data_sources
-from ortsweep.config.trial import DESCRIPTION, TOKENIZER, Trial
 from ortsweep.config.values import is_remote
-from ortsweep.data.arrays import read_arrays, read_digits
-from ortsweep.data.description import write_description
 from ortsweep.data.download import verify
-from ortsweep.data.feed import LABELS
-from ortsweep.data.images import read_images
-from ortsweep.data.pb import ShardWriter, listing
+from ortsweep.data.loader.feed import LABELS
+from ortsweep.data.readers.arrays import read_arrays, read_digits
+from ortsweep.data.readers.images import read_images
+from ortsweep.data.readers.source import Files, Source, Workers, length_of
+from ortsweep.data.readers.tables.survey import read_tables
+from ortsweep.data.readers.text import read_text
+from ortsweep.data.readers.tokenized import load_tokenizer, read_tokenized
 from ortsweep.data.scaling import Moments, Scaling
-from ortsweep.data.source import Files, Source, Workers, length_of
+from ortsweep.data.shards.pb import ShardWriter, listing
 from ortsweep.data.split import Share, shares_of
-from ortsweep.data.tables.survey import read_tables
-from ortsweep.data.text import read_text
-from ortsweep.data.tokenized import load_tokenizer, read_tokenized
 from ortsweep.errors import UserError, first_line
+from ortsweep.store.description import write_description
+from ortsweep.store.pretrained import pretrained_tokenizer
+from ortsweep.store.sources import data_files, data_sources
+from ortsweep.sweep.trial import DESCRIPTION, TOKENIZER, Trial
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import ModuleType
 
 from ortsweep import files
-from ortsweep.config.pretrained import CONFIG, FORMATS, Pretrained, files_matching
 from ortsweep.errors import UserError, first_line
+from ortsweep.store.pretrained import CONFIG, FORMATS, Pretrained, files_matching
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortsweep.data.pb import Batch
+from ortsweep.data.shards.pb import Batch
 
 _DIGITS = 8  # of a deviation are kept: more than float32 has, and fewer than the cutting into chunks affects
 _NOISE = 1e-13  # what rounding leaves as a constant's deviation, relative to its value

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ortsweep.config.data import PARTS, Data, held_share
-from ortsweep.data.pb import Batch
-from ortsweep.data.randomness import Stream, hashed
-from ortsweep.data.source import Piece, Source, Workers, length_of
+from ortsweep.data.loader.randomness import Stream, hashed
+from ortsweep.data.readers.source import Piece, Source, Workers, length_of
+from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
 
 _BLOCK = 1 << 21  # samples that are stratified together. Sorting all at once would take 32 bytes for each

@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from ortsweep.optim import build, native
+from ortsweep.extensions import build
+from ortsweep.optim import native
 
 parser = argparse.ArgumentParser(prog="python -m ortsweep.optim", description=__doc__)
 parser.add_argument("device", choices=["cpu", "cuda"])

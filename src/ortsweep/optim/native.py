@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortsweep.optim import build
+from ortsweep.extensions import build
 from ortsweep.optim.fallback import TorchKernels
 from ortsweep.optim.kernels import Kernels, Scalars
 from ortsweep.optim.rule import Rule

@@ -4,22 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ortsweep.parallel.backend import Backend
-    from ortsweep.parallel.failures import RankError
-    from ortsweep.parallel.joining import join
-    from ortsweep.parallel.launcher import launch
-    from ortsweep.parallel.seat import Seat
-    from ortsweep.parallel.signals import stop_requests
+    from ortsweep.parallel.backends.base import Backend
+    from ortsweep.parallel.backends.joining import join
+    from ortsweep.parallel.backends.seat import Seat
+    from ortsweep.parallel.launcher.failures import RankError
+    from ortsweep.parallel.launcher.local import launch
+    from ortsweep.parallel.launcher.signals import stop_requests
     from ortsweep.parallel.synchronize import synchronize_gradients
 
 __all__ = ["Backend", "RankError", "Seat", "join", "launch", "stop_requests", "synchronize_gradients"]
 _MODULES = {
-    "Backend": "backend",
-    "RankError": "failures",
-    "Seat": "seat",
-    "join": "joining",
-    "launch": "launcher",
-    "stop_requests": "signals",
+    "Backend": "backends.base",
+    "RankError": "launcher.failures",
+    "Seat": "backends.seat",
+    "join": "backends.joining",
+    "launch": "launcher.local",
+    "stop_requests": "launcher.signals",
     "synchronize_gradients": "synchronize",
 }
 

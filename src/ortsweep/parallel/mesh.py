@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ortsweep.parallel.backend import Alone, Backend
+from ortsweep.parallel.backends.base import Alone, Backend
 
 
 class Mesh:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ortsweep.parallel.backend import Backend
+from ortsweep.parallel.backends.base import Backend
 
 
 @torch.no_grad()

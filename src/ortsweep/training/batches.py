@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ortsweep.data.pb import Batch
-from ortsweep.data.updates import Update, Updates
-from ortsweep.graph.program import DROPOUT_KEYS, UPDATE_KEY
+from ortsweep.data.loader.updates import Update, Updates
+from ortsweep.data.shards.pb import Batch
+from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
 from ortsweep.optim.table import upload
 from ortsweep.runtime.protocol import Values
 

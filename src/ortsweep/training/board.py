@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from ortsweep.config.trial import Trial
-from ortsweep.graph import runtime
-from ortsweep.graph.program import EVAL_MODEL
-from ortsweep.graph.weights import matching
+from ortsweep.compiler.frontend.weights import matching
+from ortsweep.ir.program import EVAL_MODEL
+from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.sweep.trial import Trial
 from ortsweep.training.learner import Learner
 
 
@@ -36,7 +36,7 @@ class Board:
         self._weights = [name for name in program.shapes if "weights" in asked or name in chosen]
         self._gradients = [name for key, name in gradients.items() if "gradients" in asked or key in chosen]
         activations = [name for name in computed if name in chosen]
-        self._activations = runtime.watching(graph, activations, threads) if activations else None
+        self._activations = sessions.watching(graph, activations, threads) if activations else None
 
     def histograms(self, update: int) -> None:
         """For between the backward pass and the step, which overwrites the gradients."""
@@ -49,7 +49,7 @@ class Board:
         for name, values in held.whole("gradients", self._gradients):
             self._histogram(f"gradients/{name}", values / learner.loss_scale.value.item(), update)
         if self._activations and (weights := dict(held.whole("weights", learner.program.shapes))):
-            for name, values in runtime.run(self._activations, weights | learner.batches.last).items():
+            for name, values in sessions.run(self._activations, weights | learner.batches.last).items():
                 self._histogram(f"activations/{name}", values, update)
 
     def _histogram(self, tag: str, values: np.ndarray, update: int) -> None:

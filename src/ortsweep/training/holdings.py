@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ortsweep.checkpoint.pieces import Piece, gathered
+from ortsweep.checkpoint.places import Place
+from ortsweep.compiler.frontend.weights import matching
 from ortsweep.config.settings import Settings
-from ortsweep.config.trial import Trial
-from ortsweep.graph import program as names
-from ortsweep.graph.model_file import read_weight
-from ortsweep.graph.program import Program
-from ortsweep.graph.weights import matching
+from ortsweep.ir import program as names
+from ortsweep.ir.model_file import read_weight
+from ortsweep.ir.program import Program
 from ortsweep.optim.flat import FlatOptimizer, Rule
+from ortsweep.parallel.data_parallel.replicas import Options, Replicas
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.parallel.replicas import Options, Replicas
+from ortsweep.sweep.trial import Trial
 from ortsweep.training.flat import FlatLayout
-from ortsweep.training.pieces import Piece, gathered
-from ortsweep.training.places import Place
 
 Kind = Literal["weights", "gradients", "first_moments", "second_moments"]
 _MOST_CUTS_FOR_OVERLAP = 4  # each costs a call into ONNX Runtime and a round of messages

@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 import torch
 
-from ortsweep.config.trial import Trial
-from ortsweep.data.feed import pieces
-from ortsweep.data.order import SampleOrder
-from ortsweep.data.randomness import Stream, hashed
-from ortsweep.data.shards import Shards
-from ortsweep.data.updates import Updates
-from ortsweep.graph import program as names
-from ortsweep.graph.program import Program
+from ortsweep.data.loader.feed import pieces
+from ortsweep.data.loader.order import SampleOrder
+from ortsweep.data.loader.randomness import Stream, hashed
+from ortsweep.data.loader.updates import Updates
+from ortsweep.data.shards.reader import Shards
+from ortsweep.ir import program as names
+from ortsweep.ir.program import Program
 from ortsweep.optim.loss_scale import LossScale, can_halve
 from ortsweep.optim.schedule import learning_rate
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.parallel.schedule import one_forward_one_backward
+from ortsweep.runtime.device import choose_machine
 from ortsweep.runtime.protocol import Values
+from ortsweep.sweep.trial import Trial
 from ortsweep.training.batches import Batches
-from ortsweep.training.device import choose_machine
 from ortsweep.training.holdings import Holdings
 from ortsweep.training.length import scheduled_updates
 from ortsweep.training.passes import Passes

@@ -10,25 +10,25 @@ from typing import Any
 
 import torch
 
+from ortsweep.checkpoint.format import Checkpoint
+from ortsweep.checkpoint.pieces import exchanged
+from ortsweep.checkpoint.resume import Checkpointer, Position
 from ortsweep.config.checks import METRICS_COLUMNS
-from ortsweep.config.trial import Trial
 from ortsweep.errors import Impossible, Stopped
 from ortsweep.files import mirror, remove
-from ortsweep.graph.program import Program
-from ortsweep.parallel.backend import Backend
+from ortsweep.ir.program import Program
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.launcher.signals import stop_requests
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.parallel.signals import stop_requests
-from ortsweep.training import hashes, records
+from ortsweep.store import hashes, records
+from ortsweep.store.reuse import copy_data_description, keep
+from ortsweep.sweep.trial import Trial
 from ortsweep.training.board import Board
-from ortsweep.training.checkpoint import Checkpoint
 from ortsweep.training.learner import Learner, Step
 from ortsweep.training.length import last_update
 from ortsweep.training.performance import Performance
-from ortsweep.training.pieces import exchanged
 from ortsweep.training.progress import Progress
 from ortsweep.training.provenance import write_provenance
-from ortsweep.training.resume import Checkpointer, Position
-from ortsweep.training.reuse import copy_data_description, keep
 from ortsweep.training.validation import Validation, check_evaluation_data, write_model
 
 logger = logging.getLogger(__name__)

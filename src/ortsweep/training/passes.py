@@ -11,17 +11,17 @@ from torch import Tensor
 
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, list_some
-from ortsweep.graph import program as names
-from ortsweep.graph.edit import inputs_to_initializers
-from ortsweep.graph.facts import RANDOM_OPERATORS, declared_facts, fix_batch_size
-from ortsweep.graph.native.library import native_library
-from ortsweep.graph.program import Stage
-from ortsweep.graph.segments import accumulate, cut
+from ortsweep.ir import program as names
+from ortsweep.ir.edit import inputs_to_initializers
+from ortsweep.ir.facts import RANDOM_OPERATORS, declared_facts, fix_batch_size
+from ortsweep.ir.program import Stage
 from ortsweep.parallel.mesh import Mesh
+from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.cuda_limits import refuse_what_would_go_wrong
 from ortsweep.runtime.onnxruntime.executor import OnnxRuntimeExecutor
+from ortsweep.runtime.onnxruntime.native_library import native_library
 from ortsweep.runtime.protocol import Executor, Values, tensor_in
-from ortsweep.training.device import Machine
+from ortsweep.runtime.segments import accumulate, cut
 from ortsweep.training.holdings import Holdings
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ortsweep.parallel.traffic import Traffic
+from ortsweep.parallel.backends.traffic import Traffic
 
 _WARM_UP_UPDATES = 3  # in each process: ONNX Runtime plans its memory, and pages are touched for the first time
 

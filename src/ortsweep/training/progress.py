@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from ortsweep.job import terminal
+from ortsweep.logs import terminal
 
 _SECONDS_BETWEEN_LINES = 10
 

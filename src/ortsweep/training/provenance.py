@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from ortsweep.config.trial import Trial
 from ortsweep.files import sha256_of
-from ortsweep.training import records
-from ortsweep.training.attempts import attempts_of
+from ortsweep.jobs.attempts import attempts_of
+from ortsweep.store import records
+from ortsweep.sweep.trial import Trial
 
 _PACKAGES = ("ortsweep", "torch", "onnx", "numpy", "safetensors", "transformers", "snakemake")
 _LIBRARY = Path(__file__).parents[1]

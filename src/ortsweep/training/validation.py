@@ -6,16 +6,16 @@ from pathlib import Path
 
 import torch
 
+from ortsweep.checkpoint.pieces import exchanged
 from ortsweep.config import metrics
-from ortsweep.config.trial import Trial
-from ortsweep.data.feed import Feed
-from ortsweep.data.shards import Shards
-from ortsweep.graph.model_file import write_with_weights
-from ortsweep.graph.program import INFERENCE_MODEL, Program
-from ortsweep.training import records
-from ortsweep.training.evaluator import Evaluator
+from ortsweep.data.loader.feed import Feed
+from ortsweep.data.shards.reader import Shards
+from ortsweep.evaluation.evaluator import Evaluator
+from ortsweep.ir.model_file import write_with_weights
+from ortsweep.ir.program import INFERENCE_MODEL, Program
+from ortsweep.store import records
+from ortsweep.sweep.trial import Trial
 from ortsweep.training.learner import Learner
-from ortsweep.training.pieces import exchanged
 
 
 def write_model(trial: Trial, learner: Learner, path: Path) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from onnx import ModelProto, NodeProto
 
 from ortsweep.errors import UserError
-from ortsweep.graph.cuda_kernels import nodes_on_the_host
-from ortsweep.graph.edit import label
-from ortsweep.graph.facts import declared_facts
+from ortsweep.ir.edit import label
+from ortsweep.ir.facts import declared_facts
+from ortsweep.runtime.onnxruntime.cuda_kernels import nodes_on_the_host
 
 _MOST_ELEMENTS = 2**31 - 1  # its kernels index with 32 bits
 _WAY_OUT = "`executor: torch`"

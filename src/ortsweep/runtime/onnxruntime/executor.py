@@ -8,8 +8,8 @@ from onnx import ModelProto
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from ortsweep.graph.ort import onnxruntime
-from ortsweep.graph.runtime import Gpu, open_session
+from ortsweep.runtime.onnxruntime.importing import onnxruntime
+from ortsweep.runtime.onnxruntime.sessions import Gpu, open_session
 from ortsweep.runtime.protocol import Values, last_readers
 
 

@@ -8,9 +8,9 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from torch import Tensor
 
-from ortsweep.graph import runtime
-from ortsweep.graph.edit import OPSET, attribute, declare, reads
-from ortsweep.graph.facts import RANDOM_OPERATORS
+from ortsweep.ir.edit import OPSET, attribute, declare, reads
+from ortsweep.ir.facts import RANDOM_OPERATORS
+from ortsweep.runtime.onnxruntime import sessions
 
 
 def can_be_folded(node: NodeProto) -> bool:
@@ -77,4 +77,4 @@ class Constants:
         graph = helper.make_graph([nodes[place] for place in sorted(nodes)], name, inputs, [ValueInfoProto(name=name)])
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
         model: ModelProto = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        return runtime.run(runtime.open_session(model, 1, optimize=False), given)[name]
+        return sessions.run(sessions.open_session(model, 1, optimize=False), given)[name]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import torch
 
-from ortsweep.graph.runtime import Gpu
+from ortsweep.runtime.onnxruntime.sessions import Gpu
 from ortsweep.runtime.protocol import tensor_in
 from ortsweep.runtime.torch.executor import TorchExecutor, as_tensor
 

@@ -14,8 +14,8 @@ import torch
 from onnx import ModelProto, NodeProto
 from torch import Tensor, fx
 
-from ortsweep.graph.edit import reads
-from ortsweep.graph.rules import Op
+from ortsweep.ir.edit import reads
+from ortsweep.ir.rules import Op
 from ortsweep.runtime.torch.constants import Constants, can_be_folded
 from ortsweep.runtime.torch.operators import OPERATORS
 from ortsweep.runtime.torch.operators.registry import Operator, Options

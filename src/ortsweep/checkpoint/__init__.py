@@ -1,0 +1,1 @@
+"""Checkpoints: their format, saving and resuming, and which are kept."""

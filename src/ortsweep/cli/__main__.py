@@ -1,0 +1,5 @@
+import sys
+
+from ortsweep.cli import main
+
+sys.exit(main())

@@ -1,0 +1,165 @@
+"""The `ortsweep` command. It imports the library only once it has work to do."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ortsweep.errors import UserError, first_line
+from ortsweep.logs import terminal
+
+logger = logging.getLogger("ortsweep")
+
+_OF_EXTENSIONS = {
+    **{name: f"lr_params.{name}" for name in ("warmup_mode", "initial_lr", "warmup_ratio", "min_lr")},
+    "patience": "early_stopping.patience",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    own = list(sys.argv[1:] if arguments is None else arguments)
+    end = own.index("--") if "--" in own and own[0] == "extend" else len(own)
+    options = _parser().parse_args(own[:end], argparse.Namespace(for_snakemake=own[end + 1 :]))
+    with _printing_the_log(options.verbose):
+        try:
+            return 1 if options.run(options) is False else 0
+        except UserError as error:
+            logger.error("%s", error)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:  # as after `| head`
+            return 141
+        except Exception as error:
+            logger.info("The traceback:", exc_info=True)
+            logger.error(
+                "The %s command failed unexpectedly with %s. --verbose shows where.", options.command, first_line(error)
+            )
+            return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ortsweep", description="Tools beside the ortsweep workflow.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(run: Callable[[argparse.Namespace], bool | None]) -> Callable[..., object]:
+        own = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
+        own.set_defaults(run=run)
+        own.add_argument("--verbose", action="store_true", help="also print what the rules would log")
+        return own.add_argument
+
+    command(_init)("folder", type=Path)
+
+    add = command(_check)
+    add("configfile", type=Path, help="the YAML file that Snakemake's --configfile would get")
+    add("--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="overrides, as Snakemake's")
+
+    command(_status)("output_dir", type=Path, nargs="?", default=Path("results"), help="default: results")
+
+    add = command(_predict)
+    add("folder", type=Path, help="results/best, or a trial's folder")
+    add("source", type=Path, help="a file like the training data, which needs no labels")
+    add("--output", type=Path, help="a CSV file; default: the standard output")
+
+    add = command(_reproduce)
+    add("trial", type=Path, help="its folder")
+    add("--output-dir", type=Path, help="a new folder in which to keep the rerun; default: it is not kept")
+
+    add = command(_extend)
+    add("trial", type=Path, help="its folder")
+    add("--updates", type=int, required=True, help="how many more")
+    for name, key in _OF_EXTENSIONS.items():
+        add(f"--{name.replace('_', '-')}", help=f"{key} for those updates; default: the trial's")
+    return parser
+
+
+def _init(options: argparse.Namespace) -> None:
+    """Make a project folder, with a config and the SLURM profile."""
+    from ortsweep.cli.init import init
+
+    init(options.folder)
+
+
+def _status(options: argparse.Namespace) -> None:
+    """Show each trial of the latest sweep: its state, progress, loss and time left."""
+    from ortsweep.cli.status import status
+
+    status(options.output_dir)
+
+
+def _predict(options: argparse.Namespace) -> None:
+    """Apply a trained model to new data, and write labels, probabilities or values."""
+    from ortsweep.evaluation.predict import predict
+
+    predict(options.folder, options.source, options.output)
+
+
+def _reproduce(options: argparse.Namespace) -> bool:
+    """Train a finished trial again, and say whether the weights are identical. If not, the exit status is 1."""
+    from ortsweep.cli.reproduce import reproduce
+
+    return reproduce(options.trial, options.output_dir, _cores())
+
+
+def _extend(options: argparse.Namespace) -> bool:
+    """Continue a finished trial from its full state, as a new trial. Arguments after -- go to Snakemake."""
+    from ortsweep.cli.extend import extend
+
+    changes = {key: value for name, key in _OF_EXTENSIONS.items() if (value := getattr(options, name)) is not None}
+    return extend(options.trial, options.updates, changes, options.for_snakemake)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _check(options: argparse.Namespace) -> None:
+    """Convert the data, compile the model and run one batch, without training and without touching results."""
+    from ortsweep.config.parse import read_yaml
+    from ortsweep.sweep.expand import plan_sweep
+
+    path, assignments = options.configfile, options.config
+    config = read_yaml(path)
+    if not isinstance(config, dict):
+        raise UserError(f"{path} holds no settings. Write lines such as `batch_size: 32`.")
+    overrides = {}
+    if assignments:
+        from snakemake.cli import parse_config
+        from snakemake.utils import update_config
+
+        try:
+            overrides = parse_config(assignments)
+        except ValueError:
+            raise UserError(
+                f"--config {' '.join(assignments)} is not valid. "
+                "Write KEY=VALUE, and a nested key as 'lr_params={initial_lr: 0.1}'."
+            ) from None
+        update_config(config, overrides)
+    plan = plan_sweep(config, overrides)
+    for warning in plan.warnings:
+        logger.warning("%s", warning)
+
+    from ortsweep.cli.check import check
+
+    count = check(plan, _cores())
+    terminal.info("%s is ready to train %d trial%s.", path, count, "s" * (count > 1))
+
+
+@contextmanager
+def _printing_the_log(verbose: bool) -> Iterator[None]:
+    """The summary goes to stdout, and warnings and errors to stderr."""
+    summary, problems = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
+    summary.addFilter(lambda record: record.levelno < logging.WARNING and (verbose or record.name == terminal.name))
+    problems.setLevel(logging.WARNING)
+    problems.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    level, handlers, propagate = logger.level, logger.handlers, logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.handlers, logger.propagate = [summary, problems], False
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.handlers, logger.propagate = handlers, propagate

@@ -1,0 +1,24 @@
+"""A finished trial, from the folder that the user names."""
+
+from pathlib import Path
+
+from ortsweep.errors import UserError
+from ortsweep.store import records
+from ortsweep.sweep.trial import CONFIG, Trial
+
+
+def finished_trial(folder: Path) -> tuple[Trial, Path]:
+    """Also the directory at which the paths in its config start."""
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"{folder} has no {CONFIG}. Name a trial's folder, such as results/trials/NAME.")
+    if not (folder / records.PROVENANCE).is_file():
+        raise UserError(f"{folder} has not finished training. Let it, without `sweep.halving` if that stopped it.")
+    trial, found = Trial.load(folder / CONFIG), folder.resolve()
+    if trial.settings.is_perf_test or records.read(folder / records.PROVENANCE)["trial"] != trial.name:
+        raise UserError(f"{folder} is a speed test, or its {CONFIG} was edited. Name a trial as it really ran.")
+    # The project may have been moved, and the trial's folder may have been copied out of it.
+    recorded = Path(records.read(folder / records.PROVENANCE)["working_directory"])
+    for start in (Path.cwd(), *found.parents, recorded):
+        if found in ((start / trial.folder).resolve(), (start / trial.output_dir / "best").resolve()):
+            return trial, recorded if trial.output_dir.is_absolute() and recorded.is_dir() else start
+    return trial, Path.cwd()

@@ -1,0 +1,1 @@
+"""Builds the gradient graph. Only this package imports onnxruntime-training."""

@@ -1,0 +1,5 @@
+"""Rewrites operators that onnxruntime-training cannot differentiate, or not well, into ones that it can."""
+
+from ortsweep.compiler.autodiff.expand import elementwise, linear, movement, recurrent, reductions
+
+EXPANSIONS = elementwise.RULES | linear.RULES | movement.RULES | recurrent.RULES | reductions.RULES

@@ -1,0 +1,30 @@
+"""Replaces the training-only operators of a gradient graph, so that any ONNX Runtime runs it."""
+
+from onnx import ModelProto
+
+from ortsweep.compiler.backend.lower import activations, convolution, indexing, normalization
+from ortsweep.errors import UserError
+from ortsweep.ir.edit import copy_of, label, remove_unused, replace_all
+from ortsweep.ir.facts import declared_facts
+from ortsweep.ir.rules import apply_rules
+from ortsweep.ir.tidy import remove_identities
+
+PORTABLE = activations.RULES | convolution.RULES | indexing.RULES | normalization.RULES
+# The one operator outside the standard that stays. Every stock build has it, for the CPU and for CUDA.
+_CONTRIB = ("FusedMatMul",)
+
+
+def lower(gradient_graph: ModelProto) -> ModelProto:
+    model = copy_of(gradient_graph)
+    apply_rules(model, PORTABLE, declared_facts(model))
+    remove_identities(model)
+    remove_unused(model)
+    for node in model.graph.node:
+        if node.domain == "com.microsoft" and node.op_type not in _CONTRIB:
+            raise UserError(
+                f"The gradient graph needs {label(node)}, which only onnxruntime-training has. "
+                "Change that part of the model, or freeze the weights before it with `weights_not_to_train`."
+            )
+    used = {"", *(node.domain for node in model.graph.node)}
+    replace_all(model.opset_import, (each for each in model.opset_import if each.domain in used))
+    return model

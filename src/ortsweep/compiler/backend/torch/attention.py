@@ -1,0 +1,113 @@
+"""Puts FusedAttention and its gradient in the place of attention."""
+
+import math
+
+import numpy as np
+from onnx import ModelProto
+
+from ortsweep.compiler.backend.attention_pattern import ABSORBING, Attention, Mask, View, replace_attention
+from ortsweep.compiler.backend.torch.nodes import fused
+from ortsweep.ir.edit import Nodes
+from ortsweep.ir.facts import Facts
+from ortsweep.ir.links import Links
+from ortsweep.ir.rules import Op
+
+
+def fuse_attention(model: ModelProto, facts: Facts) -> None:
+    replace_attention(model, facts, _Fusion(facts))
+
+
+class _Fusion:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._masks: dict[object, list[str]] = {}  # all layers usually have the same
+
+    def __call__(self, found: Attention, links: Links, n: Nodes) -> list[str]:
+        views = found.query, found.key, found.value
+        if any(each.tensor not in self._facts for each in views):
+            return []
+        scale = found.scale * found.query.factor * found.key.factor
+        if scale <= 0 or (len(found.masks) > 1 and any(map(self._fills_mildly, found.masks))):
+            return []
+        widths = {self._facts[each.tensor].shape[each.axes[-1]] for each in views}
+        settings = {"scale": scale, "same_widths": int(len(widths) == 1)}
+        if found.dropout:
+            threshold, boost = (self._facts[name].value for name in found.dropout[2:])
+            assert threshold is not None and boost is not None, "graph/dropout.py makes them constants"
+            settings |= {"threshold": threshold.item(), "factor": boost.item()}
+
+        incoming, *wanted = found.gradients or (None, None, None, None)
+        operands = [self._arranged(n, each) for each in views]
+        groups = [self._before_repeating(links, views[slot], wanted[slot]) for slot in (1, 2)]
+        sums: list[str | None] = [None] * 3
+        if groups[0] and groups[1] and self._facts[groups[0][0]].shape[1] == self._facts[groups[1][0]].shape[1]:
+            operands[1:] = n.Squeeze(groups[0][0], [2]), n.Squeeze(groups[1][0], [2])
+            sums[1:] = groups[0][1], groups[1][1]
+        shared = [*operands, *self._mask(n, found), *(found.dropout[:2] or ["", ""])]
+        saved = fused(n, "FusedAttention", 4, *shared, **settings)
+        written = [self._restore(n, saved[0], found.result)]
+        if incoming:
+            made = fused(n, "FusedAttentionGrad", 3, *shared, self._arranged(n, incoming), *saved, **settings)
+            for new, old, source, total in zip(made, wanted, views, sums, strict=True):
+                if old:
+                    factor = old.factor / source.factor  # `scale` holds the source's already
+                    new = new if math.isclose(factor, 1, rel_tol=1e-6) else n.Mul(new, np.float32(factor))
+                    written.append(n.Unsqueeze(new, [2], output=total) if total else self._restore(n, new, old))
+        return written
+
+    def _fills_mildly(self, mask: Mask) -> bool:
+        """To replace a score is to add a bias only if that absorbs it. A lone mask's filler can be lowered that far."""
+        filler = Op(mask.node, self._facts).constant(3 - mask.slot) if mask.node.op_type == "Where" else None
+        return filler is not None and filler.item() > ABSORBING
+
+    @staticmethod
+    def _arranged(n: Nodes, view: View) -> str:
+        """As [batch, heads, length, width]. All of this only makes views."""
+        tensor = view.tensor if view.axes == sorted(view.axes) else n.Transpose(view.tensor, perm=view.axes)
+        return tensor if len(view.axes) == 4 else n.Unsqueeze(tensor, [1])
+
+    @staticmethod
+    def _restore(n: Nodes, tensor: str, view: View) -> str:
+        tensor = tensor if len(view.axes) == 4 else n.Squeeze(tensor, [1])
+        return n.Transpose(tensor, perm=np.argsort(view.axes).tolist(), output=view.tensor)
+
+    def _mask(self, n: Nodes, found: Attention) -> list[str]:
+        if not found.masks:
+            return ["", "", ""]
+        key = found.shape, *((*node.input[:slot], "", *node.input[slot + 1 :]) for node, slot in found.masks)
+        if key not in self._masks:
+            bias = n.constant(np.zeros(found.shape[-1] if isinstance(found.shape[-1], int) else 1, np.float32))
+            for node, slot in found.masks:
+                inputs: list[object] = [*node.input[:slot], bias, *node.input[slot + 1 :]]
+                if self._fills_mildly(Mask(node, slot)):
+                    inputs[3 - slot] = np.finfo(np.float32).min
+                bias = getattr(n, node.op_type)(*inputs)
+            self._masks[key] = fused(n, "AttentionMask", 3, bias, rank=len(found.shape))
+        bias, scored, attends = self._masks[key]
+        return [bias, scored, attends if found.zeroes_empty_rows else ""]
+
+    def _before_repeating(self, links: Links, view: View, gradient: View | None) -> tuple[str, str | None] | None:
+        """Keys or values before their heads are repeated, as [batch, groups, 1, length, width]; and their gradient."""
+        merging = links.source(view.tensor, "Reshape")
+        repeating = merging and links.source(merging.input[0], "Expand")
+        if (
+            not repeating
+            or view.axes != [0, 1, 2, 3]
+            or not {repeating.input[0], repeating.output[0]} <= self._facts.keys()
+        ):
+            return None
+        before, after, merged = (
+            self._facts[name].shape for name in (repeating.input[0], repeating.output[0], view.tensor)
+        )
+        if (
+            len(after) != 5
+            or before != (*after[:2], 1, *after[3:])
+            or (merged[0], *merged[2:]) != (after[0], *after[3:])
+        ):
+            return None
+        if gradient is None:
+            return repeating.input[0], None
+        parting = links.only_reader(gradient.tensor, "Reshape") if gradient.axes == view.axes else None
+        total = parting and links.only_reader(parting.output[0], "ReduceSum")
+        is_that_sum = total and (op := Op(total, self._facts)).is_constant(1, [2]) and op.get("keepdims", 1)
+        return (repeating.input[0], total.output[0]) if total and is_that_sum else None

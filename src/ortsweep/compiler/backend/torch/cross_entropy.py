@@ -1,0 +1,74 @@
+"""Computes cross-entropy and its gradient in one node, with the output layer where that is a dense one."""
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from ortsweep.compiler.backend.torch.nodes import fused
+from ortsweep.ir.edit import Nodes, attribute, replace_writers
+from ortsweep.ir.facts import Facts, dependents
+from ortsweep.ir.links import Links
+from ortsweep.ir.rules import Op
+
+
+def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
+    links, n, replaced = Links(model), Nodes("ortsweep/cross_entropy"), list[str]()
+    after_losses = dependents(model, [node.output[0] for node in model.graph.node if node.op_type == "LogSoftmax"])
+    for backward in (node for node in model.graph.node if node.op_type == "LogSoftmaxGrad_13"):
+        forward, spreading = (
+            links.source(backward.input[1], "LogSoftmax"),
+            links.source(backward.input[0], "GatherElementsGrad"),
+        )
+        if not forward or not spreading or len(links.read_by[logs := forward.output[0]]) != 2:
+            continue
+        incoming, _, labels = spreading.input
+        choices = [node for node in links.readers(logs, "GatherElements") if node.input[1] == labels]
+        op, known = Op(forward, facts), facts.get(labels)
+        if not choices or len(op.shape()) != 2 or op.axis(-1) != 1 or attribute(choices[0], "axis", 0) != 1:
+            continue
+        # The gradient of a focal loss, for one, needs the probabilities first.
+        if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)) or incoming in after_losses:
+            continue
+        if layer := _dense_layer(links, facts, op.x, backward.output[0]):
+            product, gradients = layer
+            operands = [*product.input, ""][:3]
+            made = fused(n, "DenseCrossEntropy", 4, *operands, labels, incoming, transB=attribute(product, "transB", 0))
+        else:
+            made, gradients = fused(n, "CrossEntropy", 2, op.x, labels, incoming), [backward.output[0]]
+        for new, old in zip(made, [choices[0].output[0], *gradients], strict=True):
+            if old:
+                n.rename(new, old)
+                replaced.append(old)
+    replace_writers(model, replaced, n.made)
+
+
+def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tuple[NodeProto, list[str]] | None:
+    """The Gemm that makes the logits for the loss alone, and the gradients of its three inputs, or "" for none."""
+    shape = facts[logits].shape
+    while (source := links.source(logits, "Reshape", "Gemm")) and len(links.read_by[logits]) == 1:
+        if source.op_type == "Gemm":
+            break
+        logits = source.input[0]
+    else:
+        return None
+    op = Op(source, facts)
+    is_plain = not op.get("transA") and op.get("alpha", 1) == op.get("beta", 1) == 1
+    if not is_plain or logits not in facts or op.output_shape != shape or (op.input(2) and op.shape(2) != shape[1:]):
+        return None
+    while reshape := links.only_reader(gradient, "Reshape"):
+        gradient = reshape.output[0]
+
+    x, weight, is_transposed = op.x, op.inputs[1], op.get("transB", 0)
+    roles: dict[tuple[object, ...], int] = {
+        ("Gemm", gradient, weight, 0, 1 - is_transposed): 0,
+        ("Gemm", *((gradient, x) if is_transposed else (x, gradient)), 1, 0): 1,
+    }
+    gradients = ["", "", ""]
+    for node in links.read_by[gradient]:
+        reader = Op(node, facts)
+        role = roles.get((reader.type, *reader.inputs, reader.get("transA", 0), reader.get("transB", 0)))
+        if reader.type == "ReduceSum" and reader.is_constant(1, [0]) and not reader.get("keepdims", 1):
+            role = 2
+        if role is None or gradients[role] or reader.get("alpha", 1) != 1:
+            return None
+        gradients[role] = node.output[0]
+    return None if gradient in links.outputs else (source, gradients)

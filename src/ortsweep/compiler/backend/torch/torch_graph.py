@@ -1,0 +1,99 @@
+"""The graph that the torch executor runs. What torch has a fused kernel for stays whole, or is put together again."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from onnx import ModelProto, NodeProto, helper
+
+from ortsweep.compiler.autodiff.expand import EXPANSIONS
+from ortsweep.compiler.backend.lower import PORTABLE
+from ortsweep.compiler.backend.native.operators import dropout_rules
+from ortsweep.compiler.backend.torch import precision
+from ortsweep.compiler.backend.torch.attention import fuse_attention
+from ortsweep.compiler.backend.torch.coverage import untranslatable
+from ortsweep.compiler.backend.torch.cross_entropy import fuse_cross_entropy
+from ortsweep.compiler.backend.torch.nodes import fused
+from ortsweep.compiler.backend.torch.rms_norm import fuse_rms_norms
+from ortsweep.errors import UserError
+from ortsweep.ir.edit import Nodes, copy_of, remove_unused
+from ortsweep.ir.facts import declared_facts
+from ortsweep.ir.links import Links
+from ortsweep.ir.program import TORCH_DOMAIN
+from ortsweep.ir.rules import Op, Rule, apply_rules
+from ortsweep.ir.tidy import remove_identities
+from ortsweep.runtime.torch.operators import OPERATORS
+
+
+def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Collection[str] = ()) -> ModelProto:
+    """Takes a gradient graph or a forward graph, with the facts of its tensors declared."""
+    model = copy_of(graph)
+    model.opset_import.append(helper.make_opsetid(TORCH_DOMAIN, 1))
+    _expand_what_torch_lacks(model)
+    facts = declared_facts(model)
+    apply_rules(model, dropout_rules(Links(model)), facts)
+    remove_unused(model)
+    fuse_attention(model, facts)
+    fuse_rms_norms(model, facts)
+    fuse_cross_entropy(model, facts)
+    links = Links(model)
+    own: dict[str, Rule] = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
+    own |= {"MaxPool": partial(_pool, links), "MaxPoolGrad": partial(_pool_gradient, links)}
+    apply_rules(model, own, facts)
+    apply_rules(model, {name: rule for name, rule in PORTABLE.items() if name not in OPERATORS}, facts)
+    remove_identities(model)
+    remove_unused(model)
+    if narrow_type:
+        precision.narrow(model, narrow_type, trainable)
+    return model
+
+
+def _expand_what_torch_lacks(model: ModelProto) -> None:
+    """Between a weight and the loss that has been done. This reaches frozen parts, and the graph that evaluates."""
+
+    def if_possible(op: Op, n: Nodes) -> str | Sequence[str | None] | None:
+        try:
+            return EXPANSIONS[op.type](op, n)
+        except UserError:  # the node stays, and is listed as untranslatable
+            return None
+
+    facts = declared_facts(model)
+    lacking = [node.output[0] or node.output[1] for node in untranslatable(model)]
+    apply_rules(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
+
+
+def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:
+    """The backward pass reads the mask that the forward pass made."""
+    x, elements, keys, threshold, factor = op.inputs
+    if (key := (elements, keys, threshold)) not in masks:
+        (masks[key],) = fused(n, "DropoutMask", 1, *key)
+    return fused(n, "Masked", 1, x, masks[key], factor)
+
+
+def _embedding(op: Op, n: Nodes) -> list[str]:
+    return fused(n, "EmbeddingGrad", 1, *op.inputs, "", axis=op.get("axis", 0))
+
+
+def _image_pool(links: Links, node: NodeProto) -> dict[str, list[int]] | None:
+    """ImagePool's attributes, if it can stand for this MaxPool."""
+    op = Op(node, {})
+    window, pads = op.get("kernel_shape"), op.get("pads", [0] * 4)
+    is_plain = (
+        not op.get("ceil_mode") and op.get("auto_pad", "NOTSET") == "NOTSET" and op.get("dilations", [1, 1]) == [1, 1]
+    )
+    fits = len(window) == 2 and pads[:2] == pads[2:] and all(2 * pads[axis] <= window[axis] for axis in (0, 1))
+    are_own = all(each.op_type == "MaxPoolGrad" for name in node.output[1:] if name for each in links.read_by[name])
+    return (
+        {"window": window, "strides": op.get("strides", [1, 1]), "pads": pads[:2]}
+        if is_plain and fits and are_own
+        else None
+    )
+
+
+def _pool(links: Links, op: Op, n: Nodes) -> list[str] | None:
+    attributes = _image_pool(links, op.node)
+    return fused(n, "ImagePool", 2, op.x, **attributes) if attributes else None
+
+
+def _pool_gradient(links: Links, op: Op, n: Nodes) -> list[str] | None:
+    attributes = _image_pool(links, links.made_by[op.inputs[1]])
+    return fused(n, "ImagePoolGrad", 1, *op.inputs, **attributes) if attributes else None

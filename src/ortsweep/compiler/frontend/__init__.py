@@ -1,0 +1,1 @@
+"""Passes that bring a user's model into one form, and attach the loss."""

@@ -1,0 +1,53 @@
+"""Fits the shards to the model, by running it on real samples."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from onnx import ModelProto, helper
+
+from ortsweep.data.loader.feed import LABELS, Input, pair_names
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError
+from ortsweep.ir.edit import attribute
+
+
+def model_inputs(
+    model: ModelProto, shards: Shards, name_map: Mapping[str, str], needs_labels: bool
+) -> tuple[list[Input], str]:
+    """The model's own inputs, and the name of the feature that holds the labels."""
+    declared = {each.name: each.type.tensor_type for each in model.graph.input}
+    names = [*declared, LABELS] if needs_labels and LABELS not in declared else list(declared)
+    pairs = pair_names(names, shards.features, name_map)
+    inputs = [
+        Input(
+            name,
+            pairs[name],
+            helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,
+            [size.dim_value or None for size in tensor.shape.dim[1:]],
+        )
+        for name, tensor in declared.items()
+    ]
+    return [_with_vocabulary(each, model) for each in inputs], pairs.get(LABELS, LABELS)
+
+
+def _with_vocabulary(given: Input, model: ModelProto) -> Input:
+    """An input that selects rows of an embedding must stay within it."""
+    tables = {each.name: each.dims for each in model.graph.initializer}
+    sizes = [
+        tables[node.input[0]][attribute(node, "axis", 0)]
+        for node in model.graph.node
+        if node.op_type == "Gather" and node.input[1] == given.name and node.input[0] in tables
+    ]
+    return replace(given, choices=min(sizes)) if sizes else given
+
+
+@contextmanager
+def failing_as(problem: str, remedy: str) -> Iterator[None]:
+    """ONNX Runtime's exceptions share no base class."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{problem}: {str(error).strip()}\n{remedy}.") from None

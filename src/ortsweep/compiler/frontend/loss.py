@@ -1,0 +1,124 @@
+"""Attaches a loss to a model's first output."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from ortsweep.config.values import show
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input
+from ortsweep.errors import UserError
+from ortsweep.ir.edit import Nodes, declare, label, producers, replace_all
+from ortsweep.ir.facts import BATCH, Fact
+from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
+
+logger = logging.getLogger(__name__)
+
+_ACTIVATION_WITHIN = {"cross_entropy": "Softmax", "bce_with_logits": "Sigmoid"}
+_REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+
+
+def _final_activation(model: ModelProto, loss: str) -> tuple[NodeProto | None, list[NodeProto]]:
+    """The node that does what the loss would, if the first output has one, and the nodes after it, last first."""
+    made_by = producers(model)
+    node, after = made_by.get(model.graph.output[0].name), []
+    while node is not None and node.op_type in _REARRANGING:
+        after.append(node)
+        node = made_by.get(node.input[0])
+    return node if node is not None and node.op_type == _ACTIVATION_WITHIN.get(loss) else None, after
+
+
+def ends_in_probabilities(model: ModelProto, loss: str) -> bool:
+    return _final_activation(model, loss)[0] is not None
+
+
+def scores_of(model: ModelProto, loss: str) -> str:
+    """The first output; or, if that is probabilities, the logits in the same arrangement, which the loss takes."""
+    node, after = _final_activation(model, loss)
+    if node is None:
+        return str(model.graph.output[0].name)
+    logger.info("The model ends in %s, so the loss is taken of that node's input.", label(node))
+    scores, nodes = str(node.input[0]), Nodes("ortsweep/logits")
+    for each in reversed(after):
+        scores = getattr(nodes, each.op_type)(scores, *each.input[1:])
+        nodes.made[-1].attribute.extend(each.attribute)
+    model.graph.node.extend(nodes.made)
+    return scores
+
+
+def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | None) -> Input | None:
+    """The labels that `loss` needs for this output."""
+    problem = f"{show('loss', loss)} does not fit the model's first output, {output.dtype} {list(output.shape)}"
+    if output.dtype != np.float32:
+        raise UserError(f"{problem}. Export the model so that it is float32.")
+    if loss == "model":
+        if set(output.shape) - {1}:
+            raise UserError(f"{problem}. Return one number, or choose another loss.")
+        return None
+    # The first axis is the batch, or the batch merged with what follows it.
+    rows, *rest = output.shape or (0,)
+    name, _, factor = str(rows).partition("*")
+    per_sample = int(rows) / fixed_batch_size if fixed_batch_size else int(factor or 1) if name == BATCH else 0
+    if not per_sample or per_sample % 1 or not all(isinstance(size, int) for size in rest):
+        raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
+    shape = [int(size) for size in ([per_sample] if per_sample > 1 else []) + rest]
+    if loss != "cross_entropy":
+        return Input(LABELS, feature, "float32", shape, is_probability=loss == "bce_with_logits")
+    if not shape or shape[-1] < 2:
+        raise UserError(f"{problem}. It needs a score for each class; for one logit use `loss: bce_with_logits`.")
+    return Input(LABELS, feature, "int64", shape[:-1], choices=shape[-1])
+
+
+def attach_loss(model: ModelProto, loss: str, labels: Input | None, output: str) -> None:
+    """Makes LOSS_SUM and `output` the only outputs.
+
+    The loss is summed and not averaged, because the count to divide by is that of the whole global batch.
+    """
+    graph, nodes = model.graph, Nodes("ortsweep/loss")
+    if labels is None:
+        samples = nodes.Cast(nodes.Gather(nodes.Shape(graph.input[0].name), 0), to=TensorProto.FLOAT)
+        nodes.Mul(nodes.Reshape(output, np.array([], np.int64)), samples, output=LOSS_SUM)
+    else:
+        if all(each.name != LABELS for each in graph.input):
+            graph.input.append(declare(LABELS, labels.dtype, [None, *labels.shape]))
+        nodes.ReduceSum(_losses(nodes, loss, output, labels), output=LOSS_SUM, keepdims=0)
+    graph.node.extend(nodes.made)
+    replace_all(
+        graph.output,
+        [declare(LOSS_SUM, np.float32, []), helper.make_tensor_value_info(output, TensorProto.FLOAT, None)],
+    )
+
+
+def _losses(nodes: Nodes, loss: str, output: str, labels: Input) -> str:
+    # Both sides are flattened, so that [batch] never broadcasts against [batch, 1].
+    target = nodes.Reshape(LABELS, [-1, 1])
+    if loss == "cross_entropy":
+        counted = nodes.Not(nodes.Equal(target, IGNORED_LABEL))
+        logs = nodes.LogSoftmax(nodes.Reshape(output, [-1, labels.choices]), axis=-1)
+        chosen = nodes.GatherElements(logs, nodes.Where(counted, target, 0), axis=1)
+        return nodes.Where(counted, nodes.Neg(chosen), np.float32(0))
+    value = nodes.Reshape(output, [-1, 1])
+    if loss == "bce_with_logits":
+        return _binary_cross_entropy(nodes, value, target)
+    error = nodes.Sub(value, target)
+    return nodes.Abs(error) if loss == "l1" else nodes.Mul(error, error)
+
+
+def _binary_cross_entropy(nodes: Nodes, logit: str, target: str) -> str:
+    # max(x, 0) is written (x + |x|) / 2, which has the right gradient at a logit of exactly 0.
+    size = nodes.Abs(logit)
+    positive_part = nodes.Mul(nodes.Add(logit, size), np.float32(0.5))
+    softplus = nodes.Add(positive_part, nodes.Log(nodes.Add(nodes.Exp(nodes.Neg(size)), np.float32(1))))
+    counted = nodes.Cast(nodes.Not(nodes.Equal(target, np.float32(IGNORED_LABEL))), to=TensorProto.FLOAT)
+    return nodes.Mul(nodes.Sub(softplus, nodes.Mul(logit, target)), counted)
+
+
+def attach_objective(model: ModelProto, further_outputs: Sequence[str]) -> None:
+    """Makes LOSS_SUM * LOSS_WEIGHT the first output. The weight carries the averaging and the loss scale."""
+    graph, nodes = model.graph, Nodes("ortsweep/objective")
+    nodes.Mul(LOSS_SUM, LOSS_WEIGHT, output=OBJECTIVE)
+    graph.node.extend(nodes.made)
+    graph.input.append(declare(LOSS_WEIGHT, np.float32, []))
+    further = [declare(name, np.float32, [None]) for name in further_outputs]
+    replace_all(graph.output, [declare(OBJECTIVE, np.float32, []), declare(LOSS_SUM, np.float32, []), *further])

@@ -1,0 +1,83 @@
+"""Replaces what does not depend on the data by constants: shape arithmetic, masks, branches and sequences."""
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+
+from ortsweep.ir.edit import Nodes, producers, remove_unused, replace_all
+from ortsweep.ir.facts import Facts
+from ortsweep.ir.rules import Op, Rules, apply_rules, reshaped
+
+_LARGEST_FOLDED_BYTES = 16 << 20
+
+
+def specialize(model: ModelProto, facts: Facts) -> bool:
+    """Returns whether there are new tensors, of which `facts` knows nothing."""
+    made_by = producers(model)
+    rules = Rules(Reshape=_constant_target, If=_taken_branch, CastLike=_cast, Cast=_cast)
+    rules["SequenceAt"] = lambda op, n: _element(op, n, made_by[op.x])
+    rules["ConcatFromSequence"] = lambda op, n: _concatenated(op, n, made_by[op.x])
+    _fold_constants(model, facts)
+    changed = apply_rules(model, rules, facts)
+    remove_unused(model)
+    return changed
+
+
+def _fold_constants(model: ModelProto, facts: Facts) -> None:
+    graph, kept = model.graph, []
+    outputs = {each.name for each in graph.output}
+    for node in graph.node:
+        values = {name: facts[name].value if name in facts else None for name in node.output if name}
+        small = {name: v for name, v in values.items() if v is not None and v.nbytes <= _LARGEST_FOLDED_BYTES}
+        if len(small) == len(values) and outputs.isdisjoint(values):
+            graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in small.items())
+        else:
+            kept.append(node)
+    replace_all(graph.node, kept)
+
+
+def _constant_target(op: Op, n: Nodes) -> str | None:
+    varying = sum(isinstance(size, str) for size in op.output_shape)
+    if op.constant(1) is not None or varying > 1 or 0 in op.output_shape:
+        return None
+    return reshaped(n, op.x, op.output_shape)
+
+
+def _cast(op: Op, n: Nodes) -> str | None:
+    dtype = op.facts[op.node.output[0]].dtype
+    if op.facts[op.x].dtype == dtype:
+        return n.Identity(op.x)
+    return n.Cast(op.x, to=helper.np_dtype_to_tensor_dtype(dtype)) if op.type == "CastLike" else None
+
+
+def _taken_branch(op: Op, n: Nodes) -> list[str] | None:
+    if (condition := op.constant(0)) is None:
+        return None
+    branch: GraphProto = op.get("then_branch" if condition.item() else "else_branch")
+    for initializer in branch.initializer:
+        n.Constant(value=initializer, output=initializer.name)
+    n.made.extend(branch.node)
+    return [n.Identity(each.name) for each in branch.output]
+
+
+def _element(op: Op, n: Nodes, source: NodeProto) -> str | None:
+    if (position := op.constant(1)) is None:
+        return None
+    if source.op_type == "SequenceConstruct":
+        return n.Identity(source.input[position.item()])
+    if source.op_type != "SplitToSequence":
+        return None
+    split = Op(source, op.facts)
+    axis = split.axis()
+    (size,) = split.fixed(split.shape()[axis : axis + 1])
+    lengths = split.required_constant(1) if split.input(1) else np.array(1)
+    edges = [0, *np.cumsum(lengths)] if lengths.ndim else [*range(0, size, lengths.item()), size]
+    index = position.item() % (len(edges) - 1)
+    piece = n.Slice(split.x, [edges[index]], [edges[index + 1]], [axis])
+    return piece if split.input(1) or split.get("keepdims", 1) else n.Squeeze(piece, [axis])
+
+
+def _concatenated(op: Op, n: Nodes, source: NodeProto) -> str | None:
+    if source.op_type != "SequenceConstruct":
+        return None
+    axis = op.get("axis")
+    return n.Concat(*(n.Unsqueeze(x, [axis]) if op.get("new_axis") else x for x in source.input), axis=axis)

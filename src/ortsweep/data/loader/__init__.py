@@ -1,0 +1,1 @@
+"""From shards to the batches of an update: the order of samples, and the inputs of the graph."""

@@ -1,0 +1,157 @@
+"""Pairs the shards' tensors with a model's inputs, and makes batches in the model's names, types and shapes."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortsweep.config.values import show
+from ortsweep.data.shards.pb import Batch, Feature, listing
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError, suggest
+
+LABELS = "labels"
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of a graph, less its batch dimension."""
+
+    name: str
+    feature: str
+    dtype: str
+    shape: Sequence[int | None]  # None where any size will do
+    choices: int | None = None  # for classes and tokens: values lie in range(choices)
+    is_probability: bool = False  # values lie from 0 to 1
+
+
+def pair_names(inputs: Sequence[str], features: Mapping[str, Feature], name_map: Mapping[str, str]) -> dict[str, str]:
+    """The feature for each input: by the map, else by name. A lone unpaired input takes a lone unpaired feature."""
+    for feature, name in name_map.items():
+        entry = show("input_name_map", {feature: name})
+        if feature not in features:
+            raise UserError(f"{entry}: the shards have no tensor '{feature}'. {suggest(feature, features)}")
+        if name not in inputs:
+            raise UserError(f"{entry}: the model has no input '{name}'. {suggest(name, inputs)}")
+    pairs = {name: name for name in inputs if name in features and name not in name_map}
+    pairs |= {name: feature for feature, name in name_map.items()}
+
+    unpaired = [name for name in inputs if name not in pairs]
+    spare = [feature for feature in features if feature not in pairs.values() and feature != LABELS]
+    if len(unpaired) == len(spare) == 1 and unpaired != [LABELS]:
+        pairs[unpaired.pop()] = spare[0]
+    if unpaired:
+        raise UserError(
+            f"The data has no tensor for the input '{unpaired[0]}'; it has {listing(features)}. "
+            f"Name the right one in `input_name_map: {{NAME: {unpaired[0]}}}`."
+        )
+    return {name: pairs[name] for name in inputs}
+
+
+def fitted_shape(wanted: Input, feature: Feature) -> tuple[int, ...] | None:
+    """The shape in which the feature feeds the input: its own, or another where no order of axes is in doubt."""
+    given, shape = feature.shape, list(wanted.shape)
+    if len(shape) == len(given) and all(size in (None, actual) for size, actual in zip(shape, given, strict=True)):
+        return given
+    if shape == [None] and math.prod(given) == 1:
+        return (1,)
+    sizes = tuple(size for size in shape if size is not None)
+    if len(sizes) < len(shape) or math.prod(sizes) != math.prod(given):
+        return None
+    long_axes = [[size for size in each if size > 1] for each in (sizes, given)]
+    return sizes if long_axes[0] == long_axes[1] or min(map(len, long_axes)) <= 1 else None
+
+
+class Feed:
+    def __init__(self, shards: Shards, inputs: Collection[Input]) -> None:
+        self._shards = shards
+        self._inputs = [(wanted, self._shape_for(wanted)) for wanted in inputs]
+        self._features = tuple(wanted.feature for wanted in inputs)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def _shape_for(self, wanted: Input) -> tuple[int, ...]:
+        feature = self._shards.features.get(wanted.feature)
+        if feature is None:
+            raise UserError(
+                f"{self._shards.folder} has no tensor '{wanted.feature}', only {listing(self._shards.features)}. "
+                "Give the training and test data the same tensors."
+            )
+        shape = fitted_shape(wanted, feature)
+        if shape is None or feature.dtype.kind not in "biuf":
+            sizes = ", ".join("any" if size is None else str(size) for size in wanted.shape)
+            raise UserError(
+                f"{self._shards.folder}: '{wanted.feature}' is {feature} for each sample, but the model needs "
+                f"{wanted.dtype} [{sizes}] as '{wanted.name}'. Change the data, the model or `loss`."
+            )
+        return shape
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        stored = self._shards.read(indices, self._features)
+        return {
+            wanted.name: self._converted(stored[wanted.feature], wanted, indices).reshape(len(indices), *shape)
+            for wanted, shape in self._inputs
+        }
+
+    def check_whole_numbers(self) -> None:
+        """Reads every class, yes-or-no label and token, and refuses one that is out of range."""
+        if bounded := [each for each, _ in self._inputs if np.dtype(each.dtype).kind != "f" or each.is_probability]:
+            feed = Feed(self._shards, bounded)
+            for indices, _ in pieces(len(self), 1024, None):
+                feed.batch(indices)
+
+    def _converted(self, stored: np.ndarray, wanted: Input, indices: np.ndarray) -> np.ndarray:
+        values = stored
+        if stored.dtype != wanted.dtype:
+            with np.errstate(invalid="ignore"):
+                values = stored.astype(wanted.dtype)
+            if values.dtype.kind != "f":
+                self._refuse(values != stored, stored, wanted, indices, f"whole numbers ({wanted.dtype})")
+        # Seen without their sign, negative numbers are too large as well.
+        if wanted.choices is not None and values.view(f"u{values.itemsize}").max() >= min(
+            wanted.choices, 1 << 8 * values.itemsize - 1
+        ):
+            outside = (values < 0) | (values >= wanted.choices)
+            if wanted.name == LABELS:
+                outside &= values != IGNORED_LABEL
+            self._refuse(outside, stored, wanted, indices, f"0 to {wanted.choices - 1}")
+        if wanted.is_probability:
+            self._refuse(
+                ~((values >= 0) & (values <= 1)) & (values != IGNORED_LABEL), stored, wanted, indices, "0 to 1"
+            )
+        return values
+
+    def _refuse(self, wrong: np.ndarray, stored: np.ndarray, wanted: Input, indices: np.ndarray, allowed: str) -> None:
+        if wrong.any():
+            place = tuple(np.argwhere(wrong)[0])
+            raise UserError(
+                f"{self._shards.folder}: '{wanted.feature}' holds {stored[place]} in sample {indices[place[0]]}, "
+                f"but the model takes {allowed} as '{wanted.name}'. Change the data, the model or `loss`."
+                + " A table's label is numbered from 0 if `data.categorical` names it."
+                * (wanted.name == LABELS)
+            )
+
+
+def counted_labels(loss: str, batch: Batch) -> int:
+    """What the summed loss of `batch` is divided by. A model's own loss counts once for each sample."""
+    if loss == "model":
+        return len(next(iter(batch.values())))
+    if loss in ("cross_entropy", "bce_with_logits"):
+        return int(np.count_nonzero(batch[LABELS] != IGNORED_LABEL))
+    return batch[LABELS].size
+
+
+def pieces(samples: int, batch_size: int, fixed_size: int | None) -> Iterator[tuple[np.ndarray, float]]:
+    """The positions in each run of the model, and the share with which its results count.
+
+    A model with a fixed batch size takes each sample that is left over as a whole batch of copies.
+    """
+    size = fixed_size or batch_size
+    whole = samples - samples % size if fixed_size else samples
+    for first in range(0, whole, size):
+        yield np.arange(first, min(first + size, whole)), 1.0
+    for position in range(whole, samples):
+        yield np.full(size, position), 1 / size

@@ -1,0 +1,85 @@
+"""What a reader is given and what it returns."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ortsweep.data.shards.pb import Batch
+from ortsweep.logs import terminal
+
+CHUNK_VALUES = 1 << 18
+FEATURES, IMAGES = "features", "images"
+_SECONDS_BETWEEN_LINES = 5
+
+Files = Mapping[str, Sequence[Path]]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Piece(NamedTuple):
+    """A run of samples that one thread reads, such as a file. It may be read more than once."""
+
+    samples: int
+    chunks: Callable[[], Iterable[Batch]]
+
+
+@dataclass
+class Source:
+    pieces: dict[str, list[Piece]]  # for each part that is given
+    facts: dict[str, Any] = field(default_factory=dict)  # what a user of the model needs: classes, columns, vocabulary
+    strata: np.ndarray | None = None  # the label of each sample of `train`, if it has exactly one
+    is_split: bool = False  # by the reader, which does that for text
+    # For each tensor that can be standardized, which values are. Along an axis of length 1 they share their scale.
+    scalable: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def length_of(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def steps(samples: int, values_in_each: int) -> Iterator[slice]:
+    """Cuts a run of samples into chunks."""
+    step = max(1, CHUNK_VALUES // max(1, values_in_each))
+    return (slice(first, min(first + step, samples)) for first in range(0, samples, step))
+
+
+class Workers:
+    """Threads that go through files and show their progress. Arrow, numpy, Pillow and zlib release Python's lock."""
+
+    def __init__(self, name: str, threads: int, scratch: Path) -> None:
+        self.scratch = scratch
+        self._name, self._threads = name, threads
+        self._lock, self._failed = threading.Lock(), False
+        self._activity, self._done, self._total = "", 0, 0
+        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def map(
+        self, activity: str, task: Callable[[Item], Result], items: Mapping[str, Sequence[Item]], total: int = 0
+    ) -> dict[str, list[Result]]:
+        """The results in the items' arrangement. Of several errors, that of the first item is raised."""
+        self._activity, self._done, self._total = activity, 0, total
+        with ThreadPoolExecutor(self._threads) as pool:
+            try:
+                results = {part: pool.map(task, each) for part, each in items.items()}
+                return {part: list(each) for part, each in results.items()}
+            except BaseException:
+                self._failed = True
+                pool.shutdown(cancel_futures=True)
+                raise
+
+    def advance(self, count: int) -> None:
+        """A task calls this after each chunk, and ends here if another has failed."""
+        if self._failed:
+            raise CancelledError
+        with self._lock:
+            self._done += count
+            if time.monotonic() >= self._next_line:
+                self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+                of_total = f" of {self._total:,}" if self._total else ""
+                terminal.info("%s: %s%s %s", self._name, f"{self._done:,}", of_total, self._activity)

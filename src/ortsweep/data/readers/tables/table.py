@@ -1,0 +1,62 @@
+"""What tables have in common, whatever their format."""
+
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ortsweep.data.readers.names import key_of
+from ortsweep.errors import UserError, suggest
+
+logger = logging.getLogger(__name__)
+
+_ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")  # what pandas makes of one
+
+
+class Rows(NamedTuple):
+    numbers: np.ndarray  # of the lines on which they start, or of the rows
+    cells: list[pa.Array]  # for each column that was asked for: text, or numbers where the file has types
+
+
+class Table(ABC):
+    unit = "line"
+    delimiter: str | None = None
+
+    def __init__(self, path: Path, header: Sequence[str]) -> None:
+        self.path = path
+        self.names: list[str] = []
+        self._places: dict[str, int] = {}
+        self._warned: set[str] = set()
+        for place, name in enumerate(header):
+            if _ROW_INDEX.fullmatch(name) or (not name and not place):
+                logger.warning(
+                    "%s: leaving out column %d, which has no name and is taken for a row index.", path, place + 1
+                )
+            elif key_of(name) in self._places:
+                raise UserError(f"{path}: the column '{name}' has the name of another. Give each its own.")
+            elif name:
+                self._places[key_of(name)] = place
+                self.names.append(name)
+
+    def rows(self, names: Sequence[str]) -> Iterator[Rows]:
+        """These columns, a chunk at a time."""
+        for name in names:
+            if key_of(name) not in self._places:
+                raise UserError(f"{self.path} lacks the training data's column '{name}'. {suggest(name, self.names)}")
+        return self._read([self._places[key_of(name)] for name in names])
+
+    @abstractmethod
+    def _read(self, places: list[int]) -> Iterator[Rows]: ...
+
+    def place(self, number: int, column: str) -> str:
+        return f"{self.path}, {self.unit} {number}, column '{column}'"
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", message)

@@ -1,0 +1,183 @@
+"""New samples for a trained model, read as dataset.json says that the training data was."""
+
+import itertools
+import logging
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortsweep.config.data import TABLES, format_of
+from ortsweep.data.loader.feed import Input, fitted_shape, pair_names
+from ortsweep.data.readers import tokenized
+from ortsweep.data.readers.array_files import arrays_in
+from ortsweep.data.readers.arrays import Arrays, chunks_of, only_array
+from ortsweep.data.readers.images import find_images, load_images
+from ortsweep.data.readers.names import USUAL_LABELS, key_of
+from ortsweep.data.readers.opening import encoding_of, open_text
+from ortsweep.data.readers.source import IMAGES, length_of, steps
+from ortsweep.data.readers.tables.formats import open_table
+from ortsweep.data.readers.tables.schema import Reader, Schema, text_key
+from ortsweep.data.readers.tables.survey import schema_in
+from ortsweep.data.readers.text import INPUT_IDS
+from ortsweep.data.shards.pb import Batch, Feature
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError, list_some
+from ortsweep.store.pretrained import Pretrained
+from ortsweep.store.sources import files_of, shard_files
+from ortsweep.sweep.trial import TOKENIZER
+
+logger = logging.getLogger(__name__)
+
+_LINES_AT_ONCE = 256
+
+
+class NewSamples(NamedTuple):
+    batch: Batch  # not yet scaled
+    is_kept: np.ndarray | None = None  # for each row of a table, dropped ones included
+    files: list[str] | None = None  # of images
+    positions: np.ndarray | None = None  # of each prompt's last token
+
+
+class NewData:
+    def __init__(self, folder: Path, description: Mapping[str, Any], labels: str) -> None:
+        """The description is empty for a model that was trained on ready shards."""
+        self._description = description
+        self._shapes = {name: shape for name, shape in description.get("shapes", {}).items() if name != labels}
+        self._names = description.get("vocabulary") or description.get("classes", [])
+        self.continues_text = "vocabulary" in description or "packed" in description
+        self._takes_pictures = description.get("format") in ("images", "idx", "digits") and IMAGES in self._shapes
+        self._tokenizer, self._truncated = None, 0
+        if "tokenizer" in description:
+            saved = Pretrained("tokenizer", str((folder / TOKENIZER).resolve()), folder)
+            saved.inputs()
+            self._tokenizer = tokenized.load_tokenizer(saved)
+
+    def class_name(self, number: int) -> str | int:
+        if self.continues_text and self._tokenizer is not None:
+            return str(self._tokenizer.decode([number]))
+        return self._names[number] if number < len(self._names) else number
+
+    def read(self, source: Path) -> Iterator[NewSamples]:
+        if not source.is_dir() and not files_of(str(source)):
+            raise UserError(f"{source} matches no file. Correct it; relative paths start at {Path.cwd()}.")
+        if source.is_dir() and shard_files(source):
+            shards = Shards(source)
+            if "scaling" in self._description:
+                raise UserError(f"{source} holds shards, which may be standardized already. Give the original files.")
+            runs = steps(len(shards), sum(int(np.prod(each.shape)) for each in shards.features.values()))
+            yield from (NewSamples(shards.read(np.arange(run.start, run.stop), shards.features)) for run in runs)
+        elif source.is_dir() or format_of(source.name) == "images":
+            yield from self._images(source)
+        else:
+            for path in files_of(str(source)):
+                yield from self._file(path, format_of(path.name) or self._description.get("format"))
+        if self._truncated:
+            logger.warning("%s: %d texts were truncated to `data.context`, as in training.", source, self._truncated)
+
+    def _file(self, path: Path, kind: str | None) -> Iterator[NewSamples]:
+        takes_text = self.continues_text or self._tokenizer is not None
+        if kind in ("npy", "npz", "idx"):
+            for chunk in chunks_of(self._arrays(path), {}, []):
+                yield NewSamples(self._as_in_training(chunk, path))
+        elif takes_text and (kind == "text" or "columns" not in self._description):
+            if kind != "text" or len(self._description.get("columns", [])) > 1:
+                needed = "a text file with a prompt on each line" if kind != "text" else "a table with pairs of texts"
+                raise UserError(f"{path} does not fit the model, which takes {needed}.")
+            yield from self._lines(path)
+        else:
+            yield from self._table(path, kind if kind in TABLES else "csv")
+
+    def _arrays(self, path: Path) -> Arrays:
+        arrays = arrays_in(path)
+        if "" in arrays:
+            return only_array(path)
+        if self._shapes and self._shapes.keys() <= arrays.keys():
+            return {name: arrays[name] for name in self._shapes}
+        return {name: array for name, array in arrays.items() if key_of(name) not in USUAL_LABELS}
+
+    def _as_in_training(self, batch: Batch, path: Path) -> Batch:
+        """Under the names and in the shapes to which the scaling applies."""
+        features = {name: Feature(values.dtype, values.shape[1:]) for name, values in batch.items()}
+        if not self._shapes:
+            return batch
+        arranged = {}
+        for name, feature in pair_names(list(self._shapes), features, {}).items():
+            if (shape := fitted_shape(Input(name, feature, "", self._shapes[name]), features[feature])) is None:
+                raise UserError(
+                    f"{path} gives {features[feature]} for each sample, but the model was trained on "
+                    f"{self._shapes[name]}. Give samples of that shape."
+                )
+            arranged[name] = batch[feature].reshape(-1, *shape)
+        if self._takes_pictures and (highest := arranged[IMAGES].max()) > 1:
+            raise UserError(f"{path} has pixels of up to {highest}, but the model was trained on 0 to 1. Divide them.")
+        return arranged
+
+    def _table(self, path: Path, kind: str) -> Iterator[NewSamples]:
+        table = open_table(path, kind, self._description.get("columns", USUAL_LABELS))
+        if "columns" in self._description:
+            schema = schema_in(self._description)
+        else:
+            schema = Schema([name for name in table.names if key_of(name) not in USUAL_LABELS], [], [], "error", None)
+            if not schema.features:
+                raise UserError(f"{path} has no column besides the label. Add the features.")
+            logger.warning(
+                "The model knows no column names, so it gets these in order: %s.", list_some(schema.features)
+            )
+        # Dropped rows go with the next batch, and those at the end with the last.
+        reader, waiting = Reader(table, schema), np.empty(0, bool)
+        last = None
+        for parsed in reader.parsed():
+            waiting = np.concatenate([waiting, parsed.is_kept])
+            for batch in reader.batches(parsed):
+                if last:
+                    yield last
+                cut = np.flatnonzero(waiting)[length_of(batch) - 1] + 1
+                samples = self._texts(batch) if schema.texts else NewSamples(self._as_in_training(batch, path))
+                last, waiting = samples._replace(is_kept=waiting[:cut]), waiting[cut:]
+            if not parsed.is_kept.all():
+                table.warn_once("dropped", f"{path}: rows that lack a value get an empty prediction.")
+        if last:
+            yield last._replace(is_kept=np.concatenate([np.asarray(last.is_kept), waiting]))
+
+    def _images(self, source: Path) -> Iterator[NewSamples]:
+        if not self._takes_pictures:
+            raise UserError(f"{source}: the model was not trained on images. Give a file like its training data.")
+        paths = list(find_images(str(source)))
+        for run, images in load_images(paths, self._shapes[IMAGES], self._description.get("resize", False)):
+            names = [str(path).encode(errors="backslashreplace").decode() for path in paths[run]]
+            yield NewSamples({IMAGES: images}, files=names)
+
+    def _lines(self, path: Path) -> Iterator[NewSamples]:
+        with open_text(path, encoding_of(path)) as text:
+            lines = ((number, unicodedata.normalize("NFC", line.rstrip("\n"))) for number, line in enumerate(text, 1))
+            filled = (each for each in lines if each[1].strip())
+            while group := dict(itertools.islice(filled, _LINES_AT_ONCE)):
+                if self._tokenizer is None:
+                    yield self._prompts(self._characters(line, f"{path}, line {at}") for at, line in group.items())
+                else:
+                    yield self._texts({text_key(0): np.array(list(group.values()), object)})
+
+    def _characters(self, line: str, place: str) -> list[int]:
+        if unknown := sorted(set(line) - set(self._names)):
+            raise UserError(f"{place}: {unknown[0]!r} is not in the model's vocabulary. Replace it.")
+        return [self._names.index(character) for character in line]
+
+    def _texts(self, chunk: Batch) -> NewSamples:
+        if self.continues_text:
+            start = tokenized.end_token(self._tokenizer)
+            return self._prompts(
+                [start, *each] for each in tokenized.tokens_of(chunk[text_key(0)].tolist(), self._tokenizer)
+            )
+        context = self._description["context"]
+        batch, lengths = tokenized.padded(chunk, context, self._tokenizer)
+        self._truncated += int((lengths > context).sum())
+        return NewSamples(batch)
+
+    def _prompts(self, tokens: Iterable[list[int]]) -> NewSamples:
+        (context,) = self._shapes[INPUT_IDS]
+        ends = [each[-context:] for each in tokens]
+        positions = np.array([len(each) - 1 for each in ends])
+        return NewSamples({INPUT_IDS: tokenized.filled(ends, context, 0)}, positions=positions)

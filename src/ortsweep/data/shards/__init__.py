@@ -1,0 +1,1 @@
+"""The `.pb` shards that training reads."""

@@ -1,0 +1,1 @@
+"""Using trained weights: metrics on held-out data, and predictions."""

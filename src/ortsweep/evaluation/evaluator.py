@@ -1,0 +1,77 @@
+"""Measures a set of weights on every test or validation sample, once."""
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, pieces
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError
+from ortsweep.evaluation import metrics
+from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, TORCH_EVAL_MODEL, Program
+from ortsweep.runtime.device import Machine
+from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
+from ortsweep.runtime.protocol import Inference
+from ortsweep.store.description import read_description
+from ortsweep.sweep.trial import Trial
+
+
+def _open(artifacts: Path, machine: Machine) -> Inference:
+    if machine.executor == "onnxruntime":
+        return OnnxRuntimeInference(artifacts / EVAL_MODEL, machine.threads, machine.gpu)
+    from ortsweep.runtime.torch.inference import TorchInference  # the other does without torch
+
+    return TorchInference(artifacts / TORCH_EVAL_MODEL, machine.threads, machine.gpu)
+
+
+class Evaluator:
+    def __init__(self, trial: Trial, folder: Path, program: Program, machine: Machine) -> None:
+        assert trial.settings.batch_size, "only for resolved trials"
+        self._folder, self._program, self._batch_size = folder, program, trial.settings.batch_size
+        self.feed = Feed(Shards(folder), program.inputs)
+        self._metrics = self._choose_metrics(trial)
+        self._inference = _open(trial.artifacts_folder, machine)
+
+    def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return self.figures(self.totals(weights))
+
+    def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> np.ndarray:
+        """The summed loss, the counted labels and the metrics' sums, in one of several shares of the samples."""
+        resident, totals = self._inference.resident(weights), np.zeros(2 + self._metrics.size)
+        batches = pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size)
+        scores = self._program.output if self._program.loss == "cross_entropy" else None
+        for indices, share in itertools.islice(batches, part, None, parts):
+            batch = self.feed.batch(indices)
+            outputs = self._inference.run({**resident, **batch}, len(indices), scores)
+            totals[:2] += share * outputs[LOSS_SUM].item(), share * counted_labels(self._program.loss, batch)
+            if self._metrics.size:
+                self._metrics.add(totals[2:], outputs[self._program.output], batch[LABELS], share)
+        return totals
+
+    def figures(self, totals: np.ndarray) -> dict[str, float]:
+        total, count = totals[:2].tolist()
+        if count == 0:
+            raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
+        figures = {"test_loss": total / count, **self._metrics.figures(totals[2:])}
+        if self._program.loss == "cross_entropy":
+            figures["perplexity"] = metrics.perplexity(total / count)
+        return figures
+
+    def confusion(self, totals: np.ndarray) -> list[list[int]] | None:
+        """A row for each true class and a column for each predicted one. None without classes, or with too many."""
+        return self._metrics.confusion(totals[2:])
+
+    def _choose_metrics(self, trial: Trial) -> metrics.Metrics:
+        loss = self._program.loss
+        if loss == "model":
+            return metrics.Metrics()
+        wanted = next(each for each in self._program.inputs if each.name == LABELS)
+        if wanted.choices:
+            return metrics.Classes(wanted.choices)
+        labels = self.feed.batch(np.arange(1))[LABELS]
+        if loss == "bce_with_logits":
+            return metrics.TwoClasses() if labels.size == 1 else metrics.Tags(labels.size)
+        scaling = read_description(trial).get("scaling", {}).get(wanted.feature, {})
+        return metrics.Regression(labels, np.ravel(scaling.get("std", 1.0)).tolist())

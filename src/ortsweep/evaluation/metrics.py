@@ -1,0 +1,126 @@
+"""The figures besides the loss, from sums that add up over batches and ranks. The definitions are scikit-learn's."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ortsweep.data.loader.feed import IGNORED_LABEL
+
+MOST_CLASSES_IN_CONFUSION = 100
+
+
+class Metrics:
+    """Those of a model that computes its own loss: none."""
+
+    size = 0  # of the sums
+
+    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
+        pass
+
+    def figures(self, sums: np.ndarray) -> dict[str, float]:
+        return {}
+
+    def confusion(self, sums: np.ndarray) -> list[list[int]] | None:
+        return None
+
+
+class Classes(Metrics):
+    """Its outputs are the predicted classes.
+
+    Sums: for each class its hits, labels and predictions; then the confusion matrix, if it is small.
+    """
+
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+        self._has_matrix = classes <= MOST_CLASSES_IN_CONFUSION
+        self.size = (3 + self._has_matrix * classes) * classes
+
+    def _choices(self, outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return outputs, labels
+
+    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
+        counted = labels.ravel() != IGNORED_LABEL
+        predicted, true = (each.ravel()[counted].astype(np.int64) for each in self._choices(outputs, labels))
+        table = sums.reshape(-1, self._classes)
+        for row, classes in enumerate([true[true == predicted], true, predicted]):
+            np.add.at(table[row], classes, share)
+        if self._has_matrix:
+            np.add.at(table[3:], (true, predicted), share)
+
+    def figures(self, sums: np.ndarray) -> dict[str, float]:
+        hits, true, predicted = sums.reshape(-1, self._classes)[:3]
+        seen = true + predicted > 0
+        return {
+            "accuracy": float(hits.sum() / true.sum()),
+            "macro_f1": float(np.mean(2 * hits[seen] / (true + predicted)[seen])),
+        }
+
+    def confusion(self, sums: np.ndarray) -> list[list[int]] | None:
+        return sums.reshape(-1, self._classes)[3:].round().astype(int).tolist() if self._has_matrix else None
+
+
+class TwoClasses(Classes):
+    """From one logit."""
+
+    def __init__(self) -> None:
+        super().__init__(2)
+
+    def _choices(self, outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return outputs > 0, labels > 0.5
+
+
+class Tags(Metrics):
+    """Several logits, each a yes or no of its own. Sums for each: hits, labels, predictions, and counted samples."""
+
+    def __init__(self, tags: int) -> None:
+        self._tags = tags
+        self.size = 4 * tags
+
+    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
+        labels = labels.reshape(-1, self._tags)
+        counted = labels != IGNORED_LABEL
+        true, predicted = labels > 0.5, (outputs.reshape(labels.shape) > 0) & counted
+        sums += share * np.concatenate([each.sum(0) for each in (true & predicted, true, predicted, counted)])
+
+    def figures(self, sums: np.ndarray) -> dict[str, float]:
+        hits, true, predicted, counted = sums.reshape(4, -1)
+        either = true + predicted
+        return {
+            "accuracy": float((counted - either + 2 * hits).sum() / counted.sum()),
+            "macro_f1": float(np.mean(2 * hits / np.where(either > 0, either, 1))),
+        }
+
+
+class Regression(Metrics):
+    """Sums for each target: samples, squared and absolute errors, labels and their squares."""
+
+    def __init__(self, any_labels: np.ndarray, units: Sequence[float]) -> None:
+        # Measured from one sample's labels, their variance is no small difference of large sums.
+        self._origin = any_labels.ravel().astype(np.float64)
+        self._units = np.asarray(units)
+        self.size = 5 * len(self._origin)
+
+    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
+        true = labels.reshape(-1, len(self._origin)).astype(np.float64)
+        errors, moved = outputs.reshape(true.shape) - true, true - self._origin
+        terms = (np.ones_like(true), errors**2, np.abs(errors), moved, moved**2)
+        sums += share * np.concatenate([term.sum(0) for term in terms])
+
+    def figures(self, sums: np.ndarray) -> dict[str, float]:
+        table = sums.reshape(5, -1)
+        squared, absolute, mean, mean_square = table[1:] / table[0]
+        variance = mean_square - mean**2
+        unexplained = np.divide(squared, variance, out=np.sign(squared), where=variance > 0)
+        return {
+            "rmse": float(np.mean(np.sqrt(squared) * self._units)),
+            "mae": float(np.mean(absolute * self._units)),
+            "r2": float(1 - unexplained.mean()),
+        }
+
+
+def perplexity(loss: float) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf

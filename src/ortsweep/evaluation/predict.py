@@ -1,0 +1,184 @@
+"""`ortsweep predict`: a trained model applied to new data, from nothing but the model's folder."""
+
+import csv
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from onnx import helper
+
+from ortsweep import files
+from ortsweep.compiler.frontend.inputs import failing_as
+from ortsweep.compiler.frontend.load import read_model
+from ortsweep.compiler.frontend.loss import ends_in_probabilities
+from ortsweep.config.parse import read_yaml
+from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
+from ortsweep.data.readers.source import length_of
+from ortsweep.data.readers.unlabelled import NewData, NewSamples
+from ortsweep.data.scaling import Scaling
+from ortsweep.data.shards.pb import Batch, Feature
+from ortsweep.errors import UserError
+from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.store.description import description_in
+from ortsweep.sweep.trial import DESCRIPTION
+
+_BATCH_SIZE = 32
+_MOST_PROBABILITIES = 100  # columns. With more classes, only the chosen one's is written
+
+Columns = dict[str, Sequence[Any] | np.ndarray]
+
+
+def predict(folder: Path, source: Path, output: Path | None) -> None:
+    """Writes a CSV row for each sample of `source`, in its order. Without `output`, to the standard output."""
+    for name in ("model.onnx", "config.yaml"):
+        if not (folder / name).is_file():
+            raise UserError(f"{folder} has no {name}. Name results/best, or a finished trial's folder.")
+    config = read_yaml(folder / "config.yaml")
+    if config.get("data") and not (folder / DESCRIPTION).is_file():
+        raise UserError(f"{folder} has no {DESCRIPTION}, which says how to read the data. Copy the whole folder.")
+    if output and output.resolve() == source.resolve():
+        raise UserError(f"{output} is the input, and would be lost. Name another file for the predictions.")
+    description = description_in(folder) if config.get("data") else {}
+    model, scaling = _Model(folder / "model.onnx", config), Scaling(description)
+    new = NewData(folder, description, model.labels)
+
+    with _opened(output) as stream:
+        writer, header = csv.writer(stream, lineterminator="\n"), None
+        for samples in new.read(source):
+            outputs = model.run(scaling.apply(samples.batch), samples.positions, source)
+            if model.loss == "cross_entropy":
+                columns = _classes(model.probabilities(outputs), new, description)
+            elif model.loss == "bce_with_logits":
+                columns = _tags(model.probabilities(outputs).reshape(len(outputs), -1), description)
+            else:
+                values = scaling.undo(model.labels, outputs.reshape(len(outputs), -1))
+                columns = dict(zip(_label_names(description, values.shape[1]), values.T, strict=True))
+            if header is None:
+                writer.writerow(map(_cell, header := ["file"] * bool(samples.files) + list(columns)))
+            writer.writerows(_rows(columns, samples))
+        if header is None:
+            raise UserError(f"{source} has no rows, or none that is complete. Add the samples.")
+
+
+@contextmanager
+def _opened(output: Path | None) -> Iterator[IO[str]]:
+    if output is None:
+        try:
+            yield sys.stdout
+            sys.stdout.flush()
+        except BrokenPipeError:  # a reader such as `head` has had enough, and Python must not flush again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
+    # A pipe or a device must be written to, and not replaced.
+    target = nullcontext(output) if output.exists() and not output.is_file() else files.atomically(output.resolve())
+    try:
+        with target as path, path.open("w", encoding="utf-8", newline="") as stream:
+            yield stream
+    except OSError as error:
+        raise UserError(f"{output} cannot be written: {error.strerror}. Name another file.") from None
+
+
+class _Model:
+    def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
+        self.loss: str = config.get("loss", "cross_entropy")
+        if self.loss == "model":
+            raise UserError(f"With `loss: model`, {path} returns its loss and no prediction. Run it with onnxruntime.")
+        model = read_model(path)
+        self._inputs = {each.name: each.type.tensor_type for each in model.graph.input}
+        self._name_map = dict(config.get("input_name_map") or {})
+        self.labels = next((key for key, name in self._name_map.items() if name == LABELS), LABELS)  # their tensor
+        self._fixed_size = max(
+            (size.dim_value for each in self._inputs.values() for size in each.shape.dim[:1]), default=0
+        )
+        self._has_activation = ends_in_probabilities(model, self.loss)
+        with failing_as(f"{path} does not load", "Copy it again"):
+            self._session = sessions.open_session(model, threads=0)
+
+    def _feeds(self, batch: Batch, source: Path) -> Batch:
+        features = {name: Feature(values.dtype, values.shape[1:]) for name, values in batch.items()}
+        name_map = {key: name for key, name in self._name_map.items() if key in features and name != LABELS}
+        feeds = {}
+        for name, feature in pair_names(list(self._inputs), features, name_map).items():
+            tensor, values = self._inputs[name], batch[feature]
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            wanted = Input(name, feature, dtype.name, [size.dim_value or None for size in tensor.shape.dim[1:]])
+            shape = fitted_shape(wanted, features[feature])
+            if shape is None or (dtype.kind != "f" and (values.astype(dtype) != values).any()):
+                raise UserError(
+                    f"{source} gives {features[feature]} for each sample, but the model needs {dtype} "
+                    f"{wanted.shape} as '{name}'. Give data like that which it was trained on."
+                )
+            feeds[name] = values.astype(dtype, copy=False).reshape(len(values), *shape)
+        return feeds
+
+    def run(self, batch: Batch, positions: np.ndarray | None, source: Path) -> np.ndarray:
+        """The first output, as [samples, places, values]. Of a language model, only each sample's one position."""
+        feeds, count, size = self._feeds(batch, source), length_of(batch), self._fixed_size or _BATCH_SIZE
+        if positions is not None and not self._fixed_size:
+            size = 1  # a vocabulary's scores at every position are large
+        results = []
+        for first in range(0, count, size):
+            # A model with a fixed batch size gets the last sample several times.
+            rows = np.arange(first, first + size).clip(max=count - 1)[: self._fixed_size or count - first]
+            with failing_as(f"The model does not run on {source}", "Give data like that which it was trained on"):
+                scores = next(
+                    iter(sessions.run(self._session, {name: each[rows] for name, each in feeds.items()}).values())
+                )
+            scores = scores.reshape(len(rows), -1, scores.shape[-1] if scores.ndim > 1 else 1)
+            if positions is not None:
+                scores = scores[np.arange(len(rows)), positions[rows], np.newaxis]
+            results.append(scores[: count - first])
+        return np.concatenate(results).astype(np.float64)
+
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        if self._has_activation:
+            return outputs
+        if self.loss == "bce_with_logits":
+            return np.exp(-np.logaddexp(0, -outputs))
+        return np.exp(outputs - np.logaddexp.reduce(outputs, axis=-1, keepdims=True))
+
+
+def _label_names(description: Mapping[str, Any], count: int) -> list[str]:
+    if len(names := description.get("label", ["label"])) == count:
+        return list(names)
+    return [f"{names[0]}_{number}" for number in range(count)]
+
+
+def _classes(probabilities: np.ndarray, new: NewData, description: Mapping[str, Any]) -> Columns:
+    _, places, classes = probabilities.shape
+    columns: Columns = {}
+    for place, label in enumerate(["next"] if new.continues_text else _label_names(description, places)):
+        each = probabilities[:, place]
+        columns[label] = [new.class_name(number) for number in each.argmax(1).tolist()]
+        if places == 1 and classes <= _MOST_PROBABILITIES and not new.continues_text:
+            columns |= {f"probability_{new.class_name(number)}": each[:, number] for number in range(classes)}
+        else:
+            columns[f"probability_{label}"] = each.max(1)
+    return columns
+
+
+def _tags(probabilities: np.ndarray, description: Mapping[str, Any]) -> Columns:
+    labels = _label_names(description, probabilities.shape[1])
+    names = dict(enumerate(description.get("classes", [])))
+    columns: Columns = {
+        label: [names.get(number, number) for number in (each > 0.5).astype(int).tolist()]
+        for label, each in zip(labels, probabilities.T, strict=True)
+    }
+    if len(labels) == 1:
+        labels, probabilities = [names.get(0, 0), names.get(1, 1)], np.hstack([1 - probabilities, probabilities])
+    return columns | {f"probability_{label}": each for label, each in zip(labels, probabilities.T, strict=True)}
+
+
+def _rows(columns: Columns, samples: NewSamples) -> Iterator[list[str]]:
+    """A row that was dropped stays, empty, so that the output lines up with the input."""
+    rows = zip(*([samples.files] if samples.files else []), *columns.values(), strict=True)
+    for is_kept in [True] * length_of(samples.batch) if samples.is_kept is None else samples.is_kept:
+        yield list(map(_cell, next(rows))) if is_kept else [""] * len(columns)
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.8g}" if isinstance(value, float) else files.as_text_in_spreadsheets(str(value))

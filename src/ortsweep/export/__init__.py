@@ -1,0 +1,1 @@
+"""PyTorch and Hugging Face models to ONNX."""

@@ -1,0 +1,244 @@
+"""A Hugging Face model as a module that `export` can trace: token ids in, logits out, under transformers' names."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from ortsweep.config.settings import Model
+from ortsweep.config.values import show
+from ortsweep.data.hub import import_transformers
+from ortsweep.data.readers.tokenized import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
+from ortsweep.errors import UserError, list_some, suggest
+from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.store.pretrained import Pretrained
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_ONNX_FILE = 2**31
+_FIXED_ARGUMENTS = {
+    "the labels decide the classes": ("num_labels", "id2label", "label2id"),
+    "`loss` decides that": ("problem_type", "loss_type"),
+    "weights are float32, and `use_mixed_precision` narrows the products": ("dtype", "torch_dtype"),
+    "ortsweep never runs a model's own code": ("trust_remote_code", "auto_map"),
+    "write the model's name as NAME@REVISION": ("revision",),
+    "put a token in the environment variable HF_TOKEN": ("token",),
+    "the export decides that": (
+        *("attn_implementation", "_attn_implementation", "use_cache", "return_dict"),
+        *("output_attentions", "output_hidden_states", "ignore_mismatched_sizes"),
+    ),
+}
+
+
+class Logits(torch.nn.Module):
+    pretrained: Any
+
+    def __init__(self, model: Any, settings_read: set[str]) -> None:
+        super().__init__()
+        # As a child, the model would put its attribute's name before every weight's. So its children are adopted.
+        self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
+        self.__dict__["pretrained"] = model
+        self.settings_read = settings_read
+
+    def train(self, mode: bool = True) -> "Logits":
+        self.pretrained.train(mode)
+        return super().train(mode)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        padding = getattr(self.pretrained.config, "pad_token_id", None)
+        if attention_mask is None:
+            # Without a mask, transformers searches for packed sequences with an operator that cannot be exported.
+            attention_mask = torch.ones_like(input_ids)
+        elif padding is not None:
+            # A classifier on a causal model finds a text's end by this token, and not by the mask.
+            input_ids = input_ids.masked_fill(attention_mask == 0, padding)
+        types = {} if token_type_ids is None else {TOKEN_TYPE_IDS: token_type_ids}
+        return self.pretrained(input_ids=input_ids, attention_mask=attention_mask, **types).logits
+
+    def optional_inputs(self) -> list[str]:
+        accepted = inspect.signature(self.pretrained.forward).parameters
+        has_types = TOKEN_TYPE_IDS in accepted and getattr(self.pretrained.config, "type_vocab_size", None)
+        return [ATTENTION_MASK, TOKEN_TYPE_IDS] if has_types else [ATTENTION_MASK]
+
+
+def load(source: Pretrained, settings: Model, outputs: int | None, description: Mapping[str, Any]) -> Logits:
+    """`outputs` is a classifier's width. Weights that the checkpoint lacks come from torch's generator."""
+    transformers = import_transformers(source)
+    config = _config(transformers, source, settings.args)
+    pretrained_classes = list(config.id2label.values())
+    if settings.task == "causal_lm":
+        auto_class, supported = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    else:
+        auto_class = transformers.AutoModelForSequenceClassification
+        supported = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        config.num_labels = outputs
+        _choose_padding(config, description)
+    if type(config) not in supported:
+        raise UserError(
+            f"{source} is a {config.model_type} model, which transformers does not offer for "
+            f"{show('model.task', settings.task)}. Choose another model or task."
+        )
+
+    with _recording_reads(config) as read:
+        model, loading = auto_class.from_pretrained(
+            source.folder,
+            config=config,
+            local_files_only=True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            attn_implementation="eager",  # plain products and a softmax, which have gradients in ONNX
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    model.config.use_cache, model.config.return_dict = False, True
+    if (size := 4 * model.num_parameters()) >= _LARGEST_ONNX_FILE:
+        raise UserError(f"{source} has {size / 2**30:.1f} GiB of weights, and the limit is 2. Choose a smaller model.")
+    fresh = _report_fresh_weights(source, model, loading, new_head=settings.task != "causal_lm")
+    if not fresh:
+        _warn_of_other_classes(source, pretrained_classes, description.get("classes", []))
+    return Logits(model, read)
+
+
+def _config(transformers: ModuleType, source: Pretrained, arguments: Mapping[str, Any]) -> Any:
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(source.folder, local_files_only=True)
+    if stored.get("auto_map") and stored.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise UserError(f"{source} needs its own Python code, which ortsweep never runs. Load it in a `model.factory`.")
+    if stored.get("quantization_config"):
+        raise UserError(f"{source} is quantized, and so cannot be trained. Name its unquantized original.")
+    for reason, fixed in _FIXED_ARGUMENTS.items():
+        for key in arguments.keys() & fixed:
+            raise UserError(f"`model.args.{key}` cannot be set: {reason}. Remove it.")
+
+    config, unused = transformers.AutoConfig.from_pretrained(
+        source.folder, local_files_only=True, trust_remote_code=False, return_unused_kwargs=True, **arguments
+    )
+    known = {*config.to_dict(), *config.attribute_map}.difference(*_FIXED_ARGUMENTS.values(), ["_name_or_path"])
+    for key in arguments:
+        if key in unused or key not in known:
+            rates = [name for name in sorted(known) if "drop" in name and "drop" in key]
+            advice = f"Its dropout rates are {list_some(rates)}." if rates else suggest(key, sorted(known))
+            raise UserError(f"{show(f'model.args.{key}', arguments[key])} is not a setting of {source}. {advice}")
+    return config
+
+
+def _choose_padding(config: Any, description: Mapping[str, Any]) -> None:
+    if getattr(config, "pad_token_id", None) is not None:
+        return
+    candidates = [description.get("pad_token_id"), getattr(config, "eos_token_id", None)]
+    config.pad_token_id = next((token for token in candidates if isinstance(token, int)), None)
+    if config.pad_token_id is None:
+        raise UserError("The model has no padding token. Set `model.args.pad_token_id` to a token that ends no text.")
+
+
+@contextmanager
+def _recording_reads(config: Any) -> Iterator[set[str]]:
+    """A config holds the settings of all its model's heads. Only watching tells which of them this head uses."""
+    kind: Any = type(config)
+    read: set[str] = set()
+    original = kind.__getattribute__
+
+    def recording(self: Any, name: str) -> Any:
+        read.add(name)
+        return original(self, name)
+
+    kind.__getattribute__ = recording
+    try:
+        yield read
+    finally:
+        kind.__getattribute__ = original
+
+
+def _report_fresh_weights(source: Pretrained, model: Any, loading: Mapping[str, Any], new_head: bool) -> list[str]:
+    body = f"{model.base_model_prefix}."
+    for name, stored, needed in sorted(loading["mismatched_keys"]):
+        if name.startswith(body):
+            raise UserError(
+                f"{source} stores '{name}' as {list(stored)}, but its settings make it {list(needed)}. "
+                "Remove the size from `model.args`, or correct config.json."
+            )
+    fresh = sorted({*loading["missing_keys"], *(name for name, _, _ in loading["mismatched_keys"])})
+    if fresh:
+        # A pooler is part of the head in all but its name.
+        in_body = any(name.startswith(body) and ".pooler." not in name for name in fresh)
+        level = logging.INFO if new_head and not in_body else logging.WARNING
+        logger.log(level, "These weights are not from %s, and start at random: %s.", source, list_some(fresh))
+    return fresh
+
+
+def _warn_of_other_classes(source: Pretrained, pretrained: list[str], given: list[str]) -> None:
+    named = any(not name.startswith("LABEL_") for name in pretrained)
+    if named and given and [name.casefold() for name in pretrained] != [name.casefold() for name in given]:
+        logger.warning(
+            "%s keeps its head, which learnt the classes %s, but the data's are numbered %s. "
+            "To build on that head, write the labels as its numbers.",
+            *(source, list_some(pretrained), list_some(given)),
+        )
+
+
+def check_fit(
+    source: Pretrained, settings: Model, module: Logits, inputs: Mapping[str, torch.Tensor], highest_token: int
+) -> None:
+    """Refuses data that the model cannot take, arguments that it ignores, and a language model that looks ahead."""
+    config, tokens = module.pretrained.config, inputs[INPUT_IDS]
+    if highest_token >= (rows := module.pretrained.get_input_embeddings().num_embeddings):
+        raise UserError(
+            f"The data holds the token {highest_token}, but {source} knows only {rows} tokens. Use its own tokenizer."
+        )
+    if 0 < (positions := getattr(config, "max_position_embeddings", 0)) < tokens.shape[-1]:
+        raise UserError(
+            f"The samples have {tokens.shape[-1]} tokens, but {source} takes {positions}. Lower `data.context`."
+        )
+    if settings.task != "causal_lm" and ATTENTION_MASK not in inputs:
+        logger.warning("The data has no tensor '%s', so the model attends to any padding.", ATTENTION_MASK)
+
+    with torch.no_grad(), _recording_reads(config) as read:
+        module.train()(**inputs)
+        logits = module.eval()(**inputs)
+    used = {config.attribute_map.get(name, name) for name in read | module.settings_read}
+    for key, value in settings.args.items():
+        if config.attribute_map.get(key, key) not in used:
+            raise UserError(
+                f"{show(f'model.args.{key}', value)} has no effect: {type(module.pretrained).__name__} "
+                "does not use it. Remove it."
+            )
+
+    if settings.task == "causal_lm":
+        other_end = torch.cat([tokens[:, :-1], (tokens[:, -1:] + 1) % rows], 1)
+        with torch.no_grad():
+            after = module(**{**inputs, INPUT_IDS: other_end})
+        if not torch.allclose(logits[:, :-1], after[:, :-1], rtol=1e-5, atol=1e-6):
+            raise UserError(
+                f"{source} sees the tokens that it should predict, so it is no causal language model. "
+                "Choose a decoder such as distilbert/distilgpt2, or for a BERT set `model.args.is_decoder: true`."
+            )
+
+
+def check_export(
+    source: Pretrained, module: Logits, model: onnx.ModelProto, inputs: Mapping[str, torch.Tensor]
+) -> None:
+    """A trace can freeze a choice that depends on the samples or their number. `inputs` are not the traced ones."""
+    without_dropout = onnx.ModelProto()
+    without_dropout.CopyFrom(model)
+    for node in without_dropout.graph.node:
+        if node.op_type == "Dropout":
+            del node.input[1:]  # without its training switch it passes values through
+    session = sessions.open_session(without_dropout, threads=1)
+    found = sessions.run(session, {name: value.numpy() for name, value in inputs.items()})[model.graph.output[0].name]
+    with torch.no_grad():
+        expected = module.eval()(**inputs).numpy()
+    if found.shape != expected.shape or not np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected):
+        raise UserError(
+            f"{source} computes other logits in ONNX than in PyTorch, since its code takes paths that depend on "
+            "the data or on chance. Choose another model, or adapt this one in a `model.factory`."
+        )

@@ -1,0 +1,1 @@
+"""Building and caching C++ and CUDA libraries."""

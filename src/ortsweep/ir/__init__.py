@@ -1,0 +1,1 @@
+"""The graphs and records that the compiler and the executors share, and tools to edit them."""

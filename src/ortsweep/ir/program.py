@@ -1,0 +1,101 @@
+"""What the artifacts rule hands to training and evaluation: its files, its tensors' names, and `program.json`."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ortsweep.data.loader.feed import Input
+from ortsweep.errors import list_some
+from ortsweep.files import read_record, write_record
+from ortsweep.ir.split import Split
+from ortsweep.store.compiled import FORMAT_VERSION, PROGRAM
+
+TRAINING_MODEL = "training_model.onnx"
+EVAL_MODEL = "eval_model.onnx"
+TORCH_EVAL_MODEL = "eval_torch.onnx"
+INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
+
+NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in native/csrc
+TORCH_DOMAIN = "ortsweep.torch"  # of those that only the torch executor has
+RANKS_DOMAIN = "ortsweep.ranks"  # of AllReduce, at which a graph is cut before it runs
+
+LOSS_SUM = "ortsweep/loss_sum"
+LOSS_WEIGHT = "ortsweep/loss_weight"
+OBJECTIVE = "ortsweep/objective"
+DROPOUT_KEYS = "ortsweep/dropout_keys"
+UPDATE_KEY = "ortsweep/update_key"  # for dropout on tensors that all samples share
+TENSOR_RANK = "ortsweep/tensor_rank"
+# How the names of a pipeline stage's messages begin. Both ends sort them, and so agree on their order.
+FROM_PREVIOUS, TO_NEXT = "ortsweep/from_previous/", "ortsweep/to_next/"
+FROM_NEXT, TO_PREVIOUS = "ortsweep/from_next/", "ortsweep/to_previous/"
+
+
+def gradient_of(weight: str) -> str:
+    return f"{weight}_grad"
+
+
+def gradient_so_far(weight: str) -> str:
+    return f"{weight}/gradient_so_far"
+
+
+def half_copy(weight: str) -> str:
+    return f"{weight}/half"
+
+
+@dataclass(frozen=True)
+class Stage:
+    trained: list[str]  # in the order in which the backward pass finishes their gradients
+    untrained: list[str]  # frozen weights and running statistics
+    graphs: dict[str, str]  # the file for each of "native", "cpu", "cuda" and "torch"
+    not_on_cuda: list[str]  # nodes for which the CUDA provider has no kernel
+    not_in_torch: list[str] = field(default_factory=list)  # and for which the torch executor has none
+
+
+def torch_obstacle(stages: list[Stage]) -> str | None:
+    """Why the torch executor cannot run them, and what to do."""
+    if any("torch" not in stage.graphs for stage in stages):
+        return (
+            "The artifacts were built before there was a torch executor. "
+            "Run Snakemake once with `--forcerun artifacts`, which retrains nothing."
+        )
+    if lacking := [node for stage in stages for node in stage.not_in_torch]:
+        return (
+            f"The torch executor cannot run {list_some(lacking, 4)}. "
+            "Replace that with operators that docs/operators.md lists, or set `executor: onnxruntime`."
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class Program:
+    loss: str
+    inputs: list[Input]
+    output: str  # that the loss is taken of
+    fixed_batch_size: int | None  # of a model that runs no other
+    trainable: dict[str, list[int]]  # name: shape
+    frozen: dict[str, list[int]]
+    state: dict[str, list[int]]
+    next_state: dict[str, str]  # for each tensor of `state`, the output that replaces it after a micro-batch
+    narrow_type: str | None  # of mixed precision
+    stages: list[Stage]  # of the pipeline
+    splits: dict[str, Split]  # of the weights that tensor-parallel ranks share. The shapes above are the whole ones
+    obstacle: str | None  # why the layout is impossible, in which case there are no stages
+    sizes: dict[
+        str, int
+    ]  # of `samples`, `weights`, `largest_share` of them on a rank, and `activation_bytes` for a sample
+    offsets: dict[str, int]  # of each weight's bytes in INFERENCE_MODEL, and so in a trial's model
+    hashes: dict[str, str]  # of the training data and of the model
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return self.trainable | self.frozen | self.state
+
+    def save(self, folder: Path) -> None:
+        write_record(folder / PROGRAM, FORMAT_VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Program":
+        record = read_record(folder / PROGRAM, FORMAT_VERSION)
+        record["inputs"] = [Input(**each) for each in record["inputs"]]
+        record["stages"] = [Stage(**each) for each in record["stages"]]
+        record["splits"] = {name: Split(*each) for name, each in record["splits"].items()}
+        return cls(**record)

@@ -1,0 +1,121 @@
+"""Rewrite rules: small functions, one for each operator, that build a node's replacement."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from ortsweep.errors import UserError
+from ortsweep.ir.edit import Nodes, attribute, label, optional_input, replace_all
+from ortsweep.ir.facts import Facts, Shape
+
+
+class Op:
+    """The node that a rule replaces, and what is known of its tensors."""
+
+    def __init__(self, node: NodeProto, facts: Facts) -> None:
+        self.node, self.facts = node, facts
+        self.type: str = node.op_type
+        self.inputs: list[str] = list(node.input)
+        self.x = self.input(0)
+
+    def input(self, slot: int) -> str:
+        return optional_input(self.node, slot)
+
+    def wants(self, output_slot: int) -> bool:
+        return output_slot < len(self.node.output) and bool(self.node.output[output_slot])
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = attribute(self.node, name, default)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def real(self, name: str, default: float) -> np.float32:
+        return np.float32(self.get(name, default))
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {each.name: self.get(each.name) for each in self.node.attribute}
+
+    def shape(self, slot: int = 0) -> Shape:
+        return self.facts[self.inputs[slot]].shape
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.facts[self.node.output[0]].shape
+
+    def fixed(self, sizes: Sequence[int | str]) -> list[int]:
+        """The sizes, none of which may depend on the batch."""
+        if not all(isinstance(size, int) for size in sizes):
+            raise self.unsupported("works along an axis whose size depends on the batch")
+        return [int(size) for size in sizes]
+
+    def axis(self, default: int = 0, slot: int = 0) -> int:
+        return int(self.get("axis", default)) % len(self.shape(slot))
+
+    def constant(self, slot: int) -> np.ndarray | None:
+        """None if the input is absent or not constant."""
+        fact = self.facts.get(self.input(slot))
+        return None if fact is None else fact.value
+
+    def is_constant(self, slot: int, values: Sequence[int]) -> bool:
+        return (found := self.constant(slot)) is not None and found.tolist() == list(values)
+
+    def required_constant(self, slot: int) -> np.ndarray:
+        if (value := self.constant(slot)) is None:
+            raise self.unsupported(f"needs a constant as its input {slot}")
+        return value
+
+    def unsupported(self, what: str) -> UserError:
+        return UserError(
+            f"No gradient flows through {label(self.node)}: it {what}. "
+            "Change that part of the model, or freeze the weights before it with `weights_not_to_train`."
+        )
+
+
+# Returns the tensors that replace the node's outputs, or None to leave it.
+Rule = Callable[[Op, Nodes], str | Sequence[str | None] | None]
+
+
+class Rules(dict[str, Rule]):
+    def of(self, *operators: str) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(operators, rule))
+            return rule
+
+        return register
+
+
+def apply_rules(model: ModelProto, rules: dict[str, Rule], facts: Facts, only: Collection[str] | None = None) -> bool:
+    """`only` names first outputs of the nodes to consider. Returns whether any node was replaced."""
+    result: list[NodeProto] = []
+    changed = False
+    graph = model.graph
+    names = [*(name for node in graph.node for name in node.output), *(each.name for each in graph.initializer)]
+    taken = {name.rpartition("/")[0] for name in [*names, *(each.name for each in graph.value_info)]}
+    for node in graph.node:
+        prefix = f"{next(filter(None, node.output))}/{node.op_type}"
+        while prefix in taken:  # by an earlier pass over the same node
+            prefix += "_"
+        nodes = Nodes(prefix)
+        applies = node.op_type in rules and (only is None or not set(node.output).isdisjoint(only))
+        made = rules[node.op_type](Op(node, facts), nodes) if applies else None
+        if made is None:
+            result.append(node)
+            continue
+        changed = True
+        for old, new in zip(node.output, [made] if isinstance(made, str) else made, strict=False):
+            if old and new:
+                nodes.rename(new, old)
+        result += nodes.made
+    replace_all(model.graph.node, result)
+    return changed
+
+
+def reshaped(n: Nodes, x: str, shape: Sequence[int | str]) -> str:
+    """At most one of the sizes may be unknown."""
+    return n.Reshape(x, np.array([size if isinstance(size, int) else -1 for size in shape], np.int64))
+
+
+def like(n: Nodes, x: str, other: str) -> str:
+    return n.Reshape(x, n.Shape(other))

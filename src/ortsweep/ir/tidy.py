@@ -1,0 +1,121 @@
+"""Passes that make a gradient graph plain, and put its nodes in an order that frees memory early."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import ModelProto, numpy_helper
+
+from ortsweep.ir.edit import Nodes, producers, reads, remove_unused, rename_tensors, replace_all, sort_nodes
+from ortsweep.ir.facts import BATCH, Facts, Shape, declared_facts
+from ortsweep.ir.rules import Op, apply_rules
+
+
+def tidy(model: ModelProto) -> None:
+    _give_pooled_shapes(model)
+    shapes_from_batch_size(model, declared_facts(model))
+    apply_rules(model, {"Sum": _chain_of_additions}, {})
+    remove_identities(model)
+    remove_unused(model)
+
+
+def _give_pooled_shapes(model: ModelProto) -> None:
+    """MaxPoolGrad gets the shape of its result as a third input."""
+    made_by, nodes = producers(model), Nodes("ortsweep/pooled")
+    for node in model.graph.node:
+        if node.op_type == "MaxPoolGrad":
+            node.input.append(nodes.Shape(made_by[node.input[1]].input[0]))
+        nodes.made.append(node)
+    replace_all(model.graph.node, nodes.made)
+
+
+def shapes_from_batch_size(model: ModelProto, facts: Facts) -> None:
+    """A tensor then need not live on, or be on this rank, for its shape alone."""
+
+    def computed(op: Op, n: Nodes) -> str | None:
+        if op.x not in facts:
+            return None
+        sizes = op.shape()[op.get("start") : op.get("end")]
+        if any(isinstance(size, str) for size in sizes):
+            return sizes_at_run_time(n, model, sizes)
+        model.graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), op.node.output[0]))
+        return ""
+
+    apply_rules(model, {"Shape": computed}, facts)
+
+
+def sizes_at_run_time(n: Nodes, model: ModelProto, sizes: Shape) -> str | None:
+    """None unless each is fixed, or a multiple of the batch size."""
+    named = [size.partition("*") if isinstance(size, str) else (BATCH, "", 0) for size in sizes]
+    if any(name != BATCH for name, _, _ in named):
+        return None
+    fixed = np.array([size if isinstance(size, int) else 0 for size in sizes], np.int64)
+    per_sample = np.array([1 if factor == "" else int(factor) for _, _, factor in named], np.int64)
+    return n.Add(n.Mul(n.Shape(model.graph.input[0].name, end=1), per_sample), fixed)
+
+
+def _chain_of_additions(op: Op, n: Nodes) -> str:
+    """Add runs on several threads, and Sum on one."""
+    total = op.x if len(op.inputs) > 1 else n.Identity(op.x)
+    for term in op.inputs[1:]:
+        total = n.Add(total, term)
+    return total
+
+
+def remove_identities(model: ModelProto) -> None:
+    graph = model.graph
+    outputs = {each.name for each in graph.output}
+    fixed = outputs | {each.name for each in [*graph.input, *graph.initializer]}
+    sources: dict[str, str] = {}
+    promoted: dict[str, str] = {}  # to a graph's output, which their node then writes without a copy
+    kept = []
+    for node in graph.node:
+        source = sources.get(node.input[0], node.input[0]) if node.op_type == "Identity" else None
+        if source and node.output[0] not in outputs:
+            sources[node.output[0]] = source
+        elif source and source not in fixed and source not in promoted:
+            promoted[source] = node.output[0]
+        else:
+            kept.append(node)
+    replace_all(graph.node, kept)
+    # What is known of a tensor may stand under either name.
+    declared = {sources.get(each.name, each.name): each for each in graph.value_info}
+    declared |= {each.name: each for each in graph.value_info if each.name not in sources}
+    for name, each in declared.items():
+        each.name = name
+    replace_all(graph.value_info, (each for name, each in declared.items() if name not in fixed | promoted.keys()))
+    rename_tensors(model, sources)
+    rename_tensors(model, promoted)
+
+
+def _ancestry(model: ModelProto) -> tuple[dict[str, int], list[list[int]], list[int]]:
+    """The number of each tensor's node, and each node's parents and distance from the inputs."""
+    sort_nodes(model)
+    place = {name: index for index, node in enumerate(model.graph.node) for name in node.output if name}
+    parents = [[place[name] for name in reads(node) if name in place] for node in model.graph.node]
+    depths: list[int] = []
+    for own in parents:
+        depths.append(1 + max((depths[parent] for parent in own), default=0))
+    return place, parents, depths
+
+
+def outputs_by_depth(model: ModelProto) -> list[str]:
+    """The order in which they can be finished: the loss, and then the gradients from the last layer to the first."""
+    place, _, depths = _ancestry(model)
+    return sorted((each.name for each in model.graph.output), key=lambda name: depths[place[name]])
+
+
+def schedule(model: ModelProto, outputs: Sequence[str]) -> None:
+    """Finishes the outputs in this order, and computes nothing before one of them needs it.
+
+    So a layer's weight gradient is taken while its operands are in cache, and they are freed at once.
+    """
+    place, parents, depths = _ancestry(model)
+    done: dict[int, None] = {}
+    stack = [place[name] for name in reversed(outputs)]
+    while stack:
+        if waiting := [parent for parent in parents[stack[-1]] if parent not in done]:
+            stack.extend(sorted(waiting, key=depths.__getitem__))
+        else:
+            done[stack.pop()] = None
+    nodes = list(model.graph.node)
+    replace_all(model.graph.node, (nodes[index] for index in done))

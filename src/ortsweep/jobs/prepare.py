@@ -1,0 +1,51 @@
+"""The stages before training, without Snakemake, into another output folder."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+from ortsweep.config.values import is_remote
+from ortsweep.data.convert import convert
+from ortsweep.data.download import download
+from ortsweep.data.hub import fetch
+from ortsweep.errors import UserError
+from ortsweep.ir.program import Program
+from ortsweep.store.pretrained import pretrained_of
+from ortsweep.store.sources import data_files, data_sources
+from ortsweep.sweep.trial import Trial
+
+
+def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
+    """What the workflow has downloaded into `real_output` is read from there."""
+    runtime = importlib.util.find_spec("onnxruntime")
+    if not (runtime and runtime.origin and Path(runtime.origin).with_name("training").is_dir()):
+        raise UserError("Compiling the model needs onnxruntime-training-cpu. Install it in place of this onnxruntime.")
+    from ortsweep.compiler.artifacts import build_artifacts
+    from ortsweep.export.pytorch import export
+
+    _download(trial, real_output)
+    if trial.data_folder and not trial.data_folder.exists():
+        convert(trial, threads)
+    if not trial.settings.model_path and not trial.model_file.exists():
+        export(trial)
+    return build_artifacts(trial, 1)  # as its rule does, so that folded constants get the same bits
+
+
+def _download(trial: Trial, real_output: Path) -> None:
+    """What the workflow has downloaded already is read from there."""
+    files = data_files(trial)
+    for part, (source, checksum) in data_sources(trial).items():
+        if is_remote(source) and not _found(files[part][0], real_output / files[part][0].relative_to(trial.output_dir)):
+            download(source, str(checksum), files[part][0])
+    for pretrained in pretrained_of(trial):
+        if not pretrained.is_local and not _found(
+            pretrained.folder, replace(pretrained, output_dir=real_output).folder
+        ):
+            fetch(pretrained)
+
+
+def _found(wanted: Path, earlier: Path) -> bool:
+    if not wanted.exists() and earlier.exists():
+        wanted.parent.mkdir(exist_ok=True)
+        wanted.symlink_to(earlier.resolve())
+    return wanted.exists()

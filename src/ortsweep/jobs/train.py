@@ -1,0 +1,92 @@
+"""The training rule on one machine: starts a trial's ranks."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ortsweep.errors import Impossible, OutOfGpuMemory, OutOfMemory
+from ortsweep.jobs.attempts import next_attempt
+from ortsweep.parallel.launcher.failures import RankKilled
+from ortsweep.parallel.launcher.local import launch
+from ortsweep.runtime.local_gpus import least_busy_gpus_first
+from ortsweep.runtime.out_of_memory import LESS_MEMORY, explaining_lack_of_memory
+from ortsweep.store import records
+from ortsweep.store.reuse import reuse_results
+from ortsweep.sweep.trial import Trial
+
+if TYPE_CHECKING:
+    from ortsweep.parallel.backends.base import Backend
+
+logger = logging.getLogger(__name__)
+
+
+def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
+    """The ranks share `threads`, and each has at least one. With `stop`, only that share of the schedule is run."""
+    with skipping_what_does_not_fit(trial), next_attempt(trial):
+        if not reuse_results(trial, stop):
+            with least_busy_gpus_first(trial.settings, trial.ranks):
+                start_ranks(trial, threads, stop)
+
+
+def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
+    # A speed test must outlive a rank that the system kills for its memory.
+    if trial.ranks == 1 and not trial.settings.is_perf_test:
+        be_rank(None, trial, threads, stop)
+        return
+    try:
+        with _saying_things_once():
+            launch(
+                be_rank,
+                *(trial, max(1, threads // trial.ranks), stop),
+                ranks=trial.ranks,
+                backend=trial.backend,
+                timeout=trial.settings.sharding.timeout,
+                preload=["ortsweep.training.loop"],
+            )
+    except RankKilled as error:
+        raise OutOfMemory(f"{error} {LESS_MEMORY}") from None
+
+
+def be_rank(
+    backend: "Backend | None", trial: Trial, threads: int, stop: float | None, local_rank: int | None = None
+) -> None:
+    from ortsweep.training.loop import train_rank  # a process that only starts others needs neither torch nor ONNX
+
+    with explaining_lack_of_memory(trial):
+        train_rank(
+            backend, trial, threads, stop, (backend.rank if backend else 0) if local_rank is None else local_rank
+        )
+
+
+@contextmanager
+def skipping_what_does_not_fit(trial: Trial) -> Iterator[None]:
+    """For a speed test, that is an answer and no failure."""
+    try:
+        yield
+    except (OutOfMemory, OutOfGpuMemory, Impossible) as error:
+        if not trial.settings.is_perf_test:
+            raise
+        logger.warning("%s It is skipped.", error)
+        (trial.folder / records.MODEL).write_bytes(b"")  # Snakemake needs every output
+        records.write(trial.folder / records.PERFORMANCE, {})
+        reason = str(error).removeprefix(f"{trial.name} ")
+        records.write(trial.folder / records.TRAINING, {"status": "skipped", "reason": reason, "updates": 0})
+
+
+@contextmanager
+def _saying_things_once() -> Iterator[None]:
+    """Most of what one rank has to say, all of them say."""
+    first: dict[str, logging.LogRecord] = {}
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return first.setdefault(record.getMessage(), record) is record
+
+    handlers = list(logging.getLogger("ortsweep").handlers)
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)

@@ -1,0 +1,1 @@
+"""Keeps replicas in step: summing gradients, ZeRO and compression."""

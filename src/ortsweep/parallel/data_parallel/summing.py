@@ -1,0 +1,58 @@
+"""Adds a bucket's gradients up over the replicas: exactly, or in 16 bits with error feedback."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ortsweep.optim.flat import Range
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.data_parallel.buckets import Bucket, Slices
+
+_PIECE = 2**20  # elements that are converted at a time
+
+
+class ExactSum:
+    """With `slices`, a rank gets the sum of only the elements that it owns."""
+
+    def __init__(self, group: Backend, slices: Slices | None) -> None:
+        self.group, self._slices = group, slices
+        self.state: dict[str, Tensor] = {}
+
+    def add_up(self, gradients: Tensor, bucket: Bucket, loss_scale: Tensor) -> None:
+        """`gradients` holds just this bucket."""
+        self._reduce(gradients, bucket.start)
+
+    def forget(self, overflowed: Tensor) -> None:
+        """If the update was skipped, drops what it left to be sent later."""
+
+    def _reduce(self, values: Tensor, start: int) -> None:
+        if self._slices:
+            self.group.reduce_scatter(values, self._slices.sizes_within(start, start + len(values)))
+        else:
+            self.group.all_reduce(values)
+
+
+class Bfloat16Sum(ExactSum):
+    """bfloat16, since float16 would overflow under a loss scale and lose small gradients without one.
+
+    What rounding drops is added to the next gradient. It is kept unscaled, because the scale changes.
+    """
+
+    def __init__(self, group: Backend, slices: Slices | None, weights: Tensor, ranges: Sequence[Range]) -> None:
+        super().__init__(group, slices)
+        # The residual is 2^-8 of a gradient, so its own rounding is too small to earn 32 bits.
+        self._residual = torch.zeros_like(weights, dtype=torch.bfloat16)
+        self.state = {f"residual/{span.tensor}": self._residual.narrow(0, span.offset, span.length) for span in ranges}
+
+    def add_up(self, gradients: Tensor, bucket: Bucket, loss_scale: Tensor) -> None:
+        for first in range(0, len(gradients), _PIECE):
+            piece = gradients[first : first + _PIECE]
+            residual = self._residual.narrow(0, bucket.start + first, len(piece))
+            rounded = piece.addcmul_(residual, loss_scale).bfloat16()
+            residual.copy_(piece.sub_(rounded).div_(loss_scale))
+            self._reduce(rounded, bucket.start + first)
+            piece.copy_(rounded)
+
+    def forget(self, overflowed: Tensor) -> None:
+        self._residual.masked_fill_(overflowed, 0)

@@ -1,0 +1,39 @@
+"""Runs one function on several ranks of this machine. Only ranks that are threads make it import torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ortsweep.parallel.backends.joining import check_name
+from ortsweep.parallel.backends.seat import DEFAULT_TIMEOUT
+from ortsweep.parallel.launcher.signals import stop_requests
+
+Result = TypeVar("Result")
+
+
+def launch(
+    function: Callable[..., Result],
+    *args: Any,
+    ranks: int,
+    backend: str = "gloo",
+    timeout: float = DEFAULT_TIMEOUT,
+    preload: Sequence[str] = (),
+) -> list[Result]:
+    """Calls `function(backend, *args)` on every rank, and returns the results in rank order.
+
+    The first failure ends the job, and is raised: a UserError as it is, anything else as a RankError. So does a rank
+    that keeps another waiting for `timeout` seconds.
+
+    `preload` names modules to import once, as torch is, before the ranks are forked. Importing them must not use a GPU.
+    """
+    if ranks < 1 or not timeout > 0:
+        raise ValueError(f"ranks and timeout must be positive, and are {ranks} and {timeout}.")
+    check_name(backend)
+    with stop_requests() as signals:
+        if backend == "in_memory":
+            from ortsweep.parallel.launcher.threads import run_threads
+
+            return run_threads(function, args, ranks, timeout, signals)
+        from ortsweep.parallel.launcher.job import Job
+        from ortsweep.parallel.launcher.processes import run_processes
+
+        return run_processes(Job.of(function, args, ranks, backend, timeout, preload), signals)

@@ -1,0 +1,1 @@
+"""What a sweep came to: `summary.csv`, `best/` and `report.html`."""

@@ -1,0 +1,86 @@
+"""`report.html`: one file that opens offline."""
+
+import shlex
+from pathlib import Path
+
+import jinja2
+import vl_convert
+
+from ortsweep.config.metrics import FIGURES, ON_TEST_DATA, on_validation_data
+from ortsweep.files import write_text
+from ortsweep.report import charts
+from ortsweep.report.layouts import compare_layouts
+from ortsweep.report.results import Point, all_results, read_points, winner
+from ortsweep.report.summary import write_best, write_summary
+from ortsweep.store.description import read_description
+from ortsweep.sweep.plan import Plan
+
+_SECONDARY = ("validation_perplexity", "validation_macro_f1", "validation_mae", "validation_r2", "perplexity")
+_LOG_CHARACTERS, _MOST_LOGS, _MOST_CLASSES = 3000, 50, 30
+
+
+def write_report(plan: Plan) -> None:
+    _write_page(read_points(plan), plan)
+
+
+def _write_page(points: list[Point], plan: Plan) -> None:
+    metric, results, best = plan.metric, all_results(points), winner(points)
+    layouts = compare_layouts(results)
+    trials = [each.trial for each in results if each.trial and each.score is not None]
+    with_lamb = next((each for each in trials if each.settings.training_optimizer_name == "Lamb"), None)
+    measured = [name for name in FIGURES if any(each.found.get(name) is not None for each in results)]
+    shown = [name for name in measured if name not in _SECONDARY or name == metric.name]
+    leading = [name for name in ON_TEST_DATA if on_validation_data(name) == metric.name]
+    confusion = best and best.found.get("confusion")
+    classes = read_description(best.trial).get("classes") if best and best.trial else None
+
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("ortsweep", "report"), autoescape=True)
+    templates.filters |= {"figure": _figure, "words": _words, "shell": lambda path: shlex.quote(str(path))}
+    page = templates.get_template("report.html").render(
+        title=", ".join(sorted({str(trial.settings.model_name) for trial in plan.trials.values()})),
+        plan=plan,
+        metric=metric,
+        points=points,
+        results=results,
+        best=best,
+        keys=[key for key in plan.swept_keys if key != "seed"],
+        figures=sorted(shown, key=lambda name: (name != metric.name, name not in leading)),
+        layouts=layouts,
+        with_lamb=with_lamb,
+        confusion=confusion if confusion and len(confusion) <= _MOST_CLASSES else None,
+        classes=classes if classes and confusion and len(classes) == len(confusion) else range(_MOST_CLASSES),
+        logs={each.name: _end_of(each.log) for each in [each for each in results if each.log][:_MOST_LOGS] if each.log},
+        palette=charts.PALETTE,
+        charts={
+            "curves": charts.curves(points),
+            "keys": charts.metric_by_key(points, plan),
+            "layouts": charts.of_layouts(layouts),
+            "ratios": charts.trust_ratios(with_lamb) if with_lamb else [],
+        },
+        vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;"),
+    )
+    write_text(plan.output_dir / "report.html", page)
+
+
+def report_despite_failures(plan: Plan) -> bool:
+    """Snakemake runs nothing downstream of a failed job. Returns whether there was a failed trial to show."""
+    points = read_points(plan)
+    if has_failures := any(each.status == "failed" for each in all_results(points)):
+        write_summary(points, plan)
+        write_best(points, plan)
+        _write_page(points, plan)
+    return has_failures
+
+
+def _end_of(log: Path) -> str:
+    return log.read_text(errors="replace")[-_LOG_CHARACTERS:]
+
+
+def _words(name: str) -> str:
+    return ("test " * (name in ON_TEST_DATA[1:]) + name).replace("_", " ")
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:#.4g}"

@@ -1,0 +1,150 @@
+"""What the trials of a sweep came to, read from their folders."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ortsweep.config import keys
+from ortsweep.config.metrics import FIGURES
+from ortsweep.jobs.attempts import attempts_of
+from ortsweep.store import hashes, records
+from ortsweep.store.compiled import compiled, obstacle_of
+from ortsweep.sweep.halving import rank_over_seeds, stopped_at
+from ortsweep.sweep.plan import Plan
+from ortsweep.sweep.trial import Trial
+
+_RESOLVED_INTO = {"sharding.learning_rate": "lr_params.initial_lr"}
+OUTDATED = "its data or its model changed, and it has not run again"
+_STATUSES = ("completed", "stopped", "diverged", "failed", "skipped")
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    trial: Trial | None  # None where the plan skips it
+    swept: dict[str, str]
+    status: str
+    reason: str | None
+    found: dict[str, Any] = field(default_factory=dict)  # its records, joined
+    log: Path | None = None  # of a failure
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        return {name: self.found.get(name) for name in FIGURES}
+
+    @property
+    def score(self) -> float | None:
+        """The sweep's metric. That of a stopped trial is from where it stopped."""
+        return self.found.get(self.trial.metric.name) if self.trial and self.status in _STATUSES[:2] else None
+
+
+@dataclass(frozen=True)
+class Point:
+    """Trials that differ only in their seed, best first."""
+
+    results: list[Result]
+
+    @property
+    def leader(self) -> Result:
+        return self.results[0]
+
+    def values(self, figure: str) -> list[float]:
+        alike = (each for each in self.results if each.status == self.leader.status)
+        return [value for each in alike if (value := each.found.get(figure)) is not None]
+
+    def mean(self, figure: str) -> float | None:
+        return statistics.fmean(values) if (values := self.values(figure)) else None
+
+    def spread(self, figure: str) -> float | None:
+        return statistics.stdev(values) if len(values := self.values(figure)) > 1 else None
+
+
+def read_points(plan: Plan) -> list[Point]:
+    """Best first: by how far they got, then by the mean of the metric, and at equal means by the loss."""
+    groups: dict[str, list[Result]] = {}
+    for trial in plan.trials.values():
+        swept = {key: _as_text(keys.get(trial.config, _RESOLVED_INTO.get(key, key))) for key in plan.swept_keys}
+        groups.setdefault(trial.point, []).append(Result(trial.name, trial, swept, *_outcome(plan, trial)))
+    for each in plan.skipped:
+        swept = {key: _as_text(each.point.get(key)) for key in plan.swept_keys}
+        groups[each.name] = [Result(each.name, None, swept, "skipped", each.reason)]
+
+    def rank(results: Sequence[Result]) -> tuple[Any, ...]:
+        leader = results[0]
+        scores = [each.score if each.status == leader.status else None for each in results]
+        loss = leader.found.get("validation_loss") or leader.found.get("test_loss") or 0.0
+        progress = _STATUSES.index(leader.status), -leader.found.get("stop", 0)
+        return *progress, *rank_over_seeds(scores, plan.metric), loss, leader.name
+
+    ordered = (sorted(results, key=lambda each: rank([each])) for results in groups.values())
+    return [Point(results) for results in sorted(ordered, key=rank)]
+
+
+def all_results(points: Sequence[Point]) -> list[Result]:
+    return [result for point in points for result in point.results]
+
+
+def winner(points: Sequence[Point]) -> Result | None:
+    leader = points[0].leader
+    return leader if leader.status == "completed" and leader.score is not None else None
+
+
+def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
+    if obstacle := obstacle_of(trial):
+        return "skipped", obstacle, {}, None
+    stop = stopped_at(plan, trial)
+    if _is_outdated(trial, trial.stop_record(stop) if stop else trial.folder / records.PROVENANCE):
+        return "failed", OUTDATED, {}, None
+    if stop:
+        found: dict[str, Any] = records.read(trial.stop_record(stop)) | {"stop": stop}
+        if found["status"] == "diverged":
+            return "diverged", found["reason"], found, None
+        return "stopped", f"it was not among the best after update {found['updates']}", found, None
+    paths = [trial.folder / name for name in (records.TRAINING, records.PERFORMANCE, records.EVALUATION)]
+    if all(path.exists() for path in paths):
+        found = {key: value for path in paths for key, value in records.read(path).items()}
+        return found["status"], found["reason"], found, None
+    reason, log = _failure(trial)
+    return "failed", reason, {}, log if log and log.exists() else None
+
+
+def _is_outdated(trial: Trial, record: Path) -> bool:
+    return record.exists() and not hashes.agree(compiled(trial).get("hashes", {}), records.read(record))
+
+
+def _failure(trial: Trial) -> tuple[str, Path | None]:
+    logs = trial.output_dir / "logs"
+    if (trial.folder / records.TRAINING).exists():
+        return "it was trained, but not evaluated", logs / "evaluate" / f"{trial.name}.log"
+    if not compiled(trial):
+        folders = {"artifacts": trial.artifacts_folder, "export": trial.model_file.parent, "convert": trial.data_folder}
+        begun = (logs / rule / f"{folder.name}.log" for rule, folder in folders.items() if folder)
+        return "its data or its model could not be prepared", next((log for log in begun if log.exists()), None)
+    if not (attempts := attempts_of(trial)):
+        return "its training has not started", None
+    last = attempts[-1]
+    if last.outcome == "finished":
+        return "it waits for other trials to reach the search's stop, or for `sweep.skip` to name them", None
+    unrecorded = "it ran out of memory" if last.ran_out_of_memory() else "it was killed, or is still running"
+    return last.reason or unrecorded, last.file(trial, ".log")
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def evaluations_of(trial: Trial) -> list[dict[str, float]]:
+    """The periodic evaluations, those at a search's stops and the final one, in order. None is on older data."""
+    periodic, data_id = records.read_rows(trial.folder / records.EVALUATIONS), hashes.watched_data_id(trial)
+    rows = {row["update"]: row for row in periodic if row["data_id"] == data_id}
+    final = trial.folder / records.EVALUATION
+    for path in [*trial.folder.glob("stops/*.json"), *([final] if final.exists() else [])]:
+        record = records.read(path)
+        figures = {key: record[key] for key in FIGURES if key != "train_loss" and record.get(key) is not None}
+        if figures and hashes.agree(hashes.of_watched_data(trial), record):
+            update = record["update" if path == final else "exported_update"]
+            rows[update] = {"update": update, **figures}
+    return [rows[update] for update in sorted(rows)]

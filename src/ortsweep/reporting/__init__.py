@@ -1,1 +1,0 @@
-"""What follows training: evaluation, pruning, the summary and the report."""

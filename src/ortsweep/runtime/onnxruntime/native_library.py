@@ -1,0 +1,28 @@
+"""Builds the kernels in `csrc/`, on the machine that runs them."""
+
+import functools
+import logging
+from pathlib import Path
+
+import torch
+
+from ortsweep.extensions import build
+from ortsweep.optim.native import VECTOR_FLAGS
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def native_library() -> Path | None:
+    """None, with a warning, if it cannot be built."""
+    vectors = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    arithmetic = ("-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
+    flags = ("-O3", *arithmetic, *vectors, *(["-mfma"] if vectors else []))
+    source = Path(__file__).parent / "csrc/library.cpp"
+    library = build.Library("ortsweep_graph", "cpu", source, flags, has_torch_operators=False)
+    try:
+        build.load(library)
+    except build.BuildError as error:
+        logger.warning("The model runs on standard operators alone, which is slower, because %s", error)
+        return None
+    return library.path

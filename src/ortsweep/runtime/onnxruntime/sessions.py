@@ -1,0 +1,120 @@
+"""Opening and running graphs in ONNX Runtime."""
+
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, ValueInfoProto
+
+from ortsweep.errors import UserError, first_line
+from ortsweep.ir.edit import copy_of, replace_all
+from ortsweep.ir.program import NATIVE_DOMAIN
+from ortsweep.runtime.onnxruntime.importing import onnxruntime
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+_FATAL_ONLY = 4  # errors arrive as exceptions
+_REGISTERING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    stream: int  # torch's too, so that each sees the other's work in order
+    memory_limit: int | None  # bytes, for all sessions together
+    allows_tf32: bool = False
+    is_deterministic: bool = True
+
+
+def open_session(
+    model: ModelProto | Path, threads: int, optimize: bool = True, gpu: Gpu | None = None, share_memory: bool = False
+) -> onnxruntime.InferenceSession:
+    """Sessions that share memory use one arena, which lasts as long as the process. On a GPU, all do."""
+    options = _options(threads, optimize)
+    if isinstance(model, ModelProto) and any(each.domain == NATIVE_DOMAIN for each in model.opset_import):
+        from ortsweep.runtime.onnxruntime.native_library import native_library  # imports torch
+
+        options.register_custom_ops_library(str(native_library()))
+    source = model.SerializeToString() if isinstance(model, ModelProto) else str(model)
+    if gpu or share_memory:
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.enable_mem_pattern = False  # it would allocate all of a run's memory a second time, in one block
+    if gpu is None:
+        if share_memory:
+            with _REGISTERING:  # ranks may be threads
+                _share_cpu_memory()
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    with _REGISTERING:
+        _share_gpu_memory(gpu.index, gpu.memory_limit)
+    options.use_deterministic_compute = gpu.is_deterministic
+    cuda = {"device_id": gpu.index, "user_compute_stream": str(gpu.stream), "use_tf32": int(gpu.allows_tf32)}
+    session = onnxruntime.InferenceSession(source, options, providers=[(CUDA_PROVIDER, cuda)], enable_fallback=0)
+    if CUDA_PROVIDER not in session.get_providers():
+        raise _unusable("see its messages above")
+    return session
+
+
+def _options(threads: int, optimize: bool) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # which is the order in the file
+    # Between runs the cores belong to the optimizer.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+@functools.cache
+def _share_cpu_memory() -> None:
+    kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), onnxruntime.OrtArenaCfg({}))
+
+
+@functools.cache
+def _share_gpu_memory(index: int, limit: int | None) -> None:
+    """One arena for the process. Each session would otherwise keep its own peak, and have the whole limit."""
+    if limit:
+        import torch
+
+        limit = max(limit - torch.cuda.memory_reserved(index), 1)  # torch holds the weights, gradients and moments
+    kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, onnxruntime.OrtMemType.DEFAULT
+    arena = onnxruntime.OrtArenaCfg({"max_mem": limit or 0, "arena_extend_strategy": 1})  # grows by what is asked for
+    try:
+        onnxruntime.create_and_register_allocator_v2(
+            CUDA_PROVIDER, onnxruntime.OrtMemoryInfo("Cuda", *kinds), {"device_id": str(index)}, arena
+        )
+    except Exception as error:  # its exceptions share no base class
+        raise _unusable(first_line(error)) from None
+
+
+def _unusable(reason: str) -> UserError:
+    return UserError(
+        f"ONNX Runtime cannot use the GPU: {reason}. "
+        "Install the CUDA and cuDNN libraries that onnxruntime-gpu was built for, or set `device: cpu`."
+    )
+
+
+def uploaded(values: Mapping[str, np.ndarray], gpu: Gpu | None) -> Mapping[str, Any]:
+    """For values that `run` takes many times."""
+    if gpu is None:
+        return values
+    return {name: onnxruntime.OrtValue.ortvalue_from_numpy(each, "cuda", gpu.index) for name, each in values.items()}
+
+
+def run(session: onnxruntime.InferenceSession, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """All outputs by name. `values` may hold more than the graph takes."""
+    outputs = session.run(None, {each.name: values[each.name] for each in session.get_inputs()})
+    return dict(zip((each.name for each in session.get_outputs()), outputs, strict=True))
+
+
+def watching(model: ModelProto, tensors: Sequence[str], threads: int) -> onnxruntime.InferenceSession:
+    """A session whose outputs are these tensors, from anywhere in the graph."""
+    probe = copy_of(model)
+    replace_all(probe.graph.output, (ValueInfoProto(name=name) for name in dict.fromkeys(tensors)))
+    return open_session(probe, threads, optimize=False)

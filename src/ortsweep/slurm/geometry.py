@@ -1,0 +1,136 @@
+"""What a job asks SLURM for, from the site, a trial's layout and the size of its model."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ortsweep.config.values import show
+from ortsweep.errors import Impossible, UserError
+from ortsweep.jobs.attempts import attempts_of, full_gpu_mark
+from ortsweep.slurm.site import Site
+from ortsweep.store.compiled import compiled
+from ortsweep.sweep.trial import Trial
+
+Resources = dict[str, Any]  # by the names of Snakemake's SLURM plugin. None leaves one out.
+
+RESOURCES = ("slurm_partition", "slurm_account", "runtime", "nodes", "mem_mb", "gres", "slurm_extra")
+RESOURCES_WITH_SRUN = (*RESOURCES, "tasks", "tasks_per_gpu", "mpi")
+
+_PROCESS_MB, _CUDA_PROCESS_MB = 700, 4000
+_SNAKEMAKE_MB = 800  # two of its processes wrap a job on its first node
+_SAFETY = 1.3
+_WEIGHTS_FOR_A_THREAD = 2_000_000  # with fewer, a further thread mostly waits
+_MOST_THREADS = 16
+_PREFLIGHT_MINUTES = 20
+
+
+def uses_gpus(site: Site, trial: Trial) -> bool:
+    if trial.settings.device == "cuda" and not site.gpus_per_node:
+        raise UserError("`device: cuda` needs GPUs, and the site has none. Set `gpus_per_node` in its file.")
+    return site.gpus_per_node > 0 and trial.settings.device != "cpu"
+
+
+def sizes_of(trial: Trial) -> dict[str, int]:
+    """Zeros until the artifacts exist. Snakemake asks again before it submits."""
+    return compiled(trial).get("sizes") or {"weights": 0, "largest_share": 0, "activation_bytes": 0}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    nodes: int
+    tasks_per_node: int
+    cpus_per_task: int
+    gpus_per_node: int
+    memory_mb: int  # on each node
+
+
+def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
+    """As few nodes as will hold it, unless the user has set `nodes`. Consecutive ranks share a block, and a node."""
+    settings, sizes, has_gpus = trial.settings, sizes_of(trial), uses_gpus(site, trial)
+    cpus, node_mb = site.node(has_gpus)
+    height, capacity = settings.horizontal_parallel_size, site.gpus_per_node if has_gpus else cpus
+    if height > capacity:
+        setting, kind = show("horizontal_parallel_size", height), "GPUs" if has_gpus else "CPUs"
+        raise Impossible(f"{setting} needs that many {kind} on one node, and the site's have {capacity}. Lower it.")
+    if settings.sharding.communication_backend == "in_memory":
+        raise UserError("The backend in_memory joins threads, and SLURM starts processes. Choose gloo.")
+
+    def memory(ranks: int) -> int:
+        whole_model = 3 * 4 * sizes["weights"] / 2**20  # rank 0 gathers it to evaluate
+        return math.ceil(_SNAKEMAKE_MB + whole_model + ranks * _rank_memory_mb(trial, sizes, has_gpus))
+
+    even = [count for count in range(height, min(capacity, trial.ranks) + 1, height) if trial.ranks % count == 0]
+    if nodes and trial.ranks / nodes not in even:
+        allowed = ", ".join(str(trial.ranks // count) for count in reversed(even))
+        raise UserError(f"{trial.name} cannot be spread evenly over {nodes} nodes. It can over {allowed}.")
+    fitting = [count for count in even if memory(count) <= node_mb] or even[:1]
+    per_node = trial.ranks // nodes if nodes else fitting[-1]
+    threads = cpus // capacity if has_gpus else sizes["largest_share"] // _WEIGHTS_FOR_A_THREAD
+    threads = max(1, min(threads, _MOST_THREADS, cpus // per_node))
+    too_little = max((each.memory_mb or 0 for each in attempts_of(trial) if each.ran_out_of_memory()), default=0)
+    memory_mb = node_mb if settings.is_perf_test else max(memory(per_node), 2 * too_little)
+    return Geometry(trial.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, node_mb))
+
+
+def _rank_memory_mb(trial: Trial, sizes: dict[str, int], has_gpus: bool) -> float:
+    settings = trial.settings
+    replicas, moments = settings.data_parallel_size, 0 if settings.training_optimizer_name == "SGD" else 8
+    stage = settings.deepspeed_zero.stage
+    per_weight = 4 + 4 / (replicas if stage == 2 else 1) + moments / (replicas if stage else 1)
+    per_weight += 2 * settings.use_mixed_precision + 4 * settings.sharding.enable_gradient_compression
+    # A GPU rank's state passes through the host when it is saved, and its activations never do.
+    activations = 0 if has_gpus else 2 * sizes["activation_bytes"] * (settings.batch_size or 1)
+    needed = _SAFETY * (per_weight * sizes["largest_share"] + activations) / 2**20
+    return (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + needed
+
+
+def _resources(site: Site, geometry: Geometry, *options: str) -> Resources:
+    gpus = geometry.gpus_per_node
+    return {
+        "slurm_partition": site.partition if gpus else site.cpu_partition or site.partition,
+        "slurm_account": site.account,
+        "runtime": site.time_limit,
+        "nodes": geometry.nodes,
+        "mem_mb": min(geometry.memory_mb, site.node(gpus > 0)[1]),
+        "gres": ":".join(filter(None, ["gpu", site.gpu_type, str(gpus)])) if gpus else None,
+        "slurm_extra": " ".join(filter(None, [*options, site.sbatch_options])) or None,
+    }
+
+
+def _with_own_srun(site: Site, geometry: Geometry, *options: str) -> Resources:
+    tasks = geometry.nodes * geometry.tasks_per_node
+    return _resources(site, geometry, f"--ntasks-per-node={geometry.tasks_per_node}", *options) | {
+        "tasks": tasks,
+        "tasks_per_gpu": 0,  # or the plugin takes `tasks` for it
+        # With this key the plugin leaves srun to us. It refuses a true value for a single task.
+        "mpi": "srun" if tasks > 1 else "",
+    }
+
+
+def for_training(site: Site, trial: Trial, geometry: Geometry, earlier_jobs: list[str]) -> Resources:
+    options = [f"--signal=USR1@{site.seconds_to_save}", "--open-mode=append"]
+    options += ["--exclusive"] * trial.settings.is_perf_test
+    options += [f"--dependency=afterany:{':'.join(earlier_jobs)}"] * bool(earlier_jobs)
+    return _with_own_srun(site, geometry, *options)
+
+
+def for_preflight(site: Site, trials: Collection[Trial]) -> Resources:
+    largest = max(trials, key=lambda trial: trial.ranks)
+    nodes, has_gpus = min(2, geometry_of(site, largest).nodes), any(uses_gpus(site, trial) for trial in trials)
+    memory = _SNAKEMAKE_MB + 1500 + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB)  # with room for the compiler
+    resources = _with_own_srun(site, Geometry(nodes, 1, 1, int(has_gpus), memory))
+    return resources | {"runtime": min(site.time_limit, _PREFLIGHT_MINUTES)}
+
+
+def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
+    sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
+    needed = (3 * 4 * sizes["weights"] + sizes["activation_bytes"] * (trial.settings.batch_size or 1)) / 2**20
+    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)
+    doublings = attempt - 1 if attempt > 1 and not full_gpu_mark(trial).exists() else 0
+    return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
+
+
+def for_preparation(site: Site, model_mb: float, attempt: int) -> Resources:
+    """Converting, exporting and compiling. The compiler holds several copies of the model."""
+    return _resources(site, Geometry(1, 1, 1, 0, math.ceil(4000 + 16 * model_mb) * 2 ** (attempt - 1)))

@@ -1,0 +1,97 @@
+"""`slurm/site.yaml`: what a cluster is like."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from ortsweep.config.parse import read_yaml, validated
+from ortsweep.config.values import Count, Names, Positive, Section, Text, show
+from ortsweep.errors import UserError
+from ortsweep.slurm import commands
+
+SITE_VARIABLE = "ORTSWEEP_SITE"
+
+
+def _minutes(value: Any) -> int:
+    """As sbatch's --time reads it, or with a unit."""
+    text = str(value).strip()
+    if unit := re.fullmatch(r"(\d+) ?([mhd])", text):
+        return int(unit[1]) * {"m": 1, "h": 60, "d": 1440}[unit[2]]
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        raise ValueError("it must be minutes, or a time such as 4h, 12:00:00 or 2-00:00:00")
+    parts = [int(part) for part in found[2].split(":")]
+    hours, minutes, seconds = ([*parts, 0, 0] if found[1] or len(parts) == 3 else [0, *parts, 0])[:3]
+    return int(found[1] or 0) * 1440 + hours * 60 + minutes + (seconds > 0)
+
+
+class Site(Section):
+    partition: Text | None = None
+    cpu_partition: Text | None = None
+    account: Text | None = None
+    cpus_per_node: Positive | None = None
+    memory_mb_per_node: Positive | None = None
+    cpus_per_cpu_node: Positive | None = None
+    memory_mb_per_cpu_node: Positive | None = None
+    gpus_per_node: Count = 0
+    gpu_type: Text | None = None
+    time_limit: Annotated[int, Field(ge=1), BeforeValidator(_minutes)] = 240
+    seconds_to_save: Annotated[Positive, Field(le=65535)] = 120
+    setup: Names = Field([])
+    sbatch_options: Text = ""
+    srun_options: Text = ""
+
+    def node(self, has_gpus: bool) -> tuple[int, int]:
+        """The CPUs and the memory of a node for such a job. `read_site` fills in those that the user left out."""
+        if self.cpu_partition and not has_gpus:
+            return self.cpus_per_cpu_node or 1, self.memory_mb_per_cpu_node or 1
+        return self.cpus_per_node or 1, self.memory_mb_per_node or 1
+
+
+def site_of_this_job() -> Site | None:
+    """The main process hands it on in the environment, so that a change to it makes nothing rerun."""
+    given = os.environ.get(SITE_VARIABLE)
+    return Site.model_validate_json(given) if given and "SLURM_JOB_ID" in os.environ else None
+
+
+def read_site(path: Path) -> Site:
+    given = read_yaml(path) or {}
+    try:
+        if not isinstance(given, dict):
+            raise UserError("It holds no settings. Write lines such as `partition: gpu`.")
+        return _completed(validated(Site, given))
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _completed(site: Site) -> Site:
+    if site.seconds_to_save >= 60 * site.time_limit:
+        raise UserError(f"{show('seconds_to_save', site.seconds_to_save)} leaves no time to train. Raise `time_limit`.")
+    if site.gpu_type and not site.gpus_per_node:
+        raise UserError(f"{show('gpu_type', site.gpu_type)} has no effect without `gpus_per_node`. Set that.")
+    if (site.cpus_per_cpu_node or site.memory_mb_per_cpu_node) and not site.cpu_partition:
+        raise UserError("The sizes of a `cpu_node` have no effect without `cpu_partition`. Set that, or remove them.")
+    site = _with_sizes(site, "partition", "cpus_per_node", "memory_mb_per_node")
+    return (
+        _with_sizes(site, "cpu_partition", "cpus_per_cpu_node", "memory_mb_per_cpu_node")
+        if site.cpu_partition
+        else site
+    )
+
+
+def _with_sizes(site: Site, partition_key: str, *keys: str) -> Site:
+    """Those of the partition's smallest node, where they are not given."""
+    if all(getattr(site, key) for key in keys):
+        return site
+    partition, remedy = getattr(site, partition_key), f"Correct `{partition_key}`, or set `{keys[0]}` and `{keys[1]}`."
+    try:
+        rows = [line.split("|") for line in commands.ask("sinfo", "-h", "--exact", "-o", "%P|%c|%m").splitlines()]
+    except UserError as error:
+        raise UserError(f"{error} {remedy}") from None
+    nodes = [row for row in rows if (row[0].rstrip("*") in partition.split(",") if partition else row[0].endswith("*"))]
+    if not nodes:
+        raise UserError(f"sinfo lists no nodes for {show(partition_key, partition)}. {remedy}")
+    smallest = (min(int(node[column].rstrip("+")) for node in nodes) for column in (1, 2))
+    return site.model_copy(update={key: getattr(site, key) or size for key, size in zip(keys, smallest, strict=True)})

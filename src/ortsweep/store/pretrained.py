@@ -1,0 +1,83 @@
+"""Where the files of a Hugging Face model or tokenizer are: in the user's folder, or where they are downloaded to."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ortsweep.config.values import show
+from ortsweep.errors import UserError
+from ortsweep.sweep.trial import Trial, digest_of
+
+Kind = Literal["model", "tokenizer"]
+
+CONFIG = "config.json"
+# For each kind, the formats in which it comes. The first that is there is taken.
+FORMATS: dict[Kind, list[list[str]]] = {
+    "model": [
+        ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"],
+        ["pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"],
+    ],
+    "tokenizer": [
+        ["tokenizer*.json", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json"]
+    ],
+}
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    kind: Kind
+    name: str
+    output_dir: Path
+
+    def __str__(self) -> str:
+        return show("model.huggingface", self.name) if self.kind == "model" else f"The tokenizer '{self.name}'"
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).exists() or not _HUB_NAME.fullmatch(self.name)
+
+    @property
+    def folder(self) -> Path:
+        if self.is_local:
+            return Path(self.name)
+        return self.output_dir / "pretrained" / digest_of({self.kind: self.name})
+
+    def inputs(self) -> list[Path]:
+        """What a rule that loads it depends on."""
+        if not self.is_local:
+            return [self.folder]
+        if not self.folder.is_dir():
+            raise UserError(f"{self} is not a folder. Correct it; relative paths start at {Path.cwd()}.")
+        config = list(self.folder.glob(CONFIG))
+        for patterns in FORMATS[self.kind]:
+            if (found := files_matching(self.folder, patterns)) and (config or self.kind == "tokenizer"):
+                return config + found
+        raise self.incomplete()
+
+    def incomplete(self) -> UserError:
+        if self.kind == "tokenizer":
+            return UserError(f"{self} has no vocabulary. Set `data.tokenizer` to a name or folder that has one.")
+        return UserError(
+            f"{self} lacks {CONFIG} or its weights (model.safetensors or pytorch_model.bin). "
+            "Name a model that transformers' `save_pretrained` wrote."
+        )
+
+
+def files_matching(folder: Path, patterns: list[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def pretrained_model(trial: Trial) -> Pretrained | None:
+    name = trial.settings.model.huggingface
+    return Pretrained("model", name, trial.output_dir) if name else None
+
+
+def pretrained_tokenizer(trial: Trial) -> Pretrained | None:
+    name = trial.settings.data and trial.settings.data.tokenizer
+    return Pretrained("tokenizer", name, trial.output_dir) if name else None
+
+
+def pretrained_of(trial: Trial) -> list[Pretrained]:
+    return [each for each in (pretrained_model(trial), pretrained_tokenizer(trial)) if each]

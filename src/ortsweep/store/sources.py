@@ -1,0 +1,142 @@
+"""The files that a trial reads, found without opening them."""
+
+import glob
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ortsweep.config.data import DIGITS, PARTS, SOURCES, checksum_key
+from ortsweep.config.values import is_remote, show
+from ortsweep.errors import UserError
+from ortsweep.importing import make_importable
+from ortsweep.store.pretrained import pretrained_of
+from ortsweep.sweep.trial import Trial
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.pb") if not path.name.startswith(".") and path.is_file())
+
+
+def data_sources(trial: Trial) -> dict[str, tuple[str, str | None]]:
+    """For each of SOURCES that is given as files: the path, glob or URL, and its checksum."""
+    data = trial.settings.data
+    if data is None or data.train == DIGITS:
+        return {}
+    sources = {key: (source, getattr(data, checksum_key(key))) for key in SOURCES if (source := getattr(data, key))}
+    for part in PARTS if data.format == "idx" else ():
+        if part in sources and not is_remote(source := sources[part][0]):
+            # As MNIST names them: train-images-idx3-ubyte.gz and train-labels-idx1-ubyte.gz.
+            name = Path(source).name.replace("images", "labels").replace("idx3", "idx1")
+            if "images" in Path(source).name and any(_matches(beside := str(Path(source).with_name(name)))):
+                sources.setdefault(f"{part}_labels", (beside, None))
+    return sources
+
+
+def data_files(trial: Trial) -> dict[str, list[Path]]:
+    """The local files of each source. A URL stands for the place that it is downloaded to.
+
+    Images are stood for by their folders, since Snakemake would take minutes over the files.
+    """
+    files = {}
+    for key, (source, checksum) in data_sources(trial).items():
+        _check_source(trial, key, source, checksum)
+        if is_remote(source):
+            files[key] = [trial.output_dir / "downloads" / str(checksum)]
+        elif _has_images(trial):
+            roots = {path if path.is_dir() else path.parent for path in _matches(source)}
+            files[key] = sorted({folder for root in roots for folder, _ in _walk(root)})
+        else:
+            files[key] = files_of(source)
+    return files
+
+
+def files_of(source: str) -> list[Path]:
+    """The files that a path or glob names, in sorted order."""
+    return sorted((path for path in _matches(source) if path.is_file()), key=str)
+
+
+def files_within(source: str) -> Iterator[tuple[Path, Path]]:
+    """The visible files that a path or glob names or that lie below it, each after the folder that was named."""
+    for match in sorted(_matches(source), key=str):
+        if match.is_dir():
+            yield from ((match, folder / name) for folder, names in _walk(match) for name in names)
+        else:
+            yield match.parent.parent, match
+
+
+def _matches(source: str) -> Iterator[Path]:
+    return map(Path, [source] if Path(source).exists() else glob.iglob(source, recursive=True))  # noqa: PTH207
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        seen.add(Path(folder).resolve())
+        visible = (name for name in sorted(folders) if not name.startswith((".", "__MACOSX")))
+        folders[:] = [name for name in visible if Path(folder, name).resolve() not in seen]  # links may form a loop
+        yield Path(folder), sorted(name for name in names if not name.startswith("."))
+
+
+def _has_images(trial: Trial) -> bool:
+    return trial.settings.data is not None and trial.settings.data.format == "images"
+
+
+_last_match: dict[str, Path] = {}  # spares a sweep's other trials the search
+
+
+def _check_source(trial: Trial, key: str, source: str, checksum: str | None) -> None:
+    if is_remote(source):
+        if checksum is None:
+            raise UserError(
+                f"{show(f'data.{key}', source)} needs a checksum. "
+                f"Set `data.{checksum_key(key)}` to what sha256sum prints."
+            )
+        return
+    will_do = Path.exists if _has_images(trial) else Path.is_file
+    if source in _last_match and will_do(_last_match[source]):
+        return
+    if (found := next(filter(will_do, _matches(source)), None)) is None:
+        raise UserError(_not_found(f"data.{key}", source, "matches no file"))
+    _last_match[source] = found
+
+
+def factory_file(factory: str) -> Path:
+    """The factory's source file. Nothing is imported, since that would bring torch into the Snakefile."""
+    module = factory.rpartition(":")[0]
+    if module.endswith(".py"):
+        candidates = [Path(module)]
+    else:
+        make_importable(Path.cwd())
+        top, *rest = module.split(".")
+        spec = importlib.util.find_spec(top) if top else None
+        candidates = [Path(spec.origin)] if spec and spec.origin and not rest else []
+        for package in (spec and rest and spec.submodule_search_locations) or []:
+            candidates += [Path(package, *rest).with_suffix(".py"), Path(package, *rest, "__init__.py")]
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    raise UserError(_not_found("model.factory", factory, "names no installed or local module"))
+
+
+def check_sources(trial: Trial) -> None:
+    settings = trial.settings
+    if settings.model.factory:
+        factory_file(settings.model.factory)
+    elif settings.model_path and not trial.model_file.is_file():
+        raise UserError(_not_found("model_path", settings.model_path, "is not a file"))
+    for pretrained in pretrained_of(trial):
+        pretrained.inputs()
+    for key, (source, checksum) in data_sources(trial).items():
+        _check_source(trial, key, source, checksum)
+    for key in (f"{part}_data_dir" for part in PARTS):
+        if (folder := getattr(settings, key)) and not shard_files(Path(folder)):
+            raise UserError(_not_found(key, folder, "is not a folder of .pb files"))
+    # Once a trial has state of its own, its starting point may be gone.
+    start = settings.checkpoint_to_load_path
+    if start and not Path(start, "index.json").is_file() and not trial.state_folder.exists():
+        raise UserError(_not_found("checkpoint_to_load_path", start, "is not a checkpoint_<update> folder"))
+
+
+def _not_found(key: str, value: str | None, problem: str) -> str:
+    return f"{show(key, value)} {problem}. Correct it; relative paths start at {Path.cwd()}."

@@ -1,0 +1,1 @@
+"""The trials of a sweep: expanding a config into them, freezing them for jobs, and successive halving."""

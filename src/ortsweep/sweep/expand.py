@@ -1,0 +1,175 @@
+"""Expands a config into its trials, and checks every one."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from ortsweep.config import keys
+from ortsweep.config.parse import parse
+from ortsweep.config.resolve import Idle, resolve
+from ortsweep.config.search import Point, Sweep, points_of
+from ortsweep.config.values import flatten, is_blank, show, typed
+from ortsweep.errors import Impossible, UserError
+from ortsweep.store.sources import check_sources
+from ortsweep.sweep.plan import Plan, Skipped
+from ortsweep.sweep.trial import Trial, digest_of
+
+
+def plan_sweep(
+    config: Mapping[str, Any], overrides: Mapping[str, Any] = {}, check: Callable[[Trial], object] | None = None
+) -> Plan:
+    """`overrides` is the part of `config` that was given on the command line. It overrides the sweep too.
+
+    `check` may raise Impossible for a trial that the machines cannot run.
+    """
+    sweep = parse({"sweep": config.get("sweep")}).sweep
+    ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
+    base = _ready_for_layouts({**config, "sweep": ranking}, sweep)
+    points = points_of(sweep, flatten(overrides))
+
+    trials: dict[str, Trial] = {}
+    origins: dict[str, Point] = {}
+    skipped: dict[str, Skipped] = {}
+    idle_in: Counter[str] = Counter()
+    set_in: Counter[str] = Counter()
+    examples: dict[str, tuple[Idle, Any]] = {}
+    for point in points:
+        try:
+            given = parse(keys.overridden(base, point))
+            settings, idle = resolve(given)
+            trial = Trial(settings)
+            check_sources(trial)
+            if check:
+                check(trial)
+        except Impossible as error:
+            name = f"skipped-{digest_of(typed(point))}"
+            skipped[name] = Skipped(name, typed(point), str(error))
+            continue
+        except UserError as error:
+            raise _at(point, base, str(error)) from None
+        _check_distinct(trials.setdefault(trial.name, trial), trial)
+        origins[trial.name] = point
+
+        values = keys.changed(given.model_dump())
+        set_in.update(values.keys())
+        idle_in.update({setting.key for setting in idle})
+        examples = {setting.key: (setting, values.get(setting.key)) for setting in reversed(idle)} | examples
+
+    if not trials:
+        first = next(iter(skipped.values()))
+        raise _at(first.point, base, "No point of the sweep is possible. " * (len(skipped) > 1) + first.reason)
+    warnings = _report_idle(example for key, example in examples.items() if idle_in[key] == set_in[key])
+    if skipped:
+        warnings.append(f"{len(skipped)} of the sweep's {len(points)} points are impossible. The summary says why.")
+    warnings += [
+        f"`sweep.skip` names {name}, which is no trial of this sweep." for name in sweep.skip if name not in trials
+    ]
+    for name in _left_out(trials, sweep):
+        skipped[name] = Skipped(name, typed(origins[name]), "`sweep.skip` leaves it out")
+        del trials[name]
+    _check_ranking(trials.values(), sweep)
+    return Plan(
+        next(iter(trials.values())).output_dir,
+        trials,
+        _sharing(trials.values()),
+        list(dict.fromkeys(key for point in points for key in point)),
+        list(skipped.values()),
+        sorted(set(sweep.halving.stops)),
+        sweep.halving.keep,
+        warnings,
+    )
+
+
+def _left_out(trials: Mapping[str, Trial], sweep: Sweep) -> list[str]:
+    """All seeds of a point go, since the mean of those that happened to work would flatter it."""
+    points = {trials[name].point for name in sweep.skip if name in trials}
+    names = [name for name, trial in trials.items() if points and trial.point in points]
+    if len(names) == len(trials):
+        raise UserError(f"{show('sweep.skip', sweep.skip)} leaves no trial. Remove a name.")
+    return names
+
+
+def _ready_for_layouts(base: dict[str, Any], sweep: Sweep) -> dict[str, Any]:
+    if not sweep.layouts:
+        return base
+    swept = {*flatten(sweep.grid), *(key for trial in sweep.trials for key in flatten(trial))}
+    if is_blank(base.get("global_batch_size")) and "global_batch_size" not in swept:
+        raise UserError("`sweep.layouts` compares layouts at one `global_batch_size`. Set it.")
+    if not is_blank(base.get("num_train_steps")) or "num_train_steps" in swept:
+        raise UserError(
+            "`num_train_steps` gives each of `sweep.layouts` another length. Use `num_updates` or `num_epochs`."
+        )
+    backend = "sharding.communication_backend"
+    needs_backend = max(sweep.layouts) > 1 and is_blank(keys.get(base, backend)) and not typed(base.get("use_nccl"))
+    return keys.overridden(base, {backend: "gloo"}) if needs_backend else base  # which ZeRO wants named
+
+
+def _sharing(trials: Iterable[Trial]) -> dict[str, dict[str, str]]:
+    sharing: dict[str, dict[str, str]] = {"data": {}, "models": {}, "artifacts": {}}
+    for trial in trials:
+        if trial.data_folder:
+            sharing["data"][trial.data_folder.name] = trial.name
+        if not trial.settings.model_path:
+            sharing["models"][trial.model_file.parent.name] = trial.name
+        sharing["artifacts"][trial.artifacts_folder.name] = trial.name
+    return sharing
+
+
+def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
+    if len({trial.metric for trial in trials}) > 1:
+        raise UserError(
+            "Only some trials have test or validation data, or are speed tests, so they cannot be ranked. "
+            "Set `sweep.metric: train_loss`."
+        )
+    units = {(each.settings.loss, bool(keys.get(each.config, "data.standardize_labels"))) for each in trials}
+    if len(units) > 1 and next(iter(trials)).metric.name.endswith("_loss"):
+        raise UserError(
+            "The trials differ in `loss` or `data.standardize_labels`, so their losses cannot be compared. "
+            "Set `sweep.metric` to a figure such as rmse or accuracy."
+        )
+    if len({trial.settings.retention.keep_trials for trial in trials}) > 1:
+        raise UserError("`retention.keep_trials` cannot be swept, since all trials share it. Set it outside `sweep`.")
+    stops, first = show("sweep.halving.stops", sweep.halving.stops), next(iter(trials))
+    if not sweep.halving.stops and sweep.halving.keep != keys.DEFAULTS["sweep.halving.keep"]:
+        raise UserError("`sweep.halving.keep` has no effect without `sweep.halving.stops`. Set them, or remove it.")
+    if sweep.halving.stops and any(trial.settings.is_perf_test for trial in trials):
+        raise UserError(f"{stops} needs checkpoints, and `is_perf_test: true` keeps none. Drop one.")
+    if sweep.halving.stops and first.metric.name in ("samples_per_second", "peak_memory_mb"):
+        raise UserError(f"{stops} ranks by how well trials learn, not by `{first.metric.name}`. Use `is_perf_test`.")
+
+
+def _at(point: Point, base: Mapping[str, Any], message: str) -> UserError:
+    if point and not _is_base_error(base, message):
+        message += f" (In the sweep's point {', '.join(map(show, point, point.values()))}.)"
+    return UserError(message)
+
+
+def _is_base_error(base: Mapping[str, Any], message: str) -> bool:
+    """Whether the config has the same mistake without the sweep, in which case naming a point would mislead."""
+    try:
+        check_sources(Trial.from_config(dict(base)))
+    except UserError as base_error:
+        return str(base_error) == message
+    return False
+
+
+def _check_distinct(first: Trial, second: Trial) -> None:
+    if first is second:
+        return
+    for key in keys.DEFAULTS:
+        one, other = keys.get(first.config, key), keys.get(second.config, key)
+        if one != other:
+            raise UserError(
+                f"The sweep tries {show(key, one)} and {show(key, other)}, which train the same weights. "
+                "Set the key outside `sweep`."
+            )
+
+
+def _report_idle(never_used: Iterable[tuple[Idle, Any]]) -> list[str]:
+    warnings = []
+    for setting, value in never_used:
+        message = f"{show(setting.key, value)} has no effect {setting.reason}."
+        if not setting.switched_off:
+            raise UserError(f"{message} Remove it.")
+        warnings.append(message)
+    return warnings

@@ -1,0 +1,99 @@
+"""A sweep's trials, and the frozen form in which its jobs read them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ortsweep.config.metrics import Metric
+from ortsweep.errors import UserError
+from ortsweep.files import read_record, write_record, write_text
+from ortsweep.sweep.trial import CONFIG, Trial, digest_of
+
+FORMAT_VERSION = 1
+_LATEST = "latest"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A point whose settings do not go together, or a trial that the user left out."""
+
+    name: str
+    point: dict[str, Any]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    output_dir: Path
+    trials: Mapping[str, Trial]
+    sharing: dict[str, dict[str, str]]
+    """For each stage that trials share, and each id of its results, a trial that stands for all that share them."""
+    swept_keys: list[str]
+    skipped: list[Skipped]
+    stops: list[float]  # of successive halving
+    keep: float
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def metric(self) -> Metric:
+        return next(iter(self.trials.values())).metric
+
+    def _record(self) -> dict[str, Any]:
+        record = {name: getattr(self, name) for name in ("sharing", "swept_keys", "stops", "keep")}
+        return record | {"trials": list(self.trials), "skipped": list(map(asdict, self.skipped))}
+
+    @cached_property
+    def file(self) -> Path:
+        """Its name changes with any setting of any trial, and not with the order of the config."""
+        configs = {name: trial.config for name, trial in self.trials.items()}
+        skipped = sorted(each.name for each in self.skipped)
+        content = [configs, sorted(self.swept_keys), skipped, self.stops, self.keep]
+        return self.output_dir / "plans" / f"{digest_of(content)}.json"
+
+    @cached_property
+    def search_folder(self) -> Path:
+        """Holds who was promoted at each stop, which depends on all the rivals."""
+        rules = [sorted(self.trials), self.stops, self.keep, asdict(self.metric)]
+        return self.output_dir / "search" / digest_of(rules)
+
+    def freeze(self, is_whole_sweep: bool = True) -> None:
+        """A run for other targets, such as an extension, does not take the place of the latest sweep."""
+        for trial in self.trials.values():
+            trial.freeze()
+        write_record(self.file, FORMAT_VERSION, self._record())
+        if is_whole_sweep or not self.file.with_name(_LATEST).exists():
+            write_text(self.file.with_name(_LATEST), self.file.name)
+
+    @classmethod
+    def load(cls, file: str | Path) -> "Plan":
+        output_dir, record = Path(file).parents[1], read_record(Path(file), FORMAT_VERSION)
+        record["trials"] = _Frozen(output_dir, record["trials"])
+        record["skipped"] = [Skipped(**each) for each in record["skipped"]]
+        return cls(output_dir, **record)
+
+    @classmethod
+    def latest(cls, output_dir: Path) -> "Plan":
+        if not (pointer := output_dir / "plans" / _LATEST).is_file():
+            raise UserError(f"No sweep has run in {output_dir}. Name the `output_dir` of one.")
+        return cls.load(pointer.with_name(pointer.read_text()))
+
+
+class _Frozen(Mapping[str, Trial]):
+    """Reads a trial's config when it is asked for, since a job needs one among thousands."""
+
+    def __init__(self, output_dir: Path, names: list[str]) -> None:
+        self._output_dir = output_dir
+        self._trials: dict[str, Trial | None] = dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> Trial:
+        trial = self._trials[name] or Trial.load(self._output_dir / "trials" / name / CONFIG).moved(self._output_dir)
+        self._trials[name] = trial
+        return trial
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._trials)
+
+    def __len__(self) -> int:
+        return len(self._trials)

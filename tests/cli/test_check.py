@@ -1,0 +1,123 @@
+import hashlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ortsweep.cli import main
+from ortsweep.compiler import artifacts
+from support import project
+from support.project import MLP, write_shards
+
+
+@pytest.fixture
+def check(workdir, capsys, monkeypatch):
+    project.write_data()
+    Path("scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(workdir / "scratch"))
+
+    def run(config, *arguments):
+        Path("my.yaml").write_bytes(config if isinstance(config, bytes) else yaml.safe_dump(config).encode())
+        before = set(Path().rglob("*"))
+        status = main(["check", "my.yaml", *arguments])
+        assert set(Path().rglob("*")) == before
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_a_sweep_is_compiled_once_for_each_set_of_artifacts(check, monkeypatch):
+    built = []
+    build = artifacts.build_artifacts
+    monkeypatch.setattr(artifacts, "build_artifacts", lambda trial, *rest: built.append(trial) or build(trial, *rest))
+    grid = {"lr_params.initial_lr": [0.1, 0.2], "weights_not_to_train": [[], ["1.*"]]}
+    status, out, err = check(MLP | {"sweep": {"grid": grid}, "checkpoint_period": 2})
+    assert (status, len(built)) == (0, 2)
+    assert "Trained  75 weights in 4 tensors" in out
+    assert "Frozen   48 weights in 2 tensors: 1.weight, 1.bias" in out
+    assert "Train    40 samples" in out
+    assert out.endswith("my.yaml is ready to train 4 trials.\n")
+    assert err == "WARNING: `checkpoint_period: 2` has no effect without `checkpoints_dir`.\n"
+
+
+def test_overrides_are_read_as_snakemake_reads_them(check):
+    config = MLP | {"sweep": {"grid": {"seed": [1, 2]}}}
+    status, out, _ = check(config, "--config", "seed=3", "model={args: {hidden: [2]}}")
+    assert status == 0
+    assert "Trained  21 weights" in out
+    assert out.endswith("train 1 trial.\n")
+    assert "'lr_params={initial_lr: 0.1}'" in check(config, "--config", "lr_params.initial_lr=1")[2]
+
+
+def test_a_bad_label_in_any_trials_test_shards_is_found(check):
+    samples = project.classes(5)
+    samples["labels"][4] = 3
+    write_shards("other", **samples)
+    trials = [{"lr_params.initial_lr": 0.1}, {"test_data_dir": "other"}]
+    status, _, err = check(MLP | {"sweep": {"trials": trials}})
+    assert status == 1
+    assert err.startswith("ERROR: other: 'labels' holds 3 in sample 4")
+
+
+def test_an_earlier_download_is_used_and_the_conversions_warnings_are_shown(check):
+    content = b"x,label\n1,cat\n2,Cat\n"
+    checksum = hashlib.sha256(content).hexdigest()
+    Path("results/downloads").mkdir(parents=True)
+    Path("results/downloads", checksum).write_bytes(content)
+    data = {"train": "http://127.0.0.1:9/a.csv", "sha256": checksum, "test_fraction": 0}
+    status, out, err = check(MLP | {"train_data_dir": None, "test_data_dir": None, "data": data})
+    assert status == 0
+    assert "Classes  Cat, cat" in out
+    assert "WARNING: 'Cat' and 'cat' are two classes" in err
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (b"seed: 1\nmodel:\n\tfactory: a\n", "my.yaml, line 3 has a tab"),
+        (b"seed: 1\nmodel: {factory: a\nloss: mse\n", "my.yaml, line 3 is not valid YAML"),
+        (b"seed: 1\nweights_to_train: *.bias\n", "a value that starts with *"),
+        (b"seed: 1\nseed: 2\n", "my.yaml: `seed` is set twice"),
+        (b"seed: 1\nmodel: {{a}}\n", "my.yaml, line 2 is not valid YAML"),
+        (b"model_name: 2024-13-01\n", "Put it in quotes"),
+        ("seed: 1\n# café\n".encode("cp1252"), "my.yaml, line 2 is not UTF-8"),
+        ("seed: 1\n".encode("utf-16"), "my.yaml, line 1 is not UTF-8"),
+        ("seed: 1\n".encode("utf-16-le"), "my.yaml, line 1 holds a control character"),
+        (b"", "my.yaml holds no settings"),
+        (b'{\n\t"sead": 1\n}', "Did you mean 'seed'?"),
+        (MLP | {"sweep": {"grid": {"batch_size": [8, 0]}}}, "In the sweep's point `batch_size: 0`"),
+        (MLP | {"sweep": {"grid": {"weights_to_train": ["2.x", "1.*"]}}}, "(In the trial sgd-lr0.01-b8-"),
+    ],
+)
+def test_a_mistake_is_one_line(check, config, expected):
+    status, _, err = check(config)
+    assert (status, err.count("\n")) == (1, 1)
+    assert expected in err
+
+
+def test_an_unexpected_failure_has_a_traceback_only_on_request(check, monkeypatch):
+    monkeypatch.setattr("ortsweep.export.pytorch.export", lambda trial: 1 / 0)
+    status, out, err = check(MLP)
+    assert (status, out) == (1, "")
+    assert err.startswith("ERROR: The check command failed unexpectedly with ZeroDivisionError")
+    assert "Traceback" in check(MLP, "--verbose")[1]
+
+
+def test_without_the_compiler_the_message_says_how_to_install_it(check, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    status, _, err = check(MLP)
+    assert status == 1
+    assert "Install it in place of this onnxruntime" in err
+
+
+def test_a_missing_file_is_reported_before_anything_heavy_is_imported(workdir):
+    program = (
+        "import sys; from ortsweep.cli import main; status = main(['check', 'absent.yaml']); "
+        "print(*sys.modules.keys() & {'torch', 'numpy', 'onnx', 'onnxruntime', 'snakemake'}); sys.exit(status)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "\n")
+    assert done.stderr == "ERROR: absent.yaml cannot be read: No such file or directory. Correct the path.\n"

@@ -1,0 +1,189 @@
+import json
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import onnx
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+
+from ortsweep.errors import UserError
+from ortsweep.store.pretrained import pretrained_model
+from support.pretrained import ROWS, config_of, exported, save_model, save_tokenizer, write_table
+from support.project import weights_in, write_shards
+
+CLASSIFIER = "sequence_classification"
+
+
+@pytest.fixture(autouse=True)
+def table(workdir):
+    write_table()
+
+
+def message_for(config, overrides=None):
+    with pytest.raises(UserError) as caught:
+        exported(config, overrides)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def dropout_rates(trial):
+    graph = onnx.load(trial.model_file).graph
+    constants = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    rates = (onnx.numpy_helper.to_array(constants[node.input[1]]) for node in graph.node if node.op_type == "Dropout")
+    return sorted(round(float(rate), 3) for rate in rates)
+
+
+def test_weights_keep_their_names_and_stay_tied():
+    folder = save_model("gpt2")
+    found = weights_in(exported(config_of(folder, "causal_lm")).model_file)
+    expected = dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
+    assert "lm_head.weight" not in found
+    assert found.keys() == expected.keys()
+    assert all((found[name] == weight.detach().numpy()).all() for name, weight in expected.items())
+
+
+def test_arguments_reach_the_model():
+    config = config_of(save_model("gpt2"), "causal_lm")
+    assert dropout_rates(exported(config)) == [0.1] * 4
+    assert dropout_rates(exported(config, {"model.args.resid_pdrop": "0.3"})) == [0.1, 0.1, 0.3, 0.3]
+
+
+def test_a_fresh_head_fits_the_labels_and_follows_the_seed():
+    config = config_of(save_model("bert"), CLASSIFIER)
+    first, again, other = (weights_in(exported(config, {"seed": seed}).model_file) for seed in (1, 1, 2))
+    assert first["classifier.weight"].shape == (3, 16)
+    assert all((first[name] == again[name]).all() for name in first)
+    assert [name for name in first if (first[name] != other[name]).any()] == ["classifier.weight"]
+
+
+def test_a_regression_has_one_output():
+    write_table(rows=[(text, len(text) / 2) for text, _ in ROWS])
+    trial = exported(config_of(save_model("bert"), CLASSIFIER), {"loss": "mse"})
+    assert weights_in(trial.model_file)["classifier.weight"].shape == (1, 16)
+
+
+def test_a_head_of_another_width_is_replaced_and_one_with_other_classes_gets_a_warning(caplog):
+    config = config_of("bert", CLASSIFIER)
+    save_model("bert", AutoModelForSequenceClassification, num_labels=5)
+    assert weights_in(exported(config).model_file)["classifier.bias"].shape == (3,)
+    assert "keeps its head" not in caplog.text
+    save_model("bert", AutoModelForSequenceClassification, id2label={0: "yes", 1: "no", 2: "maybe"})
+    exported(config)
+    assert "learnt the classes yes, no, maybe, but the data's are numbered maybe, no, yes" in caplog.text
+
+
+def test_only_a_classifiers_head_starts_at_random_without_a_warning(caplog):
+    def warnings():
+        return [each.message for each in caplog.records if each.levelname == "WARNING" and "random" in each.message]
+
+    exported(config_of(save_model("llama"), CLASSIFIER))
+    assert warnings() == []
+    exported(config_of("llama", "causal_lm"))
+    assert warnings() == ["These weights are not from `model.huggingface: llama`, and start at random: lm_head.weight."]
+
+
+def test_ready_shards_under_other_names():
+    write_shards("train", ids=np.int32([[5, 6, 0], [7, 0, 0]]), mask=np.uint8([[1, 1, 0], [1, 0, 0]]), y=np.arange(2))
+    names = {"ids": "input_ids", "mask": "attention_mask", "y": "labels"}
+    settings = {"data": None, "train_data_dir": "train", "input_name_map": names}
+    graph = onnx.load(exported(config_of(save_model("gpt2"), CLASSIFIER), settings).model_file).graph
+    assert [each.name for each in graph.input] == ["input_ids", "attention_mask"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "overrides", "expected"),
+    [
+        ("gpt2", "causal_lm", {"model.args.dropout": 0}, "Its dropout rates are attn_pdrop, embd_pdrop, resid_pdrop"),
+        ("gpt2", "causal_lm", {"model.args.n_layers": 1}, "Did you mean 'n_layer'?"),
+        ("gpt2", "causal_lm", {"model.args.cache_dir": "c"}, "`model.args.cache_dir: c` is not a setting"),
+        ("gpt2", "causal_lm", {"model.args.summary_first_dropout": 0.5}, "GPT2LMHeadModel does not use it"),
+        ("gpt2", "causal_lm", {"model.args.trust_remote_code": True}, "never runs a model's own code"),
+        ("gpt2", "causal_lm", {"model.args.resid_pdrop": "high"}, "'resid_pdrop' with value 'high'"),
+        ("gpt2", "causal_lm", {"model.args.n_embd": 32}, "but its settings make it"),
+        ("gpt2", "causal_lm", {"data.context": 13}, "takes 12. Lower `data.context`"),
+        ("gpt2", CLASSIFIER, {"model.args.num_labels": 4}, "the labels decide"),
+        ("bert", "causal_lm", {}, "sees the tokens that it should predict"),
+    ],
+)
+def test_a_mistake_is_explained(kind, task, overrides, expected):
+    assert expected in message_for(config_of(save_model(kind), task), overrides)
+
+
+def test_a_tokenizer_that_outgrows_the_model_is_refused():
+    assert "knows only 8 tokens" in message_for(config_of(save_model("gpt2", vocab_size=8), CLASSIFIER))
+
+
+def test_a_single_class_is_refused():
+    write_table(rows=[("a", "yes"), ("b", "yes")])
+    assert "only one class" in message_for(config_of(save_model("bert"), CLASSIFIER))
+
+
+def test_damaged_weights_are_explained():
+    Path(save_model("gpt2"), "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "`model.huggingface: gpt2` could not be loaded" in message_for(config_of("gpt2", "causal_lm"))
+
+
+def test_a_trace_that_froze_a_choice_is_refused(monkeypatch):
+    monkeypatch.setattr(GPT2MLP, "forward", lambda self, states: states if len(states) == 2 else torch.tanh(states))
+    assert "other logits in ONNX than in PyTorch" in message_for(config_of(save_model("gpt2"), "causal_lm"))
+
+
+def test_a_models_own_code_never_runs():
+    folder = Path(save_model("gpt2"))
+    (folder / "own.py").write_text("open('ran', 'w')")
+    changes = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    assert "needs its own Python code" in message_for(config_of("gpt2", "causal_lm"))
+    assert not Path("ran").exists()
+
+
+def test_without_transformers_the_message_says_how_to_install_it(monkeypatch):
+    config = config_of(save_model("gpt2"), "causal_lm")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install '.[huggingface]'" in message_for(config)
+
+
+def test_a_download_takes_only_what_is_needed_and_then_stands_alone(monkeypatch):
+    snapshot = Path(save_model("gpt2"))
+    for name in ("own.py", "pytorch_model.bin"):
+        (snapshot / name).touch()
+    asked = set()
+
+    def snapshot_download(name, revision, **_):
+        asked.add((name, revision))
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    trial = exported(config_of("owner/tiny@v2", "causal_lm"))
+    assert asked == {("owner/tiny", "v2")}
+    copied = {path.name: path.is_symlink() for path in pretrained_model(trial).folder.iterdir()}
+    assert copied == {"config.json": False, "model.safetensors": False}
+
+
+def test_a_failed_download_is_one_line(monkeypatch):
+    def snapshot_download(*_, **__):
+        raise OSError("404 Client Error.\nRepository Not Found")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    message = message_for(config_of("owner/absent", "causal_lm"))
+    assert message.startswith("`model.huggingface: owner/absent` is no folder here, and could not be downloaded")
+    assert not Path("results/pretrained").exists()
+
+
+def test_a_factory_learns_its_sizes_from_the_tokenizer():
+    Path("bag.py").write_text(
+        "from torch import nn\n"
+        "class Bag(nn.Embedding):\n"
+        "    def __init__(self, vocabulary_size, num_outputs): super().__init__(vocabulary_size, num_outputs)\n"
+        "    def forward(self, input_ids, attention_mask):\n"
+        "        return (super().forward(input_ids) * attention_mask[..., None]).sum(1)\n"
+    )
+    config = config_of(None, None) | {"model": {"factory": "bag.py:Bag"}}
+    settings = {"data.tokenizer": save_tokenizer("words")}
+    assert weights_in(exported(config, settings).model_file)["weight"].shape == (17, 3)
+    packed = settings | {"data.pack": True, "model.factory": "ortsweep.models.gpt:gpt", "model.args.layers": 1}
+    assert onnx.load(exported(config, packed).model_file).graph.output[0].type.tensor_type.shape.dim[-1].dim_value == 17

@@ -1,0 +1,168 @@
+"""The build cache, from new processes as trials see it."""
+
+import dataclasses
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from ortsweep.extensions import build
+from ortsweep.optim import native
+
+from .harness import HAS_COMPILER, ROOT
+
+needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
+
+# Prints the backend and a digest of the weights. Its inputs are exact, so they are the same on any processor.
+TRIAL = """
+import hashlib, torch
+from ortsweep.optim.flat import FlatOptimizer, Range, Rule
+weights, gradients = ((torch.arange(40001) * prime % 1009 - 500) / 512 for prime in (7, 13))
+optimizer = FlatOptimizer(Rule("lamb"), weights, gradients, [Range(0, 40001, 0)], [0.1])
+before = weights.clone()
+optimizer.step(0.1)
+assert abs((weights - before).norm() / before.norm() - 0.1) < 1e-4
+print(optimizer.backend, hashlib.sha256(repr(weights.tolist()).encode()).hexdigest())
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def path_without_ninja(tmp_path_factory):
+    """As when the environment has not been activated, and the system has no ninja of its own."""
+    folders = []
+    for folder in map(Path, os.get_exec_path()):
+        folders.append(tmp_path_factory.mktemp("bin") if (folder / "ninja").exists() else folder)
+        if folders[-1] != folder:
+            for program in set(folder.iterdir()) - {folder / "ninja"}:
+                (folders[-1] / program.name).symlink_to(program.absolute())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", os.pathsep.join(map(str, folders)))
+        yield
+
+
+def start(script=TRIAL, **variables):
+    variables = {"PYTHONPATH": ROOT / "src"} | variables
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", script], env=environment, start_new_session=True, **pipes)
+
+
+def finish(process):
+    """The words of the last line printed, and the standard error."""
+    try:
+        output, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.splitlines()[-1].split(), errors
+
+
+def write_compiler(folder, first):
+    """A compiler that runs a line of shell before the real one."""
+    compiler = folder / "g++"
+    compiler.write_text(f'#!/bin/sh\n{first}\nexec {os.environ.get("CXX", "c++")} "$@"\n')
+    compiler.chmod(0o755)
+    return compiler
+
+
+@needs_compiler
+def test_concurrent_trials_build_once_and_later_ones_need_no_tools(tmp_path):
+    calls, cache = tmp_path / "calls", tmp_path / "a cache"
+    compiler = write_compiler(tmp_path, f'echo "$@" >> "{calls}"')
+    processes = [start(ORTSWEEP_CACHE_DIR=cache, CXX=compiler) for _ in range(3)]
+    results = [finish(process)[0] for process in processes]
+    assert [backend for backend, _ in results] == ["native"] * 3
+    assert calls.read_text().count("csrc/cpu.cpp") == 1
+    used_ninja = "-MMD" in calls.read_text()
+    assert used_ninja == Path(sys.executable).with_name("ninja").exists()
+
+    script = TRIAL + "import sys; assert 'torch.utils.cpp_extension' not in sys.modules"
+    assert finish(start(script, ORTSWEEP_CACHE_DIR=cache, CXX="missing-compiler"))[0] == results[0]
+
+
+@needs_compiler
+def test_a_killed_build_and_a_damaged_library_are_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
+    library, compiling = native.cpu_library().path, tmp_path / "compiling"
+    # ninja puts the compiler in a process group of its own, which the kill misses, so this one ends by itself.
+    stall = f'touch "{compiling}"; while kill -0 $VICTIM && [ -e "{compiling}" ]; do sleep 0.1; done; exit 1'
+    compiler = write_compiler(tmp_path, f'case "$*" in *.cpp*) {stall};; esac')
+    victim = start("import os; os.environ['VICTIM'] = str(os.getpid())" + TRIAL, CXX=compiler)
+    while not compiling.exists():
+        assert victim.poll() is None, victim.stderr.read()
+        time.sleep(0.05)
+    os.killpg(victim.pid, signal.SIGKILL)
+    compiling.unlink()
+    victim.communicate()
+    assert list(library.parent.glob("attempt-*"))
+    assert not library.exists()
+
+    library.write_text("not a library")
+    assert finish(start())[0][0] == "native"
+    assert not list(library.parent.glob("attempt-*"))
+    assert library.stat().st_size > 10_000
+
+
+@needs_compiler
+def test_a_build_without_ninja_or_vector_instructions_gives_the_same_bits(tmp_path):
+    script = "from torch.utils import cpp_extension; cpp_extension.is_ninja_available = lambda: False" + TRIAL
+    plain, _ = finish(start(script, ORTSWEEP_CACHE_DIR=tmp_path, ATEN_CPU_CAPABILITY="default"))
+    assert plain[0] == "native"
+    assert plain == finish(start())[0]
+
+
+def test_without_a_compiler_it_falls_back_and_says_so(tmp_path):
+    (backend, _), errors = finish(start(ORTSWEEP_CACHE_DIR=tmp_path, CXX="missing-compiler"))
+    assert backend == "torch"
+    assert "uses plain torch" in errors
+    assert "'missing-compiler' was not found" in errors
+
+
+@needs_compiler
+def test_a_failed_build_falls_back_and_names_its_log(tmp_path):
+    compiler = write_compiler(tmp_path, 'case "$*" in *.cpp*) echo "no such header" >&2; exit 1;; esac')
+    (backend, _), errors = finish(start(ORTSWEEP_CACHE_DIR=tmp_path / "cache", CXX=compiler))
+    (log,) = tmp_path.glob("cache/*/build.log")
+    assert backend == "torch"
+    assert str(log) in errors
+    assert log.read_text().strip()
+
+
+@needs_compiler
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.raises(build.BuildError, match="ORTSWEEP_CACHE_DIR must name a folder"):
+        build.load(native.cpu_library())
+
+
+def test_the_key_follows_source_torch_and_processor_but_not_the_checkout(tmp_path, monkeypatch):
+    paths = [native.cpu_library().path]
+    monkeypatch.setattr(build, "SOURCE_DIR", shutil.copytree(build.SOURCE_DIR, tmp_path / "csrc"))
+    assert native.cpu_library().path == paths[0]
+    with (build.SOURCE_DIR / "rules.h").open("a") as header:
+        header.write("\n")
+    paths.append(native.cpu_library().path)
+    monkeypatch.setattr(torch, "__version__", "0.0.1")
+    paths.append(native.cpu_library().path)
+    other = "AVX512" if torch.backends.cpu.get_cpu_capability() == "AVX2" else "AVX2"
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: other)
+    paths.append(native.cpu_library().path)
+    paths.append(dataclasses.replace(native.cpu_library(), target="9.0").path)
+    assert len(set(paths)) == 5
+
+
+def test_the_package_and_the_reference_need_only_torch():
+    blocked = ["numpy", "onnx", "onnxruntime", "snakemake", "pydantic", "yaml"]
+    modules = [f"ortsweep.optim.{path.stem}" for path in build.SOURCE_DIR.parent.glob("[a-z]*.py")]
+    script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import support.reference, {', '.join(modules)}"
+    script += TRIAL + "print(*ortsweep.optim.__all__)"
+    assert finish(start(script, PYTHONPATH=os.pathsep.join(str(ROOT / part) for part in ("src", "tests"))))[0] == [
+        "Lamb"
+    ]

@@ -1,0 +1,197 @@
+"""`snakemake --profile slurm` on the private cluster of slurm/test-cluster."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ortsweep.cli.init import init
+from ortsweep.jobs.attempts import attempts_of
+from ortsweep.jobs.train import train
+from ortsweep.sweep.expand import plan_sweep
+from support import project
+from support.project import final_weights, metrics, record, same_bits, table
+from support.workflow import ROOT, SNAKEMAKE, jobs
+
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))) or os.geteuid() != 0,
+    reason="needs root, and Debian's slurm-wlm, munge and iproute2",
+)
+
+CLUSTER = ROOT / "slurm/test-cluster"
+PROFILE = [SNAKEMAKE, "--profile", "slurm", "--slurm-init-seconds-before-status-checks", "1"]
+PROFILE += ["--seconds-between-status-checks", "1", "--latency-wait", "5"]
+SITE = {"cpus_per_node": 2, "gpus_per_node": 2, "time_limit": "0:30:00", "setup": ["export FROM_SETUP=${HOME}/yes"]}
+SITE["setup"].append("export PYTHONPATH=$PWD/stand_in")
+# The cluster's GPUs are placeholders. A process that does not learn of them trains on the CPU.
+STAND_IN = """
+import os
+for name in ("ORTSWEEP_HAS_GPUS", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
+    os.environ.pop(name, None)
+"""
+GPT = {
+    "model": {"factory": "ortsweep.models.gpt:gpt", "args": {"width": 8, "layers": 1, "heads": 2, "dropout": 0.1}},
+    "train_data_dir": "train",
+    "test_data_dir": "test",
+    "global_batch_size": 4,
+    "training_optimizer_name": "Lamb",
+}
+BACKENDS = """
+import os, time
+from ortsweep.parallel import join
+
+def hungry(seat):
+    global ballast
+    ballast = bytearray(b"x") * (1100 << 20) if "SLURM_JOB_ID" in os.environ else None
+    time.sleep(2.5 * bool(ballast))
+    return join("gloo", seat)
+
+def broken(seat):
+    backend = join("gloo", seat)
+    if seat.rank == 1:
+        raise RuntimeError("no network at " + os.environ["FROM_SETUP"])
+    return backend
+"""
+
+
+@pytest.fixture
+def cluster(workdir, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as parent:
+        Path(parent).chmod(0o755)
+        monkeypatch.setenv("ORTSWEEP_TEST_CLUSTER", f"{parent}/cluster")
+        subprocess.run([CLUSTER, "start"], check=True)
+        init(workdir)
+        Path("slurm/site.yaml").write_text(yaml.safe_dump(SITE))
+        Path("stand_in").mkdir()
+        Path("stand_in/sitecustomize.py").write_text(STAND_IN)
+        project.write_data(project.tokens)
+        yield
+        subprocess.run([CLUSTER, "stop"], check=True)
+
+
+def inside(*command, succeeds=True):
+    done = subprocess.run(
+        [CLUSTER, "exec", "timeout", "-s", "INT", "-k", "5", "420", *command], capture_output=True, text=True
+    )
+    assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def prepared(config):
+    """The trials, with their artifacts, and beside each the same trial as it trains on this machine."""
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    trials = list(plan_sweep(config).trials.values())
+    for trial in {trial.artifacts_folder: trial for trial in trials}.values():
+        project.build(trial)
+    shutil.copytree("results", "local")
+    return trials
+
+
+def assert_as_locally(trial):
+    local = trial.moved(Path("local"))
+    train(local)
+    assert same_bits(final_weights(trial), final_weights(local))
+    assert metrics(trial, "loss") == metrics(local, "loss")
+
+
+def job_record(identifier):
+    return dict(re.findall(r"(\S+?)=(\S*)", inside("scontrol", "show", "job", identifier)))
+
+
+def test_a_sweep_with_every_geometry_and_two_kinds_of_failure(cluster):
+    Path("backends.py").write_text(BACKENDS)
+    layouts = [{}, {"data_parallel_size": 2}, {"data_parallel_size": 2, "horizontal_parallel_size": 2}]
+    own = [
+        layouts[1] | {"device": "cpu", "sharding.communication_backend": f"backends.py:{x}"}
+        for x in ("hungry", "broken")
+    ]
+    *healthy, hungry, broken = prepared(GPT | {"num_updates": 10, "sweep": {"trials": layouts + own}})
+    shutil.rmtree(healthy[-1].artifacts_folder)
+    inside(*PROFILE, "--retries", "1", succeeds=False)
+
+    for trial, (nodes, tasks, gpus) in zip(healthy, [(1, 1, 1), (1, 2, 2), (2, 4, 2)], strict=True):
+        (identifier,) = record(trial, "provenance.json")["slurm_jobs"]
+        job = job_record(identifier)
+        assert [job[key] for key in ("NumNodes", "NumTasks", "CPUs/Task")] == [str(nodes), str(tasks), "1"]
+        assert re.fullmatch(f"gres[:/]gpu:{gpus}", job["TresPerNode"])
+        assert (job["TimeLimit"], len(record(trial, "perf.json")["ranks"])) == ("00:30:00", tasks)
+        assert_as_locally(trial)
+    machines = json.loads(Path("results/preflight.json").read_text())["machines"]
+    assert [(each["host"], each["optimizer_ops"]) for each in machines] == [("node1", "native"), ("node2", "native")]
+
+    first, second = attempts_of(hungry)
+    assert first.ran_out_of_memory()
+    assert (second.outcome, second.memory_mb) == ("finished", 2 * first.memory_mb)
+    assert "TresPerNode" not in job_record(second.slurm_job)
+
+    assert [each.outcome for each in attempts_of(broken)] == ["failed", "failed"]
+    *completed, failed = table("results/summary.csv")
+    assert ([row["status"] for row in completed], failed["status"]) == (4 * ["completed"], "failed")
+    assert f"RuntimeError: no network at {Path.home()}/yes" in failed["reason"]
+    assert "in broken" in Path(failed["log"]).read_text()
+    assert "no network at" in Path("results/report.html").read_text()
+    assert jobs(inside(*PROFILE, "--dry-run")) == ["evaluate", "prune", "report", "summary", "train"]
+
+
+def test_a_job_that_cannot_use_its_gpus_fails(cluster):
+    shutil.rmtree("stand_in")
+    (trial,) = prepared(GPT | {"num_updates": 10})
+    inside(*PROFILE, "--retries", "0", succeeds=False)
+    assert "This job was given GPUs, but torch" in Path("results/logs/preflight.log").read_text()
+    assert attempts_of(trial) == []
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 240
+    while not (found := condition()):
+        assert time.monotonic() < deadline, Path("snakemake.log").read_text()
+        time.sleep(0.05)
+    return found
+
+
+def has_begun(trial):
+    return (trial.folder / "metrics.csv").exists() and (trial.folder / "metrics.csv").read_text().count("\n") > 20
+
+
+def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
+    config = GPT | {
+        "num_updates": 2000,
+        "data_parallel_size": 2,
+        "sweep": {"grid": {"lr_params.initial_lr": [0.01, 0.02]}},
+    }
+    trials = prepared(config)
+    # No retries: both must go on by being requeued.
+    command = [*PROFILE, "--retries", "0", "--set-resources", "train:nodes=2", "--"]
+    command += [trial.folder / "training.json" for trial in trials]
+    with Path("snakemake.log").open("w") as log:
+        start = ["sh", "-c", 'echo $$ > pid; exec "$@"', "-", *command]
+        first = subprocess.Popen([CLUSTER, "exec", *start], stdout=log, stderr=log)
+        signalled = wait_for(lambda: next(filter(has_begun, trials), None))
+        inside("scancel", "--signal=USR1", attempts_of(signalled)[0].slurm_job)
+        (preempted,) = (trial for trial in trials if trial is not signalled)
+        wait_for(lambda: has_begun(preempted))
+        inside("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+        wait_for(lambda: all(attempts_of(trial)[0].outcome for trial in trials))
+
+        inside("kill", "-KILL", Path("pid").read_text().strip())
+        first.wait()
+    inside(*PROFILE, "--unlock")
+    output = inside(*command)
+
+    for trial, signal in [(signalled, "SIGUSR1"), (preempted, "SIGTERM")]:
+        stopped, continued, of_second_snakemake = attempts_of(trial)
+        assert f"stopped on {signal} after update" in stopped.reason
+        assert (continued.slurm_job, continued.outcome) == (stopped.slurm_job, "finished")
+        assert f"--dependency=afterany:{stopped.slurm_job}" in output
+        assert "resuming after update" in continued.file(trial, ".log").read_text()
+        assert "resuming after update 2000" in of_second_snakemake.file(trial, ".log").read_text()
+        earlier, later = map(job_record, (continued.slurm_job, of_second_snakemake.slurm_job))
+        assert (earlier["NumNodes"], earlier["EndTime"] <= later["StartTime"]) == ("2", True)
+        assert_as_locally(trial)

@@ -1,0 +1,58 @@
+"""The rules that fetch, convert and export, through the real Snakefile."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ortsweep.store.pretrained import pretrained_of
+from support.pretrained import config_of, save_model, write_table
+from support.project import trial_of, weights_in
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+def jobs_run(config, *arguments, **environment):
+    Path("my.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("snakemake"), "-s", Path(__file__).parents[2] / "Snakefile", "-c2"]
+    command += ["--configfile", "my.yaml", "--until", "export", *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return sorted(re.findall(r"^(?:local)?rule (\w+):", done.stdout + done.stderr, re.MULTILINE))
+
+
+def test_a_hub_model_is_copied_once_and_later_jobs_need_no_cache():
+    write_table()
+    # The Hub's cache, as an earlier download would have left it.
+    repository, commit = Path("cache/models--owner--tiny"), "0" * 40
+    (repository / "snapshots").mkdir(parents=True)
+    Path(save_model("gpt2")).rename(repository / "snapshots" / commit)
+    config = config_of(f"owner/tiny@{commit}", "sequence_classification")
+    trial = trial_of(base=config)
+
+    folders = [str(each.folder) for each in pretrained_of(trial)]
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert (
+        jobs_run(config, "--until", "pretrained", "--", *folders, HF_HUB_CACHE="cache", **offline) == ["pretrained"] * 2
+    )
+    assert jobs_run(config, HF_HUB_CACHE="empty", **offline) == ["convert", "export"]
+    assert weights_in(trial.model_file)["score.weight"].shape == (3, 16)
+
+
+def test_a_local_folders_files_are_inputs():
+    write_table()
+    config = config_of(save_model("gpt2"), "causal_lm")
+    trial = trial_of(base=config)
+    for output in [trial.train_folder, trial.data_folder / "test"]:
+        output.mkdir(parents=True)
+    trial.model_file.parent.mkdir(parents=True)
+    (trial.data_folder / "dataset.json").touch()
+    trial.model_file.touch()
+    for changed, expected in [("model.safetensors", ["export"]), ("tokenizer.json", ["convert", "export"])]:
+        later = trial.model_file.stat().st_mtime + 5
+        os.utime(Path("gpt2", changed), (later, later))
+        assert jobs_run(config, "--dry-run") == expected
