@@ -18,12 +18,12 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from ortsweep.data.convert import convert
 from ortsweep.data.loader.feed import LABELS, Input
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.updates import Updates
 from ortsweep.data.shards.pb import ShardWriter
 from ortsweep.data.shards.reader import Shards
+from ortsweep.jobs.convert import convert
 from ortsweep.sweep.trial import Trial
 
 ROWS_AT_ONCE = 50_000

@@ -122,8 +122,8 @@ def memory() -> None:
 def compression() -> None:
     """The demo's model on two replicas."""
     from ortsweep.compiler.artifacts import build_artifacts
-    from ortsweep.data.convert import convert
     from ortsweep.export.pytorch import export
+    from ortsweep.jobs.convert import convert
     from ortsweep.sweep.trial import Trial
 
     demo = yaml.safe_load(Path(__file__).parents[1].joinpath("config/config.yaml").read_text())

@@ -45,7 +45,7 @@ def training_resources():
         earlier = (
             []
             if workflow.remote_exec or workflow.dryrun
-            else slurm.jobs_of(wildcards.trial, os.fspath(workflow.workdir_init))
+            else commands.jobs_of(wildcards.trial, os.fspath(workflow.workdir_init))
         )
         return geometry.for_training(SITE, TRIALS[wildcards.trial], geometry_of(wildcards, rulename), earlier)
 

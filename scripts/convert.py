@@ -1,4 +1,4 @@
-from ortsweep.data.convert import convert
+from ortsweep.jobs.convert import convert
 from ortsweep.logs import job
 from ortsweep.sweep.trial import Trial
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ortsweep.data.convert import convert
 from ortsweep.errors import UserError
+from ortsweep.jobs.convert import convert
 from ortsweep.store.description import read_description
 from support.pretrained import WORDS, everything_in, save_model, save_tokenizer, write_table
 from support.project import MLP, trial_of

@@ -18,7 +18,7 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 COMPILE = """
 import sys
 from ortsweep.sweep.trial import Trial
-from ortsweep.data.convert import convert
+from ortsweep.jobs.convert import convert
 from ortsweep.compiler.artifacts import build_artifacts
 from ortsweep.export.pytorch import export
 for stage in convert, export, build_artifacts:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ortsweep.data.convert import convert
 from ortsweep.data.shards.reader import Shards
+from ortsweep.jobs.convert import convert
 from ortsweep.store.description import read_description
 from support.project import MLP, trial_of
 

@@ -1,4 +1,4 @@
-"""The conversion rule: a source becomes `train/*.pb`, `validation/*.pb`, `test/*.pb` and `dataset.json`."""
+"""Conversion: data files become `train/*.pb`, `validation/*.pb`, `test/*.pb` and `dataset.json`."""
 
 import logging
 from collections.abc import Callable
@@ -9,8 +9,6 @@ import numpy as np
 
 from ortsweep import files
 from ortsweep.config.data import PARTS, TABLES, Data, held_share
-from ortsweep.config.values import is_remote
-from ortsweep.data.download import verify
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.arrays import read_arrays, read_digits
 from ortsweep.data.readers.images import read_images
@@ -22,21 +20,17 @@ from ortsweep.data.scaling import Moments, Scaling
 from ortsweep.data.shards.pb import ShardWriter, listing
 from ortsweep.data.split import Share, shares_of
 from ortsweep.errors import UserError, first_line
-from ortsweep.store.description import write_description
-from ortsweep.store.pretrained import pretrained_tokenizer
-from ortsweep.store.sources import data_files, data_sources
-from ortsweep.sweep.trial import DESCRIPTION, TOKENIZER, Trial
+from ortsweep.store.description import DESCRIPTION, TOKENIZER, write_description
+from ortsweep.store.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
 
-def convert(trial: Trial, threads: int = 1) -> None:
-    data, folder = trial.settings.data, trial.data_folder
-    assert data and folder, "ready shards are not converted"
-    paths, sources = data_files(trial), data_sources(trial)
-    for key, (location, checksum) in sources.items():
-        if checksum:
-            verify(location, checksum, *paths[key])
+def convert(data: Data, paths: Files, folder: Path, tokenizer: Pretrained | None = None, threads: int = 1) -> None:
+    """Reads the local files of each source, splits and scales the samples, and writes them into `folder` as shards.
+
+    The description is written last, so a folder that has one is complete.
+    """
     _warn_of_overlap(paths, data)
 
     staging = files.partial_path(folder)
@@ -44,18 +38,13 @@ def convert(trial: Trial, threads: int = 1) -> None:
     try:
         (scratch := staging / "scratch").mkdir(parents=True)
         workers = Workers(data.train, threads, scratch)
-        description = _write(_read(trial, paths, data, workers, staging), data, workers, staging)
+        description = _write(_read(paths, data, tokenizer, workers, staging), data, workers, staging)
         files.remove(scratch)
         folder.mkdir(exist_ok=True)
         files.remove(folder / DESCRIPTION)  # it vouches for the shards
         for written in list(staging.iterdir()):
             files.remove(folder / written.name)
             written.rename(folder / written.name)
-    except UserError as error:
-        message = str(error)
-        for key, (location, _) in sources.items():
-            message = message.replace(str(paths[key][0]), location) if is_remote(location) else message
-        raise UserError(message) from None
     except OSError as error:
         raise UserError(
             f"Converting {data.train} to {folder} failed ({first_line(error)}). Check the space and permissions."
@@ -71,7 +60,7 @@ def _warn_of_overlap(paths: Files, data: Data) -> None:
             logger.warning("%s is in `data.train` and in `data.%s`, whose figures will be too good.", path, part)
 
 
-def _read(trial: Trial, paths: Files, data: Data, workers: Workers, staging: Path) -> Source:
+def _read(paths: Files, data: Data, pretrained: Pretrained | None, workers: Workers, staging: Path) -> Source:
     readers: dict[str, Callable[[Files, Data, Workers], Source]] = {
         **dict.fromkeys(TABLES, read_tables),
         **dict.fromkeys(("npy", "npz", "idx"), read_arrays),
@@ -79,7 +68,7 @@ def _read(trial: Trial, paths: Files, data: Data, workers: Workers, staging: Pat
         "text": read_text,
         "digits": read_digits,
     }
-    if (pretrained := pretrained_tokenizer(trial)) is None:
+    if pretrained is None:
         return readers[str(data.format)](paths, data, workers)
     tokenizer = load_tokenizer(pretrained)
     tokenizer.save_pretrained(staging / TOKENIZER)  # before use, which leaves its truncation switched on

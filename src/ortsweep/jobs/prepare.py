@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ortsweep.config.values import is_remote
-from ortsweep.data.convert import convert
 from ortsweep.data.download import download
 from ortsweep.data.hub import fetch
 from ortsweep.errors import UserError
 from ortsweep.ir.program import Program
+from ortsweep.jobs.convert import convert
 from ortsweep.store.pretrained import pretrained_of
 from ortsweep.store.sources import data_files, data_sources
 from ortsweep.sweep.trial import Trial

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep import files
-from ortsweep.sweep.trial import DESCRIPTION, Trial
+from ortsweep.sweep.trial import DESCRIPTION, TOKENIZER, Trial  # noqa: F401
 
 FORMAT_VERSION = 1
 

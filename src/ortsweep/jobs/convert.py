@@ -1,0 +1,27 @@
+"""The conversion rule: checks a trial's data files and turns them into shards."""
+
+from ortsweep.config.values import is_remote
+from ortsweep.data import convert as conversion
+from ortsweep.data.download import verify
+from ortsweep.errors import UserError
+from ortsweep.store.pretrained import pretrained_tokenizer
+from ortsweep.store.sources import data_files, data_sources
+from ortsweep.sweep.trial import Trial
+
+
+def convert(trial: Trial, threads: int = 1) -> None:
+    """Verifies the data files' checksums, and writes the shards and their description into `trial.data_folder`."""
+    data, folder = trial.settings.data, trial.data_folder
+    assert data and folder, "ready shards are not converted"
+    paths, sources = data_files(trial), data_sources(trial)
+    for key, (location, checksum) in sources.items():
+        if checksum:
+            verify(location, checksum, *paths[key])
+    try:
+        conversion.convert(data, paths, folder, pretrained_tokenizer(trial), threads)
+    except UserError as error:
+        # The user knows a download by its URL, not by the name of the local copy.
+        message = str(error)
+        for key, (location, _) in sources.items():
+            message = message.replace(str(paths[key][0]), location) if is_remote(location) else message
+        raise UserError(message) from None
