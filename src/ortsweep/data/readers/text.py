@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import logging
 import tempfile
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,13 +14,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ortsweep.config.data import Data
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
-from ortsweep.data.readers.opening import encoding_of, open_text
+from ortsweep.data.readers.opening import TextFile
 from ortsweep.data.readers.source import Files, Piece, Source, Workers, steps
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.split import stretches
 from ortsweep.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 INPUT_IDS = "input_ids"
 _BLOCK_CHARACTERS = 2 << 20
@@ -92,9 +89,7 @@ def read_text(files: Files, data: Data, workers: Workers) -> Source:
 
 def blocks_of(path: Path) -> Iterator[str]:
     """They end where lines do, unless a line is longer than a block."""
-    if (encoding := encoding_of(path)) == "cp1252":
-        logger.warning("%s is not UTF-8, and is read as Windows-1252.", path)
-    with open_text(path, encoding) as text:
+    with TextFile(path).open() as text:
         while block := text.read(_BLOCK_CHARACTERS):
             yield unicodedata.normalize("NFC", block + text.readline(_BLOCK_CHARACTERS))
 

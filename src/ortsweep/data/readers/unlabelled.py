@@ -16,7 +16,7 @@ from ortsweep.data.readers.array_files import arrays_in
 from ortsweep.data.readers.arrays import Arrays, chunks_of, only_array
 from ortsweep.data.readers.images import find_images, load_images
 from ortsweep.data.readers.names import USUAL_LABELS, key_of
-from ortsweep.data.readers.opening import encoding_of, open_text
+from ortsweep.data.readers.opening import TextFile
 from ortsweep.data.readers.source import IMAGES, length_of, steps
 from ortsweep.data.readers.tables.formats import open_table
 from ortsweep.data.readers.tables.schema import Reader, Schema, text_key
@@ -151,7 +151,7 @@ class NewData:
             yield NewSamples({IMAGES: images}, files=names)
 
     def _lines(self, path: Path) -> Iterator[NewSamples]:
-        with open_text(path, encoding_of(path)) as text:
+        with TextFile(path).open() as text:
             lines = ((number, unicodedata.normalize("NFC", line.rstrip("\n"))) for number, line in enumerate(text, 1))
             filled = (each for each in lines if each[1].strip())
             while group := dict(itertools.islice(filled, _LINES_AT_ONCE)):

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ortsweep.data.readers.names import key_of, tidied
-from ortsweep.data.readers.opening import encoding_of, open_text
+from ortsweep.data.readers.opening import TextFile
 from ortsweep.data.readers.tables.cells import is_number
 from ortsweep.data.readers.tables.table import Rows, Table
 from ortsweep.errors import UserError
@@ -83,8 +83,8 @@ class Delimited(Table):
 
     def __init__(self, path: Path, expected: Iterable[str]) -> None:
         """The `expected` names tell the header from a title above it."""
-        self._encoding = encoding_of(path)
-        with open_text(path, self._encoding) as text:
+        self._file = TextFile(path)
+        with self._file.open() as text:
             lines = list(itertools.islice(text, _LINES_SEARCHED))
         keys = set(map(key_of, expected))
         candidates = [found for each in _DELIMITERS + _NO_DELIMITER if (found := _candidate(lines, each, keys))]
@@ -99,11 +99,9 @@ class Delimited(Table):
         self._width = header.width
         self._separated = max(header.width, len(records[min(place + 1, len(records) - 1)].cells))
         self._unnamed = [place for place in range(1, self._width) if not names[place]]
-        if self._encoding == "cp1252":
-            logger.warning("%s is not UTF-8, and is read as Windows-1252.", path)
 
     def _read(self, places: list[int]) -> Iterator[Rows]:
-        with open_text(self.path, self._encoding) as text:
+        with self._file.open() as text:
             done = sum(1 for _ in itertools.islice(text, self._header.last_line))
             while block := text.read(_BLOCK_CHARACTERS):
                 block += text.readline()

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from ortsweep.config.data import TABLES, format_of
-from ortsweep.data.readers.opening import encoding_of, first_bytes, open_bytes, open_text
+from ortsweep.data.readers.opening import TextFile, first_bytes, open_bytes
 from ortsweep.data.readers.source import CHUNK_VALUES
 from ortsweep.data.readers.tables.delimited import Delimited
 from ortsweep.data.readers.tables.table import Rows, Table
@@ -100,7 +100,7 @@ class Parquet(Table):
 
 class JsonLines(Table):
     def __init__(self, path: Path) -> None:
-        self.path, self._encoding = path, encoding_of(path)
+        self.path, self._file = path, TextFile(path)
         # Any line may bring a new key.
         self._keys = list({key: None for _, _, record in self._records() for key in record})
         if not self._keys:
@@ -110,7 +110,7 @@ class JsonLines(Table):
     def _records(self) -> Iterator[tuple[int, int, dict[str, str | None]]]:
         """Each line's number, length and cells. Numbers stay text, so that they are read as a CSV file's are."""
         decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=tuple)
-        with open_text(self.path, self._encoding) as text:
+        with self._file.open() as text:
             for number, line in enumerate(text, 1):
                 if not (line := line.strip("\ufeff\x1a \t\n")):
                     continue
