@@ -10,7 +10,7 @@ import pytest
 from ortsweep.errors import OutOfMemory, UserError
 from ortsweep.jobs.attempts import attempts_of, next_attempt
 from ortsweep.slurm import geometry
-from ortsweep.slurm.commands import Job
+from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.geometry import Geometry, geometry_of
 from ortsweep.slurm.site import Site, read_site
 from ortsweep.sweep.expand import plan_sweep
@@ -128,7 +128,7 @@ def test_the_shipped_site_asks_sinfo_for_the_smallest_node(monkeypatch):
 def test_memory_doubles_after_each_time_that_it_ran_out():
     trial = trial_with()
     for memory_mb, expected in [(3000, 6000), (6000, 12000), (20_000, 32_000)]:
-        with pytest.raises(OutOfMemory), next_attempt(trial, Job("1", 1, 1, 1, memory_mb, None)):
+        with pytest.raises(OutOfMemory), next_attempt(trial, SlurmJob("1", 1, 1, 1, memory_mb, None)):
             raise OutOfMemory("full")
         assert geometry_of(CPUS, trial).memory_mb == expected
     assert [each.file(trial, ".log").read_text().count("ERROR full") for each in attempts_of(trial)] == [1, 1, 1]

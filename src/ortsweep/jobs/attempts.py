@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import socket
 import time
 from collections.abc import Iterator
@@ -25,7 +24,6 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 OUT_OF_MEMORY = "out of memory"
 _OUTCOMES: dict[type, str] = {Stopped: "stopped", OutOfMemory: OUT_OF_MEMORY}
-SLURM_ON_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory|[Ee]xceeded (job )?memory limit")
 _SECONDS_BETWEEN_LOOKS = 2
 
 
@@ -60,7 +58,7 @@ class Attempt:
         """SLURM may have ended the whole job, which then could not record it."""
         with suppress(OSError):
             if self.slurm_log and self.outcome in (None, "stopped", "failed"):
-                return bool(SLURM_ON_MEMORY.search(Path(self.slurm_log).read_text(errors="replace")))
+                return bool(commands.OUT_OF_MEMORY_MESSAGE.search(Path(self.slurm_log).read_text(errors="replace")))
         return self.outcome == OUT_OF_MEMORY
 
 
@@ -86,7 +84,7 @@ def attempts_of(trial: Trial) -> list[Attempt]:
 
 
 @contextmanager
-def next_attempt(trial: Trial, job: commands.Job | None = None) -> Iterator[None]:
+def next_attempt(trial: Trial, job: commands.SlurmJob | None = None) -> Iterator[None]:
     """Waits while another runs, as one that a lost Snakemake left behind may."""
     attempt = _claim(trial, job)
     with also_logging_to(attempt.file(trial, ".log")) as log:
@@ -111,7 +109,7 @@ def _in_one_line(error: BaseException) -> str:
     return f"{heading} {rest.splitlines()[-1]}" if has_traceback else first_line(error)
 
 
-def _claim(trial: Trial, job: commands.Job | None) -> Attempt:
+def _claim(trial: Trial, job: commands.SlurmJob | None) -> Attempt:
     _folder(trial).mkdir(parents=True, exist_ok=True)
     awaited = None
     while True:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from ortsweep.config.settings import Settings
 from ortsweep.errors import UserError
 from ortsweep.files import write_record
-from ortsweep.slurm.commands import Job
+from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.site import Site
-from ortsweep.slurm.step import Call, run_step
+from ortsweep.slurm.step import launch_step
 
 if TYPE_CHECKING:
     from ortsweep.parallel.backends.base import Backend
@@ -23,11 +23,19 @@ _SECONDS_TO_WAIT = 900.0  # for a node that compiles
 
 
 def preflight(device: str, executor: str, backend: str, site: Site | None, record: Path) -> None:
+    """Runs the checks on every task of this SLURM job, and writes what each machine offers to `record`."""
     if site is None:
         raise UserError("The preflight tries a cluster's nodes. Run it with `--profile slurm`.")
-    job = Job.current()
-    machines = run_step(
-        Call(_try_together, (device, executor), job.tasks, backend, _SECONDS_TO_WAIT), job, site, record.parent
+    job = SlurmJob.current()
+    machines = launch_step(
+        _try_together,
+        *(device, executor),
+        ranks=job.tasks,
+        backend=backend,
+        timeout=_SECONDS_TO_WAIT,
+        job=job,
+        site=site,
+        shared_folder=record.parent,
     )
     write_record(record, FORMAT_VERSION, {"machines": machines})
 

@@ -5,14 +5,13 @@ import time
 
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory, Stopped, UserError
-from ortsweep.files import remove
 from ortsweep.jobs.attempts import next_attempt
 from ortsweep.jobs.train import be_rank, skipping_what_does_not_fit
 from ortsweep.parallel.launcher.failures import RankError
 from ortsweep.parallel.launcher.signals import stop_requests
 from ortsweep.slurm import commands
 from ortsweep.slurm.site import Site
-from ortsweep.slurm.step import Call, run_step
+from ortsweep.slurm.step import launch_step, remove_abandoned_steps
 from ortsweep.store.reuse import reuse_results
 from ortsweep.sweep.trial import Trial
 
@@ -22,15 +21,14 @@ _SECONDS_TO_BE_ENDED = 60
 
 
 def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
-    job, before = commands.Job.current(), None
+    job, before = commands.SlurmJob.current(), None
     with stop_requests() as signals:
         try:
             with skipping_what_does_not_fit(trial), next_attempt(trial, job):
                 before = _newest_update(trial)
-                for abandoned in trial.folder.glob(".meeting-*"):
-                    remove(abandoned)
+                remove_abandoned_steps(trial.folder)
                 if not reuse_results(trial, stop):
-                    run_step(_call(trial, job, stop), job, site, trial.folder)
+                    _start_ranks(trial, job, site, stop)
         except (UserError, RankError) as error:
             # TERM means that SLURM is ending the job. It requeues a preempted one itself, and a cancelled one must end.
             is_being_ended = "SIGTERM" in signals or (isinstance(error, Stopped) and "SIGTERM" in str(error))
@@ -45,15 +43,24 @@ def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
             raise
 
 
-def _call(trial: Trial, job: commands.Job, stop: float | None) -> Call:
-    return Call(be_rank, (trial, job.cpus_per_task, stop), trial.ranks, trial.backend, trial.settings.sharding.timeout)
+def _start_ranks(trial: Trial, job: commands.SlurmJob, site: Site, stop: float | None) -> None:
+    launch_step(
+        be_rank,
+        *(trial, job.cpus_per_task, stop),
+        ranks=trial.ranks,
+        backend=trial.backend,
+        timeout=trial.settings.sharding.timeout,
+        job=job,
+        site=site,
+        shared_folder=trial.folder,
+    )
 
 
 def _newest_update(trial: Trial) -> int:
     return max((each.update for each in Checkpoint.all_in(trial.state_folder, trial.periodic_folder)), default=0)
 
 
-def _requeue(job: commands.Job, signals: list[str]) -> None:
+def _requeue(job: commands.SlurmJob, signals: list[str]) -> None:
     """Unlike a retry by Snakemake, this can be repeated for as long as the trial advances."""
     try:
         commands.ask("scontrol", "requeue", job.id)

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 
 from ortsweep.errors import UserError
 
+OUT_OF_MEMORY_MESSAGE = re.compile(r"oom[-_]kill|Out Of Memory|[Ee]xceeded (job )?memory limit")
 _SECONDS_TO_REMEMBER = 10
 
 
 def ask(*command: str) -> str:
+    """Runs a SLURM command and returns its output. Raises a UserError if it fails."""
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     except (OSError, subprocess.SubprocessError) as error:
@@ -23,8 +25,8 @@ def ask(*command: str) -> str:
 
 
 @dataclass(frozen=True)
-class Job:
-    """As SLURM granted it, with whatever the user overrode."""
+class SlurmJob:
+    """A job's resources as SLURM granted them, which the user may have overridden, and the path of its log."""
 
     id: str
     nodes: int
@@ -34,7 +36,8 @@ class Job:
     log: str | None
 
     @classmethod
-    def current(cls) -> "Job":
+    def current(cls) -> "SlurmJob":
+        """The job that this process runs in."""
         identifier = os.environ["SLURM_JOB_ID"]
         description = ask("scontrol", "show", "job", identifier)
         counts = [
@@ -47,7 +50,7 @@ class Job:
 
 
 def is_running(job_id: str) -> bool:
-    """Where SLURM does not answer, it may be."""
+    """Whether the job still holds its nodes. If SLURM does not answer, it is taken to."""
     if not shutil.which("squeue"):
         return False
     try:
@@ -57,7 +60,8 @@ def is_running(job_id: str) -> bool:
 
 
 def jobs_of(trial_name: str, directory: str) -> list[str]:
-    """The user's unfinished jobs that train it from there. Snakemake's plugin names rule and trial in their comment."""
+    """The ids of the user's unfinished jobs that train this trial and were submitted from `directory`."""
+    # Snakemake's plugin names the rule and the trial in a job's comment.
     jobs = _unfinished_jobs(int(time.monotonic() / _SECONDS_TO_REMEMBER))
     return [
         job for job, comment, origin in jobs if origin == directory and re.match(f"rule_.*train.*{trial_name}", comment)

@@ -16,7 +16,7 @@ SITE_VARIABLE = "ORTSWEEP_SITE"
 
 
 def _minutes(value: Any) -> int:
-    """As sbatch's --time reads it, or with a unit."""
+    """Reads a time limit in the forms of sbatch's --time, or with a unit such as 4h."""
     text = str(value).strip()
     if unit := re.fullmatch(r"(\d+) ?([mhd])", text):
         return int(unit[1]) * {"m": 1, "h": 60, "d": 1440}[unit[2]]
@@ -28,6 +28,8 @@ def _minutes(value: Any) -> int:
 
 
 class Site(Section):
+    """The settings of `slurm/site.yaml`: a cluster's partitions, the size of its nodes, and how jobs start there."""
+
     partition: Text | None = None
     cpu_partition: Text | None = None
     account: Text | None = None
@@ -51,12 +53,14 @@ class Site(Section):
 
 
 def site_of_this_job() -> Site | None:
-    """The main process hands it on in the environment, so that a change to it makes nothing rerun."""
+    """The site, or None outside a SLURM job that the workflow submitted."""
+    # The main process hands it on in the environment, so that a change to it makes nothing rerun.
     given = os.environ.get(SITE_VARIABLE)
     return Site.model_validate_json(given) if given and "SLURM_JOB_ID" in os.environ else None
 
 
 def read_site(path: Path) -> Site:
+    """Reads and checks a site's file, and asks sinfo for the sizes of nodes that it leaves out."""
     given = read_yaml(path) or {}
     try:
         if not isinstance(given, dict):
@@ -82,7 +86,7 @@ def _completed(site: Site) -> Site:
 
 
 def _with_sizes(site: Site, partition_key: str, *keys: str) -> Site:
-    """Those of the partition's smallest node, where they are not given."""
+    """Fills in the CPUs and the memory that are not given, from the partition's smallest node."""
     if all(getattr(site, key) for key in keys):
         return site
     partition, remedy = getattr(site, partition_key), f"Correct `{partition_key}`, or set `{keys[0]}` and `{keys[1]}`."

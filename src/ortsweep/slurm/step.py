@@ -1,69 +1,148 @@
-"""Runs a function on every task of this job through srun, and finds what made it fail."""
+"""Starts ranks as the tasks of a SLURM step, with srun. They report through files, and log to srun's output."""
 
 import logging
+import os
 import pickle
 import shlex
 import subprocess
-import sys
 import tempfile
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ortsweep.errors import OutOfMemory, UserError
-from ortsweep.jobs.attempts import SLURM_ON_MEMORY
+from ortsweep.files import remove
 from ortsweep.logs import terminal
-from ortsweep.parallel.launcher.failures import RankError
-from ortsweep.slurm.commands import Job
+from ortsweep.parallel.backends.seat import Seat
+from ortsweep.parallel.launcher.call import Call
+from ortsweep.parallel.launcher.rank import Link, rank_command
+from ortsweep.parallel.launcher.reports import Report, Reports
+from ortsweep.slurm.commands import OUT_OF_MEMORY_MESSAGE, SlurmJob
 from ortsweep.slurm.site import Site
+
+if TYPE_CHECKING:
+    from ortsweep.parallel.backends.base import Backend
 
 logger = logging.getLogger(__name__)
 
-CALL, FIRST_ERROR, RESULT = "call.pickle", "first_error.pickle", "result.pickle"
+_FOLDER_PREFIX = ".meeting-"
 _KILLED = 128 + 9
+_SECONDS_TO_SETTLE = 2.0
 
 
-@dataclass(frozen=True)
-class Call:
-    """Each rank calls `function(backend, *arguments, local_rank)`."""
+def launch_step(
+    function: Callable[..., Any],
+    *args: Any,
+    ranks: int,
+    backend: str,
+    timeout: float,
+    job: SlurmJob,
+    site: Site,
+    shared_folder: Path,
+) -> Any:
+    """Calls `function(backend, *args, local_rank)` on every task of this job, and returns rank 0's result.
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    ranks: int
-    backend: str
-    timeout: float
+    Failures are raised as by `launch`, or as OutOfMemory if SLURM reports that. All nodes must see `shared_folder`.
+    """
+    command = _srun_command(ranks, job, site)
+    with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=shared_folder, ignore_cleanup_errors=True) as name:
+        folder = Path(name).resolve()
+        Call.of(_call_with_local_rank, (function, *args), ranks, backend, timeout).write(folder)
+        status, lacked_memory = _run_srun(command + rank_command(SrunLink, folder))
+        reports = Reports()
+        for path in filter(Path.exists, (folder / "first_result", folder / "first_error")):
+            reports.add(pickle.loads(path.read_bytes()))
+    if reports.results:
+        return reports.results[0]
+    if lacked_memory:
+        raise OutOfMemory(f"The job ran out of memory, of which it had {job.memory_mb} MB on each node.")
+    how = "was killed" if status == _KILLED else f"ended with status {status}"
+    raise reports.first_cause(f"A rank {how} without a message. srun's lines in the log name it.")
 
 
-def run_step(call: Call, job: Job, site: Site, shared_folder: Path) -> Any:
-    """Returns rank 0's result. All nodes must see `shared_folder`."""
-    if job.tasks != call.ranks or call.ranks % job.nodes:
+def remove_abandoned_steps(shared_folder: Path) -> None:
+    """Removes what a killed `launch_step` left in `shared_folder`. No step may be running there."""
+    for folder in shared_folder.glob(f"{_FOLDER_PREFIX}*"):
+        remove(folder)
+
+
+def _srun_command(ranks: int, job: SlurmJob, site: Site) -> list[str]:
+    if job.tasks != ranks or ranks % job.nodes:
         raise UserError(
-            f"The job has {job.tasks} tasks on {job.nodes} nodes, which does not fit {call.ranks} ranks. "
+            f"The job has {job.tasks} tasks on {job.nodes} nodes, which does not fit {ranks} ranks. "
             "Leave the resource `tasks` as it is, and choose `nodes` that divide the ranks."
         )
-    # The plugin removes the variables from which srun would take these.
-    geometry = {"nodes": job.nodes, "ntasks": call.ranks, "ntasks-per-node": call.ranks // job.nodes}
+    # Snakemake's plugin removes the variables from which srun would take these.
+    geometry = {"nodes": job.nodes, "ntasks": ranks, "ntasks-per-node": ranks // job.nodes}
     geometry["cpus-per-task"] = job.cpus_per_task
     command = ["srun", *(f"--{key}={value}" for key, value in geometry.items()), "--distribution=block"]
-    command += ["--kill-on-bad-exit=1", "--export=ALL", "--unbuffered", *shlex.split(site.srun_options)]
-    with tempfile.TemporaryDirectory(prefix=".meeting-", dir=shared_folder, ignore_cleanup_errors=True) as name:
-        folder = Path(name).resolve()
-        (folder / CALL).write_bytes(pickle.dumps(call))
-        command += [sys.executable, "-P", "-m", "ortsweep.slurm.rank", str(folder)]
-        logger.info("%s", shlex.join(command))
-        lacked_memory = False
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
-        ) as srun:
-            for line in filter(None, map(str.rstrip, srun.stdout or ())):
-                terminal.info("%s", line)
-                lacked_memory |= bool(SLURM_ON_MEMORY.search(line))
-        if (folder / RESULT).exists():
-            return pickle.loads((folder / RESULT).read_bytes())
-        if lacked_memory:
-            raise OutOfMemory(f"The job ran out of memory, of which it had {job.memory_mb} MB on each node.")
-        if (folder / FIRST_ERROR).exists():
-            raise pickle.loads((folder / FIRST_ERROR).read_bytes())
-    how = "was killed" if srun.returncode == _KILLED else f"ended with status {srun.returncode}"
-    raise RankError(f"A rank {how} without a message. srun's lines in the log name it.")
+    return [*command, "--kill-on-bad-exit=1", "--export=ALL", "--unbuffered", *shlex.split(site.srun_options)]
+
+
+def _run_srun(command: list[str]) -> tuple[int, bool]:
+    """Logs srun's output. Returns its exit status, and whether it reported a lack of memory."""
+    logger.info("%s", shlex.join(command))
+    lacked_memory = False
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    ) as srun:
+        for line in filter(None, map(str.rstrip, srun.stdout or ())):
+            terminal.info("%s", line)
+            lacked_memory |= bool(OUT_OF_MEMORY_MESSAGE.search(line))
+    return srun.returncode, lacked_memory
+
+
+class SrunLink(Link):
+    """The link of a rank that srun started. srun passes on signals, and ends all ranks when one exits with an error."""
+
+    def __init__(self, call: Call, folder: Path) -> None:
+        super().__init__(call, folder, _slurm_number("PROCID"))
+
+    def route_logs(self, logger: logging.Logger) -> None:
+        logger.handlers = [logging.StreamHandler()]
+        logger.setLevel(logging.INFO if self.rank == 0 else logging.ERROR)
+
+    def begin(self) -> Seat:
+        if (size := _slurm_number("STEP_NUM_TASKS")) != self.call.size:
+            raise UserError(
+                f"srun started {size} tasks for {self.call.size} ranks. Check `srun_options` in the site's file."
+            )
+        one_machine = _slurm_number("STEP_NUM_NODES") == 1
+        return Seat(self.rank, size, self.folder, _local_rank(), one_machine, self.call.timeout)
+
+    def finish(self, result: Any) -> None:
+        assert self.backend is not None
+        self.backend.barrier()
+        if self.rank == 0:  # it shares the launcher's node, where another node's new file may be seen late
+            self._write(Report("result", self.rank, result))
+
+    def fail(self, error: Exception) -> NoReturn:
+        # If this only follows from another rank's death, srun ends this one while it waits, and so it says nothing.
+        # If it is the cause, its open connections keep the others from failing first.
+        time.sleep(0 if isinstance(error, UserError) else _SECONDS_TO_SETTLE)
+        self._write(Report("error", self.rank, error))
+        os._exit(1)
+
+    def _write(self, report: Report) -> None:
+        """Makes `first_<kind>` a link to the whole report, unless another rank was first."""
+        own = self.folder / f"{report.kind}{report.rank}"
+        own.write_bytes(pickle.dumps(report))
+        with suppress(FileExistsError):
+            (self.folder / f"first_{report.kind}").symlink_to(own.name)
+
+
+def _call_with_local_rank(backend: "Backend", function: Callable[..., Any], *args: Any) -> Any:
+    return function(backend, *args, _local_rank())
+
+
+def _local_rank() -> int:
+    """This task's number on its node, which chooses its GPU. It is 0 where the site shows each task only its own."""
+    sees_one_gpu = len(os.environ.get("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1
+    shares_its_node = _slurm_number("STEP_NUM_TASKS") // _slurm_number("STEP_NUM_NODES") > 1
+    return 0 if sees_one_gpu and shares_its_node else _slurm_number("LOCALID")
+
+
+def _slurm_number(name: str) -> int:
+    return int(os.environ[f"SLURM_{name}"])

@@ -20,8 +20,8 @@ def launch(
 ) -> list[Result]:
     """Calls `function(backend, *args)` on every rank, and returns the results in rank order.
 
-    The first failure ends the job, and is raised: a UserError as it is, anything else as a RankError. So does a rank
-    that keeps another waiting for `timeout` seconds.
+    The first failure ends all ranks, and is raised: a UserError as it is, anything else as a RankError. A rank that
+    keeps another waiting for `timeout` seconds counts as a failure.
 
     `preload` names modules to import once, as torch is, before the ranks are forked. Importing them must not use a GPU.
     """
@@ -33,7 +33,7 @@ def launch(
             from ortsweep.parallel.launcher.threads import run_threads
 
             return run_threads(function, args, ranks, timeout, signals)
-        from ortsweep.parallel.launcher.job import Job
+        from ortsweep.parallel.launcher.call import Call
         from ortsweep.parallel.launcher.processes import run_processes
 
-        return run_processes(Job.of(function, args, ranks, backend, timeout, preload), signals)
+        return run_processes(Call.of(function, args, ranks, backend, timeout, preload), signals)

@@ -1,4 +1,4 @@
-"""The launcher's side of ranks that are processes: it passes on their logs and its signals, and finds what failed.
+"""The launcher's side of processes on this machine: it passes on their logs and its signals, and watches for a hang.
 
     launcher --- starter.py --- rank.py, forked or under mpiexec
 
@@ -21,9 +21,12 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from ortsweep.parallel.launcher.failures import RankError, RankKilled, Status, name_ranks, raise_if_hung
-from ortsweep.parallel.launcher.job import SOCKET, Job
-from ortsweep.parallel.launcher.signals import raise_if_impatient
+from ortsweep.parallel.launcher import starter as starter_module
+from ortsweep.parallel.launcher.call import Call
+from ortsweep.parallel.launcher.failures import RankError, Status, name_ranks, raise_if_hung
+from ortsweep.parallel.launcher.reports import Report, Reports
+from ortsweep.parallel.launcher.signals import raise_on_third_interrupt
+from ortsweep.parallel.launcher.socket_link import SOCKET, heartbeat_seconds
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_SETTLE = 0.3  # a rank's death may be reported just after the errors that it causes
@@ -32,18 +35,19 @@ _SECONDS_TO_EXIT = 10.0
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path has about 100 bytes
 
 
-def run_processes(job: Job, signals: list[str]) -> list[Any]:
+def run_processes(call: Call, signals: list[str]) -> list[Any]:
+    """Runs the call, and returns each rank's result. Each name that `signals` gains is passed on to the ranks."""
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER else "/tmp"
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory("", "ortsweep-", parent, ignore_cleanup_errors=True))
-        job.write(Path(folder))
+        call.write(Path(folder))
         listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(os.fspath(Path(folder, SOCKET)))
-        listener.listen(job.size + 1)
-        watcher = _Watcher(job, listener)
+        listener.listen(call.size + 1)
+        watcher = _Watcher(call, listener)
         cleanup.callback(watcher.hang_up)
         starter = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ortsweep.parallel.launcher.starter", folder],
+            [sys.executable, "-P", "-m", starter_module.__name__, folder],
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -75,28 +79,25 @@ class _Rank:
 
 
 class _Watcher:
-    def __init__(self, job: Job, listener: socket.socket) -> None:
-        self._job, self._listener = job, listener
-        self._ranks = [_Rank() for _ in range(job.size)]
+    def __init__(self, call: Call, listener: socket.socket) -> None:
+        self._call, self._listener = call, listener
+        self._ranks = [_Rank() for _ in range(call.size)]
         self._connections: dict[Connection, int | None] = {}
-        self._results: dict[int, Any] = {}
-        self._errors: list[Exception] = []
-        self._vanished: list[int] = []
-        self._exit_codes: dict[int, int] = {}
+        self._reports = Reports()
         self._now = 0.0
 
     def watch(self, starter: subprocess.Popen[bytes], signals: list[str]) -> list[Any]:
-        while len(self._results) < self._job.size:
+        while len(self._reports.results) < self._call.size:
             self._listen()
-            if self._errors or self._vanished or self._exit_codes or starter.poll() is not None:
+            if self._reports.has_failure or starter.poll() is not None:
                 deadline = self._now + _SECONDS_TO_SETTLE
                 while self._now < deadline:
                     self._listen()
-                raise self._first_cause()
+                raise self._reports.first_cause("The ranks could not be started. The standard error output says why.")
             self._pass_on(signals)
-            raise_if_impatient(signals)
+            raise_on_third_interrupt(signals)
             self._raise_if_stuck()
-        return [self._results[rank] for rank in range(self._job.size)]
+        return [self._reports.results[rank] for rank in range(self._call.size)]
 
     def hang_up(self) -> None:
         for connection in self._connections:
@@ -112,13 +113,14 @@ class _Watcher:
                 message = source.recv_bytes()
             except (EOFError, OSError):
                 if (rank := self._connections.pop(source)) is not None:
-                    self._vanished.append(rank)
+                    self._reports.disconnected.append(rank)
                 source.close()
             else:
-                self._handle(source, *pickle.loads(message))
+                self._handle(source, pickle.loads(message))
         self._now += min(time.monotonic() - start, 1.0)  # time spent suspended is not the ranks' silence
 
-    def _handle(self, source: Connection, kind: str, rank: int, content: Any) -> None:
+    def _handle(self, source: Connection, report: Report) -> None:
+        kind, rank, content = report
         self._ranks[rank].heard_at = self._now
         match kind:
             case "started":
@@ -127,12 +129,8 @@ class _Watcher:
                 self._ranks[rank].status = content
             case "log":
                 logging.getLogger(content.name).handle(content)
-            case "result":
-                self._results[rank] = content
-            case "error":
-                self._errors.append(content)
-            case "exited":
-                self._exit_codes[rank] = content
+            case _:
+                self._reports.add(report)
 
     def _pass_on(self, signals: list[str]) -> None:
         for rank in self._ranks:
@@ -142,29 +140,10 @@ class _Watcher:
                 rank.signals_passed_on += 1
 
     def _raise_if_stuck(self) -> None:
-        timeout = self._job.timeout
+        timeout = self._call.timeout
         # The last word of a rank that has fallen silent may have been that it waits.
-        stale = self._now - 4 * self._job.heartbeat_seconds
+        stale = self._now - 4 * heartbeat_seconds(timeout)
         raise_if_hung([r.status if r.heard_at > stale else Status(None, r.status.stack) for r in self._ranks], timeout)
         limit = max(timeout, _SECONDS_TO_START)
         if silent := [number for number, rank in enumerate(self._ranks) if self._now - rank.heard_at > limit]:
             raise RankError(f"{name_ranks(silent)} gave no sign of life for {limit:g} s.")
-
-    def _first_cause(self) -> Exception:
-        """A rank that raises stays alive until the end, so only a death makes others fail."""
-        if dead := self._vanished or list(self._exit_codes):
-            code = self._exit_codes.get(dead[0])
-            return (RankKilled if code == -signal.SIGKILL else RankError)(f"Rank {dead[0]} {_how_it_ended(code)}")
-        if self._errors:
-            return self._errors[0]
-        return RankError("The ranks could not be started. The standard error output says why.")
-
-
-def _how_it_ended(code: int | None) -> str:
-    if code is None:
-        return "died. The standard error output may say why."
-    if code >= 0:
-        return f"exited with status {code} before it had finished."
-    if code == -signal.SIGKILL:
-        return "was killed by SIGKILL. The usual cause is a lack of memory."
-    return f"was killed by signal {-code}: {signal.strsignal(-code)}."

@@ -1,103 +1,73 @@
-"""The life of a rank that the launcher started as a process."""
+"""The entry point of every rank that is a process, whether it was forked or started by mpiexec or srun."""
 
 import faulthandler
 import logging
-import logging.handlers
-import os
-import pickle
+import pkgutil
 import sys
-import threading
-import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from multiprocessing.connection import Client
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ortsweep.errors import UserError
+import ortsweep
 from ortsweep.parallel.backends.joining import join
 from ortsweep.parallel.backends.seat import Seat
-from ortsweep.parallel.backends.traffic import Traffic
-from ortsweep.parallel.launcher.failures import Status, describe, stack_of
-from ortsweep.parallel.launcher.job import LOGGER, SOCKET, Job
+from ortsweep.parallel.launcher.call import Call
+from ortsweep.parallel.launcher.failures import portable_error
 from ortsweep.parallel.launcher.signals import stop_requests
 
-_EXTRA_SECONDS = 60.0  # on the backend's own timeout: the launcher's must come first, as it can name the rank
+if TYPE_CHECKING:
+    from ortsweep.parallel.backends.base import Backend
 
 
-class Line:
-    """To the launcher, for any thread."""
+class Link(ABC):
+    """A rank's connection to its launcher. Each way of starting ranks has its own."""
 
-    def __init__(self, folder: Path) -> None:
-        self._connection = Client(os.fspath(folder / SOCKET), "AF_UNIX")
-        self._lock = threading.Lock()
+    def __init__(self, call: Call, folder: Path, rank: int) -> None:
+        self.call, self.folder, self.rank = call, folder, rank
+        self.backend: Backend | None = None  # once the rank has joined the others
 
-    def tell(self, kind: str, rank: int, content: Any) -> None:
-        message = pickle.dumps((kind, rank, content))
-        with self._lock, suppress(OSError):
-            self._connection.send_bytes(message)
+    @abstractmethod
+    def route_logs(self, logger: logging.Logger) -> None:
+        """Sets the handlers and the level of `logger`, so that its records reach the launcher."""
 
-    def hangs_up_within(self, seconds: float) -> bool:
-        return self._connection.poll(seconds)  # the launcher never writes
+    @abstractmethod
+    def begin(self) -> Seat:
+        """Says where this rank joins the others. From this call on, a stop signal no longer kills the process."""
 
-    def close(self) -> None:
-        self._connection.close()
+    @abstractmethod
+    def finish(self, result: Any) -> None:
+        """Reports the result. Returns only when all ranks have finished, since they may still need this one."""
 
-
-class _LogToLauncher(logging.handlers.QueueHandler):
-    def __init__(self, line: Line, rank: int) -> None:
-        logging.Handler.__init__(self)
-        self._line, self._rank = line, rank
-
-    def enqueue(self, record: logging.LogRecord) -> None:
-        self._line.tell("log", self._rank, record)
+    @abstractmethod
+    def fail(self, error: Exception) -> NoReturn:
+        """Reports the error, and ends the process."""
 
 
-class _Heartbeat(threading.Thread):
-    """Tells the launcher whether this rank waits or works, until the launcher hangs up."""
-
-    def __init__(self, line: Line, rank: int, seconds: float) -> None:
-        super().__init__(daemon=True)
-        self._line, self._rank, self._seconds = line, rank, seconds
-        self.traffic: Traffic | None = None
-        self.finished_at: float | None = None
-
-    def run(self) -> None:
-        while not self._line.hangs_up_within(self._seconds):
-            self._line.tell("status", self._rank, self._status())
-        if self.finished_at is None:
-            os._exit(1)
-
-    def _status(self) -> Status:
-        if self.finished_at is not None:
-            return Status(time.monotonic() - self.finished_at)
-        return Status(self.traffic.current_wait if self.traffic else None, stack_of(threading.main_thread().ident))
-
-
-def run(job: Job, folder: Path, rank: int) -> None:
+def run_rank(link: Link) -> None:
+    """Joins the other ranks, runs the link's call, and reports its result or its error."""
     faulthandler.enable()
-    line = Line(folder)
-    logger = logging.getLogger(LOGGER)
-    logger.handlers, logger.propagate = [_LogToLauncher(line, rank)], False
-    logger.setLevel(job.log_level)
-    heartbeat = _Heartbeat(line, rank, job.heartbeat_seconds)
-    heartbeat.start()
+    logger = logging.getLogger(ortsweep.__name__)
+    logger.propagate = False
+    link.route_logs(logger)
     with stop_requests():
-        line.tell("started", rank, os.getpid())
         try:
-            function, args = job.unpack_call()
-            backend = join(job.backend, Seat(rank, job.size, folder, rank, timeout=job.timeout + _EXTRA_SECONDS))
-            heartbeat.traffic = backend.traffic
+            seat = link.begin()
+            function, args = link.call.unpack()
+            link.backend = backend = join(link.call.backend, seat)
             result = function(backend, *args)
             backend.flush()
             _flush_output()
-            heartbeat.finished_at = time.monotonic()
-            line.tell("result", rank, result)
+            link.finish(result)
         except BaseException as error:
-            heartbeat.finished_at = None
             _flush_output()
-            line.tell("error", rank, describe(rank, error))
-            heartbeat.join()  # here, as the traceback keeps the sockets open, whose closing would make others fail
-        heartbeat.join()
+            # Within the handler, as the traceback keeps sockets open whose closing would make other ranks fail first.
+            link.fail(portable_error(link.rank, error))
+
+
+def rank_command(link_type: type[Link], folder: Path) -> list[str]:
+    """The command line of a rank that runs the call in `folder`, through `link_type(call, folder)`."""
+    return [sys.executable, "-P", "-m", __name__, f"{link_type.__module__}:{link_type.__name__}", str(folder)]
 
 
 def _flush_output() -> None:
@@ -106,17 +76,9 @@ def _flush_output() -> None:
         sys.stderr.flush()
 
 
-def _run_under_mpiexec(folder: Path) -> None:
-    job = Job.enter(folder)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // job.size)))
-    from mpi4py import MPI
-
-    if MPI.COMM_WORLD.size != job.size:
-        message = f"mpiexec and mpi4py use different MPI libraries: {job.size} ranks started, and each is alone."
-        Line(folder).tell("error", 0, UserError(f"{message} Put the matching mpiexec first on PATH."))
-        return
-    run(job, folder, MPI.COMM_WORLD.rank)
+def _main(link_type: str, folder: Path) -> None:
+    run_rank(pkgutil.resolve_name(link_type)(Call.read(folder), folder))
 
 
 if __name__ == "__main__":
-    _run_under_mpiexec(Path(sys.argv[1]))
+    _main(sys.argv[1], Path(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""Turns the signals that ask a job to end into a request that each rank answers when it can."""
+"""Turns the signals that ask a program to end into a request that each rank answers when it can."""
 
 import signal
 import threading
@@ -11,9 +11,9 @@ _received: list[str] | None = None
 
 @contextmanager
 def stop_requests() -> Iterator[list[str]]:
-    """Yields a list that gains the name of each signal received.
+    """Catches SIGINT, SIGTERM and SIGUSR1, and yields a list that gains the name of each one received.
 
-    In a rank of `launch`, process or thread, it holds all that the job got since it began. Ranks see one at different
+    In a rank of `launch`, process or thread, it holds all that arrived since the launch. Ranks see one at different
     moments, so they must agree on when to stop.
     """
     global _received
@@ -34,7 +34,7 @@ def stop_requests() -> Iterator[list[str]]:
             signal.signal(number, handler)
 
 
-def raise_if_impatient(received: list[str]) -> None:
-    """For ranks that never look at their requests. Two are too few: `timeout` alone sends that many."""
-    if received.count("SIGINT") >= 3:
+def raise_on_third_interrupt(received: list[str]) -> None:
+    """Raises KeyboardInterrupt, to end ranks that never look at their stop requests."""
+    if received.count("SIGINT") >= 3:  # the `timeout` command alone sends two
         raise KeyboardInterrupt

@@ -1,11 +1,10 @@
-"""The process that starts the ranks, and kills them all when its input closes."""
+"""The process that starts the ranks of one machine, and kills them all when its input closes."""
 
 import importlib
 import os
 import select
 import shutil
 import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -14,88 +13,68 @@ from pathlib import Path
 
 import psutil
 
-from ortsweep.errors import UserError
-from ortsweep.parallel.launcher import rank
-from ortsweep.parallel.launcher.failures import describe
-from ortsweep.parallel.launcher.job import Job
+from ortsweep.parallel.launcher.call import Call
+from ortsweep.parallel.launcher.failures import portable_error
+from ortsweep.parallel.launcher.mpiexec import start_mpiexec
+from ortsweep.parallel.launcher.rank import run_rank
+from ortsweep.parallel.launcher.reports import Report
 from ortsweep.parallel.launcher.signals import STOP_SIGNALS
+from ortsweep.parallel.launcher.socket_link import Reporter, SocketLink
 
 _POLL_SECONDS, _SECONDS_TO_DIE = 0.02, 5.0
-# Defaults, which the user's environment overrides. Each MPI ignores the other's.
-_MPI_ON_ONE_MACHINE = {
-    # Open MPI: any number of ranks, each free to use several cores, that talk through shared memory.
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "^tcp,ofi,openib,uct,usnic",
-    "OMPI_MCA_oob_tcp_if_include": "127.0.0.0/8",
-    # MPICH
-    "UCX_TLS": "self,sm",
-    "FI_TCP_IFACE": "lo",
-    "FI_SOCKETS_IFACE": "lo",
-}
 
 
-def main(folder: Path) -> None:
-    job = Job.enter(folder)
-    line = rank.Line(folder)
+def _start_ranks(folder: Path) -> None:
+    call = Call.read(folder)
+    reporter = Reporter(folder)
     try:
-        if job.backend == "mpi":
-            _run_mpiexec(job, folder)
+        if call.backend == "mpi":
+            _run_mpiexec(call, folder)
         else:
-            _fork_ranks(job, folder, line)
+            _fork_ranks(call, folder, reporter)
     except Exception as error:
-        line.tell("error", 0, describe(0, error))
+        reporter.send(Report("error", 0, portable_error(0, error)))
 
 
 def _launcher_is_gone(seconds: float = _POLL_SECONDS) -> bool:
     return bool(select.select([sys.stdin], [], [], seconds)[0])
 
 
-def _run_mpiexec(job: Job, folder: Path) -> None:
-    # The environment's own comes first, as it would if that were activated.
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-    if not mpiexec:
-        raise UserError("The mpi backend found no `mpiexec` on PATH. Install or load an MPI library, or choose gloo.")
-    command = [mpiexec, "-n", str(job.size), sys.executable, "-P", "-m", "ortsweep.parallel.launcher.rank", str(folder)]
-    # A killed Open MPI leaves its files behind, so they go where they are removed.
-    files = dict.fromkeys(("OMPI_MCA_orte_tmpdir_base", "OMPI_MCA_btl_vader_backing_directory"), str(folder))
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_MPI_ON_ONE_MACHINE | files | dict(os.environ))
+def _run_mpiexec(call: Call, folder: Path) -> None:
+    process = start_mpiexec(call.size, folder)
     while process.poll() is None and not _launcher_is_gone():
         pass
 
 
-def _fork_ranks(job: Job, folder: Path, line: rank.Line) -> None:
+def _fork_ranks(call: Call, folder: Path, reporter: Reporter) -> None:
     import torch
 
     # OpenMP's threads do not survive a fork, so no import may start them.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    for module in job.preload:
+    for module in call.preload:
         importlib.import_module(module)
 
     running = {}
-    for number in range(job.size):
+    for rank in range(call.size):
         if _launcher_is_gone(0):
             return
         sys.stdout.flush()
         if (pid := os.fork()) == 0:
-            line.close()
-            torch.set_num_threads(max(1, threads // job.size))
-            _be_rank(job, folder, number)
-        running[pid] = number
+            reporter.close()
+            torch.set_num_threads(max(1, threads // call.size))
+            _be_rank(call, folder, rank)
+        running[pid] = rank
     while running and not _launcher_is_gone():
         for pid in list(running):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                line.tell("exited", running.pop(pid), os.waitstatus_to_exitcode(status))
+                reporter.send(Report("exited", running.pop(pid), os.waitstatus_to_exitcode(status)))
 
 
-def _be_rank(job: Job, folder: Path, number: int) -> None:
+def _be_rank(call: Call, folder: Path, rank: int) -> None:
     try:
-        rank.run(job, folder, number)
+        run_rank(SocketLink(call, folder, rank))
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -130,7 +109,7 @@ if __name__ == "__main__":
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # a scheduler signals every process of a job
     try:
-        main(Path(sys.argv[1]))
+        _start_ranks(Path(sys.argv[1]))
     except Exception:
         traceback.print_exc()
     finally:

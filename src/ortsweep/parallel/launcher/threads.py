@@ -9,8 +9,8 @@ from typing import Any
 
 from ortsweep.parallel.backends.in_memory import InMemory, Mailboxes
 from ortsweep.parallel.backends.traffic import Traffic
-from ortsweep.parallel.launcher.failures import Status, describe, raise_if_hung, stack_of
-from ortsweep.parallel.launcher.signals import raise_if_impatient
+from ortsweep.parallel.launcher.failures import Status, portable_error, raise_if_hung, stack_of
+from ortsweep.parallel.launcher.signals import raise_on_third_interrupt
 
 _POLL_SECONDS, _SECONDS_TO_UNWIND = 0.2, 2.0
 
@@ -18,6 +18,7 @@ _POLL_SECONDS, _SECONDS_TO_UNWIND = 0.2, 2.0
 def run_threads(
     function: Callable[..., Any], args: Sequence[Any], size: int, timeout: float, signals: list[str]
 ) -> list[Any]:
+    """Calls `function(backend, *args)` in `size` threads joined by the in_memory backend, and returns each result."""
     mailboxes = Mailboxes()
     outcomes: queue.SimpleQueue[Exception | tuple[int, Any]] = queue.SimpleQueue()
     traffic: dict[int, Traffic] = {}
@@ -30,7 +31,7 @@ def run_threads(
             result = function(backend, *args)
             backend.flush()
         except BaseException as error:
-            outcomes.put(describe(rank, error))
+            outcomes.put(portable_error(rank, error))
         else:
             finished_at[rank] = time.monotonic()
             outcomes.put((rank, result))
@@ -53,7 +54,7 @@ def run_threads(
                 results[outcome[0]] = outcome[1]
                 continue
             raise_if_hung([status(rank) for rank in range(size)], timeout)
-            raise_if_impatient(signals)
+            raise_on_third_interrupt(signals)
     finally:
         mailboxes.close()
         deadline = time.monotonic() + _SECONDS_TO_UNWIND

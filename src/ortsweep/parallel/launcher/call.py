@@ -1,4 +1,4 @@
-"""What the launcher hands to ranks that are processes, through a private folder."""
+"""What the launcher asks of ranks that are processes. It reaches them as a file."""
 
 import logging
 import multiprocessing.spawn
@@ -9,18 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ortsweep
 from ortsweep.errors import UserError
 
-SOCKET, LOGGER = "launcher", "ortsweep"
-_FILE = "job.pickle"
+_FILE = "call.pickle"
 _importing_script = False
 
 
 @dataclass(frozen=True)
-class Job:
-    call: bytes
+class Call:
+    """`function(backend, *args)` on each of `size` ranks, and what a new process needs in order to run it."""
+
+    pickled: bytes
     """The function and its arguments. They stay pickled until a rank needs them, since that imports their modules."""
     script: str | None
+    """The launcher's main script, if the function is defined there."""
     size: int
     backend: str
     timeout: float
@@ -36,34 +39,32 @@ class Job:
         size: int,
         backend: str,
         timeout: float,
-        preload: Sequence[str],
-    ) -> "Job":
+        preload: Sequence[str] = (),
+    ) -> "Call":
+        """Describes the call, with this process's import path and log level."""
         if _importing_script:
             raise UserError('Each rank imports the script, so call `launch` under `if __name__ == "__main__":`.')
         script = None
         if getattr(function, "__module__", None) == "__main__":
             script = getattr(sys.modules["__main__"], "__file__", None)
-        level = logging.getLogger(LOGGER).getEffectiveLevel()
+        level = logging.getLogger(ortsweep.__name__).getEffectiveLevel()
         return cls(pickle.dumps((function, args)), script, size, backend, timeout, preload, list(sys.path), level)
-
-    @property
-    def heartbeat_seconds(self) -> float:
-        return min(1.0, self.timeout / 8)
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_bytes(pickle.dumps(self))
 
     @staticmethod
-    def enter(folder: Path) -> "Job":
-        """Reads the job, and makes importable what the launcher can import."""
-        job: Job = pickle.loads((folder / _FILE).read_bytes())
-        sys.path[:] = job.import_path
-        return job
+    def read(folder: Path) -> "Call":
+        """Reads the call, and replaces `sys.path`, so that this process can import what the launcher can."""
+        call: Call = pickle.loads((folder / _FILE).read_bytes())
+        sys.path[:] = call.import_path
+        return call
 
-    def unpack_call(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+    def unpack(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+        """Imports and returns the function and its arguments."""
         global _importing_script
         if self.script:
             _importing_script = True
             multiprocessing.spawn.import_main_path(self.script)
             _importing_script = False
-        return pickle.loads(self.call)
+        return pickle.loads(self.pickled)
