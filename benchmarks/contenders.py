@@ -58,9 +58,9 @@ def prepare(name: str, threads: int, **settings: Any) -> None:
 
 def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> None:
     """Without the check of the gradients, which takes a forward pass for each weight."""
-    from ortsweep.compiler.artifacts import build_artifacts
     from ortsweep.data.shards.pb import ShardWriter
-    from ortsweep.export.pytorch import export
+    from ortsweep.jobs.compile import build_artifacts
+    from ortsweep.jobs.export import export
 
     if not trial.train_folder.exists():
         ShardWriter(trial.train_folder).write(samples)

@@ -121,9 +121,9 @@ def memory() -> None:
 
 def compression() -> None:
     """The demo's model on two replicas."""
-    from ortsweep.compiler.artifacts import build_artifacts
-    from ortsweep.export.pytorch import export
+    from ortsweep.jobs.compile import build_artifacts
     from ortsweep.jobs.convert import convert
+    from ortsweep.jobs.export import export
     from ortsweep.sweep.trial import Trial
 
     demo = yaml.safe_load(Path(__file__).parents[1].joinpath("config/config.yaml").read_text())

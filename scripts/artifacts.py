@@ -1,4 +1,4 @@
-from ortsweep.compiler.artifacts import build_artifacts
+from ortsweep.jobs.compile import build_artifacts
 from ortsweep.logs import job
 from ortsweep.sweep.trial import Trial
 

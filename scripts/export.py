@@ -1,4 +1,4 @@
-from ortsweep.export.pytorch import export
+from ortsweep.jobs.export import export
 from ortsweep.logs import job
 from ortsweep.sweep.trial import Trial
 

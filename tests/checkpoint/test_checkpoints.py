@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ortsweep.checkpoint import format
-from ortsweep.compiler.artifacts import build_artifacts
 from ortsweep.errors import UserError
+from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.train import train
 from ortsweep.store import records
 from support import project

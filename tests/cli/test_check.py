@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from ortsweep.cli import main
-from ortsweep.compiler import artifacts
+from ortsweep.jobs import compile as artifacts
 from support import project
 from support.project import MLP, write_shards
 
@@ -99,7 +99,7 @@ def test_a_mistake_is_one_line(check, config, expected):
 
 
 def test_an_unexpected_failure_has_a_traceback_only_on_request(check, monkeypatch):
-    monkeypatch.setattr("ortsweep.export.pytorch.export", lambda trial: 1 / 0)
+    monkeypatch.setattr("ortsweep.jobs.export.export", lambda trial: 1 / 0)
     status, out, err = check(MLP)
     assert (status, out) == (1, "")
     assert err.startswith("ERROR: The check command failed unexpectedly with ZeroDivisionError")

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from ortsweep.compiler.frontend.dropout import make_dropout_reproducible
+from ortsweep.compiler.observe import observe
 from ortsweep.data.loader.randomness import dropout_keys
-from ortsweep.ir.facts import observe
 from ortsweep.ir.program import DROPOUT_KEYS
 from ortsweep.runtime.onnxruntime import sessions
 from support import project

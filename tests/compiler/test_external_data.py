@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from ortsweep.compiler.frontend.load import load_model, read_model
+from ortsweep.compiler.frontend.load import load_model
 from ortsweep.errors import UserError
+from ortsweep.ir.reading import read_model
 
 VALUES = np.float32([1, 2, 3])
 

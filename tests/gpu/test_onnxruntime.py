@@ -19,8 +19,8 @@ COMPILE = """
 import sys
 from ortsweep.sweep.trial import Trial
 from ortsweep.jobs.convert import convert
-from ortsweep.compiler.artifacts import build_artifacts
-from ortsweep.export.pytorch import export
+from ortsweep.jobs.compile import build_artifacts
+from ortsweep.jobs.export import export
 for stage in convert, export, build_artifacts:
     stage(Trial.load(sys.argv[1]))
 """

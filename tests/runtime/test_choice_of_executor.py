@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from ortsweep.cli.check import check
-from ortsweep.compiler.artifacts import build_artifacts
 from ortsweep.config import keys
 from ortsweep.errors import UserError
+from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.train import train
 from ortsweep.sweep.expand import plan_sweep
 from support import layouts, project, user_files

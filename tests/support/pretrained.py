@@ -8,11 +8,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from ortsweep.compiler.artifacts import build_artifacts
 from ortsweep.data.hub import fetch
 from ortsweep.data.shards.reader import Shards
-from ortsweep.export.pytorch import export
+from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.convert import convert
+from ortsweep.jobs.export import export
 from ortsweep.jobs.train import train
 from ortsweep.store.pretrained import pretrained_of
 from support.project import trial_of

@@ -10,12 +10,12 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from ortsweep.compiler.artifacts import build_artifacts
 from ortsweep.config import keys
 from ortsweep.data.shards.pb import ShardWriter
-from ortsweep.export.pytorch import export
+from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.convert import convert
 from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.export import export
 from ortsweep.jobs.train import train
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.training.learner import Learner

@@ -17,7 +17,8 @@ from ortsweep.compiler.frontend.inputs import failing_as, model_inputs
 from ortsweep.compiler.frontend.load import load_model
 from ortsweep.compiler.frontend.loss import attach_loss, attach_objective, labels_for, scores_of
 from ortsweep.compiler.frontend.weights import choose_weights
-from ortsweep.config.checks import is_bound_to_torch
+from ortsweep.compiler.observe import observe
+from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.data.loader.feed import LABELS, Feed, Input
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.data.shards.pb import Batch
@@ -26,30 +27,25 @@ from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
 from ortsweep.ir import program
 from ortsweep.ir.edit import copy_of, initializers_to_inputs, label, remove_unused
-from ortsweep.ir.facts import RANDOM_OPERATORS, Facts, elements_for_a_sample, observe
+from ortsweep.ir.facts import RANDOM_OPERATORS, Facts, elements_for_a_sample
 from ortsweep.ir.model_file import write_model
 from ortsweep.ir.program import Program, Stage, torch_obstacle
 from ortsweep.runtime.onnxruntime import sessions
-from ortsweep.store.description import read_description
 from ortsweep.store.sources import shard_files
-from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
 
 _PROBE_SIZES = (2, 3)
 
 
-def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tries_out: bool = True) -> Program:
-    """`for_torch` says that a trial which shares these artifacts will run on the torch executor.
-
-    Without `tries_out`, the gradients are neither computed nor checked here.
-    """
-    settings, folder = trial.settings, trial.artifacts_folder
-    shards = Shards(trial.train_folder)
-    model = load_model(trial.model_file)
-    hashes = {"data": sha256_of(*shard_files(trial.train_folder)), "model": _hash_of(model)}
-    trainable, frozen, constants = choose_weights(model, settings.weights_to_train, settings.weights_not_to_train)
-    inputs, label_feature = model_inputs(model, shards, settings.input_name_map, settings.loss != "model")
+def compile_model(options: CompileOptions, paths: CompilePaths) -> Program:
+    """Writes the artifacts, and returns the `Program` that describes them."""
+    folder, threads = paths.artifacts, options.threads
+    shards = Shards(paths.train_shards)
+    model = load_model(paths.model)
+    hashes = {"data": sha256_of(*shard_files(paths.train_shards)), "model": _hash_of(model)}
+    trainable, frozen, constants = choose_weights(model, options.weights_to_train, options.weights_not_to_train)
+    inputs, label_feature = model_inputs(model, shards, options.input_name_map, options.loss != "model")
     exported_size = declared_batch_size(model)
     # From here on the graph is small, and cheap to copy and to open.
     statistics = batch_norm.running_statistics(model)
@@ -59,16 +55,16 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tri
     sizes = [fixed_size] if fixed_size else _PROBE_SIZES
 
     inference = _for_inference(model)
-    output = scores_of(model, settings.loss)
+    output = scores_of(model, options.loss)
     batches = _first_batches(Feed(shards, inputs), sizes)
     with failing_as("The model does not run on the training data", "Check its inputs, and export it again"):
         facts = observe(model, [batch | weights for batch in batches], threads)
-    labels = labels_for(settings.loss, label_feature, facts[output], fixed_size)
+    labels = labels_for(options.loss, label_feature, facts[output], fixed_size)
     if labels:
         inputs = [*(each for each in inputs if each.name != LABELS), labels]
-    _check_values(trial, shards, inputs)
+    _check_values(options, shards, inputs)
 
-    attach_loss(model, settings.loss, labels, output)
+    attach_loss(model, options.loss, labels, output)
     remove_unused(model)
     evaluation = _for_inference(model)
     dropout.make_dropout_reproducible(model, facts, fixed_size)
@@ -80,20 +76,20 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tri
     batches = _first_batches(Feed(shards, inputs), sizes)
     compiler = Compiler(model, trainable, _copies(weights, next_state), batches, threads)
     gradients = compiler.whole(folder)
-    if tries_out:
+    if options.checks_gradients:
         _try_out(model, lower(gradients), trainable, batches[-1] | _copies(weights, next_state), threads)
     partition, obstacle = Partition([gradients], {}), None
-    if (layout := (settings.horizontal_parallel_size, settings.pipeline_parallel_size)) != (1, 1):
+    if (layout := (options.tensor_parallel_size, options.pipeline_parallel_size)) != (1, 1):
         try:
-            partition = compiler.partitioned(*layout, settings.pipeline_partition_cut_list)
+            partition = compiler.partitioned(*layout, options.pipeline_partition_cut_list)
         except UserError as error:
             logger.warning("%s", obstacle := str(error))
-    narrow_type = ("bfloat16" if settings.use_bfloat16 else "float16") if settings.use_mixed_precision else None
+    narrow_type = options.narrow_type
     stages = [] if obstacle else write_stages(partition.stages, weights, trainable, narrow_type, folder)
     if stages:
         lacking = write_torch_evaluation(compiler.with_facts(evaluation), folder)
         stages[0].not_in_torch.extend(node for node in lacking if node not in stages[0].not_in_torch)
-    if (for_torch or is_bound_to_torch(settings)) and (refusal := torch_obstacle(stages)):
+    if options.needs_torch and (refusal := torch_obstacle(stages)):
         raise UserError(refusal)
     # This replaces generate_artifacts' own eval model, in which our dropout would stay on.
     (folder / program.EVAL_MODEL).write_bytes(evaluation.SerializeToString())
@@ -103,7 +99,7 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tri
         return {name: list(weights[name].shape) for name in names}
 
     built = Program(
-        loss=settings.loss,
+        loss=options.loss,
         inputs=inputs,
         output=output,
         fixed_batch_size=fixed_size,
@@ -192,10 +188,10 @@ def _first_batches(feed: Feed, sizes: Iterable[int]) -> list[Batch]:
     ]
 
 
-def _check_values(trial: Trial, shards: Shards, inputs: list[Input]) -> None:
+def _check_values(options: CompileOptions, shards: Shards, inputs: list[Input]) -> None:
     """Reads every label and token now, so that one out of range does not end a trial after hours."""
-    classes = read_description(trial).get("classes", [])
-    loss = trial.settings.loss
+    classes = options.class_names
+    loss = options.loss
     if classes and (loss in ("mse", "l1") or (loss == "bce_with_logits" and len(classes) > 2)):
         raise UserError(f"`loss: {loss}` does not fit labels that name {len(classes)} classes. Use cross_entropy.")
     Feed(shards, inputs).check_whole_numbers()

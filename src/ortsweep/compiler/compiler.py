@@ -16,12 +16,13 @@ from ortsweep.compiler.autodiff.expand.movement import split_with_unused_part
 from ortsweep.compiler.autodiff.gradient_path import BUILT_IN, influences, nodes_between, refuse_unknown_gradients
 from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
 from ortsweep.compiler.frontend.specialize import specialize
+from ortsweep.compiler.observe import observe
 from ortsweep.compiler.partition.cuts import Activations
 from ortsweep.compiler.partition.markers import OF_BLOCKS, declare_markers, resolve_markers
 from ortsweep.compiler.partition.pipeline import Pipeline
 from ortsweep.compiler.partition.tensor import split_blocks
 from ortsweep.ir.edit import copy_of, remove_unused
-from ortsweep.ir.facts import Facts, declare_facts, observe
+from ortsweep.ir.facts import Facts, declare_facts
 from ortsweep.ir.program import OBJECTIVE, RANKS_DOMAIN, TENSOR_RANK
 from ortsweep.ir.rules import apply_rules
 from ortsweep.ir.split import Split

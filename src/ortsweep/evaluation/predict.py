@@ -13,7 +13,6 @@ from onnx import helper
 
 from ortsweep import files
 from ortsweep.compiler.frontend.inputs import failing_as
-from ortsweep.compiler.frontend.load import read_model
 from ortsweep.compiler.frontend.loss import ends_in_probabilities
 from ortsweep.config.parse import read_yaml
 from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
@@ -22,6 +21,7 @@ from ortsweep.data.readers.unlabelled import NewData, NewSamples
 from ortsweep.data.scaling import Scaling
 from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.errors import UserError
+from ortsweep.ir.reading import read_model
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.store.description import description_in
 from ortsweep.sweep.trial import DESCRIPTION

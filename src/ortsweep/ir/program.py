@@ -14,6 +14,9 @@ EVAL_MODEL = "eval_model.onnx"
 TORCH_EVAL_MODEL = "eval_torch.onnx"
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
 
+# Model metadata that lists the initializers that are parameters, where the exporter said so.
+PARAMETERS_KEY = "ortsweep.parameters"
+
 NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in native/csrc
 TORCH_DOMAIN = "ortsweep.torch"  # of those that only the torch executor has
 RANKS_DOMAIN = "ortsweep.ranks"  # of AllReduce, at which a graph is cut before it runs

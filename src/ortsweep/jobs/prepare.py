@@ -20,8 +20,8 @@ def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
     runtime = importlib.util.find_spec("onnxruntime")
     if not (runtime and runtime.origin and Path(runtime.origin).with_name("training").is_dir()):
         raise UserError("Compiling the model needs onnxruntime-training-cpu. Install it in place of this onnxruntime.")
-    from ortsweep.compiler.artifacts import build_artifacts
-    from ortsweep.export.pytorch import export
+    from ortsweep.jobs.compile import build_artifacts
+    from ortsweep.jobs.export import export
 
     _download(trial, real_output)
     if trial.data_folder and not trial.data_folder.exists():

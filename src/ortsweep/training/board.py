@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from ortsweep.compiler.frontend.weights import matching
+from ortsweep.ir.globs import matching
 from ortsweep.ir.program import EVAL_MODEL
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.sweep.trial import Trial

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ortsweep.checkpoint.pieces import Piece, gathered
 from ortsweep.checkpoint.places import Place
-from ortsweep.compiler.frontend.weights import matching
 from ortsweep.config.settings import Settings
 from ortsweep.ir import program as names
+from ortsweep.ir.globs import matching
 from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import Program
 from ortsweep.optim.flat import FlatOptimizer, Rule

@@ -1,4 +1,4 @@
-"""The calls into onnxruntime-training."""
+"""Builds the gradient graph. This is the only module that calls onnxruntime-training."""
 
 import contextlib
 import json

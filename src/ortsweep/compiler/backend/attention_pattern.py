@@ -6,14 +6,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from onnx import ModelProto, NodeProto
 
+from ortsweep.ir.attention import MASKING
 from ortsweep.ir.edit import Nodes, attribute, replace_writers
 from ortsweep.ir.facts import Facts, Shape
 from ortsweep.ir.links import Links
 from ortsweep.ir.rules import Op
 
 T = TypeVar("T")
-MASKING = -1e4  # a score this far below another gets no weight
-ABSORBING = -1e8  # added to this, all scores are equal in float32
 
 
 class View(NamedTuple):

@@ -10,9 +10,10 @@ import onnx
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from ortsweep.compiler.frontend.specialize import specialize
+from ortsweep.compiler.observe import observe
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import Nodes, attribute, copy_of, declare, replace_all
-from ortsweep.ir.facts import BATCH, Facts, observe
+from ortsweep.ir.facts import BATCH, Facts
 from ortsweep.runtime.onnxruntime import sessions
 
 logger = logging.getLogger(__name__)

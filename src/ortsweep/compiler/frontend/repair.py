@@ -10,12 +10,10 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import ModelProto, NodeProto, StringStringEntryProto, TensorProto, numpy_helper
 
-from ortsweep.compiler.frontend.weights import PARAMETERS_KEY, listed_parameters
+from ortsweep.compiler.frontend.weights import listed_parameters
 from ortsweep.errors import list_some
-from ortsweep.ir.edit import OPSET, Nodes, attribute, replace_all
-from ortsweep.ir.facts import BATCH
-
-__all__ = ["BATCH", "OPSET", "restore_weights"]
+from ortsweep.ir.edit import Nodes, attribute, replace_all
+from ortsweep.ir.program import PARAMETERS_KEY
 
 logger = logging.getLogger(__name__)
 

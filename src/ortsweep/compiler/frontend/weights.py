@@ -3,37 +3,23 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from ortsweep.compiler.autodiff.gradient_path import FLOAT_TYPES, influences
 from ortsweep.config.values import show
-from ortsweep.errors import UserError, list_some, suggest
+from ortsweep.errors import UserError, list_some
 from ortsweep.ir.facts import data_dependent
-
-# Model metadata that lists the initializers that are parameters, where the exporter said so.
-PARAMETERS_KEY = "ortsweep.parameters"
+from ortsweep.ir.globs import matching
+from ortsweep.ir.program import PARAMETERS_KEY
 
 _PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|gamma|beta|kernel)(:0)?$")
 _CONSTANT_NAME = re.compile(r"(^|[./_])(mask|inv_freq|freqs?|cos|sin|pe|mean|std|var|variance)(_cached)?(:0)?$")
 _MADE_UP_NAME = re.compile(r"onnx::|Constant|^val_|^\d+$|^const")
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN", "Gather")
 _VIEWS = ("Transpose", "Reshape", "Identity", "Cast", "Squeeze", "Unsqueeze", "Slice", "Split", "Expand", "Tile")
-
-
-def matching(key: str, patterns: Sequence[str], names: Collection[str], by_name_only: Collection[str] = ()) -> set[str]:
-    """The names that the patterns select. A pattern that selects nothing is a mistake."""
-    selected = set()
-    for pattern in patterns:
-        is_name = pattern in names or pattern in by_name_only
-        found = {pattern} if is_name else {name for name in names if fnmatchcase(name, pattern)}
-        if not found:
-            raise UserError(f"{show(key, pattern)} matches no tensor of the model. {suggest(pattern, names)}")
-        selected |= found
-    return selected
 
 
 def listed_parameters(model: ModelProto) -> list[str] | None:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from onnx import ModelProto
 
-from ortsweep.compiler.backend.attention_pattern import ABSORBING, Attention, Mask, View, replace_attention
+from ortsweep.compiler.backend.attention_pattern import Attention, Mask, View, replace_attention
 from ortsweep.compiler.backend.torch.nodes import fused
+from ortsweep.ir.attention import ABSORBING
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.compiler.backend.attention_pattern import ABSORBING, MASKING
+from ortsweep.ir.attention import ABSORBING, MASKING
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention_blocks import Dropout
 from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, Options, operator

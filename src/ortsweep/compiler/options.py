@@ -1,0 +1,37 @@
+"""All that the compiler is told: its options, and where its inputs and outputs are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """The choices that shape the compiled graphs. A field without a comment is the config key of the same name."""
+
+    loss: str = "cross_entropy"
+    weights_to_train: Sequence[str] = ()
+    weights_not_to_train: Sequence[str] = ()
+    input_name_map: Mapping[str, str] = field(default_factory=dict)
+    class_names: Sequence[str] = ()  # that the labels stand for, if the conversion found any
+    narrow_type: str | None = None  # "float16" or "bfloat16" under mixed precision
+    tensor_parallel_size: int = 1  # the key `horizontal_parallel_size`
+    pipeline_parallel_size: int = 1
+    pipeline_partition_cut_list: Sequence[Sequence[str]] = ()
+    needs_torch: bool = False  # refuse a model that the torch executor cannot run
+    checks_gradients: bool = True  # run the gradient graph once, and compare it with finite differences
+    threads: int = 1  # for running the model on samples
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether the model itself is spread over several ranks."""
+        return self.tensor_parallel_size > 1 or self.pipeline_parallel_size > 1
+
+
+@dataclass(frozen=True)
+class CompilePaths:
+    """The files that the compiler reads, and the folder that it writes."""
+
+    model: Path  # an ONNX file
+    train_shards: Path  # a folder of .pb files, on whose first samples the model is run
+    artifacts: Path

@@ -1,0 +1,33 @@
+"""The artifacts rule: compiles a trial's model into the graphs that train and evaluate it."""
+
+from ortsweep.compiler.artifacts import compile_model
+from ortsweep.compiler.options import CompileOptions, CompilePaths
+from ortsweep.config.checks import is_bound_to_torch
+from ortsweep.ir.program import Program
+from ortsweep.store.description import read_description
+from ortsweep.sweep.trial import Trial
+
+
+def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tries_out: bool = True) -> Program:
+    """Compiles the trial's model into its artifacts folder, and returns the `Program` saved there.
+
+    `for_torch` says that a trial which shares these artifacts will run on the torch executor.
+    Without `tries_out`, the gradients are neither computed nor checked here.
+    """
+    settings = trial.settings
+    narrow_type = "bfloat16" if settings.use_bfloat16 else "float16"
+    options = CompileOptions(
+        loss=settings.loss,
+        weights_to_train=settings.weights_to_train,
+        weights_not_to_train=settings.weights_not_to_train,
+        input_name_map=settings.input_name_map,
+        class_names=read_description(trial).get("classes", []),
+        narrow_type=narrow_type if settings.use_mixed_precision else None,
+        tensor_parallel_size=settings.horizontal_parallel_size,
+        pipeline_parallel_size=settings.pipeline_parallel_size,
+        pipeline_partition_cut_list=settings.pipeline_partition_cut_list,
+        needs_torch=for_torch or is_bound_to_torch(settings),
+        checks_gradients=tries_out,
+        threads=threads,
+    )
+    return compile_model(options, CompilePaths(trial.model_file, trial.train_folder, trial.artifacts_folder))
