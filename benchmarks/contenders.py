@@ -62,27 +62,26 @@ def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> N
     from ortsweep.jobs.compile import build_artifacts
     from ortsweep.jobs.export import export
 
-    if not trial.train_folder.exists():
-        ShardWriter(trial.train_folder).write(samples)
-    if not (trial.artifacts_folder / "program.json").exists():
-        if not trial.model_file.exists():
+    if not trial.inputs.data.train.exists():
+        ShardWriter(trial.inputs.data.train).write(samples)
+    if not (trial.inputs.artifacts / "program.json").exists():
+        if not trial.inputs.model.exists():
             export(trial)
         build_artifacts(trial, threads, tries_out=False)
 
 
 def learner_for(trial: Any, threads: int, portable: bool = False, mesh: Any = None) -> Any:
-    importlib.import_module("ortsweep.training")  # before torch, as in a training job
+    importlib.import_module("ortsweep.runtime")  # before torch, as in a training job
     import torch
 
     from ortsweep.ir.program import Program
     from ortsweep.training.learner import Learner
-    from ortsweep.training.performance import Performance
 
     torch.set_num_threads(threads)
-    program = Program.load(trial.artifacts_folder)
+    program = Program.load(trial.inputs.artifacts)
     if portable:
         program.stages[0].graphs.pop("native")
-    return Learner(trial, program, threads, Performance(), mesh)
+    return Learner(trial.settings, trial.inputs, program, threads, mesh)
 
 
 def update_of(learner: Any) -> Callable[[int], float]:

@@ -53,7 +53,7 @@ def timed_conversion(data: dict[str, object], output: Path, threads: int) -> tup
     convert(trial, threads)
     seconds, used = time.perf_counter() - start, time.process_time() - used
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    return seconds, used, peak, len(Shards(trial.train_folder))
+    return seconds, used, peak, len(Shards(trial.inputs.data.train))
 
 
 def convert_tables(options: argparse.Namespace) -> None:

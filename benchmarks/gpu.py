@@ -142,7 +142,7 @@ def make(name: str, contender: str, arguments: argparse.Namespace) -> Callable[[
         update, release = pytorch_update(name, arguments, contender), lambda: None
     else:
         learner = learner_for(trial_for(name, arguments, **OURS[contender]), torch.get_num_threads())
-        update, release = update_of(learner), learner.passes.executor.release_memory
+        update, release = update_of(learner), learner.runner.executor.release_memory
     numbers = itertools.count(1)
 
     def turn() -> Turn:

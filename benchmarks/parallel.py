@@ -89,7 +89,7 @@ def run(trial: Any) -> None:
     from ortsweep.jobs.evaluate import evaluate
     from ortsweep.jobs.train import train
 
-    train(trial, trial.ranks)
+    train(trial, trial.settings.ranks)
     evaluate(trial)
 
 
@@ -109,7 +109,7 @@ def memory() -> None:
             in_new_process(prepare, "gpt", 2, **settings)
             in_new_process(run, trial := trial_for("gpt", **settings))
             peaks.append(record(trial, "perf.json")["peak_memory_mb"])
-        shapes = json.loads((trial.artifacts_folder / "program.json").read_text())["trainable"]
+        shapes = json.loads((trial.inputs.artifacts / "program.json").read_text())["trainable"]
         weights = sum(map(math.prod, shapes.values()))
         # Four bytes each for the weight, its gradient and two moments.
         predicted = weights * [16, 8 + 8 / dp, 4 + 12 / dp][zero] / (tp * pp) / 2**20

@@ -54,7 +54,7 @@ prune(trial)
 
 
 def start(trial: Trial) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-c", JOB, str(trial.config_file)]
+    command = [sys.executable, "-c", JOB, str(trial.paths.config)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
@@ -97,7 +97,7 @@ def outcome_of(trial: Trial) -> tuple[object, ...]:
     job.communicate()
     assert job.returncode == 0, f"see {trial.folder / 'attempts'}"
     rows = [row | {"seconds": 0} for row in records.read_rows(trial.folder / records.METRICS)]
-    left = sorted(str(path) for folder in (Path("saved"), trial.state_folder) for path in folder.rglob("*"))
+    left = sorted(str(path) for folder in (Path("saved"), trial.paths.checkpoints) for path in folder.rglob("*"))
     outcome = (trial.folder / records.MODEL).read_bytes(), rows, (trial.folder / records.EVALUATIONS).read_text(), left
     for folder in (Path("saved"), trial.folder):
         remove(folder)
@@ -107,7 +107,7 @@ def outcome_of(trial: Trial) -> tuple[object, ...]:
 
 def soak(kills: int, seed: int) -> None:
     trial, dice = Trial.from_config(CONFIG), random.Random(seed)
-    prepare(trial, trial.output_dir, 1)
+    prepare(trial, Path(trial.settings.output_dir), 1)
     trial.freeze()
     expected, done, runs = outcome_of(trial), collections.Counter[str](), 0
     while done.total() < kills:

@@ -18,7 +18,7 @@ rule export:
 
 rule artifacts:
     input:
-        model=lambda wildcards: sharer("artifacts", wildcards).model_file,
+        model=lambda wildcards: sharer("artifacts", wildcards).inputs.model,
         shards=training_shards("artifacts"),
     output:
         [OUTPUT / "artifacts/{id}" / name for name in ARTIFACTS],

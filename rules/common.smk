@@ -20,15 +20,14 @@ sys.path.insert(0, str(LIBRARY))
 from ortsweep.slurm import geometry
 from ortsweep.slurm import commands
 from ortsweep.slurm.site import SITE_VARIABLE, read_site, site_of_this_job
-from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.config.parse import read_yaml
 from ortsweep.sweep.plan import Plan
 from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
 from ortsweep.store.sources import data_files, data_sources, factory_file, shard_files
 from ortsweep.sweep.expand import plan_sweep
-from ortsweep.sweep.trial import CONFIG, DESCRIPTION
+from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
-from ortsweep.store.compiled import PROGRAM, obstacle_of
+from ortsweep.store.compiled import PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
@@ -114,84 +113,84 @@ def shared_settings(stage):
 
 def shards_of(trial, *folders):
     """Converted shards are stood for by the file that is written after them."""
-    if trial.data_folder:
-        return [trial.data_folder / DESCRIPTION]
+    if trial.inputs.data.converted:
+        return [trial.inputs.data.converted / DESCRIPTION]
     return [path for folder in folders if folder for path in shard_files(folder)]
 
 
 def training_shards(stage):
-    return lambda wildcards: shards_of(trial := sharer(stage, wildcards), trial.train_folder)
+    return lambda wildcards: shards_of(trial := sharer(stage, wildcards), trial.inputs.data.train)
 
 
 def converted_shards(wildcards):
-    return [TRIALS[name].data_folder / DESCRIPTION for name in PLAN.sharing["data"].values()]
+    return [TRIALS[name].inputs.data.converted / DESCRIPTION for name in PLAN.sharing["data"].values()]
 
 
 def evaluation_inputs(wildcards):
     """The last of the artifacts to be written stands for all."""
     trial = TRIALS[wildcards.trial]
-    return [trial.artifacts_folder / PROGRAM, *shards_of(trial, trial.validation_folder, trial.test_folder)]
+    return [trial.inputs.artifacts / PROGRAM, *shards_of(trial, trial.inputs.data.validation, trial.inputs.data.test)]
 
 
 def training_inputs(wildcards):
     trial = TRIALS[wildcards.trial]
     start = trial.settings.checkpoint_to_load_path
-    evaluates = trial.is_steered_by_validation or "stop" in wildcards.keys()
-    inputs = evaluation_inputs(wildcards) if evaluates else [trial.artifacts_folder / PROGRAM]
+    evaluates = trial.settings.is_steered_by_validation or "stop" in wildcards.keys()
+    inputs = evaluation_inputs(wildcards) if evaluates else [trial.inputs.artifacts / PROGRAM]
     return inputs + (list(Path(start).glob("index.json")) if start else [])
 
 
 def url_of(wildcards):
-    sources = (each for name in PLAN.sharing["data"].values() for each in data_sources(TRIALS[name]).values())
+    sources = (each for name in PLAN.sharing["data"].values() for each in data_sources(TRIALS[name].settings).values())
     return next(source for source, checksum in sources if checksum == wildcards.checksum)
 
 
 def from_hub(field):
-    wanted = lambda: (each for trial in TRIALS.values() for each in pretrained_of(trial))
+    wanted = lambda: (each for trial in TRIALS.values() for each in pretrained_of(trial.settings))
     return lambda wildcards: next(getattr(each, field) for each in wanted() if each.folder.name == wildcards.id)
 
 
 def source_files(wildcards):
-    return [path for paths in data_files(sharer("data", wildcards)).values() for path in paths]
+    return [path for paths in data_files(sharer("data", wildcards).settings).values() for path in paths]
 
 
 def tokenizer_files(wildcards):
-    tokenizer = pretrained_tokenizer(sharer("data", wildcards))
+    tokenizer = pretrained_tokenizer(sharer("data", wildcards).settings)
     return tokenizer.inputs() if tokenizer else []
 
 
 def factory_source(wildcards):
     trial = sharer("models", wildcards)
-    pretrained = pretrained_model(trial)
+    pretrained = pretrained_model(trial.settings)
     return pretrained.inputs() if pretrained else factory_file(trial.settings.model.factory)
 
 
 def await_preflight(wildcards):
     """It names no file, since a trial that is done must not rerun when the site or the preflight changes."""
     trial, stop = TRIALS[wildcards.trial], wildcards.get("stop")
-    is_done = (trial.stop_record(stop) if stop else trial.folder / "training.json").exists()
+    is_done = (trial.paths.stop_record(stop) if stop else trial.folder / "training.json").exists()
     if workflow.is_main_process and not is_done:
         checkpoints.preflight.get()
     return []
 
 
 def await_layout(trial):
-    if trial.is_partitioned:
-        checkpoints.layout.get(id=trial.artifacts_folder.name)
+    if trial.settings.is_partitioned:
+        checkpoints.layout.get(id=trial.inputs.artifacts.name)
 
 
 def outcome_of(wildcards):
     """The record with which the trial ends."""
     trial = TRIALS[wildcards.trial]
     await_layout(trial)
-    if obstacle_of(trial):
-        return trial.artifacts_folder / PROGRAM
+    if trial.obstacle:
+        return trial.inputs.artifacts / PROGRAM
     for stop in PLAN.stops:
         checkpoints.promote.get(stop=stop)
         if trial.name not in promoted_at(PLAN, stop):
             if has_nothing_left_to_train(trial, stop):
                 break
-            return trial.stop_record(stop)
+            return trial.paths.stop_record(stop)
     return trial.folder / "evaluation.json"
 
 
@@ -201,7 +200,7 @@ def records_at_stop(wildcards):
         await_layout(trial)
     for earlier in (each for each in PLAN.stops if each < stop):
         checkpoints.promote.get(stop=earlier)
-    return [trial.stop_record(stop) for trial in rivals_at(PLAN, stop)]
+    return [trial.paths.stop_record(stop) for trial in rivals_at(PLAN, stop)]
 
 
 def promotions(wildcards):

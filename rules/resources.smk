@@ -69,7 +69,7 @@ def training_threads(wildcards, rulename):
     trial = TRIALS[wildcards.trial]
     if SITE:
         return geometry_of(wildcards, rulename).cpus_per_task
-    return CORES if trial.settings.is_perf_test else max(SHARE_OF_CORES, trial.ranks)
+    return CORES if trial.settings.is_perf_test else max(SHARE_OF_CORES, trial.settings.ranks)
 
 
 def wants_gpu(trial):
@@ -91,7 +91,7 @@ def artifacts_for_torch():
     """Only conda brings an ONNX Runtime that could stand in on a GPU."""
     by_default = lambda trial: trial.settings.executor == "auto" and wants_gpu(trial) and not USES_CONDA
     return {
-        each.artifacts_folder.name for each in TRIALS.values() if is_bound_to_torch(each.settings) or by_default(each)
+        each.inputs.artifacts.name for each in TRIALS.values() if each.settings.is_bound_to_torch or by_default(each)
     }
 
 
@@ -115,7 +115,7 @@ def most_demanding_executor(wildcards):
 
 
 def backend_of_largest_trial(wildcards):
-    return max(TRIALS.values(), key=lambda trial: trial.ranks).backend
+    return max(TRIALS.values(), key=lambda trial: trial.settings.ranks).backend
 
 
 def machines_of_site(wildcards):

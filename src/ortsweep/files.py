@@ -1,21 +1,25 @@
 """Writing files so that a crash leaves the old content or the new, never a part; and hashing them."""
 
+import functools
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ortsweep.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
 
+Result = TypeVar("Result")
+
 
 def partial_path(path: Path) -> Path:
+    """Returns the hidden name under which `path` is written until it is whole."""
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
@@ -54,6 +58,7 @@ def link(source: Path, destination: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Removes a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -61,6 +66,7 @@ def remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Waits until the file, or the entries of the folder, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -69,6 +75,7 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes UTF-8 text atomically."""
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
@@ -89,14 +96,26 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
 
 
 def as_text_in_spreadsheets(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return f"'{cell}" if re.match(r"[=@\t\r]|[-+](?![\d.]+(e[-+]?\d+)?$)", cell) else cell
 
 
 def sha256_of(*paths: Path) -> str:
+    """Returns the SHA-256 of the files' contents, joined in that order."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as stream:
             while block := stream.read(1 << 20):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def read_once(read: Callable[..., Result], *paths: Path) -> Result:
+    """Returns `read(*paths)`, and remembers it until one of the files changes. Callers must not alter the result."""
+    states = ((path.absolute(), path.stat()) for path in paths)
+    return _remembered(read, *((path, state.st_ino, state.st_ctime_ns, state.st_size) for path, state in states))
+
+
+@functools.lru_cache(256)
+def _remembered(read: Callable[..., Any], *files: tuple[Path, int, int, int]) -> Any:
+    return read(*(path for path, *_ in files))

@@ -61,7 +61,7 @@ def test_sigkill_twice_then_the_same_bits(caplog):
         process.kill()
         process.communicate()
         assert process.returncode == -signal.SIGKILL
-    newest = max(updates_in(trial.periodic_folder))
+    newest = max(updates_in(trial.paths.periodic_checkpoints))
     assert 390 < newest < 1500
     train(trial)
     assert f"resuming after update {newest}" in caplog.text
@@ -74,9 +74,9 @@ def test_a_signal_leaves_state_even_without_periodic_checkpoints():
     process = start_training(trial, 20)
     process.terminate()
     assert b"stopped on SIGTERM after update" in process.communicate()[1]
-    assert updates_in(trial.state_folder) == [len(metrics(trial, "loss"))]
+    assert updates_in(trial.paths.checkpoints) == [len(metrics(trial, "loss"))]
     train(trial)
-    assert updates_in(trial.state_folder) == [1500]
+    assert updates_in(trial.paths.checkpoints) == [1500]
     assert_as_if_undisturbed(trial, long)
 
 
@@ -90,7 +90,7 @@ def test_rotation_spares_the_best_evaluated(monkeypatch):
     monkeypatch.setattr("ortsweep.evaluation.evaluator.Evaluator.measure", lambda *_: {"test_loss": next(losses)})
     trial = prepare(SAVING | {"checkpoint_period": 2, "evaluation_period": 2})
     train(trial)
-    assert updates_in(trial.periodic_folder) == [4, 8, 10]
+    assert updates_in(trial.paths.periodic_checkpoints) == [4, 8, 10]
 
 
 def test_a_finished_trial_trains_nothing_again():
@@ -114,11 +114,11 @@ def flip_last_byte(path):
 @pytest.mark.parametrize("damage", [flip_last_byte, Path.unlink, lambda path: path.write_bytes(b"")])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(caplog, name, damage):
     trial = crash_at(prepare(SAVING), 8)
-    damage(trial.periodic_folder / "checkpoint_6" / name)
+    damage(trial.paths.periodic_checkpoints / "checkpoint_6" / name)
     train(trial)
     assert "checkpoint_6 is not used" in caplog.text
     assert "resuming after update 3" in caplog.text
-    assert updates_in(trial.periodic_folder / "set_aside") == [6]
+    assert updates_in(trial.paths.periodic_checkpoints / "set_aside") == [6]
     assert_as_if_undisturbed(trial)
 
 
@@ -132,36 +132,36 @@ def test_a_failed_save_keeps_the_older_checkpoints(monkeypatch):
     monkeypatch.setattr(format, "save_file", disk_full)
     with pytest.raises(UserError, match=r"checkpoint_6 could not be written: .*No space left"):
         train(trial)
-    assert [path.name for path in trial.periodic_folder.iterdir()] == ["checkpoint_3"]
+    assert [path.name for path in trial.paths.periodic_checkpoints.iterdir()] == ["checkpoint_3"]
 
 
 def test_what_a_killed_save_left_is_removed():
     trial = prepare(SAVING)
-    (trial.periodic_folder / ".checkpoint_4.partial").mkdir(parents=True)
+    (trial.paths.periodic_checkpoints / ".checkpoint_4.partial").mkdir(parents=True)
     train(trial)
-    assert sorted(path.name for path in trial.periodic_folder.iterdir()) == ["checkpoint_6", "checkpoint_9"]
+    assert sorted(path.name for path in trial.paths.periodic_checkpoints.iterdir()) == ["checkpoint_6", "checkpoint_9"]
 
 
 @pytest.mark.parametrize("what", ["data", "model"])
 def test_checkpoints_of_other_content_are_set_aside(caplog, what):
-    shutil.copy(prepare(STATEFUL).model_file, "mine.onnx")
+    shutil.copy(prepare(STATEFUL).inputs.model, "mine.onnx")
     from_file = {"model": {}, "model.factory": None, "model.args": {}, "model_path": "mine.onnx"}
     trial = run(SAVING | from_file)
     if what == "data":
         shutil.copy("test/000000.pb", "train/more.pb")
     else:
-        shutil.copy(prepare(STATEFUL | {"seed": 1}).model_file, "mine.onnx")
+        shutil.copy(prepare(STATEFUL | {"seed": 1}).inputs.model, "mine.onnx")
     build_artifacts(trial)
     train(trial)
     assert f"the {what} changed after it was written" in caplog.text
     assert "has no checkpoint to resume from, and restarts" in caplog.text
-    assert updates_in(trial.periodic_folder / "set_aside") == [6, 9]
+    assert updates_in(trial.paths.periodic_checkpoints / "set_aside") == [6, 9]
     assert_as_if_undisturbed(trial, STATEFUL | from_file)
 
 
 def test_a_checkpoint_of_a_later_format_is_left_alone():
     trial = run(STATEFUL)
-    index = trial.state_folder / "checkpoint_10/index.json"
+    index = trial.paths.checkpoints / "checkpoint_10/index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 2}))
     with pytest.raises(UserError, match="Upgrade ortsweep"):
         train(trial)
@@ -170,7 +170,7 @@ def test_a_checkpoint_of_a_later_format_is_left_alone():
 
 def test_continuing_from_another_trials_checkpoint(caplog):
     first = run(SAVING)
-    start = {"checkpoint_to_load_path": str(first.periodic_folder / "checkpoint_6"), "checkpoint_period": 1}
+    start = {"checkpoint_to_load_path": str(first.paths.periodic_checkpoints / "checkpoint_6"), "checkpoint_period": 1}
     second = crash_at(prepare(SAVING | start), 9)
     train(second)
     assert "resuming after update 8" in caplog.text
@@ -180,11 +180,11 @@ def test_continuing_from_another_trials_checkpoint(caplog):
 
 def test_continuing_with_weights_frozen_and_another_optimizer(caplog):
     first = run(STATEFUL | {"training_optimizer_name": "SGD"})
-    start = {"checkpoint_to_load_path": str(first.state_folder / "checkpoint_10"), "num_updates": 12}
+    start = {"checkpoint_to_load_path": str(first.paths.checkpoints / "checkpoint_10"), "num_updates": 12}
     second = run(STATEFUL | start | {"weights_not_to_train": ["0.weight"]})
     assert (final_weights(second)["0.weight"] == final_weights(first)["0.weight"]).all()
     assert "They start at zero" in caplog.text
-    assert json.loads((second.state_folder / "checkpoint_12/state.json").read_text())["applied_updates"] == 2
+    assert json.loads((second.paths.checkpoints / "checkpoint_12/state.json").read_text())["applied_updates"] == 2
 
 
 @pytest.mark.parametrize(
@@ -192,13 +192,13 @@ def test_continuing_with_weights_frozen_and_another_optimizer(caplog):
     [({"num_updates": 5}, "is at update 10, past this trial's 5"), ({"model.args.channels": [4]}, "has no '0.weight'")],
 )
 def test_a_starting_checkpoint_that_does_not_fit(change, expected):
-    start = {"checkpoint_to_load_path": str(run(STATEFUL).state_folder / "checkpoint_10")}
+    start = {"checkpoint_to_load_path": str(run(STATEFUL).paths.checkpoints / "checkpoint_10")}
     with pytest.raises(UserError, match=expected):
         run(STATEFUL | start | change)
 
 
 def test_the_documented_layout_of_a_checkpoint():
-    folder = run(STATEFUL).state_folder / "checkpoint_10"
+    folder = run(STATEFUL).paths.checkpoints / "checkpoint_10"
     index = json.loads((folder / "index.json").read_text())
     assert index["format_version"] == 1
     assert set(index["sha256"]) == {

@@ -36,7 +36,7 @@ def test_the_newest_and_the_best_stay_and_the_rest_is_recorded(settings, kept):
     trial = run(SAVING | settings)
     before = size_of("saved")
     prune(trial)
-    assert (updates_in(trial.periodic_folder), updates_in(trial.state_folder)) == (kept, [6])
+    assert (updates_in(trial.paths.periodic_checkpoints), updates_in(trial.paths.checkpoints)) == (kept, [6])
     pruning = record(trial, "pruning.json")
     gone = [f"saved/{trial.name}/checkpoint_{update}" for update in range(6, 0, -1) if update not in kept]
     assert [each["path"] for each in pruning["removed"]] == gone
@@ -46,20 +46,20 @@ def test_the_newest_and_the_best_stay_and_the_rest_is_recorded(settings, kept):
 def test_the_only_checkpoint_stays():
     trial = run({"retention.keep_last": 1})
     prune(trial)
-    assert updates_in(trial.state_folder) == [6]
+    assert updates_in(trial.paths.checkpoints) == [6]
 
 
 def test_a_damaged_checkpoint_does_not_count_as_kept():
     trial = run(SAVING | {"retention.keep_last": 1})
-    for parent in (trial.state_folder, trial.periodic_folder):
+    for parent in (trial.paths.checkpoints, trial.paths.periodic_checkpoints):
         (parent / "checkpoint_6/rank0.safetensors").write_bytes(b"")
     prune(trial)
-    assert updates_in(trial.periodic_folder) == [2, 5, 6]
+    assert updates_in(trial.paths.periodic_checkpoints) == [2, 5, 6]
 
 
 def test_files_of_others_stay():
     trial = run(SAVING | {"retention.keep_last": 1})
-    parent = trial.periodic_folder
+    parent = trial.paths.periodic_checkpoints
     shutil.copytree(parent / "checkpoint_3", parent / "checkpoint_3.backup")
     (parent / "checkpoint_0").symlink_to("checkpoint_3.backup")
     (parent / "checkpoint_99").mkdir()

@@ -103,7 +103,7 @@ def test_what_cannot_be_extended(ortsweep):
     assert "has not finished" in ortsweep("extend", project.prepare().folder, "--updates", 1)[1]
     assert "diverged" in ortsweep("extend", run({RATE: 1e30}).folder, "--updates", 1)[1]
     assert "Did you mean 'Cosine'" in ortsweep("extend", run().folder, "--updates", 1, "--warmup-mode", "cosin")[1]
-    shutil.rmtree(run().state_folder)
+    shutil.rmtree(run().paths.checkpoints)
     assert "`retention.keep_trials`" in ortsweep("extend", project.trial_of().folder, "--updates", 1)[1]
 
 

@@ -34,13 +34,13 @@ def write_graph(body, opset=17, inputs="float[n, 5] x"):
 
 
 def changed(trial):
-    initial = weights_in(trial.model_file)
+    initial = weights_in(trial.inputs.model)
     return {name for name, values in final_weights(trial).items() if (values != initial[name]).any()}
 
 
 def test_the_artifacts_are_those_of_onnxruntime_training_and_spare_the_working_directory():
     Path("temp.onnx").write_text("mine")
-    folder = prepare().artifacts_folder
+    folder = prepare().inputs.artifacts
     assert "1.weight_grad.accumulation.buffer" in {
         each.name for each in onnx.load(folder / "training_model.onnx").graph.input
     }
@@ -91,7 +91,7 @@ def test_several_inputs_and_outputs_through_the_name_map(data):
     with pytest.raises(UserError, match="no tensor for the input 'first'"):
         prepare(settings)
     trial = run(settings | {"input_name_map": {"a": "first", "kind": "labels"}})
-    inputs = Program.load(trial.artifacts_folder).inputs
+    inputs = Program.load(trial.inputs.artifacts).inputs
     assert {each.name: each.feature for each in inputs} == {"first": "a", "second": "second", "labels": "kind"}
     assert len(onnxruntime.InferenceSession(trial.folder / "model.onnx").get_outputs()) == 2
 

@@ -44,7 +44,7 @@ def assert_gradients_match(module, inputs, caplog, fused=frozenset(), **settings
     trial, found = gradients_of("model.onnx", inputs | {"labels": labels}, "cross_entropy", **settings)
     assert training_only_operators(trial) == set()
     assert fused <= torch_operators(trial)
-    initial = weights_in(trial.artifacts_folder / "inference_model.onnx")
+    initial = weights_in(trial.inputs.artifacts / "inference_model.onnx")
     for target, gradients in found.items():
         pairs = [pair for name in gradients for pair in zip(initial[name].flat, gradients[name].flat, strict=True)]
         by_value = dict(pairs)
@@ -58,7 +58,7 @@ def assert_gradients_match(module, inputs, caplog, fused=frozenset(), **settings
                 assert relative_error(actual, expected) < 1e-4, (target, name)
         assert by_value == {}, "constants are trained"
     assert "finite differences" not in caplog.text
-    return Program.load(trial.artifacts_folder)
+    return Program.load(trial.inputs.artifacts)
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])

@@ -138,7 +138,7 @@ def test_a_bias_that_is_trained_keeps_the_plain_operators():
 
 def test_grouped_keys_and_values_are_not_repeated():
     trial, _ = gradients_of("model.onnx", exported(*zoo.build("llama", SAMPLES)), "cross_entropy")
-    nodes = onnx.load(trial.artifacts_folder / "train_torch.onnx").graph.node
+    nodes = onnx.load(trial.inputs.artifacts / "train_torch.onnx").graph.node
     made_by = {name: node.op_type for node in nodes for name in node.output}
     sources = [[made_by[name] for name in node.input[1:3]] for node in nodes if node.op_type == "FusedAttention"]
     assert sources == 2 * [["Squeeze", "Squeeze"]]

@@ -70,8 +70,8 @@ def export(module, inputs):
 
 
 def kernels_in(trial):
-    (stage,) = Program.load(trial.artifacts_folder).stages
-    graph = onnx.load(trial.artifacts_folder / stage.graphs["native"]).graph
+    (stage,) = Program.load(trial.inputs.artifacts).stages
+    graph = onnx.load(trial.inputs.artifacts / stage.graphs["native"]).graph
     return {node.op_type for node in graph.node if node.domain == NATIVE_DOMAIN}
 
 
@@ -113,7 +113,7 @@ def test_without_a_compiler_the_portable_graph_runs(monkeypatch, caplog):
     assert record(project.run(), "perf.json")["graph"] == "native"
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("ORTSWEEP_CACHE_DIR", "empty")
-    monkeypatch.setattr("ortsweep.training.passes.native_library", native_library.__wrapped__)
+    monkeypatch.setattr("ortsweep.training.stage_runner.native_library", native_library.__wrapped__)
     with caplog.at_level(logging.WARNING):
         assert record(project.run({"output_dir": "portable"}), "perf.json")["graph"] == "cpu"
     assert "standard operators alone" in caplog.text

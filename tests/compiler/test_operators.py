@@ -47,17 +47,20 @@ def test_gradient(workdir, caplog, case):
     assert "finite differences" not in caplog.text
 
     # The graph that evaluates is translated by itself, with the operator as the user wrote it.
-    program = Program.load(trial.artifacts_folder)
+    program = Program.load(trial.inputs.artifacts)
     assert program.stages[0].not_in_torch == []
     machines = (Machine(name, None, 1) for name in ("torch", "onnxruntime"))
     actual, expected = (
-        Evaluator(trial, trial.train_folder, program, each).measure(initial(trial, program)) for each in machines
+        Evaluator(trial.inputs, trial.inputs.data.train, trial.settings.batch_size, program, each).measure(
+            initial(trial, program)
+        )
+        for each in machines
     )
     assert actual == pytest.approx(expected, rel=1e-4)
 
 
 def initial(trial, program):
-    return read_weights(trial.artifacts_folder / "inference_model.onnx", program)
+    return read_weights(trial.inputs.artifacts / "inference_model.onnx", program)
 
 
 def test_every_operator_that_is_let_through_has_a_case():

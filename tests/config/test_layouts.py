@@ -37,8 +37,8 @@ def test_the_name_shows_the_layout_and_only_a_partition_needs_artifacts_of_its_o
     trial = only(FIXED | sizes | {"deepspeed_zero.stage": 1, "use_nccl": True})
     assert trial.name.startswith("sgd-lr0.01-b24-dp3-tp2-pp4-zero1-")
     assert trial.settings.sharding.communication_backend == "nccl"
-    folders = [only(FIXED | {key: 2}).artifacts_folder for key in sizes]
-    assert folders[0] == only(FIXED).artifacts_folder
+    folders = [only(FIXED | {key: 2}).inputs.artifacts for key in sizes]
+    assert folders[0] == only(FIXED).inputs.artifacts
     assert len(set(folders)) == 3
 
 

@@ -23,9 +23,11 @@ def converted(**data):
     trial = trial_of({"train_data_dir": None, "test_data_dir": None, "data": data}, MLP)
     convert(trial)
     parts = [
-        everything_in(folder) for folder in (trial.train_folder, trial.validation_folder, trial.test_folder) if folder
+        everything_in(folder)
+        for folder in (trial.inputs.data.train, trial.inputs.data.validation, trial.inputs.data.test)
+        if folder
     ]
-    return *parts, read_description(trial)
+    return *parts, read_description(trial.inputs.data.converted)
 
 
 def words(tokens):

@@ -68,8 +68,14 @@ def test_regression_in_original_units(spread, offset):
 def test_the_shares_of_ranks_add_up_to_the_models_confusion(workdir, executor):
     inputs, labels = project.write_data()[1].values()
     trial = project.run()
-    program = Program.load(trial.artifacts_folder)
-    evaluator = Evaluator(trial, trial.test_folder, program, choose_machine(trial.settings, program.stages, 1))
+    program = Program.load(trial.inputs.artifacts)
+    evaluator = Evaluator(
+        trial.inputs,
+        trial.inputs.data.test,
+        trial.settings.batch_size,
+        program,
+        choose_machine(trial.settings, program.stages, 1),
+    )
     totals = sum(evaluator.totals(read_weights(trial.folder / "model.onnx", program), part, 2) for part in range(2))
     session = onnxruntime.InferenceSession(trial.folder / "model.onnx")
     predicted = session.run(None, {session.get_inputs()[0].name: inputs})[0].argmax(1)

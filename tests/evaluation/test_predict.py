@@ -29,8 +29,10 @@ def trained(data, **settings):
     Path("copy").mkdir()
     for name in ("model.onnx", "config.yaml"):
         shutil.copy(trial.folder / name, "copy")
-    shutil.copytree(trial.data_folder, "copy", dirs_exist_ok=True, ignore=shutil.ignore_patterns("train", "test"))
-    shards, session = Shards(trial.test_folder), onnxruntime.InferenceSession("copy/model.onnx")
+    shutil.copytree(
+        trial.inputs.data.converted, "copy", dirs_exist_ok=True, ignore=shutil.ignore_patterns("train", "test")
+    )
+    shards, session = Shards(trial.inputs.data.test), onnxruntime.InferenceSession("copy/model.onnx")
     batch = shards.read(np.arange(len(shards)), shards.features)
     (name,) = (each.name for each in session.get_inputs())
     outputs = session.run(None, {name: batch.get(name, next(iter(batch.values())))})[0]

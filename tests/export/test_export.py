@@ -31,7 +31,7 @@ def message_for(config, overrides=None):
 
 
 def dropout_rates(trial):
-    graph = onnx.load(trial.model_file).graph
+    graph = onnx.load(trial.inputs.model).graph
     constants = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     rates = (onnx.numpy_helper.to_array(constants[node.input[1]]) for node in graph.node if node.op_type == "Dropout")
     return sorted(round(float(rate), 3) for rate in rates)
@@ -39,7 +39,7 @@ def dropout_rates(trial):
 
 def test_weights_keep_their_names_and_stay_tied():
     folder = save_model("gpt2")
-    found = weights_in(exported(config_of(folder, "causal_lm")).model_file)
+    found = weights_in(exported(config_of(folder, "causal_lm")).inputs.model)
     expected = dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
     assert "lm_head.weight" not in found
     assert found.keys() == expected.keys()
@@ -54,7 +54,7 @@ def test_arguments_reach_the_model():
 
 def test_a_fresh_head_fits_the_labels_and_follows_the_seed():
     config = config_of(save_model("bert"), CLASSIFIER)
-    first, again, other = (weights_in(exported(config, {"seed": seed}).model_file) for seed in (1, 1, 2))
+    first, again, other = (weights_in(exported(config, {"seed": seed}).inputs.model) for seed in (1, 1, 2))
     assert first["classifier.weight"].shape == (3, 16)
     assert all((first[name] == again[name]).all() for name in first)
     assert [name for name in first if (first[name] != other[name]).any()] == ["classifier.weight"]
@@ -63,13 +63,13 @@ def test_a_fresh_head_fits_the_labels_and_follows_the_seed():
 def test_a_regression_has_one_output():
     write_table(rows=[(text, len(text) / 2) for text, _ in ROWS])
     trial = exported(config_of(save_model("bert"), CLASSIFIER), {"loss": "mse"})
-    assert weights_in(trial.model_file)["classifier.weight"].shape == (1, 16)
+    assert weights_in(trial.inputs.model)["classifier.weight"].shape == (1, 16)
 
 
 def test_a_head_of_another_width_is_replaced_and_one_with_other_classes_gets_a_warning(caplog):
     config = config_of("bert", CLASSIFIER)
     save_model("bert", AutoModelForSequenceClassification, num_labels=5)
-    assert weights_in(exported(config).model_file)["classifier.bias"].shape == (3,)
+    assert weights_in(exported(config).inputs.model)["classifier.bias"].shape == (3,)
     assert "keeps its head" not in caplog.text
     save_model("bert", AutoModelForSequenceClassification, id2label={0: "yes", 1: "no", 2: "maybe"})
     exported(config)
@@ -90,7 +90,7 @@ def test_ready_shards_under_other_names():
     write_shards("train", ids=np.int32([[5, 6, 0], [7, 0, 0]]), mask=np.uint8([[1, 1, 0], [1, 0, 0]]), y=np.arange(2))
     names = {"ids": "input_ids", "mask": "attention_mask", "y": "labels"}
     settings = {"data": None, "train_data_dir": "train", "input_name_map": names}
-    graph = onnx.load(exported(config_of(save_model("gpt2"), CLASSIFIER), settings).model_file).graph
+    graph = onnx.load(exported(config_of(save_model("gpt2"), CLASSIFIER), settings).inputs.model).graph
     assert [each.name for each in graph.input] == ["input_ids", "attention_mask"]
 
 
@@ -160,7 +160,7 @@ def test_a_download_takes_only_what_is_needed_and_then_stands_alone(monkeypatch)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     trial = exported(config_of("owner/tiny@v2", "causal_lm"))
     assert asked == {("owner/tiny", "v2")}
-    copied = {path.name: path.is_symlink() for path in pretrained_model(trial).folder.iterdir()}
+    copied = {path.name: path.is_symlink() for path in pretrained_model(trial.settings).folder.iterdir()}
     assert copied == {"config.json": False, "model.safetensors": False}
 
 
@@ -184,6 +184,8 @@ def test_a_factory_learns_its_sizes_from_the_tokenizer():
     )
     config = config_of(None, None) | {"model": {"factory": "bag.py:Bag"}}
     settings = {"data.tokenizer": save_tokenizer("words")}
-    assert weights_in(exported(config, settings).model_file)["weight"].shape == (17, 3)
+    assert weights_in(exported(config, settings).inputs.model)["weight"].shape == (17, 3)
     packed = settings | {"data.pack": True, "model.factory": "ortsweep.models.gpt:gpt", "model.args.layers": 1}
-    assert onnx.load(exported(config, packed).model_file).graph.output[0].type.tensor_type.shape.dim[-1].dim_value == 17
+    assert (
+        onnx.load(exported(config, packed).inputs.model).graph.output[0].type.tensor_type.shape.dim[-1].dim_value == 17
+    )

@@ -33,14 +33,14 @@ REVIEWS = [
 
 def in_pytorch(trial, head, **settings):
     """The checkpoint as transformers loads it. Only a fresh head is taken from the export."""
-    folder, arguments = pretrained_model(trial).folder, trial.settings.model.args
+    folder, arguments = pretrained_model(trial.settings).folder, trial.settings.model.args
     model, loading = head.from_pretrained(folder, output_loading_info=True, **arguments, **settings)
-    initial = weights_in(trial.model_file)
+    initial = weights_in(trial.inputs.model)
     return load_into(model, {name: initial[name] for name in loading["missing_keys"]}).train()
 
 
 def assert_follows(trial, model, optimizer, max_norm=float("inf")):
-    samples = {name: torch.tensor(values) for name, values in everything_in(trial.train_folder).items()}
+    samples = {name: torch.tensor(values) for name, values in everything_in(trial.inputs.data.train).items()}
     labels, size = samples.pop("labels"), trial.settings.batch_size
     losses, norms = [], []
     for update in range(trial.settings.num_updates):
@@ -112,7 +112,7 @@ def test_a_classifier_trains_and_is_blind_to_padding(kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     unpadded = torch.cat([model.eval()(**tokenizer(text, return_tensors="pt")).logits for text, _ in ROWS])
     session = onnxruntime.InferenceSession(trial.folder / "model.onnx")
-    samples = everything_in(trial.train_folder)
+    samples = everything_in(trial.inputs.data.train)
     samples["input_ids"][samples["attention_mask"] == 0] = 7  # whatever fills the padding
     (padded,) = session.run(None, {each.name: samples[each.name] for each in session.get_inputs()})
     np.testing.assert_allclose(padded, unpadded.detach(), rtol=1e-4, atol=1e-5)
@@ -129,7 +129,7 @@ def test_an_onnx_file_takes_a_tokenizer_too():
     write_table()
     config = config_of(save_model("bert"), "sequence_classification")
     direct = trained(config)
-    from_file = trained(config, {"model": {}, "model_path": str(direct.model_file), "data.tokenizer": "bert"})
+    from_file = trained(config, {"model": {}, "model_path": str(direct.inputs.model), "data.tokenizer": "bert"})
     assert from_file.name != direct.name
     assert metrics(from_file, "loss") == metrics(direct, "loss")
 

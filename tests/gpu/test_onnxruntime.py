@@ -38,9 +38,9 @@ def trained(**settings):
     short["executor"] = "onnxruntime"
     trial = Trial.from_config({key: demo[key] for key in ("model", "data", "optimizer")} | short | settings)
     trial.freeze()
-    if not trial.artifacts_folder.exists():
+    if not trial.inputs.artifacts.exists():
         compiler = os.environ.get("ORTSWEEP_COMPILER_PYTHON", sys.executable)
-        subprocess.run([compiler, "-c", COMPILE, trial.config_file], check=True)
+        subprocess.run([compiler, "-c", COMPILE, trial.paths.config], check=True)
     train(trial)
     evaluate(trial)
     assert records.read(trial.folder / records.PERFORMANCE)["device"] == settings["device"]

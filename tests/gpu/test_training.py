@@ -16,7 +16,6 @@ from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.train import train
 from ortsweep.store import records
 from ortsweep.training.learner import Learner
-from ortsweep.training.performance import Performance
 from support import families, layouts, project
 from support.families import PRECISIONS
 from support.layouts import assert_same_training, layout
@@ -74,12 +73,12 @@ def test_the_fastest_kernels_follow_it_too(name, settings):
 def test_a_killed_trial_resumes_to_the_same_bits(name, dropout, precision):
     config = families.config(name, dropout) | TESTED | PRECISIONS[precision] | {"num_updates": 200 if HAS_GPU else 40}
     trial = project.prepare({"checkpoints_dir": "saved", "checkpoint_period": 7, "evaluation_period": 11}, config)
-    with subprocess.Popen([sys.executable, "-c", TRAIN, trial.config_file]) as process:
+    with subprocess.Popen([sys.executable, "-c", TRAIN, trial.paths.config]) as process:
         while process.poll() is None and len(records.read_rows(trial.folder / records.METRICS)) < 16:
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert project.updates_in(trial.periodic_folder)
+    assert project.updates_in(trial.paths.periodic_checkpoints)
     train(trial)
     assert same_bits(final_weights(trial), final_weights(layouts.trained({"output_dir": "whole"}, config)))
 
@@ -103,7 +102,7 @@ def test_layouts_give_the_weights_of_one_process(sizes):
 @pytest.mark.parametrize("name", ["bert", "resnet"])
 def test_an_update_waits_for_the_gpu_once(name):
     trial = project.prepare(TESTED | PRECISIONS["float16"] | {"loss_scale": 0}, families.config(name, dropout=0.1))
-    learner = Learner(trial, Program.load(trial.artifacts_folder), 1, Performance())
+    learner = Learner(trial.settings, trial.inputs, Program.load(trial.inputs.artifacts), 1)
     for update in (1, 2, 3):
         with warnings.catch_warnings(record=True) as waits:
             warnings.simplefilter("always")
@@ -118,7 +117,7 @@ def test_an_update_waits_for_the_gpu_once(name):
 def test_the_memory_limit_holds_and_a_full_gpu_is_named():
     config = families.config("gpt2") | TESTED | {"num_updates": 3, "gpu_mem_limit_in_gb": 0.5}
     trial = project.prepare({}, config)
-    subprocess.run([sys.executable, "-c", TRAIN, trial.config_file], check=True)
+    subprocess.run([sys.executable, "-c", TRAIN, trial.paths.config], check=True)
     assert 0 < record(trial, "perf.json")["peak_gpu_memory_mb"] <= 512
     with pytest.raises(OutOfGpuMemory, match=r"within `gpu_mem_limit_in_gb: 0\.5`. Lower `batch_size`"):
         layouts.trained({"batch_size": 4096, "global_batch_size": 4096}, config)

@@ -1,4 +1,4 @@
-"""The configs of cases.yaml, and the names and ids that they get."""
+"""The configs of cases.yaml."""
 
 import copy
 import json
@@ -42,12 +42,3 @@ def all_cases():
                 section = section.setdefault(parent, {})
             section[last] = copy.deepcopy(value)
     return cases
-
-
-def ids_of(config):
-    """A line for each trial: its name, its data folder, its model and its artifacts folder."""
-    # The only internal import of this folder's tests. It is late so that make_fixtures.py can get the release's.
-    from ortsweep.config.sweep import plan_sweep
-
-    trials = plan_sweep(config).trials.values()
-    return sorted(f"{trial.name} {trial.data_folder} {trial.model_file} {trial.artifacts_folder}" for trial in trials)

@@ -125,12 +125,20 @@ def defaults_in(schema, section, prefix=""):
             yield prefix + name, field.get("default")
 
 
+def ids_of(config):
+    """A line for each trial: its name, its data folder, its model and its artifacts folder. In the release's terms."""
+    from ortsweep.config.sweep import plan_sweep
+
+    trials = plan_sweep(config).trials.values()
+    return sorted(f"{trial.name} {trial.data_folder} {trial.model_file} {trial.artifacts_folder}" for trial in trials)
+
+
 def store_ids(release, folder):
     schema = json.loads((release / "config/schema.json").read_text())
     write_json(HERE / "keys.json", dict(defaults_in(schema, schema)))
     cases.touch_sources(folder)
     with contextlib.chdir(folder):
-        write_json(HERE / "ids.json", {label: cases.ids_of(config) for label, config in cases.all_cases().items()})
+        write_json(HERE / "ids.json", {label: ids_of(config) for label, config in cases.all_cases().items()})
 
 
 def write_sources(folder):

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from released import cases
 
+from ortsweep.sweep.expand import plan_sweep
+
 IDS = json.loads(Path(__file__).with_name("ids.json").read_text())
 DEFAULTS = json.loads(Path(__file__).with_name("keys.json").read_text())
 CASES = cases.all_cases()
@@ -20,7 +22,9 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize("label", IDS)
 def test_a_config_keeps_its_trial_names_and_folders(label, sources, workdir, monkeypatch):
     monkeypatch.chdir(sources)
-    assert cases.ids_of(CASES[label]) == IDS[label]
+    inputs = {name: trial.inputs for name, trial in plan_sweep(CASES[label]).trials.items()}
+    ids = (f"{name} {each.data.converted} {each.model} {each.artifacts}" for name, each in inputs.items())
+    assert sorted(ids) == IDS[label]
 
 
 def test_every_case_is_pinned():

@@ -41,7 +41,7 @@ def test_the_new_keys_rename_a_trial_only_when_they_are_set_and_share_its_artifa
     trials = [trial_of(defaults), *(trial_of({key: value}) for key, value in changes.items())]
     assert trials[0].name == "sgd-lr0.01-b8-ce6a99958c"  # as it was before those keys
     assert len({each.name for each in trials}) == 5
-    assert len({each.artifacts_folder for each in trials}) == 1
+    assert len({each.inputs.artifacts for each in trials}) == 1
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_checkpoint_moves_between_the_executors(first, second):
     project.write_data(project.tokens)
     whole = layouts.trained({"executor": first, "checkpoints_dir": "saved", "checkpoint_period": 11})
     continued = layouts.trained(
-        {"executor": second, "checkpoint_to_load_path": str(whole.periodic_folder / "checkpoint_11")}
+        {"executor": second, "checkpoint_to_load_path": str(whole.paths.periodic_checkpoints / "checkpoint_11")}
     )
     assert (executor_of(continued), len(metrics(continued, "loss"))) == (second, 9)
     layouts.assert_same_training(continued, whole)
@@ -123,7 +123,7 @@ def test_results_from_before_the_torch_executor_still_serve(monkeypatch, caplog)
     monkeypatch.setattr("ortsweep.runtime.device._cpu_has_bfloat16", lambda: False)
     project.write_data()
     weights = final_weights(trial := run(BFLOAT16))
-    program = json.loads((path := trial.artifacts_folder / "program.json").read_text())
+    program = json.loads((path := trial.inputs.artifacts / "program.json").read_text())
     del program["stages"][0]["graphs"]["torch"], program["stages"][0]["not_in_torch"]
     path.write_text(json.dumps(program))
     provenance = record(trial, "provenance.json")

@@ -24,7 +24,7 @@ def check(strides, batch_size=2):
     for name, shape in {"u": (2, 1, 1, 1), "v": (3, 2, 3, 3)}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.random.default_rng(0).random(shape, "f"), name))
     onnx.save(model, user_files.PATH)
-    folder = project.prepare(user_files.SETTINGS).artifacts_folder
+    folder = project.prepare(user_files.SETTINGS).inputs.artifacts
     fix_batch_size(graph := onnx.load(folder / "train_cuda.onnx"), batch_size)
     refuse_what_would_go_wrong(graph, Program.load(folder).shapes)
 

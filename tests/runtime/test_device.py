@@ -82,7 +82,7 @@ def test_ranks_share_gpus_that_are_too_few_but_not_in_a_speed_test(machine, capl
 
 
 def test_torch_is_the_default_on_a_gpu_and_needs_no_cuda_provider(machine, monkeypatch):
-    stages = Program.load(project.prepare().artifacts_folder).stages
+    stages = Program.load(project.prepare().inputs.artifacts).stages
     assert choose_machine(settings(executor="onnxruntime"), stages, 1).gpu
     monkeypatch.setattr("onnxruntime.get_available_providers", list)
     assert choose_machine(settings(), stages, 1) == ("torch", sessions.Gpu(0, 77, None), 1)
@@ -124,7 +124,7 @@ def test_cuda_has_a_kernel_for_every_node_of_the_examples(name, narrow):
     project.write_data(**({"make": project.tokens} if name == "gpt" else {"shape": (1, 8, 8)}))
     sizes = {"channels": [3]} if name == "cnn" else {"width": 8, "layers": 1}
     model = {"model": {}, "model.factory": f"ortsweep.models.{name}:{name}", "model.args": sizes | {"dropout": 0.1}}
-    assert Program.load(project.prepare(model | narrow).artifacts_folder).stages[0].not_on_cuda == []
+    assert Program.load(project.prepare(model | narrow).inputs.artifacts).stages[0].not_on_cuda == []
 
 
 class WithTangent(nn.Linear):
@@ -136,6 +136,6 @@ def test_a_node_without_a_cuda_kernel_is_named(caplog):
     project.write_data()
     torch.onnx.export(WithTangent(5, 3), (torch.zeros(2, 5),), "model.onnx", dynamo=False)
     trial = project.prepare({"model": {}, "model_path": "model.onnx"})
-    (missing,) = Program.load(trial.artifacts_folder).stages[0].not_on_cuda
+    (missing,) = Program.load(trial.inputs.artifacts).stages[0].not_on_cuda
     assert "Tan" in missing
     assert missing in caplog.text

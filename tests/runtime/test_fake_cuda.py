@@ -18,7 +18,6 @@ from ortsweep.ir.program import Program
 from ortsweep.runtime.onnxruntime.sessions import Gpu
 from ortsweep.runtime.torch.cuda_graphs import Recordings
 from ortsweep.training.learner import Learner
-from ortsweep.training.performance import Performance
 from support import families, project
 from support.families import LAYERS, PRECISIONS
 
@@ -85,7 +84,7 @@ def fake_gpu(monkeypatch):
 
 def second_update(trial, seen):
     with FakeTensorMode():
-        learner = Learner(trial, Program.load(trial.artifacts_folder), 1, Performance())
+        learner = Learner(trial.settings, trial.inputs, Program.load(trial.inputs.artifacts), 1)
         assert learner.machine.executor == "torch"
         learner.compute_gradients(1)
         learner.apply_gradients(1)

@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory
-from ortsweep.jobs.attempts import attempts_of
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.train import train
-from ortsweep.slurm.commands import OUT_OF_MEMORY_MESSAGE
 from ortsweep.slurm.geometry import for_evaluation
 from ortsweep.slurm.site import Site
+from ortsweep.store.attempts import SLURM_ON_MEMORY, attempts_of
 from ortsweep.training.learner import Learner
 from support import project
 
@@ -37,9 +36,9 @@ def test_only_a_full_host_makes_the_next_job_ask_for_more(message, uses_gpu, kin
     monkeypatch.setattr(Learner, "compute_gradients", fail)
     with pytest.raises(kind, match="Lower `batch_size`") as raised:
         train(trial := project.prepare())
-    assert attempts_of(trial)[0].ran_out_of_memory() == (kind is OutOfMemory)
+    assert attempts_of(trial.paths)[0].ran_out_of_memory() == (kind is OutOfMemory)
     assert ("GPU memory" in str(raised.value)) == (kind is OutOfGpuMemory)
-    assert not OUT_OF_MEMORY_MESSAGE.search(str(raised.value))
+    assert not SLURM_ON_MEMORY.search(str(raised.value))
 
 
 @pytest.mark.parametrize(("message", "growth"), [("CUDA out of memory", 1), ("bad_alloc", 2)])

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from ortsweep.errors import OutOfMemory, UserError
-from ortsweep.jobs.attempts import attempts_of, next_attempt
+from ortsweep.jobs.attempts import next_attempt
 from ortsweep.slurm import geometry
 from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.geometry import Geometry, geometry_of
 from ortsweep.slurm.site import Site, read_site
+from ortsweep.store.attempts import attempts_of
 from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.layouts import layout
@@ -31,10 +32,10 @@ def data(workdir):
 
 def trial_with(weights=0, **sizes):
     trial = project.trial_of(layout(backend="gloo", **sizes) | {"training_optimizer_name": "Adam"})
-    trial.artifacts_folder.mkdir(parents=True, exist_ok=True)
+    trial.inputs.artifacts.mkdir(parents=True, exist_ok=True)
     share = weights // sizes.get("tp", 1) // sizes.get("pp", 1)
     known = {"weights": weights, "largest_share": share, "activation_bytes": 0}
-    (trial.artifacts_folder / "program.json").write_text(json.dumps({"format_version": 1, "sizes": known}))
+    (trial.inputs.artifacts / "program.json").write_text(json.dumps({"format_version": 1, "sizes": known}))
     return trial
 
 
@@ -128,10 +129,11 @@ def test_the_shipped_site_asks_sinfo_for_the_smallest_node(monkeypatch):
 def test_memory_doubles_after_each_time_that_it_ran_out():
     trial = trial_with()
     for memory_mb, expected in [(3000, 6000), (6000, 12000), (20_000, 32_000)]:
-        with pytest.raises(OutOfMemory), next_attempt(trial, SlurmJob("1", 1, 1, 1, memory_mb, None)):
+        with pytest.raises(OutOfMemory), next_attempt(trial.paths, SlurmJob("1", 1, 1, 1, memory_mb, None)):
             raise OutOfMemory("full")
         assert geometry_of(CPUS, trial).memory_mb == expected
-    assert [each.file(trial, ".log").read_text().count("ERROR full") for each in attempts_of(trial)] == [1, 1, 1]
+    logs = [each.file(trial.paths, ".log").read_text() for each in attempts_of(trial.paths)]
+    assert [log.count("ERROR full") for log in logs] == [1, 1, 1]
 
 
 def test_a_second_attempt_waits_until_the_first_has_died(caplog):
@@ -141,7 +143,7 @@ def test_a_second_attempt_waits_until_the_first_has_died(caplog):
         "with next_attempt(Trial.load(sys.argv[1])): print(flush=True); input()"
     )
     with subprocess.Popen(
-        [sys.executable, "-c", holding, trial.config_file], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-c", holding, trial.paths.config], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as first:
         first.stdout.readline()
 
@@ -151,6 +153,6 @@ def test_a_second_attempt_waits_until_the_first_has_died(caplog):
             first.kill()
 
         threading.Thread(target=kill_once_awaited, daemon=True).start()
-        with next_attempt(trial):
+        with next_attempt(trial.paths):
             assert first.poll() is not None
-    assert [each.outcome for each in attempts_of(trial)] == [None, "finished"]
+    assert [each.outcome for each in attempts_of(trial.paths)] == [None, "finished"]

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from ortsweep.cli.init import init
-from ortsweep.jobs.attempts import attempts_of
 from ortsweep.jobs.train import train
+from ortsweep.store.attempts import attempts_of
 from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.project import final_weights, metrics, record, same_bits, table
@@ -88,7 +88,7 @@ def prepared(config):
     """The trials, with their artifacts, and beside each the same trial as it trains on this machine."""
     Path("config.yaml").write_text(yaml.safe_dump(config))
     trials = list(plan_sweep(config).trials.values())
-    for trial in {trial.artifacts_folder: trial for trial in trials}.values():
+    for trial in {trial.inputs.artifacts: trial for trial in trials}.values():
         project.build(trial)
     shutil.copytree("results", "local")
     return trials
@@ -113,7 +113,7 @@ def test_a_sweep_with_every_geometry_and_two_kinds_of_failure(cluster):
         for x in ("hungry", "broken")
     ]
     *healthy, hungry, broken = prepared(GPT | {"num_updates": 10, "sweep": {"trials": layouts + own}})
-    shutil.rmtree(healthy[-1].artifacts_folder)
+    shutil.rmtree(healthy[-1].inputs.artifacts)
     inside(*PROFILE, "--retries", "1", succeeds=False)
 
     for trial, (nodes, tasks, gpus) in zip(healthy, [(1, 1, 1), (1, 2, 2), (2, 4, 2)], strict=True):
@@ -126,12 +126,12 @@ def test_a_sweep_with_every_geometry_and_two_kinds_of_failure(cluster):
     machines = json.loads(Path("results/preflight.json").read_text())["machines"]
     assert [(each["host"], each["optimizer_ops"]) for each in machines] == [("node1", "native"), ("node2", "native")]
 
-    first, second = attempts_of(hungry)
+    first, second = attempts_of(hungry.paths)
     assert first.ran_out_of_memory()
     assert (second.outcome, second.memory_mb) == ("finished", 2 * first.memory_mb)
     assert "TresPerNode" not in job_record(second.slurm_job)
 
-    assert [each.outcome for each in attempts_of(broken)] == ["failed", "failed"]
+    assert [each.outcome for each in attempts_of(broken.paths)] == ["failed", "failed"]
     *completed, failed = table("results/summary.csv")
     assert ([row["status"] for row in completed], failed["status"]) == (4 * ["completed"], "failed")
     assert f"RuntimeError: no network at {Path.home()}/yes" in failed["reason"]
@@ -145,7 +145,7 @@ def test_a_job_that_cannot_use_its_gpus_fails(cluster):
     (trial,) = prepared(GPT | {"num_updates": 10})
     inside(*PROFILE, "--retries", "0", succeeds=False)
     assert "This job was given GPUs, but torch" in Path("results/logs/preflight.log").read_text()
-    assert attempts_of(trial) == []
+    assert attempts_of(trial.paths) == []
 
 
 def wait_for(condition):
@@ -174,11 +174,11 @@ def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
         start = ["sh", "-c", 'echo $$ > pid; exec "$@"', "-", *command]
         first = subprocess.Popen([CLUSTER, "exec", *start], stdout=log, stderr=log)
         signalled = wait_for(lambda: next(filter(has_begun, trials), None))
-        inside("scancel", "--signal=USR1", attempts_of(signalled)[0].slurm_job)
+        inside("scancel", "--signal=USR1", attempts_of(signalled.paths)[0].slurm_job)
         (preempted,) = (trial for trial in trials if trial is not signalled)
         wait_for(lambda: has_begun(preempted))
         inside("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
-        wait_for(lambda: all(attempts_of(trial)[0].outcome for trial in trials))
+        wait_for(lambda: all(attempts_of(trial.paths)[0].outcome for trial in trials))
 
         inside("kill", "-KILL", Path("pid").read_text().strip())
         first.wait()
@@ -186,12 +186,12 @@ def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
     output = inside(*command)
 
     for trial, signal in [(signalled, "SIGUSR1"), (preempted, "SIGTERM")]:
-        stopped, continued, of_second_snakemake = attempts_of(trial)
+        stopped, continued, of_second_snakemake = attempts_of(trial.paths)
         assert f"stopped on {signal} after update" in stopped.reason
         assert (continued.slurm_job, continued.outcome) == (stopped.slurm_job, "finished")
         assert f"--dependency=afterany:{stopped.slurm_job}" in output
-        assert "resuming after update" in continued.file(trial, ".log").read_text()
-        assert "resuming after update 2000" in of_second_snakemake.file(trial, ".log").read_text()
+        assert "resuming after update" in continued.file(trial.paths, ".log").read_text()
+        assert "resuming after update 2000" in of_second_snakemake.file(trial.paths, ".log").read_text()
         earlier, later = map(job_record, (continued.slurm_job, of_second_snakemake.slurm_job))
         assert (earlier["NumNodes"], earlier["EndTime"] <= later["StartTime"]) == ("2", True)
         assert_as_locally(trial)

@@ -6,14 +6,12 @@ import shutil
 import onnx
 
 from ortsweep.ir.program import Program
-from ortsweep.sweep.trial import Trial
 from ortsweep.training.learner import Learner
-from ortsweep.training.performance import Performance
 from support.project import prepare, write_shards
 
 
 def torch_operators(trial):
-    return {node.op_type for node in onnx.load(trial.artifacts_folder / "train_torch.onnx").graph.node}
+    return {node.op_type for node in onnx.load(trial.inputs.artifacts / "train_torch.onnx").graph.node}
 
 
 def gradients_of(model_path, arrays, loss, threads=1, **settings):
@@ -23,14 +21,14 @@ def gradients_of(model_path, arrays, loss, threads=1, **settings):
     samples = len(arrays["labels"])
     given = {"model": {}, "model_path": str(model_path), "loss": loss, "test_data_dir": None, "shuffle_data": False}
     trial = prepare(given | {"batch_size": samples, "global_batch_size": samples} | settings)
-    program = Program.load(trial.artifacts_folder)
+    program = Program.load(trial.inputs.artifacts)
     found = {}
     (stage,) = program.stages
     for target, file in stage.graphs.items():
         if target != "cuda":
             only = dataclasses.replace(program, stages=[dataclasses.replace(stage, graphs={target: file})])
             chosen = trial.settings.model_copy(update={"executor": "torch" if target == "torch" else "onnxruntime"})
-            learner = Learner(Trial(chosen), only, threads, Performance())
+            learner = Learner(chosen, trial.inputs, only, threads)
             learner.compute_gradients(1)
-            found[target] = {name: gradient.cpu().numpy() for name, gradient in learner.held.gradients.items()}
+            found[target] = {name: gradient.cpu().numpy() for name, gradient in learner.state.gradients.items()}
     return trial, found

@@ -29,7 +29,7 @@ def layout(dp=1, tp=1, pp=1, zero=0, backend="in_memory", **sharding):
 def prepared(settings, base=TRANSFORMER):
     """Builds only the artifacts that are missing."""
     trial = project.trial_of(settings, base)
-    return trial if (trial.artifacts_folder / PROGRAM).exists() else project.prepare(settings, base)
+    return trial if (trial.inputs.artifacts / PROGRAM).exists() else project.prepare(settings, base)
 
 
 def trained(settings, base=TRANSFORMER):

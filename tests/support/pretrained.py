@@ -67,10 +67,10 @@ def config_of(model, task, **arguments):
 
 def exported(config, overrides=None):
     trial = trial_of(overrides, config)
-    for source in pretrained_of(trial):
+    for source in pretrained_of(trial.settings):
         if not source.is_local:
             fetch(source)
-    if trial.data_folder:
+    if trial.inputs.data.converted:
         convert(trial)
     if not trial.settings.model_path:
         export(trial)

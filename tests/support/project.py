@@ -59,7 +59,7 @@ def trial_of(overrides=None, base=MLP):
 
 
 def build(trial):
-    if trial.data_folder:
+    if trial.inputs.data.converted:
         convert(trial)
     if trial.settings.model.factory:
         export(trial)

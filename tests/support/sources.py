@@ -19,12 +19,18 @@ def _converted_trial(threads, data):
 def converted(**data):
     """Each part that there is, and the description."""
     trial = _converted_trial(1, data)
-    parts = [Shards(folder) for folder in (trial.train_folder, trial.validation_folder, trial.test_folder) if folder]
-    return *(part.read(np.arange(len(part)), part.features) for part in parts), read_description(trial)
+    parts = [
+        Shards(folder)
+        for folder in (trial.inputs.data.train, trial.inputs.data.validation, trial.inputs.data.test)
+        if folder
+    ]
+    return *(part.read(np.arange(len(part)), part.features) for part in parts), read_description(
+        trial.inputs.data.converted
+    )
 
 
 def shard_bytes(threads=1, **data):
-    folder = _converted_trial(threads, data).data_folder
+    folder = _converted_trial(threads, data).inputs.data.converted
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.pb")}
 
 

@@ -4,7 +4,7 @@ from ortsweep.config import keys
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.train import train
 from ortsweep.report.results import all_results, read_points
-from ortsweep.store.compiled import PROGRAM, obstacle_of
+from ortsweep.store.compiled import PROGRAM
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.sweep.halving import promote, rivals_at, stopped_at
 from support import project
@@ -21,15 +21,15 @@ def planned(settings, base=project.MLP):
 def swept(settings, base=project.MLP):
     plan = planned(settings, base)
     for trial in plan.trials.values():
-        if not (trial.artifacts_folder / PROGRAM).exists():
+        if not (trial.inputs.artifacts / PROGRAM).exists():
             project.build(trial)
     for stop in plan.stops:
         for trial in rivals_at(plan, stop):
-            if not trial.stop_record(stop).exists():
+            if not trial.paths.stop_record(stop).exists():
                 train(trial, stop=stop)
         promote(plan, stop)
     for trial in plan.trials.values():
-        if not (obstacle_of(trial) or stopped_at(plan, trial) or (trial.folder / "evaluation.json").exists()):
+        if not (trial.obstacle or stopped_at(plan, trial) or (trial.folder / "evaluation.json").exists()):
             train(trial)
             evaluate(trial)
     return plan

@@ -60,7 +60,9 @@ def test_pruning_across_a_sweep(caplog):
     trials = [each.trial for each in results_of(swept(settings))]
 
     def with_state():
-        return [bool(updates_in(trial.state_folder) + updates_in(trial.periodic_folder)) for trial in trials]
+        return [
+            bool(updates_in(trial.paths.checkpoints) + updates_in(trial.paths.periodic_checkpoints)) for trial in trials
+        ]
 
     prune_sweep(planned(settings | {"retention.dry_run": True}))
     listed = json.loads(Path("results/pruning.json").read_text())["would_remove"]
@@ -77,7 +79,7 @@ def test_the_start_of_an_extension_is_not_pruned():
     trials = [each.trial for each in results_of(plan)]
     extension_of(trials[2], 4, {}).freeze()
     prune_sweep(plan)
-    assert [updates_in(trial.state_folder) for trial in trials] == [[6], [], [6]]
+    assert [updates_in(trial.paths.checkpoints) for trial in trials] == [[6], [], [6]]
 
 
 def scripted(monkeypatch, losses):

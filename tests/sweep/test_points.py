@@ -68,7 +68,7 @@ def test_two_lines_of_a_grid_cannot_set_one_key():
 
 def test_seeds_repeat_every_point():
     trials = planned({"sweep": {"grid": {RATE: [0.1, "1e-1", 0.2]}, "seeds": [0, 1, 2]}}).trials.values()
-    assert (len(trials), len({trial.point for trial in trials})) == (6, 2)
+    assert (len(trials), len({trial.identity.point for trial in trials})) == (6, 2)
 
 
 def test_every_layout_of_some_numbers_of_ranks():
@@ -78,7 +78,7 @@ def test_every_layout_of_some_numbers_of_ranks():
     assert (len(found), len(plan.skipped)) == (20 + 2 * 10 - 3, 3)
     assert {(), ("dp2", "tp2", "pp2", "zero2"), ("pp8",)} <= found
     assert all("`data_parallel_size: 8`" in each.reason for each in plan.skipped)
-    assert len({trial.recipe for trial in plan.trials.values()}) == 1
+    assert len({trial.identity.recipe for trial in plan.trials.values()}) == 1
 
 
 def test_a_frozen_plan_reads_back():

@@ -94,7 +94,7 @@ def test_whatever_affects_the_weights_changes_the_name():
 def test_a_frozen_config_is_a_sweep_of_that_one_trial(workdir, overrides):
     original = trial(overrides)
     original.freeze()
-    again = plan_sweep(yaml.safe_load(original.config_file.read_text()))
+    again = plan_sweep(yaml.safe_load(original.paths.config.read_text()))
     assert {name: each.config for name, each in again.trials.items()} == {original.name: original.config}
 
 
@@ -125,7 +125,7 @@ def test_the_command_line_overrides_the_sweep():
 def test_trials_share_what_they_can():
     def folders(overrides):
         each = trial(overrides)
-        return each.data_folder, each.model_file, each.artifacts_folder
+        return each.inputs.data.converted, each.inputs.model, each.inputs.artifacts
 
     def shared(one, other):
         return [a == b for a, b in zip(folders(one), folders(other), strict=True)]
@@ -140,7 +140,11 @@ def test_trials_share_what_they_can():
 def test_what_a_pretrained_models_settings_change():
     def changed(overrides):
         one, other = trial(PRETRAINED), trial(PRETRAINED | overrides)
-        return [one.data_folder != other.data_folder, one.model_file != other.model_file, one.name != other.name]
+        return [
+            one.inputs.data.converted != other.inputs.data.converted,
+            one.inputs.model != other.inputs.model,
+            one.name != other.name,
+        ]
 
     for spelling in [{"model.task": "Text-Generation"}, {"data.tokenizer": "gpt2"}, {"data.pack": True}]:
         assert changed(spelling) == [False, False, False]
@@ -153,8 +157,8 @@ def test_what_a_pretrained_models_settings_change():
 def test_a_shared_job_finds_the_same_folders_from_its_own_settings():
     original = trial({"seed": 3, "loss": "model", "output_dir": "out"})
     stand_in = Trial.from_shared_settings(original.shared_settings("artifacts"))
-    assert (stand_in.train_folder, stand_in.model_file) == (original.train_folder, original.model_file)
-    assert stand_in.artifacts_folder == original.artifacts_folder
+    assert (stand_in.inputs.data.train, stand_in.inputs.model) == (original.inputs.data.train, original.inputs.model)
+    assert stand_in.inputs.artifacts == original.inputs.artifacts
 
 
 def test_paths_are_tidied(monkeypatch):

@@ -29,7 +29,7 @@ def cross_entropy(scores, labels):
 
 def reference_run(trial, module, data, name, rate, *, loss=cross_entropy, decay=0.0, exempt=None, pieces=1, **rule):
     """Returns each update's loss and gradient norm, and leaves the final weights in `module`."""
-    parameters = dict(load_into(module.double(), weights_in(trial.model_file)).named_parameters())
+    parameters = dict(load_into(module.double(), weights_in(trial.inputs.model)).named_parameters())
     decays = {
         key: 0.0 if (key in exempt if exempt is not None else w.ndim < 2) else decay for key, w in parameters.items()
     }
@@ -53,7 +53,7 @@ def reference_run(trial, module, data, name, rate, *, loss=cross_entropy, decay=
 def assert_same_training(trial, module, history):
     np.testing.assert_allclose(metrics(trial, "loss"), history[0], rtol=1e-4)
     np.testing.assert_allclose(metrics(trial, "grad_norm"), history[1], rtol=1e-4)
-    initial, final = weights_in(trial.model_file), final_weights(trial)
+    initial, final = weights_in(trial.inputs.model), final_weights(trial)
     for name, expected in module.named_parameters():
         # Relative to the change, which is stricter than to the weight, plus float32's rounding of the stored weight.
         expected = expected.detach().numpy()

@@ -28,7 +28,7 @@ def test_values_and_gradients_are_rounded_where_autocast_rounds_them(settings, d
     trial = run(
         settings | one_step | {"model": {}, "model.factory": "support.factories:linear", "model.args.outputs": 3}
     )
-    initial = weights_in(trial.model_file)
+    initial = weights_in(trial.inputs.model)
 
     def rounded(values):
         return (values if torch.is_tensor(values) else torch.tensor(values)).to(dtype).float()
@@ -47,7 +47,7 @@ def test_values_and_gradients_are_rounded_where_autocast_rounds_them(settings, d
 )
 def test_the_cuda_graph_has_narrow_products_on_half_copies_and_a_float32_loss(settings, narrow):
     project.write_data(project.tokens)
-    model = onnx.load(prepare(GPT | settings).artifacts_folder / "train_cuda.onnx")
+    model = onnx.load(prepare(GPT | settings).inputs.artifacts / "train_cuda.onnx")
     inputs = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
     assert inputs["blocks.0.expand.weight/half"] == inputs["tokens.weight/half"] == narrow
     assert "norm.weight/half" not in inputs
@@ -96,7 +96,7 @@ def test_an_overflow_skips_the_update_halves_the_scale_and_survives_a_resume(mon
     assert scales[0] == 2**16
     assert any(overflowed[1:-1])
     assert any(after > before for before, after in itertools.pairwise(scales))
-    saved = sorted(Checkpoint.all_in(trial.periodic_folder))
+    saved = sorted(Checkpoint.all_in(trial.paths.periodic_checkpoints))
     for index in range(1, 23):
         before, after = saved[index - 1], saved[index]
         assert (scales[index + 1] == scales[index] / 2) == overflowed[index]
@@ -108,7 +108,7 @@ def test_an_overflow_skips_the_update_halves_the_scale_and_survives_a_resume(mon
         crash_at(resumed, update)
     train(resumed)
     assert metrics(resumed, "loss_scale") == scales
-    (last,) = Checkpoint.all_in(resumed.state_folder)
+    (last,) = Checkpoint.all_in(resumed.paths.checkpoints)
     assert same_bits(last.tensors(), saved[-1].tensors())
     assert last.state()["loss_scale"] == saved[-1].state()["loss_scale"]
 

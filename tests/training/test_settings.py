@@ -52,7 +52,7 @@ def test_the_seed_and_shuffling():
 
 
 def test_the_seed_orders_the_data_of_an_onnx_file():
-    from_file = {"model": {}, "model_path": str(prepare().model_file)}
+    from_file = {"model": {}, "model_path": str(prepare().inputs.model)}
     assert not same_bits(final_weights(run(from_file)), final_weights(run(from_file | {"seed": 1})))
 
 
@@ -75,7 +75,7 @@ def test_a_batch_without_labels_changes_nothing():
     project.write_shards("blank", x=np.ones((8, 5), np.float32), labels=np.full(8, -100))
     trial = run({"train_data_dir": "blank", "model.args.num_outputs": 3})
     assert set(metrics(trial, "loss")) == {0}
-    assert same_bits(final_weights(trial), project.weights_in(trial.model_file))
+    assert same_bits(final_weights(trial), project.weights_in(trial.inputs.model))
 
 
 def test_a_non_finite_loss_ends_the_trial_as_diverged():

@@ -76,17 +76,17 @@ def test_stops_leave_no_trace_in_the_result(ranks):
     before = (straight.folder / "metrics.csv").read_bytes()
     for stop in (0.25, 0.5):
         train(straight, stop=stop)
-        assert records.read(straight.stop_record(stop)) == records.read(trial.stop_record(stop))
+        assert records.read(straight.paths.stop_record(stop)) == records.read(trial.paths.stop_record(stop))
     assert (straight.folder / "metrics.csv").read_bytes() == before
     assert sorted(path.name for path in (straight.folder / "stops").iterdir()) == ["0.25.json", "0.5.json"]
 
 
 def test_stops_count_from_a_starting_checkpoint(caplog):
-    start = run().state_folder / "checkpoint_6"
+    start = run().paths.checkpoints / "checkpoint_6"
     trial = prepare({"checkpoint_to_load_path": str(start), "num_updates": 14, "train_data_dir": "validation"})
     for stop, update in [(0.25, 8), (0.5, 10)]:
         train(trial, stop=stop)
-        assert records.read(trial.stop_record(stop))["updates"] == update
+        assert records.read(trial.paths.stop_record(stop))["updates"] == update
     assert "was trained on other data" in caplog.text
 
 
@@ -111,7 +111,7 @@ def test_running_out_of_memory_fails_a_trial_and_skips_a_speed_test():
 def test_the_recorded_trust_ratio_is_the_size_of_the_step():
     trial = run({"training_optimizer_name": "Lamb", "num_updates": 1, "optimizer.epsilon": 1e-12})
     (row,) = records.read_rows(trial.folder / "trust_ratios.csv")
-    before, after = project.weights_in(trial.model_file), final_weights(trial)
+    before, after = project.weights_in(trial.inputs.model), final_weights(trial)
     # Each element of a first direction is 1, -1 or 0.
     for name in before:
         assert math.isclose(row[f"ratio/{name}"], abs(after[name] - before[name]).max() / 0.01, rel_tol=1e-3)

@@ -36,7 +36,7 @@ def finished(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         project.write_data()
-        shutil.copy(project.prepare({"output_dir": "export"}).model_file, "model.onnx")
+        shutil.copy(project.prepare({"output_dir": "export"}).inputs.model, "model.onnx")
     snakemake(folder, config=write(folder, {}, "my.yaml"))
     return folder
 

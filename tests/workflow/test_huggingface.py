@@ -34,25 +34,25 @@ def test_a_hub_model_is_copied_once_and_later_jobs_need_no_cache():
     config = config_of(f"owner/tiny@{commit}", "sequence_classification")
     trial = trial_of(base=config)
 
-    folders = [str(each.folder) for each in pretrained_of(trial)]
+    folders = [str(each.folder) for each in pretrained_of(trial.settings)]
     offline = {"HF_HUB_OFFLINE": "1"}
     assert (
         jobs_run(config, "--until", "pretrained", "--", *folders, HF_HUB_CACHE="cache", **offline) == ["pretrained"] * 2
     )
     assert jobs_run(config, HF_HUB_CACHE="empty", **offline) == ["convert", "export"]
-    assert weights_in(trial.model_file)["score.weight"].shape == (3, 16)
+    assert weights_in(trial.inputs.model)["score.weight"].shape == (3, 16)
 
 
 def test_a_local_folders_files_are_inputs():
     write_table()
     config = config_of(save_model("gpt2"), "causal_lm")
     trial = trial_of(base=config)
-    for output in [trial.train_folder, trial.data_folder / "test"]:
+    for output in [trial.inputs.data.train, trial.inputs.data.converted / "test"]:
         output.mkdir(parents=True)
-    trial.model_file.parent.mkdir(parents=True)
-    (trial.data_folder / "dataset.json").touch()
-    trial.model_file.touch()
+    trial.inputs.model.parent.mkdir(parents=True)
+    (trial.inputs.data.converted / "dataset.json").touch()
+    trial.inputs.model.touch()
     for changed, expected in [("model.safetensors", ["export"]), ("tokenizer.json", ["convert", "export"])]:
-        later = trial.model_file.stat().st_mtime + 5
+        later = trial.inputs.model.stat().st_mtime + 5
         os.utime(Path("gpt2", changed), (later, later))
         assert jobs_run(config, "--dry-run") == expected

@@ -61,7 +61,7 @@ def test_the_cpu_environment_has_all_that_a_job_needs():
 
 @pytest.mark.parametrize(
     ("name", "modules"),
-    [("compiler", ["graph.artifacts"]), ("cuda", ["cluster.training", "training.loop", "reporting.evaluation"])],
+    [("compiler", ["compiler.artifacts"]), ("cuda", ["jobs.train_on_slurm", "training.run", "jobs.evaluate"])],
 )
 def test_a_lean_environment_has_what_its_rules_import(name, modules):
     absent = {"pillow": "PIL", "scikit-learn": "sklearn", "altair": "altair", "pyarrow": "pyarrow", "psutil": "psutil"}

@@ -40,7 +40,7 @@ PRECISIONS = [({}, 1e-4), ({"use_mixed_precision": True, "loss_scale": 128}, 1e-
 
 def on_stock_runtime(trials):
     library = Path(__file__).parents[2] / "src"
-    command = [sys.executable, "-c", JOB, *(trial.config_file for trial in trials)]
+    command = [sys.executable, "-c", JOB, *(trial.paths.config for trial in trials)]
     environment = os.environ | {"PYTHONPATH": f"{STOCK}{os.pathsep}{library}"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -58,13 +58,13 @@ def test_the_same_weights_as_on_the_compilers_runtime(workdir, name):
     for settings, _ in PRECISIONS:
         references.append(project.run(model | settings))
         trials.append(trial := project.trial_of(model | settings | {"output_dir": "stock"}))
-        shutil.copytree(references[-1].artifacts_folder, trial.artifacts_folder)
+        shutil.copytree(references[-1].inputs.artifacts, trial.inputs.artifacts)
         trial.freeze()
     on_stock_runtime(trials)
 
     for trial, reference, (_, tolerance) in zip(trials, references, PRECISIONS, strict=True):
-        program = Program.load(trial.artifacts_folder)
-        initial, found, expected = weights_in(reference.model_file), final_weights(trial), final_weights(reference)
+        program = Program.load(trial.inputs.artifacts)
+        initial, found, expected = weights_in(reference.inputs.model), final_weights(trial), final_weights(reference)
         for key in program.trainable | program.state:
             assert relative_error(found[key] - initial[key], expected[key] - initial[key]) < tolerance, key
         assert metrics(trial, "loss") == pytest.approx(metrics(reference, "loss"), rel=tolerance / 10)

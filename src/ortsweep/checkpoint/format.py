@@ -14,12 +14,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ortsweep.checkpoint.places import Place, assembled
+from ortsweep.checkpoint.extent import Extent, assemble
 from ortsweep.errors import UserError
 from ortsweep.files import partial_path, read_record, remove, sha256_of, sync, write_record
+from ortsweep.store.paths import CHECKPOINT_INDEX
 
 FORMAT_VERSION = 1
-INDEX = "index.json"
 _STATE = "state.json"
 
 
@@ -31,11 +31,11 @@ class StoredTensors(Mapping[str, np.ndarray]):
     """Whole tensors, whichever layout wrote their parts. Each is read when it is asked for."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._parts: dict[str, list[tuple[Place, Path]]] = defaultdict(list)
+        self._parts: dict[str, list[tuple[Extent, Path]]] = defaultdict(list)
         for path in files:
             with safe_open(path, "numpy") as file:
-                for key, place in json.loads(file.metadata()["places"]).items():
-                    self._parts[key].append((Place(**place), path))
+                for key, extent in json.loads(file.metadata()["places"]).items():
+                    self._parts[key].append((Extent(**extent), path))
 
     def shape(self, key: str) -> list[int] | None:
         return list(self._parts[key][0][0].shape) if key in self else None
@@ -44,10 +44,10 @@ class StoredTensors(Mapping[str, np.ndarray]):
         if key not in self:
             raise KeyError(key)
         parts = []
-        for place, path in self._parts[key]:
+        for extent, path in self._parts[key]:
             with safe_open(path, "numpy") as file:  # anew each time, so that the pages read before are released
-                parts.append((place, file.get_tensor(key)))
-        return assembled(parts)
+                parts.append((extent, file.get_tensor(key)))
+        return assemble(parts)
 
     def __contains__(self, key: object) -> bool:
         return key in self._parts
@@ -61,6 +61,8 @@ class StoredTensors(Mapping[str, np.ndarray]):
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
+    """A folder `checkpoint_<update>`, which need not exist yet."""
+
     update: int
     folder: Path
 
@@ -70,35 +72,36 @@ class Checkpoint:
 
     @classmethod
     def all_in(cls, *parents: Path | None) -> list["Checkpoint"]:
-        """Newest first. Only names are looked at, so some may be damaged, or not ours."""
+        """Lists the checkpoints in some folders by name alone, newest first. Some may be damaged, or not ours."""
         folders = {folder for parent in parents if parent for folder in parent.glob("checkpoint_*") if folder.is_dir()}
         named = ((re.fullmatch(r"checkpoint_([0-9]+)", folder.name), folder) for folder in folders)
         return sorted((cls(int(match[1]), folder) for match, folder in named if match), reverse=True)
 
     def begin(self) -> None:
-        """Then every rank writes its part, and one of them calls `finish`. Until then the folder has another name."""
+        """Makes an empty folder under a temporary name. Every rank then calls `write_part`, and one calls `finish`."""
         with self._writing() as partial:
             remove(partial)
             partial.mkdir(parents=True)
 
-    def write_part(self, rank: int, pieces: Mapping[str, tuple[Place, np.ndarray]]) -> dict[str, str]:
-        """Returns the checksum of the file, by its name."""
+    def write_part(self, rank: int, fragments: Mapping[str, tuple[Extent, np.ndarray]]) -> dict[str, str]:
+        """Writes one rank's fragments. Returns the file's name with its checksum."""
         with self._writing() as partial:
             path = partial / _part(rank)
-            places = {key: place._asdict() for key, (place, _) in pieces.items()}
-            tensors = {key: place.shaped(values) for key, (place, values) in pieces.items()}
-            save_file(tensors, path, {"places": json.dumps(places)})
+            extents = {key: extent._asdict() for key, (extent, _) in fragments.items()}
+            tensors = {key: extent.shaped(values) for key, (extent, values) in fragments.items()}
+            save_file(tensors, path, {"places": json.dumps(extents)})
             sync(path)
             return {path.name: sha256_of(path)}
 
     def finish(self, trial: str, parts: Mapping[str, str], state: Mapping[str, Any], logs: Sequence[Path]) -> None:
+        """Adds the state, copies of the logs and the index, syncs them, and gives the folder its real name."""
         with self._writing() as partial:
             (partial / _STATE).write_text(json.dumps({"update": self.update, **state}, indent=2))
             small = [partial / _STATE, *(shutil.copyfile(log, partial / log.name) for log in logs)]
             checksums = {**parts, **{path.name: sha256_of(path) for path in small}}
             for path in small:
                 sync(path)
-            write_record(partial / INDEX, FORMAT_VERSION, {"trial": trial, "sha256": checksums})
+            write_record(partial / CHECKPOINT_INDEX, FORMAT_VERSION, {"trial": trial, "sha256": checksums})
             partial.replace(self.folder)
             sync(self.folder.parent)
 
@@ -113,8 +116,9 @@ class Checkpoint:
             ) from None
 
     def index(self) -> dict[str, Any] | None:
+        """Reads the index. Returns None if it is missing, damaged or not ours."""
         try:
-            index = read_record(self.folder / INDEX, FORMAT_VERSION)
+            index = read_record(self.folder / CHECKPOINT_INDEX, FORMAT_VERSION)
             names = index["sha256"].keys()
             is_ours = "trial" in index and {_part(0), _STATE} <= names and all(Path(n).name == n for n in names)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
@@ -122,10 +126,10 @@ class Checkpoint:
         return index if is_ours else None
 
     def damage(self) -> str | None:
-        """Why the checkpoint is not whole, or None if it is."""
+        """Checks every checksum. Returns why the checkpoint is not whole, or None if it is."""
         index = self.index()
         if index is None:
-            return f"its {INDEX} is missing or unreadable"
+            return f"its {CHECKPOINT_INDEX} is missing or unreadable"
         for name, checksum in index["sha256"].items():
             if not (self.folder / name).is_file():
                 return f"{name} is missing"
@@ -134,6 +138,7 @@ class Checkpoint:
         return None
 
     def state(self) -> dict[str, Any]:
+        """Reads what is not a tensor: the update, the hashes, the loss scale and so on."""
         return dict(json.loads((self.folder / _STATE).read_text()))
 
     def tensors(self) -> "StoredTensors":
@@ -144,7 +149,7 @@ class Checkpoint:
         """Those that the index lists, and the index last, so that a removal that is interrupted can be finished."""
         index = self.index()
         assert index, "only for checkpoints with an index"
-        return [path for name in [*index["sha256"], INDEX] if (path := self.folder / name).is_file()]
+        return [path for name in [*index["sha256"], CHECKPOINT_INDEX] if (path := self.folder / name).is_file()]
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._files())

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.pb import listing
 from ortsweep.data.shards.reader import Shards
@@ -23,7 +22,7 @@ def check(plan: Plan, threads: int) -> int:
     """Returns how many trials can run."""
     sharing: dict[Path, list[Trial]] = {}
     for trial in plan.trials.values():
-        sharing.setdefault(trial.artifacts_folder, []).append(trial)
+        sharing.setdefault(trial.inputs.artifacts, []).append(trial)
     for each in plan.skipped:
         terminal.info("Skipped  %s", each.reason)
     possible, obstacle = 0, None
@@ -44,14 +43,14 @@ def check(plan: Plan, threads: int) -> int:
 def _check_group(group: list[Trial], scratch: Path, threads: int) -> str | None:
     """The trials share their artifacts, but those need not say which test shards each trial has."""
     moved = [trial.moved(scratch) for trial in group]
-    program = prepare(moved[0], group[0].output_dir, threads)
-    tests = {folder: Shards(folder) for trial in moved if (folder := trial.test_folder)}
-    validations = {folder: Shards(folder) for trial in moved if (folder := trial.validation_folder)}
+    program = prepare(moved[0], Path(group[0].settings.output_dir), threads)
+    tests = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.test)}
+    validations = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.validation)}
     for shards in (tests | validations).values():
         Feed(shards, program.inputs).check_whole_numbers()
-    remove(moved[0].artifacts_folder)
+    remove(moved[0].inputs.artifacts)
     if lacking := torch_obstacle(program.stages):
-        if any(is_bound_to_torch(trial.settings) for trial in group):
+        if any(trial.settings.is_bound_to_torch for trial in group):
             raise UserError(lacking)
         if any(trial.settings.executor == "auto" and trial.settings.device != "cpu" for trial in group):
             terminal.warning("On a GPU this model needs `--sdm conda`. %s", lacking)
@@ -64,14 +63,14 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], names: li
     def weights(shapes: dict[str, list[int]]) -> str:
         return f"{sum(map(math.prod, shapes.values())):,} weights in {len(shapes)} tensors: {list_some(shapes, 4)}"
 
-    train = Shards(trial.train_folder)
+    train = Shards(trial.inputs.data.train)
     rows = [
         ("Model", f"{trial.settings.model_name}, with the loss {trial.settings.loss}"),
         ("Trained", weights(program.trainable)),
         ("Frozen", program.frozen and weights(program.frozen)),
         ("Train", f"{len(train):,} samples of {listing(train.features)}"),
         ("Test", ", ".join(f"{len(shards):,} samples" for shards in tests) or "none"),
-        ("Classes", list_some(read_description(trial).get("classes", []))),
+        ("Classes", list_some(read_description(trial.inputs.data.converted).get("classes", []))),
         ("Trials", list_some(names)),
     ]
     return [f"{title:<8} {text}" for title, text in rows if text] + [""]

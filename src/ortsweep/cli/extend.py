@@ -33,7 +33,7 @@ def extend(folder: Path, updates: int, changes: dict[str, Any], snakemake_option
     )
     options = [*snakemake_options] or ["--cores", "all"]
     # Only this trial is the target, so the sweep's summary and winner stay.
-    command = [sys.executable, "-m", "snakemake", "--snakefile", SNAKEFILE, "--configfile", str(trial.config_file)]
+    command = [sys.executable, "-m", "snakemake", "--snakefile", SNAKEFILE, "--configfile", str(trial.paths.config)]
     command += ["--rerun-incomplete", *options, "--", str(trial.folder / records.PRUNING)]
     snakemake = subprocess.Popen(command, cwd=start)
     while snakemake.poll() is None:
@@ -55,7 +55,7 @@ def extension_of(parent: Trial, updates: int, changes: dict[str, Any]) -> Trial:
     outcome = records.read(parent.folder / records.TRAINING)
     if outcome["status"] != "completed":
         raise UserError(f"{parent.name} {outcome['status']}, so there is nothing to continue. Name another trial.")
-    final = Checkpoint.at(parent.state_folder, outcome["updates"])
+    final = Checkpoint.at(parent.paths.checkpoints, outcome["updates"])
     if damage := final.damage():
         raise UserError(
             f"{final.folder} cannot be used: {damage}. If `retention.keep_trials` removed it, give the trial's "

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ortsweep.errors import UserError
 from ortsweep.store import records
-from ortsweep.sweep.trial import CONFIG, Trial
+from ortsweep.store.paths import CONFIG
+from ortsweep.sweep.trial import Trial
 
 
 def finished_trial(folder: Path) -> tuple[Trial, Path]:
@@ -19,6 +20,6 @@ def finished_trial(folder: Path) -> tuple[Trial, Path]:
     # The project may have been moved, and the trial's folder may have been copied out of it.
     recorded = Path(records.read(folder / records.PROVENANCE)["working_directory"])
     for start in (Path.cwd(), *found.parents, recorded):
-        if found in ((start / trial.folder).resolve(), (start / trial.output_dir / "best").resolve()):
-            return trial, recorded if trial.output_dir.is_absolute() and recorded.is_dir() else start
+        if found in ((start / trial.folder).resolve(), (start / Path(trial.settings.output_dir) / "best").resolve()):
+            return trial, recorded if Path(trial.settings.output_dir).is_absolute() and recorded.is_dir() else start
     return trial, Path.cwd()

@@ -33,10 +33,10 @@ def reproduce(folder: Path, destination: Path | None, threads: int) -> bool:
         elsewhere = {"output_dir": str(output.resolve()), "checkpoints_dir": None, "log_dir": None}
         cleanup.enter_context(contextlib.chdir(start))
         trial = Trial.from_config(keys.overridden(original.config, elsewhere))
-        check_sources(trial)
-        program = prepare(trial, original.output_dir, threads)
+        check_sources(trial.settings, trial.paths)
+        program = prepare(trial, Path(original.settings.output_dir), threads)
         trial.freeze()
-        train(trial, before["hardware"]["threads"] * trial.ranks)
+        train(trial, before["hardware"]["threads"] * trial.settings.ranks)
         after = records.read(trial.folder / records.PROVENANCE)
         if before["hashes"][records.MODEL] == after["hashes"][records.MODEL]:
             terminal.info("The weights of %s are identical.", trial.name)

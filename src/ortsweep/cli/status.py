@@ -5,11 +5,12 @@ from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
-from ortsweep.jobs.attempts import attempts_of
+from ortsweep.jobs.attempts import is_running
 from ortsweep.logs import terminal
 from ortsweep.report.results import OUTDATED, Result, all_results, read_points
 from ortsweep.store import records
-from ortsweep.store.compiled import compiled
+from ortsweep.store.attempts import attempts_of
+from ortsweep.store.compiled import read_program
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 from ortsweep.training.length import last_update, scheduled_updates
@@ -47,12 +48,12 @@ def _state(result: Result) -> tuple[str, str]:
         return result.status, reason
     if result.reason == OUTDATED:
         return "waiting", "its data or its model changed"
-    attempts, is_trained = attempts_of(result.trial), (result.trial.folder / records.TRAINING).exists()
-    if is_trained or not attempts or not compiled(result.trial):
+    attempts, is_trained = attempts_of(result.trial.paths), (result.trial.folder / records.TRAINING).exists()
+    if is_trained or not attempts or not read_program(result.trial.inputs.artifacts):
         if result.log and " ERROR " in result.log.read_text(errors="replace"):
             return "failed", f"{reason}: see {result.log}"
         return "trained" if is_trained and not (result.trial.folder / records.EVALUATION).exists() else "waiting", ""
-    if (last := attempts[-1]).is_running():
+    if is_running(last := attempts[-1]):
         return "running", f"SLURM job {last.slurm_job}" if last.slurm_job else ""
     if last.outcome == "finished":
         return "paused", "at a stop of the search"
@@ -62,5 +63,5 @@ def _state(result: Result) -> tuple[str, str]:
 def _length(trial: Trial) -> int:
     samples = 0
     if trial.settings.num_epochs:
-        samples = compiled(trial).get("sizes", {}).get("samples", 0)
+        samples = read_program(trial.inputs.artifacts).get("sizes", {}).get("samples", 0)
     return last_update(trial.settings, scheduled_updates(trial.settings, samples))

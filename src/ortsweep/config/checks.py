@@ -1,10 +1,10 @@
 """Checks that span several keys."""
 
 from ortsweep.config import metrics
+from ortsweep.config.backends import check_backend_name
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError, suggest
-from ortsweep.parallel.backends.joining import check_name
 
 METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale", "seconds")
 
@@ -18,27 +18,6 @@ def check(settings: Settings) -> None:
     _check_logging(settings)
 
 
-def ranks_of(settings: Settings) -> int:
-    return settings.data_parallel_size * settings.horizontal_parallel_size * settings.pipeline_parallel_size
-
-
-def is_bound_to_torch(settings: Settings) -> bool:
-    """Whether the torch executor runs, whatever the machine."""
-    return settings.executor == "torch" or settings.torch_compile
-
-
-def has_test_data(settings: Settings) -> bool:
-    if settings.data is None:
-        return settings.test_data_dir is not None
-    return settings.data.test is not None or settings.data.test_fraction > 0
-
-
-def has_validation_data(settings: Settings) -> bool:
-    if settings.data is None:
-        return settings.validation_data_dir is not None
-    return settings.data.validation is not None or settings.data.validation_fraction > 0
-
-
 def _check_layout(settings: Settings) -> None:
     stage = settings.deepspeed_zero.stage
     if stage and not (settings.use_nccl or settings.sharding.communication_backend):
@@ -48,7 +27,7 @@ def _check_layout(settings: Settings) -> None:
         )
     sharding, zero = settings.sharding, show("deepspeed_zero.stage", stage)
     if backend := sharding.communication_backend:
-        check_name(backend)
+        check_backend_name(backend)
         if settings.use_nccl and backend != "nccl":
             raise UserError(
                 f"`use_nccl: true` disagrees with {show('sharding.communication_backend', backend)}. Keep one."
@@ -57,7 +36,7 @@ def _check_layout(settings: Settings) -> None:
         raise UserError(
             "NCCL needs GPUs, and does not go with `device: cpu`. Set `sharding.communication_backend: gloo`."
         )
-    if settings.torch_compile and backend == "in_memory" and ranks_of(settings) > 1:
+    if settings.torch_compile and backend == "in_memory" and settings.ranks > 1:
         raise Impossible("`torch_compile: true` is not safe in the threads of the backend in_memory. Choose gloo.")
     manual = "`sharding.auto_sync_gradients: false`"
     if stage and not sharding.auto_sync_gradients:
@@ -136,11 +115,11 @@ def _check_evaluation(settings: Settings) -> None:
     chosen = [show(key, value) for key, value in choosing.items() if value]
     if chosen and not settings.evaluation_period:
         raise UserError(f"{chosen[0]} needs evaluations during training. Set `evaluation_period`.")
-    if has_validation_data(settings):
+    if settings.has_validation_data:
         return
     for needing in chosen + [setting] * (metric in metrics.ON_VALIDATION_DATA):
         raise UserError(f"{needing} needs validation data. Set `data.validation_fraction` or `validation_data_dir`.")
-    if has_test_data(settings):
+    if settings.has_test_data:
         return
     remedy = "needs test data. Set `test_data_dir`, `data.test` or `data.test_fraction`, or remove the key."
     if settings.evaluation_period:

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field
 
+from ortsweep.config.affects import CHECKSUM, DATA, setting
 from ortsweep.config.values import (
     Checksum,
     Count,
@@ -54,63 +55,63 @@ Size = Annotated[
 
 
 class Data(Section):
-    train: Location = Field(description="A path, a glob, a folder of class folders, a URL or `sklearn:digits`.")
-    validation: Location | None = Field(
-        None, description="Data by which trials are chosen, so that the test figure stays honest."
+    train: Location = setting(..., DATA, "A path, a glob, a folder of class folders, a URL or `sklearn:digits`.")
+    validation: Location | None = setting(
+        None, DATA, "Data by which trials are chosen, so that the test figure stays honest."
     )
-    test: Location | None = Field(None, description="Data for the final figures. Default: split off `train`.")
-    validation_fraction: Fraction = Field(0.0, description="Share of `train` that is held out for validation.")
-    test_fraction: Fraction = Field(0.1, description="Share of `train` that is held out for the test. 0: none.")
-    split_seed: Count = Field(0, description="Chooses the samples that are held out.")
-    format: Format | None = Field(None, description="Default: by the file's ending; `images` for a folder.")
+    test: Location | None = setting(None, DATA, "Data for the final figures. Default: split off `train`.")
+    validation_fraction: Fraction = setting(0.0, DATA, "Share of `train` that is held out for validation.")
+    test_fraction: Fraction = setting(0.1, DATA, "Share of `train` that is held out for the test. 0: none.")
+    split_seed: Count = setting(0, DATA, "Chooses the samples that are held out.")
+    format: Format | None = setting(None, DATA, "Default: by the file's ending; `images` for a folder.")
 
-    train_labels: Location | None = Field(
-        None, description="The labels of an NPY or IDX file. Default for IDX: its name, with `labels` for `images`."
+    train_labels: Location | None = setting(
+        None, DATA, "The labels of an NPY or IDX file. Default for IDX: its name, with `labels` for `images`."
     )
-    validation_labels: Location | None = Field(None, description="Likewise, of `validation`.")
-    test_labels: Location | None = Field(None, description="Likewise, of `test`.")
-    sha256: Checksum | None = Field(None, description="Checksum of `train`. Required for a URL.")
-    validation_sha256: Checksum | None = Field(None, description="Likewise, of `validation`.")
-    test_sha256: Checksum | None = Field(None, description="Likewise, of `test`.")
-    train_labels_sha256: Checksum | None = Field(None, description="Likewise, of `train_labels`.")
-    validation_labels_sha256: Checksum | None = Field(None, description="Likewise, of `validation_labels`.")
-    test_labels_sha256: Checksum | None = Field(None, description="Likewise, of `test_labels`.")
+    validation_labels: Location | None = setting(None, DATA, "Likewise, of `validation`.")
+    test_labels: Location | None = setting(None, DATA, "Likewise, of `test`.")
+    sha256: Checksum | None = setting(None, CHECKSUM, "Checksum of `train`. Required for a URL.")
+    validation_sha256: Checksum | None = setting(None, CHECKSUM, "Likewise, of `validation`.")
+    test_sha256: Checksum | None = setting(None, CHECKSUM, "Likewise, of `test`.")
+    train_labels_sha256: Checksum | None = setting(None, CHECKSUM, "Likewise, of `train_labels`.")
+    validation_labels_sha256: Checksum | None = setting(None, CHECKSUM, "Likewise, of `validation_labels`.")
+    test_labels_sha256: Checksum | None = setting(None, CHECKSUM, "Likewise, of `test_labels`.")
 
-    label: Columns = Field(
-        [], description="The labels' column or array, or several columns. Default: label, labels, target or y."
+    label: Columns = setting(
+        [], DATA, "The labels' column or array, or several columns. Default: label, labels, target or y."
     )
-    columns: Columns = Field([], description="Names or globs of the feature columns or arrays. Default: all others.")
-    drop_columns: Columns = Field([], description="Names or globs of columns or arrays to leave out.")
-    categorical: Columns = Field(
-        [], description="Columns, the label too, that name categories although they look like numbers or identifiers."
+    columns: Columns = setting([], DATA, "Names or globs of the feature columns or arrays. Default: all others.")
+    drop_columns: Columns = setting([], DATA, "Names or globs of columns or arrays to leave out.")
+    categorical: Columns = setting(
+        [], DATA, "Columns, the label too, that name categories although they look like numbers or identifiers."
     )
-    missing: Annotated[Literal["error", "drop", "mean", "zero"], one_of("error", "drop", "mean", "zero")] = Field(
-        "error", description="For a missing value: stop, drop its row, or fill in the training mean or zero."
+    missing: Annotated[Literal["error", "drop", "mean", "zero"], one_of("error", "drop", "mean", "zero")] = setting(
+        "error", DATA, "For a missing value: stop, drop its row, or fill in the training mean or zero."
     )
     decimal: Annotated[Literal["point", "comma"], one_of("point", "comma", **{".": "point", ",": "comma"})] | None = (
-        Field(None, description="A CSV file's decimal mark. Default: detected in each file.")
+        setting(None, DATA, "A CSV file's decimal mark. Default: detected in each file.")
     )
-    standardize: bool = Field(False, description="Scale features to mean 0 and deviation 1 on the training part.")
-    standardize_labels: bool = Field(
-        False, description="Likewise a regression's targets. RMSE, MAE and predictions keep the original units."
-    )
-
-    image_size: Size | None = Field(None, description="Resize images to [height, width], or a square of one number.")
-    image_channels: Annotated[Literal[1, 3], BeforeValidator(typed)] | None = Field(
-        None, description="1: grey, 3: RGB. Default: 1 if all training images are grey."
+    standardize: bool = setting(False, DATA, "Scale features to mean 0 and deviation 1 on the training part.")
+    standardize_labels: bool = setting(
+        False, DATA, "Likewise a regression's targets. RMSE, MAE and predictions keep the original units."
     )
 
-    tokenizer: NameOrFolder | None = Field(
-        None, description="A Hugging Face tokenizer for text files or tables. Default: that of `model.huggingface`."
+    image_size: Size | None = setting(None, DATA, "Resize images to [height, width], or a square of one number.")
+    image_channels: Annotated[Literal[1, 3], BeforeValidator(typed)] | None = setting(
+        None, DATA, "1: grey, 3: RGB. Default: 1 if all training images are grey."
     )
-    text: Columns = Field(
-        [], description="The table's column to tokenize, or a pair. Default: the only one, or the one named text."
+
+    tokenizer: NameOrFolder | None = setting(
+        None, DATA, "A Hugging Face tokenizer for text files or tables. Default: that of `model.huggingface`."
     )
-    pack: bool | None = Field(
-        None, description="Join the table's texts into windows for a language model. Default: true for `causal_lm`."
+    text: Columns = setting(
+        [], DATA, "The table's column to tokenize, or a pair. Default: the only one, or the one named text."
     )
-    context: Positive = Field(64, description="Tokens in a sample, or characters without a tokenizer.")
-    stride: Positive | None = Field(None, description="Distance between training windows. Default: `context`.")
+    pack: bool | None = setting(
+        None, DATA, "Join the table's texts into windows for a language model. Default: true for `causal_lm`."
+    )
+    context: Positive = setting(64, DATA, "Tokens in a sample, or characters without a tokenizer.")
+    stride: Positive | None = setting(None, DATA, "Distance between training windows. Default: `context`.")
 
 
 def held_share(data: Data, part: str) -> float:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
+from ortsweep.config.affects import affected_by
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import Section, flatten
 
@@ -65,3 +66,4 @@ def changed(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 DEFAULTS = {key: None if field.is_required() else field.default for key, field in declared()}
+AFFECTS = {key: affected_by(field) for key, field in declared()}

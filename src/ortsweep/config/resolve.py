@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ortsweep.config import keys, metrics
-from ortsweep.config.checks import check, has_test_data, has_validation_data, ranks_of
+from ortsweep.config.checks import check
 from ortsweep.config.data import Data, resolve_data, without_effect
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Optimizer, Settings
@@ -42,7 +42,7 @@ def resolve(given: Settings) -> Resolved:
     config = given.model_dump()
     derived = _batch_sizes(given) | _learning_rate(given) | _optimizer(given)
     derived["model_name"] = given.model_name or _model_name(given)
-    if ranks_of(given) > 1:
+    if given.ranks > 1:
         default = "nccl" if given.use_nccl else "gloo"
         derived["sharding.communication_backend"] = given.sharding.communication_backend or default
     data = given.data and resolve_data(
@@ -64,9 +64,9 @@ def _ranking(given: Settings) -> dict[str, Any]:
     metric = given.sweep.metric
     if given.is_perf_test and "metric" not in given.sweep.model_fields_set:
         metric = "samples_per_second"
-    elif has_validation_data(given) and metric in metrics.ON_TEST_DATA:
+    elif given.has_validation_data and metric in metrics.ON_TEST_DATA:
         metric = metrics.on_validation_data(metric)
-    elif not has_test_data(given) and metric == "test_loss":
+    elif not given.has_test_data and metric == "test_loss":
         metric = "train_loss"
     return {"sweep.metric": metric}
 
@@ -188,7 +188,7 @@ def _switched_off(given: Settings) -> Iterator[Idle]:
         *compressing,
     ]
     switches = [
-        (ranks_of(given) == 1, "with one rank", ["use_nccl", "sharding.communication_backend", "sharding.timeout"]),
+        (given.ranks == 1, "with one rank", ["use_nccl", "sharding.communication_backend", "sharding.timeout"]),
         (given.data_parallel_size == 1, "with `data_parallel_size: 1`", replicating),
         (given.pipeline_parallel_size == 1, "with `pipeline_parallel_size: 1`", ["pipeline_partition_cut_list"]),
         (sharding.auto_sync_gradients, "with `sharding.auto_sync_gradients: true`", ["sharding.sync_period"]),

@@ -1,192 +1,44 @@
-"""The section `sweep`, and the points that it stands for."""
+"""The section `sweep`."""
 
-import hashlib
-import itertools
-import json
-import math
-from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ortsweep.config.affects import NOTHING, STEERING, setting
 from ortsweep.config.metrics import FIGURES
-from ortsweep.config.values import Count, Names, Positive, Real, Section, flatten, one_of, show, typed
-from ortsweep.errors import UserError, suggest
+from ortsweep.config.values import Count, Names, Positive, Real, Section, one_of
 
-Point = dict[str, Any]  # dotted key: value
 Share = Annotated[Real, Field(gt=0, lt=1)]
-LAYOUT_SIZES = ("data_parallel_size", "horizontal_parallel_size", "pipeline_parallel_size")
-_DISTRIBUTIONS = ("uniform", "log_uniform", "integer", "choice")
-_DIGITS = 3  # of a sampled number, so that people can read and retype it
 
 
 class Sample(Section):
-    space: dict[str, Any] = Field(
-        {}, description="Dotted key: `{uniform: [a, b]}`, or `log_uniform`, `integer` or `choice` likewise."
+    space: dict[str, Any] = setting(
+        {}, NOTHING, "Dotted key: `{uniform: [a, b]}`, or `log_uniform`, `integer` or `choice` likewise."
     )
-    count: Count = Field(0, description="Points to draw. Raising it keeps the earlier ones.")
-    method: Literal["halton", "random"] = Field("halton", description="`halton` is quasi-random: it leaves fewer gaps.")
-    seed: Count = Field(0, description="Chooses the points.")
+    count: Count = setting(0, NOTHING, "Points to draw. Raising it keeps the earlier ones.")
+    method: Literal["halton", "random"] = setting("halton", NOTHING, "`halton` is quasi-random: it leaves fewer gaps.")
+    seed: Count = setting(0, NOTHING, "Chooses the points.")
 
 
 class Halving(Section):
-    stops: list[Share] = Field([], description="Shares of the schedule after which only the best trials go on.")
-    keep: Share = Field(1 / 3, description="The share of them that does, rounded up.")
+    stops: list[Share] = setting([], NOTHING, "Shares of the schedule after which only the best trials go on.")
+    keep: Share = setting(1 / 3, NOTHING, "The share of them that does, rounded up.")
 
 
 class Sweep(Section):
-    grid: dict[str, Any] = Field({}, description="Dotted key: list of values. Every combination is a trial.")
-    trials: list[dict[str, Any]] = Field([], description="Explicit overrides, each crossed with the grid.")
+    grid: dict[str, Any] = setting({}, NOTHING, "Dotted key: list of values. Every combination is a trial.")
+    trials: list[dict[str, Any]] = setting([], NOTHING, "Explicit overrides, each crossed with the grid.")
     sample: Sample = Sample()
-    layouts: list[Positive] = Field([], description="Numbers of ranks. Every layout of each is tried.")
-    seeds: list[Count] = Field([], description="Repeats every point. Points are ranked by their mean.")
+    layouts: list[Positive] = setting([], NOTHING, "Numbers of ranks. Every layout of each is tried.")
+    seeds: list[Count] = setting([], NOTHING, "Repeats every point. Points are ranked by their mean.")
     halving: Halving = Halving()
-    skip: Names = Field([], description="Trials to leave out, by name, each with its other seeds.")
-    metric: Annotated[str, Field(json_schema_extra={"enum": list(FIGURES)})] = Field(
+    skip: Names = setting([], NOTHING, "Trials to leave out, by name, each with its other seeds.")
+    metric: Annotated[str, Field(json_schema_extra={"enum": list(FIGURES)})] = setting(
         "test_loss",
-        description="A figure of `summary.csv`, which ranks. It is taken on validation data, if there is any.",
+        STEERING,
+        "A figure of `summary.csv`, which ranks. It is taken on validation data, if there is any.",
     )
-    direction: Annotated[Literal["min", "max"], one_of("min", "max", minimize="min", maximize="max")] | None = Field(
-        None, description="Default: the metric's usual one."
+    direction: Annotated[Literal["min", "max"], one_of("min", "max", minimize="min", maximize="max")] | None = setting(
+        None, STEERING, "Default: the metric's usual one."
     )
-    max_trials: Positive = Field(5000, description="A larger sweep is refused before it is expanded.")
-
-
-def points_of(sweep: Sweep, pinned: Mapping[str, Any]) -> list[Point]:
-    """Every combination of one point from each part of the section, less the keys in `pinned`."""
-    grid = flatten(sweep.grid)
-    for key, values in grid.items():
-        if not isinstance(values, list) or not values:
-            raise UserError(f"{show(f'sweep.grid.{key}', values)} is not valid: it must be a list of values to try.")
-    _check_size(sweep, math.prod(map(len, grid.values())))
-    parts: dict[str, list[Point]] = {
-        "sweep.trials": list(map(flatten, sweep.trials)),
-        "sweep.grid": [_grid_point(grid, each) for each in itertools.product(*grid.values())],
-        "sweep.sample": _sampled(sweep.sample),
-        "sweep.layouts": _layouts_with(pinned, sweep.layouts),
-        "sweep.seeds": [{"seed": seed} for seed in sweep.seeds],
-    }
-    owners: dict[str, str] = {}
-    for part, key, value in ((name, *item) for name in parts for point in parts[name] for item in point.items()):
-        if owners.setdefault(key, part) != part:
-            raise UserError(f"{show(key, value)} in `{part}` is also in `{owners[key]}`. Keep one.")
-        if key.partition(".")[0] in ("sweep", "output_dir"):
-            raise UserError(f"{show(key, value)} cannot be swept, since all trials share it. Set it outside `sweep`.")
-    return [
-        {key: value for point in combination for key, value in point.items() if key not in pinned}
-        for combination in itertools.product(*(points or [{}] for points in parts.values()))
-    ]
-
-
-def _grid_point(grid: Mapping[str, Any], values: tuple[Any, ...]) -> Point:
-    """A value may be a mapping, whose keys another line of the grid may set too."""
-    point: Point = {}
-    for line, given in zip(grid, values, strict=True):
-        for key, value in flatten({line: given}).items():
-            if key in point:
-                raise UserError(
-                    f"{show(key, value)} is one of two values that `sweep.grid` sets at once. Keep one list."
-                )
-            point[key] = value
-    return point
-
-
-def _check_size(sweep: Sweep, grid_size: int) -> None:
-    layouts = sum(1 for ranks in sweep.layouts for _ in _layouts(ranks))
-    factors = (grid_size, len(sweep.trials), sweep.sample.count, layouts, len(sweep.seeds))
-    if (size := math.prod(factor or 1 for factor in factors)) > sweep.max_trials:
-        raise UserError(
-            f"The sweep has {size:,} points, which is more than {show('sweep.max_trials', sweep.max_trials)}. "
-            "Draw some with `sweep.sample` in place of a grid, or raise the limit."
-        )
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
-
-
-def _layouts(ranks: int) -> Iterator[Point]:
-    for replicas in reversed(_divisors(ranks)):
-        for height in _divisors(ranks // replicas):
-            sizes = dict(zip(LAYOUT_SIZES, (replicas, height, ranks // replicas // height), strict=True))
-            yield from (sizes | {"deepspeed_zero.stage": stage} for stage in range(3 if replicas > 1 else 1))
-
-
-def _layouts_with(pinned: Mapping[str, Any], ranks: list[int]) -> list[Point]:
-    """Replacing one size in every layout would change its number of ranks."""
-    every = [layout for count in ranks for layout in _layouts(count)]
-    fixed = {key: typed(value) for key, value in pinned.items() if every and key in every[0]}
-    fitting = [layout for layout in every if all(layout[key] == value for key, value in fixed.items())]
-    if every and not fitting:
-        wanted = " and ".join(map(show, fixed, fixed.values()))
-        raise UserError(f"None of {show('sweep.layouts', ranks)} has {wanted}, which --config gives. Change one.")
-    return fitting
-
-
-def _sampled(sample: Sample) -> list[Point]:
-    space = dict(sorted(_distributions(sample.space)))
-    if bool(space) != bool(sample.count):
-        raise UserError("`sweep.sample` needs both a `space` and a `count`. Give the other.")
-    primes = (number for number in itertools.count(2) if len(_divisors(number)) == 2)
-    bases = dict(zip(space, primes, strict=False))
-
-    def fraction(key: str, number: int) -> float:
-        if sample.method == "random":
-            return _uniform(sample.seed, key, number)
-        return (_uniform(sample.seed, key, -1) + _mirrored(number, bases[key])) % 1
-
-    return [
-        flatten({key: _drawn(*space[key], fraction(key, number)) for key in space}) for number in range(sample.count)
-    ]
-
-
-def _distributions(space: Mapping[str, Any]) -> Iterator[tuple[str, tuple[str, list[Any]]]]:
-    names = [key.rpartition(".")[0] for key in flatten(space)]
-    for key, given in flatten(space).items():
-        setting, (name, _, kind) = show(f"sweep.sample.space.{key}", given), key.rpartition(".")
-        if kind not in _DISTRIBUTIONS or not name:
-            raise UserError(
-                f"{setting} names no distribution, as `{{uniform: [0, 1]}}` does. {suggest(kind, _DISTRIBUTIONS)}"
-            )
-        if names.count(name) > 1:
-            raise UserError(f"{setting} is one of several distributions for `{name}`. Keep one.")
-        if not isinstance(given, list) or not given:
-            raise UserError(f"{setting} is not valid: it must be a list.")
-        if kind == "choice":
-            yield name, (kind, sorted(given, key=_place_among_choices))
-            continue
-        bounds, types = typed(given), (int,) if kind == "integer" else (int, float)
-        are_numbers = len(bounds) == 2 and all(type(each) in types and math.isfinite(each) for each in bounds)
-        if not are_numbers or bounds[0] > bounds[1] or (kind == "log_uniform" and bounds[0] <= 0):
-            numbers = {"integer": "whole numbers", "log_uniform": "numbers above 0"}.get(kind, "numbers")
-            raise UserError(f"{setting} is not valid: it must be two {numbers}, the lower first.")
-        yield name, (kind, bounds)
-
-
-def _place_among_choices(value: Any) -> tuple[float, str]:
-    """The same for any order and spelling in the file."""
-    plain = json.dumps(typed(value), sort_keys=True, default=str)
-    return (typed(value), "") if type(typed(value)) in (int, float) else (math.inf, plain)
-
-
-def _uniform(seed: int, key: str, number: int) -> float:
-    """From the key's name, so that the order of the file does not matter."""
-    return int.from_bytes(hashlib.sha256(f"{seed} {key} {number}".encode()).digest()[:6]) / 2**48
-
-
-def _mirrored(number: int, base: int) -> float:
-    """The number's digits, mirrored at the point."""
-    return (number % base + _mirrored(number // base, base)) / base if number else 0.0
-
-
-def _drawn(kind: str, values: list[Any], fraction: float) -> Any:
-    if kind == "choice":
-        return values[int(fraction * len(values))]
-    low, high = values
-    if kind == "integer":
-        return low + int(fraction * (high - low + 1))
-    exact = low * (high / low) ** fraction if kind == "log_uniform" else low + (high - low) * fraction
-    # A narrow range, such as 0.99 to 0.999, needs more digits.
-    digits = _DIGITS + (max(0, math.floor(math.log10(abs(high) / (high - low)))) if high and high > low else 0)
-    return min(max(float(f"{exact:.{digits}g}"), low), high)
+    max_trials: Positive = setting(5000, NOTHING, "A larger sweep is refused before it is expanded.")

@@ -1,10 +1,23 @@
-"""Every setting, with its type and default. The JSON schema and the reference table are generated from this."""
+"""Every setting, with its type, its default and what it affects. The schema and the reference are made from this."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from ortsweep.config.affects import (
+    DATA,
+    EXPORT,
+    GRAPH,
+    LAYOUT,
+    NOTHING,
+    PARTITION,
+    SCHEDULING,
+    STEERING,
+    WEIGHTS,
+    setting,
+)
 from ortsweep.config.data import Data
+from ortsweep.config.metrics import OF_TRAINING, Metric, usual_direction
 from ortsweep.config.search import Sweep
 from ortsweep.config.values import (
     AboveZero,
@@ -49,163 +62,212 @@ Task = Annotated[
 
 
 class Model(Section):
-    factory: Text | None = Field(None, description="`module:function` that returns a `torch.nn.Module`.")
-    args: Annotated[dict[str, Any], AfterValidator(typed)] = Field(
-        {}, description="Keyword arguments of the factory, or settings of the Hugging Face model's config."
+    factory: Text | None = setting(None, EXPORT, "`module:function` that returns a `torch.nn.Module`.")
+    args: Annotated[dict[str, Any], AfterValidator(typed)] = setting(
+        {}, EXPORT, "Keyword arguments of the factory, or settings of the Hugging Face model's config."
     )
-    huggingface: NameOrFolder | None = Field(
-        None, description="A Hugging Face model: its name on the Hub, `NAME@REVISION`, or a folder."
+    huggingface: NameOrFolder | None = setting(
+        None, EXPORT, "A Hugging Face model: its name on the Hub, `NAME@REVISION`, or a folder."
     )
-    task: Task | None = Field(None, description="That model's head. Also `text-generation`, `text-classification`.")
+    task: Task | None = setting(None, EXPORT, "That model's head. Also `text-generation`, `text-classification`.")
 
 
 class Optimizer(Section):
     keys_where_null_is_a_value = ("max_norm",)
 
-    alpha: Fraction | None = Field(None, description="Adam, LAMB: decay of the first moment. Default 0.9.")
-    beta: Fraction | None = Field(None, description="Adam, LAMB: decay of the second moment. Default 0.999.")
-    weight_decay: NonNegative | None = Field(None, alias="lambda", description="Adam, LAMB: weight decay. Default 0.")
-    epsilon: AboveZero | None = Field(None, description="Default 1e-8 for Adam, 1e-6 for LAMB.")
-    max_norm: AboveZero | None = Field(
-        None, description="Clips the global gradient norm. `null`: no clipping. Default 1, and `null` for SGD."
+    alpha: Fraction | None = setting(None, WEIGHTS, "Adam, LAMB: decay of the first moment. Default 0.9.")
+    beta: Fraction | None = setting(None, WEIGHTS, "Adam, LAMB: decay of the second moment. Default 0.999.")
+    weight_decay: NonNegative | None = setting(None, WEIGHTS, "Adam, LAMB: weight decay. Default 0.", alias="lambda")
+    epsilon: AboveZero | None = setting(None, WEIGHTS, "Default 1e-8 for Adam, 1e-6 for LAMB.")
+    max_norm: AboveZero | None = setting(
+        None, WEIGHTS, "Clips the global gradient norm. `null`: no clipping. Default 1, and `null` for SGD."
     )
-    ratio_min: NonNegative | None = Field(None, description="LAMB: lower bound of the trust ratio.")
-    ratio_max: AboveZero | None = Field(None, description="LAMB: upper bound of the trust ratio.")
-    do_bias_correction: bool | None = Field(None, description="Adam, LAMB. Default true.")
-    weight_decay_mode: Annotated[Whole, Field(ge=0, le=1)] | None = Field(
-        None, description="Adam: 0 decays within the step, as PyTorch's AdamW does; 1 after it. Default 0."
+    ratio_min: NonNegative | None = setting(None, WEIGHTS, "LAMB: lower bound of the trust ratio.")
+    ratio_max: AboveZero | None = setting(None, WEIGHTS, "LAMB: upper bound of the trust ratio.")
+    do_bias_correction: bool | None = setting(None, WEIGHTS, "Adam, LAMB. Default true.")
+    weight_decay_mode: Annotated[Whole, Field(ge=0, le=1)] | None = setting(
+        None, WEIGHTS, "Adam: 0 decays within the step, as PyTorch's AdamW does; 1 after it. Default 0."
     )
-    no_decay: Names | None = Field(
-        None, description="Names or globs of weights without decay. Default: those of fewer than two dimensions."
+    no_decay: Names | None = setting(
+        None, WEIGHTS, "Names or globs of weights without decay. Default: those of fewer than two dimensions."
     )
 
 
 class LearningRate(Section):
-    initial_lr: NonNegative = Field(0.01, description="The rate at the end of warm-up.")
-    warmup_ratio: Fraction = Field(0.0, description="Share of the updates over which the rate rises from 0.")
-    warmup_mode: WarmupMode = Field("None", description="The schedule. `None`: no warm-up and no decay.")
-    min_lr: NonNegative = Field(0.0, description="The rate to which Cosine, Linear and Poly decay.")
-    start_update: Count = Field(0, description="The schedule covers the updates after this one.")
-    feed_name: Text = Field("Learning_Rate", description="A further name for `learning_rate` in `scalar_names`.")
+    initial_lr: NonNegative = setting(0.01, WEIGHTS, "The rate at the end of warm-up.")
+    warmup_ratio: Fraction = setting(0.0, WEIGHTS, "Share of the updates over which the rate rises from 0.")
+    warmup_mode: WarmupMode = setting("None", WEIGHTS, "The schedule. `None`: no warm-up and no decay.")
+    min_lr: NonNegative = setting(0.0, WEIGHTS, "The rate to which Cosine, Linear and Poly decay.")
+    start_update: Count = setting(0, WEIGHTS, "The schedule covers the updates after this one.")
+    feed_name: Text = setting("Learning_Rate", NOTHING, "A further name for `learning_rate` in `scalar_names`.")
 
 
 class Zero(Section):
-    stage: Annotated[Whole, Field(ge=0, le=2)] = Field(
-        0, description="1 splits the moments among the replicas, and 2 the gradients too."
+    stage: Annotated[Whole, Field(ge=0, le=2)] = setting(
+        0, LAYOUT, "1 splits the moments among the replicas, and 2 the gradients too."
     )
 
 
 class Sharding(Section):
-    communication_backend: Text | None = Field(
-        None, description="`gloo`, `nccl`, `mpi`, `in_memory` or `module:factory`. Default: by `use_nccl`, else gloo."
+    communication_backend: Text | None = setting(
+        None, SCHEDULING, "`gloo`, `nccl`, `mpi`, `in_memory` or `module:factory`. Default: by `use_nccl`, else gloo."
     )
-    auto_sync_gradients: bool = Field(True, description="Average the replicas' gradients in every update.")
-    sync_period: Positive = Field(1, description="Otherwise, updates between averages of their weights.")
-    enable_gradient_compression: bool = Field(False, description="Send compressed gradients.")
-    compression_method: Annotated[Literal["bfloat16", "powersgd"], one_of("bfloat16", "powersgd")] = Field(
-        "bfloat16", description="Half the bytes, or far fewer by low-rank factors. Both keep the error for later."
+    auto_sync_gradients: bool = setting(True, LAYOUT, "Average the replicas' gradients in every update.")
+    sync_period: Positive = setting(1, LAYOUT, "Otherwise, updates between averages of their weights.")
+    enable_gradient_compression: bool = setting(False, LAYOUT, "Send compressed gradients.")
+    compression_method: Annotated[Literal["bfloat16", "powersgd"], one_of("bfloat16", "powersgd")] = setting(
+        "bfloat16", LAYOUT, "Half the bytes, or far fewer by low-rank factors. Both keep the error for later."
     )
-    overlap: bool | None = Field(
-        None, description="Send gradients during the backward pass. Default: true on a GPU, false on a CPU."
+    overlap: bool | None = setting(
+        None, SCHEDULING, "Send gradients during the backward pass. Default: true on a GPU, false on a CPU."
     )
-    timeout: AboveZero = Field(1800.0, description="Seconds that a rank waits for another before the trial fails.")
-    minimum_parameter_group_size: Positive = Field(1024, description="Elements in a message, at least.")
-    learning_rate: NonNegative | None = Field(None, description="Another spelling of `lr_params.initial_lr`.")
+    timeout: AboveZero = setting(1800.0, NOTHING, "Seconds that a rank waits for another before the trial fails.")
+    minimum_parameter_group_size: Positive = setting(1024, LAYOUT, "Elements in a message, at least.")
+    learning_rate: NonNegative | None = setting(None, NOTHING, "Another spelling of `lr_params.initial_lr`.")
 
 
 class Retention(Section):
-    keep_last: Positive | None = Field(
-        None, description="Newest checkpoints that pruning keeps, the final one included. Default: all."
+    keep_last: Positive | None = setting(
+        None, NOTHING, "Newest checkpoints that pruning keeps, the final one included. Default: all."
     )
-    keep_best: Positive = Field(1, description="Best evaluated checkpoints that pruning and rotation keep.")
-    keep_trials: Positive | None = Field(
-        None, description="Best trials that keep their checkpoints. The rest keep only their model. Default: all."
+    keep_best: Positive = setting(1, NOTHING, "Best evaluated checkpoints that pruning and rotation keep.")
+    keep_trials: Positive | None = setting(
+        None, NOTHING, "Best trials that keep their checkpoints. The rest keep only their model. Default: all."
     )
-    dry_run: bool = Field(False, description="List what pruning would remove, and remove nothing.")
+    dry_run: bool = setting(False, NOTHING, "List what pruning would remove, and remove nothing.")
 
 
 class EarlyStopping(Section):
-    patience: Count = Field(0, description="Evaluations without improvement on the validation data. 0: never stop.")
-    min_delta: NonNegative = Field(0.0, description="A smaller gain is no improvement.")
+    patience: Count = setting(0, WEIGHTS, "Evaluations without improvement on the validation data. 0: never stop.")
+    min_delta: NonNegative = setting(0.0, WEIGHTS, "A smaller gain is no improvement.")
 
 
 class Settings(Section):
     """An ortsweep config."""
 
-    model_name: Text | None = Field(None, description="Shown in the report. Default: from the file or model's name.")
-    model_path: Location | None = Field(None, description="An ONNX file. Give this or `model`.")
+    model_name: Text | None = setting(None, NOTHING, "Shown in the report. Default: from the file or model's name.")
+    model_path: Location | None = setting(None, GRAPH, "An ONNX file. Give this or `model`.")
     model: Model = Model()
-    loss: Loss = Field("cross_entropy", description="On the first output and `labels`. `model`: that output is it.")
-    weights_to_train: Names = Field([], description="Names or globs. Only these are trained.")
-    weights_not_to_train: Names = Field([], description="Names or globs. These are frozen.")
+    loss: Loss = setting(
+        "cross_entropy", EXPORT | GRAPH, "On the first output and `labels`. `model`: that output is it."
+    )
+    weights_to_train: Names = setting([], GRAPH, "Names or globs. Only these are trained.")
+    weights_not_to_train: Names = setting([], GRAPH, "Names or globs. These are frozen.")
 
-    train_data_dir: Location | None = Field(None, description="A folder of ready `.pb` shards. Give this or `data`.")
-    test_data_dir: Location | None = Field(None, description="Ready shards to evaluate on.")
-    validation_data_dir: Location | None = Field(None, description="Ready shards by which trials are chosen.")
+    train_data_dir: Location | None = setting(None, DATA, "A folder of ready `.pb` shards. Give this or `data`.")
+    test_data_dir: Location | None = setting(None, NOTHING, "Ready shards to evaluate on.")
+    validation_data_dir: Location | None = setting(None, STEERING, "Ready shards by which trials are chosen.")
     data: Data | None = None
-    input_name_map: dict[Text, Text] = Field({}, description="Tensor name in the shards: input name in the model.")
-    shuffle_data: bool = Field(True, description="A new order in each epoch. `false`: file order, wrapping around.")
-    seed: Annotated[Count, Field(lt=2**63)] = Field(0, description="Fresh weights, the order, and dropout.")
-    output_dir: Location = Field("results", description="Where all results go.")
+    input_name_map: dict[Text, Text] = setting(
+        {}, EXPORT | GRAPH, "Tensor name in the shards: input name in the model."
+    )
+    shuffle_data: bool = setting(True, WEIGHTS, "A new order in each epoch. `false`: file order, wrapping around.")
+    seed: Annotated[Count, Field(lt=2**63)] = setting(0, EXPORT, "Fresh weights, the order, and dropout.")
+    output_dir: Location = setting("results", NOTHING, "Where all results go.")
 
-    batch_size: Positive | None = Field(None, description="Samples in a micro-batch on one replica.")
-    num_train_steps: Positive | None = Field(None, description="Micro-batches on each replica; a multiple of the next.")
-    gradient_accumulation_steps: Positive = Field(1, description="Micro-batches in an update.")
-    global_batch_size: Positive | None = Field(None, description="Samples in an update, over all replicas.")
-    num_updates: Positive | None = Field(None, description="Weight updates in all, in place of `num_train_steps`.")
-    num_epochs: AboveZero | None = Field(None, description="Passes over the data, rounded up to whole updates.")
+    batch_size: Positive | None = setting(None, SCHEDULING, "Samples in a micro-batch on one replica.")
+    num_train_steps: Positive | None = setting(None, NOTHING, "Micro-batches on each replica; a multiple of the next.")
+    gradient_accumulation_steps: Positive = setting(1, NOTHING, "Micro-batches in an update.")
+    global_batch_size: Positive | None = setting(None, WEIGHTS, "Samples in an update, over all replicas.")
+    num_updates: Positive | None = setting(None, WEIGHTS, "Weight updates in all, in place of `num_train_steps`.")
+    num_epochs: AboveZero | None = setting(None, WEIGHTS, "Passes over the data, rounded up to whole updates.")
 
-    training_optimizer_name: OptimizerName = Field(
-        "SGD", description="Also `SGDOptimizer`, `AdamOptimizer`, `LambOptimizer`, in any letter case."
+    training_optimizer_name: OptimizerName = setting(
+        "SGD", WEIGHTS, "Also `SGDOptimizer`, `AdamOptimizer`, `LambOptimizer`, in any letter case."
     )
     optimizer: Optimizer = Optimizer()
     lr_params: LearningRate = LearningRate()
 
-    use_mixed_precision: bool = Field(False, description="Compute in float16, with float32 master weights.")
-    use_bfloat16: bool = Field(False, description="With `use_mixed_precision`: bfloat16 in place of float16.")
-    loss_scale: NonNegative = Field(1.0, description="Factor on the loss in the backward pass. 0: dynamic.")
+    use_mixed_precision: bool = setting(False, GRAPH, "Compute in float16, with float32 master weights.")
+    use_bfloat16: bool = setting(False, GRAPH, "With `use_mixed_precision`: bfloat16 in place of float16.")
+    loss_scale: NonNegative = setting(1.0, WEIGHTS, "Factor on the loss in the backward pass. 0: dynamic.")
 
-    data_parallel_size: Positive = Field(1, description="Replicas of the model.")
-    horizontal_parallel_size: Positive = Field(1, description="Ranks that share each block (tensor parallelism).")
-    pipeline_parallel_size: Positive = Field(1, description="Pipeline stages.")
-    pipeline_partition_cut_list: list[Names] = Field(
-        [], description="The tensors at each cut between stages. Default: balanced by cost."
+    data_parallel_size: Positive = setting(1, LAYOUT, "Replicas of the model.")
+    horizontal_parallel_size: Positive = setting(1, PARTITION, "Ranks that share each block (tensor parallelism).")
+    pipeline_parallel_size: Positive = setting(1, PARTITION, "Pipeline stages.")
+    pipeline_partition_cut_list: list[Names] = setting(
+        [], PARTITION, "The tensors at each cut between stages. Default: balanced by cost."
     )
     deepspeed_zero: Zero = Zero()
-    use_nccl: bool = Field(False, description="Communicate through NCCL.")
+    use_nccl: bool = setting(False, NOTHING, "Communicate through NCCL.")
     sharding: Sharding = Sharding()
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        "auto", description="`auto` takes a GPU where one is usable; `cuda` without one is an error."
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", NOTHING, "`auto` takes a GPU where one is usable; `cuda` without one is an error."
     )
-    gpu_mem_limit_in_gb: Real = Field(-1.0, description="Limit of a rank's GPU memory. -1: no limit.")
-    executor: Annotated[Literal["auto", "onnxruntime", "torch"], one_of("auto", "onnxruntime", "torch")] = Field(
-        "auto", description="What runs the graph. `auto`: torch on a GPU, and for bfloat16 on a CPU that has it."
+    gpu_mem_limit_in_gb: Real = setting(-1.0, NOTHING, "Limit of a rank's GPU memory. -1: no limit.")
+    executor: Annotated[Literal["auto", "onnxruntime", "torch"], one_of("auto", "onnxruntime", "torch")] = setting(
+        "auto", WEIGHTS, "What runs the graph. `auto`: torch on a GPU, and for bfloat16 on a CPU that has it."
     )
-    torch_compile: bool = Field(False, description="Run the torch executor's graph through `torch.compile`.")
-    allow_tf32: bool = Field(False, description="On a GPU, float32 products may round their operands to TF32.")
-    deterministic: bool = Field(
-        True, description="`false` allows faster GPU kernels, whose sums or dropout masks vary."
-    )
+    torch_compile: bool = setting(False, WEIGHTS, "Run the torch executor's graph through `torch.compile`.")
+    allow_tf32: bool = setting(False, WEIGHTS, "On a GPU, float32 products may round their operands to TF32.")
+    deterministic: bool = setting(True, WEIGHTS, "`false` allows faster GPU kernels, whose sums or dropout masks vary.")
 
-    checkpoints_dir: Location | None = Field(None, description="Periodic checkpoints go to `<this>/<trial>/`.")
-    checkpoint_period: Count = Field(0, description="Updates between checkpoints. 0: only the final state.")
-    max_num_checkpoints: Positive = Field(1, description="Newest periodic checkpoints that rotation keeps.")
-    checkpoint_to_load_path: Location | None = Field(
-        None, description="A `checkpoint_<update>` folder to continue from: weights, optimizer and update count."
+    checkpoints_dir: Location | None = setting(None, NOTHING, "Periodic checkpoints go to `<this>/<trial>/`.")
+    checkpoint_period: Count = setting(0, NOTHING, "Updates between checkpoints. 0: only the final state.")
+    max_num_checkpoints: Positive = setting(1, NOTHING, "Newest periodic checkpoints that rotation keeps.")
+    checkpoint_to_load_path: Location | None = setting(
+        None, WEIGHTS, "A `checkpoint_<update>` folder to continue from: weights, optimizer and update count."
     )
     retention: Retention = Retention()
-    evaluation_period: Count = Field(0, description="Updates between evaluations. 0: only at the end.")
+    evaluation_period: Count = setting(0, STEERING, "Updates between evaluations. 0: only at the end.")
     early_stopping: EarlyStopping = EarlyStopping()
-    export_best_weights: bool = Field(
-        False, description="`model.onnx` gets the weights that did best on the validation data, and not the last."
+    export_best_weights: bool = setting(
+        False, WEIGHTS, "`model.onnx` gets the weights that did best on the validation data, and not the last."
     )
-    log_dir: Location | None = Field(None, description="TensorBoard events go to `<this>/<trial>/`.")
-    scalar_names: Names = Field(["loss", "learning_rate"], description="Columns of `metrics.csv` to log there.")
-    histogram_names: Names = Field([], description="`weights`, `gradients`, or names or globs of tensors to log there.")
-    histogram_period: Positive = Field(100, description="Updates between histograms. The first and last have one too.")
-    is_perf_test: bool = Field(
-        False, description="Measure speed only: short trials, one at a time, that keep no state."
-    )
-    perf_test_updates: Annotated[Whole, Field(ge=4)] = Field(20, description="After which a speed test ends.")
+    log_dir: Location | None = setting(None, NOTHING, "TensorBoard events go to `<this>/<trial>/`.")
+    scalar_names: Names = setting(["loss", "learning_rate"], NOTHING, "Columns of `metrics.csv` to log there.")
+    histogram_names: Names = setting([], NOTHING, "`weights`, `gradients`, or names or globs of tensors to log there.")
+    histogram_period: Positive = setting(100, NOTHING, "Updates between histograms. The first and last have one too.")
+    # A speed test keeps no state, so it must not pass for the real run, nor replace it.
+    is_perf_test: bool = setting(False, WEIGHTS, "Measure speed only: short trials, one at a time, that keep no state.")
+    perf_test_updates: Annotated[Whole, Field(ge=4)] = setting(20, WEIGHTS, "After which a speed test ends.")
 
     sweep: Sweep = Sweep()
+
+    @property
+    def ranks(self) -> int:
+        return self.data_parallel_size * self.horizontal_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def backend(self) -> str:
+        """The name of the communication backend. The settings of a single rank name none."""
+        return self.sharding.communication_backend or "gloo"
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether the model is split over ranks. Only the compiler can tell whether such a layout is possible."""
+        return self.ranks > self.data_parallel_size
+
+    @property
+    def is_bound_to_torch(self) -> bool:
+        """Whether the torch executor runs, whatever the machine."""
+        return self.executor == "torch" or self.torch_compile
+
+    @property
+    def has_test_data(self) -> bool:
+        if self.data is None:
+            return self.test_data_dir is not None
+        return self.data.test is not None or self.data.test_fraction > 0
+
+    @property
+    def has_validation_data(self) -> bool:
+        if self.data is None:
+            return self.validation_data_dir is not None
+        return self.data.validation is not None or self.data.validation_fraction > 0
+
+    @property
+    def is_steered_by_validation(self) -> bool:
+        """Whether the evaluations during training decide which weights the trial ends with."""
+        return bool(self.early_stopping.patience or self.export_best_weights)
+
+    @property
+    def metric(self) -> Metric:
+        """The figure that ranks the trials."""
+        return Metric(self.sweep.metric, self.sweep.direction or usual_direction(self.sweep.metric))
+
+    @property
+    def watched_metric(self) -> Metric:
+        """The figure that ranks one trial's evaluations during training."""
+        if self.metric.name not in OF_TRAINING:
+            return self.metric
+        return Metric("validation_loss" if self.has_validation_data else "test_loss", "min")

@@ -20,7 +20,8 @@ from ortsweep.data.scaling import Moments, Scaling
 from ortsweep.data.shards.pb import ShardWriter, listing
 from ortsweep.data.split import Share, shares_of
 from ortsweep.errors import UserError, first_line
-from ortsweep.store.description import DESCRIPTION, TOKENIZER, write_description
+from ortsweep.store.description import write_description
+from ortsweep.store.paths import DESCRIPTION, TOKENIZER
 from ortsweep.store.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
 from ortsweep.runtime.protocol import Inference
 from ortsweep.store.description import read_description
-from ortsweep.sweep.trial import Trial
+from ortsweep.store.paths import Inputs
 
 
 def _open(artifacts: Path, machine: Machine) -> Inference:
@@ -27,18 +27,20 @@ def _open(artifacts: Path, machine: Machine) -> Inference:
 
 
 class Evaluator:
-    def __init__(self, trial: Trial, folder: Path, program: Program, machine: Machine) -> None:
-        assert trial.settings.batch_size, "only for resolved trials"
-        self._folder, self._program, self._batch_size = folder, program, trial.settings.batch_size
+    """Measures weights on the shards in `folder`, with the evaluation graph among a trial's artifacts."""
+
+    def __init__(self, inputs: Inputs, folder: Path, batch_size: int, program: Program, machine: Machine) -> None:
+        self._folder, self._program, self._batch_size = folder, program, batch_size
         self.feed = Feed(Shards(folder), program.inputs)
-        self._metrics = self._choose_metrics(trial)
-        self._inference = _open(trial.artifacts_folder, machine)
+        self._metrics = self._choose_metrics(inputs.data.converted)
+        self._inference = _open(inputs.artifacts, machine)
 
     def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
+        """Returns the figures of these weights, by their names on test data."""
         return self.figures(self.totals(weights))
 
     def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> np.ndarray:
-        """The summed loss, the counted labels and the metrics' sums, in one of several shares of the samples."""
+        """Returns the summed loss, the counted labels and the metrics' sums, over one part of the samples."""
         resident, totals = self._inference.resident(weights), np.zeros(2 + self._metrics.size)
         batches = pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size)
         scores = self._program.output if self._program.loss == "cross_entropy" else None
@@ -51,6 +53,7 @@ class Evaluator:
         return totals
 
     def figures(self, totals: np.ndarray) -> dict[str, float]:
+        """Turns the totals over all samples into figures."""
         total, count = totals[:2].tolist()
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
@@ -63,7 +66,7 @@ class Evaluator:
         """A row for each true class and a column for each predicted one. None without classes, or with too many."""
         return self._metrics.confusion(totals[2:])
 
-    def _choose_metrics(self, trial: Trial) -> metrics.Metrics:
+    def _choose_metrics(self, converted: Path | None) -> metrics.Metrics:
         loss = self._program.loss
         if loss == "model":
             return metrics.Metrics()
@@ -73,5 +76,5 @@ class Evaluator:
         labels = self.feed.batch(np.arange(1))[LABELS]
         if loss == "bce_with_logits":
             return metrics.TwoClasses() if labels.size == 1 else metrics.Tags(labels.size)
-        scaling = read_description(trial).get("scaling", {}).get(wanted.feature, {})
+        scaling = read_description(converted).get("scaling", {}).get(wanted.feature, {})
         return metrics.Regression(labels, np.ravel(scaling.get("std", 1.0)).tolist())

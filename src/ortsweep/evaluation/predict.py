@@ -23,8 +23,8 @@ from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.errors import UserError
 from ortsweep.ir.reading import read_model
 from ortsweep.runtime.onnxruntime import sessions
-from ortsweep.store.description import description_in
-from ortsweep.sweep.trial import DESCRIPTION
+from ortsweep.store.description import read_description
+from ortsweep.store.paths import DESCRIPTION
 
 _BATCH_SIZE = 32
 _MOST_PROBABILITIES = 100  # columns. With more classes, only the chosen one's is written
@@ -42,7 +42,7 @@ def predict(folder: Path, source: Path, output: Path | None) -> None:
         raise UserError(f"{folder} has no {DESCRIPTION}, which says how to read the data. Copy the whole folder.")
     if output and output.resolve() == source.resolve():
         raise UserError(f"{output} is the input, and would be lost. Name another file for the predictions.")
-    description = description_in(folder) if config.get("data") else {}
+    description = read_description(folder) if config.get("data") else {}
     model, scaling = _Model(folder / "model.onnx", config), Scaling(description)
     new = NewData(folder, description, model.labels)
 

@@ -1,93 +1,52 @@
-"""Each try at training a trial has a record and a log. Creating the next record is what lets a process train."""
+"""Lets one process at a time train a trial: the one that creates the record of the next attempt."""
 
 import json
 import logging
-import os
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
-from pathlib import Path
+from dataclasses import asdict
 
 import psutil
 
 from ortsweep.errors import OutOfMemory, Stopped, UserError, first_line
-from ortsweep.files import read_record, write_record
+from ortsweep.files import write_record
 from ortsweep.logs import also_logging_to, terminal
 from ortsweep.slurm import commands
-from ortsweep.sweep.trial import Trial
+from ortsweep.store.attempts import FORMAT_VERSION, OUT_OF_MEMORY, Attempt, attempts_of
+from ortsweep.store.paths import TrialPaths
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-OUT_OF_MEMORY = "out of memory"
 _OUTCOMES: dict[type, str] = {Stopped: "stopped", OutOfMemory: OUT_OF_MEMORY}
 _SECONDS_BETWEEN_LOOKS = 2
 
 
-@dataclass
-class Attempt:
-    number: int
-    started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
-    host: str = field(default_factory=socket.gethostname)
-    process: tuple[int, float] = field(default_factory=lambda: (os.getpid(), psutil.Process().create_time()))
-    slurm_job: str | None = None
-    slurm_log: str | None = None
-    memory_mb: int | None = None
-    outcome: str | None = None  # None while it runs, and if it was killed
-    reason: str | None = None
+def is_running(attempt: Attempt) -> bool:
+    """Whether its process or SLURM job still lives.
 
-    def file(self, trial: Trial, suffix: str = ".json") -> Path:
-        return _folder(trial) / f"{self.number}{suffix}"
-
-    def is_running(self) -> bool:
-        """A process on another machine, outside SLURM, cannot be asked. Snakemake's own lock covers that case."""
-        if self.outcome:
-            return False
-        if self.slurm_job:
-            return commands.is_running(self.slurm_job)
-        with suppress(psutil.NoSuchProcess):
-            owner = psutil.Process(self.process[0])
-            is_same = self.host == socket.gethostname() and abs(owner.create_time() - self.process[1]) < 2
-            return is_same and owner.status() != psutil.STATUS_ZOMBIE
+    A process on another machine, outside SLURM, cannot be asked. Snakemake's own lock covers that case.
+    """
+    if attempt.outcome:
         return False
-
-    def ran_out_of_memory(self) -> bool:
-        """SLURM may have ended the whole job, which then could not record it."""
-        with suppress(OSError):
-            if self.slurm_log and self.outcome in (None, "stopped", "failed"):
-                return bool(commands.OUT_OF_MEMORY_MESSAGE.search(Path(self.slurm_log).read_text(errors="replace")))
-        return self.outcome == OUT_OF_MEMORY
-
-
-def _folder(trial: Trial) -> Path:
-    return trial.folder / "attempts"
-
-
-def full_gpu_mark(trial: Trial) -> Path:
-    """Exists if that is why its last evaluation failed, so that the retry asks for no more of the host's memory."""
-    return trial.folder / "evaluation.gpu_was_full"
-
-
-def attempts_of(trial: Trial) -> list[Attempt]:
-    """Oldest first."""
-    found = []
-    for path in (path for path in _folder(trial).glob("*.json") if path.stem.isdigit()):
-        try:
-            found.append(Attempt(**read_record(path, FORMAT_VERSION)))
-        except ValueError:  # it is being created, or its process was killed in that moment
-            is_recent = time.time() - path.stat().st_mtime < 5 * _SECONDS_BETWEEN_LOOKS
-            found.append(Attempt(int(path.stem), outcome=None if is_recent else "failed"))
-    return sorted(found, key=lambda attempt: attempt.number)
+    if attempt.slurm_job:
+        return commands.is_running(attempt.slurm_job)
+    with suppress(psutil.NoSuchProcess):
+        owner = psutil.Process(attempt.process[0])
+        is_same = attempt.host == socket.gethostname() and abs(owner.create_time() - attempt.process[1]) < 2
+        return is_same and owner.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @contextmanager
-def next_attempt(trial: Trial, job: commands.SlurmJob | None = None) -> Iterator[None]:
-    """Waits while another runs, as one that a lost Snakemake left behind may."""
-    attempt = _claim(trial, job)
-    with also_logging_to(attempt.file(trial, ".log")) as log:
+def next_attempt(paths: TrialPaths, job: commands.SlurmJob | None = None) -> Iterator[None]:
+    """Claims the trial, logs the attempt and records its outcome.
+
+    It first waits while another attempt runs, as one that a lost Snakemake left behind may.
+    """
+    attempt = _claim(paths, job)
+    with also_logging_to(attempt.file(paths, ".log")) as log:
         logger.info("Attempt %d, on %s%s.", attempt.number, attempt.host, f" as SLURM job {job.id}" if job else "")
         try:
             yield
@@ -101,7 +60,7 @@ def next_attempt(trial: Trial, job: commands.SlurmJob | None = None) -> Iterator
             raise
         finally:
             with suppress(OSError):  # a full disk must not hide the error that it caused
-                write_record(attempt.file(trial), FORMAT_VERSION, asdict(attempt))
+                write_record(attempt.file(paths), FORMAT_VERSION, asdict(attempt))
 
 
 def _in_one_line(error: BaseException) -> str:
@@ -109,16 +68,16 @@ def _in_one_line(error: BaseException) -> str:
     return f"{heading} {rest.splitlines()[-1]}" if has_traceback else first_line(error)
 
 
-def _claim(trial: Trial, job: commands.SlurmJob | None) -> Attempt:
-    _folder(trial).mkdir(parents=True, exist_ok=True)
+def _claim(paths: TrialPaths, job: commands.SlurmJob | None) -> Attempt:
+    paths.attempts.mkdir(parents=True, exist_ok=True)
     awaited = None
     while True:
-        last = next(reversed(attempts_of(trial)), None)
+        last = next(reversed(attempts_of(paths)), None)
         # A requeued job has the id of its earlier attempt.
-        if last and not (job and last.slurm_job == job.id) and last.is_running():
+        if last and not (job and last.slurm_job == job.id) and is_running(last):
             if awaited != last.number:
                 owner = f"SLURM job {last.slurm_job}" if last.slurm_job else f"process {last.process[0]}"
-                terminal.info("%s: waiting for %s, which is training it.", trial.name, owner)
+                terminal.info("%s: waiting for %s, which is training it.", paths.name, owner)
             awaited = last.number
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             continue
@@ -126,6 +85,6 @@ def _claim(trial: Trial, job: commands.SlurmJob | None) -> Attempt:
         if job:
             attempt.slurm_job, attempt.slurm_log, attempt.memory_mb = job.id, job.log, job.memory_mb
         # Exclusive creation works on cluster file systems, where locks may hold only within a node.
-        with suppress(FileExistsError), attempt.file(trial).open("x") as stream:
+        with suppress(FileExistsError), attempt.file(paths).open("x") as stream:
             json.dump({"format_version": FORMAT_VERSION, **asdict(attempt)}, stream)
             return attempt

@@ -2,7 +2,6 @@
 
 from ortsweep.compiler.artifacts import compile_model
 from ortsweep.compiler.options import CompileOptions, CompilePaths
-from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.ir.program import Program
 from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial
@@ -21,13 +20,13 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tri
         weights_to_train=settings.weights_to_train,
         weights_not_to_train=settings.weights_not_to_train,
         input_name_map=settings.input_name_map,
-        class_names=read_description(trial).get("classes", []),
+        class_names=read_description(trial.inputs.data.converted).get("classes", []),
         narrow_type=narrow_type if settings.use_mixed_precision else None,
         tensor_parallel_size=settings.horizontal_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         pipeline_partition_cut_list=settings.pipeline_partition_cut_list,
-        needs_torch=for_torch or is_bound_to_torch(settings),
+        needs_torch=for_torch or settings.is_bound_to_torch,
         checks_gradients=tries_out,
         threads=threads,
     )
-    return compile_model(options, CompilePaths(trial.model_file, trial.train_folder, trial.artifacts_folder))
+    return compile_model(options, CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts))

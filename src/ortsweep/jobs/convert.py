@@ -10,15 +10,15 @@ from ortsweep.sweep.trial import Trial
 
 
 def convert(trial: Trial, threads: int = 1) -> None:
-    """Verifies the data files' checksums, and writes the shards and their description into `trial.data_folder`."""
-    data, folder = trial.settings.data, trial.data_folder
+    """Verifies the data files' checksums, and writes the shards and their description into the trial's data folder."""
+    data, folder = trial.settings.data, trial.inputs.data.converted
     assert data and folder, "ready shards are not converted"
-    paths, sources = data_files(trial), data_sources(trial)
+    paths, sources = data_files(trial.settings), data_sources(trial.settings)
     for key, (location, checksum) in sources.items():
         if checksum:
             verify(location, checksum, *paths[key])
     try:
-        conversion.convert(data, paths, folder, pretrained_tokenizer(trial), threads)
+        conversion.convert(data, paths, folder, pretrained_tokenizer(trial.settings), threads)
     except UserError as error:
         # The user knows a download by its URL, not by the name of the local copy.
         message = str(error)

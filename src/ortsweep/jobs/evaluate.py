@@ -8,7 +8,6 @@ from ortsweep.errors import OutOfGpuMemory
 from ortsweep.evaluation.evaluator import Evaluator
 from ortsweep.ir.model_file import read_weights
 from ortsweep.ir.program import Program
-from ortsweep.jobs.attempts import full_gpu_mark
 from ortsweep.runtime.device import choose_machine
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
@@ -20,30 +19,34 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
     training = records.read(trial.folder / records.TRAINING)
     result = {"status": training["status"], "reason": training["reason"], "samples": 0}
     result["update"] = training.get("exported_update", 0)
-    if trial.watched_folder and training["status"] == "completed":
-        full_gpu_mark(trial).unlink(missing_ok=True)
+    if trial.inputs.data.watched and training["status"] == "completed":
+        trial.paths.full_gpu_mark.unlink(missing_ok=True)
         try:
-            with least_busy_gpus_first(trial.settings), explaining_lack_of_memory(trial):
+            with (
+                least_busy_gpus_first(trial.settings),
+                explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb),
+            ):
                 result |= _measure(trial, threads)
         except OutOfGpuMemory:
-            full_gpu_mark(trial).touch()
+            trial.paths.full_gpu_mark.touch()
             raise
         for name in ("validation_loss", "test_loss"):
             if not math.isfinite(result.get(name, 0)):
                 result |= {"status": "diverged", "reason": f"the {name.replace('_', ' ')} is {result[name]}"}
-    records.write(trial.folder / records.EVALUATION, result | {"hashes": hashes.of_held_out_data(trial)})
+    records.write(trial.folder / records.EVALUATION, result | {"hashes": hashes.of_held_out_data(trial.inputs.data)})
 
 
 def _measure(trial: Trial, threads: int) -> dict[str, Any]:
-    program = Program.load(trial.artifacts_folder)
+    program = Program.load(trial.inputs.artifacts)
     machine = choose_machine(trial.settings, program.stages, threads)
     weights = read_weights(trial.folder / records.MODEL, program)
+    batch_size = int(trial.settings.batch_size or 0)
     found: dict[str, Any] = {}
-    if trial.validation_folder:
-        figures = Evaluator(trial, trial.validation_folder, program, machine).measure(weights)
+    if trial.inputs.data.validation:
+        figures = Evaluator(trial.inputs, trial.inputs.data.validation, batch_size, program, machine).measure(weights)
         found |= {on_validation_data(name): value for name, value in figures.items()}
-    if trial.test_folder:
-        evaluator = Evaluator(trial, trial.test_folder, program, machine)
+    if trial.inputs.data.test:
+        evaluator = Evaluator(trial.inputs, trial.inputs.data.test, batch_size, program, machine)
         totals = evaluator.totals(weights)
         found |= {"samples": len(evaluator.feed), **evaluator.figures(totals), "confusion": evaluator.confusion(totals)}
     return found

@@ -8,14 +8,14 @@ from ortsweep.sweep.trial import Trial
 
 
 def export(trial: Trial) -> None:
-    """Writes `trial.model_file`, with initial weights drawn from the trial's seed."""
+    """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed."""
     settings = trial.settings
     options = ExportOptions(
         model=settings.model,
-        pretrained=pretrained_model(trial),
+        pretrained=pretrained_model(trial.settings),
         seed=settings.seed,
         loss=settings.loss,
         input_name_map=settings.input_name_map,
-        description=read_description(trial),
+        description=read_description(trial.inputs.data.converted),
     )
-    export_model(options, trial.train_folder, trial.model_file)
+    export_model(options, trial.inputs.data.train, trial.inputs.model)

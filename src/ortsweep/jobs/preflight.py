@@ -43,13 +43,13 @@ def preflight(device: str, executor: str, backend: str, site: Site | None, recor
 def _try_together(backend: "Backend", device: str, executor: str, local_rank: int) -> list[dict[str, Any]]:
     import torch
 
-    from ortsweep.checkpoint.pieces import exchanged
+    from ortsweep.parallel.exchange import all_gather_json
 
     machine = _try_machine(device, executor, local_rank)
     backend.all_reduce(total := torch.full([1 << 16], backend.rank + 1.0, device=machine["device"]))
     if not (total == backend.size * (backend.size + 1) / 2).all():
         raise UserError("An all-reduce across the nodes gave a wrong sum. Try another communication backend.")
-    return exchanged(backend, machine)
+    return all_gather_json(backend, machine)
 
 
 def _try_machine(device: str, executor: str, local_rank: int) -> dict[str, Any]:

@@ -24,20 +24,22 @@ def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
     from ortsweep.jobs.export import export
 
     _download(trial, real_output)
-    if trial.data_folder and not trial.data_folder.exists():
+    if trial.inputs.data.converted and not trial.inputs.data.converted.exists():
         convert(trial, threads)
-    if not trial.settings.model_path and not trial.model_file.exists():
+    if not trial.settings.model_path and not trial.inputs.model.exists():
         export(trial)
     return build_artifacts(trial, 1)  # as its rule does, so that folded constants get the same bits
 
 
 def _download(trial: Trial, real_output: Path) -> None:
     """What the workflow has downloaded already is read from there."""
-    files = data_files(trial)
-    for part, (source, checksum) in data_sources(trial).items():
-        if is_remote(source) and not _found(files[part][0], real_output / files[part][0].relative_to(trial.output_dir)):
+    files = data_files(trial.settings)
+    for part, (source, checksum) in data_sources(trial.settings).items():
+        if is_remote(source) and not _found(
+            files[part][0], real_output / files[part][0].relative_to(Path(trial.settings.output_dir))
+        ):
             download(source, str(checksum), files[part][0])
-    for pretrained in pretrained_of(trial):
+    for pretrained in pretrained_of(trial.settings):
         if not pretrained.is_local and not _found(
             pretrained.folder, replace(pretrained, output_dir=real_output).folder
         ):

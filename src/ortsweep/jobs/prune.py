@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep.checkpoint.format import Checkpoint
-from ortsweep.checkpoint.retention import best_first, leading, own_checkpoints
+from ortsweep.checkpoint.retention import best_first, own_checkpoints, take_leading
 from ortsweep.config.parse import read_yaml
 from ortsweep.files import remove
 from ortsweep.logs import terminal
 from ortsweep.report.results import all_results, evaluations_of, read_points
 from ortsweep.store import records
+from ortsweep.store.paths import CONFIG
 from ortsweep.store.reuse import keep_final_results
 from ortsweep.sweep.plan import Plan
-from ortsweep.sweep.trial import CONFIG, Trial
+from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +25,11 @@ logger = logging.getLogger(__name__)
 def prune(trial: Trial) -> None:
     policy = trial.settings.retention
     checkpoints = _checkpoints(trial)
-    best = best_first(trial, checkpoints, evaluations_of(trial))
+    best = best_first(trial.settings.watched_metric, checkpoints, evaluations_of(trial))
     kept = set(checkpoints)
     if policy.keep_last:
         is_whole = functools.cache(lambda checkpoint: checkpoint.damage() is None)
-        kept = {*leading(checkpoints, policy.keep_last, is_whole), *leading(best, policy.keep_best, is_whole)}
+        kept = {*take_leading(checkpoints, policy.keep_last, is_whole), *take_leading(best, policy.keep_best, is_whole)}
     record = {"kept": [str(each.folder) for each in checkpoints if each in kept]}
     removal = _remove((each for each in checkpoints if each not in kept), policy.dry_run)
     records.write(trial.folder / records.PRUNING, record | {"best": str(best[0].folder) if best else None} | removal)
@@ -44,7 +45,7 @@ def prune_sweep(plan: Plan) -> None:
     models = (records.MODEL, records.STOPPED_MODEL)
     with_model = [trial for trial in others if any((trial.folder / name).exists() for name in models)]
     for trial in () if policy.dry_run else with_model:
-        keep_final_results(trial)
+        keep_final_results(trial.paths)
     checkpoints = (each for trial in with_model for each in _checkpoints(trial))
     removal = _remove((each for each in checkpoints if each.folder.resolve() not in starts), policy.dry_run)
     for trial in () if policy.dry_run else with_model:
@@ -66,7 +67,7 @@ def _starting_checkpoints(output_dir: Path) -> set[Path]:
 
 
 def _checkpoints(trial: Trial) -> list[Checkpoint]:
-    return own_checkpoints(trial, trial.state_folder, trial.periodic_folder)
+    return own_checkpoints(trial.name, *trial.paths.checkpoint_folders)
 
 
 def _remove(checkpoints: Iterable[Checkpoint], is_dry_run: bool) -> dict[str, Any]:

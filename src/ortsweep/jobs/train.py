@@ -23,26 +23,26 @@ logger = logging.getLogger(__name__)
 
 def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
     """The ranks share `threads`, and each has at least one. With `stop`, only that share of the schedule is run."""
-    with skipping_what_does_not_fit(trial), next_attempt(trial):
-        if not reuse_results(trial, stop):
-            with least_busy_gpus_first(trial.settings, trial.ranks):
+    with skipping_what_does_not_fit(trial), next_attempt(trial.paths):
+        if not reuse_results(trial.paths, trial.inputs, stop):
+            with least_busy_gpus_first(trial.settings, trial.settings.ranks):
                 start_ranks(trial, threads, stop)
 
 
 def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
     # A speed test must outlive a rank that the system kills for its memory.
-    if trial.ranks == 1 and not trial.settings.is_perf_test:
+    if trial.settings.ranks == 1 and not trial.settings.is_perf_test:
         be_rank(None, trial, threads, stop)
         return
     try:
         with _saying_things_once():
             launch(
                 be_rank,
-                *(trial, max(1, threads // trial.ranks), stop),
-                ranks=trial.ranks,
-                backend=trial.backend,
+                *(trial, max(1, threads // trial.settings.ranks), stop),
+                ranks=trial.settings.ranks,
+                backend=trial.settings.backend,
                 timeout=trial.settings.sharding.timeout,
-                preload=["ortsweep.training.loop"],
+                preload=["ortsweep.training.run"],
             )
     except RankKilled as error:
         raise OutOfMemory(f"{error} {LESS_MEMORY}") from None
@@ -51,11 +51,17 @@ def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
 def be_rank(
     backend: "Backend | None", trial: Trial, threads: int, stop: float | None, local_rank: int | None = None
 ) -> None:
-    from ortsweep.training.loop import train_rank  # a process that only starts others needs neither torch nor ONNX
+    from ortsweep.training.run import train_rank  # a process that only starts others needs neither torch nor ONNX
 
-    with explaining_lack_of_memory(trial):
+    with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):
         train_rank(
-            backend, trial, threads, stop, (backend.rank if backend else 0) if local_rank is None else local_rank
+            backend,
+            trial.settings,
+            trial.paths,
+            trial.inputs,
+            threads,
+            stop,
+            (backend.rank if backend else 0) if local_rank is None else local_rank,
         )
 
 

@@ -24,10 +24,10 @@ def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
     job, before = commands.SlurmJob.current(), None
     with stop_requests() as signals:
         try:
-            with skipping_what_does_not_fit(trial), next_attempt(trial, job):
+            with skipping_what_does_not_fit(trial), next_attempt(trial.paths, job):
                 before = _newest_update(trial)
                 remove_abandoned_steps(trial.folder)
-                if not reuse_results(trial, stop):
+                if not reuse_results(trial.paths, trial.inputs, stop):
                     _start_ranks(trial, job, site, stop)
         except (UserError, RankError) as error:
             # TERM means that SLURM is ending the job. It requeues a preempted one itself, and a cancelled one must end.
@@ -47,8 +47,8 @@ def _start_ranks(trial: Trial, job: commands.SlurmJob, site: Site, stop: float |
     launch_step(
         be_rank,
         *(trial, job.cpus_per_task, stop),
-        ranks=trial.ranks,
-        backend=trial.backend,
+        ranks=trial.settings.ranks,
+        backend=trial.settings.backend,
         timeout=trial.settings.sharding.timeout,
         job=job,
         site=site,
@@ -57,7 +57,7 @@ def _start_ranks(trial: Trial, job: commands.SlurmJob, site: Site, stop: float |
 
 
 def _newest_update(trial: Trial) -> int:
-    return max((each.update for each in Checkpoint.all_in(trial.state_folder, trial.periodic_folder)), default=0)
+    return max((each.update for each in Checkpoint.all_in(*trial.paths.checkpoint_folders)), default=0)
 
 
 def _requeue(job: commands.SlurmJob, signals: list[str]) -> None:

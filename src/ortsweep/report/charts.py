@@ -40,8 +40,8 @@ def curves(points: Sequence[Point]) -> list[Chart]:
     # A diverging trial must not flatten the others, so the axes fit the trials that did not.
     fitted = [each.name for each in leaders if each.score is not None] or list(trials)
     first = next(iter(trials.values()))
-    prefix = "validation_" if first.validation_folder else ""
-    columns = [f"{prefix or 'test_'}loss", first.watched_metric.name, f"{prefix}accuracy", f"{prefix}rmse"]
+    prefix = "validation_" if first.inputs.data.validation else ""
+    columns = [f"{prefix or 'test_'}loss", first.settings.watched_metric.name, f"{prefix}accuracy", f"{prefix}rmse"]
     plots = [("Training loss", training, "loss")] + [(_words(x), evaluations, x) for x in dict.fromkeys(columns)]
     colours = alt.Scale(domain=[each.name for each in leaders], range=PALETTE)
     return [chart for plot in plots if (chart := _lines(*plot, fitted, colours))]

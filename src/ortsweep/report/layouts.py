@@ -37,10 +37,10 @@ def compare_layouts(results: Sequence[Result]) -> list[Layout]:
     recipes: dict[str, list[tuple[Trial, Result]]] = {}
     for result in results:
         if result.trial and result.status == "completed":
-            recipes.setdefault(result.trial.recipe, []).append((result.trial, result))
+            recipes.setdefault(result.trial.identity.recipe, []).append((result.trial, result))
     compared = next((group for group in recipes.values() if len(group) > 1), [])
     compared.sort(key=lambda pair: -pair[1].found["samples_per_second"])
-    single = next((pair for pair in compared if pair[0].ranks == 1), None)
+    single = next((pair for pair in compared if pair[0].settings.ranks == 1), None)
     varies = len({trial.settings.batch_size for trial, _ in compared}) > 1
     rows: list[Layout] = []
     for trial, result in compared[:MOST_ROWS]:
@@ -52,7 +52,15 @@ def compare_layouts(results: Sequence[Result]) -> list[Layout]:
             label += f" ({trial.name[-4:]})"
         distance = single and distance_between(_weights_of(trial), _weights_of(single[0]))
         rows.append(
-            Layout(label, result, trial.ranks, efficiency, single and _agrees_until(trial, single[0]), distance, shares)
+            Layout(
+                label,
+                result,
+                trial.settings.ranks,
+                efficiency,
+                single and _agrees_until(trial, single[0]),
+                distance,
+                shares,
+            )
         )
     return rows
 
@@ -68,7 +76,9 @@ def _label(trial: Trial) -> str:
 
 def _speed_of_a_unit(trial: Trial, result: Result) -> float:
     found = result.found
-    return float(found["samples_per_second"] / trial.ranks / (1 if found["device"] == "cuda" else found["threads"]))
+    return float(
+        found["samples_per_second"] / trial.settings.ranks / (1 if found["device"] == "cuda" else found["threads"])
+    )
 
 
 def _agrees_until(*trials: Trial) -> int:
@@ -81,7 +91,7 @@ def _agrees_until(*trials: Trial) -> int:
 
 
 def _weights_of(trial: Trial) -> tuple[Path, Program]:
-    return trial.folder / records.MODEL, Program.load(trial.artifacts_folder)
+    return trial.folder / records.MODEL, Program.load(trial.inputs.artifacts)
 
 
 def distance_between(*sides: tuple[Path, Program]) -> float:

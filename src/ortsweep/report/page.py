@@ -32,7 +32,7 @@ def _write_page(points: list[Point], plan: Plan) -> None:
     shown = [name for name in measured if name not in _SECONDARY or name == metric.name]
     leading = [name for name in ON_TEST_DATA if on_validation_data(name) == metric.name]
     confusion = best and best.found.get("confusion")
-    classes = read_description(best.trial).get("classes") if best and best.trial else None
+    classes = read_description(best.trial.inputs.data.converted).get("classes") if best and best.trial else None
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader("ortsweep", "report"), autoescape=True)
     templates.filters |= {"figure": _figure, "words": _words, "shell": lambda path: shlex.quote(str(path))}

@@ -9,9 +9,9 @@ from typing import Any
 
 from ortsweep.config import keys
 from ortsweep.config.metrics import FIGURES
-from ortsweep.jobs.attempts import attempts_of
 from ortsweep.store import hashes, records
-from ortsweep.store.compiled import compiled, obstacle_of
+from ortsweep.store.attempts import attempts_of
+from ortsweep.store.compiled import read_program
 from ortsweep.sweep.halving import rank_over_seeds, stopped_at
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
@@ -38,7 +38,7 @@ class Result:
     @property
     def score(self) -> float | None:
         """The sweep's metric. That of a stopped trial is from where it stopped."""
-        return self.found.get(self.trial.metric.name) if self.trial and self.status in _STATUSES[:2] else None
+        return self.found.get(self.trial.settings.metric.name) if self.trial and self.status in _STATUSES[:2] else None
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def read_points(plan: Plan) -> list[Point]:
     groups: dict[str, list[Result]] = {}
     for trial in plan.trials.values():
         swept = {key: _as_text(keys.get(trial.config, _RESOLVED_INTO.get(key, key))) for key in plan.swept_keys}
-        groups.setdefault(trial.point, []).append(Result(trial.name, trial, swept, *_outcome(plan, trial)))
+        groups.setdefault(trial.identity.point, []).append(Result(trial.name, trial, swept, *_outcome(plan, trial)))
     for each in plan.skipped:
         swept = {key: _as_text(each.point.get(key)) for key in plan.swept_keys}
         groups[each.name] = [Result(each.name, None, swept, "skipped", each.reason)]
@@ -93,13 +93,13 @@ def winner(points: Sequence[Point]) -> Result | None:
 
 
 def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
-    if obstacle := obstacle_of(trial):
+    if obstacle := trial.obstacle:
         return "skipped", obstacle, {}, None
     stop = stopped_at(plan, trial)
-    if _is_outdated(trial, trial.stop_record(stop) if stop else trial.folder / records.PROVENANCE):
+    if _is_outdated(trial, trial.paths.stop_record(stop) if stop else trial.folder / records.PROVENANCE):
         return "failed", OUTDATED, {}, None
     if stop:
-        found: dict[str, Any] = records.read(trial.stop_record(stop)) | {"stop": stop}
+        found: dict[str, Any] = records.read(trial.paths.stop_record(stop)) | {"stop": stop}
         if found["status"] == "diverged":
             return "diverged", found["reason"], found, None
         return "stopped", f"it was not among the best after update {found['updates']}", found, None
@@ -112,24 +112,30 @@ def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any],
 
 
 def _is_outdated(trial: Trial, record: Path) -> bool:
-    return record.exists() and not hashes.agree(compiled(trial).get("hashes", {}), records.read(record))
+    return record.exists() and not hashes.agree(
+        read_program(trial.inputs.artifacts).get("hashes", {}), records.read(record)
+    )
 
 
 def _failure(trial: Trial) -> tuple[str, Path | None]:
-    logs = trial.output_dir / "logs"
+    logs = Path(trial.settings.output_dir) / "logs"
     if (trial.folder / records.TRAINING).exists():
         return "it was trained, but not evaluated", logs / "evaluate" / f"{trial.name}.log"
-    if not compiled(trial):
-        folders = {"artifacts": trial.artifacts_folder, "export": trial.model_file.parent, "convert": trial.data_folder}
+    if not read_program(trial.inputs.artifacts):
+        folders = {
+            "artifacts": trial.inputs.artifacts,
+            "export": trial.inputs.model.parent,
+            "convert": trial.inputs.data.converted,
+        }
         begun = (logs / rule / f"{folder.name}.log" for rule, folder in folders.items() if folder)
         return "its data or its model could not be prepared", next((log for log in begun if log.exists()), None)
-    if not (attempts := attempts_of(trial)):
+    if not (attempts := attempts_of(trial.paths)):
         return "its training has not started", None
     last = attempts[-1]
     if last.outcome == "finished":
         return "it waits for other trials to reach the search's stop, or for `sweep.skip` to name them", None
     unrecorded = "it ran out of memory" if last.ran_out_of_memory() else "it was killed, or is still running"
-    return last.reason or unrecorded, last.file(trial, ".log")
+    return last.reason or unrecorded, last.file(trial.paths, ".log")
 
 
 def _as_text(value: Any) -> str:
@@ -138,13 +144,13 @@ def _as_text(value: Any) -> str:
 
 def evaluations_of(trial: Trial) -> list[dict[str, float]]:
     """The periodic evaluations, those at a search's stops and the final one, in order. None is on older data."""
-    periodic, data_id = records.read_rows(trial.folder / records.EVALUATIONS), hashes.watched_data_id(trial)
+    periodic, data_id = records.read_rows(trial.folder / records.EVALUATIONS), hashes.watched_data_id(trial.inputs.data)
     rows = {row["update"]: row for row in periodic if row["data_id"] == data_id}
     final = trial.folder / records.EVALUATION
     for path in [*trial.folder.glob("stops/*.json"), *([final] if final.exists() else [])]:
         record = records.read(path)
         figures = {key: record[key] for key in FIGURES if key != "train_loss" and record.get(key) is not None}
-        if figures and hashes.agree(hashes.of_watched_data(trial), record):
+        if figures and hashes.agree(hashes.of_watched_data(trial.inputs.data), record):
             update = record["update" if path == final else "exported_update"]
             rows[update] = {"update": update, **figures}
     return [rows[update] for update in sorted(rows)]

@@ -11,8 +11,9 @@ from ortsweep.files import as_text_in_spreadsheets, atomically, mirror, remove
 from ortsweep.logs import terminal
 from ortsweep.report.results import Point, all_results, read_points, winner
 from ortsweep.store import records
+from ortsweep.store.paths import CONFIG, DESCRIPTION, TOKENIZER
 from ortsweep.sweep.plan import Plan
-from ortsweep.sweep.trial import CONFIG, DESCRIPTION, TOKENIZER, Trial
+from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def write_best(points: Sequence[Point], plan: Plan) -> None:
     _for_the_real_run(trial).write(folder / CONFIG)
     record = {"trial": trial.name, "model_name": trial.settings.model_name, "metric": metric}
     seeds = {"mean_over_seeds": points[0].mean(metric), "seeds": len(points[0].values(metric))}
-    state = {"checkpoints": str(trial.state_folder) if trial.state_folder.is_dir() else None}
+    state = {"checkpoints": str(trial.paths.checkpoints) if trial.paths.checkpoints.is_dir() else None}
     records.write(folder / "best.json", {**record, **seeds, **best.figures, **state})
     terminal.info(
         "The best of %d trials is %s, with %s %.4g.", len(all_results(points)), trial.name, metric, best.score

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ortsweep.config.checks import is_bound_to_torch
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, UserError
 from ortsweep.ir.program import Stage, torch_obstacle
@@ -34,11 +33,11 @@ class Machine(NamedTuple):
 def choose_machine(settings: Settings, stages: list[Stage], threads: int, local_rank: int = 0) -> Machine:
     gpu = choose_gpu(settings, local_rank)
     prefers_torch = settings.executor == "auto" and (gpu or (settings.use_bfloat16 and _cpu_has_bfloat16()))
-    if not prefers_torch and not is_bound_to_torch(settings):
+    if not prefers_torch and not settings.is_bound_to_torch:
         return Machine("onnxruntime", gpu, threads)
     if (obstacle := torch_obstacle(stages)) is None:
         return Machine("torch", gpu, threads)
-    if is_bound_to_torch(settings) or (_needs_gpu(settings) and not _has_provider()):
+    if settings.is_bound_to_torch or (_needs_gpu(settings) and not _has_provider()):
         raise UserError(obstacle)
     gpu = gpu if _has_provider() else None
     logger.warning("ONNX Runtime is the executor, on the %s. %s", "GPU" if gpu else "CPU", obstacle)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory, first_line
-from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +18,8 @@ _ON_EITHER = re.compile(r"Failed to allocate memory|out of memory")  # ONNX Runt
 
 
 @contextmanager
-def explaining_lack_of_memory(trial: Trial) -> Iterator[None]:
+def explaining_lack_of_memory(trial_name: str, gpu_mem_limit_in_gb: float) -> Iterator[None]:
+    """Turns any library's failure to allocate into OutOfMemory or OutOfGpuMemory, with the remedy."""
     try:
         yield
     except Exception as error:
@@ -28,11 +28,10 @@ def explaining_lack_of_memory(trial: Trial) -> Iterator[None]:
             raise
         logger.info("The allocation failed with %s.", first_line(error))
         if is_on_host or not (_ON_GPU.search(str(error)) or _uses_gpu()):
-            raise OutOfMemory(f"{trial.name} ran out of memory. {LESS_MEMORY}") from None
-        limit = trial.settings.gpu_mem_limit_in_gb
-        within = f" within `gpu_mem_limit_in_gb: {limit:g}`" if limit > 0 else ""
+            raise OutOfMemory(f"{trial_name} ran out of memory. {LESS_MEMORY}") from None
+        within = f" within `gpu_mem_limit_in_gb: {gpu_mem_limit_in_gb:g}`" if gpu_mem_limit_in_gb > 0 else ""
         raise OutOfGpuMemory(
-            f"{trial.name} ran out of GPU memory{within}. {LESS_MEMORY} "
+            f"{trial_name} ran out of GPU memory{within}. {LESS_MEMORY} "
             "With `global_batch_size` set, a lower `batch_size` gives the same weights."
         ) from None
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from ortsweep.errors import UserError
 
-OUT_OF_MEMORY_MESSAGE = re.compile(r"oom[-_]kill|Out Of Memory|[Ee]xceeded (job )?memory limit")
 _SECONDS_TO_REMEMBER = 10
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
-from ortsweep.jobs.attempts import attempts_of, full_gpu_mark
 from ortsweep.slurm.site import Site
-from ortsweep.store.compiled import compiled
+from ortsweep.store.attempts import attempts_of
+from ortsweep.store.compiled import read_program
 from ortsweep.sweep.trial import Trial
 
 Resources = dict[str, Any]  # by the names of Snakemake's SLURM plugin. None leaves one out.
@@ -33,7 +33,11 @@ def uses_gpus(site: Site, trial: Trial) -> bool:
 
 def sizes_of(trial: Trial) -> dict[str, int]:
     """Zeros until the artifacts exist. Snakemake asks again before it submits."""
-    return compiled(trial).get("sizes") or {"weights": 0, "largest_share": 0, "activation_bytes": 0}
+    return read_program(trial.inputs.artifacts).get("sizes") or {
+        "weights": 0,
+        "largest_share": 0,
+        "activation_bytes": 0,
+    }
 
 
 @dataclass(frozen=True)
@@ -60,17 +64,21 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
         whole_model = 3 * 4 * sizes["weights"] / 2**20  # rank 0 gathers it to evaluate
         return math.ceil(_SNAKEMAKE_MB + whole_model + ranks * _rank_memory_mb(trial, sizes, has_gpus))
 
-    even = [count for count in range(height, min(capacity, trial.ranks) + 1, height) if trial.ranks % count == 0]
-    if nodes and trial.ranks / nodes not in even:
-        allowed = ", ".join(str(trial.ranks // count) for count in reversed(even))
+    even = [
+        count
+        for count in range(height, min(capacity, trial.settings.ranks) + 1, height)
+        if trial.settings.ranks % count == 0
+    ]
+    if nodes and trial.settings.ranks / nodes not in even:
+        allowed = ", ".join(str(trial.settings.ranks // count) for count in reversed(even))
         raise UserError(f"{trial.name} cannot be spread evenly over {nodes} nodes. It can over {allowed}.")
     fitting = [count for count in even if memory(count) <= node_mb] or even[:1]
-    per_node = trial.ranks // nodes if nodes else fitting[-1]
+    per_node = trial.settings.ranks // nodes if nodes else fitting[-1]
     threads = cpus // capacity if has_gpus else sizes["largest_share"] // _WEIGHTS_FOR_A_THREAD
     threads = max(1, min(threads, _MOST_THREADS, cpus // per_node))
-    too_little = max((each.memory_mb or 0 for each in attempts_of(trial) if each.ran_out_of_memory()), default=0)
+    too_little = max((each.memory_mb or 0 for each in attempts_of(trial.paths) if each.ran_out_of_memory()), default=0)
     memory_mb = node_mb if settings.is_perf_test else max(memory(per_node), 2 * too_little)
-    return Geometry(trial.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, node_mb))
+    return Geometry(trial.settings.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, node_mb))
 
 
 def _rank_memory_mb(trial: Trial, sizes: dict[str, int], has_gpus: bool) -> float:
@@ -116,7 +124,7 @@ def for_training(site: Site, trial: Trial, geometry: Geometry, earlier_jobs: lis
 
 
 def for_preflight(site: Site, trials: Collection[Trial]) -> Resources:
-    largest = max(trials, key=lambda trial: trial.ranks)
+    largest = max(trials, key=lambda trial: trial.settings.ranks)
     nodes, has_gpus = min(2, geometry_of(site, largest).nodes), any(uses_gpus(site, trial) for trial in trials)
     memory = _SNAKEMAKE_MB + 1500 + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB)  # with room for the compiler
     resources = _with_own_srun(site, Geometry(nodes, 1, 1, int(has_gpus), memory))
@@ -127,7 +135,7 @@ def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
     sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
     needed = (3 * 4 * sizes["weights"] + sizes["activation_bytes"] * (trial.settings.batch_size or 1)) / 2**20
     memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)
-    doublings = attempt - 1 if attempt > 1 and not full_gpu_mark(trial).exists() else 0
+    doublings = attempt - 1 if attempt > 1 and not trial.paths.full_gpu_mark.exists() else 0
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
 
 

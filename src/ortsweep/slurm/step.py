@@ -19,8 +19,9 @@ from ortsweep.parallel.backends.seat import Seat
 from ortsweep.parallel.launcher.call import Call
 from ortsweep.parallel.launcher.rank import Link, rank_command
 from ortsweep.parallel.launcher.reports import Report, Reports
-from ortsweep.slurm.commands import OUT_OF_MEMORY_MESSAGE, SlurmJob
+from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.site import Site
+from ortsweep.store.attempts import SLURM_ON_MEMORY
 
 if TYPE_CHECKING:
     from ortsweep.parallel.backends.base import Backend
@@ -90,7 +91,7 @@ def _run_srun(command: list[str]) -> tuple[int, bool]:
     ) as srun:
         for line in filter(None, map(str.rstrip, srun.stdout or ())):
             terminal.info("%s", line)
-            lacked_memory |= bool(OUT_OF_MEMORY_MESSAGE.search(line))
+            lacked_memory |= bool(SLURM_ON_MEMORY.search(line))
     return srun.returncode, lacked_memory
 
 

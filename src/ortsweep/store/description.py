@@ -4,19 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep import files
-from ortsweep.sweep.trial import DESCRIPTION, TOKENIZER, Trial  # noqa: F401
+from ortsweep.store.paths import DESCRIPTION
 
 FORMAT_VERSION = 1
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> None:
+    """Writes the description of the shards that were converted into `folder`."""
     files.write_record(folder / DESCRIPTION, FORMAT_VERSION, description)
 
 
-def description_in(folder: Path) -> dict[str, Any]:
-    return files.read_record(folder / DESCRIPTION, FORMAT_VERSION)
-
-
-def read_description(trial: Trial) -> dict[str, Any]:
-    """Ready shards have none."""
-    return description_in(trial.data_folder) if trial.data_folder else {}
+def read_description(folder: Path | None) -> dict[str, Any]:
+    """Reads the description in a folder of converted data, or of a trial. Ready shards have no folder, and get none."""
+    return files.read_record(folder / DESCRIPTION, FORMAT_VERSION) if folder else {}

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ortsweep.config.identity import digest_of
+from ortsweep.config.settings import Settings
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
-from ortsweep.sweep.trial import Trial, digest_of
 
 Kind = Literal["model", "tokenizer"]
 
@@ -27,6 +28,8 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A Hugging Face model or tokenizer, by its name on the Hub or its folder."""
+
     kind: Kind
     name: str
     output_dir: Path
@@ -45,7 +48,7 @@ class Pretrained:
         return self.output_dir / "pretrained" / digest_of({self.kind: self.name})
 
     def inputs(self) -> list[Path]:
-        """What a rule that loads it depends on."""
+        """Returns the files that a rule which loads it depends on."""
         if not self.is_local:
             return [self.folder]
         if not self.folder.is_dir():
@@ -66,18 +69,22 @@ class Pretrained:
 
 
 def files_matching(folder: Path, patterns: list[str]) -> list[Path]:
+    """Returns the files in `folder` that match any of the globs, sorted."""
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
-def pretrained_model(trial: Trial) -> Pretrained | None:
-    name = trial.settings.model.huggingface
-    return Pretrained("model", name, trial.output_dir) if name else None
+def pretrained_model(settings: Settings) -> Pretrained | None:
+    """Returns the Hugging Face model that the settings name, if any."""
+    name = settings.model.huggingface
+    return Pretrained("model", name, Path(settings.output_dir)) if name else None
 
 
-def pretrained_tokenizer(trial: Trial) -> Pretrained | None:
-    name = trial.settings.data and trial.settings.data.tokenizer
-    return Pretrained("tokenizer", name, trial.output_dir) if name else None
+def pretrained_tokenizer(settings: Settings) -> Pretrained | None:
+    """Returns the Hugging Face tokenizer that the data is converted with, if any."""
+    name = settings.data and settings.data.tokenizer
+    return Pretrained("tokenizer", name, Path(settings.output_dir)) if name else None
 
 
-def pretrained_of(trial: Trial) -> list[Pretrained]:
-    return [each for each in (pretrained_model(trial), pretrained_tokenizer(trial)) if each]
+def pretrained_of(settings: Settings) -> list[Pretrained]:
+    """Returns the Hugging Face model and tokenizer that the settings need."""
+    return [each for each in (pretrained_model(settings), pretrained_tokenizer(settings)) if each]

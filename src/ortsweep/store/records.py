@@ -20,23 +20,25 @@ EVALUATION = "evaluation.json"
 PRUNING = "pruning.json"
 PROVENANCE = "provenance.json"
 TRUST_RATIOS = "trust_ratios.csv"
+LOGS = (METRICS, EVALUATIONS, TRUST_RATIOS)  # a checkpoint carries them, so a resume neither repeats nor misses a row
 BEST_WEIGHTS = "best_weights"  # a folder
 KEPT = "kept"  # a folder
 STOPPED_MODEL = "stops/model.onnx"
 
 
 def write(path: Path, record: Mapping[str, Any]) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """Writes a JSON record atomically. JSON has no NaN or infinity, so those become null."""
     plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
     write_record(path, FORMAT_VERSION, plain)
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Reads a JSON record, and refuses one of a later format version."""
     return read_record(path, FORMAT_VERSION)
 
 
 def append_row(path: Path, row: Mapping[str, float]) -> None:
-    """A table without a header takes that of its first row."""
+    """Appends a row to a CSV file. A file without a header takes that of its first row."""
     with path.open("a+", newline="", encoding="utf-8") as stream:
         stream.seek(0)
         header = next(csv.reader(stream), None)
@@ -47,14 +49,14 @@ def append_row(path: Path, row: Mapping[str, float]) -> None:
 
 
 def read_rows(path: Path, last: int | None = None) -> list[dict[str, float]]:
-    """A line that is still being written is left out."""
+    """Reads a CSV file of numbers, or only its `last` rows. A line that is still being written is left out."""
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
     rows = csv.DictReader(lines[:1] + lines[1:][-(last or 0) :])
     return [{key: float(value) for key, value in row.items() if value} for row in rows]
 
 
 def training_loss(folder: Path) -> float | None:
-    """The mean over the last tenth of the updates."""
+    """Returns the mean loss over the last tenth of the updates in a trial's `metrics.csv`."""
     losses = [row["loss"] for row in read_rows(folder / METRICS)]
     last_tenth = [loss for loss in losses[-math.ceil(len(losses) / 10) :] if math.isfinite(loss)]
     return statistics.fmean(last_tenth) if last_tenth else None

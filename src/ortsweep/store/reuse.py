@@ -10,58 +10,63 @@ from pathlib import Path
 from ortsweep.files import link, mirror, remove, sha256_of
 from ortsweep.logs import terminal
 from ortsweep.store import hashes, records
-from ortsweep.sweep.trial import DESCRIPTION, TOKENIZER, Trial
+from ortsweep.store.paths import DESCRIPTION, TOKENIZER, DataFolders, Inputs, TrialPaths
 
 _FINAL_RESULTS = (records.MODEL, records.PERFORMANCE, records.TRAINING)
 
 
-def copy_data_description(trial: Trial) -> None:
+def copy_data_description(paths: TrialPaths, data: DataFolders) -> None:
+    """Copies `dataset.json` and the tokenizer into the trial's folder, so that it can predict by itself."""
     for name in (DESCRIPTION, TOKENIZER):
-        mirror(trial.data_folder and trial.data_folder / name, trial.folder / name)
+        mirror(data.converted and data.converted / name, paths.folder / name)
 
 
-def keep(trial: Trial, output: Path) -> None:
-    """As a hard link, which takes no space."""
-    link(output, _kept(trial, output))
+def keep(paths: TrialPaths, output: Path) -> None:
+    """Gives an output a second name under `kept/`, which Snakemake does not delete. A hard link takes no space."""
+    link(output, _kept(paths, output))
 
 
-def keep_final_results(trial: Trial) -> None:
-    for output in filter(Path.is_file, _final_results(trial)):
-        keep(trial, output)
+def keep_final_results(paths: TrialPaths) -> None:
+    """Keeps the outputs of a finished training, before its checkpoints are pruned."""
+    for output in filter(Path.is_file, _final_results(paths)):
+        keep(paths, output)
 
 
-def reuse_results(trial: Trial, stop: float | None) -> bool:
-    """Removes those that are outdated. Returns whether the job's outputs are back, so that it has nothing to train."""
-    _remove_outdated(trial)
-    outputs = [trial.stop_record(stop)] if stop else _final_results(trial)
-    if not all(_kept(trial, output).is_file() for output in outputs):
+def reuse_results(paths: TrialPaths, inputs: Inputs, stop: float | None) -> bool:
+    """Puts back the outputs of training, or of training up to `stop`, if what they were made from is unchanged.
+
+    Outdated results are removed. Returns whether the outputs are back, so that there is nothing to train.
+    """
+    _remove_outdated(paths, inputs)
+    outputs = [paths.stop_record(stop)] if stop else _final_results(paths)
+    if not all(_kept(paths, output).is_file() for output in outputs):
         return False
     if not stop:
-        copy_data_description(trial)
+        copy_data_description(paths, inputs.data)
     for output in outputs:
-        link(_kept(trial, output), output)
-    terminal.info("%s: nothing that it learns from has changed, so its result stands.", trial.name)
+        link(_kept(paths, output), output)
+    terminal.info("%s: nothing that it learns from has changed, so its result stands.", paths.name)
     return True
 
 
-def _remove_outdated(trial: Trial) -> None:
-    for kept in (trial.folder / records.KEPT / "stops").glob("[0-9]*.json"):
-        if not hashes.agree(hashes.of_stop(trial), records.read(kept)):
-            remove(trial.stop_record(float(kept.stem)))
+def _remove_outdated(paths: TrialPaths, inputs: Inputs) -> None:
+    for kept in (paths.folder / records.KEPT / "stops").glob("[0-9]*.json"):
+        if not hashes.agree(hashes.of_stop(inputs), records.read(kept)):
+            remove(paths.stop_record(float(kept.stem)))
             remove(kept)
-    provenance, kept_model = trial.folder / records.PROVENANCE, _kept(trial, trial.folder / records.MODEL)
+    provenance, kept_model = paths.folder / records.PROVENANCE, _kept(paths, paths.folder / records.MODEL)
     recorded = records.read(provenance) if provenance.is_file() else {}
-    if recorded and not hashes.agree(hashes.of_weights(trial), recorded):
-        for path in (kept_model, trial.folder / records.EVALUATION, *_final_results(trial), provenance):
+    if recorded and not hashes.agree(hashes.of_weights(inputs), recorded):
+        for path in (kept_model, paths.folder / records.EVALUATION, *_final_results(paths), provenance):
             remove(path)
     # Writing into `model.onnx` changes its other name too.
     if kept_model.is_file() and not hashes.agree({records.MODEL: sha256_of(kept_model)}, recorded):
         remove(kept_model)
 
 
-def _final_results(trial: Trial) -> list[Path]:
-    return [trial.folder / name for name in _FINAL_RESULTS]
+def _final_results(paths: TrialPaths) -> list[Path]:
+    return [paths.folder / name for name in _FINAL_RESULTS]
 
 
-def _kept(trial: Trial, output: Path) -> Path:
-    return trial.folder / records.KEPT / output.relative_to(trial.folder)
+def _kept(paths: TrialPaths, output: Path) -> Path:
+    return paths.folder / records.KEPT / output.relative_to(paths.folder)

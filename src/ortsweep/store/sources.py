@@ -7,20 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ortsweep.config.data import DIGITS, PARTS, SOURCES, checksum_key
+from ortsweep.config.settings import Settings
 from ortsweep.config.values import is_remote, show
 from ortsweep.errors import UserError
 from ortsweep.importing import make_importable
+from ortsweep.store.paths import CHECKPOINT_INDEX, TrialPaths
 from ortsweep.store.pretrained import pretrained_of
-from ortsweep.sweep.trial import Trial
 
 
 def shard_files(folder: Path) -> list[Path]:
+    """Returns the `.pb` files in a folder, in the order in which they are read."""
     return sorted(path for path in folder.glob("*.pb") if not path.name.startswith(".") and path.is_file())
 
 
-def data_sources(trial: Trial) -> dict[str, tuple[str, str | None]]:
-    """For each of SOURCES that is given as files: the path, glob or URL, and its checksum."""
-    data = trial.settings.data
+def data_sources(settings: Settings) -> dict[str, tuple[str, str | None]]:
+    """Returns the path, glob or URL, and the checksum, of each key of `data` that names files."""
+    data = settings.data
     if data is None or data.train == DIGITS:
         return {}
     sources = {key: (source, getattr(data, checksum_key(key))) for key in SOURCES if (source := getattr(data, key))}
@@ -33,17 +35,17 @@ def data_sources(trial: Trial) -> dict[str, tuple[str, str | None]]:
     return sources
 
 
-def data_files(trial: Trial) -> dict[str, list[Path]]:
+def data_files(settings: Settings) -> dict[str, list[Path]]:
     """The local files of each source. A URL stands for the place that it is downloaded to.
 
     Images are stood for by their folders, since Snakemake would take minutes over the files.
     """
     files = {}
-    for key, (source, checksum) in data_sources(trial).items():
-        _check_source(trial, key, source, checksum)
+    for key, (source, checksum) in data_sources(settings).items():
+        _check_source(settings, key, source, checksum)
         if is_remote(source):
-            files[key] = [trial.output_dir / "downloads" / str(checksum)]
-        elif _has_images(trial):
+            files[key] = [Path(settings.output_dir, "downloads", str(checksum))]
+        elif _has_images(settings):
             roots = {path if path.is_dir() else path.parent for path in _matches(source)}
             files[key] = sorted({folder for root in roots for folder, _ in _walk(root)})
         else:
@@ -78,14 +80,14 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
         yield Path(folder), sorted(name for name in names if not name.startswith("."))
 
 
-def _has_images(trial: Trial) -> bool:
-    return trial.settings.data is not None and trial.settings.data.format == "images"
+def _has_images(settings: Settings) -> bool:
+    return settings.data is not None and settings.data.format == "images"
 
 
 _last_match: dict[str, Path] = {}  # spares a sweep's other trials the search
 
 
-def _check_source(trial: Trial, key: str, source: str, checksum: str | None) -> None:
+def _check_source(settings: Settings, key: str, source: str, checksum: str | None) -> None:
     if is_remote(source):
         if checksum is None:
             raise UserError(
@@ -93,7 +95,7 @@ def _check_source(trial: Trial, key: str, source: str, checksum: str | None) -> 
                 f"Set `data.{checksum_key(key)}` to what sha256sum prints."
             )
         return
-    will_do = Path.exists if _has_images(trial) else Path.is_file
+    will_do = Path.exists if _has_images(settings) else Path.is_file
     if source in _last_match and will_do(_last_match[source]):
         return
     if (found := next(filter(will_do, _matches(source)), None)) is None:
@@ -119,22 +121,22 @@ def factory_file(factory: str) -> Path:
     raise UserError(_not_found("model.factory", factory, "names no installed or local module"))
 
 
-def check_sources(trial: Trial) -> None:
-    settings = trial.settings
+def check_sources(settings: Settings, paths: TrialPaths) -> None:
+    """Raises UserError if a file that the settings name is missing."""
     if settings.model.factory:
         factory_file(settings.model.factory)
-    elif settings.model_path and not trial.model_file.is_file():
+    elif settings.model_path and not Path(settings.model_path).is_file():
         raise UserError(_not_found("model_path", settings.model_path, "is not a file"))
-    for pretrained in pretrained_of(trial):
+    for pretrained in pretrained_of(settings):
         pretrained.inputs()
-    for key, (source, checksum) in data_sources(trial).items():
-        _check_source(trial, key, source, checksum)
+    for key, (source, checksum) in data_sources(settings).items():
+        _check_source(settings, key, source, checksum)
     for key in (f"{part}_data_dir" for part in PARTS):
         if (folder := getattr(settings, key)) and not shard_files(Path(folder)):
             raise UserError(_not_found(key, folder, "is not a folder of .pb files"))
     # Once a trial has state of its own, its starting point may be gone.
     start = settings.checkpoint_to_load_path
-    if start and not Path(start, "index.json").is_file() and not trial.state_folder.exists():
+    if start and not Path(start, CHECKPOINT_INDEX).is_file() and not paths.checkpoints.exists():
         raise UserError(_not_found("checkpoint_to_load_path", start, "is not a checkpoint_<update> folder"))
 
 

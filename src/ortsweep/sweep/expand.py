@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from ortsweep.config import keys
+from ortsweep.config.identity import digest_of
 from ortsweep.config.parse import parse
 from ortsweep.config.resolve import Idle, resolve
-from ortsweep.config.search import Point, Sweep, points_of
+from ortsweep.config.search import Sweep
 from ortsweep.config.values import flatten, is_blank, show, typed
 from ortsweep.errors import Impossible, UserError
 from ortsweep.store.sources import check_sources
 from ortsweep.sweep.plan import Plan, Skipped
-from ortsweep.sweep.trial import Trial, digest_of
+from ortsweep.sweep.points import Point, points_of
+from ortsweep.sweep.trial import Trial
 
 
 def plan_sweep(
@@ -38,7 +41,7 @@ def plan_sweep(
             given = parse(keys.overridden(base, point))
             settings, idle = resolve(given)
             trial = Trial(settings)
-            check_sources(trial)
+            check_sources(trial.settings, trial.paths)
             if check:
                 check(trial)
         except Impossible as error:
@@ -69,7 +72,7 @@ def plan_sweep(
         del trials[name]
     _check_ranking(trials.values(), sweep)
     return Plan(
-        next(iter(trials.values())).output_dir,
+        Path(next(iter(trials.values())).settings.output_dir),
         trials,
         _sharing(trials.values()),
         list(dict.fromkeys(key for point in points for key in point)),
@@ -82,8 +85,8 @@ def plan_sweep(
 
 def _left_out(trials: Mapping[str, Trial], sweep: Sweep) -> list[str]:
     """All seeds of a point go, since the mean of those that happened to work would flatter it."""
-    points = {trials[name].point for name in sweep.skip if name in trials}
-    names = [name for name, trial in trials.items() if points and trial.point in points]
+    points = {trials[name].identity.point for name in sweep.skip if name in trials}
+    names = [name for name, trial in trials.items() if points and trial.identity.point in points]
     if len(names) == len(trials):
         raise UserError(f"{show('sweep.skip', sweep.skip)} leaves no trial. Remove a name.")
     return names
@@ -107,22 +110,22 @@ def _ready_for_layouts(base: dict[str, Any], sweep: Sweep) -> dict[str, Any]:
 def _sharing(trials: Iterable[Trial]) -> dict[str, dict[str, str]]:
     sharing: dict[str, dict[str, str]] = {"data": {}, "models": {}, "artifacts": {}}
     for trial in trials:
-        if trial.data_folder:
-            sharing["data"][trial.data_folder.name] = trial.name
+        if trial.inputs.data.converted:
+            sharing["data"][trial.inputs.data.converted.name] = trial.name
         if not trial.settings.model_path:
-            sharing["models"][trial.model_file.parent.name] = trial.name
-        sharing["artifacts"][trial.artifacts_folder.name] = trial.name
+            sharing["models"][trial.inputs.model.parent.name] = trial.name
+        sharing["artifacts"][trial.inputs.artifacts.name] = trial.name
     return sharing
 
 
 def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
-    if len({trial.metric for trial in trials}) > 1:
+    if len({trial.settings.metric for trial in trials}) > 1:
         raise UserError(
             "Only some trials have test or validation data, or are speed tests, so they cannot be ranked. "
             "Set `sweep.metric: train_loss`."
         )
     units = {(each.settings.loss, bool(keys.get(each.config, "data.standardize_labels"))) for each in trials}
-    if len(units) > 1 and next(iter(trials)).metric.name.endswith("_loss"):
+    if len(units) > 1 and next(iter(trials)).settings.metric.name.endswith("_loss"):
         raise UserError(
             "The trials differ in `loss` or `data.standardize_labels`, so their losses cannot be compared. "
             "Set `sweep.metric` to a figure such as rmse or accuracy."
@@ -134,8 +137,10 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
         raise UserError("`sweep.halving.keep` has no effect without `sweep.halving.stops`. Set them, or remove it.")
     if sweep.halving.stops and any(trial.settings.is_perf_test for trial in trials):
         raise UserError(f"{stops} needs checkpoints, and `is_perf_test: true` keeps none. Drop one.")
-    if sweep.halving.stops and first.metric.name in ("samples_per_second", "peak_memory_mb"):
-        raise UserError(f"{stops} ranks by how well trials learn, not by `{first.metric.name}`. Use `is_perf_test`.")
+    if sweep.halving.stops and first.settings.metric.name in ("samples_per_second", "peak_memory_mb"):
+        raise UserError(
+            f"{stops} ranks by how well trials learn, not by `{first.settings.metric.name}`. Use `is_perf_test`."
+        )
 
 
 def _at(point: Point, base: Mapping[str, Any], message: str) -> UserError:
@@ -147,7 +152,8 @@ def _at(point: Point, base: Mapping[str, Any], message: str) -> UserError:
 def _is_base_error(base: Mapping[str, Any], message: str) -> bool:
     """Whether the config has the same mistake without the sweep, in which case naming a point would mislead."""
     try:
-        check_sources(Trial.from_config(dict(base)))
+        trial = Trial.from_config(dict(base))
+        check_sources(trial.settings, trial.paths)
     except UserError as base_error:
         return str(base_error) == message
     return False

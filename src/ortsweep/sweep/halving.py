@@ -1,6 +1,5 @@
 """Successive halving: who goes on at each stop. The Snakefile imports this."""
 
-import functools
 import math
 import statistics
 from collections.abc import Collection, Mapping
@@ -8,18 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep.config.metrics import Metric
+from ortsweep.files import read_once
 from ortsweep.logs import terminal
 from ortsweep.store import records
-from ortsweep.store.compiled import obstacle_of
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
 Rank = tuple[int, float]
-
-
-@functools.lru_cache(64)
-def _read(path: Path, modified: int) -> dict[str, Any]:
-    return records.read(path)
 
 
 def promotion_file(plan: Plan, stop: float | str) -> Path:
@@ -27,8 +21,7 @@ def promotion_file(plan: Plan, stop: float | str) -> Path:
 
 
 def _promotion(plan: Plan, stop: float) -> dict[str, Any]:
-    path = promotion_file(plan, stop)
-    return _read(path, path.stat().st_mtime_ns)
+    return read_once(records.read, promotion_file(plan, stop))
 
 
 def promoted_at(plan: Plan, stop: float) -> Mapping[str, float]:
@@ -42,16 +35,16 @@ def scores_at(plan: Plan, stop: float) -> Mapping[str, float | None]:
 
 def has_nothing_left_to_train(trial: Trial, stop: float) -> bool:
     """It finished in an earlier sweep, or ran out of patience. Its result then counts, promoted or not."""
-    record = trial.stop_record(stop)
+    record = trial.paths.stop_record(stop)
     return (trial.folder / records.PROVENANCE).exists() or (record.exists() and records.read(record)["has_ended"])
 
 
 def stopped_at(plan: Plan, trial: Trial) -> float | None:
     """Among the stops that were decided on its present figures."""
     for stop in plan.stops:
-        if not (promotion_file(plan, stop).exists() and trial.stop_record(stop).exists()):
+        if not (promotion_file(plan, stop).exists() and trial.paths.stop_record(stop).exists()):
             break
-        record = records.read(trial.stop_record(stop))
+        record = records.read(trial.paths.stop_record(stop))
         if scores_at(plan, stop).get(trial.name) != record.get(plan.metric.name):
             break
         if trial.name not in promoted_at(plan, stop):
@@ -62,7 +55,7 @@ def stopped_at(plan: Plan, trial: Trial) -> float | None:
 def rivals_at(plan: Plan, stop: float) -> list[Trial]:
     earlier = [each for each in plan.stops if each < stop]
     names = promoted_at(plan, earlier[-1]) if earlier else plan.trials
-    return [plan.trials[name] for name in names if not obstacle_of(plan.trials[name])]
+    return [plan.trials[name] for name in names if not plan.trials[name].obstacle]
 
 
 def rank_over_seeds(scores: Collection[float | None], metric: Metric) -> Rank:
@@ -74,9 +67,11 @@ def rank_over_seeds(scores: Collection[float | None], metric: Metric) -> Rank:
 def promote(plan: Plan, stop: float) -> None:
     scores: dict[str, dict[str, float | None]] = {}
     for trial in rivals_at(plan, stop):
-        scores.setdefault(trial.point, {})[trial.name] = records.read(trial.stop_record(stop)).get(plan.metric.name)
-    for trial in (each for each in plan.trials.values() if each.point in scores):
-        scores[trial.point].setdefault(trial.name, None)  # a seed that diverged before an earlier stop
+        scores.setdefault(trial.identity.point, {})[trial.name] = records.read(trial.paths.stop_record(stop)).get(
+            plan.metric.name
+        )
+    for trial in (each for each in plan.trials.values() if each.identity.point in scores):
+        scores[trial.identity.point].setdefault(trial.name, None)  # a seed that diverged before an earlier stop
     ranks = {point: rank_over_seeds(own.values(), plan.metric) for point, own in scores.items()}
     leading = sorted(scores, key=lambda point: (ranks[point], point))[: math.ceil(round(plan.keep * len(scores), 6))]
     promoted = {name: score for point in leading for name, score in scores[point].items() if score is not None}

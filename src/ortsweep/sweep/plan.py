@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ortsweep.config.identity import digest_of
 from ortsweep.config.metrics import Metric
 from ortsweep.errors import UserError
 from ortsweep.files import read_record, write_record, write_text
-from ortsweep.sweep.trial import CONFIG, Trial, digest_of
+from ortsweep.store.paths import CONFIG
+from ortsweep.sweep.trial import Trial
 
 FORMAT_VERSION = 1
 _LATEST = "latest"
@@ -38,7 +40,7 @@ class Plan:
 
     @property
     def metric(self) -> Metric:
-        return next(iter(self.trials.values())).metric
+        return next(iter(self.trials.values())).settings.metric
 
     def _record(self) -> dict[str, Any]:
         record = {name: getattr(self, name) for name in ("sharing", "swept_keys", "stops", "keep")}

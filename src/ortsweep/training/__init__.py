@@ -1,7 +1,1 @@
-"""The executor, the training loop, checkpoints and logging."""
-
-import os
-
-# After an optimizer step, OpenMP's idle threads would spin for milliseconds on the cores that ONNX Runtime needs next.
-# OpenMP reads this when torch is imported.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+"""Training one rank. Start at trainer.py for the loop, and at learner.py for one update."""

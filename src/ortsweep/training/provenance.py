@@ -12,33 +12,36 @@ from typing import Any
 
 import torch
 
+from ortsweep.config.settings import Settings
 from ortsweep.files import sha256_of
-from ortsweep.jobs.attempts import attempts_of
 from ortsweep.store import records
-from ortsweep.sweep.trial import Trial
+from ortsweep.store.attempts import attempts_of
+from ortsweep.store.paths import TrialPaths
 
 _PACKAGES = ("ortsweep", "torch", "onnx", "numpy", "safetensors", "transformers", "snakemake")
 _LIBRARY = Path(__file__).parents[1]
 
 
-def write_provenance(trial: Trial, hashes: dict[str, str], machine: dict[str, Any]) -> dict[str, Any]:
-    """For after `model.onnx` is written. A record of the same weights stays, since this run may only have copied them.
+def write_provenance(
+    settings: Settings, paths: TrialPaths, hashes: dict[str, str], machine: dict[str, Any]
+) -> dict[str, Any]:
+    """Writes `provenance.json`, after `model.onnx`. Returns `machine` as the record has it.
 
-    Returns `machine` as the record has it.
+    An earlier record of the same weights stays, since this run may only have copied them.
     """
-    path, hashes = trial.folder / records.PROVENANCE, hashes | {records.MODEL: sha256_of(trial.folder / records.MODEL)}
-    if path.exists() and not trial.settings.is_perf_test and (earlier := records.read(path))["hashes"] == hashes:
+    path, hashes = paths.folder / records.PROVENANCE, hashes | {records.MODEL: sha256_of(paths.folder / records.MODEL)}
+    if path.exists() and not settings.is_perf_test and (earlier := records.read(path))["hashes"] == hashes:
         recorded = {"executor": "onnxruntime"} | earlier["hardware"]  # a record that names none had no other
         return {key: recorded[key] for key in machine}
     record = {
-        "trial": trial.name,
-        "config": trial.config,
+        "trial": paths.name,
+        "config": settings.model_dump(),
         "working_directory": str(Path.cwd()),
         "hashes": hashes,
         "packages": _versions(),
         "code": {"ortsweep": _revision(_LIBRARY), "ortsweep_sources": _hash_of_sources(), "project": _revision(Path())},
         "hardware": _hardware(machine["device"]) | machine,
-        "slurm_jobs": list(dict.fromkeys(each.slurm_job for each in attempts_of(trial) if each.slurm_job)),
+        "slurm_jobs": list(dict.fromkeys(each.slurm_job for each in attempts_of(paths) if each.slurm_job)),
     }
     records.write(path, record)
     return machine

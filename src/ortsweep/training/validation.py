@@ -6,101 +6,106 @@ from pathlib import Path
 
 import torch
 
-from ortsweep.checkpoint.pieces import exchanged
+from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.config import metrics
+from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.evaluation.evaluator import Evaluator
-from ortsweep.ir.model_file import write_with_weights
-from ortsweep.ir.program import INFERENCE_MODEL, Program
+from ortsweep.ir.program import Program
+from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store import records
-from ortsweep.sweep.trial import Trial
+from ortsweep.store.paths import DataFolders, Inputs, TrialPaths
 from ortsweep.training.learner import Learner
 
 
-def write_model(trial: Trial, learner: Learner, path: Path) -> None:
-    """All ranks bring their weights, and rank 0 writes them."""
-    weights = learner.held.whole("weights", learner.program.shapes)
-    if learner.mesh.world.rank:
-        list(weights)
-    else:
-        write_with_weights(trial.artifacts_folder / INFERENCE_MODEL, learner.program, weights, path)
-
-
-def check_evaluation_data(trial: Trial, program: Program) -> None:
-    for folder in filter(None, (trial.validation_folder, trial.test_folder)):
+def check_evaluation_data(data: DataFolders, program: Program) -> None:
+    """Raises UserError if a label or token of the validation or test data is out of the model's range."""
+    for folder in filter(None, (data.validation, data.test)):
         Feed(Shards(folder), program.inputs).check_whole_numbers()
 
 
 class Validation:
-    """All ranks make each call. What it knows comes from `evaluations.csv`, so a resume restores it."""
+    """Evaluates a learner, and remembers its best weights and its patience. All ranks make each call."""
 
-    def __init__(self, trial: Trial, learner: Learner, is_needed: bool) -> None:
-        self._trial, self._learner, self._world = trial, learner, learner.mesh.world
-        self._is_shared = 1 < learner.mesh.data.size == self._world.size and trial.settings.sharding.auto_sync_gradients
+    def __init__(
+        self, settings: Settings, paths: TrialPaths, inputs: Inputs, learner: Learner, is_needed: bool
+    ) -> None:
+        self._paths, self._data, self._learner, self._world = paths, inputs.data, learner, learner.mesh.world
+        self._metric, self._early_stopping = settings.watched_metric, settings.early_stopping
+        self._exports_best, self._steers = settings.export_best_weights, settings.is_steered_by_validation
+        self._is_shared = 1 < learner.mesh.data.size == self._world.size and settings.sharding.auto_sync_gradients
         self._evaluator = None
-        if trial.watched_folder and is_needed and (self._world.rank == 0 or self._is_shared):
-            self._evaluator = Evaluator(trial, trial.watched_folder, learner.program, learner.machine)
+        if inputs.data.watched and is_needed and (self._world.rank == 0 or self._is_shared):
+            self._evaluator = Evaluator(
+                inputs, inputs.data.watched, int(settings.batch_size or 0), learner.program, learner.machine
+            )
         self.best_update: int | None = None
         self.best_figures: dict[str, float] = {}
         self._best = self._best_by_a_margin = math.inf
         self._evaluations_without_gain = 0
 
     def measure(self) -> dict[str, float]:
-        """Rank 0 gets the figures."""
-        held, world, evaluator = self._learner.held, self._world, self._evaluator
-        self._learner.passes.executor.release_memory()
+        """Evaluates the present weights on the watched data. Rank 0 gets the figures."""
+        state, world, evaluator = self._learner.state, self._world, self._evaluator
+        self._learner.runner.executor.release_memory()
         if evaluator and self._is_shared:
-            weights = {name: tensor.cpu().numpy() for name, tensor in held.tensors.items()}
+            weights = {name: tensor.cpu().numpy() for name, tensor in state.tensors.items()}
             world.all_reduce(totals := torch.from_numpy(evaluator.totals(weights, world.rank, world.size)))
             figures = evaluator.figures(totals.numpy())
         else:
-            weights = dict(held.whole("weights", self._learner.program.shapes))
+            weights = dict(state.whole("weights", self._learner.program.shapes))
             figures = evaluator.measure(weights) if evaluator else {}
             world.barrier()  # so that the wait does not count as the next update's time
-        is_validation = self._trial.validation_folder is not None
+        is_validation = self._data.validation is not None
         return {metrics.on_validation_data(key) if is_validation else key: value for key, value in figures.items()}
 
     def recall(self) -> None:
-        if self._trial.is_steered_by_validation:
-            rows = records.read_rows(self._trial.folder / records.EVALUATIONS) if self._world.rank == 0 else None
-            for row in exchanged(self._world, rows)[0]:
+        """After a resume, restores the best score and the patience from `evaluations.csv`."""
+        if self._steers:
+            rows = records.read_rows(self._paths.folder / records.EVALUATIONS) if self._world.rank == 0 else None
+            for row in all_gather_json(self._world, rows)[0]:
                 self._count(row)
 
     def note(self, row: Mapping[str, float]) -> None:
-        if self._trial.is_steered_by_validation:
-            self._count(exchanged(self._world, row)[0])
-        if self._trial.settings.export_best_weights and self.best_update == row["update"]:
-            write_model(self._trial, self._learner, self._model_at(self.best_update))
+        """Counts an evaluation, and saves the model if it is the best so far and `export_best_weights` is set."""
+        if self._steers:
+            self._count(all_gather_json(self._world, row)[0])
+        if self._exports_best and self.best_update == row["update"]:
+            self._learner.write_model(self._model_at(self.best_update))
 
     def _count(self, row: Mapping[str, float]) -> None:
-        metric = self._trial.watched_metric
+        metric = self._metric
         badness = metric.badness(row.get(metric.name, math.nan))
         if badness < self._best:
             self._best, self.best_update = badness, int(row["update"])
             self.best_figures = {name: value for name, value in row.items() if name in metrics.FIGURES}
         self._evaluations_without_gain += 1
-        if badness < self._best_by_a_margin - self._trial.settings.early_stopping.min_delta:
+        if badness < self._best_by_a_margin - self._early_stopping.min_delta:
             self._best_by_a_margin, self._evaluations_without_gain = badness, 0
 
     def best_beats(self, figures: Mapping[str, float]) -> bool:
-        metric = self._trial.watched_metric
+        """Whether an earlier evaluation was at least as good as these figures."""
+        metric = self._metric
         return not metric.badness(figures.get(metric.name, math.nan)) < self._best
 
     @property
     def is_out_of_patience(self) -> bool:
-        return 0 < self._trial.settings.early_stopping.patience <= self._evaluations_without_gain
+        return 0 < self._early_stopping.patience <= self._evaluations_without_gain
 
     def _model_at(self, update: int | None) -> Path:
-        return self._trial.folder / records.BEST_WEIGHTS / f"{update}.onnx"
+        return self._paths.folder / records.BEST_WEIGHTS / f"{update}.onnx"
 
     @property
     def best_model(self) -> Path | None:
-        exports = self._trial.settings.export_best_weights and self.best_update
+        exports = self._exports_best and self.best_update
         return self._model_at(self.best_update) if exports else None
 
-    def forget_models(self, resumable_updates: list[int]) -> None:
-        """Keeps the one that is best now, and for each checkpoint the one that was best then. For rank 0."""
+    def forget_models(self) -> None:
+        """Removes saved models. It spares the one that is best now, and those that were best at a checkpoint."""
+        if not self._exports_best or self._world.rank:
+            return
+        resumable_updates = [each.update for each in Checkpoint.all_in(*self._paths.checkpoint_folders)]
         saved = [int(path.stem) for path in self._model_at(0).parent.glob("[0-9]*.onnx")]
         as_of = {max((each for each in saved if each <= limit), default=None) for limit in resumable_updates}
         for update in set(saved) - as_of - {self.best_update}:

@@ -29,11 +29,11 @@ def test_tensor_and_pipeline_parallelism(name, matrices, dynamo, caplog):
     reference = trained({}, EXPORTED)
     for executor in ("onnxruntime", "torch"):
         trial = trained(layout(tp=2, pp=2) | {"executor": executor}, EXPORTED)
-        program = Program.load(trial.artifacts_folder)
+        program = Program.load(trial.inputs.artifacts)
         assert sum(len(program.shapes[key]) == 2 for key in program.splits) >= matrices
         assert caplog.text.count("Split over 2 ranks, attention block") == 2
         np.testing.assert_allclose(metrics(trial, "loss"), metrics(reference, "loss"), rtol=1e-5)
-        initial = weights_in(trial.artifacts_folder / "inference_model.onnx")
+        initial = weights_in(trial.inputs.artifacts / "inference_model.onnx")
         found, expected = final_weights(trial), final_weights(reference)
         for key in program.trainable:
             changes = found[key] - initial[key], expected[key] - initial[key]

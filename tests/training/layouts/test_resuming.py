@@ -19,7 +19,7 @@ COMPRESSED = {"enable_gradient_compression": True}
 def halfway(settings):
     trial = prepared(settings | SAVING | {"output_dir": "saving"})
     train(trial)
-    return {"checkpoint_to_load_path": str(trial.periodic_folder / "checkpoint_9")}
+    return {"checkpoint_to_load_path": str(trial.paths.periodic_checkpoints / "checkpoint_9")}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_failed_rank_ends_the_job_and_a_rerun_gives_the_same_bits(settings, mo
     with monkeypatch.context() as patch, pytest.raises(RankError, match=r"(?s)Rank 1 failed.*ZeroDivisionError"):
         at_update(12, 1, lambda: 1 / 0, patch)
         train(trial)
-    assert updates_in(trial.periodic_folder) == [9]
+    assert updates_in(trial.paths.periodic_checkpoints) == [9]
     train(trial)
     assert same_bits(final_weights(trial), final_weights(trained(settings)))
     assert metrics(trial, "loss") == metrics(trained(settings), "loss")
@@ -81,6 +81,6 @@ def test_on_a_signal_all_ranks_stop_at_one_update(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="stopped on SIGUSR1"):
         at_update(3, 2, lambda: os.kill(os.getpid(), signal.SIGUSR1), patch)
         train(trial)
-    assert updates_in(trial.state_folder) == [len(metrics(trial, "loss"))]
+    assert updates_in(trial.paths.checkpoints) == [len(metrics(trial, "loss"))]
     train(trial)
     assert same_bits(final_weights(trial), final_weights(trained(settings)))

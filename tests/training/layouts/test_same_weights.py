@@ -66,12 +66,12 @@ def test_one_micro_batch(settings):
 def test_frozen_weights_that_fill_a_whole_stage():
     frozen = {"weights_to_train": ["gpt.blocks.2.*", "gpt.norm.*"], "weights_not_to_train": []}
     trial = trained(layout(dp=2, tp=2, pp=3, zero=2) | frozen)
-    assert Program.load(trial.artifacts_folder).stages[0].trained == []
+    assert Program.load(trial.inputs.artifacts).stages[0].trained == []
     assert_same_training(trial, trained(frozen))
 
 
 def test_each_rank_has_only_its_share():
-    program = Program.load(prepared(layout(tp=2, pp=2)).artifacts_folder)
+    program = Program.load(prepared(layout(tp=2, pp=2)).inputs.artifacts)
     first, second = ({*stage.trained} for stage in program.stages)
     assert first & second == {"gpt.tokens.weight"}
     assert first | second == program.trainable.keys()
@@ -83,7 +83,7 @@ def test_each_rank_has_only_its_share():
 def test_the_users_cuts():
     cuts = [["/blocks.0/Add_output_0"], ["/blocks.0/Add_1_output_0"]]
     trial = trained(layout(pp=3) | {"pipeline_partition_cut_list": cuts})
-    middle = Program.load(trial.artifacts_folder).stages[1].trained
+    middle = Program.load(trial.inputs.artifacts).stages[1].trained
     assert {name.rsplit(".", 1)[0] for name in middle} == {
         f"gpt.blocks.0.{x}" for x in ("mlp_norm", "expand", "contract")
     }
@@ -108,13 +108,13 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(rank, monkeypatch):
     def overflowing(learner, update):
         compute(learner, update)
         if learner.mesh.world.rank == rank:
-            next(iter(learner.held.local("gradients").values())).values[0] = np.inf
+            next(iter(learner.state.local("gradients").values())).values[0] = np.inf
 
     monkeypatch.setattr(Learner, "compute_gradients", overflowing)
     trial = trained(EVERYTHING | {"loss_scale": 0, "num_updates": 2, "optimizer.lambda": rank / 100})
     assert metrics(trial, "loss_scale") == [2**16, 2**15]
     assert record(trial, "training.json")["status"] == "completed"
-    assert project.same_bits(final_weights(trial), project.weights_in(trial.artifacts_folder / "inference_model.onnx"))
+    assert project.same_bits(final_weights(trial), project.weights_in(trial.inputs.artifacts / "inference_model.onnx"))
 
 
 @pytest.mark.parametrize("settings", [layout(dp=3), EVERYTHING], ids=["dp3", "3d"])
@@ -130,7 +130,7 @@ def test_evaluations_and_histograms_are_of_the_whole_model(settings):
     actual, expected = (
         EventAccumulator(f"board/{each.name}", {"histograms": 0}).Reload() for each in (trial, reference)
     )
-    assert len(expected.Tags()["histograms"]) > 2 * len(Program.load(trial.artifacts_folder).trainable) - 1
+    assert len(expected.Tags()["histograms"]) > 2 * len(Program.load(trial.inputs.artifacts).trainable) - 1
     for tag in expected.Tags()["histograms"]:
         one, other = (board.Histograms(tag)[-1].histogram_value for board in (actual, expected))
         assert (one.num, one.sum_squares) == pytest.approx((other.num, other.sum_squares), rel=1e-3), tag

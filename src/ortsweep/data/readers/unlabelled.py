@@ -25,7 +25,7 @@ from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
-from ortsweep.store.description import TOKENIZER
+from ortsweep.store.paths import TOKENIZER
 from ortsweep.store.pretrained import Pretrained
 from ortsweep.store.sources import files_of, shard_files
 

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.checkpoint.pieces import Piece, gathered
-from ortsweep.checkpoint.places import Place
-from ortsweep.config.settings import Settings
+from ortsweep.checkpoint.extent import Extent
+from ortsweep.checkpoint.fragments import Fragment, gather_tensors
+from ortsweep.config.settings import Optimizer, Sharding
 from ortsweep.ir import program as names
 from ortsweep.ir.globs import matching
 from ortsweep.ir.model_file import read_weight
@@ -18,15 +19,25 @@ from ortsweep.ir.program import Program
 from ortsweep.optim.flat import FlatOptimizer, Rule
 from ortsweep.parallel.data_parallel.replicas import Options, Replicas
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.sweep.trial import Trial
 from ortsweep.training.flat import FlatLayout
 
 Kind = Literal["weights", "gradients", "first_moments", "second_moments"]
 _MOST_CUTS_FOR_OVERLAP = 4  # each costs a call into ONNX Runtime and a round of messages
 
 
-class Holdings:
-    def __init__(self, trial: Trial, program: Program, mesh: Mesh, device: torch.device) -> None:
+class RankState:
+    """One rank's weights, gradients and moments, each in a flat buffer, with the optimizer that updates them."""
+
+    def __init__(
+        self,
+        program: Program,
+        artifacts: Path,
+        mesh: Mesh,
+        device: torch.device,
+        optimizer_name: str,
+        optimizer: Optimizer,
+        options: Options,
+    ) -> None:
         self._program, self._mesh, self.device = program, mesh, device
         self.stage = stage = program.stages[mesh.stage]
         self._stages_of = {
@@ -39,15 +50,15 @@ class Holdings:
             FlatLayout({name: self._shape(name) for name in stage.untrained if name in group}, device=device)
             for group in (program.frozen, program.state)
         )
-        self._weights, self.state = layout.zeros(), state.zeros()
-        self.tensors = layout.views(self._weights) | frozen.views(frozen.zeros()) | state.views(self.state)
-        for name, piece in self.local_weights().items():
-            piece.load(read_weight(trial.artifacts_folder / names.INFERENCE_MODEL, program, name))
+        self._weights, self.running_statistics = layout.zeros(), state.zeros()
+        self.tensors = layout.views(self._weights) | frozen.views(frozen.zeros()) | state.views(self.running_statistics)
+        for name, fragment in self.local_weights().items():
+            fragment.load(read_weight(artifacts / names.INFERENCE_MODEL, program, name))
         self._half_weights = layout.zeros(getattr(torch, program.narrow_type)) if program.narrow_type else None
         self._halves = {} if self._half_weights is None else layout.views(self._half_weights)
         self.refresh_half_weights()
 
-        self._options = _options(trial.settings, device)
+        self._options = options
         tied = {name: self._stages_of[name] for name in program.trainable if len(self._stages_of.get(name, ())) > 1}
         self.replicas = replicas = Replicas(
             mesh.data,
@@ -60,7 +71,7 @@ class Holdings:
         )
         self.gradients = {name: replicas.gradient_of[self._ids[name]].view(self._shape(name)) for name in stage.trained}
         self.accumulated = [name for name in stage.trained if self._ids[name] in replicas.accumulated]
-        self.optimizer = self._make_optimizer(trial.settings)
+        self.optimizer = self._make_optimizer(optimizer_name, optimizer)
 
     def _shape(self, name: str) -> list[int]:
         split, whole = self._program.splits.get(name), self._program.shapes[name]
@@ -71,10 +82,10 @@ class Holdings:
         is_replicated = self._mesh.h > 0 and name not in self._program.splits
         return is_replicated or self._stages_of[name][0] != self._mesh.stage
 
-    def _make_optimizer(self, settings: Settings) -> FlatOptimizer:
-        mesh, share, optimizer = self._mesh, self.replicas.share, settings.optimizer
+    def _make_optimizer(self, optimizer_name: str, optimizer: Optimizer) -> FlatOptimizer:
+        mesh, share = self._mesh, self.replicas.share
         given = optimizer.model_dump(exclude={"weight_decay", "no_decay"}, exclude_none=True)
-        given.update(name=settings.training_optimizer_name.lower(), max_norm=optimizer.max_norm)
+        given.update(name=optimizer_name.lower(), max_norm=optimizer.max_norm)
         if optimizer.no_decay is None:
             exempt = {name for name, shape in self._program.trainable.items() if len(shape) < 2}
         else:
@@ -107,7 +118,7 @@ class Holdings:
         return {name_of[buckets[count - 1].tensors[-1]]: count for count in counts}
 
     def buffers(self) -> dict[str, Tensor]:
-        """By the names that the training graph knows them by."""
+        """Returns the tensors that the training graph reads and writes in place, by its names for them."""
         buffers = self.tensors | {names.half_copy(name): half for name, half in self._halves.items()}
         for name, gradient in self.gradients.items():
             buffers[names.gradient_of(name)] = buffers[names.gradient_so_far(name)] = gradient
@@ -115,51 +126,51 @@ class Holdings:
         return buffers | {following[name]: tensor for name, tensor in self.tensors.items() if name in following}
 
     def refresh_half_weights(self) -> None:
-        """After weights were loaded. In training, the update kernel writes the half copy."""
+        """Rounds freshly loaded weights into their 16-bit copy. In training the update kernel does that."""
         if self._half_weights is not None:
             self._half_weights.copy_(self._weights)
 
-    def _piece(self, name: str, first: int, values: Tensor) -> Piece:
+    def _fragment(self, name: str, first: int, values: Tensor) -> Fragment:
         split, tensor = self._program.splits.get(name), self._mesh.tensor
         turn = (*split, tensor.rank, tensor.size) if split else ()
-        return Piece(Place(self._program.shapes[name], first, len(values), *turn), values)
+        return Fragment(Extent(self._program.shapes[name], first, len(values), *turn), values)
 
-    def local_weights(self) -> dict[str, Piece]:
-        return {name: self._piece(name, 0, tensor.view(-1)) for name, tensor in self.tensors.items()}
+    def local_weights(self) -> dict[str, Fragment]:
+        return {name: self._fragment(name, 0, tensor.view(-1)) for name, tensor in self.tensors.items()}
 
-    def local(self, kind: Kind) -> dict[str, Piece]:
-        """All of that kind that this rank holds. Gradients are there between their sum and the step."""
+    def local(self, kind: Kind) -> dict[str, Fragment]:
+        """Returns all fragments of that kind on this rank. Gradients are there between their sum and the step."""
         if kind == "weights":
             return self.local_weights()
         flat = {"gradients": self.replicas.share.gradients}
         flat |= zip(("first_moments", "second_moments"), self.optimizer.moments, strict=False)
         name_of, parts = list(self._ids), self.replicas.parts if kind in flat else []
         return {
-            name_of[part.tensor]: self._piece(
+            name_of[part.tensor]: self._fragment(
                 name_of[part.tensor], part.first, flat[kind].narrow(0, part.offset, part.length)
             )
             for part in parts
         }
 
-    def own(self, kind: Kind) -> dict[str, Piece]:
-        """The pieces that this rank answers for. Over all ranks, they hold each element once."""
+    def own(self, kind: Kind) -> dict[str, Fragment]:
+        """Returns the fragments that this rank answers for. Over all ranks, they hold each element once."""
         if self._mesh.d > 0 and (kind == "weights" or not self.replicas.is_sliced):
             return {}
-        return {name: piece for name, piece in self.local(kind).items() if not self._is_copy(name)}
+        return {name: fragment for name, fragment in self.local(kind).items() if not self._is_copy(name)}
 
     def whole(self, kind: Kind, wanted: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """On rank 0, one tensor at a time. All ranks must run through it. An array may be a view of live memory."""
+        """Yields whole tensors on rank 0, one at a time. All ranks must run through it. They may be live memory."""
         shapes = self._program.shapes
         empty = {name for name in shapes if not math.prod(shapes[name])}
-        return gathered(self._mesh.world, self.own(kind), (name for name in wanted if name not in empty))
+        return gather_tensors(self._mesh.world, self.own(kind), (name for name in wanted if name not in empty))
 
 
-def _options(settings: Settings, device: torch.device) -> Options:
-    sharding = settings.sharding
+def replica_options(sharding: Sharding, zero_stage: int, device: torch.device) -> Options:
+    """Returns how the replicas share their gradients, with the defaults that depend on the device filled in."""
     # On a CPU, communication takes its cycles from the backward pass, so there is nothing to hide.
     overlap = device.type == "cuda" if sharding.overlap is None else sharding.overlap
     return Options(
-        zero_stage=settings.deepspeed_zero.stage,
+        zero_stage=zero_stage,
         minimum_parameter_group_size=sharding.minimum_parameter_group_size,
         auto_sync_gradients=sharding.auto_sync_gradients,
         sync_period=sharding.sync_period,

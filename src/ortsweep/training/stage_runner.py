@@ -9,7 +9,6 @@ import onnx
 import torch
 from torch import Tensor
 
-from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, list_some
 from ortsweep.ir import program as names
 from ortsweep.ir.edit import inputs_to_initializers
@@ -22,7 +21,7 @@ from ortsweep.runtime.onnxruntime.executor import OnnxRuntimeExecutor
 from ortsweep.runtime.onnxruntime.native_library import native_library
 from ortsweep.runtime.protocol import Executor, Values, tensor_in
 from ortsweep.runtime.segments import accumulate, cut
-from ortsweep.training.holdings import Holdings
+from ortsweep.training.rank_state import RankState
 
 logger = logging.getLogger(__name__)
 
@@ -35,36 +34,41 @@ def _target(machine: Machine, stage: Stage) -> str:
     return "native" if "native" in stage.graphs and native_library() else "cpu"
 
 
-class Passes:
+class StageRunner:
+    """Runs this rank's pipeline stage on an executor, and sends and receives the tensors between its segments.
+
+    `scalars` are further buffers of the graph. `are_threads` says that the ranks are threads of one process.
+    """
+
     def __init__(
         self,
         folder: Path,
-        held: Holdings,
+        state: RankState,
         mesh: Mesh,
         scalars: Mapping[str, Tensor],
         batch_size: int,
         accumulates: bool,
         machine: Machine,
-        settings: Settings,
+        *,
+        deterministic: bool,
+        compiles: bool,
+        are_threads: bool,
     ) -> None:
-        self._mesh, self._replicas, self._device, stage = mesh, held.replicas, held.device, held.stage
+        self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
         self.target = _target(machine, stage)
-        self._buffers = held.buffers() | dict(scalars)
+        self._buffers = state.buffers() | dict(scalars)
         model = onnx.load(folder / stage.graphs[self.target])
         fix_batch_size(model, batch_size)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.h)})
         if accumulates:
-            accumulate(model, held.accumulated)
+            accumulate(model, state.accumulated)
         if self.target == "cuda":
             refuse_what_would_go_wrong(model, self._buffers)
             if missing := stage.not_on_cuda:
                 logger.warning("CUDA has no kernel for %s, so each step waits for the CPU.", list_some(missing))
 
-        are_threads = settings.sharding.communication_backend == "in_memory"
         draws = any(node.op_type in RANDOM_OPERATORS for node in model.graph.node)
-        self.uses_torchs_generator = self.target == "torch" and (
-            draws or bool(machine.gpu and not settings.deterministic)
-        )
+        self.uses_torchs_generator = self.target == "torch" and (draws or bool(machine.gpu and not deterministic))
         if self.uses_torchs_generator and are_threads and mesh.tensor.size > 1:
             raise Impossible("Threads share torch's random numbers, which tensor-parallel ranks must not. Use gloo.")
 
@@ -78,7 +82,7 @@ class Passes:
             prefix: [name for name in ends if name.startswith(prefix)]
             for prefix in (names.FROM_PREVIOUS, names.TO_NEXT, names.FROM_NEXT, names.TO_PREVIOUS)
         }
-        self._buckets_after = {names.gradient_of(name): count for name, count in held.cuts.items()}
+        self._buckets_after = {names.gradient_of(name): count for name, count in state.cuts.items()}
         self._is_last = mesh.stage == mesh.pipeline.size - 1
         gradients = [names.gradient_of(name) for name in stage.trained]
         segments = cut(model, gradients, self._buckets_after, forward_apart=not self._is_last)
@@ -91,11 +95,11 @@ class Passes:
             self.executor = TorchExecutor(
                 models,
                 self._buffers,
-                held.device,
+                state.device,
                 sent,
                 summed=[each.all_reduce for each in segments if each.all_reduce],
-                deterministic=settings.deterministic,
-                compiles=settings.torch_compile,
+                deterministic=deterministic,
+                compiles=compiles,
                 # Earlier stages have several micro-batches in flight, and threads would disturb each other's recording.
                 replays=self._is_last and not are_threads,
             )
@@ -106,12 +110,13 @@ class Passes:
         self._segments = segments
 
     def forward(self, values: Values) -> None:
-        """The last stage turns round at once, so it leaves all its work to `backward`."""
+        """Runs a micro-batch forward. The last stage turns round at once, so it leaves all its work to `backward`."""
         self._receive(names.FROM_PREVIOUS, -1, values)
         self._run(values, is_backward=False, is_last_micro_batch=False)
         self._send(names.TO_NEXT, +1, values)
 
     def backward(self, values: Values, is_last_micro_batch: bool) -> None:
+        """Runs a micro-batch backward, which adds its gradients to the rank's and hands them to the replicas."""
         self._receive(names.FROM_NEXT, +1, values)
         self._run(values, True, is_last_micro_batch)
         self._send(names.TO_PREVIOUS, -1, values)

@@ -1,0 +1,58 @@
+"""Where a rank's fragment lies in a whole tensor: how any layout's weights become any other's."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ortsweep.ir.split import Split
+
+
+class Extent(NamedTuple):
+    """Says which elements of a whole tensor a fragment holds.
+
+    Tensor parallelism deals the tensor out along `axis`, in runs of `run`, to `ranks` ranks. Of the slice of `rank`,
+    flattened, the fragment has `length` elements from `first` on. Checkpoints store these fields by name.
+    """
+
+    shape: Sequence[int]
+    first: int
+    length: int
+    axis: int = 0
+    run: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    def _slice(self, whole: np.ndarray) -> np.ndarray:
+        return whole if self.ranks == 1 else Split(self.axis, self.run).turns(whole, self.ranks)[:, self.rank]
+
+    def shaped(self, values: np.ndarray) -> np.ndarray:
+        """Returns the values in the tensor's shape if they are all of it, and otherwise flat."""
+        return values.reshape(self.shape if self.length == math.prod(self.shape) else -1)
+
+    def take(self, whole: np.ndarray) -> np.ndarray:
+        """Returns the fragment's elements of a whole tensor, flat."""
+        return self._slice(whole).reshape(-1)[self.first : self.first + self.length]
+
+    def put(self, values: np.ndarray, whole: np.ndarray) -> None:
+        """Writes the fragment's values into a whole tensor."""
+        own = self._slice(whole)
+        flat = own.reshape(-1)
+        flat[self.first : self.first + self.length] = values.reshape(-1)
+        if not np.may_share_memory(flat, whole):
+            own[...] = flat.reshape(own.shape)
+
+
+def assemble(parts: Sequence[tuple[Extent, np.ndarray]]) -> np.ndarray:
+    """Joins the fragments of one tensor. A single fragment is reshaped, and not copied."""
+    extent, values = parts[0]
+    size = math.prod(extent.shape)
+    if sum(each.length for each, _ in parts) != size:
+        raise ValueError(f"The parts of a tensor of shape {extent.shape} do not add up to it.")
+    if len(parts) == 1:
+        return values.reshape(extent.shape)
+    whole = np.empty(extent.shape, values.dtype)
+    for extent, values in parts:
+        extent.put(values, whole)
+    return whole

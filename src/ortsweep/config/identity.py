@@ -1,0 +1,90 @@
+"""A trial's name, and the ids of the results that it shares with others, from what each setting says it affects.
+
+Only values that differ from their defaults are hashed, so a new key renames nothing.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, Literal
+
+from ortsweep.config import keys
+from ortsweep.config.affects import Affects
+from ortsweep.config.settings import Settings
+
+Shared = Literal["data", "models", "artifacts"]  # the kinds of result that several trials can share
+
+_UNORDERED = ("weights_to_train", "weights_not_to_train", "optimizer.no_decay")
+_NAME = Affects.WEIGHTS | Affects.LAYOUT | Affects.SCHEDULING
+
+
+def digest_of(values: Any) -> str:
+    """Hashes anything that JSON can hold into ten hexadecimal digits."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:10]
+
+
+class Identity:
+    """Says which other trials have the same weights, shards or graphs as one with these resolved settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        changed = keys.changed(settings.model_dump())
+        self._changed = changed | {key: sorted(set(changed[key])) for key in _UNORDERED if key in changed}
+
+    def _affecting(self, what: Affects) -> dict[str, Any]:
+        return {key: value for key, value in self._changed.items() if keys.AFFECTS[key] & what}
+
+    @cached_property
+    def _steering(self) -> dict[str, Any]:
+        if not self._settings.is_steered_by_validation:
+            return {}
+        # The keys of `sweep` count by the metric that they select.
+        given = {key: value for key, value in self._affecting(Affects.STEERING).items() if not key.startswith("sweep.")}
+        return given | asdict(self._settings.watched_metric)
+
+    @cached_property
+    def name(self) -> str:
+        """The trial's name: a few readable settings, and a hash of all that tell it from other trials."""
+        settings = self._settings
+        sizes = {
+            "dp": settings.data_parallel_size,
+            "tp": settings.horizontal_parallel_size,
+            "pp": settings.pipeline_parallel_size,
+        }
+        words = [
+            *(["perf"] if settings.is_perf_test else []),
+            settings.training_optimizer_name.lower(),
+            f"lr{settings.lr_params.initial_lr:g}".replace("+", ""),
+            f"b{settings.global_batch_size}",
+            *(f"{word}{size}" for word, size in sizes.items() if size > 1),
+            *([f"zero{settings.deepspeed_zero.stage}"] if settings.deepspeed_zero.stage else []),
+            digest_of(self._affecting(_NAME) | self._steering),
+        ]
+        return "-".join(words)
+
+    @cached_property
+    def point(self) -> str:
+        """An id that is the same for trials that differ only in their seed."""
+        values = self._affecting(_NAME) | self._steering
+        return digest_of({key: value for key, value in values.items() if key != "seed"})
+
+    @cached_property
+    def recipe(self) -> str:
+        """An id that is the same for trials that should get the same weights, in any layout and micro-batch."""
+        return digest_of(self._affecting(Affects.WEIGHTS) | self._steering)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The settings that decide which rank holds what, where they differ from their defaults."""
+        return self._affecting(Affects.LAYOUT)
+
+    def values_for(self, kind: Shared) -> dict[str, Any]:
+        """Returns the settings that a shared result is made from, by dotted key, where they differ from defaults."""
+        # The seed reaches an ONNX file only at run time, so all seeds share its artifacts.
+        graph = Affects.GRAPH if self._settings.model_path else Affects.GRAPH | Affects.EXPORT
+        return self._affecting({"data": Affects.SHARDS, "models": Affects.EXPORT, "artifacts": graph}[kind])
+
+    def id_of(self, kind: Shared) -> str:
+        """Returns the name of a shared result's folder."""
+        return digest_of(self.values_for(kind))

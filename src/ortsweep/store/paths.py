@@ -1,0 +1,101 @@
+"""Where results live: a trial's own files, and the shared ones that it learns from."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ortsweep.config.identity import Identity, Shared
+from ortsweep.config.settings import Settings
+
+CONFIG = "config.yaml"  # in a trial's folder
+DESCRIPTION = "dataset.json"  # beside converted shards
+TOKENIZER = "tokenizer"  # a folder there, if one made them
+CHECKPOINT_INDEX = "index.json"
+
+
+@dataclass(frozen=True)
+class TrialPaths:
+    """Where one trial writes. records.py names the small files in its folder."""
+
+    name: str
+    folder: Path
+    periodic_checkpoints: Path | None
+
+    @classmethod
+    def of(cls, settings: Settings, name: str) -> "TrialPaths":
+        parent = settings.checkpoints_dir
+        return cls(name, Path(settings.output_dir, "trials", name), Path(parent, name) if parent else None)
+
+    @property
+    def config(self) -> Path:
+        return self.folder / CONFIG
+
+    @property
+    def checkpoints(self) -> Path:
+        """The folder of the checkpoint that is written at the end of training, or on a signal."""
+        return self.folder / "checkpoints"
+
+    @property
+    def checkpoint_folders(self) -> list[Path]:
+        return [self.checkpoints, *filter(None, [self.periodic_checkpoints])]
+
+    @property
+    def attempts(self) -> Path:
+        return self.folder / "attempts"
+
+    @property
+    def full_gpu_mark(self) -> Path:
+        """Exists if a full GPU failed the last evaluation, so that the retry asks for no more of the host's memory."""
+        return self.folder / "evaluation.gpu_was_full"
+
+    def stop_record(self, stop: float) -> Path:
+        """Returns the file with the trial's figures after that share of its schedule."""
+        return self.folder / "stops" / f"{stop}.json"
+
+    def for_replay(self, stop: float) -> "TrialPaths":
+        """Returns the paths of a temporary copy, which trains up to the stop and leaves the trial itself untouched."""
+        return replace(self, folder=self.stop_record(stop).with_suffix(".replay"), periodic_checkpoints=None)
+
+
+@dataclass(frozen=True)
+class DataFolders:
+    """The folders of a trial's shards."""
+
+    converted: Path | None  # holds the other three and the description. None for the user's ready shards
+    train: Path
+    validation: Path | None
+    test: Path | None
+
+    @property
+    def watched(self) -> Path | None:
+        """What evaluations during training read. The test data is spared where it can be."""
+        return self.validation or self.test
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The files that a trial's results are made from."""
+
+    data: DataFolders
+    model: Path
+    artifacts: Path
+    starting_checkpoint: Path | None
+    is_steered_by_validation: bool  # then its weights depend on the watched data too
+
+    @classmethod
+    def of(cls, settings: Settings, identity: Identity) -> "Inputs":
+        def shared(kind: Shared) -> Path:
+            return Path(settings.output_dir, kind, identity.id_of(kind))
+
+        converted, start = shared("data") if settings.data else None, settings.checkpoint_to_load_path
+
+        def shards(part: str) -> Path:
+            return converted / part if converted else Path(getattr(settings, f"{part}_data_dir"))
+
+        validation = shards("validation") if settings.has_validation_data else None
+        return cls(
+            DataFolders(converted, shards("train"), validation, shards("test") if settings.has_test_data else None),
+            Path(settings.model_path or shared("models") / "model.onnx"),
+            shared("artifacts"),
+            Path(start) if start else None,
+            settings.is_steered_by_validation,
+        )

@@ -1,0 +1,135 @@
+"""What goes into a trial's checkpoints, and how a rank gets its state back from one."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ortsweep.checkpoint.extent import Extent
+from ortsweep.checkpoint.format import Checkpoint, StoredTensors
+from ortsweep.checkpoint.fragments import Fragment
+from ortsweep.checkpoint.resuming import check_starting_checkpoint, rewind_to_newest
+from ortsweep.checkpoint.retention import rotate
+from ortsweep.checkpoint.saving import save_checkpoint
+from ortsweep.config.identity import Identity
+from ortsweep.config.settings import Settings
+from ortsweep.errors import list_some
+from ortsweep.logs import terminal
+from ortsweep.parallel.exchange import all_gather_json
+from ortsweep.store.hashes import Hashes
+from ortsweep.store.paths import TrialPaths
+from ortsweep.training.learner import Learner
+from ortsweep.training.rank_state import Kind
+
+logger = logging.getLogger(__name__)
+
+_KINDS: tuple[Kind, ...] = ("weights", "first_moments", "second_moments")
+
+
+@dataclass
+class Position:
+    """How far a trial has come."""
+
+    update: int = 0  # the last that was made
+    divergence: str | None = None  # what showed that it diverged
+
+
+class Checkpointer:
+    """Saves and restores a learner. All ranks make each call; rank 0 alone decides, and touches folders and logs."""
+
+    def __init__(self, settings: Settings, paths: TrialPaths, hashes: Hashes, learner: Learner) -> None:
+        self._paths, self._learner, self._world = paths, learner, learner.mesh.world
+        self._layout = Identity(settings).layout
+        self._replicas_differ = not settings.sharding.auto_sync_gradients
+        self._keep_best, self._metric = settings.retention.keep_best, settings.watched_metric
+        self._start_update = settings.lr_params.start_update
+        self._on_disk: Checkpoint | None = None
+        self.hashes = hashes
+        self.first_update = 0
+        """The update of the checkpoint that `checkpoint_to_load_path` names, or 0 without one."""
+
+    def save(self, position: Position, parent: Path, keep_last: int) -> None:
+        """Writes a checkpoint into `parent`, unless it is there, and then removes the older ones that may go."""
+        learner, checkpoint = self._learner, Checkpoint.at(parent, position.update)
+        with learner.performance.timing("checkpoints"):
+            if checkpoint != self._on_disk:
+                own = {f"{kind}/{name}": each for kind in _KINDS for name, each in learner.state.own(kind).items()}
+                state = {
+                    "first_update": self.first_update,
+                    "divergence": position.divergence,
+                    "hashes": self.hashes,
+                    "threads": learner.machine.threads,
+                    "layout": self._layout,
+                    "applied_updates": learner.state.optimizer.applied_updates.item(),
+                    "loss_scale": learner.loss_scale.state_dict(),
+                    "performance": all_gather_json(self._world, learner.performance.state_dict()),
+                }
+                save_checkpoint(self._world, checkpoint, self._paths, own | self._of_this_rank(), state)
+                self._on_disk = checkpoint
+            if self._world.rank == 0:
+                rotate(self._paths, parent, keep_last, self._keep_best, self._metric)
+
+    def load(self, starting_checkpoint: Path | None) -> Position:
+        """Restores the trial's newest usable checkpoint, or else the starting one. Without either it is at update 0."""
+        learner, given = self._learner, Checkpoint(0, starting_checkpoint) if starting_checkpoint else None
+        newest = None
+        if self._world.rank == 0 and not (newest := rewind_to_newest(self._paths, self.hashes)) and given:
+            check_starting_checkpoint(given, learner.program.shapes, self._start_update, learner.total_updates)
+        if chosen := all_gather_json(self._world, newest and (newest.update, str(newest.folder)))[0]:
+            return self._resume(Checkpoint(chosen[0], Path(chosen[1])))
+        return self._continue_from(given) if given else Position()
+
+    def _of_this_rank(self) -> dict[str, Fragment]:
+        """State in which replicas differ. It has no meaning in another layout."""
+        state, tensors = self._learner.state, dict(self._learner.state.replicas.state)
+        if self._learner.mesh.d > 0 and self._replicas_differ:
+            tensors |= {f"{kind}/{name}": each.values for kind in _KINDS for name, each in state.local(kind).items()}
+        return {
+            f"rank{self._world.rank}/{key}": Fragment(Extent(tuple(tensor.shape), 0, tensor.numel()), tensor.view(-1))
+            for key, tensor in tensors.items()
+        }
+
+    def _resume(self, checkpoint: Checkpoint) -> Position:
+        state, name, threads = checkpoint.state(), self._paths.name, self._learner.machine.threads
+        self._restore(checkpoint.tensors(), state)
+        self._learner.performance.load_state_dict(state["performance"][self._world.rank])
+        self.hashes, self.first_update, self._on_disk = state["hashes"], state["first_update"], checkpoint
+        terminal.info("%s: resuming after update %d, from %s", name, checkpoint.update, checkpoint.folder)
+        if state["threads"] != threads and checkpoint.update < self._learner.total_updates:
+            logger.warning(
+                "%s ran on %d threads and now has %d. Its weights may differ by rounding from an undisturbed run's.",
+                *(name, state["threads"], threads),
+            )
+        return Position(checkpoint.update, state["divergence"])
+
+    def _continue_from(self, checkpoint: Checkpoint) -> Position:
+        state, name = checkpoint.state(), self._paths.name
+        self._restore(checkpoint.tensors(), state)
+        terminal.info("%s: continuing after update %d of %s", name, state["update"], checkpoint.folder)
+        if state["hashes"]["data"] != self.hashes["data"]:
+            logger.warning("%s was trained on other data than %s is.", checkpoint.folder, name)
+        self.first_update = state["update"]
+        return Position(state["update"])
+
+    def _restore(self, stored: StoredTensors, state: dict[str, Any]) -> None:
+        own, trainable = self._learner.state, self._learner.program.trainable
+        for kind in _KINDS:
+            for name, fragment in own.local(kind).items():
+                if f"{kind}/{name}" in stored:
+                    fragment.load(stored[f"{kind}/{name}"])
+        if state["layout"] == self._layout:
+            for key, fragment in self._of_this_rank().items():
+                if stored.shape(key) == list(fragment.extent.shape):
+                    fragment.load(stored[key])
+        elif any(key.startswith("rank") for key in stored):
+            logger.warning(
+                "The checkpoint's state of single replicas (compression errors, or weights between averages) belongs "
+                "to another layout, and is left out."
+            )
+        own.refresh_half_weights()
+        absent = [name for name in trainable if f"first_moments/{name}" not in stored] if own.optimizer.moments else []
+        if absent:
+            logger.warning("The checkpoint has no moments for %s. They start at zero.", list_some(sorted(absent)))
+        # Moments that all start at zero need the bias correction of a first update.
+        own.optimizer.applied_updates.fill_(0 if len(absent) == len(trainable) else state["applied_updates"])
+        self._learner.loss_scale.load_state_dict(state["loss_scale"])

@@ -1,0 +1,43 @@
+"""What a trial leaves when its training has ended: `model.onnx`, and the records of how it went."""
+
+from typing import Any
+
+from ortsweep.files import mirror, remove
+from ortsweep.parallel.exchange import all_gather_json
+from ortsweep.store import records
+from ortsweep.store.reuse import copy_data_description
+from ortsweep.training.provenance import write_provenance
+from ortsweep.training.trainer import Trainer
+
+
+def read_outcome(trainer: Trainer) -> dict[str, Any]:
+    """Returns the trial's status, its reason, the number of updates and the training loss."""
+    divergence = trainer.position.divergence
+    status, loss = ("diverged", None) if divergence else ("completed", records.training_loss(trainer.paths.folder))
+    return {"status": status, "reason": divergence, "updates": trainer.position.update, "train_loss": loss}
+
+
+def write_results(trainer: Trainer) -> None:
+    """Writes the outputs of the training rule. All ranks call this."""
+    learner, position, folder = trainer.learner, trainer.position, trainer.paths.folder
+    ranks, best = all_gather_json(trainer.world, learner.performance.of_rank()), trainer.validation.best_model
+    if best is None:
+        learner.write_model(folder / records.MODEL)
+    if trainer.world.rank:
+        return
+    outcome = read_outcome(trainer)
+    if best:
+        mirror(best, folder / records.MODEL)
+        trainer.validation.forget_models()
+    if position.update < trainer.last_update and not position.divergence:
+        outcome["reason"] = f"it stopped early, after update {position.update}"
+    remove(folder / records.STOPPED_MODEL)
+    copy_data_description(trainer.paths, trainer.inputs.data)
+    machine = {"threads": learner.machine.threads, "optimizer_ops": learner.state.optimizer.backend}
+    machine |= {"graph": learner.runner.target, "device": learner.state.device.type}
+    machine |= {"executor": learner.machine.executor}
+    machine = write_provenance(trainer.settings, trainer.paths, trainer.checkpointer.hashes, machine)
+    speed = learner.performance.summary(int(trainer.settings.global_batch_size or 0), ranks)
+    records.write(folder / records.PERFORMANCE, speed | machine)
+    exported = trainer.validation.best_update if best else position.update
+    records.write(folder / records.TRAINING, outcome | {"exported_update": exported})

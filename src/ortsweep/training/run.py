@@ -1,0 +1,66 @@
+"""What one rank does in the training rule: train a trial to its end, or to a stop of successive halving."""
+
+from typing import Any
+
+import torch
+
+from ortsweep.checkpoint.format import Checkpoint
+from ortsweep.config.settings import Settings
+from ortsweep.files import mirror, remove
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.exchange import all_gather_json
+from ortsweep.parallel.mesh import Mesh
+from ortsweep.store import hashes, records
+from ortsweep.store.paths import Inputs, TrialPaths
+from ortsweep.store.reuse import keep
+from ortsweep.training.results import read_outcome, write_results
+from ortsweep.training.trainer import Trainer
+
+
+def train_rank(
+    backend: Backend | None,
+    settings: Settings,
+    paths: TrialPaths,
+    inputs: Inputs,
+    threads: int,
+    stop: float | None,
+    local_rank: int,
+) -> None:
+    """Trains and writes the results. All ranks call this; a single rank needs no backend."""
+    torch.set_num_threads(threads)
+    sizes = settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
+    mesh = Mesh(backend, *sizes)
+    if not stop:
+        trainer = Trainer(settings, paths, inputs, mesh, threads, local_rank)
+        if trainer.position.update <= trainer.last_update:
+            trainer.train()
+            write_results(trainer)
+        return
+
+    figures, replay = None, paths.for_replay(stop)
+    is_pruned = (paths.folder / records.TRAINING).exists() and not Checkpoint.all_in(paths.checkpoints)
+    if not all_gather_json(mesh.world, is_pruned)[0]:
+        figures = _train_to_stop(Trainer(settings, paths, inputs, mesh, threads, local_rank, stop))
+    if figures is None:
+        # The trial has passed the stop, so a temporary copy trains that far again, to get its score there.
+        quiet = settings.model_copy(update={"log_dir": None})
+        figures = _train_to_stop(Trainer(quiet, replay, inputs, mesh, threads, local_rank, stop))
+    if mesh.world.rank == 0:
+        records.write(paths.stop_record(stop), (figures or {}) | {"hashes": hashes.of_stop(inputs)})
+        keep(paths, paths.stop_record(stop))
+        remove(replay.folder)
+
+
+def _train_to_stop(trainer: Trainer) -> dict[str, Any] | None:
+    """Returns the figures at the stop, or None if the trial is past it."""
+    validation, position, model = trainer.validation, trainer.position, trainer.paths.folder / records.STOPPED_MODEL
+    if position.update > trainer.last_update:
+        return None
+    trainer.train()
+    figures = validation.measure() if trainer.inputs.data.watched and not position.divergence else {}
+    trainer.learner.write_model(model)
+    exported = {"exported_update": position.update, "has_ended": validation.is_out_of_patience}
+    if trainer.world.rank == 0 and figures and validation.best_model and validation.best_beats(figures):
+        mirror(validation.best_model, model)
+        figures, exported["exported_update"] = validation.best_figures, int(validation.best_update or 0)
+    return read_outcome(trainer) | figures | exported

@@ -1,0 +1,112 @@
+"""The training loop: load, step, evaluate, save. Every rank of every layout runs it."""
+
+import logging
+import math
+import time
+from contextlib import closing
+
+from ortsweep.config.settings import Settings
+from ortsweep.errors import Impossible, Stopped
+from ortsweep.ir.program import Program
+from ortsweep.parallel.exchange import all_gather_json
+from ortsweep.parallel.launcher.signals import stop_requests
+from ortsweep.parallel.mesh import Mesh
+from ortsweep.store import hashes
+from ortsweep.store.paths import Inputs, TrialPaths
+from ortsweep.training.checkpointer import Checkpointer
+from ortsweep.training.learner import Learner, Step
+from ortsweep.training.length import last_update
+from ortsweep.training.recorder import Recorder
+from ortsweep.training.validation import Validation, check_evaluation_data
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """One rank of a trial, loaded from its newest checkpoint. With `stop`, it trains that share of its schedule."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        paths: TrialPaths,
+        inputs: Inputs,
+        mesh: Mesh,
+        threads: int,
+        local_rank: int,
+        stop: float | None = None,
+    ) -> None:
+        self.settings, self.paths, self.inputs, self.world = settings, paths, inputs, mesh.world
+        program = Program.load(inputs.artifacts)
+        if program.obstacle:
+            raise Impossible(program.obstacle)
+        self.learner = learner = Learner(settings, inputs, program, threads, mesh, local_rank)
+        if self.world.rank == 0:
+            check_evaluation_data(inputs.data, program)  # now, and not after hours of training
+        self.validation = Validation(settings, paths, inputs, learner, bool(stop or settings.evaluation_period))
+        self.checkpointer = Checkpointer(settings, paths, hashes.of_weights(inputs), learner)
+
+        self.position = self.checkpointer.load(inputs.starting_checkpoint)
+        self.validation.recall()
+        self.last_update = last_update(settings, learner.total_updates, stop, self.checkpointer.first_update)
+
+    def train(self) -> None:
+        """Trains until the end, divergence or the end of patience. A signal saves the state, and raises Stopped."""
+        position, must_stop = self.position, False
+        updates = range(position.update + 1, self.last_update + 1)
+        recorder = Recorder(self.settings, self.paths, self.inputs, self.learner, updates)
+        with closing(recorder), stop_requests() as signals:
+            while not self._has_ended and not must_stop:
+                position.update += 1
+                step = self._step(position.update, recorder, is_asked_to_stop=bool(signals))
+                position.divergence = _divergence(step, position.update)
+                if not position.divergence:
+                    self._evaluate_if_due(position.update, recorder)
+                    self._save_if_due(position.update, recorder)
+                must_stop = step.stop if self.world.size > 1 else bool(signals)
+            if not self.settings.is_perf_test:
+                self.checkpointer.save(position, self.paths.checkpoints, keep_last=1)
+        if not self._has_ended:
+            # This also holds the other ranks back until rank 0 has finished the checkpoint.
+            name = next(name for names in all_gather_json(self.world, signals) for name in names)
+            raise Stopped(f"{self.paths.name} stopped on {name} after update {position.update}. Run again to resume.")
+        if position.divergence and self.world.rank == 0:
+            logger.warning("%s diverged: %s.", self.paths.name, position.divergence)
+
+    def _step(self, update: int, recorder: Recorder, is_asked_to_stop: bool) -> Step:
+        start = time.perf_counter()
+        self.learner.compute_gradients(update)
+        seconds = time.perf_counter() - start
+        recorder.record_gradients(update)
+        start = time.perf_counter()
+        step = self.learner.apply_gradients(update, is_asked_to_stop)
+        recorder.record_update(update, step, seconds + time.perf_counter() - start)
+        return step
+
+    def _evaluate_if_due(self, update: int, recorder: Recorder) -> None:
+        period = self.settings.evaluation_period
+        may_be_best = self.settings.export_best_weights and update == self.learner.total_updates
+        if period and (update % period == 0 or may_be_best):
+            with self.learner.performance.timing("evaluation"):
+                figures = self.validation.measure()
+                self.validation.note({"update": update, **figures})
+            recorder.record_evaluation(update, figures)
+            self.validation.forget_models()
+
+    def _save_if_due(self, update: int, recorder: Recorder) -> None:
+        settings, parent = self.settings, self.paths.periodic_checkpoints
+        period = 0 if settings.is_perf_test else settings.checkpoint_period
+        if parent and period and update % period == 0:
+            recorder.flush()
+            self.checkpointer.save(self.position, parent, settings.max_num_checkpoints)
+
+    @property
+    def _has_ended(self) -> bool:
+        position = self.position
+        return position.update >= self.last_update or bool(position.divergence) or self.validation.is_out_of_patience
+
+
+def _divergence(step: Step, update: int) -> str | None:
+    for what, value in [("loss", step.loss), ("gradient norm", step.grad_norm)]:
+        if not math.isfinite(value) and not step.may_overflow:
+            return f"the {what} was {value} at update {update}"
+    return None
