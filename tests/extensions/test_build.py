@@ -6,16 +6,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from optim.harness import HAS_COMPILER, ROOT
 
 from ortsweep.extensions import build
 from ortsweep.optim import native
-
-from .harness import HAS_COMPILER, ROOT
 
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
 
@@ -79,8 +79,7 @@ def test_concurrent_trials_build_once_and_later_ones_need_no_tools(tmp_path):
     results = [finish(process)[0] for process in processes]
     assert [backend for backend, _ in results] == ["native"] * 3
     assert calls.read_text().count("csrc/cpu.cpp") == 1
-    used_ninja = "-MMD" in calls.read_text()
-    assert used_ninja == Path(sys.executable).with_name("ninja").exists()
+    assert "-MMD" in calls.read_text()  # ninja ran, though it is not on PATH
 
     script = TRIAL + "import sys; assert 'torch.utils.cpp_extension' not in sys.modules"
     assert finish(start(script, ORTSWEEP_CACHE_DIR=cache, CXX="missing-compiler"))[0] == results[0]
@@ -110,9 +109,8 @@ def test_a_killed_build_and_a_damaged_library_are_replaced(tmp_path, monkeypatch
 
 
 @needs_compiler
-def test_a_build_without_ninja_or_vector_instructions_gives_the_same_bits(tmp_path):
-    script = "from torch.utils import cpp_extension; cpp_extension.is_ninja_available = lambda: False" + TRIAL
-    plain, _ = finish(start(script, ORTSWEEP_CACHE_DIR=tmp_path, ATEN_CPU_CAPABILITY="default"))
+def test_a_build_without_vector_instructions_gives_the_same_bits(tmp_path):
+    plain, _ = finish(start(ORTSWEEP_CACHE_DIR=tmp_path, ATEN_CPU_CAPABILITY="default"))
     assert plain[0] == "native"
     assert plain == finish(start())[0]
 
@@ -122,6 +120,15 @@ def test_without_a_compiler_it_falls_back_and_says_so(tmp_path):
     assert backend == "torch"
     assert "uses plain torch" in errors
     assert "'missing-compiler' was not found" in errors
+
+
+@needs_compiler
+def test_without_ninja_the_remedy_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ninja", None)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_, **__: str(tmp_path))
+    with pytest.raises(build.BuildError, match="pip install ninja"):
+        build.load(native.cpu_library())
 
 
 @needs_compiler
@@ -144,9 +151,9 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
 
 def test_the_key_follows_source_torch_and_processor_but_not_the_checkout(tmp_path, monkeypatch):
     paths = [native.cpu_library().path]
-    monkeypatch.setattr(build, "SOURCE_DIR", shutil.copytree(build.SOURCE_DIR, tmp_path / "csrc"))
+    monkeypatch.setattr(native, "SOURCE_DIR", shutil.copytree(native.SOURCE_DIR, tmp_path / "csrc"))
     assert native.cpu_library().path == paths[0]
-    with (build.SOURCE_DIR / "rules.h").open("a") as header:
+    with (native.SOURCE_DIR / "rules.h").open("a") as header:
         header.write("\n")
     paths.append(native.cpu_library().path)
     monkeypatch.setattr(torch, "__version__", "0.0.1")
@@ -160,7 +167,7 @@ def test_the_key_follows_source_torch_and_processor_but_not_the_checkout(tmp_pat
 
 def test_the_package_and_the_reference_need_only_torch():
     blocked = ["numpy", "onnx", "onnxruntime", "snakemake", "pydantic", "yaml"]
-    modules = [f"ortsweep.optim.{path.stem}" for path in build.SOURCE_DIR.parent.glob("[a-z]*.py")]
+    modules = [f"ortsweep.optim.{path.stem}" for path in native.SOURCE_DIR.parent.glob("[a-z]*.py")]
     script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import support.reference, {', '.join(modules)}"
     script += TRIAL + "print(*ortsweep.optim.__all__)"
     assert finish(start(script, PYTHONPATH=os.pathsep.join(str(ROOT / part) for part in ("src", "tests"))))[0] == [

@@ -31,7 +31,7 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 BACKENDS = ["shim", *(f"{kind}-{device}" for kind in ("native", "torch") for device in DEVICES)]
 
 HAS_COMPILER = shutil.which(os.environ.get("CXX", "c++").partition(" ")[0]) is not None
-SHIM = build.Library(
+SHIM = native.operator_library(
     "ortsweep_shim",
     "cpu",
     Path(__file__).parent / "shim" / "shim.cpp",

@@ -7,7 +7,6 @@ import subprocess
 import pytest
 import torch
 
-from ortsweep.extensions import build
 from ortsweep.optim import Lamb, native
 from ortsweep.optim.loss_scale import LossScale
 from ortsweep.optim.table import CHUNK
@@ -24,7 +23,7 @@ def compiled(request, tmp_path_factory):
         pytest.skip("needs nvcc")
     folder = tmp_path_factory.mktemp(request.param)
     options = ["-std=c++17", *native.NVCC_FLAGS, f"-arch={request.param}", "--Werror=all-warnings", "-Xptxas=-v"]
-    command = ["nvcc", *options, "--cubin", "--keep", build.SOURCE_DIR / "cuda.cu"]
+    command = ["nvcc", *options, "--cubin", "--keep", native.SOURCE_DIR / "cuda.cu"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     entries = (folder / "cuda.ptx").read_text().split(".entry ")[1:]

@@ -1,4 +1,4 @@
-"""Compiles a library of torch operators once, into a cache that concurrent and killed builds cannot damage."""
+"""Compiles a C++ or CUDA library once, into a cache that concurrent and killed builds cannot damage."""
 
 import contextlib
 import hashlib
@@ -20,34 +20,36 @@ import torch
 
 logger = logging.getLogger(__name__)
 
-SOURCE_DIR = Path(__file__).parents[1] / "optim/csrc"
+_VECTOR_FLAGS = {
+    "AVX2": ("-mavx2",),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"),
+}
 
 
 class BuildError(RuntimeError):
-    pass
+    """A library cannot be built. The message completes a sentence that ends in "because"."""
 
 
 @dataclass(frozen=True)
 class Library:
-    """`ops.cpp` and one device's code. Its operators appear under `torch.ops.<name>`."""
+    """A shared library to build. Any torch operators that it registers appear under `torch.ops.<name>`."""
 
     name: str
-    device_type: str
-    device_source: Path
+    sources: tuple[Path, ...]
+    """The files to compile. All C++ and CUDA files in their folders can be included, and count for the cache key."""
     compiler_flags: tuple[str, ...] = ()
     linker_flags: tuple[str, ...] = ()
     nvcc_flags: tuple[str, ...] = ()
     target: str = ""
     """Whatever else decides the machine code, for the cache key."""
-    has_torch_operators: bool = True
-    """Without them, the library is `device_source` alone."""
 
     @property
     def source_dirs(self) -> list[str]:
-        return list(dict.fromkeys([str(self.device_source.parent), str(SOURCE_DIR)]))
+        return list(dict.fromkeys(str(source.parent) for source in self.sources))
 
     @property
     def path(self) -> Path:
+        """Its place in the cache, which changes with the sources, the flags, the kind of machine and torch."""
         flags = self.compiler_flags, self.linker_flags, self.nvcc_flags
         machine = sys.platform, platform.machine(), self.target
         digest = hashlib.sha256(repr((flags, machine, torch.__version__, torch.version.git_version)).encode())
@@ -57,14 +59,20 @@ class Library:
         return cache_dir() / f"{self.name}-{digest.hexdigest()[:16]}" / f"{self.name}.so"
 
 
+def vector_flags() -> tuple[str, ...]:
+    """The compiler's flags for the widest vector instructions that torch uses on this processor."""
+    return _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+
+
 def cache_dir() -> Path:
+    """The folder of built libraries: ORTSWEEP_CACHE_DIR, or else `ortsweep` in the user's cache."""
     if chosen := os.environ.get("ORTSWEEP_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortsweep"
 
 
 def load(library: Library) -> Any:
-    """The library's operators. Builds it unless the cache has it."""
+    """Loads the library, after building it unless the cache has it, and returns `torch.ops.<name>`."""
     path = library.path
     if not _try_loading(path):
         try:
@@ -104,7 +112,7 @@ def _build_once(library: Library, path: Path) -> None:
                 built = _compile(library, Path(attempt))
             except BuildError:
                 raise
-            except Exception as error:  # torch and setuptools report a failed build with many types
+            except Exception as error:  # torch reports a failed build with many types
                 log = path.parent / "build.log"
                 log.write_text(f"{error}\n")
                 raise BuildError(f"the build failed; see {log}.") from error
@@ -117,31 +125,22 @@ def _compile(library: Library, folder: Path) -> Path:
     """Builds the library in `folder`, and loads it."""
     from torch.utils import cpp_extension
 
-    if library.device_type == "cuda":
+    if any(source.suffix == ".cu" for source in library.sources):
         cpp_extension.CUDA_HOME = toolkit = _find_cuda_toolkit(cpp_extension.CUDA_HOME)
         # torch brings its own CUDA runtime, which need not be the version that this nvcc links.
         library = replace(library, linker_flags=(*library.linker_flags, f"-Wl,-rpath,{toolkit}/lib64"))
-    sources = [str(SOURCE_DIR / "ops.cpp")] * library.has_torch_operators + [str(library.device_source)]
-    flags = [
-        f"-DORTSWEEP_NAMESPACE={library.name}",
-        f"-DORTSWEEP_DEVICE={library.device_type.upper()}",
-        "-fvisibility=hidden",
-        *library.compiler_flags,
-    ]
-    with _environment_scripts_on_path():
-        if cpp_extension.is_ninja_available():
-            cpp_extension.load(
-                library.name,
-                sources,
-                extra_cflags=flags,
-                extra_cuda_cflags=list(library.nvcc_flags),
-                extra_ldflags=list(library.linker_flags),
-                extra_include_paths=library.source_dirs,
-                build_directory=str(folder),
-                is_python_module=False,
-            )
-            return next(folder.glob("*.so"))
-        return _compile_without_ninja(library, folder, sources, flags)
+    with _ninja_on_path():
+        cpp_extension.load(
+            library.name,
+            list(map(str, library.sources)),
+            extra_cflags=["-fvisibility=hidden", *library.compiler_flags],
+            extra_cuda_cflags=list(library.nvcc_flags),
+            extra_ldflags=list(library.linker_flags),
+            extra_include_paths=library.source_dirs,
+            build_directory=str(folder),
+            is_python_module=False,
+        )
+    return next(folder.glob("*.so"))
 
 
 def _find_cuda_toolkit(guess: str | None) -> str:
@@ -155,32 +154,18 @@ def _find_cuda_toolkit(guess: str | None) -> str:
     return str(Path(found[1]).parent) if found else guess
 
 
-def _compile_without_ninja(library: Library, folder: Path, sources: list[str], flags: list[str]) -> Path:
-    from setuptools import Distribution  # type: ignore[import-untyped]
-    from torch.utils import cpp_extension
-
-    make_extension = cpp_extension.CUDAExtension if library.device_type == "cuda" else cpp_extension.CppExtension
-    extension = make_extension(
-        library.name,
-        sources,
-        extra_compile_args={"cxx": [*flags, "-g0"], "nvcc": list(library.nvcc_flags)},
-        extra_link_args=list(library.linker_flags),
-        include_dirs=library.source_dirs,
-    )
-    command: Any = cpp_extension.BuildExtension(Distribution({"ext_modules": [extension]}), use_ninja=False)
-    command.build_lib = command.build_temp = str(folder)
-    command.ensure_finalized()
-    command.run()
-    built = next(folder.glob("*.so"))
-    torch.ops.load_library(str(built))
-    return built
-
-
 @contextlib.contextmanager
-def _environment_scripts_on_path() -> Iterator[None]:
+def _ninja_on_path() -> Iterator[None]:
     """torch looks for ninja only on PATH, where an environment that was not activated is missing."""
     original = os.environ.get("PATH", os.defpath)
-    os.environ["PATH"] = os.pathsep.join([original, sysconfig.get_path("scripts")])
+    folders = [original, sysconfig.get_path("scripts")]
+    with contextlib.suppress(ImportError):  # conda's ninja has no module
+        import ninja
+
+        folders += filter(None, [ninja.BIN_DIR])  # elsewhere after `pip install --user`
+    if not shutil.which("ninja", path=(path := os.pathsep.join(folders))):
+        raise BuildError("ninja was not found. Run `pip install ninja`.")
+    os.environ["PATH"] = path
     try:
         yield
     finally:

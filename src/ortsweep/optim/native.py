@@ -4,6 +4,8 @@ import functools
 import logging
 import os
 import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,12 +19,8 @@ from ortsweep.optim.table import Table
 
 logger = logging.getLogger(__name__)
 
+SOURCE_DIR = Path(__file__).parent / "csrc"
 NVCC_FLAGS = ("-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fvisibility=hidden")
-
-VECTOR_FLAGS = {
-    "AVX2": ("-mavx2",),
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"),
-}
 
 
 def prepare(device: torch.device | str = "cpu") -> str:
@@ -32,6 +30,7 @@ def prepare(device: torch.device | str = "cpu") -> str:
 
 @functools.cache
 def kernels_for(device_type: str) -> Kernels:
+    """The compiled kernels for "cpu" or "cuda". If they cannot be built, those in plain torch, with a warning."""
     try:
         return NativeKernels(build.load(library_for(device_type)))
     except build.BuildError as error:
@@ -40,22 +39,24 @@ def kernels_for(device_type: str) -> Kernels:
 
 
 def library_for(device_type: str) -> build.Library:
+    """What to build for a type of device. Raises BuildError if it has no native kernels."""
     if device_type not in ("cpu", "cuda"):
         raise build.BuildError("there are native kernels only for the CPU and CUDA.")
     return cuda_library() if device_type == "cuda" else cpu_library()
 
 
 def cpu_library() -> build.Library:
+    """The kernels for this processor's vector instructions, with OpenMP."""
     # Apple's compiler has no OpenMP, and torch's parallel loop then runs on one thread.
     threads = () if sys.platform == "darwin" else ("-fopenmp",)
     # The first two let square roots and selections vectorize. The third gives every instruction set the same bits.
     arithmetic = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
-    vectors = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
-    flags = ("-O3", *arithmetic, *vectors, *threads)
-    return build.Library("ortsweep_cpu", "cpu", build.SOURCE_DIR / "cpu.cpp", flags, threads)
+    flags = ("-O3", *arithmetic, *build.vector_flags(), *threads)
+    return replace(operator_library("ortsweep_cpu", "cpu", SOURCE_DIR / "cpu.cpp", flags), linker_flags=threads)
 
 
 def cuda_library() -> build.Library:
+    """The kernels for the GPUs in TORCH_CUDA_ARCH_LIST, or else for the visible ones."""
     if torch.version.cuda is None:
         raise build.BuildError(f"torch {torch.__version__} was not built for NVIDIA's CUDA.")
     # torch compiles for this list, or else for the visible devices.
@@ -64,8 +65,14 @@ def cuda_library() -> build.Library:
         if not torch.cuda.is_available():
             raise build.BuildError("no GPU is visible. Name the targets in TORCH_CUDA_ARCH_LIST, such as '8.0;9.0'.")
         target = str(sorted({torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}))
-    source = build.SOURCE_DIR / "cuda.cu"
-    return build.Library("ortsweep_cuda", "cuda", source, ("-O2",), nvcc_flags=NVCC_FLAGS, target=target)
+    library = operator_library("ortsweep_cuda", "cuda", SOURCE_DIR / "cuda.cu", ("-O2",))
+    return replace(library, nvcc_flags=NVCC_FLAGS, target=target)
+
+
+def operator_library(name: str, device_type: str, device_source: Path, flags: tuple[str, ...]) -> build.Library:
+    """The operators of `ops.cpp`, which take tensors on `device_type`, over the kernels in `device_source`."""
+    defines = f"-DORTSWEEP_NAMESPACE={name}", f"-DORTSWEEP_DEVICE={device_type.upper()}"
+    return build.Library(name, (SOURCE_DIR / "ops.cpp", device_source), (*defines, *flags))
 
 
 class NativeKernels:

@@ -4,10 +4,7 @@ import functools
 import logging
 from pathlib import Path
 
-import torch
-
 from ortsweep.extensions import build
-from ortsweep.optim.native import VECTOR_FLAGS
 
 logger = logging.getLogger(__name__)
 
@@ -15,11 +12,11 @@ logger = logging.getLogger(__name__)
 @functools.cache
 def native_library() -> Path | None:
     """None, with a warning, if it cannot be built."""
-    vectors = VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    vectors = build.vector_flags()
     arithmetic = ("-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
     flags = ("-O3", *arithmetic, *vectors, *(["-mfma"] if vectors else []))
     source = Path(__file__).parent / "csrc/library.cpp"
-    library = build.Library("ortsweep_graph", "cpu", source, flags, has_torch_operators=False)
+    library = build.Library("ortsweep_graph", (source,), flags)
     try:
         build.load(library)
     except build.BuildError as error:
