@@ -1,4 +1,4 @@
-"""Imports a function that a config names as `module:function` or `file.py:function`."""
+"""Finds and imports a function that a config names as `module:function` or `file.py:function`."""
 
 import importlib
 import importlib.util
@@ -11,29 +11,57 @@ from typing import Any
 from ortsweep.errors import UserError, suggest
 
 
-def make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+def split_name(name: str) -> tuple[str, str]:
+    """The module or file, and the function, of such a name. A part that is missing is empty."""
+    location, _, function = name.rpartition(":")
+    return location, function
+
+
+def find_source_file(name: str) -> Path | None:
+    """The file of the named function's module, if there is one. It imports nothing, so the Snakefile can call it."""
+    location, _ = split_name(name)
+    candidates = [Path(location)] if location.endswith(".py") else _possible_files(location)
+    return next(filter(Path.is_file, candidates), None)
 
 
 def import_function(name: str, setting: str) -> Callable[..., Any]:
-    """`setting` names it in messages. Whatever the import itself raises passes through."""
-    location, _, function = name.rpartition(":")
-    callables = {key: value for key, value in vars(_module(location)).items() if callable(value)}
+    """Imports the named function. `setting` is where the name came from, for the message if there is no such function.
+
+    Modules are also looked for in the working directory. Whatever the import itself raises passes through.
+    """
+    location, function = split_name(name)
+    callables = {key: value for key, value in vars(_import(location)).items() if callable(value)}
     if function not in callables:
         raise UserError(f"{setting}: there is no '{function}'. {suggest(function, callables)}")
     return callables[function]
 
 
-def _module(location: str) -> ModuleType:
-    if not location.startswith("ortsweep."):
-        make_importable(Path.cwd())
+def _possible_files(module: str) -> list[Path]:
+    _make_importable(Path.cwd())
+    top, *rest = module.split(".")
+    # Only the top level is looked up, since finding a submodule would import its parents.
+    if not (spec := importlib.util.find_spec(top) if top else None):
+        return []
+    if not rest:
+        return [Path(spec.origin)] if spec.origin else []
+    stems = [Path(package, *rest) for package in spec.submodule_search_locations or ()]
+    return [file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py")]
+
+
+def _import(location: str) -> ModuleType:
+    if not location.startswith(f"{__package__}."):
+        _make_importable(Path.cwd())
     if not location.endswith(".py"):
         return importlib.import_module(location)
     path = Path(location).resolve()
-    make_importable(path.parent)  # as when Python runs a script
+    _make_importable(path.parent)  # as when Python runs a script
     spec = importlib.util.spec_from_file_location(f"ortsweep_file_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))

@@ -1,7 +1,6 @@
 """The files that a trial reads, found without opening them."""
 
 import glob
-import importlib.util
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from ortsweep.config.data import DIGITS, PARTS, SOURCES, checksum_key
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import is_remote, show
 from ortsweep.errors import UserError
-from ortsweep.importing import make_importable
+from ortsweep.importing import find_source_file
 from ortsweep.store.paths import CHECKPOINT_INDEX, TrialPaths
 from ortsweep.store.pretrained import pretrained_of
 
@@ -105,19 +104,8 @@ def _check_source(settings: Settings, key: str, source: str, checksum: str | Non
 
 def factory_file(factory: str) -> Path:
     """The factory's source file. Nothing is imported, since that would bring torch into the Snakefile."""
-    module = factory.rpartition(":")[0]
-    if module.endswith(".py"):
-        candidates = [Path(module)]
-    else:
-        make_importable(Path.cwd())
-        top, *rest = module.split(".")
-        spec = importlib.util.find_spec(top) if top else None
-        candidates = [Path(spec.origin)] if spec and spec.origin and not rest else []
-        for package in (spec and rest and spec.submodule_search_locations) or []:
-            candidates += [Path(package, *rest).with_suffix(".py"), Path(package, *rest, "__init__.py")]
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate
+    if file := find_source_file(factory):
+        return file
     raise UserError(_not_found("model.factory", factory, "names no installed or local module"))
 
 

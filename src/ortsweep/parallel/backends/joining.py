@@ -1,4 +1,4 @@
-"""Joins a job as one of its ranks, whoever started the process."""
+"""Connects a process to the other ranks, whoever started it."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,13 +13,16 @@ if TYPE_CHECKING:
 
 
 def join(name: str, seat: Seat) -> "Backend":
-    """Every rank calls this. `name` is gloo, nccl, mpi, `module:factory` or `file.py:factory`."""
+    """Connects this process to the other ranks, and returns the group of them all. Every rank calls this.
+
+    `name` is gloo, nccl, mpi, `module:factory` or `file.py:factory`.
+    """
     from ortsweep.parallel.backends.base import Backend
 
     check_backend_name(name)
     if name == "in_memory":
         raise UserError(f"{shown_backend(name)} joins the threads of one process. Between processes, choose gloo.")
-    backend = _factory(f"ortsweep.parallel.backends.{name}:connect" if name in BUILT_IN_BACKENDS else name)(seat)
+    backend = _factory(name)(seat)
     if not isinstance(backend, Backend):
         raise UserError(
             f"{shown_backend(name)} returned {type(backend).__name__}. Return an ortsweep.parallel.Backend."
@@ -34,7 +37,16 @@ def join(name: str, seat: Seat) -> "Backend":
 
 def _factory(name: str) -> Callable[[Seat], object]:
     try:
-        return import_function(name, shown_backend(name))
+        match name:
+            case "gloo":
+                from ortsweep.parallel.backends.gloo import connect
+            case "nccl":
+                from ortsweep.parallel.backends.nccl import connect
+            case "mpi":
+                from ortsweep.parallel.backends.mpi import connect
+            case _:
+                return import_function(name, shown_backend(name))
+        return connect
     except UserError:
         raise
     except Exception as error:
