@@ -1,4 +1,4 @@
-from ortsweep.jobs.prune import prune_sweep
+from ortsweep.jobs.prune_sweep import prune_sweep
 from ortsweep.logs import job
 from ortsweep.sweep.plan import Plan
 

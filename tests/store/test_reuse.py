@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ortsweep.jobs.prune import prune_sweep
+from ortsweep.jobs.prune_sweep import prune_sweep
 from ortsweep.training.learner import Learner
 from support import project
 from support.sweeps import RATE, results_of, swept

@@ -3,10 +3,11 @@
 from ortsweep.config import keys
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.train import train
-from ortsweep.report.results import all_results, read_points
+from ortsweep.report.leaderboard import all_results, read_leaderboard
 from ortsweep.store.compiled import PROGRAM
 from ortsweep.sweep.expand import plan_sweep
-from ortsweep.sweep.halving import promote, rivals_at, stopped_at
+from ortsweep.sweep.halving import rivals_at, stopped_at
+from ortsweep.sweep.promotion import promote
 from support import project
 
 RATE = "lr_params.initial_lr"
@@ -36,4 +37,4 @@ def swept(settings, base=project.MLP):
 
 
 def results_of(plan):
-    return all_results(read_points(plan))
+    return all_results(read_leaderboard(plan))

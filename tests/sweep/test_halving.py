@@ -9,7 +9,7 @@ import pytest
 
 from ortsweep.cli.extend import extension_of
 from ortsweep.errors import UserError
-from ortsweep.jobs.prune import prune_sweep
+from ortsweep.jobs.prune_sweep import prune_sweep
 from ortsweep.jobs.train import train
 from ortsweep.report.results import OUTDATED, evaluations_of
 from ortsweep.report.summary import summarize

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ortsweep.jobs.attempts import is_running
 from ortsweep.logs import terminal
-from ortsweep.report.results import OUTDATED, Result, all_results, read_points
+from ortsweep.report.leaderboard import all_results, read_leaderboard
+from ortsweep.report.results import OUTDATED, Result
 from ortsweep.store import records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.compiled import read_program
@@ -20,7 +21,7 @@ _RECENT_UPDATES = 50
 
 def status(output_dir: Path) -> None:
     plan = Plan.latest(output_dir)
-    rows = [_row(result) for result in all_results(read_points(plan))]
+    rows = [_row(result) for result in all_results(read_leaderboard(plan))]
     rows.sort(key=lambda row: row[1] != "running")
     table = [("trial", "state", "updates", "loss", "time left", ""), *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

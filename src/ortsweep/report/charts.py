@@ -1,14 +1,17 @@
 """The report's plots, as Vega-Lite specifications. Their size does not grow with the length of training."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
+import numpy as np
+import pandas as pd
 
 from ortsweep.report.layouts import Layout
-from ortsweep.report.results import Point, evaluations_of
+from ortsweep.report.leaderboard import Entry
+from ortsweep.report.results import evaluations_of
+from ortsweep.report.tables import read_losses, read_table
 from ortsweep.store import records
 from ortsweep.sweep.halving import scores_at
 from ortsweep.sweep.plan import Plan
@@ -18,7 +21,7 @@ Chart = dict[str, Any]
 Rows = list[dict[str, float]]
 
 PALETTE = ("#2a6fdb", "#e8710a", "#1e9e6a", "#c53b8c", "#7a5cd6", "#b59a00", "#11a0b8", "#8c564b", "#d6392f", "#5f6b7a")
-_MOST_POINTS, _MOST_TENSORS, _MOST_KEYS = 100, 120, 12
+_MOST_DOTS, _MOST_TENSORS, _MOST_KEYS = 100, 120, 12
 
 
 def _chart(title: str, values: list[dict[str, Any]], height: int | alt.Step = 260) -> alt.Chart:
@@ -29,13 +32,13 @@ def _words(name: str) -> str:
     return name.replace("_", " ").capitalize()
 
 
-def curves(points: Sequence[Point]) -> list[Chart]:
-    """Of the best seed of as many leading points as there are colours."""
-    leaders = [point.leader for point in points[: len(PALETTE)]]
+def curves(entries: Sequence[Entry]) -> list[Chart]:
+    """Plots of the loss and the held-out figures by update, for as many leading entries as there are colours."""
+    leaders = [entry.leader for entry in entries[: len(PALETTE)]]
     trials = {each.name: each.trial for each in leaders if each.trial and each.status != "skipped"}
     if not trials:
         return []
-    training = {name: _averaged(records.read_rows(trial.folder / records.METRICS)) for name, trial in trials.items()}
+    training = {name: _averaged(read_losses(trial.folder)) for name, trial in trials.items()}
     evaluations = {name: _thinned(evaluations_of(trial)) for name, trial in trials.items()}
     # A diverging trial must not flatten the others, so the axes fit the trials that did not.
     fitted = [each.name for each in leaders if each.score is not None] or list(trials)
@@ -47,15 +50,14 @@ def curves(points: Sequence[Point]) -> list[Chart]:
     return [chart for plot in plots if (chart := _lines(*plot, fitted, colours))]
 
 
-def _averaged(rows: Rows) -> Rows:
-    finite = [row for row in rows if math.isfinite(row["loss"])]
-    width = max(1, math.ceil(len(finite) / _MOST_POINTS))
-    runs = (finite[first : first + width] for first in range(0, len(finite), width))
-    return [{"update": run[-1]["update"], "loss": statistics.fmean(row["loss"] for row in run)} for run in runs]
+def _averaged(losses: pd.Series) -> Rows:
+    finite = losses[np.isfinite(losses)].reset_index()
+    width = max(1, math.ceil(len(finite) / _MOST_DOTS))
+    return finite.groupby(finite.index // width).agg({"update": "last", "loss": "mean"}).to_dict("records")
 
 
 def _thinned(rows: Rows) -> Rows:
-    return rows[:: -max(1, math.ceil(len(rows) / _MOST_POINTS))][::-1]
+    return rows[:: -max(1, math.ceil(len(rows) / _MOST_DOTS))][::-1]
 
 
 def _scale(values: Sequence[float]) -> alt.Scale:
@@ -67,15 +69,15 @@ def _scale(values: Sequence[float]) -> alt.Scale:
 
 
 def _lines(title: str, rows: dict[str, Rows], column: str, fitted: list[str], colours: alt.Scale) -> Chart | None:
-    points: list[dict[str, Any]] = [
+    dots: list[dict[str, Any]] = [
         {"trial": name, "update": row["update"], "value": float(f"{row[column]:.5g}")}
         for name in rows
         for row in rows[name]
         if math.isfinite(row.get(column, math.nan))
     ]
-    if not (values := [point["value"] for point in points if point["trial"] in fitted]):
+    if not (values := [dot["value"] for dot in dots if dot["trial"] in fitted]):
         return None
-    lines = _chart(title, points).mark_line(point=column != "loss", clip=True, strokeWidth=1.5)
+    lines = _chart(title, dots).mark_line(point=column != "loss", clip=True, strokeWidth=1.5)
     return lines.encode(
         x=alt.X("update:Q", axis=alt.Axis(tickMinStep=1, tickCount=6)),
         y=alt.Y("value:Q", title=None, scale=_scale(values), axis=alt.Axis(format="~g", tickCount=6)),
@@ -84,27 +86,30 @@ def _lines(title: str, rows: dict[str, Rows], column: str, fitted: list[str], co
     ).to_dict()
 
 
-def metric_by_key(points: Sequence[Point], plan: Plan) -> list[Chart]:
-    """Figures after different numbers of updates cannot be compared, so each stop of a search has its own colour."""
-    scored, metric = [point for point in points if point.leader.score is not None], plan.metric.name
-    stages = {
-        f"after {100 * stop:g}%": [(point, _mean_at(point, plan, stop)) for point in scored] for stop in plan.stops
-    }
-    stages["at the end"] = [(point, point.mean(metric)) for point in scored if point.leader.status == "completed"]
-    dots = [(point, stage, mean) for stage, means in stages.items() for point, mean in means if mean is not None]
-    settings = [point.leader.swept for point in scored]
+def metric_by_key(entries: Sequence[Entry], plan: Plan) -> list[Chart]:
+    """A plot of the metric against each swept key.
+
+    Figures after different numbers of updates cannot be compared, so each stop of a search has its own colour.
+    """
+    scored, metric = [entry for entry in entries if entry.leader.score is not None], plan.metric.name
+    moments = {f"after {100 * stop:g}%": _means_at(scored, plan, stop) for stop in plan.stops}
+    moments["at the end"] = [(entry, entry.means.get(metric)) for entry in scored if entry.leader.status == "completed"]
+    dots = [(entry, moment, mean) for moment, means in moments.items() for entry, mean in means if mean is not None]
+    settings = [entry.leader.swept for entry in scored]
     varying = [key for key in (settings or [{}])[0] if key != "seed" and len({each[key] for each in settings}) > 1]
     return [_against(dots, key, metric) for key in varying[:_MOST_KEYS]]
 
 
-def _mean_at(point: Point, plan: Plan, stop: float) -> float | None:
-    scores = [score for each in point.results if (score := scores_at(plan, stop).get(each.name)) is not None]
-    return statistics.fmean(scores) if scores else None
+def _means_at(entries: Sequence[Entry], plan: Plan, stop: float) -> list[tuple[Entry, float | None]]:
+    """The entries that reached a stop, each with its mean over seeds there."""
+    places = {result.name: place for place, entry in enumerate(entries) for result in entry.results}
+    means = pd.Series(scores_at(plan, stop), dtype=float).groupby(places).mean().dropna()
+    return [(entries[int(place)], mean) for place, mean in means.items()]
 
 
-def _against(dots: Sequence[tuple[Point, str, float]], key: str, metric: str) -> Chart:
+def _against(dots: Sequence[tuple[Entry, str, float]], key: str, metric: str) -> Chart:
     """Fields have fixed names, since Vega-Lite gives dots and brackets in a name a meaning."""
-    texts = [point.leader.swept[key] for point, _, _ in dots]
+    texts = [entry.leader.swept[key] for entry, _, _ in dots]
     try:
         numbers = [float(text) for text in texts]
     except ValueError:
@@ -116,22 +121,23 @@ def _against(dots: Sequence[tuple[Point, str, float]], key: str, metric: str) ->
         x = x.sort(sorted(set(texts), key=float))
     means = [float(f"{mean:.5g}") for _, _, mean in dots]
     values = [
-        {"trial": point.leader.name, "stage": stage, "setting": text, "value": mean}
-        for (point, stage, _), text, mean in zip(dots, texts, means, strict=True)
+        {"trial": entry.leader.name, "when": moment, "setting": text, "value": mean}
+        for (entry, moment, _), text, mean in zip(dots, texts, means, strict=True)
     ]
-    stages = list(dict.fromkeys(stage for _, stage, _ in dots))
-    colours = alt.Scale(domain=stages, range=PALETTE[: len(stages)][::-1])
-    legend = None if stages == ["at the end"] else alt.Legend(title=None, orient="top", columns=3)
+    moments = list(dict.fromkeys(moment for _, moment, _ in dots))
+    colours = alt.Scale(domain=moments, range=PALETTE[: len(moments)][::-1])
+    legend = None if moments == ["at the end"] else alt.Legend(title=None, orient="top", columns=3)
     circles = _chart("", values, 200).mark_circle(size=60, opacity=0.8)
     return circles.encode(
         x=x,
         y=alt.Y("value:Q", title=_words(metric), scale=_scale(means), axis=alt.Axis(format="~g", tickCount=5)),
-        color=alt.Color("stage:N", scale=colours, legend=legend),
+        color=alt.Color("when:N", scale=colours, legend=legend),
         tooltip=["trial:N", "setting:N", "value:Q"],
     ).to_dict()
 
 
-def of_layouts(layouts: Sequence[Layout]) -> list[Chart]:
+def layout_bars(layouts: Sequence[Layout]) -> list[Chart]:
+    """Two bar charts: each layout's speed, and where the time of its updates goes."""
     if not layouts:
         return []
     y = alt.Y("layout:N", title=None, sort=[each.label for each in layouts], axis=alt.Axis(labelLimit=260))
@@ -157,14 +163,13 @@ def of_layouts(layouts: Sequence[Layout]) -> list[Chart]:
 
 
 def trust_ratios(trial: Trial) -> list[Chart]:
-    rows = records.read_rows(trial.folder / records.TRUST_RATIOS)
-    columns = [column for column in (rows or [{}])[0] if column != "update"]
-    columns = columns[:: max(1, math.ceil(len(columns) / _MOST_TENSORS))]
+    """A heat map of LAMB's trust ratios by tensor and update, if the trial recorded any."""
+    ratios = read_table(trial.folder / records.TRUST_RATIOS)
+    shown = ratios.iloc[:, :: max(1, math.ceil(len(ratios.columns) / _MOST_TENSORS))]
     cells = [
-        {"tensor": column.removeprefix("ratio/"), "update": int(row["update"]), "ratio": row[column]}
-        for row in rows
-        for column in columns
-        if 0 < row[column] < math.inf
+        {"tensor": column.removeprefix("ratio/"), "update": int(update), "ratio": ratio}
+        for (update, column), ratio in shown.stack().items()
+        if 0 < ratio < math.inf
     ]
     heat = _chart("", cells, alt.Step(13)).mark_rect()
     chart = heat.encode(

@@ -10,6 +10,7 @@ import numpy as np
 from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import Program
 from ortsweep.report.results import Result
+from ortsweep.report.tables import read_losses
 from ortsweep.store import records
 from ortsweep.sweep.trial import Trial
 
@@ -19,6 +20,8 @@ _IN_UPDATES = ("compute", "communication", "optimizer", "data")
 
 @dataclass(frozen=True)
 class Layout:
+    """A row of the report's comparison of layouts."""
+
     label: str
     result: Result
     ranks: int
@@ -27,13 +30,13 @@ class Layout:
     agrees_until: int | None
     """The last update before its loss first parts from the single process's."""
     distance: float | None
-    """Of all weights from the single process's, relative to their norm."""
+    """How far all its weights are from the single process's, relative to their norm."""
     shares: dict[str, float]
-    """Of an update's time."""
+    """The share of an update's time that each activity takes."""
 
 
 def compare_layouts(results: Sequence[Result]) -> list[Layout]:
-    """For the best recipe that ran under several layouts or micro-batches, fastest first."""
+    """Compares the trials of the best recipe that ran under several layouts or micro-batch sizes, fastest first."""
     recipes: dict[str, list[tuple[Trial, Result]]] = {}
     for result in results:
         if result.trial and result.status == "completed":
@@ -81,13 +84,10 @@ def _speed_of_a_unit(trial: Trial, result: Result) -> float:
     )
 
 
-def _agrees_until(*trials: Trial) -> int:
-    update = 0
-    for own, reference in zip(*(records.read_rows(each.folder / records.METRICS) for each in trials), strict=False):
-        if not math.isclose(own["loss"], reference["loss"], rel_tol=1e-3):
-            break
-        update = int(own["update"])
-    return update
+def _agrees_until(trial: Trial, single: Trial) -> int:
+    own, reference = read_losses(trial.folder).align(read_losses(single.folder), join="inner")
+    agrees = np.isclose(own, reference, 1e-3, 0) | np.isclose(reference, own, 1e-3, 0)
+    return int(max(own.index[np.logical_and.accumulate(agrees)], default=0))
 
 
 def _weights_of(trial: Trial) -> tuple[Path, Program]:
@@ -95,7 +95,7 @@ def _weights_of(trial: Trial) -> tuple[Path, Program]:
 
 
 def distance_between(*sides: tuple[Path, Program]) -> float:
-    """Of two models' weights, relative to the second's norm. It reads one tensor at a time."""
+    """The distance between two models' trained weights, relative to the second's norm. Reads a tensor at a time."""
     apart = size = 0.0
     for name in sides[1][1].trainable:
         own, reference = (read_weight(*side, name).astype(np.float64) for side in sides)

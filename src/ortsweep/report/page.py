@@ -10,7 +10,7 @@ from ortsweep.config.metrics import FIGURES, ON_TEST_DATA, on_validation_data
 from ortsweep.files import write_text
 from ortsweep.report import charts
 from ortsweep.report.layouts import compare_layouts
-from ortsweep.report.results import Point, all_results, read_points, winner
+from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
 from ortsweep.report.summary import write_best, write_summary
 from ortsweep.store.description import read_description
 from ortsweep.sweep.plan import Plan
@@ -20,11 +20,12 @@ _LOG_CHARACTERS, _MOST_LOGS, _MOST_CLASSES = 3000, 50, 30
 
 
 def write_report(plan: Plan) -> None:
-    _write_page(read_points(plan), plan)
+    """Writes `report.html` into the sweep's output folder."""
+    _write_page(read_leaderboard(plan), plan)
 
 
-def _write_page(points: list[Point], plan: Plan) -> None:
-    metric, results, best = plan.metric, all_results(points), winner(points)
+def _write_page(entries: list[Entry], plan: Plan) -> None:
+    metric, results, best = plan.metric, all_results(entries), winner(entries)
     layouts = compare_layouts(results)
     trials = [each.trial for each in results if each.trial and each.score is not None]
     with_lamb = next((each for each in trials if each.settings.training_optimizer_name == "Lamb"), None)
@@ -40,7 +41,7 @@ def _write_page(points: list[Point], plan: Plan) -> None:
         title=", ".join(sorted({str(trial.settings.model_name) for trial in plan.trials.values()})),
         plan=plan,
         metric=metric,
-        points=points,
+        entries=entries,
         results=results,
         best=best,
         keys=[key for key in plan.swept_keys if key != "seed"],
@@ -52,9 +53,9 @@ def _write_page(points: list[Point], plan: Plan) -> None:
         logs={each.name: _end_of(each.log) for each in [each for each in results if each.log][:_MOST_LOGS] if each.log},
         palette=charts.PALETTE,
         charts={
-            "curves": charts.curves(points),
-            "keys": charts.metric_by_key(points, plan),
-            "layouts": charts.of_layouts(layouts),
+            "curves": charts.curves(entries),
+            "keys": charts.metric_by_key(entries, plan),
+            "layouts": charts.layout_bars(layouts),
             "ratios": charts.trust_ratios(with_lamb) if with_lamb else [],
         },
         vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;"),
@@ -63,12 +64,15 @@ def _write_page(points: list[Point], plan: Plan) -> None:
 
 
 def report_despite_failures(plan: Plan) -> bool:
-    """Snakemake runs nothing downstream of a failed job. Returns whether there was a failed trial to show."""
-    points = read_points(plan)
-    if has_failures := any(each.status == "failed" for each in all_results(points)):
-        write_summary(points, plan)
-        write_best(points, plan)
-        _write_page(points, plan)
+    """If a trial failed, writes the summary, `best/` and the report, and returns True.
+
+    The rules for those never run then, since Snakemake runs nothing downstream of a failed job.
+    """
+    entries = read_leaderboard(plan)
+    if has_failures := any(each.status == "failed" for each in all_results(entries)):
+        write_summary(entries, plan)
+        write_best(entries, plan)
+        _write_page(entries, plan)
     return has_failures
 
 

@@ -1,8 +1,6 @@
-"""What the trials of a sweep came to, read from their folders."""
+"""What the trials of a sweep came to, read from their folders. Each trial's pruning job imports this: no pandas."""
 
 import json
-import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,21 +10,22 @@ from ortsweep.config.metrics import FIGURES
 from ortsweep.store import hashes, records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.compiled import read_program
-from ortsweep.sweep.halving import rank_over_seeds, stopped_at
+from ortsweep.sweep.halving import stopped_at
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
 _RESOLVED_INTO = {"sharding.learning_rate": "lr_params.initial_lr"}
 OUTDATED = "its data or its model changed, and it has not run again"
-_STATUSES = ("completed", "stopped", "diverged", "failed", "skipped")
 
 
 @dataclass(frozen=True)
 class Result:
+    """How one trial ended, or why a point of the sweep was skipped."""
+
     name: str
     trial: Trial | None  # None where the plan skips it
-    swept: dict[str, str]
-    status: str
+    swept: dict[str, str]  # its value of each swept key, as text
+    status: str  # completed, stopped, diverged, failed or skipped
     reason: str | None
     found: dict[str, Any] = field(default_factory=dict)  # its records, joined
     log: Path | None = None  # of a failure
@@ -38,58 +37,21 @@ class Result:
     @property
     def score(self) -> float | None:
         """The sweep's metric. That of a stopped trial is from where it stopped."""
-        return self.found.get(self.trial.settings.metric.name) if self.trial and self.status in _STATUSES[:2] else None
+        return (
+            self.found.get(self.trial.settings.metric.name) if self.trial and self.status in ("completed", "stopped") else None
+        )
 
 
-@dataclass(frozen=True)
-class Point:
-    """Trials that differ only in their seed, best first."""
-
-    results: list[Result]
-
-    @property
-    def leader(self) -> Result:
-        return self.results[0]
-
-    def values(self, figure: str) -> list[float]:
-        alike = (each for each in self.results if each.status == self.leader.status)
-        return [value for each in alike if (value := each.found.get(figure)) is not None]
-
-    def mean(self, figure: str) -> float | None:
-        return statistics.fmean(values) if (values := self.values(figure)) else None
-
-    def spread(self, figure: str) -> float | None:
-        return statistics.stdev(values) if len(values := self.values(figure)) > 1 else None
-
-
-def read_points(plan: Plan) -> list[Point]:
-    """Best first: by how far they got, then by the mean of the metric, and at equal means by the loss."""
-    groups: dict[str, list[Result]] = {}
+def read_results(plan: Plan) -> list[Result]:
+    """A result for each of the plan's trials and skipped points, in the plan's order."""
+    results = []
     for trial in plan.trials.values():
         swept = {key: _as_text(keys.get(trial.config, _RESOLVED_INTO.get(key, key))) for key in plan.swept_keys}
-        groups.setdefault(trial.identity.point, []).append(Result(trial.name, trial, swept, *_outcome(plan, trial)))
-    for each in plan.skipped:
+        results.append(Result(trial.name, trial, swept, *_outcome(plan, trial)))
+    for each in {each.name: each for each in plan.skipped}.values():
         swept = {key: _as_text(each.point.get(key)) for key in plan.swept_keys}
-        groups[each.name] = [Result(each.name, None, swept, "skipped", each.reason)]
-
-    def rank(results: Sequence[Result]) -> tuple[Any, ...]:
-        leader = results[0]
-        scores = [each.score if each.status == leader.status else None for each in results]
-        loss = leader.found.get("validation_loss") or leader.found.get("test_loss") or 0.0
-        progress = _STATUSES.index(leader.status), -leader.found.get("stop", 0)
-        return *progress, *rank_over_seeds(scores, plan.metric), loss, leader.name
-
-    ordered = (sorted(results, key=lambda each: rank([each])) for results in groups.values())
-    return [Point(results) for results in sorted(ordered, key=rank)]
-
-
-def all_results(points: Sequence[Point]) -> list[Result]:
-    return [result for point in points for result in point.results]
-
-
-def winner(points: Sequence[Point]) -> Result | None:
-    leader = points[0].leader
-    return leader if leader.status == "completed" and leader.score is not None else None
+        results.append(Result(each.name, None, swept, "skipped", each.reason))
+    return results
 
 
 def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:

@@ -1,15 +1,16 @@
 """`summary.csv` and the folder `best/`."""
 
-import csv
 import logging
 from collections.abc import Sequence
+
+import pandas as pd
 
 from ortsweep.config import keys
 from ortsweep.config.metrics import FIGURES
 from ortsweep.errors import UserError
-from ortsweep.files import as_text_in_spreadsheets, atomically, mirror, remove
+from ortsweep.files import as_text_in_spreadsheets, mirror, remove, write_text
 from ortsweep.logs import terminal
-from ortsweep.report.results import Point, all_results, read_points, winner
+from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
 from ortsweep.store import records
 from ortsweep.store.paths import CONFIG, DESCRIPTION, TOKENIZER
 from ortsweep.sweep.plan import Plan
@@ -21,36 +22,42 @@ _ALWAYS_SHOWN = ("test_loss", "train_loss", "samples_per_second", "peak_memory_m
 
 
 def summarize(plan: Plan) -> None:
-    points = read_points(plan)
-    if all(point.leader.status == "skipped" for point in points):
-        raise UserError("No point of the sweep is possible. " * (len(points) > 1) + str(points[0].leader.reason))
-    write_summary(points, plan)
-    write_best(points, plan)
+    """Writes `summary.csv` and `best/`. It refuses a sweep in which every point was skipped."""
+    entries = read_leaderboard(plan)
+    if all(entry.leader.status == "skipped" for entry in entries):
+        raise UserError("No point of the sweep is possible. " * (len(entries) > 1) + str(entries[0].leader.reason))
+    write_summary(entries, plan)
+    write_best(entries, plan)
 
 
-def write_summary(points: Sequence[Point], plan: Plan) -> None:
-    results, metric = all_results(points), plan.metric.name
+def write_summary(entries: Sequence[Entry], plan: Plan) -> None:
+    """Writes `summary.csv`, with a row for each trial in the leaderboard's order."""
+    results, metric = all_results(entries), plan.metric.name
     figures = [name for name in FIGURES if name in _ALWAYS_SHOWN or any(name in each.found for each in results)]
-    has_seeds = any(len(point.results) > 1 for point in points)
-    over_seeds = [f"{metric}_mean", f"{metric}_std"] * has_seeds
-    with (
-        atomically(plan.output_dir / "summary.csv") as partial,
-        partial.open("w", newline="", encoding="utf-8") as stream,
-    ):
-        writer = csv.writer(stream, lineterminator="\n")
-        writer.writerow(
-            map(as_text_in_spreadsheets, ["trial", "status", *plan.swept_keys, *figures, *over_seeds, "reason", "log"])
-        )
-        for point, result in ((each, result) for each in points for result in each.results):
-            numbers = [*map(result.found.get, figures), *[point.mean(metric), point.spread(metric)] * has_seeds]
-            notes = (as_text_in_spreadsheets(str(note or "")) for note in (result.reason, result.log))
-            swept = map(as_text_in_spreadsheets, result.swept.values())
-            writer.writerow([result.name, result.status, *swept, *numbers, *notes])
+    has_seeds = any(len(entry.results) > 1 for entry in entries)
+    rows = []
+    for entry in entries:
+        over_seeds = {f"{metric}_mean": entry.means.get(metric), f"{metric}_std": entry.deviations.get(metric)}
+        rows += [
+            {
+                "trial": result.name,
+                "status": result.status,
+                **{key: as_text_in_spreadsheets(value) for key, value in result.swept.items()},
+                **{name: result.found.get(name) for name in figures},
+                **(over_seeds if has_seeds else {}),
+                "reason": as_text_in_spreadsheets(result.reason or ""),
+                "log": as_text_in_spreadsheets(str(result.log or "")),
+            }
+            for result in entry.results
+        ]
+    # As objects, or a column's whole numbers would be written as floats once it has a gap.
+    table = pd.DataFrame(rows, dtype=object).rename(columns=as_text_in_spreadsheets)
+    write_text(plan.output_dir / "summary.csv", table.to_csv(index=False, lineterminator="\n"))
 
 
-def write_best(points: Sequence[Point], plan: Plan) -> None:
-    """Other files in the folder are left alone."""
-    folder, best, metric = plan.output_dir / "best", winner(points), plan.metric.name
+def write_best(entries: Sequence[Entry], plan: Plan) -> None:
+    """Copies the winner's files into `best/`, or removes a former winner's. Other files there are left alone."""
+    folder, best, metric = plan.output_dir / "best", winner(entries), plan.metric.name
     trial = best and best.trial
     for name in (records.MODEL, records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER):
         mirror(trial.folder / name if trial else None, folder / name)
@@ -61,11 +68,11 @@ def write_best(points: Sequence[Point], plan: Plan) -> None:
         return
     _for_the_real_run(trial).write(folder / CONFIG)
     record = {"trial": trial.name, "model_name": trial.settings.model_name, "metric": metric}
-    seeds = {"mean_over_seeds": points[0].mean(metric), "seeds": len(points[0].values(metric))}
+    seeds = {"mean_over_seeds": entries[0].means.get(metric), "seeds": entries[0].counts[metric]}
     state = {"checkpoints": str(trial.paths.checkpoints) if trial.paths.checkpoints.is_dir() else None}
     records.write(folder / "best.json", {**record, **seeds, **best.figures, **state})
     terminal.info(
-        "The best of %d trials is %s, with %s %.4g.", len(all_results(points)), trial.name, metric, best.score
+        "The best of %d trials is %s, with %s %.4g.", len(all_results(entries)), trial.name, metric, best.score
     )
 
 

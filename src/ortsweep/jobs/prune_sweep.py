@@ -1,0 +1,47 @@
+"""The sweep's pruning rule: applies `retention.keep_trials`, and records what went."""
+
+import re
+from pathlib import Path
+
+from ortsweep.config.parse import read_yaml
+from ortsweep.files import remove
+from ortsweep.jobs.prune import checkpoints_of, remove_checkpoints
+from ortsweep.report.leaderboard import all_results, read_leaderboard
+from ortsweep.store import records
+from ortsweep.store.reuse import keep_final_results
+from ortsweep.sweep.plan import Plan
+from ortsweep.store.paths import CONFIG
+
+
+def prune_sweep(plan: Plan) -> None:
+    """Removes the checkpoints of all but the best trials.
+
+    It spares trials that failed, which may yet resume, and checkpoints from which any trial starts.
+    """
+    results = all_results(read_leaderboard(plan))
+    policy = next(iter(plan.trials.values())).settings.retention
+    ended = [each.trial for each in results if each.trial and each.status in ("completed", "stopped", "diverged")]
+    kept, others = ended[: policy.keep_trials], ended[policy.keep_trials or len(ended) :]
+    starts = _starting_checkpoints(plan.output_dir)
+    models = (records.MODEL, records.STOPPED_MODEL)
+    with_model = [trial for trial in others if any((trial.folder / name).exists() for name in models)]
+    for trial in () if policy.dry_run else with_model:
+        keep_final_results(trial.paths)
+    checkpoints = (each for trial in with_model for each in checkpoints_of(trial))
+    removal = remove_checkpoints((each for each in checkpoints if each.folder.resolve() not in starts), policy.dry_run)
+    for trial in () if policy.dry_run else with_model:
+        if not checkpoints_of(trial):
+            remove(trial.folder / records.BEST_WEIGHTS)
+    records.write(plan.output_dir / records.PRUNING, {"kept_trials": [each.name for each in kept]} | removal)
+
+
+def _starting_checkpoints(output_dir: Path) -> set[Path]:
+    """Of all trials on disk: an extension is in no sweep, and cannot be reproduced without its start."""
+    key = "checkpoint_to_load_path"
+    # Parsing every config would take minutes in a large sweep.
+    configs = (
+        path
+        for path in output_dir.glob(f"trials/*/{CONFIG}")
+        if re.search(f"{key}: (?!null\\n)", path.read_text("utf-8"))
+    )
+    return {Path(start).resolve() for path in configs if (start := read_yaml(path).get(key))}

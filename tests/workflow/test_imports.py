@@ -1,0 +1,31 @@
+"""What runs for every trial must not pay for the libraries of the report."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support.workflow import ROOT
+
+
+def loads(statements, packages):
+    program = "\n".join([*statements, f"import sys; print(*sys.modules.keys() & {set(packages)})"])
+    return subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "src", text=True).split()
+
+
+def test_the_snakefile_imports_nothing_heavy():
+    text = "\n".join(path.read_text() for path in [ROOT / "Snakefile", *ROOT.glob("rules/*.smk")])
+    statements = re.findall(r"^(?:from ortsweep\S* import (?:\([^)]*\)|.*)|import ortsweep.*)", text, re.MULTILINE)
+    assert statements
+    assert loads(statements, ["pandas", "numpy", "torch", "altair"]) == []
+
+
+@pytest.mark.parametrize("rule", ["train", "evaluate", "prune"])
+def test_a_trials_job_does_not_import_pandas(rule):
+    script = ast.parse((ROOT / f"scripts/{rule}.py").read_text())
+    statements = [ast.unparse(node) for node in script.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    # The training job imports the loop only once it starts the ranks.
+    statements += ["import ortsweep.training.loop"] * (rule == "train")
+    assert loads(statements, ["pandas"]) == []
