@@ -10,6 +10,7 @@ dependencies:
       - ninja==1.13.2
       - numpy==2.4.6
       - onnx==1.24.0
+      - onnx-ir==1.2.0
       - onnxruntime-training-cpu==1.19.2
       - protobuf==7.37.1
       - pydantic==2.14.4

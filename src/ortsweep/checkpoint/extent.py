@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortsweep.ir.split import Split
+from ortsweep.ir.slicing import Slicing
 
 
 class Extent(NamedTuple):
@@ -25,7 +25,7 @@ class Extent(NamedTuple):
     ranks: int = 1
 
     def _slice(self, whole: np.ndarray) -> np.ndarray:
-        return whole if self.ranks == 1 else Split(self.axis, self.run).turns(whole, self.ranks)[:, self.rank]
+        return whole if self.ranks == 1 else Slicing(self.axis, self.run).by_rank(whole, self.ranks)[:, self.rank]
 
     def shaped(self, values: np.ndarray) -> np.ndarray:
         """Returns the values in the tensor's shape if they are all of it, and otherwise flat."""

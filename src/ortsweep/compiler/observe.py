@@ -10,8 +10,9 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.errors import UserError
+from ortsweep.ir.dims import Dim, Size
 from ortsweep.ir.edit import copy_of, label
-from ortsweep.ir.facts import BATCH, Fact, Facts, data_dependent, element_types, initializer_facts
+from ortsweep.ir.facts import Fact, Facts, data_dependent, element_types, initializer_facts
 from ortsweep.runtime.onnxruntime import sessions
 
 # From this input on, values decide the shape of the result.
@@ -64,12 +65,12 @@ def _with_shapes_of(model: ModelProto, tensors: Collection[str]) -> tuple[ModelP
     return probe, measured
 
 
-def _axis(size: int, other_size: int, batch: int, other_batch: int) -> int | str:
+def _axis(size: int, other_size: int, batch: int, other_batch: int) -> Size:
     if size == other_size:
         return size
     if size % batch or size // batch * other_batch != other_size:
-        return f"from_{size}_to_{other_size}"
-    return BATCH if size == batch else f"{BATCH}*{size // batch}"
+        return Dim(f"from_{size}_to_{other_size}")
+    return Dim.of_batch(size // batch)
 
 
 def _refuse_data_dependent_shape(node: NodeProto, varying: set[str]) -> None:

@@ -12,8 +12,6 @@ import numpy as np
 from onnx import helper
 
 from ortsweep import files
-from ortsweep.compiler.frontend.inputs import failing_as
-from ortsweep.compiler.frontend.loss import ends_in_probabilities
 from ortsweep.config.parse import read_yaml
 from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
 from ortsweep.data.readers.source import length_of
@@ -21,8 +19,10 @@ from ortsweep.data.readers.unlabelled import NewData, NewSamples
 from ortsweep.data.scaling import Scaling
 from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.errors import UserError
+from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.reading import read_model
 from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.runtime.onnxruntime.sessions import failing_as
 from ortsweep.store.description import read_description
 from ortsweep.store.paths import DESCRIPTION
 

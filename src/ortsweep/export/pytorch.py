@@ -12,8 +12,8 @@ from typing import Any
 import onnx
 import torch
 
+from ortsweep.ir.dims import BATCH
 from ortsweep.ir.edit import OPSET
-from ortsweep.ir.facts import BATCH
 from ortsweep.ir.program import PARAMETERS_KEY
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def to_onnx(
             opset_version=OPSET,
             input_names=list(inputs),
             output_names=["output"],
-            dynamic_axes={name: {0: BATCH} for name in inputs},
+            dynamic_axes={name: {0: str(BATCH)} for name in inputs},
         )
     for warning in caught:
         if warning.category is torch.jit.TracerWarning:

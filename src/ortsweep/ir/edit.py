@@ -1,7 +1,5 @@
 """Small tools that the graph passes share."""
 
-import graphlib
-import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from ortsweep.ir.dims import Dim, Size
 
 OPSET = 20  # every graph is brought to this one: the first with Gelu, and what torch exports
 
@@ -39,12 +39,22 @@ def optional_input(node: NodeProto, slot: int) -> str:
     return str(node.input[slot]) if slot < len(node.input) else ""
 
 
-def reads(node: NodeProto) -> Iterator[str]:
-    """The node's inputs, and what its subgraphs read."""
-    yield from filter(None, node.input)
-    for graph in (each.g for each in node.attribute if each.HasField("g")):
+def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
+    """Returns the branches of an If, or the body of a Loop or Scan."""
+    return [each.g for each in node.attribute if each.HasField("g")]
+
+
+def read_in_subgraphs(node: NodeProto) -> Iterator[str]:
+    """Yields every tensor that the node's subgraphs read or return, their own included."""
+    for graph in subgraphs(node):
         yield from (name for inner in graph.node for name in reads(inner))
         yield from (output.name for output in graph.output)
+
+
+def reads(node: NodeProto) -> Iterator[str]:
+    """Yields the node's inputs, and what its subgraphs read."""
+    yield from filter(None, node.input)
+    yield from read_in_subgraphs(node)
 
 
 def producers(model: ModelProto) -> dict[str, NodeProto]:
@@ -53,45 +63,6 @@ def producers(model: ModelProto) -> dict[str, NodeProto]:
 
 def label(node: NodeProto) -> str:
     return f"node '{node.name or node.output[0]}' ({node.op_type})"
-
-
-def sort_nodes(model: ModelProto) -> None:
-    """Puts each node after those that it reads from, and otherwise keeps their order."""
-    nodes = list(model.graph.node)
-    place = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    sorter = graphlib.TopologicalSorter({i: [place[x] for x in reads(n) if x in place] for i, n in enumerate(nodes)})
-    sorter.prepare()
-    ready: list[int] = []
-    order = []
-    while sorter.is_active():
-        for index in sorter.get_ready():
-            heapq.heappush(ready, index)
-        order.append(heapq.heappop(ready))
-        sorter.done(order[-1])
-    replace_all(model.graph.node, (nodes[index] for index in order))
-
-
-def replace_writers(model: ModelProto, tensors: Collection[str], nodes: Iterable[NodeProto]) -> None:
-    """`nodes` write these tensors from now on. What only their former nodes needed is dropped."""
-    replaced = set(tensors)
-    replace_all(model.graph.node, [*(node for node in model.graph.node if replaced.isdisjoint(node.output)), *nodes])
-    sort_nodes(model)
-    remove_unused(model)
-
-
-def rename_tensors(model: ModelProto, names: Mapping[str, str]) -> None:
-    """In the nodes, and their subgraphs."""
-
-    def rename_in(graph: onnx.GraphProto) -> None:
-        for node in graph.node:
-            for field in (node.input, node.output):
-                field[:] = [names.get(name, name) for name in field]
-            for inner in (each.g for each in node.attribute if each.HasField("g")):
-                rename_in(inner)
-                for output in inner.output:
-                    output.name = names.get(output.name, output.name)
-
-    rename_in(model.graph)
 
 
 def remove_unused(model: ModelProto) -> None:
@@ -123,8 +94,10 @@ def inputs_to_initializers(model: ModelProto, values: Mapping[str, np.ndarray]) 
     model.graph.initializer.extend(numpy_helper.from_array(each, name) for name, each in values.items())
 
 
-def declare(name: str, dtype: Any, shape: Iterable[int | str | None]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), list(shape))
+def declare(name: str, dtype: Any, shape: Iterable[Size | None]) -> onnx.ValueInfoProto:
+    """Describes a tensor for a graph's inputs, outputs or `value_info`. A size of None is unknown."""
+    sizes = [str(size) if isinstance(size, Dim) else size for size in shape]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), sizes)
 
 
 class Nodes:

@@ -1,16 +1,15 @@
 """What is known of each tensor of a graph: its type, its shape, its value if constant, and what it depends on."""
 
 import itertools
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper, shape_inference
 
-from ortsweep.ir.edit import copy_of, reads, replace_all
+from ortsweep.ir.dims import Dim, Shape, size_of
+from ortsweep.ir.edit import copy_of, declare, reads, replace_all
 
-BATCH = "batch"
 RANDOM_OPERATORS = (
     "RandomNormal",
     "RandomNormalLike",
@@ -19,8 +18,6 @@ RANDOM_OPERATORS = (
     "Bernoulli",
     "Multinomial",
 )
-
-Shape = tuple[int | str, ...]  # an axis that varies is named; `batch*12` is twelve times the batch size
 
 
 @dataclass(frozen=True)
@@ -57,9 +54,7 @@ def declare_facts(model: ModelProto, facts: Facts) -> None:
     """Writes every tensor's type and shape into the graph. The gradient builder then needs no shapes at run time."""
 
     def declared(name: str) -> object:
-        return helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(facts[name].dtype), facts[name].shape
-        )
+        return declare(name, facts[name].dtype, facts[name].shape)
 
     graph = model.graph
     outputs = [each.name for each in graph.output]
@@ -74,7 +69,7 @@ def declared_facts(model: ModelProto) -> Facts:
     for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
         tensor = each.type.tensor_type
         if tensor.HasField("shape") and tensor.elem_type != TensorProto.UNDEFINED:
-            shape = tuple(size.dim_value if size.HasField("dim_value") else size.dim_param for size in tensor.shape.dim)
+            shape = tuple(map(size_of, tensor.shape.dim))
             facts[each.name] = Fact(helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
     return facts | initializer_facts(model)
 
@@ -98,14 +93,9 @@ def element_types(model: ModelProto) -> dict[str, int]:
     return {each.name: each.type.tensor_type.elem_type for each in [*graph.input, *graph.output, *graph.value_info]}
 
 
-def elements_for_a_sample(shape: Shape) -> int:
-    return math.prod(size if isinstance(size, int) else int(size.partition("*")[2] or 1) for size in shape)
-
-
 def fix_batch_size(model: ModelProto, size: int) -> None:
     """With every shape known, ONNX Runtime computes the shape arithmetic once instead of in every run."""
     for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
         for axis in each.type.tensor_type.shape.dim:
-            name, _, factor = axis.dim_param.partition("*")
-            if name == BATCH:
-                axis.dim_value = size * int(factor or 1)
+            if isinstance(dim := size_of(axis), Dim) and dim.is_multiple_of_batch:
+                axis.dim_value = size * dim.factor

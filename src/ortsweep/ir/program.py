@@ -6,7 +6,7 @@ from pathlib import Path
 from ortsweep.data.loader.feed import Input
 from ortsweep.errors import list_some
 from ortsweep.files import read_record, write_record
-from ortsweep.ir.split import Split
+from ortsweep.ir.slicing import Slicing
 from ortsweep.store.compiled import FORMAT_VERSION, PROGRAM
 
 TRAINING_MODEL = "training_model.onnx"
@@ -17,7 +17,7 @@ INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial we
 # Model metadata that lists the initializers that are parameters, where the exporter said so.
 PARAMETERS_KEY = "ortsweep.parameters"
 
-NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in native/csrc
+NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in runtime/onnxruntime/csrc
 TORCH_DOMAIN = "ortsweep.torch"  # of those that only the torch executor has
 RANKS_DOMAIN = "ortsweep.ranks"  # of AllReduce, at which a graph is cut before it runs
 
@@ -80,7 +80,7 @@ class Program:
     next_state: dict[str, str]  # for each tensor of `state`, the output that replaces it after a micro-batch
     narrow_type: str | None  # of mixed precision
     stages: list[Stage]  # of the pipeline
-    splits: dict[str, Split]  # of the weights that tensor-parallel ranks share. The shapes above are the whole ones
+    splits: dict[str, Slicing]  # of the weights that tensor-parallel ranks share. The shapes above are the whole ones
     obstacle: str | None  # why the layout is impossible, in which case there are no stages
     sizes: dict[
         str, int
@@ -100,5 +100,5 @@ class Program:
         record = read_record(folder / PROGRAM, FORMAT_VERSION)
         record["inputs"] = [Input(**each) for each in record["inputs"]]
         record["stages"] = [Stage(**each) for each in record["stages"]]
-        record["splits"] = {name: Split(*each) for name, each in record["splits"].items()}
+        record["splits"] = {name: Slicing(*each) for name, each in record["splits"].items()}
         return cls(**record)

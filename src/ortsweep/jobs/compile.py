@@ -1,7 +1,7 @@
 """The artifacts rule: compiles a trial's model into the graphs that train and evaluate it."""
 
-from ortsweep.compiler.artifacts import compile_model
 from ortsweep.compiler.options import CompileOptions, CompilePaths
+from ortsweep.compiler.pipeline import compile_model
 from ortsweep.ir.program import Program
 from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial

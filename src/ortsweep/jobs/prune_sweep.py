@@ -8,9 +8,9 @@ from ortsweep.files import remove
 from ortsweep.jobs.prune import checkpoints_of, remove_checkpoints
 from ortsweep.report.leaderboard import all_results, read_leaderboard
 from ortsweep.store import records
+from ortsweep.store.paths import CONFIG
 from ortsweep.store.reuse import keep_final_results
 from ortsweep.sweep.plan import Plan
-from ortsweep.store.paths import CONFIG
 
 
 def prune_sweep(plan: Plan) -> None:

@@ -38,7 +38,9 @@ class Result:
     def score(self) -> float | None:
         """The sweep's metric. That of a stopped trial is from where it stopped."""
         return (
-            self.found.get(self.trial.settings.metric.name) if self.trial and self.status in ("completed", "stopped") else None
+            self.found.get(self.trial.settings.metric.name)
+            if self.trial and self.status in ("completed", "stopped")
+            else None
         )
 
 

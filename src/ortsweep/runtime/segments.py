@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from ortsweep.ir.edit import Nodes, producers, reads, replace_all
 from ortsweep.ir.facts import data_dependent, element_types
 from ortsweep.ir.program import RANKS_DOMAIN, TO_PREVIOUS, gradient_of, gradient_so_far
-from ortsweep.ir.tidy import schedule
+from ortsweep.ir.schedule import schedule
 
 
 @dataclass

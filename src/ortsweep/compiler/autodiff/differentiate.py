@@ -15,7 +15,8 @@ from onnx import ModelProto, helper, numpy_helper
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
 from ortsweep.compiler.autodiff.gradient_path import nodes_between
 from ortsweep.errors import UserError
-from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, remove_unused, replace_all, sort_nodes
+from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, remove_unused, replace_all
+from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.program import TRAINING_MODEL, gradient_of
 
 try:

@@ -7,10 +7,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ortsweep.ir.attention import MASKING
-from ortsweep.ir.edit import Nodes, attribute, replace_writers
-from ortsweep.ir.facts import Facts, Shape
-from ortsweep.ir.links import Links
-from ortsweep.ir.rules import Op
+from ortsweep.ir.dims import Shape
+from ortsweep.ir.edit import Nodes, attribute
+from ortsweep.ir.facts import Facts
+from ortsweep.ir.links import Links, replace_writers
+from ortsweep.ir.rewrite import Op
 
 T = TypeVar("T")
 
@@ -95,7 +96,7 @@ class _Matcher:
         _found(len(shape) in (3, 4) and Op(softmax, facts).axis(-1) == len(shape) - 1)
         scores, masks = _found(self._without_masks(softmax.input[0]))
         scores, scale = self._without_factors(scores)
-        query, key = _found(links.source(scores, "MatMul")).input
+        query, key = _found(links.producer(scores, "MatMul")).input
 
         weights, conditions = softmax.output[0], {mask.node.input[0] for mask in masks if mask.node.op_type == "Where"}
         self._inner.add(weights)
@@ -103,9 +104,9 @@ class _Matcher:
             weights = guard.output[0]
             conditions.add(guard.input[0])
             self._inner |= {weights, guard.input[0]}
-        if dropout := next(iter(links.readers(weights, "MaskedDropout")), None):
+        if dropout := next(iter(links.consumers(weights, "MaskedDropout")), None):
             self._inner.add(weights := dropout.output[0])
-        mixing = _found([node for node in links.readers(weights, "MatMul") if node.input[0] == weights])[0]
+        mixing = _found([node for node in links.consumers(weights, "MatMul") if node.input[0] == weights])[0]
         self._ends.add(mixing.output[0])
         value = mixing.input[1]
         _found(all(_found(facts.get(name)).shape[:-2] == shape[:-2] for name in (scores, query, key, value)))
@@ -118,11 +119,11 @@ class _Matcher:
         _found(v.factor == 1)
 
         of_query = of_key = incoming = None
-        for backward in links.readers(softmax.output[0], "SoftmaxGrad_13")[:1]:
+        for backward in links.consumers(softmax.output[0], "SoftmaxGrad_13")[:1]:
             incoming = self._incoming(backward.input[0], value, conditions, bool(dropout))
             of_scores = self._of_scores(backward.output[0], conditions, scale)
             of_query, of_key = self._product(of_scores, key, "transB"), self._product(query, of_scores, "transA")
-        incoming = incoming or next((node.input[1] for node in links.readers(weights, "FusedMatMul")), None)
+        incoming = incoming or next((node.input[1] for node in links.consumers(weights, "FusedMatMul")), None)
         gradients = None
         if incoming:
             of_value = self._product(weights, incoming, "transA")
@@ -133,7 +134,7 @@ class _Matcher:
                 self._onwards(View(of_value, plain), "Transpose") if of_value else None,
             )
             _found(gradients.incoming.factor == 1)
-        readers = {node.output[0] for name in self._inner for node in links.read_by[name]}
+        readers = {node.output[0] for name in self._inner for node in links.consumers(name)}
         _found(readers <= self._inner | self._ends and links.outputs.isdisjoint(self._inner))
         result = self._onwards(View(mixing.output[0], plain), "Transpose")
         dropping = list(dropout.input[1:]) if dropout else []
@@ -145,9 +146,9 @@ class _Matcher:
 
     def _without_masks(self, tensor: str) -> tuple[str, list[Mask]] | None:
         """The scaled product that the tensor comes from, and the masks in their order."""
-        if self._links.source(self._without_factors(tensor)[0], "MatMul"):
+        if self._links.producer(self._without_factors(tensor)[0], "MatMul"):
             return tensor, []
-        if (node := self._links.source(tensor, "Add", "Where")) is None:
+        if (node := self._links.producer(tensor, "Add", "Where")) is None:
             return None
         for own, other in [(0, 1), (1, 0)] if node.op_type == "Add" else [(1, 2), (2, 1)]:
             is_mask = node.op_type == "Add" or (self._number(node.input[other]) or 0) <= MASKING
@@ -157,8 +158,8 @@ class _Matcher:
 
     def _guard(self, weights: str) -> NodeProto | None:
         """`Where(IsNaN(weights), 0, weights)`, which PyTorch exports for its own attention."""
-        for node in self._links.readers(weights, "Where"):
-            test = self._links.source(node.input[0], "IsNaN")
+        for node in self._links.consumers(weights, "Where"):
+            test = self._links.producer(node.input[0], "IsNaN")
             if test and test.input[0] == weights and self._number(node.input[1]) == 0:
                 return node
         return None
@@ -171,17 +172,17 @@ class _Matcher:
 
     def _incoming(self, of_weights: str, value: str, conditions: set[str], has_dropout: bool) -> str:
         self._inner.add(of_weights)
-        of_weights = self._passed(self._links.made_by.get(of_weights), conditions) or of_weights
+        of_weights = self._passed(self._links.producer(of_weights), conditions) or of_weights
         if has_dropout:
-            of_weights = _found(self._links.source(of_weights, "MaskedDropout")).input[0]
-        incoming = _found(self._links.source(of_weights, "FusedMatMul")).input[0]
+            of_weights = _found(self._links.producer(of_weights, "MaskedDropout")).input[0]
+        incoming = _found(self._links.producer(of_weights, "FusedMatMul")).input[0]
         _found(self._product(incoming, value, "transB") == of_weights)
         return str(incoming)
 
     def _of_scores(self, gradient: str, conditions: set[str], scale: float) -> str:
         self._inner.add(gradient)
         factor = 1.0
-        while node := self._links.only_reader(gradient, "Where", "Mul", "Div"):
+        while node := self._links.only_consumer(gradient, "Where", "Mul", "Div"):
             factor *= 1 if self._passed(node, conditions) else _found(self._factor_of(node))
             self._inner.add(gradient := node.output[0])
         _found(np.isclose(factor, scale, rtol=1e-6, atol=0))
@@ -196,12 +197,12 @@ class _Matcher:
 
     def _without_factors(self, tensor: str) -> tuple[str, float]:
         total = 1.0
-        while (factor := self._factor_of(node := self._links.made_by.get(tensor))) is not None:
+        while (factor := self._factor_of(node := self._links.producer(tensor))) is not None:
             tensor, total = _found(node).input[0], total * factor
         return tensor, total
 
     def _product(self, left: str, right: str, transposed: str) -> str | None:
-        for node in self._links.readers(left, "FusedMatMul"):
+        for node in self._links.consumers(left, "FusedMatMul"):
             flags = {each.name for each in node.attribute if each.name.startswith("trans") and each.i}
             if list(node.input) == [left, right] and flags == {transposed} and attribute(node, "alpha", 1) == 1:
                 self._ends.add(node.output[0])
@@ -211,14 +212,14 @@ class _Matcher:
     def _backwards(self, view: View) -> View:
         """The tensor before any transposes and constant factors."""
         tensor, factor = self._without_factors(view.tensor)
-        if (node := self._links.source(tensor, "Transpose")) is None:
+        if (node := self._links.producer(tensor, "Transpose")) is None:
             return View(tensor, view.axes, view.factor * factor)
         order = _found(attribute(node, "perm"))
         return self._backwards(View(node.input[0], [order[axis] for axis in view.axes], view.factor * factor))
 
     def _onwards(self, view: View, *operators: str) -> View:
         """The tensor after such nodes, as far as nothing else needs those between."""
-        while node := self._links.only_reader(view.tensor, *operators):
+        while node := self._links.only_consumer(view.tensor, *operators):
             if node.op_type == "Transpose":
                 order = _found(attribute(node, "perm"))
                 view = View(node.output[0], [order.index(axis) for axis in view.axes], view.factor)

@@ -14,14 +14,15 @@ from onnx import ModelProto, TensorProto
 
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.errors import UserError
+from ortsweep.ir.dims import BATCH, Dim, Shape, fixed_sizes
 from ortsweep.ir.edit import Nodes, declare, label
-from ortsweep.ir.facts import BATCH, Facts, Shape
+from ortsweep.ir.facts import Facts
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
-from ortsweep.ir.rules import Op, apply_rules
+from ortsweep.ir.rewrite import Op, apply_rewrites
 
 
 def remove_dropout(model: ModelProto) -> None:
-    apply_rules(model, {"Dropout": _pass_through}, {})
+    apply_rewrites(model, {"Dropout": _pass_through}, {})
 
 
 def _pass_through(op: Op, n: Nodes) -> list[str]:
@@ -39,7 +40,7 @@ def make_dropout_reproducible(model: ModelProto, facts: Facts, fixed_batch_size:
         kept = n.Less(bits, np.int32(min(round((1 - ratio) * 2**32), 2**32 - 1) - 2**31))
         return [n.Mul(op.x, n.Mul(n.Cast(kept, to=TensorProto.FLOAT), np.float32(1 / (1 - ratio)))), kept]
 
-    apply_rules(model, {"Dropout": masked}, facts)
+    apply_rewrites(model, {"Dropout": masked}, facts)
     read = {name for node in model.graph.node for name in node.input}
     shapes: dict[str, Shape] = {DROPOUT_KEYS: (BATCH,), UPDATE_KEY: (1,)}
     for name, shape in shapes.items():
@@ -50,8 +51,8 @@ def make_dropout_reproducible(model: ModelProto, facts: Facts, fixed_batch_size:
 def _batch_axis(shape: Shape, fixed_batch_size: int | None) -> int | None:
     """The axis that grows with the batch. A weight, for example, has none."""
     if fixed_batch_size:
-        return next((axis for axis, size in enumerate(shape) if int(size) % fixed_batch_size == 0), None)
-    return next((axis for axis, size in enumerate(shape) if str(size).startswith(BATCH)), None)
+        return next((axis for axis, size in enumerate(fixed_sizes(shape)) if size % fixed_batch_size == 0), None)
+    return next((axis for axis, size in enumerate(shape) if isinstance(size, Dim) and size.is_multiple_of_batch), None)
 
 
 def _ratio(op: Op) -> float:

@@ -1,14 +1,12 @@
 """Fits the shards to the model, by running it on real samples."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnx import ModelProto, helper
 
 from ortsweep.data.loader.feed import LABELS, Input, pair_names
 from ortsweep.data.shards.reader import Shards
-from ortsweep.errors import UserError
 from ortsweep.ir.edit import attribute
 
 
@@ -40,14 +38,3 @@ def _with_vocabulary(given: Input, model: ModelProto) -> Input:
         if node.op_type == "Gather" and node.input[1] == given.name and node.input[0] in tables
     ]
     return replace(given, choices=min(sizes)) if sizes else given
-
-
-@contextmanager
-def failing_as(problem: str, remedy: str) -> Iterator[None]:
-    """ONNX Runtime's exceptions share no base class."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{problem}: {str(error).strip()}\n{remedy}.") from None

@@ -8,7 +8,8 @@ from onnx import ModelProto, TensorProto
 
 from ortsweep.compiler.frontend import repair
 from ortsweep.errors import UserError
-from ortsweep.ir.edit import OPSET, label, remove_unused, replace_all, sort_nodes
+from ortsweep.ir.edit import OPSET, label, remove_unused, replace_all
+from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.reading import read_model
 
 NEWEST_IR_VERSION = 10  # that onnxruntime-training reads

@@ -4,38 +4,23 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.config.values import show
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input
 from ortsweep.errors import UserError
-from ortsweep.ir.edit import Nodes, declare, label, producers, replace_all
-from ortsweep.ir.facts import BATCH, Fact
+from ortsweep.ir.activation import final_activation
+from ortsweep.ir.dims import Dim, fixed_sizes, is_fixed
+from ortsweep.ir.edit import Nodes, declare, label, replace_all
+from ortsweep.ir.facts import Fact
 from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 
 logger = logging.getLogger(__name__)
 
-_ACTIVATION_WITHIN = {"cross_entropy": "Softmax", "bce_with_logits": "Sigmoid"}
-_REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-
-
-def _final_activation(model: ModelProto, loss: str) -> tuple[NodeProto | None, list[NodeProto]]:
-    """The node that does what the loss would, if the first output has one, and the nodes after it, last first."""
-    made_by = producers(model)
-    node, after = made_by.get(model.graph.output[0].name), []
-    while node is not None and node.op_type in _REARRANGING:
-        after.append(node)
-        node = made_by.get(node.input[0])
-    return node if node is not None and node.op_type == _ACTIVATION_WITHIN.get(loss) else None, after
-
-
-def ends_in_probabilities(model: ModelProto, loss: str) -> bool:
-    return _final_activation(model, loss)[0] is not None
-
 
 def scores_of(model: ModelProto, loss: str) -> str:
     """The first output; or, if that is probabilities, the logits in the same arrangement, which the loss takes."""
-    node, after = _final_activation(model, loss)
+    node, after = final_activation(model, loss)
     if node is None:
         return str(model.graph.output[0].name)
     logger.info("The model ends in %s, so the loss is taken of that node's input.", label(node))
@@ -58,11 +43,13 @@ def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | No
         return None
     # The first axis is the batch, or the batch merged with what follows it.
     rows, *rest = output.shape or (0,)
-    name, _, factor = str(rows).partition("*")
-    per_sample = int(rows) / fixed_batch_size if fixed_batch_size else int(factor or 1) if name == BATCH else 0
-    if not per_sample or per_sample % 1 or not all(isinstance(size, int) for size in rest):
+    if isinstance(rows, Dim):
+        per_sample: float = rows.factor if rows.is_multiple_of_batch else 0
+    else:
+        per_sample = rows / fixed_batch_size if fixed_batch_size else 0
+    if not per_sample or per_sample % 1 or not is_fixed(rest):
         raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
-    shape = [int(size) for size in ([per_sample] if per_sample > 1 else []) + rest]
+    shape = ([int(per_sample)] if per_sample > 1 else []) + fixed_sizes(rest)
     if loss != "cross_entropy":
         return Input(LABELS, feature, "float32", shape, is_probability=loss == "bce_with_logits")
     if not shape or shape[-1] < 2:

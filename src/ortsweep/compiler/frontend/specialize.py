@@ -3,9 +3,10 @@
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
+from ortsweep.ir.dims import Dim
 from ortsweep.ir.edit import Nodes, producers, remove_unused, replace_all
 from ortsweep.ir.facts import Facts
-from ortsweep.ir.rules import Op, Rules, apply_rules, reshaped
+from ortsweep.ir.rewrite import Op, Rewrites, apply_rewrites, reshaped
 
 _LARGEST_FOLDED_BYTES = 16 << 20
 
@@ -13,11 +14,11 @@ _LARGEST_FOLDED_BYTES = 16 << 20
 def specialize(model: ModelProto, facts: Facts) -> bool:
     """Returns whether there are new tensors, of which `facts` knows nothing."""
     made_by = producers(model)
-    rules = Rules(Reshape=_constant_target, If=_taken_branch, CastLike=_cast, Cast=_cast)
-    rules["SequenceAt"] = lambda op, n: _element(op, n, made_by[op.x])
-    rules["ConcatFromSequence"] = lambda op, n: _concatenated(op, n, made_by[op.x])
+    rewrites = Rewrites(Reshape=_constant_target, If=_taken_branch, CastLike=_cast, Cast=_cast)
+    rewrites["SequenceAt"] = lambda op, n: _element(op, n, made_by[op.x])
+    rewrites["ConcatFromSequence"] = lambda op, n: _concatenated(op, n, made_by[op.x])
     _fold_constants(model, facts)
-    changed = apply_rules(model, rules, facts)
+    changed = apply_rewrites(model, rewrites, facts)
     remove_unused(model)
     return changed
 
@@ -36,7 +37,7 @@ def _fold_constants(model: ModelProto, facts: Facts) -> None:
 
 
 def _constant_target(op: Op, n: Nodes) -> str | None:
-    varying = sum(isinstance(size, str) for size in op.output_shape)
+    varying = sum(isinstance(size, Dim) for size in op.output_shape)
     if op.constant(1) is not None or varying > 1 or 0 in op.output_shape:
         return None
     return reshaped(n, op.x, op.output_shape)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.globs import matching
+from ortsweep.ir.links import Links
 from ortsweep.ir.program import PARAMETERS_KEY
 
 _PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|gamma|beta|kernel)(:0)?$")
@@ -64,13 +64,10 @@ def _way_to_weights(model: ModelProto, candidates: list[str], weights: list[str]
 
 def _guess_parameters(model: ModelProto, floats: dict[str, TensorProto]) -> set[str]:
     """Most files do not say what was a parameter, so each initializer is judged by its values, name and use."""
-    readers: dict[str, list[NodeProto]] = defaultdict(list)
-    for node in model.graph.node:
-        for name in node.input:
-            readers[name].append(node)
+    links = Links(model)
 
     def uses(name: str) -> Iterator[tuple[NodeProto, str]]:
-        for node in readers[name]:
+        for node in links.consumers(name):
             if node.op_type in _VIEWS or (node.op_type == "Concat" and from_data.isdisjoint(node.input)):
                 yield from (use for output in node.output for use in uses(output))
             else:

@@ -1,8 +1,8 @@
 """Splits one block over the tensor-parallel ranks, by asking backwards from its last dense layer.
 
-That layer takes only a rank's share of its input's features. Each operator before it says what share of its own inputs
-it then needs, until dense layers are reached that make such a share from whole inputs and a share of their weights. So
-no pattern is matched: MLPs, gated MLPs and attention of any arrangement come out of the same few rules.
+That layer takes only a rank's slice of its input's features. Each operator before it says what slice of its own inputs
+it then needs, until dense layers are reached that make such a slice from whole inputs and a slice of their weights. So
+no pattern is matched: MLPs, gated MLPs and attention of any arrangement come out of the same few functions.
 """
 
 import math
@@ -13,15 +13,16 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ortsweep.compiler.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
+from ortsweep.compiler.tidy import sizes_at_run_time
+from ortsweep.ir.dims import Dim, Shape, Size, is_regular, sizes_at
 from ortsweep.ir.edit import Nodes, attribute
-from ortsweep.ir.facts import BATCH, Facts, Shape
+from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TENSOR_RANK
-from ortsweep.ir.rules import Op
-from ortsweep.ir.split import Split
-from ortsweep.ir.tidy import sizes_at_run_time
+from ortsweep.ir.rewrite import Op
+from ortsweep.ir.slicing import Slicing
 
-_SOME_BATCH = 10007  # a prime, so that no share can cut through the batch
+_SOME_BATCH = 10007  # a prime, so that no slice can cut through the batch
 
 
 class Unsplittable(Exception):
@@ -29,8 +30,8 @@ class Unsplittable(Exception):
 
 
 @dataclass(frozen=True)
-class Whole:
-    """The model before any split."""
+class WholeModel:
+    """The model before it is split."""
 
     model: ModelProto
     facts: Facts
@@ -40,29 +41,25 @@ class Whole:
     trained: set[str]  # and on one that is trained
 
 
-def sizes_of(shape: Shape) -> list[int]:
-    def size_of(size: int | str) -> int:
-        name, _, factor = str(size).partition("*")
-        if isinstance(size, str) and name != BATCH:
-            raise Unsplittable
-        return size if isinstance(size, int) else _SOME_BATCH * int(factor or 1)
-
-    return [size_of(size) for size in shape]
+def _sizes_of(shape: Shape) -> list[int]:
+    if not is_regular(shape):
+        raise Unsplittable
+    return sizes_at(shape, _SOME_BATCH)
 
 
-# Takes the node and the split of one of its outputs. Returns a rank's share of each output.
-SplitRule = Callable[["Block", Op, Split], Sequence[str]]
+# Takes the node and the split of one of its outputs. Returns a rank's slice of each output.
+Slicer = Callable[["Block", Op, Slicing], Sequence[str]]
 
 
 class Block:
     """Raises Unsplittable unless `last`, a Gemm, ends a block that `ranks` can share. Changes nothing in the model."""
 
-    def __init__(self, whole: Whole, last: NodeProto, ranks: int, rules: dict[str, SplitRule]) -> None:
-        self.whole, self.ranks, self._rules = whole, ranks, rules
+    def __init__(self, whole: WholeModel, last: NodeProto, ranks: int, slicers: dict[str, Slicer]) -> None:
+        self.whole, self.ranks, self._slicers = whole, ranks, slicers
         self.n = n = Nodes(f"{last.output[0]}/share")
-        self.splits: dict[str, Split] = {}  # of the weights
+        self.slicings: dict[str, Slicing] = {}  # of the weights
         self.members: dict[str, NodeProto] = {last.output[0]: last}  # the nodes that it replaces, by first output
-        self._shares: dict[str, tuple[Split, str]] = {}
+        self._slices: dict[str, tuple[Slicing, str]] = {}
         self._entered: dict[str, str] = {}
 
         x, weight, *bias = last.input
@@ -70,8 +67,8 @@ class Block:
         if not is_plain or x not in whole.weighted or weight not in whole.weighted:
             raise Unsplittable
         transposed = attribute(last, "transB", 0)
-        features = Split(1, self.divided(whole.facts[x].shape[1]))
-        operands = self.share(x, features), self.share(weight, Split(transposed, features.run))
+        features = Slicing(1, self.divided(whole.facts[x].shape[1]))
+        operands = self.slice_of(x, features), self.slice_of(weight, Slicing(transposed, features.run))
         total = n.Div(n.Gemm(*operands, transB=transposed), OUT_OF_BLOCK)
         n.rename(n.Add(total, *bias) if any(bias) else total, last.output[0])
         self._check_closed()
@@ -82,48 +79,48 @@ class Block:
     def _check_closed(self) -> None:
         """If anything else read a whole tensor of the block, every rank would have to compute or hold that too."""
         links = self.whole.links
-        for name in self._shares:
-            readers = (node.output[0] for node in links.read_by[name])
+        for name in self._slices:
+            readers = (node.output[0] for node in links.consumers(name))
             is_needed = name in links.outputs or name in self._entered or not all(r in self.members for r in readers)
             if name in self.whole.weighted and is_needed:
                 raise Unsplittable
         if self.count("Gemm") < 2:
             raise Unsplittable
 
-    def share(self, tensor: str, split: Split) -> str:
-        if tensor not in self._shares:
-            if sizes_of(self.whole.facts[tensor].shape)[split.axis] % (split.run * self.ranks):
+    def slice_of(self, tensor: str, slicing: Slicing) -> str:
+        if tensor not in self._slices:
+            if _sizes_of(self.whole.facts[tensor].shape)[slicing.axis] % (slicing.run * self.ranks):
                 raise Unsplittable
-            self._make_share(tensor, split)
-        made_as, name = self._shares[tensor]
-        if made_as != split:
+            self._make_slice(tensor, slicing)
+        made_as, name = self._slices[tensor]
+        if made_as != slicing:
             raise Unsplittable
         return name
 
-    def _make_share(self, tensor: str, split: Split) -> None:
-        node = self.whole.links.made_by.get(tensor)
+    def _make_slice(self, tensor: str, slicing: Slicing) -> None:
+        node = self.whole.links.producer(tensor)
         if tensor in self.whole.weights:
-            self.splits[tensor], self._shares[tensor] = split, (split, tensor)
+            self.slicings[tensor], self._slices[tensor] = slicing, (slicing, tensor)
             return
         try:
-            if node is None or node.op_type not in self._rules:
+            if node is None or node.op_type not in self._slicers:
                 raise Unsplittable
-            made = self._rules[node.op_type](self, Op(node, self.whole.facts), split)
+            made = self._slicers[node.op_type](self, Op(node, self.whole.facts), slicing)
         except Unsplittable:
             if tensor in self.whole.weighted:
                 raise
-            self._shares[tensor] = split, self._picked(tensor, split)
+            self._slices[tensor] = slicing, self._picked(tensor, slicing)
             return
         self.members[node.output[0]] = node
-        self._shares |= {name: (split, own) for name, own in zip(node.output, made, strict=False)}
+        self._slices |= {name: (slicing, own) for name, own in zip(node.output, made, strict=False)}
 
-    def _picked(self, tensor: str, split: Split) -> str:
+    def _picked(self, tensor: str, slicing: Slicing) -> str:
         """For what all ranks have anyway, such as a mask for each head, or the numbers behind dropout."""
-        size = self.whole.facts[tensor].shape[split.axis]
-        if isinstance(size, str):
+        size = self.whole.facts[tensor].shape[slicing.axis]
+        if isinstance(size, Dim):
             raise Unsplittable
-        by_rank = np.arange(size).reshape(-1, self.ranks, split.run).swapaxes(0, 1).reshape(self.ranks, -1)
-        return self.n.Gather(tensor, self.n.Gather(by_rank, TENSOR_RANK), axis=split.axis)
+        by_rank = np.arange(size).reshape(-1, self.ranks, slicing.run).swapaxes(0, 1).reshape(self.ranks, -1)
+        return self.n.Gather(tensor, self.n.Gather(by_rank, TENSOR_RANK), axis=slicing.axis)
 
     def entering(self, tensor: str) -> str:
         """A tensor that every rank reads whole."""
@@ -131,7 +128,7 @@ class Block:
             return tensor
         if tensor not in self._entered:
             # Query, key and value each flatten the same input, whose gradient then needs one sum and not three.
-            reshape = self.whole.links.source(tensor, "Reshape")
+            reshape = self.whole.links.producer(tensor, "Reshape")
             self._entered[tensor] = (
                 self.n.Reshape(self.entering(reshape.input[0]), reshape.input[1])
                 if reshape
@@ -139,33 +136,35 @@ class Block:
             )
         return self._entered[tensor]
 
-    def broadcasting(self, tensor: str, rank: int, split: Split) -> str:
-        """What an operand contributes to a share of a result with `rank` axes."""
+    def broadcasting(self, tensor: str, rank: int, slicing: Slicing) -> str:
+        """What an operand contributes to a slice of a result with `rank` axes."""
         shape = self.whole.facts[tensor].shape
-        axis = split.axis - rank + len(shape)
-        return self.entering(tensor) if axis < 0 or shape[axis] == 1 else self.share(tensor, Split(axis, split.run))
+        axis = slicing.axis - rank + len(shape)
+        return (
+            self.entering(tensor) if axis < 0 or shape[axis] == 1 else self.slice_of(tensor, Slicing(axis, slicing.run))
+        )
 
-    def divided(self, size: int | str, run: int = 1) -> int:
-        if isinstance(size, str) or size % (self.ranks * run):
+    def divided(self, size: Size, run: int = 1) -> int:
+        if isinstance(size, Dim) or size % (self.ranks * run):
             raise Unsplittable
         return size // self.ranks
 
-    def shape_of_share(self, shape: Shape, split: Split) -> str:
-        size = shape[split.axis]
-        own = (
-            self.divided(size) if isinstance(size, int) else f"{BATCH}*{self.divided(int(size.partition('*')[2] or 1))}"
-        )
+    def shape_of_slice(self, shape: Shape, slicing: Slicing) -> str:
+        size = shape[slicing.axis]
+        own = self.divided(size) if isinstance(size, int) else Dim.of_batch(self.divided(size.factor))
         if (
-            made := sizes_at_run_time(self.n, self.whole.model, (*shape[: split.axis], own, *shape[split.axis + 1 :]))
+            made := sizes_at_run_time(
+                self.n, self.whole.model, (*shape[: slicing.axis], own, *shape[slicing.axis + 1 :])
+            )
         ) is None:
             raise Unsplittable
         return made
 
-    def reshaped(self, split: Split, shape: Shape, other: Shape) -> Split:
+    def reshaped(self, slicing: Slicing, shape: Shape, other: Shape) -> Slicing:
         """The same elements in another shape."""
-        elements, sizes = split.run * math.prod(sizes_of(shape)[split.axis + 1 :]), sizes_of(other)
+        elements, sizes = slicing.run * math.prod(_sizes_of(shape)[slicing.axis + 1 :]), _sizes_of(other)
         for axis, size in enumerate(sizes):
             stride = math.prod(sizes[axis + 1 :])
             if elements % stride == 0 and stride * size % (elements * self.ranks) == 0:
-                return Split(axis, elements // stride)
+                return Slicing(axis, elements // stride)
         raise Unsplittable

@@ -8,8 +8,9 @@ from onnx import ModelProto, NodeProto
 
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
+from ortsweep.ir.dims import elements_per_sample, fixed_sizes, is_regular
 from ortsweep.ir.edit import attribute, reads
-from ortsweep.ir.facts import BATCH, Facts, dependents, elements_for_a_sample
+from ortsweep.ir.facts import Facts, dependents
 
 # In multiply-adds, roughly what a core does in the time that it takes to write an element, and to send one.
 _ELEMENT_COST, _MESSAGE_COST = 16, 128
@@ -22,7 +23,7 @@ class Activations:
         self.weighted = dependents(model, weights)
         flowing = self.weighted & dependents(model, data)
         self.nodes = [node for node in model.graph.node if flowing.intersection(node.output)]
-        self.place = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
+        self.index_of = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
         self._facts = facts
         self._uses_weights = np.array(
             [any(x in self.weighted and x not in flowing for x in reads(n)) for n in self.nodes]
@@ -30,10 +31,10 @@ class Activations:
 
     def can_be_sent(self, tensor: str) -> bool:
         fact = self._facts[tensor]
-        return fact.dtype == np.float32 and all(isinstance(s, int) or s.startswith(BATCH) for s in fact.shape)
+        return fact.dtype == np.float32 and is_regular(fact.shape)
 
     def _elements(self, tensor: str) -> int:
-        return elements_for_a_sample(self._facts[tensor].shape)
+        return elements_per_sample(self._facts[tensor].shape)
 
     def _cost(self, node: NodeProto) -> int:
         operand = self._facts[node.input[0]].shape
@@ -42,17 +43,19 @@ class Activations:
         if node.op_type in ("Gemm", "MatMul"):
             depth = operand[0 if attribute(node, "transA") else -1]
         else:
-            depth = math.prod(map(int, self._facts[node.input[1]].shape[1:])) if "Conv" in node.op_type else 0
+            depth = math.prod(fixed_sizes(self._facts[node.input[1]].shape[1:])) if "Conv" in node.op_type else 0
         return self._elements(node.output[0]) * (_ELEMENT_COST + (depth if isinstance(depth, int) else 0))
 
     def balanced(self, stages: int) -> list[int]:
         """Each node's stage, such that the slowest stage, with what it sends and receives, is as fast as it can be."""
         count = len(self.nodes)
-        crossing = np.zeros(count + 1)  # at each place between two nodes
-        last_read = {name: index for index, node in enumerate(self.nodes) for name in reads(node) if name in self.place}
+        crossing = np.zeros(count + 1)  # at each gap between two nodes
+        last_read = {
+            name: index for index, node in enumerate(self.nodes) for name in reads(node) if name in self.index_of
+        }
         for name, index in last_read.items():
             cost = _MESSAGE_COST * self._elements(name) if self.can_be_sent(name) else math.inf
-            crossing[self.place[name] + 1 : index + 1] += cost
+            crossing[self.index_of[name] + 1 : index + 1] += cost
         work = np.cumsum([0, *map(self._cost, self.nodes)])
         layers = np.cumsum([0, *self._uses_weights])
 
@@ -84,14 +87,14 @@ class Activations:
         assigned = [len(cuts)] * len(self.nodes)
         for stage, names in enumerate(cuts):
             for name in names:
-                if name not in self.place:
+                if name not in self.index_of:
                     raise UserError(
                         f"{setting}: '{name}' is not an activation of the model, or lies within a fused layer or a "
-                        f"split block. {suggest(name, self.place)}"
+                        f"split block. {suggest(name, self.index_of)}"
                     )
-                assigned[self.place[name]] = min(assigned[self.place[name]], stage)
+                assigned[self.index_of[name]] = min(assigned[self.index_of[name]], stage)
         for index in reversed(range(len(self.nodes))):
-            for parent in (self.place[name] for name in reads(self.nodes[index]) if name in self.place):
+            for parent in (self.index_of[name] for name in reads(self.nodes[index]) if name in self.index_of):
                 assigned[parent] = min(assigned[parent], assigned[index])
         for stage in set(range(len(cuts) + 1)) - set(np.array(assigned)[self._uses_weights]):
             raise UserError(

@@ -11,7 +11,7 @@ from onnx import ModelProto
 
 from ortsweep.ir.edit import Nodes, declare, replace_all
 from ortsweep.ir.program import RANKS_DOMAIN
-from ortsweep.ir.rules import Op, apply_rules
+from ortsweep.ir.rewrite import Op, apply_rewrites
 
 PREFIX = "ortsweep/marker/"
 INTO_BLOCK = f"{PREFIX}into_block"  # all ranks read the same tensor, so their gradients of it are summed
@@ -43,7 +43,7 @@ def resolve_markers(gradients: ModelProto, forward_tensors: Collection[str], mea
         meaning = meanings.get(op.inputs[1])
         return meaning(n, op.x, op.node.output[0] not in forward_tensors) if meaning else None
 
-    apply_rules(gradients, {"Div": resolved}, {})
+    apply_rewrites(gradients, {"Div": resolved}, {})
     replace_all(gradients.graph.input, (each for each in gradients.graph.input if each.name not in meanings))
     left = [node.name for node in gradients.graph.node if meanings.keys() & set(node.input)]
     assert not left, f"the gradient builder changed the markers in {left}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ortsweep.config.backends import BUILT_IN_BACKENDS, check_backend_name, shown_backend
+from ortsweep.config.backends import check_backend_name, shown_backend
 from ortsweep.errors import UserError, first_line
 from ortsweep.importing import import_function
 from ortsweep.parallel.backends.seat import Seat

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -118,3 +119,14 @@ def watching(model: ModelProto, tensors: Sequence[str], threads: int) -> onnxrun
     probe = copy_of(model)
     replace_all(probe.graph.output, (ValueInfoProto(name=name) for name in dict.fromkeys(tensors)))
     return open_session(probe, threads, optimize=False)
+
+
+@contextmanager
+def failing_as(problem: str, remedy: str) -> Iterator[None]:
+    """Turns any exception within into a UserError, since those of ONNX Runtime share no base class."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{problem}: {str(error).strip()}\n{remedy}.") from None

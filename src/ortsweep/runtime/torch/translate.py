@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto
 from torch import Tensor, fx
 
 from ortsweep.ir.edit import reads
-from ortsweep.ir.rules import Op
+from ortsweep.ir.rewrite import Op
 from ortsweep.runtime.torch.constants import Constants, can_be_folded
 from ortsweep.runtime.torch.operators import OPERATORS
 from ortsweep.runtime.torch.operators.registry import Operator, Options

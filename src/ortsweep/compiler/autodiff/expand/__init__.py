@@ -2,4 +2,4 @@
 
 from ortsweep.compiler.autodiff.expand import elementwise, linear, movement, recurrent, reductions
 
-EXPANSIONS = elementwise.RULES | linear.RULES | movement.RULES | recurrent.RULES | reductions.RULES
+EXPANSIONS = elementwise.REWRITES | linear.REWRITES | movement.REWRITES | recurrent.REWRITES | reductions.REWRITES

@@ -7,13 +7,13 @@ from numpy import float32
 from onnx import TensorProto
 
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.rules import Op, Rules
+from ortsweep.ir.rewrite import Op, Rewrites
 
-RULES = Rules()
+REWRITES = Rewrites()
 ZERO, ONE = float32(0), float32(1)
 
 
-@RULES.of("Elu", "Selu", "Celu")
+@REWRITES.of("Elu", "Selu", "Celu")
 def _exponential_linear(op: Op, n: Nodes) -> str:
     alpha = op.real("alpha", 1.6732632 if op.type == "Selu" else 1)
     positive = n.Relu(op.x)
@@ -24,56 +24,56 @@ def _exponential_linear(op: Op, n: Nodes) -> str:
     return n.Mul(result, op.real("gamma", 1.0507010)) if op.type == "Selu" else result
 
 
-@RULES.of("HardSigmoid", "HardSwish")
+@REWRITES.of("HardSigmoid", "HardSwish")
 def _hard_sigmoid(op: Op, n: Nodes) -> str:
     slope = op.real("alpha", 1 / 6 if op.type == "HardSwish" else 0.2)
     gate = n.Clip(n.Add(n.Mul(op.x, slope), op.real("beta", 0.5)), ZERO, ONE)
     return n.Mul(op.x, gate) if op.type == "HardSwish" else gate
 
 
-@RULES.of("Mish")
+@REWRITES.of("Mish")
 def _mish(op: Op, n: Nodes) -> str:
     return n.Mul(op.x, n.Tanh(n.Softplus(op.x)))
 
 
-@RULES.of("Gelu")
+@REWRITES.of("Gelu")
 def _gelu(op: Op, n: Nodes) -> str | None:
     if op.node.domain:
         return None
     return (n.FastGelu if op.get("approximate") == "tanh" else n.Gelu)(op.x, domain="com.microsoft")
 
 
-@RULES.of("PRelu")
+@REWRITES.of("PRelu")
 def _parametric_relu(op: Op, n: Nodes) -> str:
     positive = n.Relu(op.x)
     return n.Add(positive, n.Mul(n.Sub(op.x, positive), op.inputs[1]))
 
 
-@RULES.of("ThresholdedRelu")
+@REWRITES.of("ThresholdedRelu")
 def _thresholded(op: Op, n: Nodes) -> str:
     return n.Where(n.Greater(op.x, op.real("alpha", 1)), op.x, ZERO)
 
 
-@RULES.of("Shrink")
+@REWRITES.of("Shrink")
 def _shrink(op: Op, n: Nodes) -> str:
     threshold, bias = op.real("lambd", 0.5), op.real("bias", 0)
     below = n.Where(n.Less(op.x, -threshold), n.Add(op.x, bias), ZERO)
     return n.Where(n.Greater(op.x, threshold), n.Sub(op.x, bias), below)
 
 
-@RULES.of("Sum", "Mean")
+@REWRITES.of("Sum", "Mean")
 def _sum(op: Op, n: Nodes) -> str:
     total = functools.reduce(n.Add, op.inputs)
     return n.Div(total, float32(len(op.inputs))) if op.type == "Mean" else n.Identity(total)
 
 
-@RULES.of("Max", "Min")
+@REWRITES.of("Max", "Min")
 def _extreme(op: Op, n: Nodes) -> str:
     loses = n.Less if op.type == "Max" else n.Greater
     return n.Identity(functools.reduce(lambda best, other: n.Where(loses(best, other), other, best), op.inputs))
 
 
-@RULES.of("Clip")
+@REWRITES.of("Clip")
 def _clip(op: Op, n: Nodes) -> str | None:
     if all(not op.input(slot) or op.constant(slot) is not None for slot in (1, 2)):
         return None
@@ -81,7 +81,7 @@ def _clip(op: Op, n: Nodes) -> str | None:
     return n.Min(floored, op.input(2)) if op.input(2) else floored
 
 
-@RULES.of("Pow")
+@REWRITES.of("Pow")
 def _power(op: Op, n: Nodes) -> str | None:
     exponent = op.constant(1)
     if exponent is None:
@@ -89,7 +89,7 @@ def _power(op: Op, n: Nodes) -> str | None:
     return None if exponent.dtype == np.float32 else n.Pow(op.x, exponent.astype(np.float32))
 
 
-@RULES.of("Where")
+@REWRITES.of("Where")
 def _where(op: Op, n: Nodes) -> str | None:
     """The stock gradient does not sum over broadcast axes."""
     narrow = [op.constant(slot) is None and op.shape(slot) != op.output_shape for slot in (1, 2)]
@@ -99,7 +99,7 @@ def _where(op: Op, n: Nodes) -> str | None:
     return n.Where(op.x, *(n.Expand(x, full) if grow else x for x, grow in zip(op.inputs[1:], narrow, strict=True)))
 
 
-STOPS = Rules()
+STOPS = Rewrites()
 
 
 @STOPS.of("Floor", "Ceil", "Round", "Sign", "Bernoulli")

@@ -5,11 +5,12 @@ import math
 import numpy as np
 from onnx import helper
 
+from ortsweep.ir.dims import Size, fixed_sizes, is_fixed
 from ortsweep.ir.edit import OPSET, Nodes, declare
-from ortsweep.ir.rules import Op, Rules, like, reshaped
+from ortsweep.ir.rewrite import Op, Rewrites, like, reshaped
 from ortsweep.runtime.onnxruntime import sessions
 
-RULES = Rules()
+REWRITES = Rewrites()
 
 
 def _along(n: Nodes, x: str, rank: int, axis: int, matrix: np.ndarray) -> str:
@@ -20,7 +21,7 @@ def _along(n: Nodes, x: str, rank: int, axis: int, matrix: np.ndarray) -> str:
     return n.Transpose(n.MatMul(n.Transpose(x, perm=swap), matrix.astype(np.float32)), perm=swap)
 
 
-@RULES.of("Resize")
+@REWRITES.of("Resize")
 def _resize(op: Op, n: Nodes) -> str:
     """Every mode of interpolation treats the axes one by one."""
     if op.get("coordinate_transformation_mode") == "tf_crop_and_resize":
@@ -50,7 +51,7 @@ def _applied_to_unit_vectors(unit: Nodes, size: int) -> np.ndarray:
     return sessions.run(sessions.watching(model, ["y"], 1), {"x": np.eye(size, dtype=np.float32)[:, None]})["y"][:, 0]
 
 
-@RULES.of("AveragePool")
+@REWRITES.of("AveragePool")
 def _average_pool(op: Op, n: Nodes) -> str:
     sizes, result = op.fixed(op.shape()[2:]), op.x
     for index, size in enumerate(sizes):
@@ -64,7 +65,7 @@ def _average_pool(op: Op, n: Nodes) -> str:
     return result
 
 
-@RULES.of("CumSum")
+@REWRITES.of("CumSum")
 def _running_sum(op: Op, n: Nodes) -> str:
     axis = op.required_constant(1).item() % len(op.shape())
     (size,) = op.fixed(op.shape()[axis : axis + 1])
@@ -72,7 +73,7 @@ def _running_sum(op: Op, n: Nodes) -> str:
     return _along(n, op.x, len(op.shape()), axis, earlier.T if op.get("reverse") else earlier)
 
 
-@RULES.of("LRN")
+@REWRITES.of("LRN")
 def _local_response(op: Op, n: Nodes) -> str:
     (channels,), window = op.fixed(op.shape()[1:2]), op.get("size")
     offsets = np.subtract.outer(np.arange(channels), np.arange(channels))
@@ -81,7 +82,7 @@ def _local_response(op: Op, n: Nodes) -> str:
     return n.Mul(op.x, n.Pow(n.Add(energy, op.real("bias", 1)), -op.real("beta", 0.75)))
 
 
-@RULES.of("MatMul")
+@REWRITES.of("MatMul")
 def _vectors_as_matrices(op: Op, n: Nodes) -> str | None:
     if len(op.shape(0)) > 1 and len(op.shape(1)) > 1:
         return None
@@ -90,7 +91,7 @@ def _vectors_as_matrices(op: Op, n: Nodes) -> str | None:
     return like(n, n.MatMul(left, right), n.MatMul(*op.inputs))
 
 
-@RULES.of("Conv", "ConvTranspose")
+@REWRITES.of("Conv", "ConvTranspose")
 def _explicit_convolution(op: Op, n: Nodes) -> str | None:
     """Spells out every attribute, for the gradient to read."""
     kernel = op.fixed(op.shape(1)[2:])
@@ -111,7 +112,7 @@ def _explicit_convolution(op: Op, n: Nodes) -> str | None:
     return None if explicit == op.attributes else getattr(n, op.type)(*op.inputs, **explicit)
 
 
-@RULES.of("Einsum")
+@REWRITES.of("Einsum")
 def _einsum(op: Op, n: Nodes) -> str:
     terms, wanted = _subscripts(op)
     sizes = {letter: size for slot, term in enumerate(terms) for letter, size in zip(term, op.shape(slot), strict=True)}
@@ -140,8 +141,8 @@ def _einsum(op: Op, n: Nodes) -> str:
     return arranged(result, term, *wanted)
 
 
-def _merged(sizes: list[int | str]) -> int:
-    return math.prod(map(int, sizes)) if all(isinstance(size, int) for size in sizes) else -1
+def _merged(sizes: list[Size]) -> int:
+    return math.prod(fixed_sizes(sizes)) if is_fixed(sizes) else -1
 
 
 def _subscripts(op: Op) -> tuple[list[str], str]:

@@ -6,9 +6,9 @@ import numpy as np
 from onnx import TensorProto
 
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.rules import Op, Rules, like
+from ortsweep.ir.rewrite import Op, Rewrites, like
 
-RULES = Rules()
+REWRITES = Rewrites()
 
 
 def positions(n: Nodes, shape: str, first: str | int = 0) -> str:
@@ -20,20 +20,20 @@ def _flat(n: Nodes, x: str) -> str:
     return n.Reshape(x, [-1])
 
 
-@RULES.of("Transpose")
+@REWRITES.of("Transpose")
 def _with_order(op: Op, n: Nodes) -> str | None:
     """The gradient builder does not know the default order, which reverses the axes."""
     return None if op.get("perm") else n.Transpose(op.x, perm=list(reversed(range(len(op.shape())))))
 
 
-@RULES.of("GatherND", "Tile")
+@REWRITES.of("GatherND", "Tile")
 def _as_gather(op: Op, n: Nodes) -> str:
     """Applied to the positions of the elements, the operator says where each element of its result comes from."""
     sources = getattr(n, op.type)(positions(n, n.Shape(op.x)), *op.inputs[1:], **op.attributes)
     return n.Gather(_flat(n, op.x), sources)
 
 
-@RULES.of("ScatterND", "ScatterElements")
+@REWRITES.of("ScatterND", "ScatterElements")
 def _scatter(op: Op, n: Nodes) -> str:
     data, indices, updates = op.inputs
     reduction = op.get("reduction", "none")
@@ -44,7 +44,7 @@ def _scatter(op: Op, n: Nodes) -> str:
     return n.Gather(n.Concat(_flat(n, data), _flat(n, updates), axis=0), sources)
 
 
-@RULES.of("Pad")
+@REWRITES.of("Pad")
 def _pad(op: Op, n: Nodes) -> str | None:
     rank, pads, mode = len(op.shape()), op.required_constant(1).reshape(2, -1), op.get("mode", "constant")
     axes = op.required_constant(3) % rank if op.input(3) else np.arange(rank)
@@ -69,7 +69,7 @@ def split_with_unused_part(reaching_loss: set[str], op: Op, n: Nodes) -> list[st
     return [n.Slice(op.x, [start], [end], [op.axis()]) for start, end in itertools.pairwise(edges)]
 
 
-@RULES.of("Trilu")
+@REWRITES.of("Trilu")
 def _triangle(op: Op, n: Nodes) -> str:
     everything = n.Expand(np.float32(1), n.Shape(op.x, start=-2))
     return n.Where(
@@ -77,13 +77,13 @@ def _triangle(op: Op, n: Nodes) -> str:
     )
 
 
-@RULES.of("TopK")
+@REWRITES.of("TopK")
 def _top(op: Op, n: Nodes) -> list[str]:
     _, indices = n.several("TopK", 2, *op.inputs, **op.attributes)
     return [n.GatherElements(op.x, indices, axis=op.axis(-1)), indices]
 
 
-@RULES.of("DepthToSpace", "SpaceToDepth")
+@REWRITES.of("DepthToSpace", "SpaceToDepth")
 def _blocks(op: Op, n: Nodes) -> str:
     (channels, height, width), block = op.fixed(op.shape()[1:]), op.get("blocksize")
     if op.type == "SpaceToDepth":
@@ -96,6 +96,6 @@ def _blocks(op: Op, n: Nodes) -> str:
     return n.Reshape(moved, [-1, *op.fixed(op.output_shape[1:])])
 
 
-@RULES.of("Flatten", "Squeeze", "Unsqueeze")
+@REWRITES.of("Flatten", "Squeeze", "Unsqueeze")
 def _as_reshape(op: Op, n: Nodes) -> str:
     return like(n, op.x, getattr(n, op.type)(*op.inputs, **op.attributes))

@@ -5,16 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.rules import Op, Rules
+from ortsweep.ir.rewrite import Op, Rewrites
 
-RULES = Rules()
+REWRITES = Rewrites()
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 
 # From a step's projected input and the states before it to the states after it, of which the first is the output.
 Cell = Callable[[str, list[str]], list[str]]
 
 
-@RULES.of("LSTM", "GRU", "RNN")
+@REWRITES.of("LSTM", "GRU", "RNN")
 def _unrolled(op: Op, n: Nodes) -> list[str]:
     for name in ("clip", "input_forget", "layout", "activation_alpha", "activation_beta"):
         if op.get(name):

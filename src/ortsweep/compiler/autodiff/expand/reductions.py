@@ -7,9 +7,9 @@ from numpy import float32
 from onnx import TensorProto
 
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.rules import Op, Rules, like
+from ortsweep.ir.rewrite import Op, Rewrites, like
 
-RULES = Rules()
+REWRITES = Rewrites()
 
 
 def _axes(op: Op) -> list[int]:
@@ -22,43 +22,43 @@ def _sum(op: Op, n: Nodes, x: str) -> str:
     return n.ReduceSum(x, np.array(_axes(op), np.int64), keepdims=op.get("keepdims", 1), noop_with_empty_axes=1)
 
 
-@RULES.of("ReduceMean")
+@REWRITES.of("ReduceMean")
 def _mean(op: Op, n: Nodes) -> str:
     total = _sum(op, n, op.x)
     return n.Div(total, n.Cast(n.Div(n.Size(op.x), n.Size(total)), to=TensorProto.FLOAT))
 
 
-@RULES.of("ReduceSum")
+@REWRITES.of("ReduceSum")
 def _explicit_axes(op: Op, n: Nodes) -> str | None:
     given = op.constant(1)
     return None if given is not None and given.tolist() == _axes(op) != [] else _sum(op, n, op.x) if _axes(op) else op.x
 
 
-@RULES.of("ReduceL1")
+@REWRITES.of("ReduceL1")
 def _l1(op: Op, n: Nodes) -> str:
     return _sum(op, n, n.Abs(op.x))
 
 
-@RULES.of("ReduceSumSquare", "ReduceL2")
+@REWRITES.of("ReduceSumSquare", "ReduceL2")
 def _squares(op: Op, n: Nodes) -> str:
     total = _sum(op, n, n.Mul(op.x, op.x))
     # The tiny floor makes the gradient at a norm of zero 0, as in PyTorch, and not NaN.
     return n.Sqrt(n.Clip(total, np.finfo(float32).tiny)) if op.type == "ReduceL2" else total
 
 
-@RULES.of("ReduceLogSum")
+@REWRITES.of("ReduceLogSum")
 def _log_sum(op: Op, n: Nodes) -> str:
     return n.Log(_sum(op, n, op.x))
 
 
-@RULES.of("ReduceLogSumExp")
+@REWRITES.of("ReduceLogSumExp")
 def _log_sum_exp(op: Op, n: Nodes) -> str:
     peak = n.ReduceMax(op.x, _axes(op))
     rest = n.Log(_sum(op, n, n.Exp(n.Sub(op.x, peak))))
     return n.Add(rest, like(n, peak, rest))
 
 
-@RULES.of("ReduceMax", "ReduceMin")
+@REWRITES.of("ReduceMax", "ReduceMin")
 def _extreme(op: Op, n: Nodes) -> str:
     """Equal elements share the gradient."""
     is_extreme = n.Equal(op.x, getattr(n, op.type)(op.x, _axes(op)))
@@ -67,7 +67,7 @@ def _extreme(op: Op, n: Nodes) -> str:
     )
 
 
-@RULES.of("ReduceProd")
+@REWRITES.of("ReduceProd")
 def _product(op: Op, n: Nodes) -> str:
     product = op.x
     for axis in _axes(op):
@@ -78,24 +78,24 @@ def _product(op: Op, n: Nodes) -> str:
     return product if op.get("keepdims", 1) else n.Squeeze(product, _axes(op))
 
 
-@RULES.of("GlobalAveragePool", "GlobalMaxPool")
+@REWRITES.of("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(op: Op, n: Nodes) -> str:
     return (n.ReduceMax if op.type == "GlobalMaxPool" else n.ReduceMean)(op.x, list(range(2, len(op.shape()))))
 
 
-@RULES.of("LpNormalization")
+@REWRITES.of("LpNormalization")
 def _unit_length(op: Op, n: Nodes) -> str:
     return n.Div(op.x, (n.ReduceL1 if op.get("p", 2) == 1 else n.ReduceL2)(op.x, [op.axis(-1)]))
 
 
-@RULES.of("MeanVarianceNormalization")
+@REWRITES.of("MeanVarianceNormalization")
 def _standardized(op: Op, n: Nodes) -> str:
     axes = op.get("axes", [0, 2, 3])
     centred = n.Sub(op.x, n.ReduceMean(op.x, axes))
     return n.Div(centred, n.Add(n.Sqrt(n.ReduceMean(n.Mul(centred, centred), axes)), float32(1e-9)))
 
 
-@RULES.of("InstanceNormalization")
+@REWRITES.of("InstanceNormalization")
 def _instance_norm(op: Op, n: Nodes) -> str:
     channels, *spatial = op.fixed(op.shape()[1:])
     size, per_channel = math.prod(spatial), [channels] + [1] * len(spatial)
@@ -107,7 +107,7 @@ def _instance_norm(op: Op, n: Nodes) -> str:
     return result
 
 
-@RULES.of("LayerNormalization")
+@REWRITES.of("LayerNormalization")
 def _layer_norm(op: Op, n: Nodes) -> list[str] | None:
     """The stock gradient needs a bias, all three outputs, and weights of the normalized shape."""
     normalized = tuple(op.fixed(op.shape()[op.axis(-1) :]))
@@ -120,7 +120,7 @@ def _layer_norm(op: Op, n: Nodes) -> list[str] | None:
     return n.several("LayerNormalization", 3, op.x, scale, bias, axis=op.axis(-1), epsilon=op.get("epsilon", 1e-5))
 
 
-@RULES.of("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+@REWRITES.of("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 def _class_loss(op: Op, n: Nodes) -> list[str]:
     logs = op.x if op.type == "NegativeLogLikelihoodLoss" else n.LogSoftmax(op.x, axis=1)
     labels = n.Cast(op.inputs[1], to=TensorProto.INT64)

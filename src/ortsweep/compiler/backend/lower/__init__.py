@@ -3,20 +3,20 @@
 from onnx import ModelProto
 
 from ortsweep.compiler.backend.lower import activations, convolution, indexing, normalization
+from ortsweep.compiler.tidy import remove_identities
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import copy_of, label, remove_unused, replace_all
 from ortsweep.ir.facts import declared_facts
-from ortsweep.ir.rules import apply_rules
-from ortsweep.ir.tidy import remove_identities
+from ortsweep.ir.rewrite import apply_rewrites
 
-PORTABLE = activations.RULES | convolution.RULES | indexing.RULES | normalization.RULES
+PORTABLE = activations.REWRITES | convolution.REWRITES | indexing.REWRITES | normalization.REWRITES
 # The one operator outside the standard that stays. Every stock build has it, for the CPU and for CUDA.
 _CONTRIB = ("FusedMatMul",)
 
 
 def lower(gradient_graph: ModelProto) -> ModelProto:
     model = copy_of(gradient_graph)
-    apply_rules(model, PORTABLE, declared_facts(model))
+    apply_rewrites(model, PORTABLE, declared_facts(model))
     remove_identities(model)
     remove_unused(model)
     for node in model.graph.node:

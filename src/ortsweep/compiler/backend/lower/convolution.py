@@ -5,22 +5,22 @@ from typing import Any
 import numpy as np
 
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.rules import Op, Rules
+from ortsweep.ir.rewrite import Op, Rewrites
 
-RULES = Rules()
+REWRITES = Rewrites()
 
 
 def geometry(op: Op) -> dict[str, Any]:
     return {key: op.get(key) for key in ("kernel_shape", "strides", "dilations", "pads", "group")}
 
 
-@RULES.of("ConvGrad")
+@REWRITES.of("ConvGrad")
 def _convolution(op: Op, n: Nodes) -> list[str]:
     gradient, x, _ = op.inputs
     return [input_gradient(op, n), _weight_gradient(op, n, x, gradient), bias_gradient(op, n)]
 
 
-@RULES.of("ConvTransposeGrad")
+@REWRITES.of("ConvTransposeGrad")
 def _transposed_convolution(op: Op, n: Nodes) -> list[str]:
     gradient, x, weight = op.inputs
     rank = len(op.shape(1))

@@ -7,9 +7,9 @@ from onnx import TensorProto
 
 from ortsweep.compiler.autodiff.expand.movement import positions
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.rules import Op, Rules
+from ortsweep.ir.rewrite import Op, Rewrites
 
-RULES = Rules()
+REWRITES = Rewrites()
 _MOST_ROWS_BY_PRODUCT = 512
 
 
@@ -23,7 +23,7 @@ def _added_at(n: Nodes, values: str, places: str, shape: str) -> str:
     return n.Reshape(n.ScatterElements(flat, n.Reshape(places, [-1]), n.Reshape(values, [-1]), reduction="add"), shape)
 
 
-@RULES.of("GatherGrad")
+@REWRITES.of("GatherGrad")
 def _gather(op: Op, n: Nodes) -> str:
     shape, indices, gradient = op.inputs
     axis, known = op.get("axis", 0), op.constant(0)
@@ -42,7 +42,7 @@ def _gather(op: Op, n: Nodes) -> str:
     return n.Reshape(n.ScatterElements(_zeros(n, [rows, width]), places, values, reduction="add"), shape)
 
 
-@RULES.of("GatherElementsGrad")
+@REWRITES.of("GatherElementsGrad")
 def _gather_elements(op: Op, n: Nodes) -> str:
     gradient, shape, indices = op.inputs
     return n.ScatterElements(_zeros(n, shape), indices, gradient, axis=op.get("axis", 0), reduction="add")
@@ -53,7 +53,7 @@ def _padded(n: Nodes, part: str, shape: str, starts: str, axes: list[int]) -> st
     return n.Pad(part, n.Concat(starts, after, axis=0), "", axes)
 
 
-@RULES.of("SliceGrad")
+@REWRITES.of("SliceGrad")
 def _slice(op: Op, n: Nodes) -> str:
     gradient, shape, *window = op.inputs
     starts, axes, steps = (op.constant(slot) for slot in (2, 4, 5))
@@ -65,28 +65,28 @@ def _slice(op: Op, n: Nodes) -> str:
     return _padded(n, gradient, shape, n.Min(n.Max(first, 0), sizes), axes.tolist())
 
 
-@RULES.of("MaxPoolGrad")
+@REWRITES.of("MaxPoolGrad")
 def _max_pool(op: Op, n: Nodes) -> str:
     return _added_at(n, op.x, op.inputs[1], op.inputs[2])
 
 
-@RULES.of("ConcatTraining")
+@REWRITES.of("ConcatTraining")
 def _concat_forward(op: Op, n: Nodes) -> list[str]:
     lengths = (n.Gather(n.Shape(x), [op.get("axis")]) for x in op.inputs)
     return [n.Concat(*op.inputs, axis=op.get("axis")), n.Concat(*lengths, axis=0)]
 
 
-@RULES.of("SplitTraining")
+@REWRITES.of("SplitTraining")
 def _split(op: Op, n: Nodes) -> list[str]:
     return n.several("Split", len(op.node.output), *op.inputs, axis=op.get("axis", 0))
 
 
-@RULES.of("ReduceSumTraining")
+@REWRITES.of("ReduceSumTraining")
 def _sum(op: Op, n: Nodes) -> str:
     return n.ReduceSum(*op.inputs, **op.attributes)
 
 
-@RULES.of("BroadcastGradientArgs")
+@REWRITES.of("BroadcastGradientArgs")
 def _broadcast_axes(op: Op, n: Nodes) -> list[str]:
     """For each of two shapes, the axes of their broadcast over which its gradient is summed."""
     rank = n.Max(*(n.Shape(shape) for shape in op.inputs))
@@ -94,7 +94,7 @@ def _broadcast_axes(op: Op, n: Nodes) -> list[str]:
     return [n.Reshape(n.NonZero(n.Equal(shape, 1)), [-1]) for shape in padded]
 
 
-@RULES.of("DivGrad")
+@REWRITES.of("DivGrad")
 def _division(op: Op, n: Nodes) -> list[str]:
     gradient, numerator, denominator = op.inputs
     quotient = n.Div(gradient, denominator)

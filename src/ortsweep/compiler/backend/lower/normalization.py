@@ -4,19 +4,19 @@ from numpy import float32
 from onnx import TensorProto
 
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.rules import Op, Rules
+from ortsweep.ir.rewrite import Op, Rewrites
 
-RULES = Rules()
+REWRITES = Rewrites()
 
 
-@RULES.of("SimplifiedLayerNormalization")
+@REWRITES.of("SimplifiedLayerNormalization")
 def _rms_norm_forward(op: Op, n: Nodes) -> list[str]:
     axes = list(range(op.axis(-1), len(op.shape())))
     inverse = n.Reciprocal(n.Sqrt(n.Add(n.ReduceMean(n.Mul(op.x, op.x), axes), op.real("epsilon", 1e-5))))
     return [n.Mul(n.Mul(op.x, inverse), op.inputs[1]), inverse]
 
 
-@RULES.of("LayerNormalizationGrad", "SimplifiedLayerNormalizationGrad")
+@REWRITES.of("LayerNormalizationGrad", "SimplifiedLayerNormalizationGrad")
 def _layer_norm(op: Op, n: Nodes) -> list[str]:
     gradient, x, scale, *mean, inverse = op.inputs
     axis, rank = op.axis(-1, slot=1), len(op.shape(1))
@@ -39,7 +39,7 @@ def _per_channel(n: Nodes, values: str, rank: int) -> str:
     return n.Reshape(values, [-1] + [1] * (rank - 2))
 
 
-@RULES.of("BatchNormInternal")
+@REWRITES.of("BatchNormInternal")
 def _batch_norm_forward(op: Op, n: Nodes) -> list[str]:
     x, scale, bias, *running = op.inputs
     rank = len(op.shape())
@@ -57,7 +57,7 @@ def moving_averages(op: Op, n: Nodes, running: list[str], current: list[str]) ->
     return [n.Add(n.Mul(old, momentum), n.Mul(new, float32(1) - momentum)) for old, new in pairs]
 
 
-@RULES.of("BatchNormalizationGrad")
+@REWRITES.of("BatchNormalizationGrad")
 def _batch_norm(op: Op, n: Nodes) -> list[str]:
     gradient, x, scale, mean, inverse = op.inputs
     rank = len(op.shape(1))

@@ -1,4 +1,4 @@
-"""Rules that put a native kernel in the place of one operator, or of two neighbours."""
+"""Rewrites that put a native kernel in the place of one operator, or of two neighbours."""
 
 import math
 from functools import partial
@@ -7,12 +7,13 @@ import numpy as np
 
 from ortsweep.compiler.backend.lower.convolution import bias_gradient, input_gradient
 from ortsweep.compiler.backend.lower.normalization import moving_averages
+from ortsweep.ir.dims import is_fixed
 from ortsweep.ir.edit import Nodes, attribute
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import DROPOUT_KEYS, NATIVE_DOMAIN, UPDATE_KEY
-from ortsweep.ir.rules import Op, Rule, Rules
+from ortsweep.ir.rewrite import Op, Rewrite, Rewrites
 
-RULES = Rules()
+REWRITES = Rewrites()
 ABSENT = np.zeros(0, np.float32)
 _LARGEST_TABLE = 1 << 22
 _SMALLEST_PLANE = 8  # below this, BatchNorm's loops over one channel are too short for vectors
@@ -22,7 +23,7 @@ def kernel(n: Nodes, name: str, outputs: int, *inputs: object) -> list[str]:
     return n.several(name, outputs, *inputs, domain=NATIVE_DOMAIN)
 
 
-def rules_for(links: Links) -> dict[str, Rule]:
+def kernel_rewrites(links: Links) -> dict[str, Rewrite]:
     of_neighbours = {
         "BatchNormInternal": _batch_norm,
         "BatchNormalizationGrad": _batch_norm_grad,
@@ -30,22 +31,22 @@ def rules_for(links: Links) -> dict[str, Rule]:
         "LogSoftmaxGrad_13": _cross_entropy,
         "Relu": _rectified_already,
     }
-    return RULES | {operator: partial(rule, links) for operator, rule in of_neighbours.items()}
+    return REWRITES | {operator: partial(rewrite, links) for operator, rewrite in of_neighbours.items()}
 
 
-def dropout_rules(links: Links) -> dict[str, Rule]:
+def dropout_rewrites(links: Links) -> dict[str, Rewrite]:
     return {"Mul": partial(_dropout, links)}
 
 
 _ELEMENTWISE = {"GeluGrad": "ExactGeluGrad", "FastGeluGrad": "TanhGeluGrad", "ReluGrad": "RectifierGrad"}
 
 
-@RULES.of(*_ELEMENTWISE)
+@REWRITES.of(*_ELEMENTWISE)
 def _elementwise(op: Op, n: Nodes) -> list[str]:
     return kernel(n, _ELEMENTWISE[op.type], 1, *op.inputs)
 
 
-@RULES.of("Gelu", "FastGelu")
+@REWRITES.of("Gelu", "FastGelu")
 def _gelu(op: Op, n: Nodes) -> list[str]:
     is_exact = op.type == "Gelu" and op.get("approximate", "none") == "none"
     return kernel(n, "ExactGelu" if is_exact else "TanhGelu", 1, op.x)
@@ -55,13 +56,13 @@ def is_on_last_axis(op: Op, slot: int) -> bool:
     return op.axis(-1, slot) == len(op.shape(slot)) - 1
 
 
-@RULES.of("SoftmaxGrad_13")
+@REWRITES.of("SoftmaxGrad_13")
 def _softmax(op: Op, n: Nodes) -> list[str] | None:
     return kernel(n, "RowSoftmaxGrad", 1, *op.inputs) if is_on_last_axis(op, 1) else None
 
 
 def _cross_entropy(links: Links, op: Op, n: Nodes) -> list[str] | None:
-    choice = links.source(op.x, "GatherElementsGrad")
+    choice = links.producer(op.x, "GatherElementsGrad")
     if choice is None or len(op.shape(1)) != 2 or not is_on_last_axis(op, 1) or attribute(choice, "axis", 0) != 1:
         return None
     gradient, _, labels = choice.input
@@ -71,21 +72,21 @@ def _cross_entropy(links: Links, op: Op, n: Nodes) -> list[str] | None:
 
 
 def _dropout(links: Links, op: Op, n: Nodes) -> list[str] | None:
-    """A product with the mask that graph/dropout.py builds, forwards or backwards."""
+    """A product with the mask that frontend/dropout.py builds, forwards or backwards."""
     chain, tensor = [], op.inputs[1]
     for operator in ("Mul", "Cast", "Less", "Reshape", "Mul"):
-        if (node := links.source(tensor, operator)) is None:
+        if (node := links.producer(tensor, operator)) is None:
             return None
         chain.append(node)
         tensor = node.input[0]
     scaling, _, comparison, _, mixing = chain
-    keys = links.source(mixing.input[1], "Reshape")
+    keys = links.producer(mixing.input[1], "Reshape")
     if keys is None or keys.input[0] not in (DROPOUT_KEYS, UPDATE_KEY):
         return None
     return kernel(n, "MaskedDropout", 1, op.x, tensor, keys.input[0], comparison.input[1], scaling.input[1])
 
 
-@RULES.of("LayerNormalization")
+@REWRITES.of("LayerNormalization")
 def _layer_norm(op: Op, n: Nodes) -> list[str] | None:
     weights = [op.facts.get(name) for name in op.inputs[1:] if name]
     if not is_on_last_axis(op, 0) or any(not each or each.shape != op.shape()[-1:] for each in weights):
@@ -96,7 +97,7 @@ def _layer_norm(op: Op, n: Nodes) -> list[str] | None:
     return kernel(n, "LayerNorm", 3, *op.inputs[:2], bias, op.real("epsilon", 1e-5))
 
 
-@RULES.of("LayerNormalizationGrad")
+@REWRITES.of("LayerNormalizationGrad")
 def _layer_norm_grad(op: Op, n: Nodes) -> list[str] | None:
     if not is_on_last_axis(op, 1) or op.inputs[2] not in op.facts or op.shape(2) != op.shape(1)[-1:]:
         return None
@@ -104,14 +105,12 @@ def _layer_norm_grad(op: Op, n: Nodes) -> list[str] | None:
 
 
 def _has_planes(op: Op, slot: int) -> bool:
-    return all(isinstance(size, int) for size in op.shape(slot)[2:]) and (
-        math.prod(op.fixed(op.shape(slot)[2:])) >= _SMALLEST_PLANE
-    )
+    return is_fixed(op.shape(slot)[2:]) and (math.prod(op.fixed(op.shape(slot)[2:])) >= _SMALLEST_PLANE)
 
 
 def _is_only_rectified(links: Links, tensor: str) -> bool:
     """ReluGrad needs only the sign of its second input, which the rectified tensor has too."""
-    operators = {node.op_type for node in links.read_by[tensor]}
+    operators = {node.op_type for node in links.consumers(tensor)}
     return "Relu" in operators and operators <= {"Relu", "ReluGrad"} and tensor not in links.outputs
 
 
@@ -124,7 +123,7 @@ def _batch_norm(links: Links, op: Op, n: Nodes) -> list[str] | None:
 
 
 def _rectified_already(links: Links, op: Op, n: Nodes) -> str | None:
-    norm = links.source(op.x, "BatchNormInternal")
+    norm = links.producer(op.x, "BatchNormInternal")
     is_fused = norm is not None and _has_planes(Op(norm, op.facts), 0) and _is_only_rectified(links, op.x)
     return n.Identity(op.x) if is_fused else None
 
@@ -132,12 +131,12 @@ def _rectified_already(links: Links, op: Op, n: Nodes) -> str | None:
 def _batch_norm_grad(links: Links, op: Op, n: Nodes) -> list[str] | None:
     if not _has_planes(op, 1):
         return None
-    relu = links.source(op.x, "ReluGrad")
+    relu = links.producer(op.x, "ReluGrad")
     gradient, rectified = relu.input if relu else (op.x, ABSENT)
     return kernel(n, "BatchNormGrad", 3, gradient, *op.inputs[1:], rectified)
 
 
-@RULES.of("ReduceSum")
+@REWRITES.of("ReduceSum")
 def _bias(op: Op, n: Nodes) -> list[str] | None:
     known, axes = op.facts.get(op.x), op.constant(1)
     if not known or known.dtype != np.float32 or len(known.shape) != 2 or axes is None or axes.tolist() != [0]:
@@ -145,7 +144,7 @@ def _bias(op: Op, n: Nodes) -> list[str] | None:
     return None if op.get("keepdims", 1) else kernel(n, "SumOfRows", 1, op.x)
 
 
-@RULES.of("GatherGrad")
+@REWRITES.of("GatherGrad")
 def _embedding(op: Op, n: Nodes) -> list[str] | None:
     shape, indices, gradient = op.inputs
     known = op.facts.get(indices)
@@ -155,8 +154,10 @@ def _embedding(op: Op, n: Nodes) -> list[str] | None:
 
 def _window_table(op: Op, image: str, response: str) -> np.ndarray | None:
     """The table of csrc/windows.h, with -1 for padding. None if it cannot be had, or is too large."""
-    sizes, results = (op.facts[name].shape[2:] if name in op.facts else ("",) for name in (image, response))
-    if not all(isinstance(size, int) for size in sizes + results) or op.get("auto_pad", "NOTSET") != "NOTSET":
+    if image not in op.facts or response not in op.facts:
+        return None
+    sizes, results = op.facts[image].shape[2:], op.facts[response].shape[2:]
+    if not is_fixed(sizes + results) or op.get("auto_pad", "NOTSET") != "NOTSET":
         return None
     shape, rank = [*op.get("kernel_shape"), *op.fixed(results)], len(sizes)
     if math.prod(shape) > _LARGEST_TABLE:
@@ -170,7 +171,7 @@ def _window_table(op: Op, image: str, response: str) -> np.ndarray | None:
     return np.where(is_inside, places, -1).astype(np.int32)
 
 
-@RULES.of("MaxPool")
+@REWRITES.of("MaxPool")
 def _max_pool(op: Op, n: Nodes) -> list[str] | None:
     table = _window_table(op, op.x, op.node.output[0]) if op.wants(1) and not op.get("storage_order") else None
     if table is None or op.facts[op.x].dtype != np.float32:
@@ -181,14 +182,14 @@ def _max_pool(op: Op, n: Nodes) -> list[str] | None:
     return kernel(n, "Pool", 2, op.x, np.where(table < 0, first, table)) if table.max(window).min() >= 0 else None
 
 
-@RULES.of("MaxPoolGrad")
+@REWRITES.of("MaxPoolGrad")
 def _max_pool_grad(op: Op, n: Nodes) -> list[str]:
     return kernel(n, "PoolGrad", 1, *op.inputs)
 
 
 def _convolution(links: Links, op: Op, n: Nodes) -> list[str] | None:
     gradient, x, weight = op.inputs
-    forward = [node for node in links.readers(x, "Conv") if node.input[1] == weight]
+    forward = [node for node in links.consumers(x, "Conv") if node.input[1] == weight]
     table = _window_table(op, x, forward[0].output[0]) if len(forward) == 1 and op.get("group", 1) == 1 else None
     if table is None:
         return None

@@ -3,21 +3,21 @@
 from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.compiler.backend.native.attention import fuse_attention
-from ortsweep.compiler.backend.native.operators import dropout_rules, rules_for
+from ortsweep.compiler.backend.native.operators import dropout_rewrites, kernel_rewrites
 from ortsweep.ir.edit import copy_of, remove_unused
 from ortsweep.ir.facts import declared_facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import NATIVE_DOMAIN
-from ortsweep.ir.rules import apply_rules
+from ortsweep.ir.rewrite import apply_rewrites
 
 
 def with_native_kernels(gradient_graph: ModelProto) -> ModelProto:
     """What has no kernel is left for `lower`."""
     model = copy_of(gradient_graph)
     facts = declared_facts(model)
-    apply_rules(model, dropout_rules(Links(model)), facts)
+    apply_rewrites(model, dropout_rewrites(Links(model)), facts)
     fuse_attention(model, facts)
-    apply_rules(model, rules_for(Links(model)), facts)
+    apply_rewrites(model, kernel_rewrites(Links(model)), facts)
     remove_unused(model)
     # All other outputs of the kernels are float32, which is assumed of a tensor without a declaration.
     declared = {each.name for each in model.graph.value_info}

@@ -11,7 +11,7 @@ from ortsweep.ir.attention import ABSORBING
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
-from ortsweep.ir.rules import Op
+from ortsweep.ir.rewrite import Op
 
 
 def fuse_attention(model: ModelProto, facts: Facts) -> None:
@@ -34,7 +34,7 @@ class _Fusion:
         settings = {"scale": scale, "same_widths": int(len(widths) == 1)}
         if found.dropout:
             threshold, boost = (self._facts[name].value for name in found.dropout[2:])
-            assert threshold is not None and boost is not None, "graph/dropout.py makes them constants"
+            assert threshold is not None and boost is not None, "frontend/dropout.py makes them constants"
             settings |= {"threshold": threshold.item(), "factor": boost.item()}
 
         incoming, *wanted = found.gradients or (None, None, None, None)
@@ -89,8 +89,8 @@ class _Fusion:
 
     def _before_repeating(self, links: Links, view: View, gradient: View | None) -> tuple[str, str | None] | None:
         """Keys or values before their heads are repeated, as [batch, groups, 1, length, width]; and their gradient."""
-        merging = links.source(view.tensor, "Reshape")
-        repeating = merging and links.source(merging.input[0], "Expand")
+        merging = links.producer(view.tensor, "Reshape")
+        repeating = merging and links.producer(merging.input[0], "Expand")
         if (
             not repeating
             or view.axes != [0, 1, 2, 3]
@@ -108,7 +108,7 @@ class _Fusion:
             return None
         if gradient is None:
             return repeating.input[0], None
-        parting = links.only_reader(gradient.tensor, "Reshape") if gradient.axes == view.axes else None
-        total = parting and links.only_reader(parting.output[0], "ReduceSum")
+        parting = links.only_consumer(gradient.tensor, "Reshape") if gradient.axes == view.axes else None
+        total = parting and links.only_consumer(parting.output[0], "ReduceSum")
         is_that_sum = total and (op := Op(total, self._facts)).is_constant(1, [2]) and op.get("keepdims", 1)
         return (repeating.input[0], total.output[0]) if total and is_that_sum else None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.program import RANKS_DOMAIN, TENSOR_RANK, TORCH_DOMAIN
-from ortsweep.ir.rules import Op
+from ortsweep.ir.rewrite import Op
 from ortsweep.runtime.torch.operators import OPERATORS
 
 

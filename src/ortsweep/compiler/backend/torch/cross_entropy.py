@@ -4,10 +4,10 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ortsweep.compiler.backend.torch.nodes import fused
-from ortsweep.ir.edit import Nodes, attribute, replace_writers
+from ortsweep.ir.edit import Nodes, attribute
 from ortsweep.ir.facts import Facts, dependents
-from ortsweep.ir.links import Links
-from ortsweep.ir.rules import Op
+from ortsweep.ir.links import Links, replace_writers
+from ortsweep.ir.rewrite import Op
 
 
 def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
@@ -15,13 +15,13 @@ def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
     after_losses = dependents(model, [node.output[0] for node in model.graph.node if node.op_type == "LogSoftmax"])
     for backward in (node for node in model.graph.node if node.op_type == "LogSoftmaxGrad_13"):
         forward, spreading = (
-            links.source(backward.input[1], "LogSoftmax"),
-            links.source(backward.input[0], "GatherElementsGrad"),
+            links.producer(backward.input[1], "LogSoftmax"),
+            links.producer(backward.input[0], "GatherElementsGrad"),
         )
-        if not forward or not spreading or len(links.read_by[logs := forward.output[0]]) != 2:
+        if not forward or not spreading or len(links.consumers(logs := forward.output[0])) != 2:
             continue
         incoming, _, labels = spreading.input
-        choices = [node for node in links.readers(logs, "GatherElements") if node.input[1] == labels]
+        choices = [node for node in links.consumers(logs, "GatherElements") if node.input[1] == labels]
         op, known = Op(forward, facts), facts.get(labels)
         if not choices or len(op.shape()) != 2 or op.axis(-1) != 1 or attribute(choices[0], "axis", 0) != 1:
             continue
@@ -44,7 +44,7 @@ def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
 def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tuple[NodeProto, list[str]] | None:
     """The Gemm that makes the logits for the loss alone, and the gradients of its three inputs, or "" for none."""
     shape = facts[logits].shape
-    while (source := links.source(logits, "Reshape", "Gemm")) and len(links.read_by[logits]) == 1:
+    while (source := links.producer(logits, "Reshape", "Gemm")) and len(links.consumers(logits)) == 1:
         if source.op_type == "Gemm":
             break
         logits = source.input[0]
@@ -54,7 +54,7 @@ def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tupl
     is_plain = not op.get("transA") and op.get("alpha", 1) == op.get("beta", 1) == 1
     if not is_plain or logits not in facts or op.output_shape != shape or (op.input(2) and op.shape(2) != shape[1:]):
         return None
-    while reshape := links.only_reader(gradient, "Reshape"):
+    while reshape := links.only_consumer(gradient, "Reshape"):
         gradient = reshape.output[0]
 
     x, weight, is_transposed = op.x, op.inputs[1], op.get("transB", 0)
@@ -63,7 +63,7 @@ def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tupl
         ("Gemm", *((gradient, x) if is_transposed else (x, gradient)), 1, 0): 1,
     }
     gradients = ["", "", ""]
-    for node in links.read_by[gradient]:
+    for node in links.consumers(gradient):
         reader = Op(node, facts)
         role = roles.get((reader.type, *reader.inputs, reader.get("transA", 0), reader.get("transB", 0)))
         if reader.type == "ReduceSum" and reader.is_constant(1, [0]) and not reader.get("keepdims", 1):

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from onnx import ModelProto, NodeProto, TensorProto
 
 from ortsweep.compiler.backend import precision
-from ortsweep.ir.edit import attribute, remove_unused, set_attribute, sort_nodes
-from ortsweep.ir.links import Links
+from ortsweep.compiler.tidy import remove_identities
+from ortsweep.ir.edit import attribute, remove_unused, set_attribute
+from ortsweep.ir.links import Links, sort_nodes
 from ortsweep.ir.program import TORCH_DOMAIN
-from ortsweep.ir.tidy import remove_identities
 
 _FIRST = (0,)
 _FUSED = ("ConvTransposeGrad", "FusedAttention", "FusedAttentionGrad", "DenseCrossEntropy")
@@ -44,7 +44,7 @@ def _widen_within_sums(model: ModelProto, twins: dict[str, str]) -> None:
     links = Links(model)
 
     def is_widened(name: str) -> bool:
-        cast = links.source(name, "Cast")
+        cast = links.producer(name, "Cast")
         return cast is not None and cast.input[0] == twins.get(name)
 
     for node in model.graph.node:
@@ -66,9 +66,9 @@ def _widen_within_products(model: ModelProto, narrow_tensors: set[str]) -> None:
     for node in model.graph.node:
         if node.op_type == "Gemm" and len(node.input) == 2 and attribute(node, "alpha", 1) == 1:
             tensor = node.output[0]
-            while reshape := links.only_reader(tensor, "Reshape"):
+            while reshape := links.only_consumer(tensor, "Reshape"):
                 tensor = reshape.output[0]
-            cast = links.only_reader(tensor, "Cast")
+            cast = links.only_consumer(tensor, "Cast")
             if cast and tensor in narrow_tensors and attribute(cast, "to") == TensorProto.FLOAT:
                 set_attribute(node, "widens", 1)
                 cast.CopyFrom(NodeProto(op_type="Identity", input=cast.input, output=cast.output))

@@ -6,10 +6,10 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ortsweep.compiler.backend.torch.nodes import fused
-from ortsweep.ir.edit import Nodes, replace_writers
+from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts
-from ortsweep.ir.links import Links
-from ortsweep.ir.rules import Op
+from ortsweep.ir.links import Links, replace_writers
+from ortsweep.ir.rewrite import Op
 
 _LINEAR = ("Mul", "Div", "Neg", "Expand", "Reshape", "Unsqueeze", "ReduceSum")  # in the operand that is followed
 
@@ -53,10 +53,10 @@ def _number(facts: Facts, node: NodeProto | None, slot: int = 1) -> float | None
 
 
 def _forward(links: Links, facts: Facts, root: NodeProto) -> _Norm | None:
-    shifted = links.source(root.input[0], "Add")
-    mean = shifted and links.source(shifted.input[0], "Div")
-    total = mean and links.source(mean.input[0], "ReduceSum")
-    square = total and links.source(total.input[0], "Pow", "Mul")
+    shifted = links.producer(root.input[0], "Add")
+    mean = shifted and links.producer(shifted.input[0], "Div")
+    total = mean and links.producer(mean.input[0], "ReduceSum")
+    square = total and links.producer(total.input[0], "Pow", "Mul")
     if not total or not square or (epsilon := _number(facts, shifted)) is None or (x := square.input[0]) not in facts:
         return None
     shape, summing = facts[x].shape, Op(total, facts)
@@ -66,13 +66,13 @@ def _forward(links: Links, facts: Facts, root: NodeProto) -> _Norm | None:
         return None
     inverting = [
         node
-        for node in links.read_by[root.output[0]]
+        for node in links.consumers(root.output[0])
         if node.op_type == "Reciprocal" or (node.op_type == "Div" and _number(facts, node, 0) == 1)
     ]
-    candidates = [node for node in links.readers(root.output[0], "Div") if node.input[0] == x]
-    candidates += [node for each in inverting for node in links.readers(each.output[0], "Mul") if x in node.input]
+    candidates = [node for node in links.consumers(root.output[0], "Div") if node.input[0] == x]
+    candidates += [node for each in inverting for node in links.consumers(each.output[0], "Mul") if x in node.input]
     for normalizing in candidates:
-        for scaling in links.readers(normalizing.output[0], "Mul"):
+        for scaling in links.consumers(normalizing.output[0], "Mul"):
             if (scale := _other(scaling, normalizing.output[0])) in facts and facts[scale].shape == shape[-1:]:
                 return _Norm(x, scale, epsilon, normalizing, scaling)
     return None
@@ -81,8 +81,8 @@ def _forward(links: Links, facts: Facts, root: NodeProto) -> _Norm | None:
 def _backward(links: Links, facts: Facts, norm: _Norm) -> tuple[str, str, str, str] | None:
     """The result's gradient, the two terms of the input's that start from it, and the scale's or ""."""
     normalized, divisor = norm.normalizing.output[0], _other(norm.normalizing, norm.x)
-    for unscaling in (node for node in links.readers(norm.scale, "Mul") if node != norm.scaling):
-        gradient, readers = _other(unscaling, norm.scale), links.read_by[unscaling.output[0]]
+    for unscaling in (node for node in links.consumers(norm.scale, "Mul") if node != norm.scaling):
+        gradient, readers = _other(unscaling, norm.scale), links.consumers(unscaling.output[0])
         if [(node.op_type, *node.input[1:]) for node in readers] == [("DivGrad", norm.x, divisor)]:
             terms = list(readers[0].output)
         else:
@@ -92,11 +92,11 @@ def _backward(links: Links, facts: Facts, norm: _Norm) -> tuple[str, str, str, s
             terms = [by_operand.get(divisor, ""), by_operand.get(norm.x, "")] if len(readers) == 2 else []
         if len(terms) != 2 or not all(terms):
             continue
-        others = [node for node in links.read_by[normalized] if node != norm.scaling]
+        others = [node for node in links.consumers(normalized) if node != norm.scaling]
         if not others:
             return gradient, terms[0], terms[1], ""
         is_product = len(others) == 1 and others[0].op_type == "Mul" and gradient in others[0].input
-        total = links.only_reader(others[0].output[0], "ReduceSum") if is_product else None
+        total = links.only_consumer(others[0].output[0], "ReduceSum") if is_product else None
         if total and not Op(total, facts).get("keepdims", 1):
             return gradient, terms[0], terms[1], total.output[0]
     return None
@@ -108,7 +108,7 @@ def _vanishing(links: Links, given: set[str]) -> set[str] | None:
     while waiting:
         if (tensor := waiting.pop()) in links.outputs:
             return None
-        for node in links.read_by[tensor]:
+        for node in links.consumers(tensor):
             if node.op_type == "Add" and not zeros.issuperset(node.input):
                 continue
             if node.op_type not in (*_LINEAR, "Add") or (

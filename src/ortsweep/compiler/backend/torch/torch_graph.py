@@ -7,20 +7,20 @@ from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.compiler.autodiff.expand import EXPANSIONS
 from ortsweep.compiler.backend.lower import PORTABLE
-from ortsweep.compiler.backend.native.operators import dropout_rules
+from ortsweep.compiler.backend.native.operators import dropout_rewrites
 from ortsweep.compiler.backend.torch import precision
 from ortsweep.compiler.backend.torch.attention import fuse_attention
 from ortsweep.compiler.backend.torch.coverage import untranslatable
 from ortsweep.compiler.backend.torch.cross_entropy import fuse_cross_entropy
 from ortsweep.compiler.backend.torch.nodes import fused
 from ortsweep.compiler.backend.torch.rms_norm import fuse_rms_norms
+from ortsweep.compiler.tidy import remove_identities
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import Nodes, copy_of, remove_unused
 from ortsweep.ir.facts import declared_facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TORCH_DOMAIN
-from ortsweep.ir.rules import Op, Rule, apply_rules
-from ortsweep.ir.tidy import remove_identities
+from ortsweep.ir.rewrite import Op, Rewrite, apply_rewrites
 from ortsweep.runtime.torch.operators import OPERATORS
 
 
@@ -30,16 +30,16 @@ def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Coll
     model.opset_import.append(helper.make_opsetid(TORCH_DOMAIN, 1))
     _expand_what_torch_lacks(model)
     facts = declared_facts(model)
-    apply_rules(model, dropout_rules(Links(model)), facts)
+    apply_rewrites(model, dropout_rewrites(Links(model)), facts)
     remove_unused(model)
     fuse_attention(model, facts)
     fuse_rms_norms(model, facts)
     fuse_cross_entropy(model, facts)
     links = Links(model)
-    own: dict[str, Rule] = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
+    own: dict[str, Rewrite] = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
     own |= {"MaxPool": partial(_pool, links), "MaxPoolGrad": partial(_pool_gradient, links)}
-    apply_rules(model, own, facts)
-    apply_rules(model, {name: rule for name, rule in PORTABLE.items() if name not in OPERATORS}, facts)
+    apply_rewrites(model, own, facts)
+    apply_rewrites(model, {name: rewrite for name, rewrite in PORTABLE.items() if name not in OPERATORS}, facts)
     remove_identities(model)
     remove_unused(model)
     if narrow_type:
@@ -58,7 +58,7 @@ def _expand_what_torch_lacks(model: ModelProto) -> None:
 
     facts = declared_facts(model)
     lacking = [node.output[0] or node.output[1] for node in untranslatable(model)]
-    apply_rules(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
+    apply_rewrites(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
 
 
 def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:
@@ -81,7 +81,7 @@ def _image_pool(links: Links, node: NodeProto) -> dict[str, list[int]] | None:
         not op.get("ceil_mode") and op.get("auto_pad", "NOTSET") == "NOTSET" and op.get("dilations", [1, 1]) == [1, 1]
     )
     fits = len(window) == 2 and pads[:2] == pads[2:] and all(2 * pads[axis] <= window[axis] for axis in (0, 1))
-    are_own = all(each.op_type == "MaxPoolGrad" for name in node.output[1:] if name for each in links.read_by[name])
+    are_own = all(each.op_type == "MaxPoolGrad" for name in node.output[1:] if name for each in links.consumers(name))
     return (
         {"window": window, "strides": op.get("strides", [1, 1]), "pads": pads[:2]}
         if is_plain and fits and are_own
@@ -95,5 +95,6 @@ def _pool(links: Links, op: Op, n: Nodes) -> list[str] | None:
 
 
 def _pool_gradient(links: Links, op: Op, n: Nodes) -> list[str] | None:
-    attributes = _image_pool(links, links.made_by[op.inputs[1]])
+    pool = links.producer(op.inputs[1])
+    attributes = pool and _image_pool(links, pool)
     return fused(n, "ImagePoolGrad", 1, *op.inputs, **attributes) if attributes else None

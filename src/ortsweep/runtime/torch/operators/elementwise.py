@@ -165,7 +165,7 @@ def tanh_gradient(gradient: Tensor, result: Tensor) -> Tensor:
 
 @operator("DropoutMask")
 def dropout_mask(elements: Tensor, keys: Tensor, threshold: int) -> Tensor:
-    """Which elements stay, by the generator of graph/dropout.py."""
+    """Which elements stay, by the generator of compiler/frontend/dropout.py."""
     return elements * keys.view(1, -1, 1) < threshold
 
 

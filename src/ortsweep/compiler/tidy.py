@@ -1,19 +1,19 @@
 """Passes that make a gradient graph plain, and put its nodes in an order that frees memory early."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
-from ortsweep.ir.edit import Nodes, producers, reads, remove_unused, rename_tensors, replace_all, sort_nodes
-from ortsweep.ir.facts import BATCH, Facts, Shape, declared_facts
-from ortsweep.ir.rules import Op, apply_rules
+from ortsweep.ir.dims import Shape, is_fixed, is_regular
+from ortsweep.ir.edit import Nodes, producers, remove_unused, replace_all
+from ortsweep.ir.facts import Facts, declared_facts
+from ortsweep.ir.links import rename_tensors
+from ortsweep.ir.rewrite import Op, apply_rewrites
 
 
 def tidy(model: ModelProto) -> None:
     _give_pooled_shapes(model)
     shapes_from_batch_size(model, declared_facts(model))
-    apply_rules(model, {"Sum": _chain_of_additions}, {})
+    apply_rewrites(model, {"Sum": _chain_of_additions}, {})
     remove_identities(model)
     remove_unused(model)
 
@@ -35,21 +35,20 @@ def shapes_from_batch_size(model: ModelProto, facts: Facts) -> None:
         if op.x not in facts:
             return None
         sizes = op.shape()[op.get("start") : op.get("end")]
-        if any(isinstance(size, str) for size in sizes):
+        if not is_fixed(sizes):
             return sizes_at_run_time(n, model, sizes)
         model.graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), op.node.output[0]))
         return ""
 
-    apply_rules(model, {"Shape": computed}, facts)
+    apply_rewrites(model, {"Shape": computed}, facts)
 
 
 def sizes_at_run_time(n: Nodes, model: ModelProto, sizes: Shape) -> str | None:
     """None unless each is fixed, or a multiple of the batch size."""
-    named = [size.partition("*") if isinstance(size, str) else (BATCH, "", 0) for size in sizes]
-    if any(name != BATCH for name, _, _ in named):
+    if not is_regular(sizes):
         return None
     fixed = np.array([size if isinstance(size, int) else 0 for size in sizes], np.int64)
-    per_sample = np.array([1 if factor == "" else int(factor) for _, _, factor in named], np.int64)
+    per_sample = np.array([0 if isinstance(size, int) else size.factor for size in sizes], np.int64)
     return n.Add(n.Mul(n.Shape(model.graph.input[0].name, end=1), per_sample), fixed)
 
 
@@ -83,39 +82,4 @@ def remove_identities(model: ModelProto) -> None:
     for name, each in declared.items():
         each.name = name
     replace_all(graph.value_info, (each for name, each in declared.items() if name not in fixed | promoted.keys()))
-    rename_tensors(model, sources)
-    rename_tensors(model, promoted)
-
-
-def _ancestry(model: ModelProto) -> tuple[dict[str, int], list[list[int]], list[int]]:
-    """The number of each tensor's node, and each node's parents and distance from the inputs."""
-    sort_nodes(model)
-    place = {name: index for index, node in enumerate(model.graph.node) for name in node.output if name}
-    parents = [[place[name] for name in reads(node) if name in place] for node in model.graph.node]
-    depths: list[int] = []
-    for own in parents:
-        depths.append(1 + max((depths[parent] for parent in own), default=0))
-    return place, parents, depths
-
-
-def outputs_by_depth(model: ModelProto) -> list[str]:
-    """The order in which they can be finished: the loss, and then the gradients from the last layer to the first."""
-    place, _, depths = _ancestry(model)
-    return sorted((each.name for each in model.graph.output), key=lambda name: depths[place[name]])
-
-
-def schedule(model: ModelProto, outputs: Sequence[str]) -> None:
-    """Finishes the outputs in this order, and computes nothing before one of them needs it.
-
-    So a layer's weight gradient is taken while its operands are in cache, and they are freed at once.
-    """
-    place, parents, depths = _ancestry(model)
-    done: dict[int, None] = {}
-    stack = [place[name] for name in reversed(outputs)]
-    while stack:
-        if waiting := [parent for parent in parents[stack[-1]] if parent not in done]:
-            stack.extend(sorted(waiting, key=depths.__getitem__))
-        else:
-            done[stack.pop()] = None
-    nodes = list(model.graph.node)
-    replace_all(model.graph.node, (nodes[index] for index in done))
+    rename_tensors(graph, {name: promoted.get(source, source) for name, source in sources.items()} | promoted)

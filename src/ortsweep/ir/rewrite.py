@@ -1,4 +1,4 @@
-"""Rewrite rules: small functions, one for each operator, that build a node's replacement."""
+"""Rewrites: small functions, one for each operator, that build a node's replacement."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ortsweep.errors import UserError
+from ortsweep.ir.dims import Shape, Size, fixed_sizes, is_fixed
 from ortsweep.ir.edit import Nodes, attribute, label, optional_input, replace_all
-from ortsweep.ir.facts import Facts, Shape
+from ortsweep.ir.facts import Facts
 
 
 class Op:
-    """The node that a rule replaces, and what is known of its tensors."""
+    """The node that a rewrite replaces, and what is known of its tensors."""
 
     def __init__(self, node: NodeProto, facts: Facts) -> None:
         self.node, self.facts = node, facts
@@ -44,11 +45,11 @@ class Op:
     def output_shape(self) -> Shape:
         return self.facts[self.node.output[0]].shape
 
-    def fixed(self, sizes: Sequence[int | str]) -> list[int]:
+    def fixed(self, sizes: Sequence[Size]) -> list[int]:
         """The sizes, none of which may depend on the batch."""
-        if not all(isinstance(size, int) for size in sizes):
+        if not is_fixed(sizes):
             raise self.unsupported("works along an axis whose size depends on the batch")
-        return [int(size) for size in sizes]
+        return fixed_sizes(sizes)
 
     def axis(self, default: int = 0, slot: int = 0) -> int:
         return int(self.get("axis", default)) % len(self.shape(slot))
@@ -74,19 +75,21 @@ class Op:
 
 
 # Returns the tensors that replace the node's outputs, or None to leave it.
-Rule = Callable[[Op, Nodes], str | Sequence[str | None] | None]
+Rewrite = Callable[[Op, Nodes], str | Sequence[str | None] | None]
 
 
-class Rules(dict[str, Rule]):
-    def of(self, *operators: str) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
-            self.update(dict.fromkeys(operators, rule))
-            return rule
+class Rewrites(dict[str, Rewrite]):
+    def of(self, *operators: str) -> Callable[[Rewrite], Rewrite]:
+        def register(rewrite: Rewrite) -> Rewrite:
+            self.update(dict.fromkeys(operators, rewrite))
+            return rewrite
 
         return register
 
 
-def apply_rules(model: ModelProto, rules: dict[str, Rule], facts: Facts, only: Collection[str] | None = None) -> bool:
+def apply_rewrites(
+    model: ModelProto, rewrites: dict[str, Rewrite], facts: Facts, only: Collection[str] | None = None
+) -> bool:
     """`only` names first outputs of the nodes to consider. Returns whether any node was replaced."""
     result: list[NodeProto] = []
     changed = False
@@ -98,8 +101,8 @@ def apply_rules(model: ModelProto, rules: dict[str, Rule], facts: Facts, only: C
         while prefix in taken:  # by an earlier pass over the same node
             prefix += "_"
         nodes = Nodes(prefix)
-        applies = node.op_type in rules and (only is None or not set(node.output).isdisjoint(only))
-        made = rules[node.op_type](Op(node, facts), nodes) if applies else None
+        applies = node.op_type in rewrites and (only is None or not set(node.output).isdisjoint(only))
+        made = rewrites[node.op_type](Op(node, facts), nodes) if applies else None
         if made is None:
             result.append(node)
             continue
@@ -112,7 +115,7 @@ def apply_rules(model: ModelProto, rules: dict[str, Rule], facts: Facts, only: C
     return changed
 
 
-def reshaped(n: Nodes, x: str, shape: Sequence[int | str]) -> str:
+def reshaped(n: Nodes, x: str, shape: Sequence[Size]) -> str:
     """At most one of the sizes may be unknown."""
     return n.Reshape(x, np.array([size if isinstance(size, int) else -1 for size in shape], np.int64))
 

@@ -10,24 +10,15 @@ from ortsweep.compiler.partition.cuts import Activations
 from ortsweep.compiler.partition.markers import PREFIX, Meaning
 from ortsweep.errors import UserError
 from ortsweep.ir import program
-from ortsweep.ir.edit import (
-    Nodes,
-    copy_of,
-    declare,
-    label,
-    producers,
-    reads,
-    remove_unused,
-    rename_tensors,
-    replace_all,
-)
+from ortsweep.ir.edit import Nodes, copy_of, declare, label, producers, reads, remove_unused, replace_all
 from ortsweep.ir.facts import Facts
+from ortsweep.ir.links import rename_tensors
 from ortsweep.ir.program import LOSS_SUM, gradient_of
 
 logger = logging.getLogger(__name__)
 
 
-class Pipeline:
+class StageCutter:
     """Rewrites the forward graph so that each stage reads only its own tensors, and its own copy of each weight.
 
     The gradient of a stage's nodes then reads only that stage's tensors too, so the stages fall apart at the markers.
@@ -55,11 +46,11 @@ class Pipeline:
                     f"{label(node)} has a subgraph, or takes a shape that varies irregularly with the batch, so the "
                     "model cannot be cut into stages. Use `data_parallel_size`."
                 )
-            if (place := activations.place.get(node.output[0])) is not None:
-                self._add(node, stages[place], node.output)
+            if (index := activations.index_of.get(node.output[0])) is not None:
+                self._add(node, stages[index], node.output)
             elif activations.weighted.isdisjoint(node.output):
                 self._nodes.made.append(node)
-        self._stage_of_output = {each.name: stages[activations.place[each.name]] for each in graph.output}
+        self._stage_of_output = {each.name: stages[activations.index_of[each.name]] for each in graph.output}
         self._stage_of_output[LOSS_SUM] = count - 1
         copies = [
             declare(copy, facts[name].dtype, facts[name].shape) for own in self.copies for copy, name in own.items()
@@ -79,11 +70,11 @@ class Pipeline:
         self._nodes.made.append(own)
 
     def _in_stage(self, tensor: str, stage: int) -> str:
-        place = self._activations.place.get(tensor)
-        if tensor not in self._activations.weighted or (place is not None and self._stages[place] == stage):
+        index = self._activations.index_of.get(tensor)
+        if tensor not in self._activations.weighted or (index is not None and self._stages[index] == stage):
             return tensor
         if (tensor, stage) not in self._local:
-            if place is not None:
+            if index is not None:
                 self._local[tensor, stage] = self._received(tensor, stage)
             elif tensor in self._weights:
                 self._local[tensor, stage] = copy = f"{tensor}/stage{stage}"
@@ -129,9 +120,7 @@ class Pipeline:
         remove_unused(model)
         read = {name for node in graph.node for name in reads(node)}
         replace_all(graph.input, [*(each for each in graph.input if each.name in read), *self._inputs[number]])
-        rename_tensors(model, names)
-        for each in [*graph.input, *graph.output]:
-            each.name = names.get(each.name, each.name)
+        rename_tensors(graph, names)
         # A copy must follow the others even if no gradient reaches it here.
         zeros, present = Nodes("ortsweep/no_gradient"), {each.name for each in graph.output}
         for name in copies.values():

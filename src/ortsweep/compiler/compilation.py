@@ -1,0 +1,119 @@
+"""The state that the passes hand on, from the user's file to the graphs that run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import ModelProto
+
+from ortsweep.compiler.frontend.specialize import specialize
+from ortsweep.compiler.observe import observe
+from ortsweep.compiler.options import CompileOptions, CompilePaths
+from ortsweep.compiler.partition.stages import StageCutter
+from ortsweep.data.loader.feed import Feed, Input
+from ortsweep.data.loader.randomness import dropout_keys
+from ortsweep.data.shards.pb import Batch
+from ortsweep.data.shards.reader import Shards
+from ortsweep.ir import program
+from ortsweep.ir.facts import Facts
+from ortsweep.ir.slicing import Slicing
+
+_SAMPLE_BATCH_SIZES = (2, 3)
+
+
+@dataclass
+class Partition:
+    """One tensor-parallel rank's graph, on its way to being cut into pipeline stages."""
+
+    graph: ModelProto
+    weights: Batch  # the first rank's slices, and a copy for each stage that reads a weight
+    trainable: list[str]
+    other_inputs: Batch  # the values with which the graph runs in one process
+    facts: Facts
+    slicings: dict[str, Slicing] = field(default_factory=dict)
+    cutter: StageCutter | None = None
+
+
+@dataclass
+class StageGraphs:
+    """A pipeline stage's gradient graph, and its form for each target: "cuda", "cpu", "native" and "torch"."""
+
+    gradients: ModelProto
+    targets: dict[str, ModelProto] = field(default_factory=dict)
+    not_in_torch: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Compilation:
+    """Each pass reads some fields and fills in others. They stand here in the order in which they are filled."""
+
+    options: CompileOptions
+    paths: CompilePaths
+    shards: Shards
+
+    forward: ModelProto = field(default_factory=ModelProto)  # the graph that is trained
+    model_hash: str = ""
+    trainable: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
+    statistics: list[str] = field(default_factory=list)  # BatchNorm's running means and variances
+    inputs: list[Input] = field(default_factory=list)
+    label_feature: str = ""  # the tensor of the shards that holds the labels
+    fixed_batch_size: int | None = None  # of a model that runs no other
+    weights: Batch = field(default_factory=dict)  # the initial values, which the graphs take as inputs
+    inference: ModelProto = field(default_factory=ModelProto)  # the user's model, in evaluation mode
+    output: str = ""  # that the loss is taken of
+    model_facts: Facts = field(default_factory=dict)  # of the user's model, before the loss is attached
+    evaluation: ModelProto = field(default_factory=ModelProto)  # the same with its loss
+    next_state: dict[str, str] = field(default_factory=dict)  # the output that replaces each running statistic
+    sample_batches: list[Batch] = field(default_factory=list)  # values for all inputs of `forward` but the weights
+
+    differentiable: ModelProto = field(default_factory=ModelProto)  # `forward`, in operators that have gradients
+    differentiable_facts: Facts = field(default_factory=dict)
+    gradients: ModelProto = field(default_factory=ModelProto)  # of the whole model
+    partition: Partition | None = None
+    obstacle: str | None = None  # why the layout is impossible, in which case there are no stages
+    stages: list[StageGraphs] = field(default_factory=list)
+    torch_evaluation: ModelProto = field(default_factory=ModelProto)
+
+    def read_sample_batches(self) -> list[Batch]:
+        """Reads the first training samples, in two batches of different size if the model takes any size."""
+        feed = Feed(self.shards, self.inputs)
+        return [
+            feed.batch(positions % len(feed))
+            | {
+                program.LOSS_WEIGHT: np.array(1, np.float32),
+                program.DROPOUT_KEYS: dropout_keys(0, 1, positions),
+                program.UPDATE_KEY: dropout_keys(0, 1, positions[:1]),
+            }
+            for positions in map(np.arange, [self.fixed_batch_size] if self.fixed_batch_size else _SAMPLE_BATCH_SIZES)
+        ]
+
+    def weights_for_a_run(self) -> Batch:
+        """Returns the weights with copies of the running statistics, since BatchNorm writes into its inputs."""
+        return self.weights | {name: self.weights[name].copy() for name in self.next_state}
+
+    def fold_constants(self, graph: ModelProto, values: Mapping[str, np.ndarray]) -> Facts:
+        """Replaces all that does not depend on the data by constants, and returns the facts of the graph's tensors.
+
+        `values` are those of the graph's inputs that the sample batches lack.
+        """
+        runs = [{**batch, **values} for batch in self.sample_batches]
+        while specialize(graph, facts := observe(graph, runs, self.options.threads)):
+            pass
+        return facts
+
+    def graphs(self) -> dict[str, ModelProto]:
+        """Returns the graphs that exist so far, by name."""
+        named = {
+            "forward": self.forward,
+            "inference": self.inference,
+            "evaluation": self.evaluation,
+            "differentiable": self.differentiable,
+            "gradients": self.gradients,
+            "partition": self.partition.graph if self.partition else ModelProto(),
+            "evaluation_torch": self.torch_evaluation,
+        }
+        for number, stage in enumerate(self.stages):
+            named[f"stage{number}"] = stage.gradients
+            named |= {f"stage{number}_{target}": graph for target, graph in stage.targets.items()}
+        return {name: graph for name, graph in named.items() if graph.HasField("graph")}

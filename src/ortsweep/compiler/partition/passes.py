@@ -1,0 +1,102 @@
+"""The passes for tensor and pipeline parallelism. They divide the forward graph, and differentiate it again."""
+
+import functools
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from onnx import helper
+
+from ortsweep.compiler.autodiff.differentiate import differentiate
+from ortsweep.compiler.autodiff.gradient_path import influences
+from ortsweep.compiler.compilation import Compilation, Partition, StageGraphs
+from ortsweep.compiler.partition.cuts import Activations
+from ortsweep.compiler.partition.markers import OF_BLOCKS, declare_markers, resolve_markers
+from ortsweep.compiler.partition.stages import StageCutter
+from ortsweep.compiler.partition.tensor import split_blocks
+from ortsweep.compiler.tidy import remove_identities, shapes_from_batch_size, tidy
+from ortsweep.errors import UserError
+from ortsweep.ir.edit import copy_of
+from ortsweep.ir.facts import declare_facts
+from ortsweep.ir.program import OBJECTIVE, RANKS_DOMAIN, TENSOR_RANK
+
+logger = logging.getLogger(__name__)
+
+
+def _on_partition(run_pass: Callable[[Compilation, Partition], None]) -> Callable[[Compilation], None]:
+    """Runs the pass only while there is a partition. A refusal rules out this layout, and not the whole sweep."""
+
+    @functools.wraps(run_pass)
+    def guarded(c: Compilation) -> None:
+        try:
+            if c.partition:
+                run_pass(c, c.partition)
+        except UserError as error:
+            c.partition, c.obstacle = None, str(error)
+            logger.warning("%s", c.obstacle)
+
+    return guarded
+
+
+def start_partition(c: Compilation) -> None:
+    """Copies the forward graph for dividing. A layout that keeps the model whole has its only stage already."""
+    if not c.options.is_partitioned:
+        c.stages = [StageGraphs(c.gradients)]
+        return
+    model, weights = copy_of(c.differentiable), c.weights_for_a_run()
+    shapes_from_batch_size(model, c.fold_constants(model, weights))
+    facts = c.fold_constants(model, weights)
+    c.partition = Partition(model, weights, list(c.trainable), {TENSOR_RANK: np.zeros((), np.int64)}, facts)
+
+
+@_on_partition
+def split_tensors(c: Compilation, part: Partition) -> None:
+    """Leaves one rank's slice of each attention and MLP block, with a marker where the ranks sum their results."""
+    if (ranks := c.options.tensor_parallel_size) == 1:
+        return
+    part.slicings = split_blocks(part.graph, part.facts, part.weights, part.trainable, ranks)
+    part.weights |= {name: slicing.slice_of(part.weights[name], 0, ranks) for name, slicing in part.slicings.items()}
+    part.other_inputs |= declare_markers(part.graph)
+    part.facts = c.fold_constants(part.graph, part.weights | part.other_inputs)
+
+
+@_on_partition
+def mark_stages(c: Compilation, part: Partition) -> None:
+    """Assigns each activation to a pipeline stage, and puts a marker on each tensor that crosses between two."""
+    if (stages := c.options.pipeline_parallel_size) == 1:
+        return
+    activations = Activations(part.graph, part.facts, part.weights, c.sample_batches[0])
+    cuts = c.options.pipeline_partition_cut_list
+    assigned = activations.cut_at(cuts) if cuts else activations.balanced(stages)
+    part.cutter = StageCutter(part.graph, part.facts, part.weights, activations, assigned)
+    copies = {copy: name for stage in part.cutter.copies for copy, name in stage.items()}
+    part.weights = {copy: part.weights[name] for copy, name in copies.items()}
+    # A stage may read a trained weight in a way that has no gradient.
+    reaching = influences(part.graph, OBJECTIVE)
+    part.trainable = [copy for copy, name in copies.items() if name in part.trainable and copy in reaching]
+    part.other_inputs |= declare_markers(part.graph)
+
+
+@_on_partition
+def build_partition_gradients(c: Compilation, part: Partition) -> None:
+    """Differentiates the marked graph, and turns each marker into the communication that it stands for."""
+    forward = part.graph
+    declare_facts(forward, c.fold_constants(forward, part.weights | part.other_inputs))
+    with tempfile.TemporaryDirectory() as scratch:
+        part.graph = differentiate(forward, part.trainable, part.weights, Path(scratch))
+    tidy(part.graph)
+    forward_tensors = {name for node in forward.graph.node for name in node.output}
+    resolve_markers(part.graph, forward_tensors, OF_BLOCKS | (part.cutter.meanings if part.cutter else {}))
+    part.graph.opset_import.append(helper.make_opsetid(RANKS_DOMAIN, 1))
+
+
+@_on_partition
+def take_stages(c: Compilation, part: Partition) -> None:
+    """Cuts the gradient graph into one graph for each stage."""
+    numbers = range(c.options.pipeline_parallel_size)
+    graphs = [part.cutter.stage(part.graph, number, c.trainable) for number in numbers] if part.cutter else [part.graph]
+    for graph in graphs:
+        remove_identities(graph)
+    c.stages = list(map(StageGraphs, graphs))

@@ -1,0 +1,23 @@
+"""Finds the Softmax or Sigmoid with which a model turns its logits into probabilities."""
+
+from onnx import ModelProto, NodeProto
+
+from ortsweep.ir.edit import producers
+
+_ACTIVATION_WITHIN = {"cross_entropy": "Softmax", "bce_with_logits": "Sigmoid"}
+_REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+
+
+def final_activation(model: ModelProto, loss: str) -> tuple[NodeProto | None, list[NodeProto]]:
+    """Returns the node before the first output that does what `loss` would, if any, and those after it, last first."""
+    made_by = producers(model)
+    node, after = made_by.get(model.graph.output[0].name), []
+    while node is not None and node.op_type in _REARRANGING:
+        after.append(node)
+        node = made_by.get(node.input[0])
+    return node if node is not None and node.op_type == _ACTIVATION_WITHIN.get(loss) else None, after
+
+
+def ends_in_probabilities(model: ModelProto, loss: str) -> bool:
+    """Whether the model itself applies the Softmax or Sigmoid that `loss` stands for."""
+    return final_activation(model, loss)[0] is not None
