@@ -13,6 +13,7 @@ dependencies:
       - ninja==1.13.2
       - numpy==2.4.6
       - onnx==1.24.0
+      - onnx-ir==1.2.0
       - onnxruntime==1.32.0
       - pandas==3.1.2
       - pillow==13.0.0

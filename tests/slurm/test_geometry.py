@@ -139,8 +139,8 @@ def test_memory_doubles_after_each_time_that_it_ran_out():
 def test_a_second_attempt_waits_until_the_first_has_died(caplog):
     (trial := project.trial_of()).freeze()
     holding = (
-        "import sys; from ortsweep.jobs.attempts import *\n"
-        "with next_attempt(Trial.load(sys.argv[1])): print(flush=True); input()"
+        "import sys; from ortsweep.jobs.attempts import next_attempt; from ortsweep.sweep.trial import Trial\n"
+        "with next_attempt(Trial.load(sys.argv[1]).paths): print(flush=True); input()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", holding, trial.paths.config], stdin=subprocess.PIPE, stdout=subprocess.PIPE

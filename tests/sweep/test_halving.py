@@ -86,7 +86,7 @@ def scripted(monkeypatch, losses):
     """The validation loss of each learning rate, after each number of updates."""
 
     def measure(validation):
-        rate, update = validation._trial.settings.lr_params.initial_lr, len(metrics(validation._trial, "loss"))
+        rate, update = validation._learner._schedule.initial_lr, len(metrics(validation._paths, "loss"))
         return {"validation_loss": losses[rate][update - 1]}
 
     monkeypatch.setattr("ortsweep.training.validation.Validation.measure", measure)

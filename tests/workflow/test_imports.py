@@ -27,5 +27,5 @@ def test_a_trials_job_does_not_import_pandas(rule):
     script = ast.parse((ROOT / f"scripts/{rule}.py").read_text())
     statements = [ast.unparse(node) for node in script.body if isinstance(node, ast.Import | ast.ImportFrom)]
     # The training job imports the loop only once it starts the ranks.
-    statements += ["import ortsweep.training.loop"] * (rule == "train")
+    statements += ["import ortsweep.training.run"] * (rule == "train")
     assert loads(statements, ["pandas"]) == []

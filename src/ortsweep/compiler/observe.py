@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.errors import UserError
-from ortsweep.ir.dims import Dim, Size
+from ortsweep.ir.dims import Dim, Size, fixed_sizes
 from ortsweep.ir.edit import copy_of, label
 from ortsweep.ir.facts import Fact, Facts, data_dependent, element_types, initializer_facts
 from ortsweep.runtime.onnxruntime import sessions
@@ -41,7 +41,8 @@ def observe(model: ModelProto, runs: Sequence[Mapping[str, np.ndarray]], threads
     facts = initializer_facts(model)
     for name, one in first.items():
         other = second[name]
-        shape = tuple(_axis(int(a), int(b), *sizes) for a, b in zip(one.shape, other.shape, strict=True))
+        pairs = zip(fixed_sizes(one.shape), fixed_sizes(other.shape), strict=True)
+        shape = tuple(_axis(a, b, *sizes) for a, b in pairs)
         is_constant = one.value is not None and other.value is not None and one.shape == other.shape
         is_constant = is_constant and np.asarray(one.value).tobytes() == np.asarray(other.value).tobytes()
         facts[name] = Fact(one.dtype, shape, one.value if is_constant else None)

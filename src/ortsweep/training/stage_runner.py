@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ortsweep.errors import Impossible, list_some
 from ortsweep.ir import program as names
+from ortsweep.ir.dims import fixed_sizes
 from ortsweep.ir.edit import inputs_to_initializers
 from ortsweep.ir.facts import RANDOM_OPERATORS, declared_facts, fix_batch_size
 from ortsweep.ir.program import Stage
@@ -134,7 +135,7 @@ class StageRunner:
 
     def _receive(self, prefix: str, direction: int, values: Values) -> None:
         for name in self._messages[prefix]:
-            values[name] = message = torch.empty([int(size) for size in self._shapes[name]], device=self._device)
+            values[name] = message = torch.empty(fixed_sizes(self._shapes[name]), device=self._device)
             self._mesh.pipeline.receive(message, self._mesh.stage + direction)
 
     def _send(self, prefix: str, direction: int, values: Values) -> None:

@@ -60,7 +60,7 @@ class TextFile:
             if start.startswith(magic):
                 raise UserError(f"{path} {problem}.")
         # Not a statistical detector such as charset-normalizer, which takes some valid UTF-8 for other encodings.
-        self._encoding = json.detect_encoding(start)
+        self._encoding: str = json.detect_encoding(start)
         if self._encoding == "utf-8" and start.count(0) > len(start) / 3:
             self._encoding = "utf-16-le"  # without a byte-order mark, and the first letter is not a Latin one
         if (line := self._first_bad_line()) is None:
