@@ -34,6 +34,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/snakefmt --check $(WORKFLOW)
 	$(BIN)/snakemake --lint
 

@@ -35,7 +35,6 @@ def test_a_setting_that_does_not_is_refused():
         (Affects.LAYOUT, {"name", "layout"}),
         (Affects.SCHEDULING, {"name"}),
     ],
-    ids=str,
 )
 def test_the_declaration_alone_decides_which_ids_change(affects, changed, monkeypatch, workdir):
     def ids(settings):

@@ -5,7 +5,7 @@ import pytest
 
 from ortsweep.config.settings import Settings
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
-from ortsweep.training import loop
+from ortsweep.training import run
 from support import project
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -65,8 +65,8 @@ def test_with_nothing_to_choose_the_order_stays(machine, listing, arguments):
 def test_training_sees_the_free_gpu_first(machine, workdir, monkeypatch):
     machine(THREE_GPUS)
     project.write_data()
-    seen, train_rank = [], loop.train_rank
-    monkeypatch.setattr(loop, "train_rank", lambda *given: seen.append(os.environ[VISIBLE]) or train_rank(*given))
+    seen, train_rank = [], run.train_rank
+    monkeypatch.setattr(run, "train_rank", lambda *given: seen.append(os.environ[VISIBLE]) or train_rank(*given))
     with ExitStack() as running:
         start(running)
         project.run()
