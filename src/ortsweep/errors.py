@@ -22,7 +22,7 @@ class OutOfMemory(UserError):
 
 
 class OutOfGpuMemory(UserError):
-    pass
+    """The GPU is full. More memory on the host would not help, so a cluster job is not tried again with more."""
 
 
 def suggest(word: str, choices: Iterable[str], most_listed: int = 12) -> str:
@@ -34,6 +34,7 @@ def suggest(word: str, choices: Iterable[str], most_listed: int = 12) -> str:
 
 
 def list_some(names: Iterable[str], most: int = 12) -> str:
+    """Returns the first names joined by commas, and says how many more there are."""
     listed = list(names)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more

@@ -21,6 +21,7 @@ def _file_handler(path: str | Path) -> logging.Handler:
 
 @contextmanager
 def also_logging_to(path: Path) -> Iterator[logging.Handler]:
+    """Copies the library's log to a further file, within the `with` block."""
     logger, handler = logging.getLogger("ortsweep"), _file_handler(path)
     logger.addHandler(handler)
     try:
@@ -33,6 +34,7 @@ def also_logging_to(path: Path) -> Iterator[logging.Handler]:
 
 @contextmanager
 def job(log_path: str | Path) -> Iterator[None]:
+    """Wraps a rule's script: logs to its file and the terminal, and ends with one message at a UserError."""
     to_terminal = logging.StreamHandler()
     to_terminal.addFilter(lambda record: record.levelno >= logging.WARNING or record.name == terminal.name)
 

@@ -20,6 +20,7 @@ _OF_EXTENSIONS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the subcommand that the arguments name, and returns its exit status."""
     own = list(sys.argv[1:] if arguments is None else arguments)
     end = own.index("--") if "--" in own and own[0] == "extend" else len(own)
     options = _parser().parse_args(own[:end], argparse.Namespace(for_snakemake=own[end + 1 :]))

@@ -48,6 +48,7 @@ def extend(folder: Path, updates: int, changes: dict[str, Any], snakemake_option
 
 
 def extension_of(parent: Trial, updates: int, changes: dict[str, Any]) -> Trial:
+    """Returns a trial that starts from the parent's final checkpoint and makes `updates` more, with `changes`."""
     if updates < 1:
         raise UserError(f"--updates {updates} is not valid: it must be at least 1.")
     if not (parent.folder / records.TRAINING).is_file():

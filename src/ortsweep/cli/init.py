@@ -28,6 +28,7 @@ _COPIES = {
 
 
 def init(folder: Path) -> None:
+    """Writes a Snakefile, a config and a SLURM profile into the folder. It overwrites nothing."""
     if taken := [name for name in ("Snakefile", *_COPIES) if (folder / name).exists()]:
         raise UserError(f"{folder} has {list_some(taken)} already. Name another folder, or move those away.")
     try:

@@ -20,6 +20,7 @@ _RECENT_UPDATES = 50
 
 
 def status(output_dir: Path) -> None:
+    """Prints a line for each trial of the latest sweep in `output_dir`, the running ones first."""
     plan = Plan.latest(output_dir)
     rows = [_row(result) for result in all_results(read_leaderboard(plan))]
     rows.sort(key=lambda row: row[1] != "running")

@@ -1,4 +1,4 @@
-"""Passes that make a gradient graph plain, and put its nodes in an order that frees memory early."""
+"""Passes that make a gradient graph plain, so that later passes have fewer patterns to recognize."""
 
 import numpy as np
 from onnx import ModelProto, numpy_helper
@@ -11,6 +11,7 @@ from ortsweep.ir.rewrite import Op, apply_rewrites
 
 
 def tidy(model: ModelProto) -> None:
+    """Computes shapes from the batch size, turns each Sum into additions, and removes nodes that do nothing."""
     _give_pooled_shapes(model)
     shapes_from_batch_size(model, declared_facts(model))
     apply_rewrites(model, {"Sum": _chain_of_additions}, {})
@@ -61,6 +62,7 @@ def _chain_of_additions(op: Op, n: Nodes) -> str:
 
 
 def remove_identities(model: ModelProto) -> None:
+    """Removes the Identity nodes that the graph can do without. Its outputs keep their names."""
     graph = model.graph
     outputs = {each.name for each in graph.output}
     fixed = outputs | {each.name for each in [*graph.input, *graph.initializer]}

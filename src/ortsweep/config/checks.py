@@ -10,6 +10,7 @@ METRICS_COLUMNS = ("update", "loss", "learning_rate", "grad_norm", "loss_scale",
 
 
 def check(settings: Settings) -> None:
+    """Raises UserError if the settings contradict each other."""
     _check_layout(settings)
     _check_model(settings)
     _check_data(settings)

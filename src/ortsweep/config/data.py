@@ -55,6 +55,8 @@ Size = Annotated[
 
 
 class Data(Section):
+    """The source of the samples, and how they are converted to shards."""
+
     train: Location = setting(..., DATA, "A path, a glob, a folder of class folders, a URL or `sklearn:digits`.")
     validation: Location | None = setting(
         None, DATA, "Data by which trials are chosen, so that the test figure stays honest."
@@ -120,6 +122,7 @@ def held_share(data: Data, part: str) -> float:
 
 
 def checksum_key(source: str) -> str:
+    """Returns the key of `data` that holds the checksum of a source, such as `test_sha256` for `test`."""
     return "sha256" if source == "train" else f"{source}_sha256"
 
 
@@ -132,6 +135,7 @@ def format_of(location: str) -> str | None:
 
 
 def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
+    """Returns the section with its format, tokenizer and other defaults filled in from the files and the model."""
     data_format = _format(data)
     if held_share(data, "test") + held_share(data, "validation") >= 1:
         raise UserError(

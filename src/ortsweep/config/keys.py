@@ -18,6 +18,7 @@ def _parts(key: str) -> list[str]:
 
 
 def get(config: Mapping[str, Any], key: str) -> Any:
+    """Returns the value at a dotted key, or None if there is none."""
     value: Any = config
     for part in _parts(key):
         value = value.get(part) if isinstance(value, dict) else None

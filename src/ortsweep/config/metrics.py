@@ -11,6 +11,7 @@ _LOSSES_OF |= dict.fromkeys(("rmse", "mae", "r2"), ("mse", "l1"))
 
 
 def on_validation_data(name: str) -> str:
+    """Returns the name that a metric has when it is taken on the validation data."""
     return "validation_" + name.removeprefix("test_")
 
 
@@ -19,15 +20,19 @@ FIGURES = (*ON_VALIDATION_DATA, *ON_TEST_DATA, *OF_TRAINING)
 
 
 def is_measured(name: str, loss: str) -> bool:
+    """Whether trials with this loss have the metric `name`."""
     return loss in _LOSSES_OF.get(name.removeprefix("validation_"), (loss,))
 
 
 def usual_direction(name: str) -> str:
+    """Returns "max" for a metric of which more is better, and otherwise "min"."""
     return "max" if name.removeprefix("validation_") in _HIGHER_IS_BETTER else "min"
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A figure by which trials are ranked, and whether its "min" or its "max" is best."""
+
     name: str
     direction: str
 

@@ -22,10 +22,12 @@ _NAMES_ELSEWHERE = {"optimizer.weight_decay": "lambda", "data.max_length": "cont
 
 
 def parse(config: Mapping[str, Any]) -> Settings:
+    """Returns the typed settings of one trial. Raises UserError for a key or value that is not valid."""
     return validated(Settings, config)
 
 
 def validated(kind: type[Kind], config: Mapping[str, Any]) -> Kind:
+    """Returns the mapping as the pydantic model `kind`. Raises UserError, with the first mistake in plain words."""
     try:
         return kind.model_validate(dict(config))
     except ValidationError as error:

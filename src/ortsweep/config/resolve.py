@@ -33,11 +33,14 @@ class Idle(NamedTuple):
 
 
 class Resolved(NamedTuple):
+    """A trial's complete settings, and the keys that were given but have no effect on it."""
+
     settings: Settings
     idle: list[Idle]
 
 
 def resolve(given: Settings) -> Resolved:
+    """Checks the settings, and fills in those that follow from others."""
     check(given)
     config = given.model_dump()
     derived = _batch_sizes(given) | _learning_rate(given) | _optimizer(given)

@@ -12,6 +12,8 @@ Share = Annotated[Real, Field(gt=0, lt=1)]
 
 
 class Sample(Section):
+    """Points that are drawn from ranges of settings."""
+
     space: dict[str, Any] = setting(
         {}, NOTHING, "Dotted key: `{uniform: [a, b]}`, or `log_uniform`, `integer` or `choice` likewise."
     )
@@ -21,11 +23,15 @@ class Sample(Section):
 
 
 class Halving(Section):
+    """Successive halving, which stops the worse trials early."""
+
     stops: list[Share] = setting([], NOTHING, "Shares of the schedule after which only the best trials go on.")
     keep: Share = setting(1 / 3, NOTHING, "The share of them that does, rounded up.")
 
 
 class Sweep(Section):
+    """Which trials run, and how they are ranked."""
+
     grid: dict[str, Any] = setting({}, NOTHING, "Dotted key: list of values. Every combination is a trial.")
     trials: list[dict[str, Any]] = setting([], NOTHING, "Explicit overrides, each crossed with the grid.")
     sample: Sample = Sample()

@@ -62,6 +62,8 @@ Task = Annotated[
 
 
 class Model(Section):
+    """A PyTorch or Hugging Face model, which is exported to ONNX."""
+
     factory: Text | None = setting(None, EXPORT, "`module:function` that returns a `torch.nn.Module`.")
     args: Annotated[dict[str, Any], AfterValidator(typed)] = setting(
         {}, EXPORT, "Keyword arguments of the factory, or settings of the Hugging Face model's config."
@@ -73,6 +75,8 @@ class Model(Section):
 
 
 class Optimizer(Section):
+    """The optimizer's hyperparameters, apart from the learning rate."""
+
     keys_where_null_is_a_value = ("max_norm",)
 
     alpha: Fraction | None = setting(None, WEIGHTS, "Adam, LAMB: decay of the first moment. Default 0.9.")
@@ -94,6 +98,8 @@ class Optimizer(Section):
 
 
 class LearningRate(Section):
+    """The learning rate and its schedule."""
+
     initial_lr: NonNegative = setting(0.01, WEIGHTS, "The rate at the end of warm-up.")
     warmup_ratio: Fraction = setting(0.0, WEIGHTS, "Share of the updates over which the rate rises from 0.")
     warmup_mode: WarmupMode = setting("None", WEIGHTS, "The schedule. `None`: no warm-up and no decay.")
@@ -103,12 +109,16 @@ class LearningRate(Section):
 
 
 class Zero(Section):
+    """ZeRO, which divides the optimizer's state among the data-parallel replicas."""
+
     stage: Annotated[Whole, Field(ge=0, le=2)] = setting(
         0, LAYOUT, "1 splits the moments among the replicas, and 2 the gradients too."
     )
 
 
 class Sharding(Section):
+    """How the ranks communicate."""
+
     communication_backend: Text | None = setting(
         None, SCHEDULING, "`gloo`, `nccl`, `mpi`, `in_memory` or `module:factory`. Default: by `use_nccl`, else gloo."
     )
@@ -127,6 +137,8 @@ class Sharding(Section):
 
 
 class Retention(Section):
+    """Which checkpoints pruning keeps."""
+
     keep_last: Positive | None = setting(
         None, NOTHING, "Newest checkpoints that pruning keeps, the final one included. Default: all."
     )
@@ -138,6 +150,8 @@ class Retention(Section):
 
 
 class EarlyStopping(Section):
+    """Ends a trial whose validation figure no longer improves."""
+
     patience: Count = setting(0, WEIGHTS, "Evaluations without improvement on the validation data. 0: never stop.")
     min_delta: NonNegative = setting(0.0, WEIGHTS, "A smaller gain is no improvement.")
 

@@ -21,6 +21,7 @@ def show(key: str, value: Any) -> str:
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns a nested mapping as a flat one with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
@@ -31,6 +32,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def is_blank(value: Any) -> bool:
+    """Whether a value stands for "not set": None, empty text, or a word such as `null`."""
     return value is None or (isinstance(value, str) and _WORDS.get(value.strip().lower(), value.strip()) in (None, ""))
 
 
@@ -61,6 +63,7 @@ def _text(value: Any) -> Any:
 
 
 def is_remote(source: str) -> bool:
+    """Whether a data source is a URL."""
     return source.startswith(("http://", "https://"))
 
 

@@ -10,6 +10,7 @@ from ortsweep.files import atomically, sha256_of
 
 
 def download(url: str, checksum: str, destination: Path) -> None:
+    """Fetches a URL to `destination`. Raises UserError, and leaves no file, if that fails or the checksum differs."""
     with atomically(destination) as partial:
         try:
             with urllib.request.urlopen(url, timeout=60) as response, partial.open("wb") as stream:
@@ -22,6 +23,7 @@ def download(url: str, checksum: str, destination: Path) -> None:
 
 
 def verify(source: str, checksum: str, *paths: Path) -> None:
+    """Raises UserError if the files do not have this sha256. `source` names them in the message."""
     if (found := sha256_of(*paths)) != checksum:
         raise UserError(
             f"{source} has the sha256 {found}, but the config says {checksum}. "

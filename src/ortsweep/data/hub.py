@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def import_transformers(source: Pretrained) -> ModuleType:
+    """Returns the `transformers` module, silenced. Raises UserError if it is not installed."""
     transformers = _import("transformers", source)
     # What matters in its notices is checked and reported in the config's terms.
     transformers.logging.set_verbosity_error()

@@ -44,6 +44,8 @@ class Moments:
 
 
 class Scaling:
+    """Fills gaps and standardizes, with the means and deviations in a dataset's description."""
+
     def __init__(self, description: Mapping[str, Any]) -> None:
         self._fill = {name: np.array(means) for name, means in description.get("fill", {}).items()}
         self._scales = {

@@ -120,6 +120,7 @@ class Regression(Metrics):
 
 
 def perplexity(loss: float) -> float:
+    """Returns the exponential of a mean cross-entropy, or infinity if that overflows."""
     try:
         return math.exp(loss)
     except OverflowError:

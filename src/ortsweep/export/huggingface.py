@@ -37,6 +37,8 @@ _FIXED_ARGUMENTS = {
 
 
 class Logits(torch.nn.Module):
+    """Wraps a Hugging Face model so that it returns only its logits, and its weights keep their names."""
+
     pretrained: Any
 
     def __init__(self, model: Any, settings_read: set[str]) -> None:

@@ -14,6 +14,7 @@ OPSET = 20  # every graph is brought to this one: the first with Gelu, and what 
 
 
 def copy_of(model: ModelProto) -> ModelProto:
+    """Returns a deep copy of the model."""
     copy = ModelProto()
     copy.CopyFrom(model)
     return copy
@@ -27,15 +28,18 @@ def replace_all(field: Any, items: Iterable[Any]) -> None:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    """Returns the value of a node's attribute, or `default` if the node does not have it."""
     return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
+    """Adds an attribute to the node, or replaces it."""
     others = [each for each in node.attribute if each.name != name]
     replace_all(node.attribute, [*others, helper.make_attribute(name, value)])
 
 
 def optional_input(node: NodeProto, slot: int) -> str:
+    """Returns the name of a node's input, or "" if it is left out."""
     return str(node.input[slot]) if slot < len(node.input) else ""
 
 
@@ -58,10 +62,12 @@ def reads(node: NodeProto) -> Iterator[str]:
 
 
 def producers(model: ModelProto) -> dict[str, NodeProto]:
+    """Returns the node that writes each tensor."""
     return {name: node for node in model.graph.node for name in node.output if name}
 
 
 def label(node: NodeProto) -> str:
+    """Returns the node's name and operator, for a message."""
     return f"node '{node.name or node.output[0]}' ({node.op_type})"
 
 
@@ -90,6 +96,7 @@ def initializers_to_inputs(model: ModelProto, names: Collection[str]) -> dict[st
 
 
 def inputs_to_initializers(model: ModelProto, values: Mapping[str, np.ndarray]) -> None:
+    """Turns the graph's inputs of these names into initializers with these values."""
     replace_all(model.graph.input, (each for each in model.graph.input if each.name not in values))
     model.graph.initializer.extend(numpy_helper.from_array(each, name) for name, each in values.items())
 

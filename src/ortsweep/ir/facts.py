@@ -22,6 +22,8 @@ RANDOM_OPERATORS = (
 
 @dataclass(frozen=True)
 class Fact:
+    """A tensor's type and shape, and its value if that does not depend on the data or the weights."""
+
     dtype: np.dtype
     shape: Shape
     value: np.ndarray | None = None
@@ -46,6 +48,7 @@ def data_dependent(model: ModelProto, sources: Collection[str]) -> set[str]:
 
 
 def initializer_facts(model: ModelProto) -> Facts:
+    """Returns the type, shape and value of each initializer."""
     arrays = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
     return {name: Fact(values.dtype, values.shape, values) for name, values in arrays.items()}
 
@@ -65,6 +68,7 @@ def declare_facts(model: ModelProto, facts: Facts) -> None:
 
 
 def declared_facts(model: ModelProto) -> Facts:
+    """Returns what the graph itself says of its tensors, without running it."""
     facts = {}
     for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
         tensor = each.type.tensor_type

@@ -29,6 +29,7 @@ def write_model(model: ModelProto, weights: Mapping[str, np.ndarray], path: Path
 
 
 def read_weight(path: Path, program: Program, name: str) -> np.ndarray:
+    """Reads one weight from the inference model, or from a trial's copy of it, without parsing the file."""
     shape = program.shapes[name]
     return np.fromfile(path, "<f4", math.prod(shape), offset=program.offsets[name]).reshape(shape)
 
@@ -42,6 +43,7 @@ def read_weights(path: Path, program: Program) -> dict[str, np.ndarray]:
 def write_with_weights(
     template: Path, program: Program, weights: Iterable[tuple[str, np.ndarray]], destination: Path
 ) -> None:
+    """Copies the inference model `template` to `destination`, with these values in place of its weights."""
     with atomically(destination) as partial:
         shutil.copyfile(template, partial)
         with partial.open("r+b") as file:

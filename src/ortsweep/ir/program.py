@@ -33,19 +33,24 @@ FROM_NEXT, TO_PREVIOUS = "ortsweep/from_next/", "ortsweep/to_previous/"
 
 
 def gradient_of(weight: str) -> str:
+    """Returns the name of the output that holds a weight's gradient."""
     return f"{weight}_grad"
 
 
 def gradient_so_far(weight: str) -> str:
+    """Returns the name of the input that holds a weight's gradient from earlier micro-batches."""
     return f"{weight}/gradient_so_far"
 
 
 def half_copy(weight: str) -> str:
+    """Returns the name of the input that holds a weight in 16 bits."""
     return f"{weight}/half"
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One pipeline stage's weights and graphs. A model that is not pipelined has one stage."""
+
     trained: list[str]  # in the order in which the backward pass finishes their gradients
     untrained: list[str]  # frozen weights and running statistics
     graphs: dict[str, str]  # the file for each of "native", "cpu", "cuda" and "torch"
@@ -70,6 +75,8 @@ def torch_obstacle(stages: list[Stage]) -> str | None:
 
 @dataclass(frozen=True)
 class Program:
+    """The contents of `program.json`: all that a rank must know of the compiled model."""
+
     loss: str
     inputs: list[Input]
     output: str  # that the loss is taken of

@@ -79,6 +79,8 @@ Rewrite = Callable[[Op, Nodes], str | Sequence[str | None] | None]
 
 
 class Rewrites(dict[str, Rewrite]):
+    """The rewrite for each operator type. Register one with the decorator `of`."""
+
     def of(self, *operators: str) -> Callable[[Rewrite], Rewrite]:
         def register(rewrite: Rewrite) -> Rewrite:
             self.update(dict.fromkeys(operators, rewrite))
@@ -121,4 +123,5 @@ def reshaped(n: Nodes, x: str, shape: Sequence[Size]) -> str:
 
 
 def like(n: Nodes, x: str, other: str) -> str:
+    """Adds the nodes that give `x` the shape of `other`."""
     return n.Reshape(x, n.Shape(other))

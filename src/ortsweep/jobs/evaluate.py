@@ -16,6 +16,7 @@ from ortsweep.sweep.trial import Trial
 
 
 def evaluate(trial: Trial, threads: int = 1) -> None:
+    """Measures a trained model on the validation and test data, and writes the trial's `evaluation.json`."""
     training = records.read(trial.folder / records.TRAINING)
     result = {"status": training["status"], "reason": training["reason"], "samples": 0}
     result["update"] = training.get("exported_update", 0)

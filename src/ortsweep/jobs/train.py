@@ -30,6 +30,7 @@ def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
 
 
 def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
+    """Runs all of the trial's ranks on this machine, and waits for them. A single one runs in this process."""
     # A speed test must outlive a rank that the system kills for its memory.
     if trial.settings.ranks == 1 and not trial.settings.is_perf_test:
         be_rank(None, trial, threads, stop)
@@ -51,6 +52,7 @@ def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
 def be_rank(
     backend: "Backend | None", trial: Trial, threads: int, stop: float | None, local_rank: int | None = None
 ) -> None:
+    """Trains as one rank of the trial. Without a backend, it is the only one."""
     from ortsweep.training.run import train_rank  # a process that only starts others needs neither torch nor ONNX
 
     with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):

@@ -21,6 +21,7 @@ _SECONDS_TO_BE_ENDED = 60
 
 
 def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
+    """Trains a trial on the nodes of the current SLURM job. With `stop`, only that share of the schedule is run."""
     job, before = commands.SlurmJob.current(), None
     with stop_requests() as signals:
         try:

@@ -9,6 +9,8 @@ from ortsweep.models.transformer import Block
 
 
 class GPT(nn.Module):
+    """Maps token ids [batch, length] to the logits of each next token, [batch, length, vocabulary]."""
+
     causal_mask: Tensor
 
     def __init__(self, tokens: nn.Embedding, context: int, blocks: list[Block], dropout: float, bias: bool) -> None:

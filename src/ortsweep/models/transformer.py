@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention over [batch, length, width]. A mask is added to the scores."""
+
     def __init__(self, width: int, heads: int, dropout: float, bias: bool) -> None:
         super().__init__()
         if width % heads:
@@ -26,6 +28,8 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and then an MLP, each with a LayerNorm before it and a residual connection around it."""
+
     def __init__(self, width: int, heads: int, dropout: float, bias: bool) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width, bias=bias)

@@ -9,6 +9,8 @@ from ortsweep.models.transformer import Block
 
 
 class VisionTransformer(nn.Module):
+    """Maps images to `num_outputs` values each, from the mean over their patches."""
+
     def __init__(self, embed: nn.Conv2d, patches: int, blocks: list[Block], num_outputs: int) -> None:
         super().__init__()
         self.embed = embed
@@ -31,6 +33,7 @@ def vit(
     heads: int = 4,
     dropout: float = 0.0,
 ) -> nn.Module:
+    """Returns a vision transformer. `patch` is the side of a patch in pixels, and must divide the image's size."""
     channels, rows, columns = input_shape
     if rows % patch or columns % patch:
         raise ValueError(f"patch {patch} must divide the image's size, {rows} x {columns}")

@@ -16,6 +16,8 @@ Piece = dict[str, Tensor]
 
 
 class TorchKernels:
+    """The optimizer's kernels as torch operations. They work on any device, with more passes over the memory."""
+
     backend = "torch"
 
     def gradient_squares(self, table: Table, sums: Tensor) -> None:

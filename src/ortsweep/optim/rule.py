@@ -64,5 +64,6 @@ class Rule:
 
 
 def require_non_negative(name: str, value: float) -> None:
+    """Raises ValueError unless the value is finite and at least 0."""
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, not {value!r}.")

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 
 class Pass(NamedTuple):
+    """The forward or the backward pass of one micro-batch through one stage."""
+
     direction: Literal["forward", "backward"]
     micro_batch: int
 

@@ -31,6 +31,7 @@ class Machine(NamedTuple):
 
 
 def choose_machine(settings: Settings, stages: list[Stage], threads: int, local_rank: int = 0) -> Machine:
+    """Returns the executor and the GPU for one rank. Raises UserError if the settings ask for what is not there."""
     gpu = choose_gpu(settings, local_rank)
     prefers_torch = settings.executor == "auto" and (gpu or (settings.use_bfloat16 and _cpu_has_bfloat16()))
     if not prefers_torch and not settings.is_bound_to_torch:

@@ -39,6 +39,7 @@ def last_readers(inputs: Sequence[Iterable[str]], results: Collection[str]) -> d
 
 
 def tensor_in(values: Values, name: str) -> "Tensor":
+    """Returns a value that a segment has computed, which is always a torch tensor."""
     value = values[name]
     assert not isinstance(value, np.ndarray), "segments make tensors"
     return value

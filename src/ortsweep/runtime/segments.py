@@ -13,6 +13,8 @@ from ortsweep.ir.schedule import schedule
 
 @dataclass
 class Segment:
+    """A graph that an executor runs in one call, and the communication that follows it."""
+
     model: ModelProto = field(default_factory=ModelProto)
     all_reduce: str | None = None  # an output that the tensor-parallel ranks then sum in place
     finishes: str | None = None  # the gradient that was asked to end a segment

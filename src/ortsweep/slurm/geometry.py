@@ -26,6 +26,7 @@ _PREFLIGHT_MINUTES = 20
 
 
 def uses_gpus(site: Site, trial: Trial) -> bool:
+    """Whether the trial's jobs ask for GPUs. Raises UserError if it needs them and the site has none."""
     if trial.settings.device == "cuda" and not site.gpus_per_node:
         raise UserError("`device: cuda` needs GPUs, and the site has none. Set `gpus_per_node` in its file.")
     return site.gpus_per_node > 0 and trial.settings.device != "cpu"
@@ -42,6 +43,8 @@ def sizes_of(trial: Trial) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Geometry:
+    """The nodes, tasks, processors and memory that a job asks for."""
+
     nodes: int
     tasks_per_node: int
     cpus_per_task: int
@@ -117,6 +120,7 @@ def _with_own_srun(site: Site, geometry: Geometry, *options: str) -> Resources:
 
 
 def for_training(site: Site, trial: Trial, geometry: Geometry, earlier_jobs: list[str]) -> Resources:
+    """Returns the Snakemake resources of a training job. It starts only after `earlier_jobs` have ended."""
     options = [f"--signal=USR1@{site.seconds_to_save}", "--open-mode=append"]
     options += ["--exclusive"] * trial.settings.is_perf_test
     options += [f"--dependency=afterany:{':'.join(earlier_jobs)}"] * bool(earlier_jobs)
@@ -124,6 +128,7 @@ def for_training(site: Site, trial: Trial, geometry: Geometry, earlier_jobs: lis
 
 
 def for_preflight(site: Site, trials: Collection[Trial]) -> Resources:
+    """Returns the Snakemake resources of the short job that tries the site before any trial."""
     largest = max(trials, key=lambda trial: trial.settings.ranks)
     nodes, has_gpus = min(2, geometry_of(site, largest).nodes), any(uses_gpus(site, trial) for trial in trials)
     memory = _SNAKEMAKE_MB + 1500 + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB)  # with room for the compiler
@@ -132,6 +137,7 @@ def for_preflight(site: Site, trials: Collection[Trial]) -> Resources:
 
 
 def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
+    """Returns the Snakemake resources of an evaluation job. Each further attempt doubles the host memory."""
     sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
     needed = (3 * 4 * sizes["weights"] + sizes["activation_bytes"] * (trial.settings.batch_size or 1)) / 2**20
     memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)

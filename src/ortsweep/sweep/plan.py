@@ -28,6 +28,8 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Plan:
+    """All trials of a sweep, what they share, and the stops of its search."""
+
     output_dir: Path
     trials: Mapping[str, Trial]
     sharing: dict[str, dict[str, str]]

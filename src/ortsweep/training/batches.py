@@ -13,6 +13,8 @@ from ortsweep.runtime.protocol import Values
 
 
 class Batches:
+    """Hands a rank its micro-batches on its device, and reads the next ones ahead."""
+
     def __init__(
         self, updates: Updates, positions: Sequence[np.ndarray], has_dropout: bool, device: torch.device
     ) -> None:

@@ -6,6 +6,7 @@ from ortsweep.config.settings import Settings
 
 
 def scheduled_updates(settings: Settings, samples: int) -> int:
+    """Returns the number of weight updates: `num_updates`, or what `num_epochs` over `samples` takes."""
     assert settings.global_batch_size, "only for resolved settings"
     epochs_in_updates = (settings.num_epochs or 0) * samples / settings.global_batch_size
     return settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))

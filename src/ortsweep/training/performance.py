@@ -17,6 +17,8 @@ _WARM_UP_UPDATES = 3  # in each process: ONNX Runtime plans its memory, and page
 
 
 class Performance:
+    """Measures one rank's time for each activity, its traffic and its peak memory, for `perf.json`."""
+
     def __init__(self, traffic: Traffic | None = None) -> None:
         self._traffic = traffic or Traffic()
         activities = ("data", "compute", "communication", "optimizer", "evaluation", "checkpoints")

@@ -9,6 +9,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
+    """Prints a trial's update, loss, speed and time left, at intervals."""
+
     def __init__(self, name: str, total_updates: int, global_batch_size: int) -> None:
         self._name, self._total, self._batch_size = name, total_updates, global_batch_size
         self._next_line = time.monotonic() + 1

@@ -47,6 +47,7 @@ _WAYS_OUT = {
 
 
 def gradient_inputs(node: NodeProto) -> list[str]:
+    """Returns the node's inputs to which a gradient can flow back."""
     if node.op_type == "Cast" and attribute(node, "to") not in FLOAT_TYPES:
         return []
     return list(reads(node))[: _DIFFERENTIABLE_INPUTS.get(node.op_type)]

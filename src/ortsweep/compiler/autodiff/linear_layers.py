@@ -10,6 +10,7 @@ from ortsweep.ir.rewrite import Op, Rewrites, apply_rewrites, reshaped
 
 
 def fuse_linear_layers(model: ModelProto, facts: Facts) -> None:
+    """Replaces each product with a matrix of fixed shape, and the bias after it, by a Gemm. Changes the model."""
     links = Links(model)
 
     def is_dense(node: NodeProto) -> bool:

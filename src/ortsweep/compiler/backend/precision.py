@@ -38,6 +38,8 @@ def narrow(model: ModelProto, dtype: str, weights: Collection[str]) -> set[str]:
 
 
 class Narrowing:
+    """Makes the nodes that a policy names compute in 16 bits, and adds the casts around them."""
+
     def __init__(self, model: ModelProto, dtype: str, weights: Collection[str], policy: Policy) -> None:
         self._model, self._type, self._weights, self._policy = model, NARROW_TYPES[dtype], weights, policy
         self._producers = producers(model)

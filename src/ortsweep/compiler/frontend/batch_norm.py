@@ -11,10 +11,12 @@ def _batch_norms(model: ModelProto) -> list[NodeProto]:
 
 
 def running_statistics(model: ModelProto) -> list[str]:
+    """Returns the names of the running mean and variance of every BatchNorm."""
     return [name for node in _batch_norms(model) for name in node.input[3:]]
 
 
 def use_running_statistics(model: ModelProto) -> None:
+    """Puts every BatchNorm of the model into evaluation mode."""
     for node in _batch_norms(model):
         set_attribute(node, "training_mode", 0)
         del node.output[1:]

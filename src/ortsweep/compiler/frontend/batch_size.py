@@ -25,6 +25,7 @@ _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Where", "And", "Or", "Concat", "LS
 
 
 def declared_batch_size(model: ModelProto) -> int | None:
+    """Returns the batch size that the model's inputs fix, or None if they take any."""
     for each in model.graph.input:
         if not each.type.tensor_type.shape.dim:
             raise UserError(f"The model's input '{each.name}' has no batch axis. Export it with one, as the first.")

@@ -22,6 +22,7 @@ from ortsweep.ir.rewrite import Op, apply_rewrites
 
 
 def remove_dropout(model: ModelProto) -> None:
+    """Makes every Dropout of the model pass its input on, as in evaluation."""
     apply_rewrites(model, {"Dropout": _pass_through}, {})
 
 

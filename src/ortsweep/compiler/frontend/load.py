@@ -17,6 +17,7 @@ LARGEST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the gradient gr
 
 
 def load_model(path: Path) -> ModelProto:
+    """Reads an ONNX file, and returns it as one sorted graph at the opset that the passes expect."""
     model = read_model(path)
     if sum(len(initializer.raw_data) for initializer in model.graph.initializer) > LARGEST_BYTES:
         raise UserError(f"{path} is larger than 2 GB, which this version cannot train. Use a smaller model.")

@@ -23,6 +23,7 @@ _SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 def restore_weights(model: ModelProto) -> None:
+    """Gives each parameter of the original model an initializer of its own again. Changes the model."""
     if listed_parameters(model) is not None:  # our own export, which merges and copies nothing
         return
     _constants_to_initializers(model)

@@ -23,6 +23,7 @@ _VIEWS = ("Transpose", "Reshape", "Identity", "Cast", "Squeeze", "Unsqueeze", "S
 
 
 def listed_parameters(model: ModelProto) -> list[str] | None:
+    """Returns the parameters that our own export listed in the file, or None for a file from elsewhere."""
     return next((json.loads(each.value) for each in model.metadata_props if each.key == PARAMETERS_KEY), None)
 
 

@@ -26,7 +26,7 @@ _SOME_BATCH = 10007  # a prime, so that no slice can cut through the batch
 
 
 class Unsplittable(Exception):
-    pass
+    """A block has no division over the tensor-parallel ranks that gives the same result."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ def declare_markers(model: ModelProto) -> dict[str, np.ndarray]:
 
 
 def resolve_markers(gradients: ModelProto, forward_tensors: Collection[str], meanings: Mapping[str, Meaning]) -> None:
+    """Replaces each marker in a gradient graph, forwards and backwards, by the nodes that it stands for."""
+
     def resolved(op: Op, n: Nodes) -> str | None:
         meaning = meanings.get(op.inputs[1])
         return meaning(n, op.x, op.node.output[0] not in forward_tensors) if meaning else None

@@ -65,6 +65,8 @@ def fitted_shape(wanted: Input, feature: Feature) -> tuple[int, ...] | None:
 
 
 class Feed:
+    """Reads batches from shards as the inputs of a model. Making one checks that the shards fit those inputs."""
+
     def __init__(self, shards: Shards, inputs: Collection[Input]) -> None:
         self._shards = shards
         self._inputs = [(wanted, self._shape_for(wanted)) for wanted in inputs]

@@ -6,6 +6,8 @@ import numpy as np
 
 
 class Stream(IntEnum):
+    """The uses of random numbers. Each has a stream of its own, so that they are independent."""
+
     ORDER = 1
     DROPOUT = 2
     SPLIT = 3

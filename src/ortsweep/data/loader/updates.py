@@ -16,6 +16,8 @@ _BYTES_AT_ONCE = 1 << 20
 
 
 class Update(NamedTuple):
+    """The data of one weight update, as one rank needs it."""
+
     samples: np.ndarray  # of the global batch
     counted_labels: int  # among them
     dropout_keys: np.ndarray  # for each of them
@@ -23,6 +25,8 @@ class Update(NamedTuple):
 
 
 class Updates:
+    """The data of each weight update of a trial, looked up by the update's number."""
+
     def __init__(
         self,
         shards: Shards,

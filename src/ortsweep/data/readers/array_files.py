@@ -21,6 +21,8 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 
 
 class StoredArray:
+    """An array in a file. Making one reads only its header."""
+
     def __init__(self, place: str, opener: Callable[[], AbstractContextManager[IO[bytes]]]) -> None:
         self.place, self._open = place, opener
         with opener() as stream:

@@ -22,6 +22,7 @@ Arrays = dict[str, StoredArray]
 
 
 def read_digits(files: Files, data: Data, workers: Workers) -> Source:
+    """The reader of `sklearn:digits`: 8 x 8 images with values from 0 to 1."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -31,6 +32,7 @@ def read_digits(files: Files, data: Data, workers: Workers) -> Source:
 
 
 def read_arrays(files: Files, data: Data, workers: Workers) -> Source:
+    """The reader of NPY, NPZ and IDX files. It checks that all hold the same arrays, and finds the classes."""
     pairs = {part: _with_labels(part, files) for part in PARTS if part in files}
     parts = workers.map("files opened", lambda pair: _opened(*pair, data), pairs)
     every, first = [arrays for each in parts.values() for arrays in each], parts["train"][0]
@@ -141,6 +143,7 @@ def _scalable(arrays: Arrays) -> dict[str, np.ndarray]:
 
 
 def chunks_of(arrays: Arrays, types: Mapping[str, np.dtype], classes: Sequence[str]) -> Iterator[Batch]:
+    """Yields the samples of one file's arrays, a chunk at a time, in the given types and with classes as numbers."""
     runs = functools.partial(steps, _length(arrays), sum(math.prod(each.shape[1:]) for each in arrays.values()))
     for run, *chunks in zip(runs(), *(array.chunks(runs()) for array in arrays.values()), strict=True):
         batch = {}

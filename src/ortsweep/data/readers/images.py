@@ -37,6 +37,7 @@ def find_images(source: str) -> dict[Path, Path]:
 
 
 def read_images(files: Files, data: Data, workers: Workers) -> Source:
+    """The reader of image folders. An image's class is the name of its folder."""
     names = {
         part: {path: _class_of(path, root) for path, root in find_images(getattr(data, part)).items()}
         for part in PARTS
@@ -112,6 +113,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def load_images(paths: Sequence[Path], shape: Sequence[int], resize: bool) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yields the images a chunk at a time, each chunk with its range within `paths`."""
     for run in steps(len(paths), int(np.prod(shape))):
         yield run, np.stack([_load(path, shape, resize) for path in paths[run]])
 

@@ -24,6 +24,7 @@ def tidied(name: str) -> str:
 
 
 def key_of(name: str) -> str:
+    """Returns the form in which names are compared, which ignores letter case and spacing."""
     return tidied(name).casefold().replace(" ", "_")
 
 
@@ -42,6 +43,7 @@ def select(names: Sequence[str], patterns: Sequence[str], key: str, path: Path) 
 
 
 def find_labels(names: Sequence[str], given: Sequence[str], path: Path) -> list[str]:
+    """Returns the label columns: those in `given`, or else the one with a usual name, if there is one."""
     if given:
         return select(names, given, "data.label", path)
     found = [name for name in names if key_of(name) in USUAL_LABELS]
@@ -51,6 +53,7 @@ def find_labels(names: Sequence[str], given: Sequence[str], path: Path) -> list[
 
 
 def find_features(names: Sequence[str], labels: Sequence[str], data: Data, path: Path) -> list[str]:
+    """Returns the columns that the model reads: those chosen by `data`, without the labels and the dropped ones."""
     dropped = select(names, data.drop_columns, "data.drop_columns", path)
     if both := [name for name in labels if name in dropped]:
         raise UserError(f"{path}: '{both[0]}' is the label, and is in `data.drop_columns`. Change one.")
@@ -74,4 +77,5 @@ def in_order(names: Iterable[str], what: str) -> list[str]:
 
 
 def unknown_class(place: str, name: str, classes: Sequence[str]) -> UserError:
+    """Returns the error for a label that the training data does not have."""
     return UserError(f"{place}: the class {name!r} is not in `data.train`. {suggest(name, classes)}")

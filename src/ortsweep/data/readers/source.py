@@ -31,6 +31,8 @@ class Piece(NamedTuple):
 
 @dataclass
 class Source:
+    """What a reader returns: how many samples there are and how to read them, but not yet their values."""
+
     pieces: dict[str, list[Piece]]  # for each part that is given
     facts: dict[str, Any] = field(default_factory=dict)  # what a user of the model needs: classes, columns, vocabulary
     strata: np.ndarray | None = None  # the label of each sample of `train`, if it has exactly one
@@ -40,6 +42,7 @@ class Source:
 
 
 def length_of(batch: Batch) -> int:
+    """Returns the number of samples in a batch."""
     return len(next(iter(batch.values())))
 
 

@@ -70,6 +70,7 @@ class Stretch:
 
 
 def read_text(files: Files, data: Data, workers: Workers) -> Source:
+    """The reader of plain text without a tokenizer. Each distinct character is a token."""
     seen: set[int] = set()
 
     def spooled(path: Path) -> Spool:
@@ -97,6 +98,7 @@ def blocks_of(path: Path) -> Iterator[str]:
 def windows_of(
     texts: Mapping[str, Stretch], data: Data, unit: str, to_ids: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> dict[str, list[Piece]]:
+    """Cuts each text into samples of `data.context` tokens, whose labels are the tokens one further on."""
     context = data.context
     if len(texts["train"]) <= context:
         raise UserError(

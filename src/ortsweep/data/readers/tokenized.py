@@ -30,6 +30,7 @@ _TOKENIZING = threading.Lock()  # a tokenizer keeps each call's settings, and ha
 
 
 def load_tokenizer(source: Pretrained) -> Any:
+    """Loads a Hugging Face tokenizer from local files. Raises UserError if it is incomplete or needs its own code."""
     transformers = import_transformers(source)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -50,6 +51,7 @@ def load_tokenizer(source: Pretrained) -> Any:
 
 
 def read_tokenized(files: Files, data: Data, workers: Workers, tokenizer: Any) -> Source:
+    """The reader of tables and text files with a tokenizer."""
     if data.format == "text":
         source = _packed_files(files, data, workers, tokenizer)
     elif data.pack:
@@ -103,10 +105,12 @@ def padded(chunk: Batch, context: int, tokenizer: Any) -> tuple[Batch, np.ndarra
 
 
 def filled(rows: list[list[int]], length: int, filler: int) -> np.ndarray:
+    """Returns rows of token ids as one array, each padded on the right to `length`."""
     return np.array([row + [filler] * (length - len(row)) for row in rows], np.int64)
 
 
 def tokens_of(texts: Sequence[str], tokenizer: Any) -> list[list[int]]:
+    """Returns the token ids of each text, without special tokens. Several threads may call it."""
     with _TOKENIZING:
         return list(tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False)[INPUT_IDS])
 

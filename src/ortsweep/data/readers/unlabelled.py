@@ -35,6 +35,8 @@ _LINES_AT_ONCE = 256
 
 
 class NewSamples(NamedTuple):
+    """A chunk of samples to predict on, and where they came from."""
+
     batch: Batch  # not yet scaled
     is_kept: np.ndarray | None = None  # for each row of a table, dropped ones included
     files: list[str] | None = None  # of images
@@ -42,6 +44,8 @@ class NewSamples(NamedTuple):
 
 
 class NewData:
+    """Reads files to predict on, in the way that a trained model's data was read."""
+
     def __init__(self, folder: Path, description: Mapping[str, Any], labels: str) -> None:
         """The description is empty for a model that was trained on ready shards."""
         self._description = description

@@ -32,6 +32,8 @@ class MalformedError(ValueError):
 
 @dataclass(frozen=True)
 class Feature:
+    """The type and shape that a named tensor has in every sample of a shard."""
+
     dtype: np.dtype
     shape: tuple[int, ...]
     # Where the values lie in the sample as a plain array. None for varints, and for types that are not numbers.
@@ -42,6 +44,7 @@ class Feature:
 
 
 def encode(sample: Mapping[str, np.ndarray]) -> bytes:
+    """Returns a sample as a shard holds it: its length, then each tensor's length and TensorProto."""
     protos = (numpy_helper.from_array(np.asarray(value), name).SerializeToString() for name, value in sample.items())
     body = b"".join(LENGTH.pack(len(proto)) + proto for proto in protos)
     return LENGTH.pack(len(body)) + body
@@ -92,10 +95,12 @@ def outline(sample: Bytes) -> Hashable:
 
 
 def decode(sample: Bytes) -> Batch:
+    """Returns the tensors of one stored sample, by name."""
     return {proto.name: _values(proto) for _, _, proto in _protos(sample)}
 
 
 def describe(sample: Bytes) -> dict[str, Feature]:
+    """Returns the type, shape and position of each tensor of one stored sample."""
     features = {}
     for start, serialized, proto in _protos(sample):
         values = _values(proto)
@@ -183,4 +188,5 @@ class ShardWriter:
 
 
 def listing(features: Mapping[str, Feature]) -> str:
+    """Returns the features as text, for a message."""
     return ", ".join(f"'{name}' ({feature})" for name, feature in features.items())

@@ -22,6 +22,7 @@ class Delivery(Protocol):
 
 
 def equal_sizes(total: int, parts: int) -> list[int]:
+    """Divides `total` into sizes that differ by at most one, the larger ones first."""
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 

@@ -17,6 +17,7 @@ _SMALL_BYTES = 2**18  # up to here, a round trip costs more than adding everythi
 
 
 def all_reduce(group: "Backend", tensor: Tensor, sizes: list[int]) -> None:
+    """Leaves every rank with the sum of all ranks' tensors. `sizes` gives the slice that each rank adds up."""
     if group.size == 2 and 0 < tensor.nbytes <= _SMALL_BYTES:
         theirs = torch.empty_like(tensor)
         delivery = group._start_send(tensor, 1 - group.rank, _TAG)
@@ -29,6 +30,7 @@ def all_reduce(group: "Backend", tensor: Tensor, sizes: list[int]) -> None:
 
 
 def reduce_scatter(group: "Backend", tensor: Tensor, sizes: list[int]) -> None:
+    """Leaves each rank with the sum over all ranks in its own slice of the tensor. `sizes` gives the slices."""
     parts = [_pieces(part) for part in tensor.split(sizes)]
     deliveries = [group._start_send(piece, peer, _TAG) for peer in _peers(group) for piece in parts[peer]]
     for piece in parts[group.rank]:
@@ -38,6 +40,7 @@ def reduce_scatter(group: "Backend", tensor: Tensor, sizes: list[int]) -> None:
 
 
 def all_gather(group: "Backend", tensor: Tensor, sizes: list[int]) -> None:
+    """Copies each rank's own slice of the tensor to all the others. `sizes` gives the slices."""
     parts = [_pieces(part, most_bytes=2**30) for part in tensor.split(sizes)]  # MPI counts in 32 bits
     deliveries = [group._start_send(piece, peer, _TAG) for peer in _peers(group) for piece in parts[group.rank]]
     for peer in _peers(group):

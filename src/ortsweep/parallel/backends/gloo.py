@@ -28,6 +28,7 @@ def open_store(seat: Seat) -> dist.Store:
 
 
 def connect(seat: Seat) -> Backend:
+    """Joins the other ranks over gloo, and returns the group of all. Every rank calls it."""
     if seat.size == 1:
         return Alone()
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -76,6 +77,8 @@ class _Send:
 
 
 class Gloo(Backend):
+    """A group of ranks that talk over TCP, through a gloo process group of their own."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any) -> None:
         super().__init__(rank, size)
         self._store, self._options = store, options

@@ -65,6 +65,8 @@ class _Letter:
 
 
 class InMemory(Backend):
+    """A group of threads that hand each other tensors through shared mailboxes."""
+
     def __init__(self, mailboxes: Mailboxes, rank: int, size: int, name: str = "") -> None:
         super().__init__(rank, size)
         self._mailboxes, self._name = mailboxes, name

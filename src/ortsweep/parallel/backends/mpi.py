@@ -17,6 +17,7 @@ _EAGER_SECONDS, _NAP_SECONDS = 2e-3, 1e-4
 
 
 def connect(seat: Seat) -> Backend:
+    """Joins the other ranks that mpiexec or srun started, and returns the group of all. Every rank calls it."""
     world = MPI.COMM_WORLD
     if (world.rank, world.size) != (seat.rank, seat.size):
         raise UserError(
@@ -51,6 +52,8 @@ class _Request:
 
 
 class Mpi(Backend):
+    """A group of ranks that talk through an MPI communicator of their own."""
+
     def __init__(self, communicator: MPI.Intracomm, timeout: float) -> None:
         super().__init__(communicator.rank, communicator.size)
         self._communicator, self._timeout = communicator, timeout

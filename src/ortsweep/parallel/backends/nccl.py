@@ -16,6 +16,7 @@ from ortsweep.parallel.backends.seat import Seat
 
 
 def connect(seat: Seat) -> Backend:
+    """Takes this rank's GPU, joins the other ranks over NCCL, and returns the group of all. Every rank calls it."""
     gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
     # A rank may see only its own GPU, and then has local rank 0. So none can count the machine's.
     needed = seat.local_rank + 1
@@ -32,6 +33,8 @@ def connect(seat: Seat) -> Backend:
 
 
 class Nccl(Backend):
+    """A group of ranks whose tensors stay on their GPUs."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self.device, self._store, self._timeout = device, store, timeout

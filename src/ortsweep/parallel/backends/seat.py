@@ -8,6 +8,8 @@ DEFAULT_TIMEOUT = 1800.0
 
 @dataclass(frozen=True)
 class Seat:
+    """A rank's number, how many ranks there are, and where they meet. A backend's factory is given one."""
+
     rank: int
     size: int
     folder: Path

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Traffic:
+    """Counts a rank's messages, bytes and waiting time. Several threads may use it."""
+
     def __init__(self) -> None:
         self.bytes_sent = 0
         self.messages = 0

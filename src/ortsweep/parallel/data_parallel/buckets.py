@@ -33,6 +33,7 @@ class Bucket(NamedTuple):
 
 
 def merge(buckets: Sequence[Bucket]) -> Bucket:
+    """Returns one bucket with all the ranges of the given ones."""
     return Bucket(tuple(span for bucket in buckets for span in bucket.ranges))
 
 

@@ -18,6 +18,8 @@ from ortsweep.parallel.data_parallel.summing import Bfloat16Sum, ExactSum
 
 @dataclass(frozen=True)
 class Options:
+    """How data-parallel replicas combine their gradients. Making one refuses combinations that cannot work."""
+
     zero_stage: int = 0
     minimum_parameter_group_size: int = 1024
     auto_sync_gradients: bool = True

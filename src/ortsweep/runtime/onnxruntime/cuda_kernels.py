@@ -21,10 +21,12 @@ def _kernels() -> set[tuple[str, str]]:
 
 
 def nodes_on_the_host(model: ModelProto) -> list[NodeProto]:
+    """Returns the nodes for which the CUDA provider has no kernel."""
     return [node for node, _ in _with_reasons(model)]
 
 
 def nodes_without_cuda_kernel(model: ModelProto) -> list[str]:
+    """Describes each node for which the CUDA provider has no kernel, and why, for a message."""
     return [f"{label(node)} {reason}" for node, reason in _with_reasons(model)]
 
 

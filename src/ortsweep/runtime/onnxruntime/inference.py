@@ -10,6 +10,8 @@ from ortsweep.runtime.onnxruntime import sessions
 
 
 class OnnxRuntimeInference:
+    """The `Inference` protocol, on one ONNX Runtime session."""
+
     def __init__(self, model: Path, threads: int, gpu: sessions.Gpu | None) -> None:
         self._session, self._gpu = sessions.open_session(model, threads, gpu=gpu, share_memory=True), gpu
 

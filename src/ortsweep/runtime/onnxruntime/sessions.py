@@ -23,6 +23,8 @@ _REGISTERING = threading.Lock()
 
 @dataclass(frozen=True)
 class Gpu:
+    """The GPU that a rank uses, and how it may use it."""
+
     index: int
     stream: int  # torch's too, so that each sees the other's work in order
     memory_limit: int | None  # bytes, for all sessions together

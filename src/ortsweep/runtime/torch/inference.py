@@ -14,6 +14,8 @@ from ortsweep.runtime.torch.executor import TorchExecutor, as_tensor
 
 
 class TorchInference:
+    """The `Inference` protocol, on the torch executor. The graph is translated once for each batch size."""
+
     def __init__(self, model: Path, threads: int, gpu: Gpu | None) -> None:
         torch.set_num_threads(threads)
         self._model = onnx.load(model)

@@ -15,6 +15,7 @@ _CONTRIB = ("FusedMatMul",)
 
 
 def lower(gradient_graph: ModelProto) -> ModelProto:
+    """Returns a copy of the graph that stock ONNX Runtime runs. Raises UserError for a node that has no such form."""
     model = copy_of(gradient_graph)
     apply_rewrites(model, PORTABLE, declared_facts(model))
     remove_identities(model)

@@ -11,6 +11,7 @@ REWRITES = Rewrites()
 
 
 def geometry(op: Op) -> dict[str, Any]:
+    """Returns the attributes that a convolution shares with its gradients."""
     return {key: op.get(key) for key in ("kernel_shape", "strides", "dilations", "pads", "group")}
 
 
@@ -31,10 +32,12 @@ def _transposed_convolution(op: Op, n: Nodes) -> list[str]:
 
 
 def bias_gradient(op: Op, n: Nodes) -> str:
+    """Adds the nodes that sum a ConvGrad's incoming gradient over all axes but the channels."""
     return n.ReduceSum(op.x, [0, *range(2, len(op.shape(1)))], keepdims=0)
 
 
 def input_gradient(op: Op, n: Nodes) -> str:
+    """Adds the nodes that compute a ConvGrad's gradient of the input."""
     gradient, _, weight = op.inputs
     given = geometry(op)
     sizes, strides, pads = (

@@ -52,6 +52,7 @@ def _batch_norm_forward(op: Op, n: Nodes) -> list[str]:
 
 
 def moving_averages(op: Op, n: Nodes, running: list[str], current: list[str]) -> list[str]:
+    """Adds the nodes that move BatchNorm's running statistics towards those of the current batch."""
     momentum = op.real("momentum", 0.9)
     pairs = zip(running, current, strict=True)
     return [n.Add(n.Mul(old, momentum), n.Mul(new, float32(1) - momentum)) for old, new in pairs]

@@ -15,6 +15,7 @@ _NO_MASK = [*3 * [np.zeros(0, np.int32)], ABSENT]
 
 
 def fuse_attention(model: ModelProto, facts: Facts) -> None:
+    """Replaces each attention that is recognized by the native kernels. Changes the model."""
     replace_attention(model, facts, partial(_fuse, facts))
 
 

@@ -20,10 +20,12 @@ _SMALLEST_PLANE = 8  # below this, BatchNorm's loops over one channel are too sh
 
 
 def kernel(n: Nodes, name: str, outputs: int, *inputs: object) -> list[str]:
+    """Adds a node that calls the native kernel `name`, and returns the names of its outputs."""
     return n.several(name, outputs, *inputs, domain=NATIVE_DOMAIN)
 
 
 def kernel_rewrites(links: Links) -> dict[str, Rewrite]:
+    """Returns the rewrite to a native kernel for each operator that has one."""
     of_neighbours = {
         "BatchNormInternal": _batch_norm,
         "BatchNormalizationGrad": _batch_norm_grad,
@@ -35,6 +37,7 @@ def kernel_rewrites(links: Links) -> dict[str, Rewrite]:
 
 
 def dropout_rewrites(links: Links) -> dict[str, Rewrite]:
+    """Returns the rewrite that turns a multiplication by a dropout mask into one native kernel."""
     return {"Mul": partial(_dropout, links)}
 
 
@@ -53,6 +56,7 @@ def _gelu(op: Op, n: Nodes) -> list[str]:
 
 
 def is_on_last_axis(op: Op, slot: int) -> bool:
+    """Whether the node's `axis` is the last one of its input number `slot`."""
     return op.axis(-1, slot) == len(op.shape(slot)) - 1
 
 

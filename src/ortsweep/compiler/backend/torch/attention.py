@@ -15,6 +15,7 @@ from ortsweep.ir.rewrite import Op
 
 
 def fuse_attention(model: ModelProto, facts: Facts) -> None:
+    """Replaces each attention that is recognized by FusedAttention and its gradient. Changes the model."""
     replace_attention(model, facts, _Fusion(facts))
 
 

@@ -11,6 +11,7 @@ from ortsweep.ir.rewrite import Op
 
 
 def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
+    """Replaces each LogSoftmax, its choice of labels and their gradients by one node. Changes the model."""
     links, n, replaced = Links(model), Nodes("ortsweep/cross_entropy"), list[str]()
     after_losses = dependents(model, [node.output[0] for node in model.graph.node if node.op_type == "LogSoftmax"])
     for backward in (node for node in model.graph.node if node.op_type == "LogSoftmaxGrad_13"):

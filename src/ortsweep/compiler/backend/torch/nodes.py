@@ -7,4 +7,5 @@ from ortsweep.ir.program import TORCH_DOMAIN
 
 
 def fused(n: Nodes, name: str, outputs: int, *inputs: object, **attributes: Any) -> list[str]:
+    """Adds a node of the torch executor's own operator `name`, and returns the names of its outputs."""
     return n.several(name, outputs, *inputs, domain=TORCH_DOMAIN, **attributes)

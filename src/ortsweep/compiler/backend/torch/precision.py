@@ -30,6 +30,7 @@ _POLICY = precision.Policy(
 
 
 def narrow(model: ModelProto, dtype: str, weights: Collection[str]) -> None:
+    """Makes the graph compute in `dtype` where that is safe. The gradients of `weights` stay float32."""
     for node in model.graph.node:
         if node.op_type == "AttentionMask":
             set_attribute(node, "to", precision.NARROW_TYPES[dtype])

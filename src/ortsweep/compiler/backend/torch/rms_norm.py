@@ -23,6 +23,7 @@ class _Norm(NamedTuple):
 
 
 def fuse_rms_norms(model: ModelProto, facts: Facts) -> None:
+    """Replaces each RMS normalization whose gradient is also recognized. Changes the model."""
     links, n, replaced = Links(model), Nodes("ortsweep/rms_norm"), list[str]()
     norms = filter(None, (_forward(links, facts, node) for node in model.graph.node if node.op_type == "Sqrt"))
     found = [(norm, backward) for norm in norms if (backward := _backward(links, facts, norm))]

@@ -27,6 +27,7 @@ _NUMBER = {
 
 
 def is_missing(text: str) -> bool:
+    """Whether a cell's text is one of the ways to say that there is no value."""
     return text.lower() in _MISSING_IN_ANY_CASE
 
 
@@ -73,6 +74,7 @@ def numbers_in(cells: pa.Array, mark: str) -> np.ndarray:
 
 
 def texts_in(cells: pa.Array) -> pa.Array:
+    """Returns the cells as text. Nulls and NaN become empty."""
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
     return cells.cast(pa.string()).fill_null("")

@@ -79,6 +79,8 @@ def _candidate(lines: list[str], delimiter: str, expected: Collection[str]) -> _
 
 
 class Delimited(Table):
+    """A CSV or TSV file. Making one finds its delimiter and its header."""
+
     delimiter: str
 
     def __init__(self, path: Path, expected: Iterable[str]) -> None:

@@ -31,6 +31,8 @@ def open_table(path: Path, usual_format: str | None, expected: Iterable[str]) ->
 
 
 class Parquet(Table):
+    """A Parquet file, as a table with a column for each element of a list."""
+
     unit = "row"
 
     def __init__(self, path: Path) -> None:
@@ -99,6 +101,8 @@ class Parquet(Table):
 
 
 class JsonLines(Table):
+    """A file with one JSON object on each line, as a table with a column for each key."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, TextFile(path)
         # Any line may bring a new key.

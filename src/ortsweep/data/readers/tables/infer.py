@@ -22,6 +22,7 @@ _QUANTITY = re.compile(r"[-+(<>~ ]*([$€£¥₹]|[A-Z]{3} )?[- ]*[.,]?\d.*")  #
 
 
 def infer_schema(table: Table, data: Data) -> Schema:
+    """Decides which columns are features, texts and labels, and which of them hold numbers."""
     labels = [] if data.pack else find_labels(table.names, data.label, table.path)
     if not labels and not data.pack:
         raise UserError(

@@ -21,6 +21,8 @@ LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 @dataclass
 class Schema:
+    """The role and the kind of each column that is read."""
+
     features: list[str]
     labels: list[str]
     texts: list[str]  # for a tokenizer
@@ -55,6 +57,8 @@ class Parsed(NamedTuple):
 
 
 class Reader:
+    """Turns the rows of one table into tensors, by a schema."""
+
     def __init__(self, table: Table, schema: Schema) -> None:
         self.table, self._schema = table, schema
 
@@ -167,4 +171,5 @@ class Reader:
 
 
 def text_key(number: int) -> str:
+    """Returns the name under which a batch holds the text column with this number."""
     return f"text{number}"

@@ -59,6 +59,7 @@ class _Survey:
 
 
 def read_tables(files: Files, data: Data, workers: Workers) -> Source:
+    """The reader of CSV, TSV, Parquet and JSON Lines. It checks every row before any is converted."""
     expected = [*(data.label or USUAL_LABELS), *(data.text or USUAL_TEXTS if data.tokenizer else ())]
     tables = workers.map("files opened", lambda path: open_table(path, data.format, expected), files)
     schema = infer_schema(tables["train"][0], data)

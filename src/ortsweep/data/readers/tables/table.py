@@ -19,11 +19,15 @@ _ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")  # what panda
 
 
 class Rows(NamedTuple):
+    """A run of a table's rows, column by column."""
+
     numbers: np.ndarray  # of the lines on which they start, or of the rows
     cells: list[pa.Array]  # for each column that was asked for: text, or numbers where the file has types
 
 
 class Table(ABC):
+    """A file with named columns. A subclass for each format reads the rows."""
+
     unit = "line"
     delimiter: str | None = None
 

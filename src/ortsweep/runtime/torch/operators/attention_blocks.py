@@ -42,6 +42,7 @@ def forward(
     scale: float,
     dropout: Dropout | None,
 ) -> Tensor:
+    """Returns the result of attention, [batch, heads, queries, width], without keeping its weights."""
     blocks = _blocks([query, key, value], bias, is_causal, scale, dropout)
     return joined([each.dropped(each.weights.to(query.dtype)) @ each.operands[2] for each in blocks])
 

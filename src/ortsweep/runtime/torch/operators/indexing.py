@@ -12,6 +12,7 @@ aten = torch.ops.aten
 
 
 def from_the_start(indices: Tensor, size: int) -> Tensor:
+    """Returns indices into an axis of this size, with the negative ones counted from its start."""
     return torch.where(indices < 0, indices + size, indices).long()
 
 

@@ -39,6 +39,8 @@ DTYPES: dict[int, torch.dtype] = {
 
 
 class Options(NamedTuple):
+    """What decides an operator's choice of kernel, beside its inputs."""
+
     deterministic: bool = True
     gpu_generation: int = 0
     """The major number of the GPU's compute capability."""
@@ -46,6 +48,8 @@ class Options(NamedTuple):
 
 @dataclass(frozen=True)
 class Operator:
+    """The function that computes an ONNX operator, and what translation must know to call it."""
+
     function: Callable[..., Any]
     inputs: list[tuple[Any, ...]]
     """The types that each positional parameter takes. Further inputs are like the last."""
@@ -65,6 +69,12 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str, **hooks: Any) -> Callable[[Function], Function]:
+    """Registers a function for these ONNX operators.
+
+    Its positional parameters are the node's inputs, and its keyword-only ones the attributes. `hooks` are the optional
+    fields of `Operator`.
+    """
+
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
         positional = (each.annotation for each in parameters if each.kind != each.KEYWORD_ONLY)
@@ -77,8 +87,10 @@ def operator(*names: str, **hooks: Any) -> Callable[[Function], Function]:
 
 
 def widened(x: Tensor) -> Tensor:
+    """Returns a 16-bit tensor in float32, and any other as it is."""
     return x.float() if x.dtype in NARROW else x
 
 
 def joined(parts: list[Tensor]) -> Tensor:
+    """Concatenates tensors along the first axis, without a copy if there is only one."""
     return torch.cat(parts) if len(parts) > 1 else parts[0]
