@@ -18,7 +18,7 @@ class Stopped(UserError):
 
 
 class OutOfMemory(UserError):
-    """Of the host, which a job can ask more of."""
+    """The host's memory is full. A cluster job can ask for more of it."""
 
 
 class OutOfGpuMemory(UserError):

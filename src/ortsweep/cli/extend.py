@@ -20,7 +20,10 @@ from ortsweep.sweep.trial import Trial
 
 
 def extend(folder: Path, updates: int, changes: dict[str, Any], snakemake_options: Sequence[str]) -> bool:
-    """`changes` has dotted keys. The other settings stay as they were. Returns whether Snakemake succeeded."""
+    """Runs a new trial that continues the one in `folder` for `updates` more. Returns whether Snakemake succeeded.
+
+    `changes` has dotted keys. The other settings stay as they were.
+    """
     parent, start = finished_trial(folder)
     with contextlib.chdir(start):
         trial = extension_of(parent, updates, changes)

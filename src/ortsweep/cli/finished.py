@@ -9,7 +9,7 @@ from ortsweep.sweep.trial import Trial
 
 
 def finished_trial(folder: Path) -> tuple[Trial, Path]:
-    """Also the directory at which the paths in its config start."""
+    """Returns the trial stored in `folder`, and the directory at which the paths in its config start."""
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} has no {CONFIG}. Name a trial's folder, such as results/trials/NAME.")
     if not (folder / records.PROVENANCE).is_file():

@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = (f"hashes.{records.MODEL}", "hardware.host")
 
 
 def reproduce(folder: Path, destination: Path | None, threads: int) -> bool:
-    """Returns whether the weights are identical."""
+    """Trains a finished trial again in `destination`, and returns whether the weights are identical."""
     original, start = finished_trial(folder)
     folder, before = folder.resolve(), records.read(folder / records.PROVENANCE)
     if destination and destination.exists() and any(destination.iterdir()):

@@ -21,7 +21,10 @@ _SHAPING_INPUTS |= dict.fromkeys(("Compress", "Reshape", "Expand", "Slice", "Til
 
 
 def observe(model: ModelProto, runs: Sequence[Mapping[str, np.ndarray]], threads: int = 1) -> Facts:
-    """`runs` hold the values of the graph's inputs, of which the first has the batch as its first axis."""
+    """Runs the graph, and returns each tensor's type and shape, and its value if that is constant.
+
+    `runs` hold the values of the graph's inputs, of which the first has the batch as its first axis.
+    """
     graph = model.graph
     varying = data_dependent(model, [each.name for each in graph.input])
     for node in graph.node:

@@ -30,7 +30,10 @@ def _give_pooled_shapes(model: ModelProto) -> None:
 
 
 def shapes_from_batch_size(model: ModelProto, facts: Facts) -> None:
-    """A tensor then need not live on, or be on this rank, for its shape alone."""
+    """Replaces each Shape node by arithmetic on the batch size, where that is possible.
+
+    A tensor then need not live on, or be on this rank, for its shape alone.
+    """
 
     def computed(op: Op, n: Nodes) -> str | None:
         if op.x not in facts:
@@ -45,7 +48,7 @@ def shapes_from_batch_size(model: ModelProto, facts: Facts) -> None:
 
 
 def sizes_at_run_time(n: Nodes, model: ModelProto, sizes: Shape) -> str | None:
-    """None unless each is fixed, or a multiple of the batch size."""
+    """Adds the nodes that compute these sizes. Returns None unless each is fixed, or a multiple of the batch size."""
     if not is_regular(sizes):
         return None
     fixed = np.array([size if isinstance(size, int) else 0 for size in sizes], np.int64)

@@ -127,7 +127,7 @@ def checksum_key(source: str) -> str:
 
 
 def format_of(location: str) -> str | None:
-    """What the name says."""
+    """Returns the format that a file's name stands for, or None if it says nothing."""
     name = PurePosixPath(urlsplit(location).path if is_remote(location) else location).name.lower()
     if name.endswith(_COMPRESSED):
         name = name.rpartition(".")[0]

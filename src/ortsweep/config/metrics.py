@@ -37,5 +37,5 @@ class Metric:
     direction: str
 
     def badness(self, value: float) -> float:
-        """Sorts the best value first."""
+        """Returns the value as a sort key that puts the best first."""
         return -value if self.direction == "max" else value

@@ -33,7 +33,10 @@ def _import(package: str, source: Pretrained) -> ModuleType:
 
 
 def fetch(source: Pretrained) -> None:
-    """Copies the files out of the Hub's cache, which a compute node may not see. No code is among them."""
+    """Downloads a model or tokenizer from the Hub into its folder among the results.
+
+    Copies the files out of the Hub's cache, which a compute node may not see. No code is among them.
+    """
     for patterns in FORMATS[source.kind]:
         snapshot = _download(source, [CONFIG, *patterns])
         if found := files_matching(snapshot, patterns):

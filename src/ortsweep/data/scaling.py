@@ -14,7 +14,7 @@ _NOISE = 1e-13  # what rounding leaves as a constant's deviation, relative to it
 
 @dataclass(frozen=True)
 class Moments:
-    """Of the values that are not missing."""
+    """The running count, mean and variance of a tensor's values, without those that are missing."""
 
     count: Any = 0
     mean: Any = 0.0
@@ -34,7 +34,7 @@ class Moments:
         return Moments(self.count + other.count, self.mean + distance * share, squares)
 
     def record(self, chosen: np.ndarray) -> dict[str, Any]:
-        """Values that are not chosen keep their scale, as do constant ones."""
+        """Returns the mean and deviation to store. Values that are not chosen keep their scale, as do constant ones."""
         deviation = np.sqrt(self.squares / np.maximum(self.count, 1))
         deviation = np.where(chosen & (deviation > _NOISE * np.abs(self.mean)), deviation, 1)
         decimals = _DIGITS - np.floor(np.log10(deviation)).astype(int)
@@ -66,7 +66,7 @@ class Scaling:
         return values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values
 
     def undo(self, name: str, values: np.ndarray) -> np.ndarray:
-        """`values` has a row for each sample."""
+        """Returns standardized values of the tensor `name` on their original scale. They have a row for each sample."""
         if name not in self._scales:
             return values
         mean, deviation = self._scales[name]

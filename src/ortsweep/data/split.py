@@ -36,6 +36,7 @@ class Share(NamedTuple):
 
 
 def shares_of(source: Source, data: Data) -> list[Share]:
+    """Decides for every sample of the source whether it trains, validates or tests, and at which position."""
     shares, starts = [], dict.fromkeys(PARTS, 0)
     for part, pieces in source.pieces.items():
         samples = sum(piece.samples for piece in pieces)

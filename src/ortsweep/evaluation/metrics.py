@@ -11,7 +11,7 @@ MOST_CLASSES_IN_CONFUSION = 100
 
 
 class Metrics:
-    """Those of a model that computes its own loss: none."""
+    """Turns a model's outputs into sums, and sums into figures. This base has none, for a model with its own loss."""
 
     size = 0  # of the sums
 
@@ -26,7 +26,7 @@ class Metrics:
 
 
 class Classes(Metrics):
-    """Its outputs are the predicted classes.
+    """The metrics of a classifier. The outputs that it is given are the predicted classes.
 
     Sums: for each class its hits, labels and predictions; then the confusion matrix, if it is small.
     """
@@ -61,7 +61,7 @@ class Classes(Metrics):
 
 
 class TwoClasses(Classes):
-    """From one logit."""
+    """The metrics of a classifier with one logit."""
 
     def __init__(self) -> None:
         super().__init__(2)
@@ -71,7 +71,7 @@ class TwoClasses(Classes):
 
 
 class Tags(Metrics):
-    """Several logits, each a yes or no of its own. Sums for each: hits, labels, predictions, and counted samples."""
+    """The metrics of several logits that are each a yes or no. It sums hits, labels, predictions and samples."""
 
     def __init__(self, tags: int) -> None:
         self._tags = tags
@@ -93,7 +93,7 @@ class Tags(Metrics):
 
 
 class Regression(Metrics):
-    """Sums for each target: samples, squared and absolute errors, labels and their squares."""
+    """The metrics of a regression. It sums samples, squared and absolute errors, labels and their squares."""
 
     def __init__(self, any_labels: np.ndarray, units: Sequence[float]) -> None:
         # Measured from one sample's labels, their variance is no small difference of large sums.

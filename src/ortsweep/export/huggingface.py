@@ -75,7 +75,10 @@ class Logits(torch.nn.Module):
 
 
 def load(source: Pretrained, settings: Model, outputs: int | None, description: Mapping[str, Any]) -> Logits:
-    """`outputs` is a classifier's width. Weights that the checkpoint lacks come from torch's generator."""
+    """Loads a pretrained model with the head for its task.
+
+    `outputs` is a classifier's width. Weights that the checkpoint lacks come from torch's generator.
+    """
     transformers = import_transformers(source)
     config = _config(transformers, source, settings.args)
     pretrained_classes = list(config.id2label.values())
@@ -229,7 +232,10 @@ def check_fit(
 def check_export(
     source: Pretrained, module: Logits, model: onnx.ModelProto, inputs: Mapping[str, torch.Tensor]
 ) -> None:
-    """A trace can freeze a choice that depends on the samples or their number. `inputs` are not the traced ones."""
+    """Raises UserError if the exported model differs from the module on `inputs`, which are not the traced ones.
+
+    A trace can freeze a choice that depends on the samples or their number.
+    """
     without_dropout = onnx.ModelProto()
     without_dropout.CopyFrom(model)
     for node in without_dropout.graph.node:

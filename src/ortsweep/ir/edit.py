@@ -87,7 +87,7 @@ def remove_unused(model: ModelProto) -> None:
 
 
 def initializers_to_inputs(model: ModelProto, names: Collection[str]) -> dict[str, np.ndarray]:
-    """Returns their values."""
+    """Turns the named initializers into inputs of the graph, and returns their values."""
     graph = model.graph
     moved = {each.name: numpy_helper.to_array(each) for each in graph.initializer if each.name in names}
     graph.input.extend(declare(name, values.dtype, values.shape) for name, values in moved.items())
@@ -139,5 +139,5 @@ class Nodes:
         self.Identity(tensor, output=name)
 
     def constant(self, value: Any) -> str:
-        """Python's own whole numbers become int64."""
+        """Adds a constant, and returns its name. Python's own whole numbers become int64."""
         return self.Constant(value=numpy_helper.from_array(np.asarray(value)))

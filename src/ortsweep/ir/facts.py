@@ -79,7 +79,7 @@ def declared_facts(model: ModelProto) -> Facts:
 
 
 def element_types(model: ModelProto) -> dict[str, int]:
-    """Of every tensor in a lowered graph, in which ONNX's own inference would stop at the first foreign operator."""
+    """Returns the type of every tensor in a lowered graph, where ONNX's inference would stop at a foreign operator."""
     plain = copy_of(model)
     graph = plain.graph
     graph.input.extend(helper.make_tensor_value_info(each.name, each.data_type, None) for each in graph.initializer)
@@ -98,7 +98,7 @@ def element_types(model: ModelProto) -> dict[str, int]:
 
 
 def fix_batch_size(model: ModelProto, size: int) -> None:
-    """With every shape known, ONNX Runtime computes the shape arithmetic once instead of in every run."""
+    """Writes a batch size into the graph's shapes, so that ONNX Runtime does the shape arithmetic only once."""
     for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
         for axis in each.type.tensor_type.shape.dim:
             if isinstance(dim := size_of(axis), Dim) and dim.is_multiple_of_batch:

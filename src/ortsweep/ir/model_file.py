@@ -15,7 +15,7 @@ from ortsweep.ir.program import Program
 
 
 def write_model(model: ModelProto, weights: Mapping[str, np.ndarray], path: Path) -> dict[str, int]:
-    """The weights are inputs of `model`, and become its initializers. Returns where their values lie in the file."""
+    """Writes the model with `weights` as initializers in place of inputs. Returns where each lies in the file."""
     inputs_to_initializers(model, weights)
     content = model.SerializeToString()
     path.write_bytes(content)
@@ -35,7 +35,7 @@ def read_weight(path: Path, program: Program, name: str) -> np.ndarray:
 
 
 def read_weights(path: Path, program: Program) -> dict[str, np.ndarray]:
-    """For a model that any tool may have saved again since."""
+    """Reads all of a program's weights by parsing the file, which any tool may have saved again."""
     wanted = (each for each in onnx.load(path).graph.initializer if each.name in program.offsets)
     return {each.name: onnx.numpy_helper.to_array(each) for each in wanted}
 

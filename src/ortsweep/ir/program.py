@@ -59,7 +59,7 @@ class Stage:
 
 
 def torch_obstacle(stages: list[Stage]) -> str | None:
-    """Why the torch executor cannot run them, and what to do."""
+    """Says why the torch executor cannot run these stages, and what to do. Returns None if it can."""
     if any("torch" not in stage.graphs for stage in stages):
         return (
             "The artifacts were built before there was a torch executor. "

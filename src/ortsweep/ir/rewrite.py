@@ -46,7 +46,7 @@ class Op:
         return self.facts[self.node.output[0]].shape
 
     def fixed(self, sizes: Sequence[Size]) -> list[int]:
-        """The sizes, none of which may depend on the batch."""
+        """Returns the sizes as numbers. None of them may depend on the batch."""
         if not is_fixed(sizes):
             raise self.unsupported("works along an axis whose size depends on the batch")
         return fixed_sizes(sizes)
@@ -55,7 +55,7 @@ class Op:
         return int(self.get("axis", default)) % len(self.shape(slot))
 
     def constant(self, slot: int) -> np.ndarray | None:
-        """None if the input is absent or not constant."""
+        """Returns the value of an input, or None if it is absent or not constant."""
         fact = self.facts.get(self.input(slot))
         return None if fact is None else fact.value
 
@@ -92,7 +92,10 @@ class Rewrites(dict[str, Rewrite]):
 def apply_rewrites(
     model: ModelProto, rewrites: dict[str, Rewrite], facts: Facts, only: Collection[str] | None = None
 ) -> bool:
-    """`only` names first outputs of the nodes to consider. Returns whether any node was replaced."""
+    """Replaces each node by what its operator's rewrite builds, and returns whether any was replaced.
+
+    With `only`, it considers just the nodes with those first outputs.
+    """
     result: list[NodeProto] = []
     changed = False
     graph = model.graph
@@ -118,7 +121,7 @@ def apply_rewrites(
 
 
 def reshaped(n: Nodes, x: str, shape: Sequence[Size]) -> str:
-    """At most one of the sizes may be unknown."""
+    """Adds a Reshape of `x` to `shape`, of whose sizes at most one may vary."""
     return n.Reshape(x, np.array([size if isinstance(size, int) else -1 for size in shape], np.int64))
 
 

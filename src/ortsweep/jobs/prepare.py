@@ -16,7 +16,10 @@ from ortsweep.sweep.trial import Trial
 
 
 def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
-    """What the workflow has downloaded into `real_output` is read from there."""
+    """Converts, exports and compiles a trial outside the workflow, and returns its `Program`.
+
+    What the workflow has downloaded into `real_output` is read from there.
+    """
     runtime = importlib.util.find_spec("onnxruntime")
     if not (runtime and runtime.origin and Path(runtime.origin).with_name("training").is_dir()):
         raise UserError("Compiling the model needs onnxruntime-training-cpu. Install it in place of this onnxruntime.")

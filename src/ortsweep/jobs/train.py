@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
-    """The ranks share `threads`, and each has at least one. With `stop`, only that share of the schedule is run."""
+    """Trains a trial on this machine, unless its results can be reused.
+
+    The ranks share `threads`, and each has at least one. With `stop`, only that share of the schedule is run.
+    """
     with skipping_what_does_not_fit(trial), next_attempt(trial.paths):
         if not reuse_results(trial.paths, trial.inputs, stop):
             with least_busy_gpus_first(trial.settings, trial.settings.ranks):
@@ -69,7 +72,7 @@ def be_rank(
 
 @contextmanager
 def skipping_what_does_not_fit(trial: Trial) -> Iterator[None]:
-    """For a speed test, that is an answer and no failure."""
+    """Records a speed test as skipped if it runs out of memory, since that is an answer and no failure."""
     try:
         yield
     except (OutOfMemory, OutOfGpuMemory, Impossible) as error:

@@ -9,7 +9,7 @@ from torch import nn
 def cnn(
     input_shape: Sequence[int], num_outputs: int, channels: Sequence[int] = (16, 32), dropout: float = 0.0
 ) -> nn.Module:
-    """Each entry of `channels` is a stage that halves the height and width."""
+    """Returns a convolutional network. Each entry of `channels` is a block that halves the height and width."""
     depth, height, width = input_shape
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise([depth, *channels]):

@@ -40,7 +40,7 @@ def gpt(
     dropout: float = 0.0,
     bias: bool = False,
 ) -> nn.Module:
-    """`input_shape` is [context], and `num_outputs` the size of the vocabulary."""
+    """Returns a GPT. `input_shape` is [context], and `num_outputs` the size of the vocabulary."""
     (context,) = input_shape
     blocks = [Block(width, heads, dropout, bias) for _ in range(layers)]
     model = GPT(nn.Embedding(num_outputs, width), context, blocks, dropout, bias)

@@ -23,7 +23,9 @@ class Range(NamedTuple):
 
 
 class FlatOptimizer:
-    """The weights, `moments` and `applied_updates` are the whole state. Elements outside the ranges are never touched.
+    """LAMB, Adam or SGD over ranges of flat buffers, which it updates in place.
+
+    The weights, `moments` and `applied_updates` are the whole state. Elements outside the ranges are never touched.
 
     `decays` has one lambda per tensor id. Each applied update also writes `half_weights`.
 

@@ -22,7 +22,9 @@ class Scalars:
 
 
 class Kernels(Protocol):
-    """Decays, sums and ratios are float64 tensors with one row per tensor id. Nothing here waits for the device.
+    """The steps of an update, each over a whole table of tensors.
+
+    Decays, sums and ratios are float64 tensors with one row per tensor id. Nothing here waits for the device.
 
     The three updates also write the table's `deltas` and `half_weights`, if it has them. A skipped step writes nothing
     to the table.
@@ -52,7 +54,7 @@ class Kernels(Protocol):
         """Writes the trust ratios that follow from `sums` to `ratios`, and moves the weights along the directions."""
 
     def adam_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor) -> None:
-        """Writes moments and weights."""
+        """Makes one Adam step, which changes the moments and the weights."""
 
     def sgd_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float) -> None:
-        """Writes weights."""
+        """Makes one SGD step, which changes the weights."""

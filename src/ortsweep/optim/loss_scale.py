@@ -27,7 +27,7 @@ class LossScale:
         self._finite_updates = torch.zeros(1, dtype=torch.int64, device=device)
 
     def update(self, grad_norm: Tensor) -> None:
-        """Takes the norm of the step just made, without waiting for the device."""
+        """Adjusts the scale by the gradient norm of the step just made, without waiting for the device."""
         if not self.is_dynamic:
             return
         finite = grad_norm.isfinite()
@@ -40,7 +40,7 @@ class LossScale:
         return {"dynamic": self.is_dynamic, "value": self.value.item(), "finite_updates": self._finite_updates.item()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Only a dynamic scale has state. If either side is fixed, this scale stays as it was set."""
+        """Restores a dynamic scale. If the saved scale or this one is fixed, this one stays as it was set."""
         if self.is_dynamic and state["dynamic"]:
             self.value.fill_(state["value"])
             self._finite_updates.fill_(state["finite_updates"])

@@ -19,7 +19,10 @@ _UNUSED_FIELDS = {
 
 @dataclass(frozen=True)
 class Rule:
-    """`epsilon` defaults to 1e-6 for LAMB and 1e-8 for Adam; `max_norm` to 1, except that SGD does not clip."""
+    """Which optimizer to use, and its hyperparameters.
+
+    `epsilon` defaults to 1e-6 for LAMB and 1e-8 for Adam; `max_norm` to 1, except that SGD does not clip.
+    """
 
     name: Literal["sgd", "adam", "lamb"]
     _: KW_ONLY

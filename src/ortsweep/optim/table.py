@@ -15,11 +15,11 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 
 class Table:
-    """One row per tensor, or per slice of a tensor, and one column per role in `COLUMNS`.
+    """The tensors of one kernel launch: a row for each tensor or slice of one, and a column for each of `COLUMNS`.
 
-    A column is a list of contiguous tensors of one type, or a single tensor for a table of one row. `directions` may
-    be the gradients themselves. Rows with the same entry in `tensor_ids` share their sums, decay and trust ratio.
-    The table keeps its tensors alive; their storage must not be replaced while it is in use.
+    A column is a list of contiguous tensors of one type, or a single tensor for a table of one row. `directions` may be
+    the gradients themselves. Rows with the same entry in `tensor_ids` share their sums, decay and trust ratio. The
+    table keeps its tensors alive; their storage must not be replaced while it is in use.
     """
 
     def __init__(

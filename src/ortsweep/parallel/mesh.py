@@ -9,7 +9,9 @@ from ortsweep.parallel.backends.base import Alone, Backend
 
 
 class Mesh:
-    """rank = h + H*d + H*D*stage, where h is `tensor.rank`, d is `data.rank` and the stage is `pipeline.rank`.
+    """A rank's groups along the three axes of a layout: `tensor`, `data` and `pipeline`.
+
+    Ranks are numbered with the tensor-parallel rank changing fastest, then the replica, then the stage.
 
     Every rank makes its mesh at the same point. `Mesh()` is that of a single process.
     """
@@ -28,7 +30,7 @@ class Mesh:
         _connect_pairs(self.pipeline)
 
     def across(self, stages: Iterable[int]) -> Backend:
-        """The ranks with this d and h in `stages`, one of which is this rank's. They all ask in the same order."""
+        """Returns the group of this rank and its counterparts in `stages`. They all ask in the same order."""
         return self._group(self._within_stage + self._stage_size * stage for stage in sorted(set(stages)))
 
     def _group(self, ranks: Iterable[int]) -> Backend:

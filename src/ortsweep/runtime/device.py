@@ -50,7 +50,7 @@ def _needs_gpu(settings: Settings) -> bool:
 
 
 def choose_gpu(settings: Settings, local_rank: int = 0) -> Gpu | None:
-    """Also makes it torch's current device, set up as the settings ask. None stands for the CPU."""
+    """Returns the rank's GPU, or None for the CPU. It becomes torch's current device, set up as the settings ask."""
     if settings.device == "cpu" or not (_needs_gpu(settings) or _has_driver()):
         return None
     import torch  # evaluation on a CPU does without it

@@ -54,7 +54,9 @@ def _add_within(node: NodeProto, so_far: str) -> bool:
 
 
 def cut(model: ModelProto, gradients: Sequence[str], ends: Collection[str], forward_apart: bool) -> list[Segment]:
-    """The gradients are written in the order given, and those in `ends` end a segment.
+    """Cuts a stage's graph into segments, at its collectives.
+
+    The gradients are written in the order given, and those in `ends` end a segment.
 
     With `forward_apart`, the first segments compute all outputs that are no gradients, and nothing else.
     """

@@ -33,7 +33,10 @@ def uses_gpus(site: Site, trial: Trial) -> bool:
 
 
 def sizes_of(trial: Trial) -> dict[str, int]:
-    """Zeros until the artifacts exist. Snakemake asks again before it submits."""
+    """Returns the model's sizes for a memory estimate. They are zero until the artifacts exist.
+
+    Snakemake asks again before it submits.
+    """
     return read_program(trial.inputs.artifacts).get("sizes") or {
         "weights": 0,
         "largest_share": 0,
@@ -53,7 +56,10 @@ class Geometry:
 
 
 def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
-    """As few nodes as will hold it, unless the user has set `nodes`. Consecutive ranks share a block, and a node."""
+    """Returns what a trial's training job needs: as few nodes as will hold it, unless the user has set `nodes`.
+
+    Consecutive ranks share a block, and a node.
+    """
     settings, sizes, has_gpus = trial.settings, sizes_of(trial), uses_gpus(site, trial)
     cpus, node_mb = site.node(has_gpus)
     height, capacity = settings.horizontal_parallel_size, site.gpus_per_node if has_gpus else cpus
@@ -146,5 +152,5 @@ def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
 
 
 def for_preparation(site: Site, model_mb: float, attempt: int) -> Resources:
-    """Converting, exporting and compiling. The compiler holds several copies of the model."""
+    """Returns the Snakemake resources for converting, exporting or compiling, which holds the model several times."""
     return _resources(site, Geometry(1, 1, 1, 0, math.ceil(4000 + 16 * model_mb) * 2 ** (attempt - 1)))

@@ -39,7 +39,7 @@ class Attempt:
         return paths.attempts / f"{self.number}{suffix}"
 
     def ran_out_of_memory(self) -> bool:
-        """SLURM may have ended the whole job, which then could not record it."""
+        """Whether the host's memory ended it. SLURM may have ended the whole job, which then could not record that."""
         with suppress(OSError):
             if self.slurm_log and self.outcome in (None, "stopped", "failed"):
                 return bool(SLURM_ON_MEMORY.search(Path(self.slurm_log).read_text(errors="replace")))

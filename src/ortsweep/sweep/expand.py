@@ -21,7 +21,9 @@ from ortsweep.sweep.trial import Trial
 def plan_sweep(
     config: Mapping[str, Any], overrides: Mapping[str, Any] = {}, check: Callable[[Trial], object] | None = None
 ) -> Plan:
-    """`overrides` is the part of `config` that was given on the command line. It overrides the sweep too.
+    """Expands a config into its trials, and checks each.
+
+    `overrides` is the part of `config` that was given on the command line. It overrides the sweep too.
 
     `check` may raise Impossible for a trial that the machines cannot run.
     """

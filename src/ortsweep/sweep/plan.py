@@ -50,7 +50,7 @@ class Plan:
 
     @cached_property
     def file(self) -> Path:
-        """Its name changes with any setting of any trial, and not with the order of the config."""
+        """The frozen plan. Its name changes with any setting of any trial, and not with the order of the config."""
         configs = {name: trial.config for name, trial in self.trials.items()}
         skipped = sorted(each.name for each in self.skipped)
         content = [configs, sorted(self.swept_keys), skipped, self.stops, self.keep]
@@ -63,7 +63,10 @@ class Plan:
         return self.output_dir / "search" / digest_of(rules)
 
     def freeze(self, is_whole_sweep: bool = True) -> None:
-        """A run for other targets, such as an extension, does not take the place of the latest sweep."""
+        """Writes the plan and each trial's config, which are all that jobs read.
+
+        A run for other targets, such as an extension, does not take the place of the latest sweep.
+        """
         for trial in self.trials.values():
             trial.freeze()
         write_record(self.file, FORMAT_VERSION, self._record())

@@ -28,7 +28,7 @@ class Batches:
         return self._updates[update].counted_labels
 
     def read_ahead(self, update: int) -> None:
-        """For while the GPU is busy. Within an update the host runs ahead of it anyway."""
+        """Uploads the start of an update's data. Call it while the GPU is busy with the update before."""
         if self._uploads:
             self._ahead = {(update, 0): self._read(self._updates[update], 0)}
 

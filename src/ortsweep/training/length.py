@@ -13,7 +13,7 @@ def scheduled_updates(settings: Settings, samples: int) -> int:
 
 
 def last_update(settings: Settings, scheduled: int, stop: float | None = None, first: int = 0) -> int:
-    """Neither a speed test nor a search's stop changes the schedule. They only end it early.
+    """Returns the update at which this run ends. A speed test or a search's stop ends the schedule early.
 
     `first` is the update of the checkpoint from which the trial starts.
     """

@@ -30,7 +30,7 @@ class Performance:
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        """Within an update, waiting for other ranks counts as communication."""
+        """Adds the time of a `with` block to an activity. In an update, waiting for others counts as communication."""
         traffic = self._traffic
         start, waited, sent, messages = (
             time.perf_counter(),
@@ -78,7 +78,7 @@ class Performance:
         return own | {"seconds": {activity: round(abs(seconds), 4) for activity, seconds in self._seconds.items()}}
 
     def summary(self, global_batch_size: int, ranks: list[dict[str, Any]]) -> dict[str, Any]:
-        """`ranks` holds every rank's `of_rank`."""
+        """Returns the contents of `perf.json`. `ranks` holds every rank's `of_rank`."""
         gpu_peak = max(each.get("peak_gpu_memory_mb", 0) for each in ranks)
         return {
             "samples_per_second": round(self.updates_per_second * global_batch_size, 2),

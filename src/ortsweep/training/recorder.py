@@ -28,7 +28,7 @@ class Recorder:
             self._tensorboard = TensorBoardLog(settings, folder, inputs.artifacts, learner, updates.start)
 
     def record_gradients(self, update: int) -> None:
-        """Call it between the backward pass and the optimizer's step."""
+        """Logs the gradients' histograms if they are due. Call it between the backward pass and the step."""
         if self._tensorboard:
             self._tensorboard.add_histograms(update)
 

@@ -76,7 +76,10 @@ def nodes_between(model: ModelProto, weights: Collection[str], output: str) -> I
 
 
 def refuse_unknown_gradients(model: ModelProto, weights: Collection[str], output: str, known: Collection[str]) -> None:
-    """The gradient builder passes over some operators without a word, which would leave a gradient partial."""
+    """Raises UserError if the gradient must flow through an operator that is not in `known`.
+
+    The gradient builder passes over some operators without a word, which would leave a gradient partial.
+    """
     for node in nodes_between(model, weights, output):
         is_standard = node.domain in ("", "ai.onnx") or node.op_type in ("Gelu", "FastGelu")
         if node.op_type not in known or not is_standard:

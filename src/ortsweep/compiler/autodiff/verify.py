@@ -18,7 +18,10 @@ def disagreeing_gradients(
     weights: Mapping[str, np.ndarray],
     gradients: Mapping[str, np.ndarray],
 ) -> list[str]:
-    """`loss_at` takes the weights that differ from `weights`. Logs a warning, and returns the names in it."""
+    """Compares gradients with finite differences of the loss. Warns of those that disagree, and returns their names.
+
+    `loss_at` takes the weights that differ from `weights`.
+    """
     loss = loss_at({})
     noise = _LOSS_ROUNDING * max(abs(loss), 1)
     random = np.random.default_rng(0)

@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class View(NamedTuple):
-    """`tensor.transpose(axes) * factor` is what the product reads; or the product's result times `factor` is that."""
+    """An operand or result of attention, as a transposed and scaled tensor of the graph.
+
+    `tensor.transpose(axes) * factor` is what the product reads; or the product's result times `factor` is that.
+    """
 
     tensor: str
     axes: list[int]
@@ -32,7 +35,7 @@ class Mask(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """None where the graph needs none."""
+    """The tensors in which the gradients of one attention flow. A field is None where the graph needs none."""
 
     incoming: View
     query: View | None
@@ -41,7 +44,7 @@ class Gradients(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """The views put the axes in the order [..., length, width]."""
+    """One attention found in a graph. Its views put the axes in the order [..., length, width]."""
 
     shape: Shape  # of the scores
     query: View
@@ -62,7 +65,9 @@ class _NoMatch(Exception):
 def replace_attention(
     model: ModelProto, facts: Facts, fuse: Callable[[Attention, Links, Nodes], Iterable[str]]
 ) -> None:
-    """`fuse` returns the tensors that its nodes write, or none to leave the attention as it is.
+    """Finds each attention with its gradient, and has `fuse` build the nodes that replace it.
+
+    `fuse` returns the tensors that its nodes write, or none to leave the attention as it is.
 
     Dropout must be MaskedDropout already. Anything unusual, such as a bias that is trained, is not found.
     """

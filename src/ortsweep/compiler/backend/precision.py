@@ -114,7 +114,7 @@ class Narrowing:
 
 
 def compute_in_float32(model: ModelProto, dtype: str, narrow_tensors: Collection[str]) -> None:
-    """For the CPU, which lacks the kernels: each narrow operator computes in float32, and its result is rounded.
+    """Simulates 16 bits for the CPU, which lacks the kernels: each operator computes in float32, and then rounds.
 
     The tensors stay narrow, so rounding and overflow happen where they do on a GPU.
     """

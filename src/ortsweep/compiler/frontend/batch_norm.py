@@ -23,7 +23,7 @@ def use_running_statistics(model: ModelProto) -> None:
 
 
 def use_batch_statistics(model: ModelProto) -> dict[str, str]:
-    """Returns, for each running statistic, the tensor that holds its next value."""
+    """Puts every BatchNorm into training mode. Returns the tensor that holds each running statistic's next value."""
     unclaimed = {each.name for each in model.graph.input}
     following = {}
     for node in _batch_norms(model):

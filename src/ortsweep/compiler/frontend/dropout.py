@@ -31,7 +31,10 @@ def _pass_through(op: Op, n: Nodes) -> list[str]:
 
 
 def make_dropout_reproducible(model: ModelProto, facts: Facts, fixed_batch_size: int | None = None) -> None:
-    """Every Dropout node is on, whatever its `training_mode` input says."""
+    """Replaces each Dropout by a mask from our counter-based generator.
+
+    Every Dropout node is on, whatever its `training_mode` input says.
+    """
     numbers = itertools.count()
 
     def masked(op: Op, n: Nodes) -> list[str]:

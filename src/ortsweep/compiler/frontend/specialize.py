@@ -12,7 +12,10 @@ _LARGEST_FOLDED_BYTES = 16 << 20
 
 
 def specialize(model: ModelProto, facts: Facts) -> bool:
-    """Returns whether there are new tensors, of which `facts` knows nothing."""
+    """Replaces by constants what `facts` shows not to depend on the data.
+
+    Returns whether there are new tensors, of which `facts` knows nothing.
+    """
     made_by = producers(model)
     rewrites = Rewrites(Reshape=_constant_target, If=_taken_branch, CastLike=_cast, Cast=_cast)
     rewrites["SequenceAt"] = lambda op, n: _element(op, n, made_by[op.x])

@@ -30,7 +30,7 @@ def listed_parameters(model: ModelProto) -> list[str] | None:
 def choose_weights(
     model: ModelProto, train: Sequence[str], freeze: Sequence[str]
 ) -> tuple[list[str], list[str], list[str]]:
-    """The trainable weights, the frozen ones, and the constants that could be mistaken for weights."""
+    """Returns the trainable weights, the frozen ones, and the constants that could be mistaken for weights."""
     reaching_loss = influences(model, model.graph.output[0].name)
     floats = {each.name: each for each in model.graph.initializer if each.data_type == TensorProto.FLOAT}
     candidates = [name for name in floats if name in reaching_loss]

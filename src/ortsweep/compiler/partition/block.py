@@ -52,7 +52,10 @@ Slicer = Callable[["Block", Op, Slicing], Sequence[str]]
 
 
 class Block:
-    """Raises Unsplittable unless `last`, a Gemm, ends a block that `ranks` can share. Changes nothing in the model."""
+    """The nodes and weights of an attention or MLP block, as the tensor-parallel ranks would divide them.
+
+    Raises Unsplittable unless `last`, a Gemm, ends a block that `ranks` can share. Changes nothing in the model.
+    """
 
     def __init__(self, whole: WholeModel, last: NodeProto, ranks: int, slicers: dict[str, Slicer]) -> None:
         self.whole, self.ranks, self._slicers = whole, ranks, slicers

@@ -31,7 +31,7 @@ OF_BLOCKS = {INTO_BLOCK: _summed(True), OUT_OF_BLOCK: _summed(False)}
 
 
 def declare_markers(model: ModelProto) -> dict[str, np.ndarray]:
-    """Returns the values with which the marked graph computes what the unmarked one does."""
+    """Makes the markers inputs of the graph. Returns the values with which it computes what it did without them."""
     names = dict.fromkeys(name for node in model.graph.node for name in node.input if name.startswith(PREFIX))
     known = {each.name for each in model.graph.input}
     model.graph.input.extend(declare(name, np.float32, []) for name in names if name not in known)

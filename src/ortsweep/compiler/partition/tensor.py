@@ -24,7 +24,10 @@ _MOST_RANKS_SUGGESTED = 64
 def split_blocks(
     model: ModelProto, facts: Facts, weights: Collection[str], trainable: Collection[str], ranks: int
 ) -> dict[str, Slicing]:
-    """Returns how each weight is split. The graph's inputs for those then have the shape of one rank's slice."""
+    """Leaves one rank's slice of each block that can be split, and returns how each weight is sliced.
+
+    The graph's inputs for those weights then have the shape of one slice.
+    """
     whole = WholeModel(model, facts, Links(model), weights, dependents(model, weights), dependents(model, trainable))
     setting = show("horizontal_parallel_size", ranks)
     blocks: dict[str, Block] = {}

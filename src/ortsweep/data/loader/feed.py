@@ -138,7 +138,7 @@ class Feed:
 
 
 def counted_labels(loss: str, batch: Batch) -> int:
-    """What the summed loss of `batch` is divided by. A model's own loss counts once for each sample."""
+    """Returns what the summed loss of `batch` is divided by. A model's own loss counts once for each sample."""
     if loss == "model":
         return len(next(iter(batch.values())))
     if loss in ("cross_entropy", "bce_with_logits"):
@@ -147,7 +147,7 @@ def counted_labels(loss: str, batch: Batch) -> int:
 
 
 def pieces(samples: int, batch_size: int, fixed_size: int | None) -> Iterator[tuple[np.ndarray, float]]:
-    """The positions in each run of the model, and the share with which its results count.
+    """Yields the samples of each run of a model, and the factor with which that run's results count.
 
     A model with a fixed batch size takes each sample that is left over as a whole batch of copies.
     """

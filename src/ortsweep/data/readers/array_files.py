@@ -56,7 +56,7 @@ class StoredArray:
         return self.shape[0]
 
     def chunks(self, runs: Iterable[slice]) -> Iterator[np.ndarray]:
-        """The runs follow each other from the first sample."""
+        """Yields the values of each run of samples. The runs must follow each other from the first sample."""
         with self._open() as stream:
             stream.read(self._start)
             # In Fortran's order, a sample is spread over the whole file.

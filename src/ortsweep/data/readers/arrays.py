@@ -56,7 +56,7 @@ def read_arrays(files: Files, data: Data, workers: Workers) -> Source:
 
 
 def only_array(path: Path) -> Arrays:
-    """That of an NPY or IDX file, under the name of its tensor."""
+    """Returns the one array of an NPY or IDX file, under the name of its tensor."""
     if (array := arrays_in(path).get("")) is None:
         raise UserError(f"{path} is an archive of several arrays. Set `data.format: npz`.")
     return {IMAGES if _is_picture(array) else FEATURES: array}

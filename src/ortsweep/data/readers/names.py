@@ -19,7 +19,7 @@ INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
 
 
 def tidied(name: str) -> str:
-    """Unicode has several ways to write one letter or space, and characters that show as nothing."""
+    """Returns a name with one spelling for each letter and space, and without characters that show as nothing."""
     return " ".join(INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).split())
 
 

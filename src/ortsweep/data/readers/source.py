@@ -65,7 +65,10 @@ class Workers:
     def map(
         self, activity: str, task: Callable[[Item], Result], items: Mapping[str, Sequence[Item]], total: int = 0
     ) -> dict[str, list[Result]]:
-        """The results in the items' arrangement. Of several errors, that of the first item is raised."""
+        """Runs `task` on all items in threads, and returns the results in the items' arrangement.
+
+        Of several errors, that of the first item is raised.
+        """
         self._activity, self._done, self._total = activity, 0, total
         with ThreadPoolExecutor(self._threads) as pool:
             try:
@@ -77,7 +80,7 @@ class Workers:
                 raise
 
     def advance(self, count: int) -> None:
-        """A task calls this after each chunk, and ends here if another has failed."""
+        """Counts progress. A task calls this after each chunk, and ends here if another has failed."""
         if self._failed:
             raise CancelledError
         with self._lock:

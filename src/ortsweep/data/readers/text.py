@@ -89,7 +89,7 @@ def read_text(files: Files, data: Data, workers: Workers) -> Source:
 
 
 def blocks_of(path: Path) -> Iterator[str]:
-    """They end where lines do, unless a line is longer than a block."""
+    """Yields a text file in blocks that end where lines do, unless a line is longer than a block."""
     with TextFile(path).open() as text:
         while block := text.read(_BLOCK_CHARACTERS):
             yield unicodedata.normalize("NFC", block + text.readline(_BLOCK_CHARACTERS))

@@ -116,7 +116,7 @@ def tokens_of(texts: Sequence[str], tokenizer: Any) -> list[list[int]]:
 
 
 def end_token(tokenizer: Any) -> int:
-    """It follows each document. It also comes before the first, so that the first word is predicted too."""
+    """Returns the token that follows each document. It also comes before the first, so that its start is predicted."""
     end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if end is None:
         raise UserError(

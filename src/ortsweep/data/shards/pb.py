@@ -88,7 +88,7 @@ def _values(proto: TensorProto) -> np.ndarray:
 
 
 def outline(sample: Bytes) -> Hashable:
-    """Equal for samples that are alike but for their values, and cheaper than `decode`."""
+    """Returns a key that is equal for samples which differ only in their values. It is cheaper than `decode`."""
     return tuple(
         (proto.name, proto.data_type, len(serialized), *proto.dims) for _, serialized, proto in _protos(sample)
     )

@@ -43,14 +43,17 @@ class Backend(ABC):
         self._times_grouped: Counter[tuple[int, ...]] = Counter()
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """Every rank ends with the same sum."""
+        """Sums the tensor over the ranks, in place. All ranks call this, and end with the same bits."""
         if self.size > 1:
             own = equal_sizes(tensor.numel(), self.size)[self.rank]
             with self._exchange(tensor, elements_sent=tensor.numel() + own * (self.size - 2)) as flat:
                 self._all_reduce(flat)
 
     def reduce_scatter(self, tensor: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        """Of `tensor`'s consecutive parts, rank r's part r becomes the sum, and is returned. The rest is undefined."""
+        """Sums over the ranks, and leaves rank r only the r-th slice of the sum, which it returns. All ranks call this.
+
+        `sizes` gives the consecutive slices. The rest of `tensor` is undefined afterwards.
+        """
         sizes = self._checked_sizes(tensor, sizes)
         if self.size > 1:
             with self._exchange(tensor, elements_sent=tensor.numel() - sizes[self.rank]) as flat:
@@ -58,7 +61,7 @@ class Backend(ABC):
         return tensor.view(-1).narrow(0, sum(sizes[: self.rank]), sizes[self.rank])
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int] | None = None) -> None:
-        """Of `tensor`'s consecutive parts, part r comes from rank r."""
+        """Fills the r-th slice of every rank's tensor from rank r. `sizes` gives the slices. All ranks call this."""
         sizes = self._checked_sizes(tensor, sizes)
         if self.size > 1:
             with self._exchange(tensor, elements_sent=sizes[self.rank] * (self.size - 1)) as flat:
@@ -87,7 +90,7 @@ class Backend(ABC):
             self._release_delivered()
 
     def receive(self, tensor: Tensor, source: int) -> None:
-        """`tensor` has the type and size of the one that was sent."""
+        """Waits for the next tensor from `source`, and writes it into `tensor`, which must have its type and size."""
         self._check_peer(source)
         with self.traffic.waiting(), self._on_device(tensor) as flat:
             if flat.numel():

@@ -21,7 +21,7 @@ from ortsweep.parallel.backends.seat import Seat
 
 
 def open_store(seat: Seat) -> dist.Store:
-    """A file, so that meeting takes no port."""
+    """Returns the store through which the ranks find each other. It is a file, so that meeting takes no port."""
     store = dist.FileStore(str(seat.folder / "store"), -1)
     store.set_timeout(timedelta(seconds=seat.timeout))
     return store

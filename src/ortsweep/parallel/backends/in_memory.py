@@ -11,7 +11,7 @@ from ortsweep.parallel.backends.base import Backend, Delivery
 
 
 class Mailboxes:
-    """What the threads of a job share."""
+    """The queues through which the threads of one launch send each other tensors."""
 
     def __init__(self) -> None:
         self._letters: dict[Hashable, deque[tuple[Tensor, Future[None]]]] = defaultdict(deque)
@@ -40,7 +40,7 @@ class Mailboxes:
         taken.set_result(None)
 
     def close(self) -> None:
-        """Every rank that waits, now or later, raises."""
+        """Makes every rank that waits for a message, now or later, raise an error."""
         with self._changed:
             self._closed = True
             for letters in self._letters.values():

@@ -38,7 +38,10 @@ def merge(buckets: Sequence[Bucket]) -> Bucket:
 
 
 def make_buckets(ranges: Sequence[Range], minimum_elements: int, alone: Collection[int] = ()) -> list[Bucket]:
-    """A bucket closes at `minimum_elements`, and a short last one joins its neighbour. Those `alone` share none."""
+    """Groups neighbouring tensors into buckets that are sent as one message.
+
+    A bucket closes at `minimum_elements`, and a short last one joins its neighbour. Those `alone` share none.
+    """
     for before, after in itertools.pairwise(ranges):
         if after.offset < before.offset + before.length:
             raise ValueError(f"Ranges must be in order and apart, but {after} follows {before}.")

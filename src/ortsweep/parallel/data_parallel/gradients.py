@@ -24,7 +24,7 @@ def _neighbours(buckets: Sequence[Bucket], tied: Collection[int]) -> list[list[B
 
 
 class WholeGradients:
-    """Stages 0 and 1. Each bucket is one message."""
+    """Keeps all gradients on every replica, without ZeRO or at its stage 1. Each bucket is one message."""
 
     def __init__(
         self, weights: Tensor, own: slice, buckets: list[Bucket], tied: Collection[int], summing: ExactSum, tasks: Tasks
@@ -61,7 +61,9 @@ class WholeGradients:
 
 
 class SlicedGradients:
-    """Stage 2. Buckets take turns in a window, or in two while one of them travels.
+    """Keeps only a replica's own slice of the gradients, for ZeRO stage 2.
+
+    Buckets take turns in a window, or in two while one of them travels.
 
     Neighbours that fit in it together take one turn, which spares a cut and a message. So the window is as long as the
     longest bucket, or, where all are short, up to an eighth of the gradient.

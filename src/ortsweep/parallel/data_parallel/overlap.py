@@ -10,7 +10,9 @@ from ortsweep.parallel.backends.base import Backend
 
 
 class Tasks:
-    """On a GPU the background is a second stream. Only a backend that makes the host wait needs a thread as well.
+    """Runs communication in the background, in order, while the backward pass goes on.
+
+    On a GPU the background is a second stream. Only a backend that makes the host wait needs a thread as well.
 
     NCCL only queues its work, and is not safe from two threads.
     """

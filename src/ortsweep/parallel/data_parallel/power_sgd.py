@@ -26,7 +26,7 @@ class _Matrix:
 
 
 class PowerSgdSum(ExactSum):
-    """Vectors, and matrices too small to gain, travel whole."""
+    """Sums gradients as low-rank factors (PowerSGD). Vectors, and matrices too small to gain, travel whole."""
 
     def __init__(
         self, group: Backend, ranges: Sequence[Range], shapes: Mapping[int, Sequence[int]], device: torch.device

@@ -51,7 +51,9 @@ class Share(NamedTuple):
 
 
 class Replicas:
-    """An update is `begin`, `ready` at the cuts of each backward pass, `before_step`, the step, and `after_step`.
+    """Keeps the data-parallel replicas in step. All of them make each call.
+
+    An update is `begin`, `ready` at the cuts of each backward pass, `before_step`, the step, and `after_step`.
 
     `ranges` are in the order in which the backward pass finishes their gradients. Those arrive divided by the global
     batch's count, so they are summed. `tied` gives, for a tensor with copies on other stages, the group that holds the
@@ -118,13 +120,13 @@ class Replicas:
         return PowerSgdSum(group, ranges, shapes, self._weights.device)
 
     def begin(self, loss_scale: Tensor | None = None, *, accumulate: bool) -> None:
-        """With `accumulate`, the `accumulated` gradients start at zero. A single micro-batch may overwrite them."""
+        """Starts an update. With `accumulate` the gradients start at zero; a single micro-batch overwrites them."""
         if loss_scale is not None:
             self._loss_scale = loss_scale
         self._gradients.clear(accumulate)
 
     def ready(self, buckets: int, *, last_micro_batch: bool) -> None:
-        """This micro-batch has finished the first so many buckets. Only ZeRO-2 and overlap need to be told."""
+        """Says that a micro-batch has finished the first so many buckets. Only ZeRO-2 and overlap need that."""
         self._gradients.ready(buckets, last_micro_batch, self._loss_scale)
 
     def before_step(self) -> None:
@@ -141,7 +143,7 @@ class Replicas:
             gradients[self.parts[0].offset].add_(zero_or_nan)
 
     def after_step(self, update: int, grad_norm: Tensor, *, last_update: bool) -> None:
-        """`grad_norm` is the optimizer's: it says whether the update was skipped."""
+        """Brings the replicas' weights together again. `grad_norm` says whether the optimizer skipped the update."""
         if self.state:
             overflowed = ~grad_norm.isfinite()
             if overflowed.is_cuda or overflowed:  # asking a GPU would stop the host

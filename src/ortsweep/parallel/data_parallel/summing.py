@@ -13,14 +13,14 @@ _PIECE = 2**20  # elements that are converted at a time
 
 
 class ExactSum:
-    """With `slices`, a rank gets the sum of only the elements that it owns."""
+    """Sums gradients over the replicas as they are. With `slices`, a rank gets only the sums that it owns."""
 
     def __init__(self, group: Backend, slices: Slices | None) -> None:
         self.group, self._slices = group, slices
         self.state: dict[str, Tensor] = {}
 
     def add_up(self, gradients: Tensor, bucket: Bucket, loss_scale: Tensor) -> None:
-        """`gradients` holds just this bucket."""
+        """Sums one bucket over the replicas, in place. `gradients` holds just this bucket."""
         self._reduce(gradients, bucket.start)
 
     def forget(self, overflowed: Tensor) -> None:
@@ -34,7 +34,7 @@ class ExactSum:
 
 
 class Bfloat16Sum(ExactSum):
-    """bfloat16, since float16 would overflow under a loss scale and lose small gradients without one.
+    """Sums gradients in bfloat16. float16 would overflow under a loss scale, and lose small ones without.
 
     What rounding drops is added to the next gradient. It is kept unscaled, because the scale changes.
     """

@@ -15,7 +15,10 @@ _WAY_OUT = "`executor: torch`"
 
 
 def refuse_what_would_go_wrong(model: ModelProto, bound_once: Collection[str]) -> None:
-    """The batch size is fixed already. `bound_once` names the inputs whose memory changes between runs."""
+    """Raises UserError if ONNX Runtime's CUDA provider would train this graph wrongly.
+
+    The batch size is fixed already. `bound_once` names the inputs whose memory changes between runs.
+    """
     for node in nodes_on_the_host(model):
         _refuse_stale_inputs(node, bound_once)
     for name, fact in declared_facts(model).items():

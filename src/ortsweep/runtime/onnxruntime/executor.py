@@ -89,4 +89,4 @@ class OnnxRuntimeExecutor:
                 del values[name]
 
     def release_memory(self) -> None:
-        """All sessions share one arena already."""
+        """Does nothing, since all sessions share one arena already."""

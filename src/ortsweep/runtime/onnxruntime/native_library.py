@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 @functools.cache
 def native_library() -> Path | None:
-    """None, with a warning, if it cannot be built."""
+    """Returns the library of our CPU kernels, built if need be. Returns None, with a warning, if that fails."""
     vectors = build.vector_flags()
     arithmetic = ("-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
     flags = ("-O3", *arithmetic, *vectors, *(["-mfma"] if vectors else []))

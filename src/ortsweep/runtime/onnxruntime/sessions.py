@@ -35,7 +35,10 @@ class Gpu:
 def open_session(
     model: ModelProto | Path, threads: int, optimize: bool = True, gpu: Gpu | None = None, share_memory: bool = False
 ) -> onnxruntime.InferenceSession:
-    """Sessions that share memory use one arena, which lasts as long as the process. On a GPU, all do."""
+    """Opens a graph in ONNX Runtime, on the CPU or on `gpu`.
+
+    Sessions that share memory use one arena, which lasts as long as the process. On a GPU, all do.
+    """
     options = _options(threads, optimize)
     if isinstance(model, ModelProto) and any(each.domain == NATIVE_DOMAIN for each in model.opset_import):
         from ortsweep.runtime.onnxruntime.native_library import native_library  # imports torch
@@ -104,14 +107,14 @@ def _unusable(reason: str) -> UserError:
 
 
 def uploaded(values: Mapping[str, np.ndarray], gpu: Gpu | None) -> Mapping[str, Any]:
-    """For values that `run` takes many times."""
+    """Returns the values on the GPU, if there is one, so that many calls of `run` need no copy."""
     if gpu is None:
         return values
     return {name: onnxruntime.OrtValue.ortvalue_from_numpy(each, "cuda", gpu.index) for name, each in values.items()}
 
 
 def run(session: onnxruntime.InferenceSession, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """All outputs by name. `values` may hold more than the graph takes."""
+    """Runs a session, and returns all its outputs by name. `values` may hold more than the graph takes."""
     outputs = session.run(None, {each.name: values[each.name] for each in session.get_inputs()})
     return dict(zip((each.name for each in session.get_outputs()), outputs, strict=True))
 

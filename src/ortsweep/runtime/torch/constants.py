@@ -14,13 +14,13 @@ from ortsweep.runtime.onnxruntime import sessions
 
 
 def can_be_folded(node: NodeProto) -> bool:
-    """If its inputs are constant. numpy has no bfloat16."""
+    """Whether the node can be computed ahead if its inputs are constant. numpy has no bfloat16."""
     is_bfloat16 = node.op_type == "Cast" and attribute(node, "to") == TensorProto.BFLOAT16
     return node.domain in ("", "com.microsoft") and node.op_type not in RANDOM_OPERATORS and not is_bfloat16
 
 
 class Constants:
-    """The segments of a graph share them."""
+    """The tensors that do not depend on the data, computed when first needed. A graph's segments share them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -38,7 +38,7 @@ class Constants:
         self._values[name] = value
 
     def add_node(self, node: NodeProto) -> None:
-        """All that it reads is here already."""
+        """Takes in a node whose inputs are all constants already."""
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             self._values[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
         for name in node.output:
@@ -46,7 +46,7 @@ class Constants:
                 self._pending[name] = len(self._pending), node
 
     def array(self, name: str) -> np.ndarray:
-        """A large one is not kept, since it is either uploaded or never needed again."""
+        """Returns a constant on the host. A large one is not kept: it is either uploaded or never needed again."""
         if name in self._values:
             return self._values[name]
         value = self._computed(name)
@@ -55,7 +55,7 @@ class Constants:
         return value
 
     def tensor(self, name: str, value: np.ndarray | None = None) -> Tensor:
-        """`value` spares computing it again."""
+        """Returns a constant on the device. Giving its `value` spares computing it again."""
         if name not in self._tensors:
             self._tensors[name] = torch.tensor(self.array(name) if value is None else value).to(self._device)
         return self._tensors[name]

@@ -16,7 +16,10 @@ class _Recording(NamedTuple):
 
 
 class Recordings:
-    """The segments share one pool of memory, in which each finds what the earlier ones left at the same addresses."""
+    """Records each segment as a CUDA graph, and replays it.
+
+    The segments share one pool of memory, in which each finds what the earlier ones left at the same addresses.
+    """
 
     def __init__(self, results: Collection[str]) -> None:
         self._results = results
@@ -48,6 +51,6 @@ class Recordings:
         self._recordings[number] = _Recording(graph, inputs, results)
 
     def clear(self) -> None:
-        """Between micro-batches. The pool becomes free for other work, and the next run records again."""
+        """Frees the pool for other work, so that the next run records again. Call it between micro-batches."""
         self._recordings.clear()
         self._made.clear()

@@ -16,12 +16,15 @@ from ortsweep.runtime.torch.translate import Translation, translate
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """A view, unless the array is read-only, which torch cannot express."""
+    """Returns an array as a tensor. It is a view, unless the array is read-only, which torch cannot express."""
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
 class TorchExecutor:
-    """A segment is translated when it first runs, and every later batch must have the same shape."""
+    """The `Executor` protocol, on torch's operators.
+
+    A segment is translated when it first runs, and every later batch must have the same shape.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from ortsweep.runtime.torch.operators.registry import Operator, Options
 
 
 class Translation(NamedTuple):
-    """`module(*fed tensors, *bound)` writes into the buffers, and returns the graph's other outputs."""
+    """A graph as a torch module. `module(*fed tensors, *bound)` writes into the buffers, and returns the rest."""
 
     module: fx.GraphModule
     fed: list[str]
@@ -45,7 +45,9 @@ def translate(
     options: Options,
     writes_in_place: bool,
 ) -> Translation:
-    """Changes neither `buffers` nor `examples`, which holds the other inputs.
+    """Turns an ONNX graph into a `torch.fx` module for the shapes of one batch.
+
+    Changes neither `buffers` nor `examples`, which holds the other inputs.
 
     With `writes_in_place`, operators get their buffer as `out`. Otherwise their results are copied there.
     """

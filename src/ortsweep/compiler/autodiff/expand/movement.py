@@ -62,7 +62,10 @@ def _pad(op: Op, n: Nodes) -> str | None:
 
 
 def split_with_unused_part(reaching_loss: set[str], op: Op, n: Nodes) -> list[str] | None:
-    """The stock gradient joins the parts that have one, and leaves the others out instead of filling in zeros."""
+    """Rewrites a Split of which some output does not reach the loss.
+
+    The stock gradient joins the parts that have one, and leaves the others out instead of filling in zeros.
+    """
     if reaching_loss.issuperset(op.node.output):
         return None
     edges = np.cumsum([0, *op.fixed([op.facts[part].shape[op.axis()] for part in op.node.output])])

@@ -12,7 +12,7 @@ from ortsweep.ir.rewrite import apply_rewrites
 
 
 def with_native_kernels(gradient_graph: ModelProto) -> ModelProto:
-    """What has no kernel is left for `lower`."""
+    """Returns a copy of the graph with our CPU kernels wherever one fits. The rest is left for `lower`."""
     model = copy_of(gradient_graph)
     facts = declared_facts(model)
     apply_rewrites(model, dropout_rewrites(Links(model)), facts)

@@ -10,7 +10,10 @@ from ortsweep.runtime.torch.operators import OPERATORS
 
 
 def untranslatable(model: ModelProto) -> list[NodeProto]:
-    """What does not depend on the data does not count: ONNX Runtime computes it, once."""
+    """Returns the nodes that the torch executor cannot run.
+
+    What does not depend on the data does not count: ONNX Runtime computes it, once.
+    """
     varying = data_dependent(model, [each.name for each in model.graph.input if each.name != TENSOR_RANK])
     running = (node for node in model.graph.node if varying.intersection(node.output) and node.domain != RANKS_DOMAIN)
     return [node for node in running if not _has_translation(node, varying)]

@@ -25,7 +25,10 @@ from ortsweep.runtime.torch.operators import OPERATORS
 
 
 def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Collection[str] = ()) -> ModelProto:
-    """Takes a gradient graph or a forward graph, with the facts of its tensors declared."""
+    """Returns the graph as the torch executor runs it: fused, and narrowed if `narrow_type` is given.
+
+    Takes a gradient graph or a forward graph, with the facts of its tensors declared.
+    """
     model = copy_of(graph)
     model.opset_import.append(helper.make_opsetid(TORCH_DOMAIN, 1))
     _expand_what_torch_lacks(model)

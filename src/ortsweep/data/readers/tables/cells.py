@@ -37,7 +37,7 @@ def _spaced(cell: str) -> str:
 
 
 def number_in(cell: str, mark: str) -> float | None:
-    """NaN if it is missing, and None if it is text."""
+    """Returns the number in a cell with this decimal mark: NaN if it is missing, and None if it is text."""
     if is_missing(text := _spaced(cell)):
         return math.nan
     if not _NUMBER[mark].fullmatch(text):
@@ -46,7 +46,7 @@ def number_in(cell: str, mark: str) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    """With either decimal mark."""
+    """Whether the cell is a number, with either decimal mark."""
     return any(pattern.fullmatch(_spaced(cell)) for pattern in _NUMBER.values())
 
 
@@ -55,7 +55,7 @@ def _holds(cells: pa.Array, character: str) -> bool:
 
 
 def numbers_in(cells: pa.Array, mark: str) -> np.ndarray:
-    """As float64, in which a missing value is NaN and text is infinite."""
+    """Returns the cells as float64, in which a missing value is NaN and text is infinite."""
     if not pa.types.is_string(cells.type):
         return np.asarray(cells.to_numpy(zero_copy_only=False), np.float64)
     if mark == "." or not _holds(cells, "."):
@@ -81,7 +81,10 @@ def texts_in(cells: pa.Array) -> pa.Array:
 
 
 def categories_in(cells: pa.Array) -> tuple[np.ndarray, list[str]]:
-    """Each cell's place among the distinct ones, and those. pandas writes 3 as 3.0 in a column that has a gap."""
+    """Returns each cell's index among the distinct values, and those values.
+
+    3.0 counts as 3, since pandas writes it so in a column that has a gap.
+    """
     encoded = texts_in(cells).dictionary_encode()
     names = [re.sub(r"^(-?\d+)[.,]0$", r"\1", tidied(cell)) for cell in encoded.dictionary.to_pylist()]
     return encoded.indices.to_numpy(), names
@@ -99,7 +102,7 @@ def guessed_thousands(cells: pa.Array, mark: str) -> np.ndarray:
 
 
 def decimal_mark(table: Table, columns: Sequence[str], in_doubt: str | None) -> str:
-    """By the first numbers that leave no doubt."""
+    """Returns the table's decimal mark, judged by the first numbers that leave no doubt."""
     doubtful: dict[str, str] = {}
     for rows in table.rows(columns) if table.delimiter and columns else ():
         votes = dict.fromkeys(_OTHER, 0)

@@ -23,7 +23,7 @@ _LISTS = {each.id for each in (pa.list_(pa.null()), pa.large_list(pa.null()), pa
 
 
 def open_table(path: Path, usual_format: str | None, expected: Iterable[str]) -> Table:
-    """A test file need not have the training file's format."""
+    """Opens a table by its ending, or else in `usual_format`. A test file need not have the training file's format."""
     kind = named if (named := format_of(path.name)) in TABLES else usual_format
     if kind == "parquet" or first_bytes(path, 5) == b"PAR1\x15":
         return Parquet(path)

@@ -39,7 +39,7 @@ class Schema:
 
     @property
     def is_numeric(self) -> np.ndarray:
-        """For each value of the tensor of features. A category has a value of its own, which is 0 or 1."""
+        """Says of each value in the tensor of features whether it is a number, and not the 0 or 1 of a category."""
         widths = [len(self.categories[name]) if name in self.categories else 1 for name in self.features]
         return np.repeat([name not in self.categories for name in self.features], widths)
 
@@ -129,7 +129,7 @@ class Reader:
         return places, names
 
     def batches(self, parsed: Parsed) -> Iterator[Batch]:
-        """Features keep NaN for a gap that the mean will fill. Texts stay under their columns' numbers."""
+        """Yields parsed rows as batches. Features keep NaN for a gap, and texts stay under their columns' numbers."""
         schema, width = self._schema, len(self._schema.is_numeric)
         values = dict(parsed.values)
         for name, names in parsed.names.items():

@@ -93,7 +93,7 @@ def read_tables(files: Files, data: Data, workers: Workers) -> Source:
 
 
 def schema_in(description: Mapping[str, Any]) -> Schema:
-    """For new rows, which have no labels."""
+    """Rebuilds the schema from a dataset's description, for new rows that have no labels."""
     columns, categories = description["columns"], description.get("categories", {})
     texts = columns if "tokenizer" in description else []
     missing, decimal = description.get("missing", "error"), description.get("decimal")

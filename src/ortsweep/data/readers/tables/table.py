@@ -48,7 +48,7 @@ class Table(ABC):
                 self.names.append(name)
 
     def rows(self, names: Sequence[str]) -> Iterator[Rows]:
-        """These columns, a chunk at a time."""
+        """Yields the cells of the named columns, a chunk of rows at a time."""
         for name in names:
             if key_of(name) not in self._places:
                 raise UserError(f"{self.path} lacks the training data's column '{name}'. {suggest(name, self.names)}")
