@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from ortsweep.optim import Lamb, native
-from ortsweep.optim.flat import FlatOptimizer, Range, Rule
+from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
 
 LEARNING_RATE, DECAY, MAX_NORM = 1e-3, 0.01, 1.0
 # The norm reads g. Stage one reads w, g, m and v, and writes m, v and d. Stage two reads w and d, and writes w.
@@ -78,7 +78,9 @@ def import_timm_lamb() -> type | None:
 
 
 def make_contenders(model: Model) -> list[Contender]:
-    flat = FlatOptimizer(Rule("lamb", max_norm=MAX_NORM), model.weights, model.gradients, model.ranges, model.decays)
+    flat = FlatOptimizer(
+        UpdateRule("lamb", max_norm=MAX_NORM), model.weights, model.gradients, model.ranges, model.decays
+    )
     adamw, scaling_adamw = (torch.optim.AdamW(model.groups(), LEARNING_RATE, fused=True) for _ in range(2))
 
     def clipped_adamw() -> None:

@@ -98,17 +98,17 @@ wildcard_constraints:
     stop="[0-9.e-]+",
 
 
-def sharer(stage, wildcards):
+def sharer(kind, wildcards):
     """Trials that share shards or artifacts agree on all that those depend on, so any one can stand for the rest."""
-    return TRIALS[PLAN.sharing[stage][wildcards.id]]
+    return TRIALS[PLAN.sharing[kind][wildcards.id]]
 
 
 def frozen_plan(wildcards):
     return str(PLAN.file)
 
 
-def shared_settings(stage):
-    return lambda wildcards: sharer(stage, wildcards).shared_settings(stage)
+def shared_settings(kind):
+    return lambda wildcards: sharer(kind, wildcards).shared_settings(kind)
 
 
 def shards_of(trial, *folders):
@@ -118,8 +118,8 @@ def shards_of(trial, *folders):
     return [path for folder in folders if folder for path in shard_files(folder)]
 
 
-def training_shards(stage):
-    return lambda wildcards: shards_of(trial := sharer(stage, wildcards), trial.inputs.data.train)
+def training_shards(kind):
+    return lambda wildcards: shards_of(trial := sharer(kind, wildcards), trial.inputs.data.train)
 
 
 def converted_shards(wildcards):

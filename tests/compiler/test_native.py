@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch import nn
 
-from ortsweep.compiler.backend import native
 from ortsweep.ir.program import NATIVE_DOMAIN, Program
 from ortsweep.models.cnn import cnn
 from ortsweep.models.gpt import gpt
@@ -103,7 +102,7 @@ def test_dropout_draws_the_masks_of_the_portable_graph():
 
 
 def test_every_kernel_has_a_case():
-    source = Path(native.__file__).with_name("csrc") / "library.cpp"
+    source = Path(onnxruntime.__file__).with_name("csrc") / "library.cpp"
     covered = {"MaskedDropout"}.union(*(kernels for _, kernels in CASES.values()))
     assert set(re.findall(r'^    \{"(\w+)",', source.read_text(), re.MULTILINE)) == covered
 

@@ -16,7 +16,7 @@ import torch
 from ortsweep.extensions import build
 from ortsweep.optim import native
 from ortsweep.optim.fallback import TorchKernels
-from ortsweep.optim.flat import FlatOptimizer, Range, Rule
+from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
 from ortsweep.optim.kernels import Kernels
 from support.reference import ReferenceOptimizer, as_float64
 
@@ -112,7 +112,7 @@ class Problem:
         self.randomize(self.gradients)
         self.decays = [0.0 if name == "sgd" or tensor % 3 == 1 else decay for tensor in range(len(sizes))]
         self.optimizer = FlatOptimizer(
-            Rule(name, **rule_fields),
+            UpdateRule(name, **rule_fields),
             self.weights,
             self.gradients,
             self.ranges,

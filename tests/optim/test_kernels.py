@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from ortsweep.optim.kernels import Scalars
-from ortsweep.optim.rule import Rule
-from ortsweep.optim.table import CHUNK, Table
+from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.table import CHUNK, TensorTable
 from support.reference import ReferenceOptimizer, as_float64
 
 from .harness import BACKENDS, NARROW, TYPES, assert_rounded, largest, load_backend, same_bits, type_names
 
-SGD = Rule("sgd")
+SGD = UpdateRule("sgd")
 
 
 @pytest.mark.parametrize("types", TYPES, ids=type_names)
@@ -31,7 +31,7 @@ def test_lambs_three_functions_on_separate_tensors(backend, sizes, types):
     columns = {"weights": column(types[0]), "gradients": column(types[1]), "directions": column(types[0])}
     columns |= {"first_moments": column(types[2]), "second_moments": column(types[2], torch.rand)}
     columns |= {"deltas": column(types[1])} | ({} if types is TYPES[-1] else {"half_weights": column(torch.float16)})
-    table = Table(**{name: tensors[0] if len(sizes) == 1 else tensors for name, tensors in columns.items()})
+    table = TensorTable(**{name: tensors[0] if len(sizes) == 1 else tensors for name, tensors in columns.items()})
     old_weights, gradients = by_id("weights"), by_id("gradients")
     reference = ReferenceOptimizer("lamb", old_weights, decays=dict.fromkeys(old_weights, 0.1), max_norm=20.0)
     reference.m, reference.v, reference.t = by_id("first_moments"), by_id("second_moments"), 2
@@ -39,7 +39,7 @@ def test_lambs_three_functions_on_separate_tensors(backend, sizes, types):
 
     corrections = backend.tensor([1 - 0.9**3, 1 - 0.999**3])
     scalars = Scalars(backend.tensor([4], torch.float32), backend.tensor([scaled_norm]), corrections)
-    rule, decays = Rule("lamb", max_norm=20.0), backend.tensor([0.1] * len(sizes))
+    rule, decays = UpdateRule("lamb", max_norm=20.0), backend.tensor([0.1] * len(sizes))
     sums, ratios = decays.new_full((len(sizes), 2), math.nan), torch.empty_like(decays)
     backend.kernels.lamb_direction(table, rule, scalars, decays)
     backend.kernels.lamb_reduction(table, sums)
@@ -63,7 +63,7 @@ def test_every_element_is_visited_once_at_every_alignment(backend, gradient_type
     for offset, skew, length in itertools.product(range(8), (0, 1), (3, 8, 21)):
         weights, gradients = backend.tensor([0] * 32, torch.float32), backend.tensor(range(32), gradient_type)
         used = gradients.narrow(0, offset + skew, length)
-        table, sums = Table(weights=weights.narrow(0, offset, length), gradients=used), backend.tensor([math.nan])
+        table, sums = TensorTable(weights=weights.narrow(0, offset, length), gradients=used), backend.tensor([math.nan])
         backend.kernels.gradient_squares(table, sums)
         backend.kernels.sgd_update(table, SGD, Scalars(), 1.0)
         assert sums.item() == used.double().square().sum().item()
@@ -74,7 +74,7 @@ def test_every_element_is_visited_once_at_every_alignment(backend, gradient_type
 def test_conversions_agree_with_torch_on_every_value_and_tie(backend, dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     widened = backend.tensor([0] * len(every), torch.float32)
-    backend.kernels.sgd_update(Table(weights=widened, gradients=every.to(backend.device)), SGD, Scalars(), -1.0)
+    backend.kernels.sgd_update(TensorTable(weights=widened, gradients=every.to(backend.device)), SGD, Scalars(), -1.0)
     # The CPU kernels read float32's subnormal numbers as zero.
     tiny = torch.finfo(torch.float32).smallest_normal
     torch.testing.assert_close(widened.cpu(), every.float(), rtol=0, atol=tiny, equal_nan=True)
@@ -83,7 +83,7 @@ def test_conversions_agree_with_torch_on_every_value_and_tie(backend, dtype):
     edges = torch.tensor([65519.99, 65520, 1e10, 3.4e38, -3.4e38])
     values = torch.cat([every.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), edges])
     weights, narrowed = values.to(backend.device, copy=True), backend.tensor(torch.zeros_like(values), dtype)
-    table = Table(weights=weights, gradients=torch.zeros_like(weights), half_weights=narrowed)
+    table = TensorTable(weights=weights, gradients=torch.zeros_like(weights), half_weights=narrowed)
     backend.kernels.sgd_update(table, SGD, Scalars(), 1.0)
     torch.testing.assert_close(narrowed.cpu().float(), values.to(dtype).float(), rtol=0, atol=tiny, equal_nan=True)
 
@@ -103,7 +103,7 @@ def test_a_tensor_longer_than_32_bit_indices_reach(name, request):
     except (OSError, torch.OutOfMemoryError):
         pytest.skip("needs 13 GB of address space")
     gradients[2**31 - 1], gradients[2**31], gradients[-1] = 1, 2, 4
-    table, sums = Table(weights=weights, gradients=gradients), backend.tensor([math.nan])
+    table, sums = TensorTable(weights=weights, gradients=gradients), backend.tensor([math.nan])
     if name == "shim":
         request.getfixturevalue("shim_state").block_limit = 4
         table.chunk_sums.zero_()
@@ -116,15 +116,15 @@ def test_cpu_kernels_flush_subnormal_moments_and_restore_the_mode():
         pytest.skip("only x86 needs it")
     columns = {name: torch.zeros(3) for name in ("weights", "gradients", "second_moments")}
     first_moments = torch.full((3,), 1e-40)
-    table, decays = Table(first_moments=first_moments, **columns), torch.zeros(1, dtype=torch.float64)
-    load_backend("native-cpu").kernels.adam_update(table, Rule("adam"), Scalars(), 0.1, decays)
+    table, decays = TensorTable(first_moments=first_moments, **columns), torch.zeros(1, dtype=torch.float64)
+    load_backend("native-cpu").kernels.adam_update(table, UpdateRule("adam"), Scalars(), 0.1, decays)
     assert not first_moments.view(torch.int32).any()
     assert (torch.tensor(1e-40) * 0.5).item() > 0
 
 
 def test_native_operators_refuse_arguments_that_would_corrupt_memory():
     kernels = load_backend("native-cpu").kernels
-    table = Table(weights=[torch.ones(3)] * 2, gradients=[torch.ones(3)] * 2)
+    table = TensorTable(weights=[torch.ones(3)] * 2, gradients=[torch.ones(3)] * 2)
     with pytest.raises(ValueError, match="sums must be a contiguous tensor of 2 Double on cpu, not one of 1"):
         kernels.gradient_squares(table, torch.zeros(1, dtype=torch.float64))
     with pytest.raises(ValueError, match="The table has no directions"):
@@ -149,4 +149,4 @@ def test_native_operators_refuse_arguments_that_would_corrupt_memory():
 )
 def test_a_bad_table_is_refused(columns, message):
     with pytest.raises(ValueError, match=message):
-        Table(**{"weights": torch.ones(4)} | columns)
+        TensorTable(**{"weights": torch.ones(4)} | columns)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from ortsweep.optim.kernels import Scalars
-from ortsweep.optim.rule import Rule
-from ortsweep.optim.table import Table
+from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.table import TensorTable
 from support.reference import ReferenceOptimizer, as_float64
 
 
@@ -37,10 +37,10 @@ def assert_matches(vector, results):
 
 
 def run_kernels(backend, vector):
-    inputs, rule, kernels = vector["inputs"], Rule(vector["optimizer"], **rule_fields(vector)), backend.kernels
+    inputs, rule, kernels = vector["inputs"], UpdateRule(vector["optimizer"], **rule_fields(vector)), backend.kernels
     w, g, m, v = (backend.tensor(inputs.get(key, inputs["w"]), torch.float32) for key in "wgmv")
     delta, decays = torch.zeros_like(w), backend.tensor([vector["attributes"].get("lambda", 0)])
-    table = Table(weights=w, gradients=g, directions=g, first_moments=m, second_moments=v, deltas=delta)
+    table = TensorTable(weights=w, gradients=g, directions=g, first_moments=m, second_moments=v, deltas=delta)
 
     # Upstream is given the norm, and clips nothing without it. Its step is the number of the coming update.
     norm = inputs.get("grad_norm", 0.0) if inputs.get("do_update", True) else math.inf

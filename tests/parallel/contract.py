@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from ortsweep.optim.flat import Range
-from ortsweep.parallel.data_parallel.replicas import Options, Replicas
+from ortsweep.parallel.data_parallel.replicas import ReplicaOptions, Replicas
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.parallel.schedule import one_forward_one_backward
 
@@ -112,7 +112,7 @@ def check_pipeline(world):
 
 def check_overlap_beside_the_callers_collectives(world):
     ranges = [Range(2000 * number, 2000, number) for number in range(5)]
-    replicas = Replicas(world, torch.zeros(10_000), ranges, Options(overlap=True))
+    replicas = Replicas(world, torch.zeros(10_000), ranges, ReplicaOptions(overlap=True))
     replicas.begin(accumulate=False)
     for number in range(5):
         replicas.gradient_of[number].copy_(values(world.rank, 2000))
@@ -120,7 +120,7 @@ def check_overlap_beside_the_callers_collectives(world):
         world.all_reduce(count := torch.ones(2000))
         assert (count == 3).all()
     replicas.before_step()
-    assert torch.equal(replicas.share.gradients, sum(values(rank, 2000) for rank in range(3)).repeat(5))
+    assert torch.equal(replicas.optimizer_view.gradients, sum(values(rank, 2000) for rank in range(3)).repeat(5))
 
 
 def noise(rank):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ortsweep.optim.flat import FlatOptimizer, Range, Rule
+from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
 from ortsweep.parallel import launch
 from ortsweep.parallel.data_parallel.replicas import Replicas
 
@@ -53,15 +53,15 @@ class Trainer:
         self.replicas = Replicas(
             group, self.flat, self.ranges, options, half_weights=self.half, tied=tied, shapes=SHAPES
         )
-        share = self.replicas.share
+        optimizer_view = self.replicas.optimizer_view
         sums_over = sums_over or (group if self.replicas.is_sliced else None)
         self.optimizer = FlatOptimizer(
-            Rule(rule),
-            share.weights,
-            share.gradients,
-            share.ranges,
+            UpdateRule(rule),
+            optimizer_view.weights,
+            optimizer_view.gradients,
+            optimizer_view.ranges,
             [0.0] * len(SHAPES) if rule == "sgd" else DECAYS,
-            half_weights=share.half_weights,
+            half_weights=optimizer_view.half_weights,
             all_reduce=sums_over and sums_over.all_reduce,
             counted_elsewhere=copies,
         )

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ortsweep.parallel import RankError
 from ortsweep.parallel.data_parallel.buckets import make_buckets
-from ortsweep.parallel.data_parallel.replicas import Options, Replicas
+from ortsweep.parallel.data_parallel.replicas import ReplicaOptions, Replicas
 
 from .simulation import Trainer, lay_out, on_threads
 
@@ -21,12 +21,12 @@ def test_buckets_reach_the_minimum():
 @pytest.mark.parametrize(
     ("options", "messages", "whole_gradients_sent"),
     [
-        (Options(0, 64), 40, 1),
-        (Options(0, 64, overlap=True), 40, 1),
-        (Options(0, 640, overlap=True), 4, 1),
-        (Options(1, 64), 40 + 1, 0.5 + 0.5),
-        (Options(2, 64), 3 * 8 + 1, 3 * 0.5 + 0.5),
-        (Options(2, 640), 3 * 4 + 1, 3 * 0.5 + 0.5),
+        (ReplicaOptions(0, 64), 40, 1),
+        (ReplicaOptions(0, 64, overlap=True), 40, 1),
+        (ReplicaOptions(0, 640, overlap=True), 4, 1),
+        (ReplicaOptions(1, 64), 40 + 1, 0.5 + 0.5),
+        (ReplicaOptions(2, 64), 3 * 8 + 1, 3 * 0.5 + 0.5),
+        (ReplicaOptions(2, 640), 3 * 4 + 1, 3 * 0.5 + 0.5),
     ],
 )
 def test_what_an_update_of_three_micro_batches_sends(options, messages, whole_gradients_sent):
@@ -48,8 +48,10 @@ def test_what_an_update_of_three_micro_batches_sends(options, messages, whole_gr
 @pytest.mark.parametrize("overlap", [False, True])
 def test_stage_2_holds_a_slice_and_the_longest_bucket(overlap):
     ranges, size = lay_out({tensor: 1024 if tensor % 5 else 4096 for tensor in range(20)})
-    replicas, _ = on_threads(lambda world: Replicas(world, torch.zeros(size), ranges, Options(2, overlap=overlap)), 2)
-    storages = [each.untyped_storage() for each in (*replicas.gradient_of.values(), replicas.share.gradients)]
+    replicas, _ = on_threads(
+        lambda world: Replicas(world, torch.zeros(size), ranges, ReplicaOptions(2, overlap=overlap)), 2
+    )
+    storages = [each.untyped_storage() for each in (*replicas.gradient_of.values(), replicas.optimizer_view.gradients)]
     held = sum({each.data_ptr(): each.nbytes() // 4 for each in storages}.values())
     assert held == size // 2 + 4096 * (1 + overlap)
     assert replicas.cuts == [1, 5, 6, 10, 11, 15, 16, 20]
@@ -57,7 +59,7 @@ def test_stage_2_holds_a_slice_and_the_longest_bucket(overlap):
 
 def test_stage_2_refuses_a_missed_cut():
     def make(world):
-        return Trainer(world, Options(2)).replicas
+        return Trainer(world, ReplicaOptions(2)).replicas
 
     with pytest.raises(RankError, match="reuses its memory after 1 buckets"):
         on_threads(lambda world: make(world).ready(3, last_micro_batch=True), 2)
@@ -75,7 +77,9 @@ class LargestAllocation(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("options", [Options(0), Options(1), Options(2), Options(1, compression="bfloat16")])
+@pytest.mark.parametrize(
+    "options", [ReplicaOptions(0), ReplicaOptions(1), ReplicaOptions(2), ReplicaOptions(1, compression="bfloat16")]
+)
 def test_an_update_makes_no_large_temporary(options):
     ranges, size = lay_out(dict.fromkeys(range(2), 2**22))
 

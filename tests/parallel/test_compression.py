@@ -4,16 +4,16 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
-from ortsweep.parallel.data_parallel.replicas import Options, Replicas
+from ortsweep.parallel.data_parallel.replicas import ReplicaOptions, Replicas
 
 from .simulation import Trainer, distance, lay_out, on_threads
 
 METHODS = [
-    Options(compression="bfloat16"),
-    Options(1, compression="bfloat16"),
-    Options(2, compression="bfloat16", overlap=True),
-    Options(compression="powersgd"),
-    Options(compression="powersgd", overlap=True),
+    ReplicaOptions(compression="bfloat16"),
+    ReplicaOptions(1, compression="bfloat16"),
+    ReplicaOptions(2, compression="bfloat16", overlap=True),
+    ReplicaOptions(compression="powersgd"),
+    ReplicaOptions(compression="powersgd", overlap=True),
 ]
 
 
@@ -27,13 +27,13 @@ def mean_received(options, gradients, shape, scales):
     def replica(world):
         ranges, size = lay_out({0: len(gradients[0])})
         replicas = Replicas(world, torch.zeros(size), ranges, options, shapes={0: shape})
-        total = torch.zeros_like(replicas.share.gradients, dtype=torch.float64)
+        total = torch.zeros_like(replicas.optimizer_view.gradients, dtype=torch.float64)
         for update, scale in enumerate(scales, 1):
             replicas.begin(torch.tensor([scale]), accumulate=False)
             replicas.gradient_of[0].copy_(gradients[world.rank] * scale)
             replicas.ready(1, last_micro_batch=True)
             replicas.before_step()
-            total += replicas.share.gradients / scale
+            total += replicas.optimizer_view.gradients / scale
             replicas.after_step(update, torch.ones(1), last_update=False)
         return total / len(scales), replicas.state["residual/0"].flatten()
 
@@ -102,7 +102,7 @@ def test_compressed_training_sends_less_and_learns_digits_as_well():
         weights = dict(enumerate(model.parameters()))
         ranges, size = lay_out({tensor: each.numel() for tensor, each in weights.items()})
         shapes = {tensor: each.shape for tensor, each in weights.items()}
-        replicas = Replicas(world, torch.zeros(size), ranges, Options(compression=compression), shapes=shapes)
+        replicas = Replicas(world, torch.zeros(size), ranges, ReplicaOptions(compression=compression), shapes=shapes)
         for tensor, each in weights.items():
             each.grad = replicas.gradient_of[tensor].view_as(each)
         optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)

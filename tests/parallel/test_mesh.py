@@ -20,7 +20,7 @@ def test_coordinates_and_groups(data, tensor, pipeline):
     def check(world):
         mesh = Mesh(world, data, tensor, pipeline)
 
-        def rank_at(h=mesh.h, d=mesh.d, stage=mesh.stage):
+        def rank_at(h=mesh.tensor_rank, d=mesh.replica, stage=mesh.stage):
             return h + tensor * d + tensor * data * stage
 
         assert members(mesh.tensor, world.rank) == [rank_at(h=h) for h in range(tensor)]
@@ -28,8 +28,8 @@ def test_coordinates_and_groups(data, tensor, pipeline):
         assert members(mesh.pipeline, world.rank) == [rank_at(stage=stage) for stage in range(pipeline)]
         if pipeline == 3 and mesh.stage != 1:
             assert members(mesh.across([2, 0]), world.rank) == [rank_at(stage=0), rank_at(stage=2)]
-        assert (mesh.pipeline.rank, mesh.data.rank, mesh.tensor.rank) == (mesh.stage, mesh.d, mesh.h)
-        return mesh.stage, mesh.d, mesh.h
+        assert (mesh.pipeline.rank, mesh.data.rank, mesh.tensor.rank) == (mesh.stage, mesh.replica, mesh.tensor_rank)
+        return mesh.stage, mesh.replica, mesh.tensor_rank
 
     expected = list(itertools.product(range(pipeline), range(data), range(tensor)))
     assert on_threads(check, len(expected)) == expected

@@ -6,7 +6,7 @@ import torch
 
 from ortsweep.errors import UserError
 from ortsweep.parallel.backends.base import Alone
-from ortsweep.parallel.data_parallel.replicas import Options
+from ortsweep.parallel.data_parallel.replicas import ReplicaOptions
 from ortsweep.parallel.mesh import Mesh
 from support.reference import ReferenceOptimizer
 
@@ -48,7 +48,7 @@ def assert_near(weights, expected):
     ],
 )
 def test_replicas_give_the_weights_of_one_float64_process(rule, ranks, stage, group_size, overlap):
-    options = Options(stage, group_size, overlap=overlap)
+    options = ReplicaOptions(stage, group_size, overlap=overlap)
     trainers = on_threads(lambda world: Trainer(world, options, rule).train(UPDATES, BATCH, scale=1024.0), ranks)
     assert_near(trainers[0].weights, reference(rule).w)
     for trainer in trainers:
@@ -59,14 +59,14 @@ def test_replicas_give_the_weights_of_one_float64_process(rule, ranks, stage, gr
 def test_buckets_and_overlap_do_not_change_a_bit():
     results = [
         on_threads(lambda world, options=options: Trainer(world, options).train(3, BATCH).flat, 3)[0]
-        for options in (Options(), Options(0, 1, overlap=True), Options(0, 3000, overlap=True))
+        for options in (ReplicaOptions(), ReplicaOptions(0, 1, overlap=True), ReplicaOptions(0, 3000, overlap=True))
     ]
     assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize("stage", [1, 2])
 def test_the_parts_assemble_whole_moments(stage):
-    trainers = on_threads(lambda world: Trainer(world, Options(stage)).train(UPDATES, BATCH), 3)
+    trainers = on_threads(lambda world: Trainer(world, ReplicaOptions(stage)).train(UPDATES, BATCH), 3)
     pieces = {tensor: [] for tensor in SHAPES}
     for trainer in trainers:
         first_moments = trainer.optimizer.moments[0]
@@ -80,25 +80,27 @@ def test_the_parts_assemble_whole_moments(stage):
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_more_ranks_than_there_is_to_share(stage):
-    trainers = on_threads(lambda world: Trainer(world, Options(stage), tensors=[0]).train(2, 3), 3)
-    assert_near(trainers[2].weights, Trainer(Alone(), Options(), tensors=[0]).train(2, 3).weights)
+    trainers = on_threads(lambda world: Trainer(world, ReplicaOptions(stage), tensors=[0]).train(2, 3), 3)
+    assert_near(trainers[2].weights, Trainer(Alone(), ReplicaOptions(), tensors=[0]).train(2, 3).weights)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_a_stage_with_nothing_to_train(stage):
-    trainers = on_threads(lambda world: Trainer(world, Options(stage), tensors=[]).train(2, 4), 2)
+    trainers = on_threads(lambda world: Trainer(world, ReplicaOptions(stage), tensors=[]).train(2, 4), 2)
     assert trainers[0].optimizer.grad_norm == 0
 
 
 @pytest.mark.parametrize(
-    "options", [Options(0), Options(1, overlap=True), Options(2), Options(2, 1, overlap=True)], ids=str
+    "options",
+    [ReplicaOptions(0), ReplicaOptions(1, overlap=True), ReplicaOptions(2), ReplicaOptions(2, 1, overlap=True)],
+    ids=str,
 )
 def test_tensors_tied_across_stages(options):
     def stage(world):
         mesh = Mesh(world, data=3, pipeline=2)
         tied = dict.fromkeys([1, 5], mesh.across([0, 1]))
         tensors = [[0, 1, 2, 3, 5], [5, 4, 6, 1, 7]][mesh.stage]
-        copies = {*(tied if mesh.stage else ()), *(tensors if mesh.d and not options.zero_stage else ())}
+        copies = {*(tied if mesh.stage else ()), *(tensors if mesh.replica and not options.zero_stage else ())}
 
         def share_of_gradient(tensor, *others):
             return gradient(tensor, *others) * ([0.25, 0.75][mesh.stage] if tensor in tied else 1)
@@ -123,7 +125,7 @@ def test_replicas_that_step_alone_average_their_weights():
         expected.append([dict(optimizer.w) for optimizer in optimizers])
 
     def replica(world):
-        trainer = Trainer(world, Options(auto_sync_gradients=False, sync_period=3))
+        trainer = Trainer(world, ReplicaOptions(auto_sync_gradients=False, sync_period=3))
         for update in range(1, 6):
             trainer.update(update, 4, last=update == 5)
             assert_near(trainer.weights, expected[update - 1][world.rank])
@@ -135,7 +137,7 @@ def test_replicas_that_step_alone_average_their_weights():
 
 def test_replicas_that_step_alone_take_their_own_mean():
     """SGD is linear, so averaging after each step is then the same as averaging gradients."""
-    options = Options(auto_sync_gradients=False)
+    options = ReplicaOptions(auto_sync_gradients=False)
     trainers = on_threads(lambda world: Trainer(world, options, "sgd").train(UPDATES, BATCH), 3)
     assert_near(trainers[0].weights, reference("sgd").w)
 
@@ -145,9 +147,9 @@ def test_replicas_that_step_alone_take_their_own_mean():
 @pytest.mark.parametrize(
     "options",
     [
-        *(Options(stage, compression=compression) for stage in range(3) for compression in (None, "bfloat16")),
-        Options(compression="powersgd"),
-        Options(auto_sync_gradients=False, sync_period=9),
+        *(ReplicaOptions(stage, compression=compression) for stage in range(3) for compression in (None, "bfloat16")),
+        ReplicaOptions(compression="powersgd"),
+        ReplicaOptions(auto_sync_gradients=False, sync_period=9),
     ],
 )
 def test_an_overflow_on_one_rank_skips_the_update_on_all(options, victim, poison):
@@ -180,4 +182,4 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(options, victim, poison
 )
 def test_options_that_exclude_each_other(options, message):
     with pytest.raises(UserError, match=message):
-        Options(**options)
+        ReplicaOptions(**options)

@@ -6,7 +6,7 @@ import torch
 
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention import attention, attention_gradient, attention_mask
-from ortsweep.runtime.torch.operators.registry import DTYPES, Options
+from ortsweep.runtime.torch.operators.registry import DTYPES, KernelOptions
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GENERATION = torch.cuda.get_device_capability()[0] if DEVICE == "cuda" else 0
@@ -31,7 +31,7 @@ def bias_for(kind, length):
 
 
 def both_passes(q, k, v, dy, masks, deterministic, dropout=(None, None), **settings):
-    settings |= {"scale": 0.3, "same_widths": 1, "options": Options(deterministic, GENERATION)}
+    settings |= {"scale": 0.3, "same_widths": 1, "options": KernelOptions(deterministic, GENERATION)}
     saved = attention(q, k, v, *masks, *dropout, **settings)
     return saved[0], *attention_gradient(q, k, v, *masks, *dropout, dy, *saved, **settings)
 

@@ -18,7 +18,7 @@ from ortsweep.data.readers.text import read_text
 from ortsweep.data.readers.tokenized import load_tokenizer, read_tokenized
 from ortsweep.data.scaling import Moments, Scaling
 from ortsweep.data.shards.pb import ShardWriter, listing
-from ortsweep.data.split import Share, shares_of
+from ortsweep.data.split import Assignment, assign_samples
 from ortsweep.errors import UserError, first_line
 from ortsweep.store.description import write_description
 from ortsweep.store.paths import DESCRIPTION, TOKENIZER
@@ -77,24 +77,26 @@ def _read(paths: Files, data: Data, pretrained: Pretrained | None, workers: Work
 
 
 def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[str, Any]:
-    shares = shares_of(source, data)
+    assignments = assign_samples(source, data)
     for number, part in enumerate(PARTS):
         is_wanted = getattr(data, part) or held_share(data, part)
-        if is_wanted and not any((share.owners == number).any() for share in shares):
+        if is_wanted and not any((assignment.owners == number).any() for assignment in assignments):
             key = f"`data.{'test' if part == 'train' else part}_fraction`"
             raise UserError(
                 f"{getattr(data, part) or data.train} leaves no {part} samples. Give more data, or change {key}."
             )
-    facts = source.facts | _fitted(source, shares, data, workers)
+    facts = source.facts | _fitted(source, assignments, data, workers)
     scaling, writers = Scaling(facts), {part: ShardWriter(staging / part) for part in PARTS}
 
-    def write(share: Share) -> None:
-        positions = dict(share.starts)
-        for part, chunk in share.chunks(workers):
+    def write(assignment: Assignment) -> None:
+        positions = dict(assignment.starts)
+        for part, chunk in assignment.chunks(workers):
             writers[part].write(scaling.apply(dict(sorted(chunk.items(), key=_labels_last))), positions[part])
             positions[part] += length_of(chunk)
 
-    workers.map("samples written", write, {"": shares}, sum(share.piece.samples for share in shares))
+    workers.map(
+        "samples written", write, {"": assignments}, sum(assignment.sample_range.samples for assignment in assignments)
+    )
     for part, writer in writers.items():
         if writer.samples:
             logger.info("%s: %d samples of %s", part, writer.samples, listing(writer.features))
@@ -111,7 +113,7 @@ def _labels_last(item: tuple[str, np.ndarray]) -> tuple[bool, str]:
     return item[0] == LABELS, item[0]
 
 
-def _fitted(source: Source, shares: list[Share], data: Data, workers: Workers) -> dict[str, Any]:
+def _fitted(source: Source, assignments: list[Assignment], data: Data, workers: Workers) -> dict[str, Any]:
     """The facts `scaling` and `fill`, from the training part alone."""
     features = [name for name in source.scalable if name != LABELS]
     if data.standardize and not any(source.scalable[name].any() for name in features):
@@ -125,14 +127,16 @@ def _fitted(source: Source, shares: list[Share], data: Data, workers: Workers) -
     if not (names := set().union(*wanted.values())):
         return {}
 
-    def measure(share: Share) -> dict[str, Moments]:
+    def measure(assignment: Assignment) -> dict[str, Moments]:
         sums = dict.fromkeys(names, Moments())
-        for chunk in (chunk for part, chunk in share.chunks(workers) if part == "train"):
+        for chunk in (chunk for part, chunk in assignment.chunks(workers) if part == "train"):
             sums = {name: sums[name] + Moments.of(chunk[name], source.scalable[name].shape) for name in names}
         return sums
 
-    training = [share for share in shares if not share.owners.all()]
-    found = workers.map("samples measured", measure, {"": training}, sum(each.piece.samples for each in training))[""]
+    training = [assignment for assignment in assignments if not assignment.owners.all()]
+    found = workers.map(
+        "samples measured", measure, {"": training}, sum(each.sample_range.samples for each in training)
+    )[""]
     records = {name: sum((each[name] for each in found), Moments()).record(source.scalable[name]) for name in names}
     facts = {
         "scaling": {name: records[name] for name in wanted["scaling"]},

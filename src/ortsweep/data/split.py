@@ -7,48 +7,48 @@ import numpy as np
 
 from ortsweep.config.data import PARTS, Data, held_share
 from ortsweep.data.loader.randomness import Stream, hashed
-from ortsweep.data.readers.source import Piece, Source, Workers, length_of
+from ortsweep.data.readers.source import SampleRange, Source, Workers, length_of
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
 
 _BLOCK = 1 << 21  # samples that are stratified together. Sorting all at once would take 32 bytes for each
 
 
-class Share(NamedTuple):
-    """A piece, and where its samples go."""
+class Assignment(NamedTuple):
+    """A range of samples, and for each whether it trains, validates or tests."""
 
-    piece: Piece
+    sample_range: SampleRange
     owners: np.ndarray  # each one's place in PARTS
     starts: dict[str, int]  # how many samples the pieces before it give to each part
 
     def chunks(self, workers: Workers) -> Iterator[tuple[str, Batch]]:
         done = 0
-        for chunk in self.piece.chunks():
+        for chunk in self.sample_range.chunks():
             owners, done = self.owners[done : done + length_of(chunk)], done + length_of(chunk)
-            if done > self.piece.samples:
+            if done > self.sample_range.samples:
                 break
             for number, part in enumerate(PARTS):
                 if (chosen := owners == number).any():
                     yield part, chunk if chosen.all() else {name: values[chosen] for name, values in chunk.items()}
             workers.advance(len(owners))
-        if done != self.piece.samples:
+        if done != self.sample_range.samples:
             raise UserError("A data file changed while it was converted. Run again once it is complete.")
 
 
-def shares_of(source: Source, data: Data) -> list[Share]:
+def assign_samples(source: Source, data: Data) -> list[Assignment]:
     """Decides for every sample of the source whether it trains, validates or tests, and at which position."""
-    shares, starts = [], dict.fromkeys(PARTS, 0)
-    for part, pieces in source.pieces.items():
-        samples = sum(piece.samples for piece in pieces)
+    assignments, starts = [], dict.fromkeys(PARTS, 0)
+    for part, sample_ranges in source.sample_ranges.items():
+        samples = sum(sample_range.samples for sample_range in sample_ranges)
         if part == "train" and not source.is_split:
             rest = held_out(samples, source.strata, data)
         else:
             rest = np.full(samples, PARTS.index(part), np.uint8)
-        for piece in pieces:
-            owners, rest = np.split(rest, [piece.samples])
-            shares.append(Share(piece, owners, starts))
+        for sample_range in sample_ranges:
+            owners, rest = np.split(rest, [sample_range.samples])
+            assignments.append(Assignment(sample_range, owners, starts))
             starts = {name: starts[name] + int((owners == number).sum()) for number, name in enumerate(PARTS)}
-    return shares
+    return assignments
 
 
 def held_out(samples: int, labels: np.ndarray | None, data: Data) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, pieces
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, cut_micro_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.evaluation import metrics
@@ -42,7 +42,7 @@ class Evaluator:
     def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> np.ndarray:
         """Returns the summed loss, the counted labels and the metrics' sums, over one part of the samples."""
         resident, totals = self._inference.resident(weights), np.zeros(2 + self._metrics.size)
-        batches = pieces(len(self.feed), self._batch_size, self._program.fixed_batch_size)
+        batches = cut_micro_batches(len(self.feed), self._batch_size, self._program.fixed_batch_size)
         scores = self._program.output if self._program.loss == "cross_entropy" else None
         for indices, share in itertools.islice(batches, part, None, parts):
             batch = self.feed.batch(indices)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ortsweep.optim.kernels import Scalars
-from ortsweep.optim.rule import Rule
-from ortsweep.optim.table import Table
+from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.table import TensorTable
 
-# Long tensors are taken in pieces, to keep temporaries small.
-_PIECE = 1 << 20
+# Long tensors are taken in chunks, to keep temporaries small.
+_CHUNK = 1 << 20
 
-Piece = dict[str, Tensor]
+Chunk = dict[str, Tensor]
 
 
 class TorchKernels:
@@ -20,13 +20,18 @@ class TorchKernels:
 
     backend = "torch"
 
-    def gradient_squares(self, table: Table, sums: Tensor) -> None:
+    def gradient_squares(self, table: TensorTable, sums: Tensor) -> None:
         sums.zero_()
-        for tensor, piece in _pieces(table):
-            sums[tensor] += _squares(piece["gradients"].to(table.dtype))
+        for tensor, chunk in _chunks(table):
+            sums[tensor] += _squares(chunk["gradients"].to(table.dtype))
 
     def begin_step(
-        self, rule: Rule, gradient_squares: Tensor, scalars: Scalars, applied_updates: Tensor, unscaled_norm: Tensor
+        self,
+        rule: UpdateRule,
+        gradient_squares: Tensor,
+        scalars: Scalars,
+        applied_updates: Tensor,
+        unscaled_norm: Tensor,
     ) -> None:
         assert scalars.scaled_norm is not None
         norm = scalars.scaled_norm.copy_(gradient_squares.sum().sqrt())
@@ -37,58 +42,60 @@ class TorchKernels:
             scalars.corrections.copy_(1 - torch.cat([rule.alpha**updates, rule.beta**updates]))
 
     def lamb_direction(
-        self, table: Table, rule: Rule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
     ) -> None:
         step = _Step(table, rule, scalars)
         totals = decays.new_zeros(table.tensor_count, 2)
-        for tensor, piece in _pieces(table):
-            first, second = step.moments(piece)
-            direction = step.adam_direction(first, second) + decays[tensor] * piece["weights"]
-            usable = direction.abs() <= torch.finfo(piece["directions"].dtype).max
+        for tensor, chunk in _chunks(table):
+            first, second = step.moments(chunk)
+            direction = step.adam_direction(first, second) + decays[tensor] * chunk["weights"]
+            usable = direction.abs() <= torch.finfo(chunk["directions"].dtype).max
             direction = direction.where(usable, 0)
-            step.write(piece, directions=direction)
-            step.write(piece, usable, first_moments=first, second_moments=second)
-            totals[tensor] += torch.stack([_squares(piece["weights"]), _squares(direction)])
+            step.write(chunk, directions=direction)
+            step.write(chunk, usable, first_moments=first, second_moments=second)
+            totals[tensor] += torch.stack([_squares(chunk["weights"]), _squares(direction)])
         if sums is not None:
             sums.copy_(totals.where(step.applies, 0))
 
-    def lamb_reduction(self, table: Table, sums: Tensor) -> None:
+    def lamb_reduction(self, table: TensorTable, sums: Tensor) -> None:
         sums.zero_()
-        for tensor, piece in _pieces(table):
-            sums[tensor] += torch.stack([_squares(piece["weights"]), _squares(piece["directions"].to(table.dtype))])
+        for tensor, chunk in _chunks(table):
+            sums[tensor] += torch.stack([_squares(chunk["weights"]), _squares(chunk["directions"].to(table.dtype))])
 
     def lamb_update(
-        self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
     ) -> None:
         step = _Step(table, rule, scalars)
         found = (sums[:, 0] / sums[:, 1]).sqrt().clamp(*rule.ratio_bounds).where((sums != 0).all(dim=1), 1)
         ratios.copy_(found.where(step.applies, ratios))
-        for tensor, piece in _pieces(table):
-            delta = -learning_rate * ratios[tensor] * piece["directions"].to(table.dtype)
-            step.move_weights(piece, delta.where((piece["weights"] + delta).isfinite(), 0))
+        for tensor, chunk in _chunks(table):
+            delta = -learning_rate * ratios[tensor] * chunk["directions"].to(table.dtype)
+            step.move_weights(chunk, delta.where((chunk["weights"] + delta).isfinite(), 0))
 
-    def adam_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor) -> None:
+    def adam_update(
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, decays: Tensor
+    ) -> None:
         step = _Step(table, rule, scalars)
-        for tensor, piece in _pieces(table):
-            first, second = step.moments(piece)
+        for tensor, chunk in _chunks(table):
+            first, second = step.moments(chunk)
             if rule.weight_decay_mode == 0:
                 direction = step.adam_direction(first, second)
             else:
                 factor = (1 - learning_rate * decays[tensor]) * step.corrections[1].sqrt() / step.corrections[0]
                 direction = factor * first / (second.sqrt() + rule.epsilon)
-            step.write(piece, first_moments=first, second_moments=second)
-            step.move_weights(piece, -learning_rate * (direction + decays[tensor] * piece["weights"]))
+            step.write(chunk, first_moments=first, second_moments=second)
+            step.move_weights(chunk, -learning_rate * (direction + decays[tensor] * chunk["weights"]))
 
-    def sgd_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float) -> None:
+    def sgd_update(self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float) -> None:
         step = _Step(table, rule, scalars)
-        for _, piece in _pieces(table):
-            step.move_weights(piece, -learning_rate * step.gradients(piece))
+        for _, chunk in _chunks(table):
+            step.move_weights(chunk, -learning_rate * step.gradients(chunk))
 
 
 class _Step:
     """Scalars are kept as tensors without dimensions, which neither wait for the device nor widen a product."""
 
-    def __init__(self, table: Table, rule: Rule, scalars: Scalars) -> None:
+    def __init__(self, table: TensorTable, rule: UpdateRule, scalars: Scalars) -> None:
         self.rule, self.dtype = rule, table.dtype
         one = torch.ones((), dtype=torch.float64, device=table.device)
         scale = one if scalars.loss_scale is None else scalars.loss_scale.double().view(())
@@ -97,34 +104,34 @@ class _Step:
         self.divisor = torch.where(norm > scale * rule.clipping_norm, norm / rule.clipping_norm, scale)
         self.corrections = one.expand(2) if scalars.corrections is None else scalars.corrections
 
-    def gradients(self, piece: Piece) -> Tensor:
-        return piece["gradients"].to(self.dtype) / self.divisor
+    def gradients(self, chunk: Chunk) -> Tensor:
+        return chunk["gradients"].to(self.dtype) / self.divisor
 
-    def moments(self, piece: Piece) -> tuple[Tensor, Tensor]:
-        gradients, alpha, beta = self.gradients(piece), self.rule.alpha, self.rule.beta
-        first = (alpha * piece["first_moments"].to(self.dtype)).add_(gradients, alpha=1 - alpha)
-        second = (beta * piece["second_moments"].to(self.dtype)).addcmul_(gradients, gradients, value=1 - beta)
+    def moments(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        gradients, alpha, beta = self.gradients(chunk), self.rule.alpha, self.rule.beta
+        first = (alpha * chunk["first_moments"].to(self.dtype)).add_(gradients, alpha=1 - alpha)
+        second = (beta * chunk["second_moments"].to(self.dtype)).addcmul_(gradients, gradients, value=1 - beta)
         return first, second
 
     def adam_direction(self, first: Tensor, second: Tensor) -> Tensor:
         return (first / self.corrections[0]).div_((second / self.corrections[1]).sqrt_().add_(self.rule.epsilon))
 
-    def move_weights(self, piece: Piece, delta: Tensor) -> None:
-        moved = piece["weights"] + delta
-        self.write(piece, weights=moved, deltas=delta, half_weights=moved)
+    def move_weights(self, chunk: Chunk, delta: Tensor) -> None:
+        moved = chunk["weights"] + delta
+        self.write(chunk, weights=moved, deltas=delta, half_weights=moved)
 
-    def write(self, piece: Piece, usable: Tensor | None = None, **values: Tensor) -> None:
+    def write(self, chunk: Chunk, usable: Tensor | None = None, **values: Tensor) -> None:
         mask = self.applies if usable is None else usable & self.applies
         for column, value in values.items():
-            if (target := piece.get(column)) is not None:
+            if (target := chunk.get(column)) is not None:
                 torch.where(mask, value.to(target.dtype), target, out=target)
 
 
-def _pieces(table: Table) -> Iterator[tuple[int, Piece]]:
+def _chunks(table: TensorTable) -> Iterator[tuple[int, Chunk]]:
     for row, tensor in enumerate(table.tensor_ids):
         flat = {column: tensors[row].detach().view(-1) for column, tensors in table.columns.items()}
-        for start in range(0, len(flat["weights"]), _PIECE):
-            yield tensor, {column: whole[start : start + _PIECE] for column, whole in flat.items()}
+        for start in range(0, len(flat["weights"]), _CHUNK):
+            yield tensor, {column: whole[start : start + _CHUNK] for column, whole in flat.items()}
 
 
 def _squares(values: Tensor) -> Tensor:

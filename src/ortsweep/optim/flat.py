@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ortsweep.optim.kernels import Kernels, Scalars
 from ortsweep.optim.native import kernels_for
-from ortsweep.optim.rule import Rule, require_non_negative
-from ortsweep.optim.table import Table
+from ortsweep.optim.rule import UpdateRule, require_non_negative
+from ortsweep.optim.table import TensorTable
 
-__all__ = ["FlatOptimizer", "Range", "Rule"]
+__all__ = ["FlatOptimizer", "Range", "UpdateRule"]
 
 
 class Range(NamedTuple):
@@ -36,7 +36,7 @@ class FlatOptimizer:
 
     def __init__(
         self,
-        rule: Rule,
+        rule: UpdateRule,
         weights: Tensor,
         gradients: Tensor,
         ranges: Sequence[Range],
@@ -104,7 +104,7 @@ class FlatOptimizer:
             self._all_reduce(sums)
 
 
-def _check_decays(rule: Rule, decays: Sequence[float]) -> None:
+def _check_decays(rule: UpdateRule, decays: Sequence[float]) -> None:
     if len(decays) == 0:
         raise ValueError("decays is empty: there must be at least one tensor to train.")
     for decay in decays:
@@ -113,7 +113,7 @@ def _check_decays(rule: Rule, decays: Sequence[float]) -> None:
         raise ValueError("sgd has no weight decay: every decay must be 0.")
 
 
-def _make_table(buffers: dict[str, Tensor], ranges: Sequence[Range], tensor_count: int) -> Table:
+def _make_table(buffers: dict[str, Tensor], ranges: Sequence[Range], tensor_count: int) -> TensorTable:
     size = buffers["weights"].numel()
     for name, buffer in buffers.items():
         if buffer.shape != (size,):
@@ -128,4 +128,4 @@ def _make_table(buffers: dict[str, Tensor], ranges: Sequence[Range], tensor_coun
     # A rank may hold nothing, and must still take part in the sums.
     ranges = ranges or [Range(0, 0, 0)]
     columns = {name: [buffer.narrow(0, *span[:2]) for span in ranges] for name, buffer in buffers.items()}
-    return Table(tensor_ids=[span.tensor for span in ranges], tensor_count=tensor_count, **columns)
+    return TensorTable(tensor_ids=[span.tensor for span in ranges], tensor_count=tensor_count, **columns)

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ortsweep.optim.rule import Rule
-from ortsweep.optim.table import Table
+from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.table import TensorTable
 
 
 @dataclass(frozen=True)
@@ -32,29 +32,36 @@ class Kernels(Protocol):
 
     backend: str
 
-    def gradient_squares(self, table: Table, sums: Tensor) -> None:
+    def gradient_squares(self, table: TensorTable, sums: Tensor) -> None:
         """Writes each tensor's sum of squared gradients to `sums`."""
 
     def begin_step(
-        self, rule: Rule, gradient_squares: Tensor, scalars: Scalars, applied_updates: Tensor, unscaled_norm: Tensor
+        self,
+        rule: UpdateRule,
+        gradient_squares: Tensor,
+        scalars: Scalars,
+        applied_updates: Tensor,
+        unscaled_norm: Tensor,
     ) -> None:
         """Writes `scalars.scaled_norm` and `unscaled_norm`. If finite, counts the update and writes the corrections."""
 
     def lamb_direction(
-        self, table: Table, rule: Rule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
     ) -> None:
         """Writes directions and moments. With `sums` it also does the reduction; a skipped step leaves zeros there."""
 
-    def lamb_reduction(self, table: Table, sums: Tensor) -> None:
+    def lamb_reduction(self, table: TensorTable, sums: Tensor) -> None:
         """Writes each tensor's sums of squared weights and of squared directions to the two columns of `sums`."""
 
     def lamb_update(
-        self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
     ) -> None:
         """Writes the trust ratios that follow from `sums` to `ratios`, and moves the weights along the directions."""
 
-    def adam_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor) -> None:
+    def adam_update(
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, decays: Tensor
+    ) -> None:
         """Makes one Adam step, which changes the moments and the weights."""
 
-    def sgd_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float) -> None:
+    def sgd_update(self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float) -> None:
         """Makes one SGD step, which changes the weights."""

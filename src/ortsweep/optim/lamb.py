@@ -10,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 
 from ortsweep.optim.kernels import Scalars
 from ortsweep.optim.native import kernels_for
-from ortsweep.optim.rule import Rule, require_non_negative
-from ortsweep.optim.table import Table
+from ortsweep.optim.rule import UpdateRule, require_non_negative
+from ortsweep.optim.table import TensorTable
 
 Group = dict[str, Any]
 
@@ -98,7 +98,7 @@ class Lamb(torch.optim.Optimizer):
                 kernels.lamb_direction(table, rule, scalars, decays, sums)
                 kernels.lamb_update(table, rule, scalars, float(group["lr"]), sums, torch.empty_like(decays))
 
-    def _tables(self, group: Group, gradients: dict[int, Tensor]) -> list[Table]:
+    def _tables(self, group: Group, gradients: dict[int, Tensor]) -> list[TensorTable]:
         """One table per combination of types. They are made anew each step, as autograd moves the gradients."""
         rows = defaultdict(list)
         for param in group["params"]:
@@ -106,7 +106,9 @@ class Lamb(torch.optim.Optimizer):
                 row = param, gradient, self._moment(param, "exp_avg"), self._moment(param, "exp_avg_sq")
                 rows[param.dtype, gradient.dtype].append(row if param.is_contiguous() else _in_memory_order(row))
         return [
-            Table(weights=weights, gradients=scratch, directions=scratch, first_moments=first, second_moments=second)
+            TensorTable(
+                weights=weights, gradients=scratch, directions=scratch, first_moments=first, second_moments=second
+            )
             for weights, scratch, first, second in (zip(*alike, strict=True) for alike in rows.values())
         ]
 
@@ -116,7 +118,7 @@ class Lamb(torch.optim.Optimizer):
         return state[name]
 
 
-def _checked_rule(group: Group) -> Rule:
+def _checked_rule(group: Group) -> UpdateRule:
     require_non_negative("lr", group["lr"])
     require_non_negative("weight_decay", group["weight_decay"])
     require_non_negative("eps", group["eps"])
@@ -124,7 +126,7 @@ def _checked_rule(group: Group) -> Rule:
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {group['betas']!r}.")
     alpha, beta = group["betas"]
     bounds = {key: group[key] for key in ("max_norm", "ratio_min", "ratio_max")}
-    return Rule(
+    return UpdateRule(
         "lamb", alpha=alpha, beta=beta, epsilon=group["eps"], do_bias_correction=group["bias_correction"], **bounds
     )
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from ortsweep.extensions import build
 from ortsweep.optim.fallback import TorchKernels
 from ortsweep.optim.kernels import Kernels, Scalars
-from ortsweep.optim.rule import Rule
-from ortsweep.optim.table import Table
+from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.table import TensorTable
 
 logger = logging.getLogger(__name__)
 
@@ -86,44 +86,51 @@ class NativeKernels:
     def stream(self, device: torch.device) -> int:
         return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 
-    def _table(self, table: Table) -> tuple[Tensor, Tensor, list[int], int]:
+    def _table(self, table: TensorTable) -> tuple[Tensor, Tensor, list[int], int]:
         return table.rows, table.chunk_sums, table.layout, self.stream(table.device)
 
-    def gradient_squares(self, table: Table, sums: Tensor) -> None:
+    def gradient_squares(self, table: TensorTable, sums: Tensor) -> None:
         self.operators.gradient_squares(*self._table(table), sums)
 
     def begin_step(
-        self, rule: Rule, gradient_squares: Tensor, scalars: Scalars, applied_updates: Tensor, unscaled_norm: Tensor
+        self,
+        rule: UpdateRule,
+        gradient_squares: Tensor,
+        scalars: Scalars,
+        applied_updates: Tensor,
+        unscaled_norm: Tensor,
     ) -> None:
         inputs = gradient_squares, scalars.loss_scale, rule.alpha, rule.beta
         outputs = applied_updates, scalars.scaled_norm, unscaled_norm, scalars.corrections
         self.operators.begin_step(self.stream(gradient_squares.device), *inputs, *outputs)
 
     def lamb_direction(
-        self, table: Table, rule: Rule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
     ) -> None:
         self.operators.lamb_direction(*self._table(table), *_moment_arguments(rule, scalars, decays), sums)
 
-    def lamb_reduction(self, table: Table, sums: Tensor) -> None:
+    def lamb_reduction(self, table: TensorTable, sums: Tensor) -> None:
         self.operators.lamb_reduction(*self._table(table), sums)
 
     def lamb_update(
-        self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
     ) -> None:
         arguments = scalars.scaled_norm, learning_rate, *rule.ratio_bounds, sums, ratios
         self.operators.lamb_update(*self._table(table), *arguments)
 
-    def adam_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor) -> None:
+    def adam_update(
+        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, decays: Tensor
+    ) -> None:
         arguments = *_moment_arguments(rule, scalars, decays), learning_rate, rule.weight_decay_mode
         self.operators.adam_update(*self._table(table), *arguments)
 
-    def sgd_update(self, table: Table, rule: Rule, scalars: Scalars, learning_rate: float) -> None:
+    def sgd_update(self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float) -> None:
         self.operators.sgd_update(*self._table(table), *_scaling_arguments(rule, scalars), learning_rate)
 
 
-def _scaling_arguments(rule: Rule, scalars: Scalars) -> tuple[Tensor | float | None, ...]:
+def _scaling_arguments(rule: UpdateRule, scalars: Scalars) -> tuple[Tensor | float | None, ...]:
     return scalars.loss_scale, scalars.scaled_norm, rule.clipping_norm
 
 
-def _moment_arguments(rule: Rule, scalars: Scalars, decays: Tensor) -> tuple[Tensor | float | None, ...]:
+def _moment_arguments(rule: UpdateRule, scalars: Scalars, decays: Tensor) -> tuple[Tensor | float | None, ...]:
     return *_scaling_arguments(rule, scalars), decays, scalars.corrections, rule.alpha, rule.beta, rule.epsilon

@@ -18,7 +18,7 @@ _UNUSED_FIELDS = {
 
 
 @dataclass(frozen=True)
-class Rule:
+class UpdateRule:
     """Which optimizer to use, and its hyperparameters.
 
     `epsilon` defaults to 1e-6 for LAMB and 1e-8 for Adam; `max_norm` to 1, except that SGD does not clip.
@@ -42,7 +42,7 @@ class Rule:
             if getattr(self, field) is _BY_NAME:
                 object.__setattr__(self, field, default)
         for field in _UNUSED_FIELDS[self.name]:
-            if getattr(self, field) != defaults.get(field, getattr(Rule, field)):
+            if getattr(self, field) != defaults.get(field, getattr(UpdateRule, field)):
                 raise ValueError(f"{field} has no effect on {self.name}: leave it out.")
         self._require("alpha", 0 <= self.alpha < 1, "at least 0 and below 1")
         self._require("beta", 0 <= self.beta < 1, "at least 0 and below 1")

@@ -14,7 +14,7 @@ TYPES = (None, torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _NARROW = (torch.float16, torch.bfloat16)
 
 
-class Table:
+class TensorTable:
     """The tensors of one kernel launch: a row for each tensor or slice of one, and a column for each of `COLUMNS`.
 
     A column is a list of contiguous tensors of one type, or a single tensor for a table of one row. `directions` may be

@@ -22,10 +22,10 @@ class Mesh:
             raise ValueError(f"A layout of {data} x {tensor} x {pipeline} does not have {world.size} ranks.")
         self._stage_size = data * tensor
         self.stage, self._within_stage = divmod(world.rank, self._stage_size)
-        self.d, self.h = divmod(self._within_stage, tensor)
+        self.replica, self.tensor_rank = divmod(self._within_stage, tensor)
         self._groups = {tuple(range(world.size)): world}
-        self.tensor = self._group(world.rank - self.h + h for h in range(tensor))
-        self.data = self._group(world.rank + tensor * (d - self.d) for d in range(data))
+        self.tensor = self._group(world.rank - self.tensor_rank + each for each in range(tensor))
+        self.data = self._group(world.rank + tensor * (each - self.replica) for each in range(data))
         self.pipeline = self.across(range(pipeline))
         _connect_pairs(self.pipeline)
 

@@ -33,7 +33,7 @@ class Plan:
     output_dir: Path
     trials: Mapping[str, Trial]
     sharing: dict[str, dict[str, str]]
-    """For each stage that trials share, and each id of its results, a trial that stands for all that share them."""
+    """For each kind of shared result, and each id of that kind, a trial that stands for all that share it."""
     swept_keys: list[str]
     skipped: list[Skipped]
     stops: list[float]  # of successive halving

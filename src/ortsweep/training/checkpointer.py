@@ -82,7 +82,7 @@ class Checkpointer:
     def _of_this_rank(self) -> dict[str, Fragment]:
         """State in which replicas differ. It has no meaning in another layout."""
         state, tensors = self._learner.state, dict(self._learner.state.replicas.state)
-        if self._learner.mesh.d > 0 and self._replicas_differ:
+        if self._learner.mesh.replica > 0 and self._replicas_differ:
             tensors |= {f"{kind}/{name}": each.values for kind in _KINDS for name, each in state.local(kind).items()}
         return {
             f"rank{self._world.rank}/{key}": Fragment(Extent(tuple(tensor.shape), 0, tensor.numel()), tensor.view(-1))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ortsweep.config.settings import Settings
-from ortsweep.data.loader.feed import pieces
+from ortsweep.data.loader.feed import cut_micro_batches
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.data.loader.updates import Updates
@@ -58,8 +58,8 @@ class Learner:
         self.performance = Performance(mesh.world.traffic)
         assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
         per_replica = settings.global_batch_size // mesh.data.size
-        own = pieces(per_replica, settings.batch_size, program.fixed_batch_size)
-        self._micro_batches = [(positions + mesh.d * per_replica, share) for positions, share in own]
+        own = cut_micro_batches(per_replica, settings.batch_size, program.fixed_batch_size)
+        self._micro_batches = [(positions + mesh.replica * per_replica, share) for positions, share in own]
         self._order_of_passes = one_forward_one_backward(mesh.stage, mesh.pipeline.size, len(self._micro_batches))
 
         shards = Shards(inputs.data.train)
@@ -122,7 +122,7 @@ class Learner:
 
     def _seed_torch(self, update: int) -> None:
         """Tensor-parallel ranks draw alike, or the weights that each has a copy of would drift apart."""
-        seed = hashed(Stream.KERNELS, self._seed, update, self.mesh.d, self.mesh.stage).item()
+        seed = hashed(Stream.KERNELS, self._seed, update, self.mesh.replica, self.mesh.stage).item()
         (torch.cuda if self.machine.gpu else torch.default_generator).manual_seed(seed)
 
     def apply_gradients(self, update: int, stop: bool = False) -> Step:
@@ -168,7 +168,7 @@ class Learner:
         if world.size == 1:
             return
         # Only last stages have a loss. Replicas that step on their own gradients differ in the norm.
-        if self.mesh.h:
+        if self.mesh.tensor_rank:
             figures.narrow(0, 0, 1).zero_()
         if world.rank:
             figures.narrow(0, 1, 2).mul_(0)  # which keeps a norm that is not finite so

@@ -16,8 +16,8 @@ from ortsweep.ir import program as names
 from ortsweep.ir.globs import matching
 from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import Program
-from ortsweep.optim.flat import FlatOptimizer, Rule
-from ortsweep.parallel.data_parallel.replicas import Options, Replicas
+from ortsweep.optim.flat import FlatOptimizer, UpdateRule
+from ortsweep.parallel.data_parallel.replicas import ReplicaOptions, Replicas
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.training.flat import FlatLayout
 
@@ -36,7 +36,7 @@ class RankState:
         device: torch.device,
         optimizer_name: str,
         optimizer: Optimizer,
-        options: Options,
+        options: ReplicaOptions,
     ) -> None:
         self._program, self._mesh, self.device = program, mesh, device
         self.stage = stage = program.stages[mesh.stage]
@@ -79,11 +79,11 @@ class RankState:
 
     def _is_copy(self, name: str) -> bool:
         """Whether another rank of this replica has the same elements, and answers for them."""
-        is_replicated = self._mesh.h > 0 and name not in self._program.splits
+        is_replicated = self._mesh.tensor_rank > 0 and name not in self._program.splits
         return is_replicated or self._stages_of[name][0] != self._mesh.stage
 
     def _make_optimizer(self, optimizer_name: str, optimizer: Optimizer) -> FlatOptimizer:
-        mesh, share = self._mesh, self.replicas.share
+        mesh, optimizer_view = self._mesh, self.replicas.optimizer_view
         given = optimizer.model_dump(exclude={"weight_decay", "no_decay"}, exclude_none=True)
         given.update(name=optimizer_name.lower(), max_norm=optimizer.max_norm)
         if optimizer.no_decay is None:
@@ -94,14 +94,14 @@ class RankState:
         sharers = mesh.world
         if not self.replicas.is_sliced:
             ranks, height = range(mesh.world.size), mesh.tensor.size
-            sharers = mesh.world.subgroup(rank for rank in ranks if rank // height % mesh.data.size == mesh.d)
+            sharers = mesh.world.subgroup(rank for rank in ranks if rank // height % mesh.data.size == mesh.replica)
         return FlatOptimizer(
-            Rule(**given),
-            share.weights,
-            share.gradients,
-            share.ranges,
+            UpdateRule(**given),
+            optimizer_view.weights,
+            optimizer_view.gradients,
+            optimizer_view.ranges,
             [0.0 if name in exempt else optimizer.weight_decay or 0.0 for name in self._ids],
-            half_weights=share.half_weights,
+            half_weights=optimizer_view.half_weights,
             all_reduce=sharers.all_reduce if sharers.size > 1 else None,
             counted_elsewhere=[self._ids[name] for name in self.stage.trained if self._is_copy(name)],
         )
@@ -142,7 +142,7 @@ class RankState:
         """Returns all fragments of that kind on this rank. Gradients are there between their sum and the step."""
         if kind == "weights":
             return self.local_weights()
-        flat = {"gradients": self.replicas.share.gradients}
+        flat = {"gradients": self.replicas.optimizer_view.gradients}
         flat |= zip(("first_moments", "second_moments"), self.optimizer.moments, strict=False)
         name_of, parts = list(self._ids), self.replicas.parts if kind in flat else []
         return {
@@ -154,7 +154,7 @@ class RankState:
 
     def own(self, kind: Kind) -> dict[str, Fragment]:
         """Returns the fragments that this rank answers for. Over all ranks, they hold each element once."""
-        if self._mesh.d > 0 and (kind == "weights" or not self.replicas.is_sliced):
+        if self._mesh.replica > 0 and (kind == "weights" or not self.replicas.is_sliced):
             return {}
         return {name: fragment for name, fragment in self.local(kind).items() if not self._is_copy(name)}
 
@@ -165,11 +165,11 @@ class RankState:
         return gather_tensors(self._mesh.world, self.own(kind), (name for name in wanted if name not in empty))
 
 
-def replica_options(sharding: Sharding, zero_stage: int, device: torch.device) -> Options:
+def replica_options(sharding: Sharding, zero_stage: int, device: torch.device) -> ReplicaOptions:
     """Returns how the replicas share their gradients, with the defaults that depend on the device filled in."""
     # On a CPU, communication takes its cycles from the backward pass, so there is nothing to hide.
     overlap = device.type == "cuda" if sharding.overlap is None else sharding.overlap
-    return Options(
+    return ReplicaOptions(
         zero_stage=zero_stage,
         minimum_parameter_group_size=sharding.minimum_parameter_group_size,
         auto_sync_gradients=sharding.auto_sync_gradients,

@@ -60,7 +60,7 @@ class StageRunner:
         self._buffers = state.buffers() | dict(scalars)
         model = onnx.load(folder / stage.graphs[self.target])
         fix_batch_size(model, batch_size)
-        inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.h)})
+        inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.tensor_rank)})
         if accumulates:
             accumulate(model, state.accumulated)
         if self.target == "cuda":

@@ -58,7 +58,7 @@ def free_batch_size(c: Compilation) -> None:
         c.forward, c.fixed_batch_size = free, None
     else:
         logger.warning(
-            "The model only runs batches of %d, so larger ones go through it in pieces. "
+            "The model only runs batches of %d, so larger ones go through it in several runs. "
             "Export it with a dynamic batch axis to train faster.",
             c.fixed_batch_size,
         )

@@ -82,7 +82,7 @@ class Activations:
         return assigned
 
     def cut_at(self, cuts: Sequence[Sequence[str]]) -> list[int]:
-        """Returns each node's stage for the user's cuts. A stage computes what its cut needs and earlier ones have not."""
+        """Returns each node's stage for the user's cuts: a stage computes what its cut needs and none has yet."""
         setting = show("pipeline_partition_cut_list", cuts)
         assigned = [len(cuts)] * len(self.nodes)
         for stage, names in enumerate(cuts):

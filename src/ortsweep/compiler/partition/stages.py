@@ -109,7 +109,7 @@ class StageCutter:
         return self._nodes.Div(source, PREFIX + number)
 
     def stage(self, gradients: ModelProto, number: int, trainable: Collection[str]) -> ModelProto:
-        """Returns one stage of the gradient graph, with the weights under their own names. Resolve the markers first."""
+        """Returns one stage of the gradient graph, with its weights' own names. Resolve the markers first."""
         model, copies = copy_of(gradients), self.copies[number]
         graph = model.graph
         names = copies | {gradient_of(copy): gradient_of(name) for copy, name in copies.items()}

@@ -102,7 +102,7 @@ class Feed:
         """Reads every class, yes-or-no label and token, and refuses one that is out of range."""
         if bounded := [each for each, _ in self._inputs if np.dtype(each.dtype).kind != "f" or each.is_probability]:
             feed = Feed(self._shards, bounded)
-            for indices, _ in pieces(len(self), 1024, None):
+            for indices, _ in cut_micro_batches(len(self), 1024, None):
                 feed.batch(indices)
 
     def _converted(self, stored: np.ndarray, wanted: Input, indices: np.ndarray) -> np.ndarray:
@@ -146,7 +146,7 @@ def counted_labels(loss: str, batch: Batch) -> int:
     return batch[LABELS].size
 
 
-def pieces(samples: int, batch_size: int, fixed_size: int | None) -> Iterator[tuple[np.ndarray, float]]:
+def cut_micro_batches(samples: int, batch_size: int, fixed_size: int | None) -> Iterator[tuple[np.ndarray, float]]:
     """Yields the samples of each run of a model, and the factor with which that run's results count.
 
     A model with a fixed batch size takes each sample that is left over as a whole batch of copies.

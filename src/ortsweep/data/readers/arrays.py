@@ -12,7 +12,7 @@ from ortsweep.config.data import PARTS, Data
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.array_files import StoredArray, arrays_in
 from ortsweep.data.readers.names import find_features, find_labels, in_order, tidied, unknown_class
-from ortsweep.data.readers.source import FEATURES, IMAGES, Files, Piece, Source, Workers, steps
+from ortsweep.data.readers.source import FEATURES, IMAGES, Files, SampleRange, Source, Workers, steps
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
 
@@ -27,8 +27,8 @@ def read_digits(files: Files, data: Data, workers: Workers) -> Source:
 
     digits = load_digits()
     batch = {IMAGES: digits.images[:, np.newaxis] / 16, LABELS: digits.target.astype(np.int64)}
-    pieces = {"train": [Piece(len(digits.target), lambda: [batch])]}
-    return Source(pieces, strata=batch[LABELS], scalable={IMAGES: np.ones((1, 1, 1), bool)})
+    sample_ranges = {"train": [SampleRange(len(digits.target), lambda: [batch])]}
+    return Source(sample_ranges, strata=batch[LABELS], scalable={IMAGES: np.ones((1, 1, 1), bool)})
 
 
 def read_arrays(files: Files, data: Data, workers: Workers) -> Source:
@@ -48,11 +48,11 @@ def read_arrays(files: Files, data: Data, workers: Workers) -> Source:
     if LABELS in first and math.prod(first[LABELS].shape[1:]) == 1:
         only_labels = (chunks_of({LABELS: arrays[LABELS]}, types, classes) for arrays in parts["train"])
         strata = np.concatenate([chunk[LABELS].ravel() for chunks in only_labels for chunk in chunks])
-    pieces = {
-        part: [Piece(_length(arrays), functools.partial(chunks_of, arrays, types, classes)) for arrays in each]
+    sample_ranges = {
+        part: [SampleRange(_length(arrays), functools.partial(chunks_of, arrays, types, classes)) for arrays in each]
         for part, each in parts.items()
     }
-    return Source(pieces, {"classes": classes} if classes else {}, strata, scalable=_scalable(first))
+    return Source(sample_ranges, {"classes": classes} if classes else {}, strata, scalable=_scalable(first))
 
 
 def only_array(path: Path) -> Arrays:

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from ortsweep.config.data import IMAGE_ENDINGS, PARTS, Data
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.names import in_order, tidied, unknown_class
-from ortsweep.data.readers.source import IMAGES, Files, Piece, Source, Workers, steps
+from ortsweep.data.readers.source import IMAGES, Files, SampleRange, Source, Workers, steps
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError, first_line, list_some
 from ortsweep.store.sources import files_within
@@ -62,15 +62,15 @@ def read_images(files: Files, data: Data, workers: Workers) -> Source:
         for run, images in load_images(some, shape, data.image_size is not None):
             yield {IMAGES: images, LABELS: labels[part][first:][run]}
 
-    pieces = {
+    sample_ranges = {
         part: [
-            Piece(min(_FILES_IN_PIECE, len(each) - first), functools.partial(chunks, part, first))
+            SampleRange(min(_FILES_IN_PIECE, len(each) - first), functools.partial(chunks, part, first))
             for first in range(0, len(each), _FILES_IN_PIECE)
         ]
         for part, each in paths.items()
     }
     facts = {"classes": classes, "resize": data.image_size is not None}
-    return Source(pieces, facts, labels["train"], scalable={IMAGES: np.ones((shape[0], 1, 1), bool)})
+    return Source(sample_ranges, facts, labels["train"], scalable={IMAGES: np.ones((shape[0], 1, 1), bool)})
 
 
 def _class_of(path: Path, root: Path) -> str:

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Piece(NamedTuple):
+class SampleRange(NamedTuple):
     """A run of samples that one thread reads, such as a file. It may be read more than once."""
 
     samples: int
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 class Source:
     """What a reader returns: how many samples there are and how to read them, but not yet their values."""
 
-    pieces: dict[str, list[Piece]]  # for each part that is given
+    sample_ranges: dict[str, list[SampleRange]]  # for each part that is given
     facts: dict[str, Any] = field(default_factory=dict)  # what a user of the model needs: classes, columns, vocabulary
     strata: np.ndarray | None = None  # the label of each sample of `train`, if it has exactly one
     is_split: bool = False  # by the reader, which does that for text

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ortsweep.config.data import Data
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.readers.opening import TextFile
-from ortsweep.data.readers.source import Files, Piece, Source, Workers, steps
+from ortsweep.data.readers.source import Files, SampleRange, Source, Workers, steps
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.split import stretches
 from ortsweep.errors import UserError
@@ -84,8 +84,8 @@ def read_text(files: Files, data: Data, workers: Workers) -> Source:
     texts = {part: Stretch.whole(spools) for part, spools in workers.map("characters read", spooled, files).items()}
     whole, known = texts["train"], np.array(sorted(seen), _NUMBER)
     texts |= {part: Stretch(whole.spools, *ends) for part, ends in stretches(len(whole), data).items()}
-    pieces = windows_of(texts, data, "characters", lambda code_points: known.searchsorted(code_points))
-    return Source(pieces, {"vocabulary": list(map(chr, known))}, is_split=True)
+    sample_ranges = windows_of(texts, data, "characters", lambda code_points: known.searchsorted(code_points))
+    return Source(sample_ranges, {"vocabulary": list(map(chr, known))}, is_split=True)
 
 
 def blocks_of(path: Path) -> Iterator[str]:
@@ -97,7 +97,7 @@ def blocks_of(path: Path) -> Iterator[str]:
 
 def windows_of(
     texts: Mapping[str, Stretch], data: Data, unit: str, to_ids: Callable[[np.ndarray], np.ndarray] = np.asarray
-) -> dict[str, list[Piece]]:
+) -> dict[str, list[SampleRange]]:
     """Cuts each text into samples of `data.context` tokens, whose labels are the tokens one further on."""
     context = data.context
     if len(texts["train"]) <= context:
@@ -115,7 +115,7 @@ def windows_of(
             labels = np.pad(windows[:, 1:], padding, constant_values=IGNORED_LABEL)
             yield {INPUT_IDS: np.pad(windows[:, :-1], padding), LABELS: labels}
 
-    pieces = {}
+    sample_ranges = {}
     for part, text in texts.items():
         # Held-out windows never overlap, so that each character or token is predicted once.
         stride = (data.stride or context) if part == "train" else context
@@ -123,5 +123,7 @@ def windows_of(
         runs = [(first, min(_WINDOWS_IN_PIECE, whole - first)) for first in range(0, whole, _WINDOWS_IN_PIECE)]
         # The text's end goes into a last window, which is padded with labels that are ignored.
         runs += [(whole, 1)] * (len(text) - whole * stride > 1)
-        pieces[part] = [Piece(count, functools.partial(chunks, text, stride, first, count)) for first, count in runs]
-    return pieces
+        sample_ranges[part] = [
+            SampleRange(count, functools.partial(chunks, text, stride, first, count)) for first, count in runs
+        ]
+    return sample_ranges

@@ -14,12 +14,12 @@ from ortsweep.config.data import PARTS, Data
 from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.loader.feed import LABELS
-from ortsweep.data.readers.source import Files, Piece, Source, Workers
+from ortsweep.data.readers.source import Files, SampleRange, Source, Workers
 from ortsweep.data.readers.tables.schema import text_key
 from ortsweep.data.readers.tables.survey import read_tables
 from ortsweep.data.readers.text import INPUT_IDS, Spool, Stretch, blocks_of, windows_of
 from ortsweep.data.shards.pb import Batch
-from ortsweep.data.split import Share, shares_of, stretches
+from ortsweep.data.split import Assignment, assign_samples, stretches
 from ortsweep.errors import UserError, first_line
 from ortsweep.store.pretrained import Pretrained
 
@@ -69,9 +69,9 @@ def _padded_rows(rows: Source, files: Files, data: Data, tokenizer: Any) -> Sour
         raise UserError(f"{show('data.context', data.context)} leaves no room for text. Set at least {shortest}.")
     reported = set()
 
-    def chunks(piece: Piece, path: Path) -> Iterator[Batch]:
+    def chunks(sample_range: SampleRange, path: Path) -> Iterator[Batch]:
         truncated = longest = 0
-        for chunk in piece.chunks():
+        for chunk in sample_range.chunks():
             batch, lengths = padded(chunk, data.context, tokenizer)
             yield batch | {LABELS: chunk[LABELS]}
             truncated, longest = truncated + int((lengths > data.context).sum()), max(longest, lengths.max())
@@ -79,17 +79,17 @@ def _padded_rows(rows: Source, files: Files, data: Data, tokenizer: Any) -> Sour
             reported.add(path)
             logger.warning(
                 "%d of the %d texts in %s were truncated to %s. The longest has %d tokens.",
-                *(truncated, piece.samples, path, show("data.context", data.context), longest),
+                *(truncated, sample_range.samples, path, show("data.context", data.context), longest),
             )
 
-    pieces = {
+    sample_ranges = {
         part: [
-            Piece(piece.samples, functools.partial(chunks, piece, path))
-            for piece, path in zip(each, files[part], strict=True)
+            SampleRange(sample_range.samples, functools.partial(chunks, sample_range, path))
+            for sample_range, path in zip(each, files[part], strict=True)
         ]
-        for part, each in rows.pieces.items()
+        for part, each in rows.sample_ranges.items()
     }
-    return replace(rows, pieces=pieces)
+    return replace(rows, sample_ranges=sample_ranges)
 
 
 def padded(chunk: Batch, context: int, tokenizer: Any) -> tuple[Batch, np.ndarray]:
@@ -149,15 +149,17 @@ def _packed_rows(rows: Source, data: Data, workers: Workers, tokenizer: Any) -> 
     """Whole documents are held out."""
     end = end_token(tokenizer)
 
-    def spooled(share: Share) -> dict[str, Spool]:
+    def spooled(assignment: Assignment) -> dict[str, Spool]:
         spools = {part: Spool(workers.scratch) for part in PARTS}
-        for part, chunk in share.chunks(workers):
+        for part, chunk in assignment.chunks(workers):
             documents = filter(None, tokens_of(chunk[text_key(0)].tolist(), tokenizer))
             spools[part].append([token for tokens in documents for token in (*tokens, end)])
         return spools
 
-    shares = shares_of(rows, data)
+    assignments = assign_samples(rows, data)
     start = Spool(workers.scratch).append([end])
-    spools = workers.map("documents tokenized", spooled, {"": shares}, sum(each.piece.samples for each in shares))[""]
+    spools = workers.map(
+        "documents tokenized", spooled, {"": assignments}, sum(each.sample_range.samples for each in assignments)
+    )[""]
     texts = {part: Stretch.whole([start, *(each[part] for each in spools)]) for part in PARTS}
     return Source(windows_of(texts, data, "tokens"), rows.facts | {"packed": True}, is_split=True)

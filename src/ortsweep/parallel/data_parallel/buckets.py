@@ -61,7 +61,7 @@ def make_buckets(ranges: Sequence[Range], minimum_elements: int, alone: Collecti
     return buckets
 
 
-class Part(NamedTuple):
+class OwnedRange(NamedTuple):
     """Elements [first, first + length) of a flattened tensor, which lie at `offset` in their owner's slice."""
 
     tensor: int
@@ -70,8 +70,8 @@ class Part(NamedTuple):
     offset: int
 
 
-class Slices:
-    """Consecutive shares of a flat buffer, equal to within a cache line. They may cut through a tensor."""
+class ZeroSlices:
+    """Divides a flat buffer among the replicas, equally to within a cache line. A slice may cut through a tensor."""
 
     def __init__(self, elements: int, owners: int) -> None:
         ends = itertools.accumulate(equal_sizes(-(-elements // _ALIGNMENT), owners), initial=0)
@@ -83,11 +83,11 @@ class Slices:
     def sizes_within(self, start: int, stop: int) -> list[int]:
         return [max(0, min(stop, high) - max(start, low)) for low, high in self._bounds]
 
-    def parts(self, owner: int, ranges: Sequence[Range]) -> list[Part]:
+    def parts(self, owner: int, ranges: Sequence[Range]) -> list[OwnedRange]:
         low, high = self._bounds[owner]
         clipped = [(span, max(span.offset, low), min(span.offset + span.length, high)) for span in ranges]
         return [
-            Part(span.tensor, start - span.offset, stop - start, start - low)
+            OwnedRange(span.tensor, start - span.offset, stop - start, start - low)
             for span, start, stop in clipped
             if start < stop
         ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ortsweep.errors import UserError
 from ortsweep.optim.flat import Range
 from ortsweep.parallel.backends.base import Alone, Backend
-from ortsweep.parallel.data_parallel.buckets import Slices, make_buckets
+from ortsweep.parallel.data_parallel.buckets import ZeroSlices, make_buckets
 from ortsweep.parallel.data_parallel.gradients import SlicedGradients, WholeGradients
 from ortsweep.parallel.data_parallel.overlap import Tasks
 from ortsweep.parallel.data_parallel.power_sgd import PowerSgdSum
@@ -17,7 +17,7 @@ from ortsweep.parallel.data_parallel.summing import Bfloat16Sum, ExactSum
 
 
 @dataclass(frozen=True)
-class Options:
+class ReplicaOptions:
     """How data-parallel replicas combine their gradients. Making one refuses combinations that cannot work."""
 
     zero_stage: int = 0
@@ -41,8 +41,8 @@ class Options:
             raise UserError(f"With {manual} no gradients are sent, so there are none to compress. Drop one.")
 
 
-class Share(NamedTuple):
-    """What this rank's FlatOptimizer works on."""
+class OptimizerView(NamedTuple):
+    """The buffers and ranges that this rank's optimizer updates: all of them, or under ZeRO its own slice."""
 
     weights: Tensor
     gradients: Tensor
@@ -65,7 +65,7 @@ class Replicas:
         group: Backend,
         weights: Tensor,
         ranges: Sequence[Range],
-        options: Options,
+        options: ReplicaOptions,
         *,
         half_weights: Tensor | None = None,
         tied: Mapping[int, Backend] | None = None,
@@ -81,7 +81,7 @@ class Replicas:
 
         self.is_sliced = options.zero_stage > 0 and group.size > 1
         """Whether the optimizer's sums must be added up over the replicas."""
-        self._slices = Slices(len(weights), group.size if self.is_sliced else 1)
+        self._slices = ZeroSlices(len(weights), group.size if self.is_sliced else 1)
         owner = group.rank if self.is_sliced else 0
         own = self._slices.of(owner)
         self.parts = self._slices.parts(owner, ranges)
@@ -104,7 +104,7 @@ class Replicas:
         """Counts of buckets after which ZeRO-2 needs `ready`, before any later bucket is written."""
         self.state = self._summing.state
         """The compression's, by name. It belongs to this one replica, and is restored by copying into it."""
-        self.share = Share(
+        self.optimizer_view = OptimizerView(
             weights[own],
             self._gradients.own,
             [Range(part.offset, part.length, part.tensor) for part in self.parts],
@@ -130,13 +130,15 @@ class Replicas:
         self._gradients.ready(buckets, last_micro_batch, self._loss_scale)
 
     def before_step(self) -> None:
-        """Leaves the global batch's gradient in `share.gradients`."""
+        """Leaves the global batch's gradient in `optimizer_view.gradients`."""
         self._gradients.finish(self._loss_scale)
         for tensor in sorted(self._tied):  # an order that the stages have in common
             self._tied[tensor].all_reduce(self.gradient_of[tensor])
             self._gradients.add_up(self._tied_buckets[tensor], self._loss_scale)
         if self._steps_alone and self.parts:
-            gradients = self.share.gradients.mul_(self._group.size)  # from a share of the global mean to its own mean
+            gradients = self.optimizer_view.gradients.mul_(
+                self._group.size
+            )  # from a share of the global mean to its own mean
             # One replica's overflow reaches all, so that they skip together and keep one loss scale.
             zero_or_nan = gradients.sum().mul_(0)
             self._group.all_reduce(zero_or_nan)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ortsweep.optim.flat import Range
 from ortsweep.parallel.backends.base import Backend
-from ortsweep.parallel.data_parallel.buckets import Bucket, Slices
+from ortsweep.parallel.data_parallel.buckets import Bucket, ZeroSlices
 
 _PIECE = 2**20  # elements that are converted at a time
 
@@ -15,7 +15,7 @@ _PIECE = 2**20  # elements that are converted at a time
 class ExactSum:
     """Sums gradients over the replicas as they are. With `slices`, a rank gets only the sums that it owns."""
 
-    def __init__(self, group: Backend, slices: Slices | None) -> None:
+    def __init__(self, group: Backend, slices: ZeroSlices | None) -> None:
         self.group, self._slices = group, slices
         self.state: dict[str, Tensor] = {}
 
@@ -39,7 +39,7 @@ class Bfloat16Sum(ExactSum):
     What rounding drops is added to the next gradient. It is kept unscaled, because the scale changes.
     """
 
-    def __init__(self, group: Backend, slices: Slices | None, weights: Tensor, ranges: Sequence[Range]) -> None:
+    def __init__(self, group: Backend, slices: ZeroSlices | None, weights: Tensor, ranges: Sequence[Range]) -> None:
         super().__init__(group, slices)
         # The residual is 2^-8 of a gradient, so its own rounding is too small to earn 32 bits.
         self._residual = torch.zeros_like(weights, dtype=torch.bfloat16)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ortsweep.runtime.protocol import Values, last_readers, tensor_in
 from ortsweep.runtime.torch.constants import Constants
 from ortsweep.runtime.torch.cuda_graphs import Recordings
-from ortsweep.runtime.torch.operators.registry import Options
+from ortsweep.runtime.torch.operators.registry import KernelOptions
 from ortsweep.runtime.torch.translate import Translation, translate
 
 
@@ -45,7 +45,7 @@ class TorchExecutor:
         """
         self._sources, self._buffers, self._device = dict(enumerate(segments)), buffers, device
         generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-        self._options, self._compiles = Options(deterministic, generation), compiles
+        self._options, self._compiles = KernelOptions(deterministic, generation), compiles
         self._constants = Constants(device)
         self._inputs = [[each.name for each in model.graph.input if each.name not in buffers] for model in segments]
         self._last_reader = last_readers(self._inputs, results)

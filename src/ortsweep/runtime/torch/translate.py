@@ -18,7 +18,7 @@ from ortsweep.ir.edit import reads
 from ortsweep.ir.rewrite import Op
 from ortsweep.runtime.torch.constants import Constants, can_be_folded
 from ortsweep.runtime.torch.operators import OPERATORS
-from ortsweep.runtime.torch.operators.registry import Operator, Options
+from ortsweep.runtime.torch.operators.registry import KernelOptions, Operator
 
 
 class Translation(NamedTuple):
@@ -42,7 +42,7 @@ def translate(
     buffers: Mapping[str, Tensor],
     examples: Mapping[str, Tensor],
     constants: Constants,
-    options: Options,
+    options: KernelOptions,
     writes_in_place: bool,
 ) -> Translation:
     """Turns an ONNX graph into a `torch.fx` module for the shapes of one batch.
@@ -69,7 +69,7 @@ class _Translator:
         model: ModelProto,
         buffers: Mapping[str, Tensor],
         constants: Constants,
-        options: Options,
+        options: KernelOptions,
         writes_in_place: bool,
     ) -> None:
         self._source, self._buffers, self._constants = model.graph, buffers, constants

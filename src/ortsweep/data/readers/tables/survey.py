@@ -12,7 +12,7 @@ import numpy as np
 from ortsweep.config.data import Data
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.names import USUAL_LABELS, USUAL_TEXTS, in_order, key_of, unknown_class
-from ortsweep.data.readers.source import FEATURES, Files, Piece, Source, Workers
+from ortsweep.data.readers.source import FEATURES, Files, SampleRange, Source, Workers
 from ortsweep.data.readers.tables import cells
 from ortsweep.data.readers.tables.formats import open_table
 from ortsweep.data.readers.tables.infer import infer_schema
@@ -87,9 +87,11 @@ def read_tables(files: Files, data: Data, workers: Workers) -> Source:
     scalable = {FEATURES: schema.is_numeric} if schema.features else {}
     if schema.labels and not classes:
         scalable[LABELS] = np.ones([len(schema.labels)] * (len(schema.labels) > 1), bool)
-    pieces = {part: [Piece(each.rows, each.reader.chunks) for each in found] for part, found in surveys.items()}
+    sample_ranges = {
+        part: [SampleRange(each.rows, each.reader.chunks) for each in found] for part, found in surveys.items()
+    }
     strata = _strata(surveys["train"], classes) if len(schema.labels) == 1 else None
-    return Source(pieces, _facts(schema, classes), strata, scalable=scalable)
+    return Source(sample_ranges, _facts(schema, classes), strata, scalable=scalable)
 
 
 def schema_in(description: Mapping[str, Any]) -> Schema:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ortsweep.ir.attention import ABSORBING, MASKING
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention_blocks import Dropout
-from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, Options, operator
+from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, KernelOptions, operator
 
 aten = torch.ops.aten
 
@@ -51,20 +51,20 @@ def attention_mask(bias: Tensor, *, rank: int, to: int = 1) -> tuple[Tensor, Ten
     return relative, (highest > ABSORBING).to(dtype), (highest > -torch.inf).to(dtype)
 
 
-def _fuses_dropout(query: Tensor, options: Options, same_widths: int) -> bool:
+def _fuses_dropout(query: Tensor, options: KernelOptions, same_widths: int) -> bool:
     return query.is_cuda and not options.deterministic and _fits_the_kernels(query, options, same_widths)
 
 
-def _fits_the_kernels(query: Tensor, options: Options, same_widths: int) -> bool:
+def _fits_the_kernels(query: Tensor, options: KernelOptions, same_widths: int) -> bool:
     types = (torch.float32, *NARROW) if options.gpu_generation >= 8 else (torch.float32, torch.float16)
     return bool(same_widths) and (not query.is_cuda or (query.shape[-1] % 8 == 0 and query.dtype in types))
 
 
-def _spared_tables(options: Options, query: Tensor, same_widths: int, **_: Any) -> Sequence[int]:
+def _spared_tables(options: KernelOptions, query: Tensor, same_widths: int, **_: Any) -> Sequence[int]:
     return _TABLE_SLOTS if _fuses_dropout(query, options, same_widths) else ()
 
 
-def _kernel(query: Tensor, key: Tensor, bias: Bias, ratio: float, same_widths: int, options: Options) -> Kernel:
+def _kernel(query: Tensor, key: Tensor, bias: Bias, ratio: float, same_widths: int, options: KernelOptions) -> Kernel:
     if not _fits_the_kernels(query, options, same_widths) or (
         ratio and not _fuses_dropout(query, options, same_widths)
     ):
@@ -126,7 +126,7 @@ def attention(
     same_widths: int,
     threshold: int = 0,
     factor: float = 1.0,
-    options: Options,
+    options: KernelOptions,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, and three tensors for the gradient: the scores' log-sum, and the seed and offset of any dropout.
 
@@ -177,7 +177,7 @@ def attention_gradient(
     same_widths: int,
     threshold: int = 0,
     factor: float = 1.0,
-    options: Options,
+    options: KernelOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     ratio = 1 - 1 / factor
     kernel = _kernel(query, key, bias, ratio, same_widths, options)

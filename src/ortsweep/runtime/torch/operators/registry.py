@@ -38,7 +38,7 @@ DTYPES: dict[int, torch.dtype] = {
 }
 
 
-class Options(NamedTuple):
+class KernelOptions(NamedTuple):
     """What decides an operator's choice of kernel, beside its inputs."""
 
     deterministic: bool = True
