@@ -13,6 +13,7 @@ from torch import nn
 from ortsweep.ir.program import NATIVE_DOMAIN, Program
 from ortsweep.models.cnn import cnn
 from ortsweep.models.gpt import gpt
+from ortsweep.runtime import onnxruntime
 from ortsweep.runtime.onnxruntime.native_library import native_library
 from support import project, zoo
 from support.gradients import gradients_of

@@ -1,1 +1,1 @@
-"""Typed settings, their checks, and the sweep. The Snakefile imports this, so it imports nothing heavy."""
+"""Typed settings and their checks. The Snakefile imports this, so it imports nothing heavy."""
