@@ -10,16 +10,19 @@ WORKFLOW := Snakefile rules
 STOCK_RUNTIME := $(VENV)/stock-onnxruntime
 # The GPU targets install nothing. They use .venv if it exists, or any Python that has a CUDA build of torch.
 CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
+PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-gpu bench-gpu test-installed soak lint reference bench bench-parallel bench-workflow bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu test-installed soak lint reference bench bench-parallel bench-workflow bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
 	@echo "Open $(CURDIR)/results/report.html"
 
-test: $(INSTALLED) $(STOCK_RUNTIME)
-	CUDA_VISIBLE_DEVICES= ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" \
-		$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+test: $(INSTALLED)
+	$(PYTEST) -m "not slow"
+
+test-all: $(INSTALLED) $(STOCK_RUNTIME)
+	ORTSWEEP_STOCK_RUNTIME="$(abspath $(STOCK_RUNTIME))" $(PYTEST)
 
 test-gpu:
 	$(CUDA_PYTHON) tests/gpu/suite.py build/gpu-results.md

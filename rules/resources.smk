@@ -115,7 +115,7 @@ def most_demanding_executor(wildcards):
 
 
 def backend_of_largest_trial(wildcards):
-    return max(TRIALS.values(), key=lambda trial: trial.settings.ranks).backend
+    return max(TRIALS.values(), key=lambda trial: trial.settings.ranks).settings.backend
 
 
 def machines_of_site(wildcards):

@@ -53,6 +53,7 @@ def start_training(trial, until_rows):
     return process
 
 
+@pytest.mark.slow
 def test_sigkill_twice_then_the_same_bits(caplog):
     long = STATEFUL | {"num_updates": 1500, "evaluation_period": 50}
     trial = prepare(SAVING | long | {"checkpoint_period": 7})

@@ -11,7 +11,7 @@ from support.gradients import gradients_of, torch_operators
 from support.portable import training_only_operators
 from support.project import relative_error, weights_in
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SAMPLES = 5  # not a multiple of the batch size of the export
 # Their masks are built by indexing samples, or shapes are divided by hand, which binds them to one batch size.

@@ -132,7 +132,8 @@ def test_regression_is_predicted_and_measured_in_the_original_units():
     assert evaluation["r2"] > 0.9
 
 
-@pytest.mark.skipif("ORTSWEEP_STOCK_RUNTIME" not in os.environ, reason="`make test` sets ORTSWEEP_STOCK_RUNTIME")
+@pytest.mark.slow
+@pytest.mark.skipif("ORTSWEEP_STOCK_RUNTIME" not in os.environ, reason="`make test-all` sets ORTSWEEP_STOCK_RUNTIME")
 def test_stock_onnxruntime_suffices():
     animals(["cat", "dog"])
     _, outputs = trained(TABLE)

@@ -19,7 +19,7 @@ from support import project
 from support.pretrained import NO_DROPOUT, ROWS, config_of, everything_in, save_model, trained, write_table
 from support.project import final_weights, load_into, metrics, weights_in
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
 
 REVIEWS = [
     ("A fine, warm film that earns its ending.", "good"),

@@ -72,6 +72,7 @@ def write_compiler(folder, first):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_concurrent_trials_build_once_and_later_ones_need_no_tools(tmp_path):
     calls, cache = tmp_path / "calls", tmp_path / "a cache"
     compiler = write_compiler(tmp_path, f'echo "$@" >> "{calls}"')
@@ -86,6 +87,7 @@ def test_concurrent_trials_build_once_and_later_ones_need_no_tools(tmp_path):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_killed_build_and_a_damaged_library_are_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
     library, compiling = native.cpu_library().path, tmp_path / "compiling"
@@ -109,6 +111,7 @@ def test_a_killed_build_and_a_damaged_library_are_replaced(tmp_path, monkeypatch
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_build_without_vector_instructions_gives_the_same_bits(tmp_path):
     plain, _ = finish(start(ORTSWEEP_CACHE_DIR=tmp_path, ATEN_CPU_CAPABILITY="default"))
     assert plain[0] == "native"

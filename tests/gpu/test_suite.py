@@ -6,6 +6,7 @@ import sys
 from .suite import ROOT, run_all
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_small():
     command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device", "cpu", "--small", "--rounds", "2"]
     done = subprocess.run([*command, "--contenders", "ortsweep", "PyTorch"], capture_output=True, text=True)

@@ -21,7 +21,7 @@ from support.families import PRECISIONS
 from support.layouts import assert_same_training, layout
 from support.project import final_weights, metrics, record, same_bits
 
-pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
 
 HAS_GPU = torch.cuda.is_available()
 TESTED = {"device": "cuda" if HAS_GPU else "cpu", "executor": "torch"}

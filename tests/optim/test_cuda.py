@@ -13,6 +13,8 @@ from ortsweep.optim.table import CHUNK
 
 from .harness import NAMES, Backend, Problem, load_backend
 
+pytestmark = pytest.mark.slow
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -15,6 +15,7 @@ FILES, NCCL_ON_GLOO = f"{OWN_FILE}:files", "parallel.own_backends:nccl_on_gloo"
 @pytest.mark.parametrize(
     "backend", ["in_memory", "gloo", "mpi", "nccl", pytest.param(FILES, id="files"), NCCL_ON_GLOO], indirect=True
 )
+@pytest.mark.slow
 def test_contract(backend, tmp_path):
     results = launch(contract.run, tmp_path, ranks=3, backend=backend, timeout=120)
 

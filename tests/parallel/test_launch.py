@@ -17,6 +17,8 @@ from parallel import programs
 from ortsweep.errors import UserError
 from ortsweep.parallel import RankError, launch, stop_requests
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 60  # seconds, after which a test gives up instead of hanging
 
 

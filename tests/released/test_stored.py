@@ -158,6 +158,7 @@ def test_a_finished_sweep_is_reported_and_nothing_else_runs(project):
 
 
 @pytest.mark.parametrize("name", [WINNER, PRUNED, STOPPED])
+@pytest.mark.slow
 def test_running_every_rule_again_trains_nothing(stored, forced, name):
     trial = Path("finished/trials", name)
     if name == PRUNED:
@@ -169,6 +170,7 @@ def test_running_every_rule_again_trains_nothing(stored, forced, name):
     assert list((forced / trial).rglob("set_aside")) == []
 
 
+@pytest.mark.slow
 def test_running_every_rule_again_keeps_every_path_and_the_ranking(stored, forced):
     before, after = stored / "finished", forced / "finished"
     assert [name for name in contents(before, "**/*") if not (after / name).exists()] == []
@@ -180,6 +182,7 @@ def test_running_every_rule_again_keeps_every_path_and_the_ranking(stored, force
 
 
 @pytest.mark.parametrize(("name", "saved"), [(KILLED, 10), (ZERO, 8), (TENSOR, 8)])
+@pytest.mark.slow
 def test_a_trial_resumes_to_the_weights_of_the_release(stored, resumed, name, saved):
     trial = Path("search/trials", name)
     assert_same_training(resumed / trial, stored / "expected/search" / name)
@@ -198,6 +201,7 @@ def test_a_search_goes_on_as_under_the_release(stored, resumed):
     assert_reported(after)
 
 
+@pytest.mark.slow
 def test_an_extension_gets_the_name_and_the_weights_that_it_did(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     output = project / "finished"

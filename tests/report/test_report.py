@@ -50,6 +50,7 @@ def column(page, table, heading):
     return page.locator(f"#{table} tbody td:nth-child({place + 1})").all_text_contents()
 
 
+@pytest.mark.slow
 def test_plots_are_drawn_sorting_works_and_markup_stays_text(opened):
     data = project.classes(60)
     rows = (",".join([*map(str, x), f"{MARKUP}{label}"]) for x, label in zip(*data.values(), strict=True))
@@ -94,6 +95,7 @@ def test_without_a_winner(opened):
     assert "No trial completed." in opened(swept({RATE: 1e30})).locator(".winner").text_content()
 
 
+@pytest.mark.slow
 def test_500_long_trials_stay_small(opened):
     project.write_data()
     template = project.run({"evaluation_period": 1, "training_optimizer_name": "Lamb"})

@@ -64,6 +64,7 @@ def test_a_checkpoint_moves_between_the_executors(first, second):
     layouts.assert_same_training(continued, whole)
 
 
+@pytest.mark.slow
 def test_torch_compile_gives_the_same_weights_and_resumes_exactly():
     project.write_data(project.tokens)
     model = {

@@ -20,10 +20,13 @@ from support import project
 from support.project import final_weights, metrics, record, same_bits, table
 from support.workflow import ROOT, SNAKEMAKE, jobs
 
-pytestmark = pytest.mark.skipif(
-    not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))) or os.geteuid() != 0,
-    reason="needs root, and Debian's slurm-wlm, munge and iproute2",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))) or os.geteuid() != 0,
+        reason="needs root, and Debian's slurm-wlm, munge and iproute2",
+    ),
+]
 
 CLUSTER = ROOT / "slurm/test-cluster"
 PROFILE = [SNAKEMAKE, "--profile", "slurm", "--slurm-init-seconds-before-status-checks", "1"]

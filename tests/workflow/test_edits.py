@@ -13,6 +13,8 @@ from support.project import table
 from support.sweeps import RATE
 from support.workflow import ROOT, jobs, snakemake
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = {"count": 1, "space": {"optimizer.max_norm": {"uniform": [1, 2]}}}
 CONFIG = {
     "model_path": "model.onnx",

@@ -13,7 +13,7 @@ from ortsweep.store.pretrained import pretrained_of
 from support.pretrained import config_of, save_model, write_table
 from support.project import trial_of, weights_in
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
 
 
 def jobs_run(config, *arguments, **environment):

@@ -14,7 +14,10 @@ from support import project
 from support.project import final_weights, metrics, record, relative_error, weights_in
 
 STOCK = os.environ.get("ORTSWEEP_STOCK_RUNTIME")
-pytestmark = pytest.mark.skipif(not STOCK, reason="ORTSWEEP_STOCK_RUNTIME is not set; `make test` sets it")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not STOCK, reason="ORTSWEEP_STOCK_RUNTIME is not set; `make test-all` sets it"),
+]
 
 JOB = """
 import importlib.util, json, sys

@@ -92,6 +92,7 @@ def test_snakemakes_own_report(finished):
     assert {"summary.csv", "report.html"} <= names
 
 
+@pytest.mark.slow
 def test_pruning_makes_nothing_rerun(finished):
     folder, stricter = finished[0], ("--config", "retention={keep_last: 2}")
     assert "train" not in jobs(snakemake(folder, *stricter))
@@ -113,6 +114,7 @@ def test_conversion_alone_from_a_url(tmp_path):
     assert sorted(path.parent.name for path in tmp_path.glob("my results/data/*/*/*.pb")) == ["test", "train"]
 
 
+@pytest.mark.slow
 def test_mistakes_show_no_traceback(tmp_path):
     make_project(tmp_path)
     output = snakemake(tmp_path, "--config", "batchsize=3", succeeds=False)

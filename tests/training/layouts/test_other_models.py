@@ -10,7 +10,7 @@ from support import project, zoo
 from support.layouts import TRANSFORMER, layout, trained
 from support.project import final_weights, metrics, relative_error, weights_in
 
-pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
 
 # SGD, since the key bias has no name here by which to leave it out.
 EXPORTED = {"model_path": "model.onnx", "train_data_dir": "train", "batch_size": 2, "global_batch_size": 4}

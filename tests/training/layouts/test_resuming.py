@@ -10,7 +10,7 @@ from ortsweep.training.learner import Learner
 from support.layouts import assert_same_training, layout, prepared, trained
 from support.project import final_weights, metrics, same_bits, updates_in
 
-pytestmark = pytest.mark.usefixtures("transformer", "executor")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("transformer", "executor")]
 
 SAVING = {"checkpoints_dir": "saved", "checkpoint_period": 9, "max_num_checkpoints": 2}
 COMPRESSED = {"enable_gradient_compression": True}

@@ -36,6 +36,7 @@ def test_lamb(name):
 
 @pytest.mark.parametrize("name", ["dp2-zero2", "tp2", "pp3", "dp2-tp2-pp2-zero1"])
 @pytest.mark.parametrize("optimizer", ["Adam", "SGD"])
+@pytest.mark.slow
 def test_other_optimizers(name, optimizer):
     settings = {"training_optimizer_name": optimizer, "lr_params.initial_lr": 1e-3 if optimizer == "Adam" else 0.1}
     assert_same_training(trained(LAYOUTS[name] | settings), trained(settings))
@@ -44,6 +45,7 @@ def test_other_optimizers(name, optimizer):
 @pytest.mark.parametrize(
     ("backend", "sizes"), [("gloo", {"tp": 2, "zero": 1}), ("mpi", {"zero": 2})], indirect=["backend"]
 )
+@pytest.mark.slow
 def test_ranks_that_are_processes(backend, sizes):
     assert_same_training(trained(layout(dp=2, pp=2, backend=backend, **sizes)), trained({}))
 
@@ -63,6 +65,7 @@ def test_one_micro_batch(settings):
     assert_same_training(trained(settings | {"batch_size": 6}), trained({}))
 
 
+@pytest.mark.slow
 def test_frozen_weights_that_fill_a_whole_stage():
     frozen = {"weights_to_train": ["gpt.blocks.2.*", "gpt.norm.*"], "weights_not_to_train": []}
     trial = trained(layout(dp=2, tp=2, pp=3, zero=2) | frozen)
@@ -91,6 +94,7 @@ def test_the_users_cuts():
 
 
 @pytest.mark.parametrize("narrow", [{"loss_scale": 0}, {"use_bfloat16": True}], ids=["float16", "bfloat16"])
+@pytest.mark.slow
 def test_mixed_precision_follows_the_same_curve(narrow):
     settings = {"use_mixed_precision": True} | narrow
     trial, reference = trained(EVERYTHING | settings), trained(settings)
