@@ -22,9 +22,9 @@ needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compil
 # Prints the backend and a digest of the weights. Its inputs are exact, so they are the same on any processor.
 TRIAL = """
 import hashlib, torch
-from ortsweep.optim.flat import FlatOptimizer, Range, Rule
+from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
 weights, gradients = ((torch.arange(40001) * prime % 1009 - 500) / 512 for prime in (7, 13))
-optimizer = FlatOptimizer(Rule("lamb"), weights, gradients, [Range(0, 40001, 0)], [0.1])
+optimizer = FlatOptimizer(UpdateRule("lamb"), weights, gradients, [Range(0, 40001, 0)], [0.1])
 before = weights.clone()
 optimizer.step(0.1)
 assert abs((weights - before).norm() / before.norm() - 0.1) < 1e-4

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from .suite import ROOT, run_all
 
 
