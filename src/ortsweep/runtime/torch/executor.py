@@ -9,6 +9,7 @@ from onnx import ModelProto
 from torch import Tensor
 
 from ortsweep.runtime.protocol import Values, last_readers, tensor_in
+from ortsweep.runtime.torch import heap
 from ortsweep.runtime.torch.constants import Constants
 from ortsweep.runtime.torch.cuda_graphs import Recordings
 from ortsweep.runtime.torch.operators.registry import KernelOptions
@@ -52,6 +53,8 @@ class TorchExecutor:
         self._translations: dict[int, Translation] = {}
         self._functions: dict[int, Callable[..., tuple[Tensor, ...]]] = {}
         self._recordings = Recordings({*results, *summed}) if replays and device.type == "cuda" else None
+        if device.type == "cpu":
+            heap.keep_freed_memory()
 
     def run(self, number: int, values: Values) -> None:
         for name in self._inputs[number]:
@@ -91,3 +94,4 @@ class TorchExecutor:
     def release_memory(self) -> None:
         if self._recordings:
             self._recordings.clear()
+        heap.return_freed_memory()

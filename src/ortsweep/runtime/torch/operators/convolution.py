@@ -32,7 +32,10 @@ def _padded(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
 
 
 def _for_tensor_cores(x: Tensor) -> Tensor:
-    """They work with the channels last. Later operators keep that order, so most calls copy nothing."""
+    """They work with the channels last. Later operators keep that order, so most calls copy nothing.
+
+    A CPU would gain from it too, but its BatchNorm is a hundred times less accurate in that order.
+    """
     is_for_them = x.is_cuda and x.dtype in NARROW and x.ndim == 4
     return (
         x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
