@@ -6,6 +6,9 @@ import os
 import shlex
 import sys
 
+# Snakemake has no documented way to ask for this file's folder, the executor, the config files or whether this is a
+# cluster job, so these rules read them from `workflow`. pyproject.toml bounds Snakemake's version for that reason.
+
 # The workflow and its jobs use the library that lies beside it, whichever environment they run in.
 WORKFLOW = Path(workflow.current_basedir.join("..").get_path_or_uri(secret_free=True)).resolve()
 LIBRARY = WORKFLOW / "src"
@@ -73,6 +76,7 @@ for warning in PLAN.warnings:
 if workflow.is_main_process and not workflow.modifier.is_main_snakefile():
     freeze_plan()  # a module's onstart never runs
 
+# Snakemake has no other way to run the site's setup, or to set PYTHONPATH, before a job's script starts.
 SETUP = [*(SITE.setup if SITE and workflow.remote_exec else []), "set -euo pipefail"]
 SETUP += ["export ORTSWEEP_HAS_GPUS=1"] * bool(SITE and SITE.gpus_per_node and workflow.remote_exec)
 SETUP += [f"export PYTHONPATH={shlex.quote(str(LIBRARY))}${{PYTHONPATH:+:$PYTHONPATH}}", ""]

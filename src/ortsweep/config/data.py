@@ -100,14 +100,17 @@ class Data(Section):
 
     image_size: Size | None = setting(None, DATA, "Resize images to [height, width], or a square of one number.")
     image_channels: Annotated[Literal[1, 3], BeforeValidator(typed)] | None = setting(
-        None, DATA, "1: grey, 3: RGB. Default: 1 if all training images are grey."
+        None, DATA, "Grey or RGB. Default: 1 if all training images are grey."
     )
 
     tokenizer: NameOrFolder | None = setting(
         None, DATA, "A Hugging Face tokenizer for text files or tables. Default: that of `model.huggingface`."
     )
     text: Columns = setting(
-        [], DATA, "The table's column to tokenize, or a pair. Default: the only one, or the one named text."
+        [],
+        DATA,
+        "The table's column to tokenize, or a pair. "
+        "Default: the one named `text` or `sentence`, or else the only one besides the label.",
     )
     pack: bool | None = setting(
         None, DATA, "Join the table's texts into windows for a language model. Default: true for `causal_lm`."

@@ -16,15 +16,20 @@ def schema() -> str:
     return json.dumps(Settings.model_json_schema(), indent=2) + "\n"
 
 
+def _choices(annotation: object) -> list[object]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
 def table() -> str:
     """Returns a Markdown table of every key, with its default and its meaning."""
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in keys.declared():
         default = keys.DEFAULTS[key]
         shown = "" if default is None else f"`{default if isinstance(default, str) else json.dumps(default)}`"
-        literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
-        choices = [", ".join(f"`{choice}`" for choice in get_args(literal)) + "." for literal in literals]
-        rows.append(f"| `{key}` | {shown} | {' '.join([*choices, str(field.description)])} |")
+        choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+        rows.append(f"| `{key}` | {shown} | {choices and f'{choices}. '}{field.description} |")
     return "\n".join(rows) + "\n"
 
 

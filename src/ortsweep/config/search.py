@@ -42,7 +42,7 @@ class Sweep(Section):
     metric: Annotated[str, Field(json_schema_extra={"enum": list(FIGURES)})] = setting(
         "test_loss",
         STEERING,
-        "A figure of `summary.csv`, which ranks. It is taken on validation data, if there is any.",
+        "The figure that ranks trials, such as `accuracy`. It is measured on validation data if there is any.",
     )
     direction: Annotated[Literal["min", "max"], one_of("min", "max", minimize="min", maximize="max")] | None = setting(
         None, STEERING, "Default: the metric's usual one."

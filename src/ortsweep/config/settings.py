@@ -64,14 +64,18 @@ Task = Annotated[
 class Model(Section):
     """A PyTorch or Hugging Face model, which is exported to ONNX."""
 
-    factory: Text | None = setting(None, EXPORT, "`module:function` that returns a `torch.nn.Module`.")
+    factory: Text | None = setting(
+        None, EXPORT, "`file.py:name` or `module:name`: a function or class that builds a `torch.nn.Module`."
+    )
     args: Annotated[dict[str, Any], AfterValidator(typed)] = setting(
         {}, EXPORT, "Keyword arguments of the factory, or settings of the Hugging Face model's config."
     )
     huggingface: NameOrFolder | None = setting(
         None, EXPORT, "A Hugging Face model: its name on the Hub, `NAME@REVISION`, or a folder."
     )
-    task: Task | None = setting(None, EXPORT, "That model's head. Also `text-generation`, `text-classification`.")
+    task: Task | None = setting(
+        None, EXPORT, "The Hugging Face model's task. `text-generation` and `text-classification` are other spellings."
+    )
 
 
 class Optimizer(Section):
@@ -100,7 +104,9 @@ class Optimizer(Section):
 class LearningRate(Section):
     """The learning rate and its schedule."""
 
-    initial_lr: NonNegative = setting(0.01, WEIGHTS, "The rate at the end of warm-up.")
+    initial_lr: NonNegative = setting(
+        0.01, WEIGHTS, "The learning rate. With a schedule, the value to which warm-up rises."
+    )
     warmup_ratio: Fraction = setting(0.0, WEIGHTS, "Share of the updates over which the rate rises from 0.")
     warmup_mode: WarmupMode = setting("None", WEIGHTS, "The schedule. `None`: no warm-up and no decay.")
     min_lr: NonNegative = setting(0.0, WEIGHTS, "The rate to which Cosine, Linear and Poly decay.")
@@ -123,10 +129,14 @@ class Sharding(Section):
         None, SCHEDULING, "`gloo`, `nccl`, `mpi`, `in_memory` or `module:factory`. Default: by `use_nccl`, else gloo."
     )
     auto_sync_gradients: bool = setting(True, LAYOUT, "Average the replicas' gradients in every update.")
-    sync_period: Positive = setting(1, LAYOUT, "Otherwise, updates between averages of their weights.")
+    sync_period: Positive = setting(
+        1, LAYOUT, "With `auto_sync_gradients: false`: updates between averagings of the replicas' weights."
+    )
     enable_gradient_compression: bool = setting(False, LAYOUT, "Send compressed gradients.")
     compression_method: Annotated[Literal["bfloat16", "powersgd"], one_of("bfloat16", "powersgd")] = setting(
-        "bfloat16", LAYOUT, "Half the bytes, or far fewer by low-rank factors. Both keep the error for later."
+        "bfloat16",
+        LAYOUT,
+        "`bfloat16` halves the bytes sent; `powersgd` sends low-rank factors. What is lost goes into the next update.",
     )
     overlap: bool | None = setting(
         None, SCHEDULING, "Send gradients during the backward pass. Default: true on a GPU, false on a CPU."
@@ -142,7 +152,9 @@ class Retention(Section):
     keep_last: Positive | None = setting(
         None, NOTHING, "Newest checkpoints that pruning keeps, the final one included. Default: all."
     )
-    keep_best: Positive = setting(1, NOTHING, "Best evaluated checkpoints that pruning and rotation keep.")
+    keep_best: Positive = setting(
+        1, NOTHING, "How many of the best-scoring checkpoints also stay, during and after training."
+    )
     keep_trials: Positive | None = setting(
         None, NOTHING, "Best trials that keep their checkpoints. The rest keep only their model. Default: all."
     )
@@ -163,7 +175,9 @@ class Settings(Section):
     model_path: Location | None = setting(None, GRAPH, "An ONNX file. Give this or `model`.")
     model: Model = Model()
     loss: Loss = setting(
-        "cross_entropy", EXPORT | GRAPH, "On the first output and `labels`. `model`: that output is it."
+        "cross_entropy",
+        EXPORT | GRAPH,
+        "Compares the model's first output with `labels`. With `model`, the first output is itself the loss.",
     )
     weights_to_train: Names = setting([], GRAPH, "Names or globs. Only these are trained.")
     weights_not_to_train: Names = setting([], GRAPH, "Names or globs. These are frozen.")
@@ -176,11 +190,17 @@ class Settings(Section):
         {}, EXPORT | GRAPH, "Tensor name in the shards: input name in the model."
     )
     shuffle_data: bool = setting(True, WEIGHTS, "A new order in each epoch. `false`: file order, wrapping around.")
-    seed: Annotated[Count, Field(lt=2**63)] = setting(0, EXPORT, "Fresh weights, the order, and dropout.")
+    seed: Annotated[Count, Field(lt=2**63)] = setting(
+        0, EXPORT, "Seeds new weights, the order of the samples, and dropout."
+    )
     output_dir: Location = setting("results", NOTHING, "Where all results go.")
 
     batch_size: Positive | None = setting(None, SCHEDULING, "Samples in a micro-batch on one replica.")
-    num_train_steps: Positive | None = setting(None, NOTHING, "Micro-batches on each replica; a multiple of the next.")
+    num_train_steps: Positive | None = setting(
+        None,
+        NOTHING,
+        "Length of training, in micro-batches on each replica. A multiple of `gradient_accumulation_steps`.",
+    )
     gradient_accumulation_steps: Positive = setting(1, NOTHING, "Micro-batches in an update.")
     global_batch_size: Positive | None = setting(None, WEIGHTS, "Samples in an update, over all replicas.")
     num_updates: Positive | None = setting(None, WEIGHTS, "Weight updates in all, in place of `num_train_steps`.")
@@ -217,8 +237,12 @@ class Settings(Section):
     deterministic: bool = setting(True, WEIGHTS, "`false` allows faster GPU kernels, whose sums or dropout masks vary.")
 
     checkpoints_dir: Location | None = setting(None, NOTHING, "Periodic checkpoints go to `<this>/<trial>/`.")
-    checkpoint_period: Count = setting(0, NOTHING, "Updates between checkpoints. 0: only the final state.")
-    max_num_checkpoints: Positive = setting(1, NOTHING, "Newest periodic checkpoints that rotation keeps.")
+    checkpoint_period: Count = setting(
+        0, NOTHING, "Updates between periodic checkpoints. Needs `checkpoints_dir`. 0: none."
+    )
+    max_num_checkpoints: Positive = setting(
+        1, NOTHING, "How many of the newest periodic checkpoints stay during training."
+    )
     checkpoint_to_load_path: Location | None = setting(
         None, WEIGHTS, "A `checkpoint_<update>` folder to continue from: weights, optimizer and update count."
     )
@@ -234,7 +258,9 @@ class Settings(Section):
     histogram_period: Positive = setting(100, NOTHING, "Updates between histograms. The first and last have one too.")
     # A speed test keeps no state, so it must not pass for the real run, nor replace it.
     is_perf_test: bool = setting(False, WEIGHTS, "Measure speed only: short trials, one at a time, that keep no state.")
-    perf_test_updates: Annotated[Whole, Field(ge=4)] = setting(20, WEIGHTS, "After which a speed test ends.")
+    perf_test_updates: Annotated[Whole, Field(ge=4)] = setting(
+        20, WEIGHTS, "The number of updates in each trial of a speed test."
+    )
 
     sweep: Sweep = Sweep()
 
