@@ -182,15 +182,26 @@ def report(name: str, contenders: dict[str, Contender], arguments: argparse.Name
         print(f"| {label} | {1e3 * each.seconds:.1f} | {rate:,.0f} | {utilization} | {memory} |", *ratios, flush=True)
 
 
+def start_preparing(models: list[str], arguments: argparse.Namespace) -> dict[str, Any]:
+    preparations = {name: PROCESSES.Process(target=prepare, args=(name, arguments)) for name in models}
+    for preparation in preparations.values():
+        preparation.start()
+    return preparations
+
+
+def prepare_all(models: list[str], arguments: argparse.Namespace) -> list[str]:
+    """Returns the models whose artifacts could not be built."""
+    preparations = start_preparing(models, arguments)
+    for preparation in preparations.values():
+        preparation.join()
+    return [name for name, preparation in preparations.items() if preparation.exitcode]
+
+
 def compare(models: list[str], arguments: argparse.Namespace) -> list[str]:
     """All contenders get ready side by side, which takes minutes, and then run alone. Returns those that failed."""
-    preparations = {name: PROCESSES.Process(target=prepare, args=(name, arguments)) for name in models}
-    started: dict[str, dict[str, Contender]] = {name: {} for name in models}
-    for name, preparation in preparations.items():
-        preparation.start()
-        started[name] |= {
-            each: Contender(make, name, each, arguments) for each in arguments.contenders if each in THEIRS
-        }
+    preparations = start_preparing(models, arguments)
+    theirs = [each for each in arguments.contenders if each in THEIRS]
+    started = {name: {each: Contender(make, name, each, arguments) for each in theirs} for name in models}
     for name, preparation in reversed(preparations.items()):
         preparation.join()
         started[name] |= {each: Contender(make, name, each, arguments) for each in arguments.contenders if each in OURS}
@@ -221,7 +232,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--peak-tflops", type=float, help="of the GPU in dense bfloat16; known for A100, H100 and H200")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the artifacts for the next run")
+    parser.add_argument("--only-prepare", action="store_true", help="build the artifacts in --keep, and time nothing")
     arguments = parser.parse_args()
+    if arguments.only_prepare and not arguments.keep:
+        parser.error("--only-prepare needs --keep.")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device.")
     card = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
@@ -232,7 +246,8 @@ def main() -> None:
     print(f"{card}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(arguments.keep or scratch):
         groups = [arguments.models] if arguments.has_room else [[name] for name in arguments.models]
-        if failed := [each for models in groups for each in compare(models, arguments)]:
+        task = prepare_all if arguments.only_prepare else compare
+        if failed := [each for models in groups for each in task(models, arguments)]:
             sys.exit(f"These failed: {'; '.join(failed)}.")
 
 

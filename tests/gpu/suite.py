@@ -39,28 +39,19 @@ def steps(scratch):
     optimizer = ["tests/optim", "-k", "cuda and not (spills or 16_bytes)"]
     of_operators = [f"tests/runtime/test_{name}.py" for name in ("attention_kernels", "fake_cuda", "translations")]
     of_operators += [f"tests/compiler/test_{name}.py" for name in ("fused_attention", "other_fusions", "operators")]
-    demo = [
-        "-m",
-        "snakemake",
-        "-s",
-        ROOT / "Snakefile",
-        "-d",
-        scratch,
-        "--cores",
-        2 * workers,
-        "--quiet",
-        "rules",
-        "progress",
-    ]
+    demo = ["-m", "snakemake", "-s", ROOT / "Snakefile", "-d", scratch / "demo", "--cores", 2 * workers]
+    demo += ["--quiet", "rules", "progress"]
+    benchmark = ["benchmarks/gpu.py", "--keep", scratch]
     return [
         [
             ("The optimizer's kernels", *pytest, *optimizer),
             ("The operators", *pytest, "-n", 2, *of_operators),
             ("Training beside the CPU, and resuming", *pytest, "-n", 2 * workers, "tests/gpu/test_training.py"),
             ("The demo's sweep", *demo, "--keep-going", "--config", "device=cuda"),
+            ("The benchmark's artifacts", *benchmark, "--only-prepare", "--threads", workers),
         ],
         [("The optimizer's speed", "benchmarks/optimizer.py", "--device", "cuda")],
-        [("The speed of whole updates", "benchmarks/gpu.py")],
+        [("The speed of whole updates", *benchmark)],
     ]
 
 
@@ -87,4 +78,4 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} in {sys.executable} sees no GPU. Name another Python in CUDA_PYTHON.")
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(not run_all(steps(folder), Path(sys.argv[1])))
+        sys.exit(not run_all(steps(Path(folder)), Path(sys.argv[1])))
