@@ -9,9 +9,12 @@ from .suite import ROOT, run_all
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_small():
-    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device", "cpu", "--small", "--rounds", "2"]
-    done = subprocess.run([*command, "--contenders", "ortsweep", "PyTorch"], capture_output=True, text=True)
+def test_the_benchmark_runs_small(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device", "cpu", "--small", "--keep", tmp_path]
+    subprocess.run([*command, "--only-prepare"], check=True)
+    assert len(list(tmp_path.glob("results/artifacts/*/program.json"))) == 2
+    command += ["--rounds", "2", "--contenders", "ortsweep", "PyTorch"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith(("| ortsweep", "| PyTorch"))]
     assert [row[0] for row in rows] == 2 * ["| PyTorch", "| ortsweep"]
