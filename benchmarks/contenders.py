@@ -57,7 +57,7 @@ def prepare(name: str, threads: int, **settings: Any) -> None:
 
 
 def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> None:
-    """Without the check of the gradients, which takes a forward pass for each weight."""
+    """Writes the shards, the model and the artifacts, unless they are there."""
     from ortsweep.data.shards.pb import ShardWriter
     from ortsweep.jobs.compile import build_artifacts
     from ortsweep.jobs.export import export
@@ -67,7 +67,7 @@ def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> N
     if not (trial.inputs.artifacts / "program.json").exists():
         if not trial.inputs.model.exists():
             export(trial)
-        build_artifacts(trial, threads, tries_out=False)
+        build_artifacts(trial, threads)
 
 
 def learner_for(trial: Any, threads: int, portable: bool = False, mesh: Any = None) -> Any:

@@ -1,4 +1,4 @@
-# For `snakemake --sdm conda`: training and evaluation with `device: cuda`. The machine provides the driver and nvcc.
+# For `snakemake --sdm conda`: the guard, training and evaluation with `device: cuda`. The machine provides the driver and nvcc.
 channels:
   - conda-forge
 dependencies:
@@ -11,6 +11,7 @@ dependencies:
       - ninja==1.13.2
       - numpy==2.4.6
       - onnx==1.24.0
+      - onnx-ir==1.2.0
       - onnxruntime-gpu[cuda,cudnn]==1.32.0
       - protobuf==7.37.1
       - psutil==7.2.2
@@ -19,4 +20,6 @@ dependencies:
       - safetensors==0.8.0
       - setuptools==84.2.1
       - tensorboard==2.22.0
+      - tokenizers==0.23.3
       - torch==2.13.0
+      - transformers==5.27.1

@@ -3,7 +3,8 @@ rule export:
         factory=factory_source,
         shards=training_shards("models"),
     output:
-        OUTPUT / "models/{id}/model.onnx",
+        # The job reads the file that an earlier release left, to see whether its trials can stand.
+        update(OUTPUT / "models/{id}/model.onnx"),
     log:
         LOGS / "export/{id}.log",
     conda:
@@ -33,6 +34,25 @@ rule artifacts:
         for_torch=is_for_torch,
     script:
         "../scripts/artifacts.py"
+
+
+rule guard:
+    input:
+        lambda wildcards: sharer("guards", wildcards).inputs.artifacts / PROGRAM,
+        preflight_before_guard if SITE else [],
+    output:
+        OUTPUT / "guards/{id}.json",
+    log:
+        LOGS / "guard/{id}.log",
+    conda:
+        runtime_environment(lambda wildcards: sharer("guards", wildcards))
+    threads: guard_threads
+    resources:
+        **guard_resources(),
+    params:
+        settings=shared_settings("guards"),
+    script:
+        "../scripts/guard.py"
 
 
 # Only the graph can tell whether a model can be split, and so whether its trials run.

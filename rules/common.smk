@@ -178,6 +178,13 @@ def await_preflight(wildcards):
     return []
 
 
+def preflight_before_guard(wildcards):
+    """The preflight explains a machine that cannot train better than the guard would."""
+    if workflow.is_main_process and not sharer("guards", wildcards).inputs.verdict.exists():
+        checkpoints.preflight.get()
+    return []
+
+
 def await_layout(trial):
     if trial.settings.is_partitioned:
         checkpoints.layout.get(id=trial.inputs.artifacts.name)

@@ -30,6 +30,16 @@ def evaluation_resources():
     return on_site(lambda wildcards, _, attempt, __: geometry.for_evaluation(SITE, TRIALS[wildcards.trial], attempt))
 
 
+def guard_resources():
+    return on_site(lambda wildcards, _, attempt, __: geometry.for_guard(SITE, sharer("guards", wildcards), attempt))
+
+
+def guard_threads(wildcards):
+    if SITE:
+        return geometry.geometry_of(SITE, sharer("guards", wildcards)).cpus_per_task
+    return max(1, CORES // len(PLAN.sharing["guards"]))
+
+
 def geometry_of(wildcards, rulename):
     """The other resources follow `--set-resources train:nodes=N`."""
     nodes = workflow.resource_settings.overwrite_resources.get(rulename, {}).get("nodes")
@@ -81,9 +91,9 @@ def environment_for(trials):
     return f"{WORKFLOW}/envs/{'cuda' if any(map(wants_gpu, trials)) else 'cpu'}.yaml"
 
 
-def runtime_environment():
+def runtime_environment(trial_of=lambda wildcards: TRIALS[wildcards.trial]):
     """Without conda it is never used, and a function for each job would only slow the DAG."""
-    return (lambda wildcards: environment_for([TRIALS[wildcards.trial]])) if USES_CONDA else environment_for([])
+    return (lambda wildcards: environment_for([trial_of(wildcards)])) if USES_CONDA else environment_for([])
 
 
 @functools.cache

@@ -20,6 +20,8 @@ checkpoint preflight:
 rule train:
     input:
         training_inputs,
+        # A new verdict is no reason to train again.
+        ancient(lambda wildcards: TRIALS[wildcards.trial].inputs.verdict),
         await_preflight if SITE else [],
     output:
         model=TRIAL / "model.onnx",

@@ -19,7 +19,7 @@ from ortsweep.sweep.trial import Trial
 
 
 def check(plan: Plan, threads: int) -> int:
-    """Converts, exports and compiles without training, prints what would run, and returns how many trials can."""
+    """Converts, exports, compiles and judges without training, prints what would run, and returns how many trials can."""
     sharing: dict[Path, list[Trial]] = {}
     for trial in plan.trials.values():
         sharing.setdefault(trial.inputs.artifacts, []).append(trial)
@@ -48,15 +48,24 @@ def _check_group(group: list[Trial], scratch: Path, threads: int) -> str | None:
     validations = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.validation)}
     for shards in (tests | validations).values():
         Feed(shards, program.inputs).check_whole_numbers()
-    remove(moved[0].inputs.artifacts)
     if lacking := torch_obstacle(program.stages):
         if any(trial.settings.is_bound_to_torch for trial in group):
             raise UserError(lacking)
         if any(trial.settings.executor == "auto" and trial.settings.device != "cpu" for trial in group):
             terminal.warning("On a GPU this model needs `--sdm conda`. %s", lacking)
+    for trial in {each.inputs.verdict: each for each in moved}.values():
+        _guard_here(trial, threads)
+    remove(moved[0].inputs.artifacts)
     if not program.obstacle:
         terminal.info("\n".join(_describe(moved[0], program, tests.values(), [trial.name for trial in group])))
     return program.obstacle
+
+
+def _guard_here(trial: Trial, threads: int) -> None:
+    """On the CPU, since this may be a login node. The workflow repeats it where the trials run."""
+    from ortsweep.jobs.guard import guard
+
+    guard(Trial(trial.settings.model_copy(update={"device": "cpu"})), threads)
 
 
 def _describe(trial: Trial, program: Program, tests: Iterable[Shards], names: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
 from ortsweep.ir import program
 from ortsweep.ir.dims import elements_per_sample, is_fixed
+from ortsweep.ir.exported import CLASS_AXIS_KEY, OF_AN_EXPORT, write_metadata
 from ortsweep.ir.model_file import write_model
 from ortsweep.ir.program import Program, Stage, gradient_of, torch_obstacle
 from ortsweep.ir.schedule import outputs_by_depth
@@ -24,8 +25,14 @@ def write_artifacts(c: Compilation) -> Program:
         raise UserError(refusal)
     if stages:
         (folder / program.TORCH_EVAL_MODEL).write_bytes(c.torch_evaluation.SerializeToString())
+        (folder / program.JUDGE_MODEL).write_bytes(c.judge.SerializeToString())
     # This replaces generate_artifacts' own eval model, in which our dropout would stay on.
     (folder / program.EVAL_MODEL).write_bytes(c.evaluation.SerializeToString())
+    for each in [*c.inference.graph.input, *c.inference.graph.output]:
+        each.CopyFrom(c.of_any_length.get(each.name, each))
+    for key in OF_AN_EXPORT:  # a trained model may be trained further, as an ordinary file
+        write_metadata(c.inference, key, None)
+    write_metadata(c.inference, CLASS_AXIS_KEY, None if c.class_axis == -1 else c.class_axis)
     offsets = write_model(c.inference, c.weights, folder / program.INFERENCE_MODEL)
 
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
@@ -48,8 +55,11 @@ def write_artifacts(c: Compilation) -> Program:
         sizes=_measure(c, stages, slicings),
         offsets=offsets,
         hashes={"data": sha256_of(*shard_files(c.paths.train_shards)), "model": c.model_hash},
+        carried=c.carried,
+        class_axis=c.class_axis,
+        ends_in_probabilities=c.ends_in_probabilities,
     )
-    for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("Running statistics", built.state)]:
+    for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("State", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
     missing = [node for stage in stages for node in stage.not_on_cuda]
     logger.info("Nodes that ONNX Runtime would not run on a GPU: %s", ", ".join(missing) or "none")

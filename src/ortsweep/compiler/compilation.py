@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, ValueInfoProto
 
 from ortsweep.compiler.frontend.specialize import specialize
 from ortsweep.compiler.observe import observe
@@ -52,16 +52,23 @@ class Compilation:
     shards: Shards
 
     forward: ModelProto = field(default_factory=ModelProto)  # the graph that is trained
+    is_our_export: bool = False  # a PyTorch module, traced in training mode
+    evaluation_mode: ModelProto | None = None  # if the export has a graph for it, until that becomes `inference`
+    of_any_length: dict[str, ValueInfoProto] = field(default_factory=dict)  # the inputs and outputs of `model.onnx`
+    moving_batch_norms: set[str] = field(default_factory=set)  # their results
+    carried: list[str] = field(default_factory=list)  # the other buffers that the module changes
     model_hash: str = ""
     trainable: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
-    statistics: list[str] = field(default_factory=list)  # BatchNorm's running means and variances
+    statistics: list[str] = field(default_factory=list)  # BatchNorm's running means and variances, and `carried`
     inputs: list[Input] = field(default_factory=list)
     label_feature: str = ""  # the tensor of the shards that holds the labels
     fixed_batch_size: int | None = None  # of a model that runs no other
     weights: Batch = field(default_factory=dict)  # the initial values, which the graphs take as inputs
     inference: ModelProto = field(default_factory=ModelProto)  # the user's model, in evaluation mode
     output: str = ""  # that the loss is taken of
+    ends_in_probabilities: bool = False  # then `output` is what its Softmax or Sigmoid reads
+    class_axis: int = -1  # of the user's output
     model_facts: Facts = field(default_factory=dict)  # of the user's model, before the loss is attached
     evaluation: ModelProto = field(default_factory=ModelProto)  # the same with its loss
     next_state: dict[str, str] = field(default_factory=dict)  # the output that replaces each running statistic
@@ -74,6 +81,7 @@ class Compilation:
     obstacle: str | None = None  # why the layout is impossible, in which case there are no stages
     stages: list[StageGraphs] = field(default_factory=list)
     torch_evaluation: ModelProto = field(default_factory=ModelProto)
+    judge: ModelProto = field(default_factory=ModelProto)  # `forward`, for torch's autograd
 
     def read_sample_batches(self) -> list[Batch]:
         """Reads the first training samples, in two batches of different size if the model takes any size."""
@@ -112,6 +120,7 @@ class Compilation:
             "gradients": self.gradients,
             "partition": self.partition.graph if self.partition else ModelProto(),
             "evaluation_torch": self.torch_evaluation,
+            "judge": self.judge,
         }
         for number, stage in enumerate(self.stages):
             named[f"stage{number}"] = stage.gradients

@@ -9,7 +9,10 @@ from pathlib import Path
 class CompileOptions:
     """The choices that shape the compiled graphs. A field without a comment is the config key of the same name."""
 
+    is_exported: bool = False  # the file is our own export of a PyTorch module, by any release
     loss: str = "cross_entropy"
+    output: str | None = None  # the key `model.output`, unless an export has put that output first
+    class_axis: int | None = None
     weights_to_train: Sequence[str] = ()
     weights_not_to_train: Sequence[str] = ()
     input_name_map: Mapping[str, str] = field(default_factory=dict)
@@ -19,7 +22,6 @@ class CompileOptions:
     pipeline_parallel_size: int = 1
     pipeline_partition_cut_list: Sequence[Sequence[str]] = ()
     needs_torch: bool = False  # refuse a model that the torch executor cannot run
-    checks_gradients: bool = True  # run the gradient graph once, and compare it with finite differences
     threads: int = 1  # for running the model on samples
 
     @property

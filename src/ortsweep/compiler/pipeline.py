@@ -31,7 +31,6 @@ PASSES: tuple[Callable[[Compilation], None], ...] = (
     autodiff.expand_operators,
     autodiff.fuse_dense_layers,
     autodiff.build_gradients,
-    autodiff.check_gradients,
     # One gradient graph for each pipeline stage. Without tensor or pipeline parallelism, that is the whole one.
     partition.start_partition,
     partition.split_tensors,
@@ -44,6 +43,8 @@ PASSES: tuple[Callable[[Compilation], None], ...] = (
     backend.use_native_kernels,
     backend.fit_to_torch,
     backend.order_nodes,
+    # What the guard compares those with.
+    backend.derive_judge,
 )
 
 

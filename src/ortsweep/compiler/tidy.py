@@ -1,12 +1,12 @@
 """Passes that make a gradient graph plain, so that later passes have fewer patterns to recognize."""
 
 import numpy as np
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto, NodeProto, numpy_helper
 
 from ortsweep.ir.dims import Shape, is_fixed, is_regular
 from ortsweep.ir.edit import Nodes, producers, remove_unused, replace_all
 from ortsweep.ir.facts import Facts, declared_facts
-from ortsweep.ir.links import rename_tensors
+from ortsweep.ir.links import Links, rename_tensors, sort_nodes
 from ortsweep.ir.rewrite import Op, apply_rewrites
 
 
@@ -17,6 +17,24 @@ def tidy(model: ModelProto) -> None:
     apply_rewrites(model, {"Sum": _chain_of_additions}, {})
     remove_identities(model)
     remove_unused(model)
+
+
+def silence_empty_rows(model: ModelProto) -> None:
+    """Gives no gradient to a row of attention in which every key is masked. Call it after fusing attention.
+
+    Its softmax is NaN. PyTorch exports `Where(IsNaN(softmax), 0, softmax)`, which mends only the forward pass.
+    """
+    links = Links(model)
+    for node in model.graph.node:
+        if node.op_type in ("SoftmaxGrad_13", "RowSoftmaxGrad") and (guard := nan_guard(links, node.input[1])):
+            node.input[1] = guard.output[0]
+    sort_nodes(model)
+
+
+def nan_guard(links: Links, tensor: str) -> NodeProto | None:
+    """Returns the node `Where(IsNaN(tensor), ..., tensor)`, if there is one."""
+    tests = [node.output[0] for node in links.consumers(tensor, "IsNaN")]
+    return next((n for n in links.consumers(tensor, "Where") if n.input[0] in tests and n.input[2] == tensor), None)
 
 
 def _give_pooled_shapes(model: ModelProto) -> None:

@@ -18,6 +18,8 @@ class Affects(Flag):
     """The ONNX file exported from a PyTorch model, in models/<id>, and so that model's graphs too."""
     GRAPH = auto()
     """The compiled graphs, in artifacts/<id>."""
+    KERNELS = auto()
+    """Which kernels run those graphs, and so the guard's verdict, in guards/<id>.json."""
     WEIGHTS = auto()
     """The trained weights, in trials/<name>."""
     STEERING = auto()
@@ -32,6 +34,7 @@ NOTHING, WEIGHTS, STEERING = Affects.NOTHING, Affects.WEIGHTS, Affects.STEERING
 LAYOUT, SCHEDULING = Affects.LAYOUT, Affects.SCHEDULING
 # What changes one result also changes those that are made from it.
 GRAPH = Affects.GRAPH | WEIGHTS
+KERNELS = Affects.KERNELS | WEIGHTS
 EXPORT = Affects.EXPORT | WEIGHTS
 DATA = Affects.SHARDS | EXPORT | GRAPH
 PARTITION = Affects.GRAPH | LAYOUT

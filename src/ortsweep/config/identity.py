@@ -13,7 +13,7 @@ from ortsweep.config import keys
 from ortsweep.config.affects import Affects
 from ortsweep.config.settings import Settings
 
-Shared = Literal["data", "models", "artifacts"]  # the kinds of result that several trials can share
+Shared = Literal["data", "models", "artifacts", "guards"]  # the kinds of result that several trials can share
 
 _UNORDERED = ("weights_to_train", "weights_not_to_train", "optimizer.no_decay")
 _NAME = Affects.WEIGHTS | Affects.LAYOUT | Affects.SCHEDULING
@@ -83,7 +83,8 @@ class Identity:
         """Returns the settings that a shared result is made from, by dotted key, where they differ from defaults."""
         # The seed reaches an ONNX file only at run time, so all seeds share its artifacts.
         graph = Affects.GRAPH if self._settings.model_path else Affects.GRAPH | Affects.EXPORT
-        return self._affecting({"data": Affects.SHARDS, "models": Affects.EXPORT, "artifacts": graph}[kind])
+        kinds = {"data": Affects.SHARDS, "models": Affects.EXPORT, "artifacts": graph, "guards": graph | Affects.KERNELS}
+        return self._affecting(kinds[kind])
 
     def id_of(self, kind: Shared) -> str:
         """Returns the name of a shared result's folder."""

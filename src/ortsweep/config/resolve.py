@@ -166,6 +166,10 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
         yield Idle("model.args", "without `model.factory` or `model.huggingface`")
     if not given.model.huggingface:
         yield Idle("model.task", "without `model.huggingface`")
+    else:
+        yield Idle("model.output", "with `model.huggingface`, whose only output is its logits")
+    if given.loss != "cross_entropy":
+        yield Idle("class_axis", "without `loss: cross_entropy`")
     if not given.use_mixed_precision:
         yield Idle("use_bfloat16", "without `use_mixed_precision: true`")
     if given.retention.keep_last is None and given.retention.keep_trials is None:

@@ -8,6 +8,7 @@ from ortsweep.config.affects import (
     DATA,
     EXPORT,
     GRAPH,
+    KERNELS,
     LAYOUT,
     NOTHING,
     PARTITION,
@@ -75,6 +76,11 @@ class Model(Section):
     )
     task: Task | None = setting(
         None, EXPORT, "The Hugging Face model's task. `text-generation` and `text-classification` are other spellings."
+    )
+    output: Text | None = setting(
+        None,
+        EXPORT | GRAPH,
+        "The output that the loss reads: its name, or its position from 0. Default: `logits`, or else the first.",
     )
 
 
@@ -177,7 +183,13 @@ class Settings(Section):
     loss: Loss = setting(
         "cross_entropy",
         EXPORT | GRAPH,
-        "Compares the model's first output with `labels`. With `model`, the first output is itself the loss.",
+        "Compares the model's output with `labels`. With `model`, the output is itself the loss.",
+    )
+    class_axis: Whole | None = setting(
+        None, GRAPH, "The output's axis of classes: 1 as in PyTorch, or -1. Default: the one that fits the labels."
+    )
+    allow_mismatch: bool = setting(
+        False, NOTHING, "Train even if the compiled model differs from the original. The report then says so."
     )
     weights_to_train: Names = setting([], GRAPH, "Names or globs. Only these are trained.")
     weights_not_to_train: Names = setting([], GRAPH, "Names or globs. These are frozen.")
@@ -230,10 +242,10 @@ class Settings(Section):
     )
     gpu_mem_limit_in_gb: Real = setting(-1.0, NOTHING, "Limit of a rank's GPU memory. -1: no limit.")
     executor: Annotated[Literal["auto", "onnxruntime", "torch"], one_of("auto", "onnxruntime", "torch")] = setting(
-        "auto", WEIGHTS, "What runs the graph. `auto`: torch on a GPU, and for bfloat16 on a CPU that has it."
+        "auto", KERNELS, "What runs the graph. `auto`: torch on a GPU, and for bfloat16 on a CPU that has it."
     )
-    torch_compile: bool = setting(False, WEIGHTS, "Run the torch executor's graph through `torch.compile`.")
-    allow_tf32: bool = setting(False, WEIGHTS, "On a GPU, float32 products may round their operands to TF32.")
+    torch_compile: bool = setting(False, KERNELS, "Run the torch executor's graph through `torch.compile`.")
+    allow_tf32: bool = setting(False, KERNELS, "On a GPU, float32 products may round their operands to TF32.")
     deterministic: bool = setting(True, WEIGHTS, "`false` allows faster GPU kernels, whose sums or dropout masks vary.")
 
     checkpoints_dir: Location | None = setting(None, NOTHING, "Periodic checkpoints go to `<this>/<trial>/`.")

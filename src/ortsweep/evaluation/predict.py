@@ -20,6 +20,7 @@ from ortsweep.data.scaling import Scaling
 from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.errors import UserError
 from ortsweep.ir.activation import ends_in_probabilities
+from ortsweep.ir.exported import CLASS_AXIS_KEY, read_metadata
 from ortsweep.ir.reading import read_model
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.runtime.onnxruntime.sessions import failing_as
@@ -95,6 +96,7 @@ class _Model:
             (size.dim_value for each in self._inputs.values() for size in each.shape.dim[:1]), default=0
         )
         self._has_activation = ends_in_probabilities(model, self.loss)
+        self._class_axis = read_metadata(model, CLASS_AXIS_KEY, -1)
         with failing_as(f"{path} does not load", "Copy it again"):
             self._session = sessions.open_session(model, threads=0)
 
@@ -128,6 +130,7 @@ class _Model:
                 scores = next(
                     iter(sessions.run(self._session, {name: each[rows] for name, each in feeds.items()}).values())
                 )
+            scores = np.moveaxis(scores, self._class_axis, -1)
             scores = scores.reshape(len(rows), -1, scores.shape[-1] if scores.ndim > 1 else 1)
             if positions is not None:
                 scores = scores[np.arange(len(rows)), positions[rows], np.newaxis]

@@ -70,14 +70,12 @@ def highest_value(shards: Shards, feature: str) -> int:
 
 
 def example_inputs(
-    module: torch.nn.Module, examples: Any, shards: Shards, name_map: Mapping[str, str]
+    module: torch.nn.Module, examples: Any, shards: Shards, name_map: Mapping[str, str], has_own_loss: bool = False
 ) -> dict[str, torch.Tensor]:
     """Returns the arguments of `module.forward` by name: the factory's own `examples`, or else two samples."""
-    parameters = [
-        parameter
-        for parameter in inspect.signature(module.forward).parameters.values()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
+    parameters = _named_parameters(module.forward)
+    if not parameters and hasattr(module, "get_base_model"):  # PEFT's wrapper hands its arguments on
+        parameters = _named_parameters(module.get_base_model().forward)  # type: ignore[operator]
     if examples is not None:
         given = [examples] if isinstance(examples, torch.Tensor) else examples
         return (
@@ -86,10 +84,19 @@ def example_inputs(
 
     required = [each.name for each in parameters if each.default is each.empty]
     optional = [each.name for each in parameters if each.default is not each.empty]
+    if not required and {*shards.features, *name_map.values()}.isdisjoint(set(optional) - {LABELS}):
+        required, optional = optional[:1], optional[1:]  # in transformers, even the main input has a default
+    if has_own_loss and LABELS in optional and LABELS in {*shards.features, *name_map.values()}:
+        required.append(LABELS)
     pairs = pair_inputs(required, optional, shards, name_map)
     return read_samples(
         shards, {each.name: pairs[each.name] for each in parameters if each.name in pairs}, np.arange(2)
     )
+
+
+def _named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 def pair_inputs(

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-import onnx
 import torch
 
 from ortsweep.config.settings import Model
@@ -16,7 +14,6 @@ from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.readers.tokenized import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest
-from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.store.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
@@ -229,24 +226,8 @@ def check_fit(
             )
 
 
-def check_export(
-    source: Pretrained, module: Logits, model: onnx.ModelProto, inputs: Mapping[str, torch.Tensor]
-) -> None:
-    """Raises UserError if the exported model differs from the module on `inputs`, which are not the traced ones.
-
-    A trace can freeze a choice that depends on the samples or their number.
-    """
-    without_dropout = onnx.ModelProto()
-    without_dropout.CopyFrom(model)
-    for node in without_dropout.graph.node:
-        if node.op_type == "Dropout":
-            del node.input[1:]  # without its training switch it passes values through
-    session = sessions.open_session(without_dropout, threads=1)
-    found = sessions.run(session, {name: value.numpy() for name, value in inputs.items()})[model.graph.output[0].name]
-    with torch.no_grad():
-        expected = module.eval()(**inputs).numpy()
-    if found.shape != expected.shape or not np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected):
-        raise UserError(
-            f"{source} computes other logits in ONNX than in PyTorch, since its code takes paths that depend on "
-            "the data or on chance. Choose another model, or adapt this one in a `model.factory`."
-        )
+def switch_off_caches(module: torch.nn.Module) -> None:
+    """Tells every transformers model within a factory's module that it need not keep keys and values for generating."""
+    for part in module.modules():
+        if type(part).__module__.startswith("transformers.") and hasattr(config := vars(part).get("config"), "use_cache"):
+            config.use_cache = False

@@ -1,84 +1,74 @@
-"""Traces a PyTorch module into an ONNX graph that keeps every weight's name."""
+"""Turns a PyTorch module into one ONNX model that holds both of its modes, and keeps every weight's name."""
 
-import io
-import json
+import hashlib
 import logging
-import warnings
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
 
-import onnx
 import torch
+from onnx import ModelProto
 
-from ortsweep.ir.dims import BATCH
-from ortsweep.ir.edit import OPSET
+from ortsweep.errors import UserError, list_some
+from ortsweep.export.probing import probe
+from ortsweep.export.sequence import free_sequence_axis
+from ortsweep.export.source import Source
+from ortsweep.export.tracing import trace
+from ortsweep.ir import exported
+from ortsweep.ir.edit import inputs_to_initializers, reads, replace_all, subgraphs
 from ortsweep.ir.program import PARAMETERS_KEY
 
 logger = logging.getLogger(__name__)
 
 
-@contextmanager
-def _padding_rows_frozen(module: torch.nn.Module, log_level: int) -> Iterator[None]:
-    """PyTorch gives an embedding's `padding_idx` no gradient, and ONNX does. Masking a row of zeros restores that."""
+def to_onnx(source: Source) -> ModelProto:
+    """Traces the module in training and in evaluation mode, with the first axis of each input as a batch of any size.
 
-    def mask(embedding: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
-        (tokens,) = *args, *kwargs.values()
-        return output * (tokens != embedding.padding_idx).unsqueeze(-1).to(output.dtype)
-
-    uses = Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
-    with ExitStack() as hooks:
-        for name, part in module.named_modules():
-            if not isinstance(part, torch.nn.Embedding) or part.padding_idx is None or not part.weight.requires_grad:
-                continue
-            is_plain = type(part).forward is torch.nn.Embedding.forward and uses[id(part.weight)] == 1
-            if is_plain and not part.weight[part.padding_idx].any():
-                hooks.enter_context(part.register_forward_hook(mask, with_kwargs=True))
-            else:
-                logger.log(
-                    log_level, "Unlike in PyTorch, the row `padding_idx` of '%s' is trained if it is used.", name
-                )
-        yield
-
-
-def to_onnx(
-    module: torch.nn.Module, inputs: dict[str, torch.Tensor], doubts_log_level: int = logging.WARNING
-) -> onnx.ModelProto:
-    """Traces the module in training mode, with the first axis of each input as a batch of any size.
-
-    The model's metadata lists the weights that require a gradient. The tracer's warnings get `doubts_log_level`.
+    ir/exported.py describes the result. Its metadata also lists the weights that require a gradient.
     """
-    # Tracing runs the module, which moves BatchNorm's statistics.
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    serialized = io.BytesIO()
-    with _padding_rows_frozen(module, doubts_log_level), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", torch.jit.TracerWarning)
-        # PyTorch's own layers check their inputs' sizes in Python, which is harmless and not the user's to mend.
-        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch\.nn\.")
-        # The newer exporter, constant folding and eval mode each merge or rename weights.
-        torch.onnx.export(
-            module.train(),
-            (),
-            serialized,  # type: ignore[arg-type]
-            kwargs=inputs,
-            dynamo=False,
-            do_constant_folding=False,
-            training=torch.onnx.TrainingMode.TRAINING,
-            opset_version=OPSET,
-            input_names=list(inputs),
-            output_names=["output"],
-            dynamic_axes={name: {0: str(BATCH)} for name in inputs},
+    module, findings = source.module, probe(source)
+    if findings.value_reads:
+        logger.warning(
+            "A tensor's value is read into Python at %s. If an `if` or a number of the model depends on it, every "
+            "batch will take the outcome of the first samples: use `torch.where` instead. A mere check is harmless.",
+            list_some(findings.value_reads, 3),
         )
-    for warning in caught:
-        if warning.category is torch.jit.TracerWarning:
-            logger.log(doubts_log_level, "%s, line %d: %s", warning.filename, warning.lineno, warning.message)
+    tensors = module.state_dict(keep_vars=True) | dict(module.named_buffers())
+    if wrong := [name for name in findings.state if tensors[name].dtype != torch.float32]:
+        raise UserError(f"`forward` changes {list_some(wrong)}, which is not float32. Make it so.")
 
-    model = onnx.load_from_string(serialized.getvalue())
-    for initializer in model.graph.initializer:
-        if initializer.name in buffers:
-            initializer.CopyFrom(onnx.numpy_helper.from_array(buffers[initializer.name].numpy(), initializer.name))
+    model, evaluation = trace(source, True, findings.state), trace(source, False)
+    has_two_modes = _fingerprint(model, as_in_evaluation=True) != _fingerprint(evaluation, as_in_evaluation=False)
+    declared = {each.name: each for graph in (model.graph, evaluation.graph) for each in graph.input}
+    stored = [*(name for name in declared if name not in source.inputs), *findings.state]
+    inputs_to_initializers(model, {name: tensors[name].detach().numpy() for name in stored})
+    replace_all(model.graph.input, (declared[name] for name in source.inputs if name in declared))
+    if has_two_modes:
+        exported.store_evaluation_graph(model, evaluation)
+
     named = module.named_parameters(remove_duplicate=False)
-    trained = [name for name, weight in named if weight.requires_grad]
-    model.metadata_props.add(key=PARAMETERS_KEY, value=json.dumps(trained))
+    exported.write_metadata(model, PARAMETERS_KEY, [name for name, weight in named if weight.requires_grad])
+    exported.write_metadata(model, exported.VERSION_KEY, exported.VERSION)
+    exported.write_metadata(model, exported.STATE_KEY, findings.state or None)
+    exported.write_metadata(model, exported.BRANCHES_KEY, len(findings.value_reads) or None)
+    free_sequence_axis(source, model, evaluation)
     return model
+
+
+def _fingerprint(model: ModelProto, as_in_evaluation: bool) -> list[bytes]:
+    """A hash of how each output is computed, whatever its tensors are called.
+
+    With `as_in_evaluation`, that of the graph without dropout, and with BatchNorm on its running statistics.
+    """
+    hashes = {each.name: each.name.encode() for each in model.graph.input} | {"": b""}
+    for node in model.graph.node:
+        if node.op_type == "Identity" or (node.op_type == "Dropout" and as_in_evaluation):
+            hashes |= dict.fromkeys(node.output, hashes[node.input[0]])
+            continue
+        attributes = list(node.attribute)
+        if node.op_type == "BatchNormalization":
+            is_training = not as_in_evaluation and len(node.output) > 1
+            attributes = [each for each in attributes if each.name == "epsilon" or is_training]
+        parts = [node.op_type.encode(), *(hashes.get(name, b"") for name in reads(node))]
+        parts += [each.SerializeToString() for each in attributes if not each.HasField("g")]
+        parts += [inner.op_type.encode() for graph in subgraphs(node) for inner in graph.node]
+        digest = hashlib.sha256(b"\0".join(parts)).digest()
+        hashes |= {name: digest + str(slot).encode() for slot, name in enumerate(node.output) if name}
+    return [hashes[each.name] for each in model.graph.output]

@@ -1,11 +1,27 @@
-"""Finds the Softmax or Sigmoid with which a model turns its logits into probabilities."""
+"""Finds the output that the loss reads, and any Softmax or Sigmoid that has turned it into probabilities."""
+
+from collections.abc import Sequence
 
 from onnx import ModelProto, NodeProto
 
+from ortsweep.config.values import show
+from ortsweep.errors import UserError, suggest
 from ortsweep.ir.edit import producers
 
 _ACTIVATION_WITHIN = {"cross_entropy": "Softmax", "bce_with_logits": "Sigmoid"}
 _REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+
+
+def choose_output(names: Sequence[str], wanted: str | None, loss: str) -> str:
+    """Returns the output that `model.output` names. Without one, that is `logits` or `loss`, or else the first."""
+    if wanted is None:
+        usual = "loss" if loss == "model" else "logits"
+        return usual if usual in names else names[0]
+    if wanted in names:
+        return wanted
+    if wanted.isdecimal() and int(wanted) < len(names):
+        return names[int(wanted)]
+    raise UserError(f"{show('model.output', wanted)} is not an output of the model. {suggest(wanted, names)}")
 
 
 def final_activation(model: ModelProto, loss: str) -> tuple[NodeProto | None, list[NodeProto]]:

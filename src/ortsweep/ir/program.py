@@ -12,6 +12,7 @@ from ortsweep.store.compiled import FORMAT_VERSION, PROGRAM
 TRAINING_MODEL = "training_model.onnx"
 EVAL_MODEL = "eval_model.onnx"
 TORCH_EVAL_MODEL = "eval_torch.onnx"
+JUDGE_MODEL = "judge_torch.onnx"  # the forward graph with its loss, which the guard has autograd differentiate
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
 
 # Model metadata that lists the initializers that are parameters, where the exporter said so.
@@ -94,6 +95,9 @@ class Program:
     ]  # of `samples`, `weights`, `largest_share` of them on a rank, and `activation_bytes` for a sample
     offsets: dict[str, int]  # of each weight's bytes in INFERENCE_MODEL, and so in a trial's model
     hashes: dict[str, str]  # of the training data and of the model
+    carried: list[str] = field(default_factory=list)  # the state that is not BatchNorm's
+    class_axis: int = -1  # of the model's own output
+    ends_in_probabilities: bool | None = None  # in training mode. The first release did not record it
 
     @property
     def shapes(self) -> dict[str, list[int]]:

@@ -7,16 +7,18 @@ from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial
 
 
-def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tries_out: bool = True) -> Program:
+def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False) -> Program:
     """Compiles the trial's model into its artifacts folder, and returns the `Program` saved there.
 
     `for_torch` says that a trial which shares these artifacts will run on the torch executor.
-    Without `tries_out`, the gradients are neither computed nor checked here.
     """
     settings = trial.settings
     narrow_type = "bfloat16" if settings.use_bfloat16 else "float16"
     options = CompileOptions(
+        is_exported=not settings.model_path,
         loss=settings.loss,
+        output=settings.model.output if settings.model_path else None,
+        class_axis=settings.class_axis,
         weights_to_train=settings.weights_to_train,
         weights_not_to_train=settings.weights_not_to_train,
         input_name_map=settings.input_name_map,
@@ -26,7 +28,6 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, tri
         pipeline_parallel_size=settings.pipeline_parallel_size,
         pipeline_partition_cut_list=settings.pipeline_partition_cut_list,
         needs_torch=for_torch or settings.is_bound_to_torch,
-        checks_gradients=tries_out,
         threads=threads,
     )
     return compile_model(options, CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts))

@@ -9,8 +9,13 @@ from ortsweep.sweep.trial import Trial
 
 def export(trial: Trial) -> None:
     """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed."""
+    export_model(export_options(trial), trial.inputs.data.train, trial.inputs.model)
+
+
+def export_options(trial: Trial) -> ExportOptions:
+    """Returns the trial's settings that say how its PyTorch module is built."""
     settings = trial.settings
-    options = ExportOptions(
+    return ExportOptions(
         model=settings.model,
         pretrained=pretrained_model(trial.settings),
         seed=settings.seed,
@@ -18,4 +23,3 @@ def export(trial: Trial) -> None:
         input_name_map=settings.input_name_map,
         description=read_description(trial.inputs.data.converted),
     )
-    export_model(options, trial.inputs.data.train, trial.inputs.model)

@@ -12,6 +12,7 @@ from ortsweep.report import charts
 from ortsweep.report.layouts import compare_layouts
 from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
 from ortsweep.report.summary import write_best, write_summary
+from ortsweep.store import records
 from ortsweep.store.description import read_description
 from ortsweep.sweep.plan import Plan
 
@@ -46,6 +47,7 @@ def _write_page(entries: list[Entry], plan: Plan) -> None:
         best=best,
         keys=[key for key in plan.swept_keys if key != "seed"],
         figures=sorted(shown, key=lambda name: (name != metric.name, name not in leading)),
+        doubts=_doubts(plan),
         layouts=layouts,
         with_lamb=with_lamb,
         confusion=confusion if confusion and len(confusion) <= _MOST_CLASSES else None,
@@ -74,6 +76,16 @@ def report_despite_failures(plan: Plan) -> bool:
         write_best(entries, plan)
         _write_page(entries, plan)
     return has_failures
+
+
+def _doubts(plan: Plan) -> list[str]:
+    """What the guard found wrong and was told to allow, or could not check."""
+    paths = dict.fromkeys(trial.inputs.verdict for trial in plan.trials.values())
+    verdicts = [records.read(path) for path in paths if path.is_file()]
+    allowed = "`allow_mismatch: true` let a model train that is not the original."
+    found = [f"{allowed} {each['mismatch']}" for each in verdicts if each.get("mismatch")]
+    found += [f"The gradients were not checked, because {x['unchecked']}." for x in verdicts if x.get("unchecked")]
+    return list(dict.fromkeys(found))
 
 
 def _end_of(log: Path) -> str:

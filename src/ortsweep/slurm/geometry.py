@@ -151,6 +151,14 @@ def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
 
 
+def for_guard(site: Site, trial: Trial, attempt: int) -> Resources:
+    """Returns the Snakemake resources of the guard's job: one task, which runs a few samples through the whole model."""
+    sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
+    needed = (4 * 4 * sizes["weights"] + 4 * sizes["activation_bytes"]) / 2**20
+    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)
+    return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2 ** (attempt - 1)))
+
+
 def for_preparation(site: Site, model_mb: float, attempt: int) -> Resources:
     """Returns the Snakemake resources for converting, exporting or compiling, which holds the model several times."""
     return _resources(site, Geometry(1, 1, 1, 0, math.ceil(4000 + 16 * model_mb) * 2 ** (attempt - 1)))

@@ -78,6 +78,7 @@ class Inputs:
     data: DataFolders
     model: Path
     artifacts: Path
+    verdict: Path  # the guard's record
     starting_checkpoint: Path | None
     is_steered_by_validation: bool  # then its weights depend on the watched data too
 
@@ -96,6 +97,7 @@ class Inputs:
             DataFolders(converted, shards("train"), validation, shards("test") if settings.has_test_data else None),
             Path(settings.model_path or shared("models") / "model.onnx"),
             shared("artifacts"),
+            shared("guards").with_suffix(".json"),
             Path(start) if start else None,
             settings.is_steered_by_validation,
         )

@@ -56,7 +56,10 @@ def read_rows(path: Path, last: int | None = None) -> list[dict[str, float]]:
 
 
 def training_loss(folder: Path) -> float | None:
-    """Returns the mean loss over the last tenth of the updates in a trial's `metrics.csv`."""
+    """Returns the mean loss over the last tenth of the updates in a trial's `metrics.csv`.
+
+    An update without labels has no loss. If the whole tenth has none, the last loss before it stands in.
+    """
     losses = [row["loss"] for row in read_rows(folder / METRICS)]
-    last_tenth = [loss for loss in losses[-math.ceil(len(losses) / 10) :] if math.isfinite(loss)]
-    return statistics.fmean(last_tenth) if last_tenth else None
+    last_tenth = list(filter(math.isfinite, losses[-math.ceil(len(losses) / 10) :]))
+    return statistics.fmean(last_tenth) if last_tenth else next(filter(math.isfinite, reversed(losses)), None)

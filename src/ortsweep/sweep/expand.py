@@ -1,7 +1,7 @@
 """Expands a config into its trials, and checks every one."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -109,14 +109,17 @@ def _ready_for_layouts(base: dict[str, Any], sweep: Sweep) -> dict[str, Any]:
     return keys.overridden(base, {backend: "gloo"}) if needs_backend else base  # which ZeRO wants named
 
 
-def _sharing(trials: Iterable[Trial]) -> dict[str, dict[str, str]]:
-    sharing: dict[str, dict[str, str]] = {"data": {}, "models": {}, "artifacts": {}}
+def _sharing(trials: Collection[Trial]) -> dict[str, dict[str, str]]:
+    sharing: dict[str, dict[str, str]] = {"data": {}, "models": {}, "artifacts": {}, "guards": {}}
     for trial in trials:
         if trial.inputs.data.converted:
             sharing["data"][trial.inputs.data.converted.name] = trial.name
         if not trial.settings.model_path:
             sharing["models"][trial.inputs.model.parent.name] = trial.name
         sharing["artifacts"][trial.inputs.artifacts.name] = trial.name
+    # The last one stands for the others, so that is the most demanding.
+    for trial in sorted(trials, key=lambda each: (not each.settings.allow_mismatch, ["cpu", "auto", "cuda"].index(each.settings.device))):
+        sharing["guards"][trial.inputs.verdict.stem] = trial.name
     return sharing
 
 

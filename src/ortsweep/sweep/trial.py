@@ -72,6 +72,8 @@ class Trial:
     def shared_settings(self, kind: Shared) -> str:
         """Returns, as JSON, all that the job which makes a shared result may know. All who share it get the same."""
         values = self.identity.values_for(kind) | {"output_dir": self.settings.output_dir}
+        if kind == "guards":  # these make the guard run again, and no trial
+            values |= self.settings.model_dump(include={"device", "allow_mismatch"})
         return json.dumps(values, sort_keys=True, default=str)
 
     def moved(self, output_dir: Path) -> "Trial":

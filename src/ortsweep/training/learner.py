@@ -37,6 +37,7 @@ class Step(NamedTuple):
     grad_norm: float
     loss_scale: float
     may_overflow: bool  # a dynamic scale that can still halve makes an overflow routine
+    has_labels: bool  # without any, there is no loss
     stop: bool  # some rank has been asked to
 
 
@@ -90,13 +91,15 @@ class Learner:
             compiles=settings.torch_compile,
             are_threads=settings.backend == "in_memory",
         )
+        self._counted_labels = 0
         self.batches = Batches(updates, positions_of_each, self.runner.has_dropout, device)
 
     def compute_gradients(self, update: int) -> None:
         """Runs every micro-batch. The optimizer then has the global batch's mean gradient, times the loss scale."""
         timing, replicas = self.performance.timing, self.state.replicas
         with timing("data"):
-            count = self.batches.counted_labels(update) or 1
+            self._counted_labels = self.batches.counted_labels(update)
+            count = self._counted_labels or 1
         if self.runner.uses_torchs_generator:
             self._seed_torch(update)
         if len(self.state.running_statistics):
@@ -152,7 +155,8 @@ class Learner:
         if len(state.running_statistics):
             with timing("communication"):
                 self._settle_running_statistics(math.isfinite(norm))
-        return Step(loss, rate, norm, used_scale, scale.is_dynamic and can_halve(used_scale), requests > 0)
+        may_overflow, has_labels = scale.is_dynamic and can_halve(used_scale), self._counted_labels > 0
+        return Step(loss if has_labels else math.nan, rate, norm, used_scale, may_overflow, has_labels, requests > 0)
 
     def write_model(self, path: Path) -> None:
         """Writes the user's model with the present weights. All ranks bring their fragments, and rank 0 writes."""

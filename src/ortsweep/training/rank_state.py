@@ -52,6 +52,8 @@ class RankState:
         )
         self._weights, self.running_statistics = layout.zeros(), state.zeros()
         self.tensors = layout.views(self._weights) | frozen.views(frozen.zeros()) | state.views(self.running_statistics)
+        # The backward pass may still read such state, so its next value waits beside it.
+        self._next = {name: torch.zeros_like(self.tensors[name]) for name in program.carried}
         for name, fragment in self.local_weights().items():
             fragment.load(read_weight(artifacts / names.INFERENCE_MODEL, program, name))
         self._half_weights = layout.zeros(getattr(torch, program.narrow_type)) if program.narrow_type else None
@@ -122,8 +124,13 @@ class RankState:
         buffers = self.tensors | {names.half_copy(name): half for name, half in self._halves.items()}
         for name, gradient in self.gradients.items():
             buffers[names.gradient_of(name)] = buffers[names.gradient_so_far(name)] = gradient
-        following = self._program.next_state
-        return buffers | {following[name]: tensor for name, tensor in self.tensors.items() if name in following}
+        following, places = self._program.next_state, self.tensors | self._next
+        return buffers | {following[name]: tensor for name, tensor in places.items() if name in following}
+
+    def carry_state(self) -> None:
+        """Moves on the state that the module's own code changes. Call it after each micro-batch."""
+        for name, following in self._next.items():
+            self.tensors[name].copy_(following)
 
     def refresh_half_weights(self) -> None:
         """Rounds freshly loaded weights into their 16-bit copy. In training the update kernel does that."""

@@ -56,6 +56,7 @@ class StageRunner:
         are_threads: bool,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
+        self._carry_state = state.carry_state
         self.target = _target(machine, stage)
         self._buffers = state.buffers() | dict(scalars)
         model = onnx.load(folder / stage.graphs[self.target])
@@ -120,6 +121,7 @@ class StageRunner:
         """Runs a micro-batch backward, which adds its gradients to the rank's and hands them to the replicas."""
         self._receive(names.FROM_NEXT, +1, values)
         self._run(values, True, is_last_micro_batch)
+        self._carry_state()
         self._send(names.TO_PREVIOUS, -1, values)
         self._replicas.ready(len(self._replicas.buckets), last_micro_batch=is_last_micro_batch)
 

@@ -106,7 +106,7 @@ class Trainer:
 
 
 def _divergence(step: Step, update: int) -> str | None:
-    for what, value in [("loss", step.loss), ("gradient norm", step.grad_norm)]:
+    for what, value in [("loss", step.loss if step.has_labels else 0), ("gradient norm", step.grad_norm)]:
         if not math.isfinite(value) and not step.may_overflow:
             return f"the {what} was {value} at update {update}"
     return None

@@ -16,6 +16,7 @@ from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
 from ortsweep.compiler.autodiff.gradient_path import nodes_between
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, remove_unused, replace_all
+from ortsweep.ir.exported import stops_gradient
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.program import TRAINING_MODEL, gradient_of
 
@@ -40,6 +41,7 @@ def differentiate(
     """
     _register_gradients()
     whole, destination = copy_of(model), folder.resolve()
+    stops = _cut_at_stops(whole)
     _separate_untrained_operands(whole, trainable)
     inputs_to_initializers(whole, weights)
     untrained = [name for name in weights if name not in trainable]
@@ -49,7 +51,28 @@ def differentiate(
             generate_artifacts(whole, list(trainable), untrained, artifact_directory=destination)
         except Exception as error:
             raise UserError(f"onnxruntime-training cannot differentiate the model: {error}") from None
-    return _with_gradients_as_outputs(onnx.load(folder / TRAINING_MODEL), model, trainable)
+    built = onnx.load(folder / TRAINING_MODEL)
+    built.graph.node.extend(stops)
+    built.graph.value_info.extend(each for each in built.graph.input if any(each.name in n.output for n in stops))
+    built.graph.value_info.extend(each for each in built.graph.output if any(each.name in n.input for n in stops))
+    return _with_gradients_as_outputs(built, model, trainable)
+
+
+def _cut_at_stops(model: ModelProto) -> list[onnx.NodeProto]:
+    """The builder knows no `detach()`. So each ends in an output and starts again at an input, until it has built.
+
+    Returns the nodes that join them again.
+    """
+    graph, joints = model.graph, []
+    declared = {each.name: each for each in graph.value_info}
+    for node in graph.node:
+        if stops_gradient(node) and (name := node.output[0]) in declared:
+            node.output[0] = f"{name}/detached"
+            graph.output.append(helper.make_value_info(node.output[0], declared[name].type))
+            graph.input.append(declared.pop(name))
+            joints.append(helper.make_node("Identity", node.output, [name]))
+    replace_all(graph.value_info, declared.values())
+    return joints
 
 
 def _register_gradients() -> None:

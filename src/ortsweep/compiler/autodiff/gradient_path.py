@@ -6,6 +6,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import attribute, label, reads
+from ortsweep.ir.exported import stops_gradient
 
 # Operators whose gradient in onnxruntime-training the tests confirm. All others are rewritten, registered or refused.
 BUILT_IN = {
@@ -25,6 +26,7 @@ BUILT_IN = {
         "Transpose",
     ),
     *("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "LayerNormalization", "MatMul", "MaxPool", "ReduceSum"),
+    "ScatterElements",  # with the reduction "add". The others have been rewritten
 }
 
 # How many leading inputs carry a gradient, where not all do.
@@ -48,7 +50,7 @@ _WAYS_OUT = {
 
 def gradient_inputs(node: NodeProto) -> list[str]:
     """Returns the node's inputs to which a gradient can flow back."""
-    if node.op_type == "Cast" and attribute(node, "to") not in FLOAT_TYPES:
+    if stops_gradient(node) or (node.op_type == "Cast" and attribute(node, "to") not in FLOAT_TYPES):
         return []
     return list(reads(node))[: _DIFFERENTIABLE_INPUTS.get(node.op_type)]
 
@@ -57,12 +59,12 @@ def _gradient_outputs(node: NodeProto) -> list[str]:
     return list(node.output[:1] if node.op_type in ("TopK", "MaxPool", "Dropout") else node.output)
 
 
-def influences(model: ModelProto, output: str) -> set[str]:
-    """The tensors with respect to which `output` has a gradient."""
+def influences(model: ModelProto, output: str, through_stops: bool = False) -> set[str]:
+    """The tensors with respect to which `output` has a gradient, or would have one without any `detach()`."""
     found = {output}
     for node in reversed(model.graph.node):
         if found.intersection(_gradient_outputs(node)):
-            found.update(gradient_inputs(node))
+            found.update(node.input if through_stops and stops_gradient(node) else gradient_inputs(node))
     return found
 
 

@@ -1,6 +1,5 @@
 """The passes that build the gradient of the whole model."""
 
-import logging
 from functools import partial
 
 from onnx import helper
@@ -11,17 +10,15 @@ from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES, STOPS
 from ortsweep.compiler.autodiff.expand.movement import split_with_unused_part
 from ortsweep.compiler.autodiff.gradient_path import BUILT_IN, influences, nodes_between, refuse_unknown_gradients
 from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
-from ortsweep.compiler.autodiff.verify import disagreeing_gradients
-from ortsweep.compiler.backend.lower import lower
 from ortsweep.compiler.compilation import Compilation
 from ortsweep.compiler.tidy import tidy
-from ortsweep.ir.edit import copy_of, label, remove_unused
-from ortsweep.ir.facts import RANDOM_OPERATORS, declare_facts
-from ortsweep.ir.program import LOSS_SUM, OBJECTIVE, gradient_of
+from ortsweep.ir.edit import copy_of, remove_unused
+from ortsweep.ir.facts import declare_facts
+from ortsweep.ir.program import OBJECTIVE
 from ortsweep.ir.rewrite import apply_rewrites
-from ortsweep.runtime.onnxruntime import sessions
 
-logger = logging.getLogger(__name__)
+# The gradient builder turns these into their training forms, even where they are frozen.
+_TAKEN_FOR_TRAINED = ("BatchNormalization", "LSTM", "GRU")
 
 
 def expand_operators(c: Compilation) -> None:
@@ -31,6 +28,7 @@ def expand_operators(c: Compilation) -> None:
     while True:
         c.differentiable_facts = c.fold_constants(model, c.weights_for_a_run())
         on_path = {name for node in nodes_between(model, c.trainable, OBJECTIVE) for name in node.output if name}
+        on_path |= {name for node in model.graph.node if node.op_type in _TAKEN_FOR_TRAINED for name in node.output}
         rewrites = EXPANSIONS | {"Split": partial(split_with_unused_part, influences(model, OBJECTIVE))}
         if not apply_rewrites(model, rewrites, c.differentiable_facts, only=on_path):
             break
@@ -51,26 +49,3 @@ def build_gradients(c: Compilation) -> None:
     c.paths.artifacts.mkdir(parents=True, exist_ok=True)
     c.gradients = differentiate(model, c.trainable, weights, c.paths.artifacts)
     tidy(c.gradients)
-
-
-def check_gradients(c: Compilation) -> None:
-    """Runs the gradient graph on samples, and warns of gradients that disagree with finite differences."""
-    if not c.options.checks_gradients:
-        return
-    lowered, values, threads = lower(c.gradients), c.sample_batches[-1] | c.weights_for_a_run(), c.options.threads
-    with sessions.failing_as(
-        "The training graph does not run", "Replace the operator named there, or freeze the weights before"
-    ):
-        results = sessions.run(sessions.open_session(lowered, threads), values)
-    if random := [node for node in c.forward.graph.node if node.op_type in RANDOM_OPERATORS]:
-        logger.warning(
-            "%s draws random numbers of its own, so the gradients are not checked and a resume is not exact.",
-            label(random[0]),
-        )
-        return
-    session = sessions.watching(c.forward, [LOSS_SUM], threads)
-    disagreeing_gradients(
-        lambda changed: sessions.run(session, {**values, **changed})[LOSS_SUM].item(),
-        values,
-        {name: results[gradient_of(name)] for name in c.trainable},
-    )

@@ -9,10 +9,11 @@ from ortsweep.compiler.backend import precision
 from ortsweep.compiler.backend.lower import lower
 from ortsweep.compiler.backend.native.rewrite import with_native_kernels
 from ortsweep.compiler.backend.torch.coverage import untranslatable
-from ortsweep.compiler.backend.torch.torch_graph import for_torch
+from ortsweep.compiler.backend.torch.judge import fit_to_autograd
+from ortsweep.compiler.backend.torch.torch_graph import expand_what_torch_lacks, for_torch
 from ortsweep.compiler.compilation import Compilation
 from ortsweep.errors import first_line
-from ortsweep.ir.edit import copy_of, label
+from ortsweep.ir.edit import copy_of, label, remove_unused
 from ortsweep.ir.facts import declare_facts
 from ortsweep.ir.schedule import outputs_by_depth, schedule
 
@@ -49,7 +50,7 @@ def fit_to_torch(c: Compilation) -> None:
     for stage in c.stages:
         stage.targets["torch"], stage.not_in_torch = _for_torch(stage.gradients, c.options.narrow_type, c.trainable)
     evaluation = copy_of(c.evaluation)
-    declare_facts(evaluation, c.fold_constants(evaluation, c.weights_for_a_run()))
+    _fold_and_expand(c, evaluation)
     c.torch_evaluation, lacking = _for_torch(evaluation)
     first = c.stages[0]
     first.not_in_torch.extend(node for node in lacking if node not in first.not_in_torch)
@@ -61,6 +62,23 @@ def order_nodes(c: Compilation) -> None:
         outputs = outputs_by_depth(stage.gradients)
         for graph in stage.targets.values():
             schedule(graph, outputs)
+
+
+def derive_judge(c: Compilation) -> None:
+    """Keeps the forward graph in the operators that torch has, with none of them fused."""
+    if c.stages:
+        c.judge = copy_of(c.forward)
+        _fold_and_expand(c, c.judge)
+        fit_to_autograd(c.judge)
+
+
+def _fold_and_expand(c: Compilation, model: ModelProto) -> None:
+    """An expansion can use operators that need one in turn."""
+    while True:
+        declare_facts(model, c.fold_constants(model, c.weights_for_a_run()))
+        if not expand_what_torch_lacks(model):
+            return
+        remove_unused(model)
 
 
 def _for_torch(

@@ -1,4 +1,4 @@
-"""Dropout whose masks depend only on the seed, the update, the sample's place in the global batch and the node.
+"""Dropout and other random operators, whose draws depend only on the seed, the update, the sample and the node.
 
 ONNX Runtime's own Dropout draws from a generator with hidden state, which a resume cannot restore.
 
@@ -8,17 +8,27 @@ hashing). So the costly mixing is done once for the whole batch, and needs no bi
 """
 
 import itertools
+import math
+from collections.abc import Callable
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.errors import UserError
 from ortsweep.ir.dims import BATCH, Dim, Shape, fixed_sizes
-from ortsweep.ir.edit import Nodes, declare, label
+from ortsweep.ir.edit import Nodes, copy_of, declare, label
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
 from ortsweep.ir.rewrite import Op, apply_rewrites
+
+# An odd number times this key is the key itself. Every dropout then keeps all, and every draw is one of the two below.
+NEUTRAL_KEY = np.int32(-(2**31))
+_STEPS = 2**23  # of a uniform draw, which lies in the middle of its step, and so is never 0 or 1
+NEUTRAL_UNIFORM = 0.5 + 0.5 / _STEPS
+NEUTRAL_NORMAL = math.sqrt(-2 * math.log(NEUTRAL_UNIFORM)) * math.cos(2 * math.pi * NEUTRAL_UNIFORM)
+_DRAWING = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli")
+_FIRST_DRAW = 2**32  # numbered apart from the dropouts, whose masks then do not depend on them
 
 
 def remove_dropout(model: ModelProto) -> None:
@@ -30,12 +40,12 @@ def _pass_through(op: Op, n: Nodes) -> list[str]:
     return [n.Identity(op.x), n.Expand(np.True_, n.Shape(op.x))]
 
 
-def make_dropout_reproducible(model: ModelProto, facts: Facts, fixed_batch_size: int | None = None) -> None:
-    """Replaces each Dropout by a mask from our counter-based generator.
+def make_draws_reproducible(model: ModelProto, facts: Facts, fixed_batch_size: int | None = None) -> None:
+    """Replaces each Dropout, and each uniform, normal or Bernoulli draw, by our counter-based generator.
 
     Every Dropout node is on, whatever its `training_mode` input says.
     """
-    numbers = itertools.count()
+    numbers, draws = itertools.count(), itertools.count(_FIRST_DRAW)
 
     def masked(op: Op, n: Nodes) -> list[str]:
         if (ratio := _ratio(op)) == 0:
@@ -44,12 +54,68 @@ def make_dropout_reproducible(model: ModelProto, facts: Facts, fixed_batch_size:
         kept = n.Less(bits, np.int32(min(round((1 - ratio) * 2**32), 2**32 - 1) - 2**31))
         return [n.Mul(op.x, n.Mul(n.Cast(kept, to=TensorProto.FLOAT), np.float32(1 / (1 - ratio)))), kept]
 
-    apply_rewrites(model, {"Dropout": masked}, facts)
+    def drawn(op: Op, n: Nodes) -> str:
+        like, axis = _shaped_like(op, n), _batch_axis(op.output_shape, fixed_batch_size)
+        dtype = helper.np_dtype_to_tensor_dtype(facts[op.node.output[0]].dtype)
+        return n.Cast(_draw(op, n, lambda: _random_bits(n, like, axis, next(draws))), to=dtype)
+
+    apply_rewrites(model, {"Dropout": masked} | dict.fromkeys(_DRAWING, drawn), facts)
     read = {name for node in model.graph.node for name in node.input}
     shapes: dict[str, Shape] = {DROPOUT_KEYS: (BATCH,), UPDATE_KEY: (1,)}
     for name, shape in shapes.items():
         if name in read:
             model.graph.input.append(declare(name, np.int32, shape))
+
+
+def with_neutral_draws(model: ModelProto) -> ModelProto:
+    """Returns a copy whose Dropouts and draws give what our generator gives for the neutral key."""
+
+    def drawn(op: Op, n: Nodes) -> str:
+        values = _draw(op, n, lambda: n.Expand(NEUTRAL_KEY, n.Shape(_shaped_like(op, n))))
+        return n.Cast(values, to=op.get("dtype")) if op.get("dtype") else values
+
+    def scaled(op: Op, n: Nodes) -> list[str]:
+        return [n.Div(op.x, n.Sub(np.float32(1), op.input(1))), _pass_through(op, n)[1]]
+
+    neutral = copy_of(model)
+    apply_rewrites(neutral, {"Dropout": scaled} | dict.fromkeys(_DRAWING, drawn), {})
+    return neutral
+
+
+def draw_dropout_masks(model: ModelProto) -> None:
+    """Writes a Dropout that stays on in evaluation as a draw, since runtimes take that operator out of a graph."""
+
+    def masked(op: Op, n: Nodes) -> list[str]:
+        chance = n.Sub(np.float32(1), op.input(1))
+        kept = n.Bernoulli(n.Expand(chance, n.Shape(op.x)))
+        return [n.Mul(op.x, n.Div(kept, chance)), n.Cast(kept, to=TensorProto.BOOL)]
+
+    apply_rewrites(model, {"Dropout": masked}, {})
+
+
+def _shaped_like(op: Op, n: Nodes) -> str:
+    return op.x if op.inputs else n.Expand(np.float32(0), np.array(op.get("shape"), np.int64))
+
+
+def _draw(op: Op, n: Nodes, fresh_bits: Callable[[], str]) -> str:
+    """The operator's result in float32."""
+
+    def from_zero(bits: str) -> str:
+        return n.Add(n.Cast(bits, to=TensorProto.INT64), 2**31)
+
+    def uniform(turn: int) -> str:
+        step = n.Mod(n.Add(n.Div(from_zero(fresh_bits()), 2**32 // _STEPS), turn), _STEPS)
+        return n.Div(n.Add(n.Cast(step, to=TensorProto.FLOAT), np.float32(0.5)), np.float32(_STEPS))
+
+    if op.type == "Bernoulli":
+        return n.Cast(n.Less(uniform(0), n.Cast(op.x, to=TensorProto.FLOAT)), to=TensorProto.FLOAT)
+    middle = _STEPS // 2  # to which the neutral key is turned
+    if op.type.startswith("RandomUniform"):
+        low = op.real("low", 0)
+        return n.Add(n.Mul(uniform(middle), op.real("high", 1) - low), low)
+    radius = n.Sqrt(n.Mul(n.Log(uniform(middle)), np.float32(-2)))  # Box and Muller's method
+    normal = n.Mul(radius, n.Cos(n.Mul(uniform(middle), np.float32(2 * math.pi))))
+    return n.Add(n.Mul(normal, op.real("scale", 1)), op.real("mean", 0))
 
 
 def _batch_axis(shape: Shape, fixed_batch_size: int | None) -> int | None:

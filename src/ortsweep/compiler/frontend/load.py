@@ -2,26 +2,36 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
 from onnx import ModelProto, TensorProto
 
 from ortsweep.compiler.frontend import repair
 from ortsweep.errors import UserError
-from ortsweep.ir.edit import OPSET, label, remove_unused, replace_all
+from ortsweep.ir.edit import OPSET, Nodes, label, remove_unused, replace_all
+from ortsweep.ir.exported import STATE_KEY, read_metadata, take_evaluation_graph
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.reading import read_model
+from ortsweep.ir.rewrite import Op, apply_rewrites
 
 NEWEST_IR_VERSION = 10  # that onnxruntime-training reads
 LARGEST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the gradient graph
 
 
-def load_model(path: Path) -> ModelProto:
-    """Reads an ONNX file, and returns it as one sorted graph at the opset that the passes expect."""
+def load_model(path: Path) -> tuple[ModelProto, ModelProto | None]:
+    """Reads an ONNX file, and returns it as one sorted graph at the opset that the passes expect.
+
+    The second result is the graph of evaluation mode, if the file is our own export and has one.
+    """
     model = read_model(path)
     if sum(len(initializer.raw_data) for initializer in model.graph.initializer) > LARGEST_BYTES:
         raise UserError(f"{path} is larger than 2 GB, which this version cannot train. Use a smaller model.")
+    evaluation = take_evaluation_graph(model)
+    return _normalized(model, path), evaluation and _normalized(evaluation, path)
 
+
+def _normalized(model: ModelProto, path: Path) -> ModelProto:
     model.ir_version = NEWEST_IR_VERSION
     initialized = {initializer.name for initializer in model.graph.initializer}
     replace_all(model.graph.input, (each for each in model.graph.input if each.name not in initialized))
@@ -41,8 +51,28 @@ def load_model(path: Path) -> ModelProto:
     model = _at_our_opset(model, path)
     model.ir_version = NEWEST_IR_VERSION
     del model.graph.value_info[:]
+    apply_rewrites(model, {"AveragePool": _average_without_overhang}, {})
+    state = [each for each in model.graph.initializer if each.name in read_metadata(model, STATE_KEY, [])]
     remove_unused(model)
+    kept = {each.name for each in model.graph.initializer}
+    model.graph.initializer.extend(each for each in state if each.name not in kept)  # written, but never read
     return model
+
+
+def _average_without_overhang(op: Op, n: Nodes) -> str | None:
+    """Under `ceil_mode`, ONNX Runtime 1.19 also counts the part of a window that lies beyond the padding."""
+    if not op.get("ceil_mode") or not op.get("count_include_pad") or op.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    window, pads = op.get("kernel_shape"), op.get("pads", [])
+    others = {key: value for key, value in op.attributes.items() if key != "count_include_pad"}
+    mean = n.AveragePool(op.x, **others)
+    if not any(pads):
+        return mean
+    # Of each window's places within the padded input, this share is not padding. The last may lie in padding alone.
+    axes = list(range(2, 2 + len(window)))
+    inside = n.Pad(n.Expand(np.float32(1), n.Shape(op.x)), pads, "", axes)
+    share = n.AveragePool(inside, **{key: value for key, value in others.items() if key != "pads"})
+    return n.Mul(mean, n.Slice(share, [0] * len(axes), n.Shape(mean, start=2), axes))
 
 
 def _at_our_opset(model: ModelProto, path: Path) -> ModelProto:

@@ -1,21 +1,25 @@
 """Attaches a loss to a model's first output."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.config.values import show
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input, fitted_shape
+from ortsweep.data.shards.pb import Feature
 from ortsweep.errors import UserError
 from ortsweep.ir.activation import final_activation
-from ortsweep.ir.dims import Dim, fixed_sizes, is_fixed
-from ortsweep.ir.edit import Nodes, declare, label, replace_all
+from ortsweep.ir.dims import Dim, Size, fixed_sizes, is_fixed
+from ortsweep.ir.edit import Nodes, declare, label, producers, replace_all
 from ortsweep.ir.facts import Fact
 from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 
 logger = logging.getLogger(__name__)
+
+_KEEPING_THE_AXES = ("Add", "Sub", "Mul", "Div", "Identity", "Cast", "Relu", "Tanh", "Sigmoid", "LogSoftmax", "Dropout")
+_KEEPING_THE_AXES += ("BatchNormalization",)
 
 
 def scores_of(model: ModelProto, loss: str) -> str:
@@ -32,9 +36,54 @@ def scores_of(model: ModelProto, loss: str) -> str:
     return scores
 
 
+def find_class_axis(model: ModelProto, scores: str, output: Fact, labels: Feature, given: int | None) -> int:
+    """Returns the axis of the scores that holds the classes, or -1 if it is the last. `given` is `class_axis`."""
+    shape, rank = output.shape, len(output.shape)
+    if given is not None:
+        if not -rank < given < rank or not given:
+            raise UserError(f"{show('class_axis', given)} is no axis of classes in the model's output, {list(shape)}.")
+        return -1 if given % rank == rank - 1 else given % rank
+    if rank < 3 or not is_fixed(shape[1:]):
+        return -1
+
+    def fits(sizes: Sequence[Size], classes: Size) -> bool:
+        wanted = Input(LABELS, LABELS, "int64", list(fixed_sizes(sizes)))
+        return classes != 1 and fitted_shape(wanted, labels) is not None
+
+    if not fits(shape[2:], shape[1]):
+        return -1
+    if not fits(shape[1:-1], shape[-1]):
+        return 1
+    question = f"The labels fit the model's output, {list(shape)}, with the classes on axis 1 and on the last axis"
+    remedy = "Set `class_axis` to 1 or to -1"
+    if (last := _last_layer(model, scores)) in ("Conv", "ConvTranspose", "Resize"):
+        raise UserError(f"{question}. {remedy}. PyTorch's own cross-entropy takes 1.")
+    if last not in ("MatMul", "Gemm"):
+        logger.warning("%s. The last is taken. %s.", question, remedy)
+    return -1
+
+
+def _last_layer(model: ModelProto, tensor: str) -> str | None:
+    """The operator that last arranged the tensor's axes."""
+    made_by = producers(model)
+    while (node := made_by.get(tensor)) and node.op_type in _KEEPING_THE_AXES:
+        tensor = next((name for name in node.input if name in made_by and made_by[name].input), "")
+    return node.op_type if node else None
+
+
+def with_classes_last(model: ModelProto, scores: str, axis: int, rank: int) -> str:
+    """Returns the scores with their classes on the last axis, where the loss and the metrics take them."""
+    if axis == -1:
+        return scores
+    nodes = Nodes("ortsweep/classes")
+    moved = nodes.Transpose(scores, perm=[*(each for each in range(rank) if each != axis), axis])
+    model.graph.node.extend(nodes.made)
+    return moved
+
+
 def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | None) -> Input | None:
     """The labels that `loss` needs for this output."""
-    problem = f"{show('loss', loss)} does not fit the model's first output, {output.dtype} {list(output.shape)}"
+    problem = f"{show('loss', loss)} does not fit the model's output, {output.dtype} {list(output.shape)}"
     if output.dtype != np.float32:
         raise UserError(f"{problem}. Export the model so that it is float32.")
     if loss == "model":
@@ -57,8 +106,10 @@ def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | No
     return Input(LABELS, feature, "int64", shape[:-1], choices=shape[-1])
 
 
-def attach_loss(model: ModelProto, loss: str, labels: Input | None, output: str) -> None:
-    """Makes LOSS_SUM and `output` the only outputs.
+def attach_loss(
+    model: ModelProto, loss: str, labels: Input | None, output: str, kept: Collection[str] = ()
+) -> None:
+    """Makes LOSS_SUM, `output` and those in `kept` the only outputs.
 
     The loss is summed and not averaged, because the count to divide by is that of the whole global batch.
     """
@@ -71,10 +122,9 @@ def attach_loss(model: ModelProto, loss: str, labels: Input | None, output: str)
             graph.input.append(declare(LABELS, labels.dtype, [None, *labels.shape]))
         nodes.ReduceSum(_losses(nodes, loss, output, labels), output=LOSS_SUM, keepdims=0)
     graph.node.extend(nodes.made)
-    replace_all(
-        graph.output,
-        [declare(LOSS_SUM, np.float32, []), helper.make_tensor_value_info(output, TensorProto.FLOAT, None)],
-    )
+    scores = helper.make_tensor_value_info(output, TensorProto.FLOAT, None)
+    others = [each for each in graph.output if each.name in kept]
+    replace_all(graph.output, [declare(LOSS_SUM, np.float32, []), scores, *others])
 
 
 def _losses(nodes: Nodes, loss: str, output: str, labels: Input) -> str:
@@ -107,5 +157,5 @@ def attach_objective(model: ModelProto, further_outputs: Sequence[str]) -> None:
     nodes.Mul(LOSS_SUM, LOSS_WEIGHT, output=OBJECTIVE)
     graph.node.extend(nodes.made)
     graph.input.append(declare(LOSS_WEIGHT, np.float32, []))
-    further = [declare(name, np.float32, [None]) for name in further_outputs]
+    further = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in further_outputs]
     replace_all(graph.output, [declare(OBJECTIVE, np.float32, []), declare(LOSS_SUM, np.float32, []), *further])

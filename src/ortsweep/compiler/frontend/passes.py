@@ -3,6 +3,8 @@
 import hashlib
 import logging
 from contextlib import AbstractContextManager
+from copy import deepcopy
+from dataclasses import replace
 
 from onnx import ModelProto
 
@@ -11,30 +13,60 @@ from ortsweep.compiler.frontend import batch_norm, dropout
 from ortsweep.compiler.frontend.batch_size import declared_batch_size, with_free_batch_size
 from ortsweep.compiler.frontend.inputs import model_inputs
 from ortsweep.compiler.frontend.load import load_model
-from ortsweep.compiler.frontend.loss import attach_loss, attach_objective, labels_for, scores_of
+from ortsweep.compiler.frontend.loss import (
+    attach_loss,
+    attach_objective,
+    find_class_axis,
+    labels_for,
+    scores_of,
+    with_classes_last,
+)
 from ortsweep.compiler.frontend.weights import choose_weights
 from ortsweep.compiler.observe import observe
-from ortsweep.data.loader.feed import LABELS, Feed
-from ortsweep.errors import UserError
-from ortsweep.ir.edit import copy_of, initializers_to_inputs, remove_unused
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed
+from ortsweep.errors import UserError, list_some
+from ortsweep.ir.activation import choose_output, ends_in_probabilities
+from ortsweep.ir.edit import copy_of, initializers_to_inputs, label, remove_unused, replace_all
+from ortsweep.ir.exported import LENGTH_KEY, STATE_KEY, VERSION_KEY, fix_sequence_length, next_value, read_metadata
+from ortsweep.ir.facts import RANDOM_OPERATORS
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 
 logger = logging.getLogger(__name__)
 
 
 def load(c: Compilation) -> None:
-    """Reads the model as one sorted graph at one opset."""
-    c.forward = load_model(c.paths.model)
-    # Of the graph alone, so that another version of the exporter gives the same.
-    c.model_hash = hashlib.sha256(c.forward.graph.SerializeToString(deterministic=True)).hexdigest()
+    """Reads the model as one sorted graph at one opset, with the loss's output first."""
+    c.forward, c.evaluation_mode = load_model(c.paths.model)
+    c.is_our_export = c.options.is_exported or bool(read_metadata(c.forward, VERSION_KEY))
+    outputs = {each.name: each for each in c.forward.graph.output}
+    if not c.is_our_export or c.options.output:
+        first = choose_output(list(outputs), c.options.output, c.options.loss)
+        replace_all(c.forward.graph.output, ({first: outputs[first]} | outputs).values())
+    if read_metadata(c.forward, LENGTH_KEY):
+        delivered = (c.evaluation_mode or c.forward).graph
+        c.of_any_length = {each.name: deepcopy(each) for each in [*delivered.input, *delivered.output]}
+    c.moving_batch_norms = batch_norm.moving_batch_norms(c.forward, c.is_our_export)
+    c.carried = read_metadata(c.forward, STATE_KEY, [])
+
+    digest = hashlib.sha256()
+    for model in filter(None, [c.forward, c.evaluation_mode]):
+        fix_sequence_length(model)
+        # Of the graph alone, so that another version of the exporter gives the same.
+        digest.update(model.graph.SerializeToString(deterministic=True))
+    if batch_norm.has_frozen_batch_norm(c.forward, c.moving_batch_norms):
+        digest.update(b"frozen BatchNorm")  # the first release trained the same graph with batch statistics
+    c.model_hash = digest.hexdigest()
 
 
 def choose_weights_and_inputs(c: Compilation) -> None:
     """Decides which initializers are trained or frozen, and which tensor of the shards feeds each input."""
     options = c.options
     c.trainable, c.frozen, constants = choose_weights(c.forward, options.weights_to_train, options.weights_not_to_train)
+    c.statistics = batch_norm.running_statistics(c.forward, c.moving_batch_norms) + c.carried
+    if both := set(c.trainable).intersection(c.carried):
+        raise UserError(f"`weights_to_train` names {list_some(both)}, which `forward` itself changes. Leave it out.")
+    constants = [name for name in constants if name not in c.carried]
     logger.info("Constants, which `weights_to_train` can name: %s", ", ".join(constants) or "none")
-    c.statistics = batch_norm.running_statistics(c.forward)
     c.inputs, c.label_feature = model_inputs(c.forward, c.shards, options.input_name_map, options.loss != "model")
     c.fixed_batch_size = declared_batch_size(c.forward)
 
@@ -43,6 +75,8 @@ def turn_weights_into_inputs(c: Compilation) -> None:
     """Takes the weights' values out of the graph. From here on it is small, and cheap to copy and to open."""
     c.weights = initializers_to_inputs(c.forward, {*c.trainable, *c.frozen, *c.statistics})
     batch_norm.use_running_statistics(c.forward)
+    if c.evaluation_mode:
+        initializers_to_inputs(c.evaluation_mode, c.weights)
 
 
 def free_batch_size(c: Compilation) -> None:
@@ -66,39 +100,67 @@ def free_batch_size(c: Compilation) -> None:
 
 def derive_inference_graph(c: Compilation) -> None:
     """Keeps the graph that each trial's `model.onnx` will have."""
-    c.inference = _without_dropout(c.forward)
+    if c.evaluation_mode:
+        c.inference, c.evaluation_mode = c.evaluation_mode, None
+        dropout.draw_dropout_masks(c.inference)
+    else:
+        c.inference = _without_dropout(c.forward)
 
 
 def fit_labels(c: Compilation) -> None:
     """Runs the model on samples, and adds to the inputs the labels that the loss needs for its output."""
     loss, classes = c.options.loss, c.options.class_names
-    c.output = scores_of(c.forward, loss)
+    c.output, c.ends_in_probabilities = scores_of(c.forward, loss), ends_in_probabilities(c.forward, loss)
     runs = [batch | c.weights for batch in c.read_sample_batches()]
     with _running_on_samples():
         c.model_facts = observe(c.forward, runs, c.options.threads)
-    if labels := labels_for(loss, c.label_feature, c.model_facts[c.output], c.fixed_batch_size):
+    scores = c.model_facts[c.output]
+    if loss == "cross_entropy":
+        stored = c.shards.features[c.label_feature]
+        c.class_axis = find_class_axis(c.forward, c.output, scores, stored, c.options.class_axis)
+        if (axis := c.class_axis) != -1:
+            scores = replace(scores, shape=(*scores.shape[:axis], *scores.shape[axis + 1 :], scores.shape[axis]))
+    if labels := labels_for(loss, c.label_feature, scores, c.fixed_batch_size):
         c.inputs = [*(each for each in c.inputs if each.name != LABELS), labels]
     if classes and (loss in ("mse", "l1") or (loss == "bce_with_logits" and len(classes) > 2)):
         raise UserError(f"`loss: {loss}` does not fit labels that name {len(classes)} classes. Use cross_entropy.")
     # Every label and token is read now, so that one out of range does not end a trial after hours.
-    Feed(c.shards, c.inputs).check_whole_numbers()
+    feed = Feed(c.shards, c.inputs)
+    feed.check_whole_numbers()
+    if labels and next(feed.labelled_samples(loss), None) is None:
+        raise UserError(
+            f"{c.shards.folder}: every label is {IGNORED_LABEL}, and so ignored. There is nothing to learn from. "
+            "If texts were cut before their labels, raise `data.context`."
+        )
     c.sample_batches = c.read_sample_batches()
 
 
 def add_loss(c: Compilation) -> None:
     """Makes the summed loss the first output, and keeps the graph that evaluates."""
-    labels = None if c.options.loss == "model" else c.inputs[-1]
-    attach_loss(c.forward, c.options.loss, labels, c.output)
+    loss, rank = c.options.loss, len(c.model_facts[c.output].shape)
+    labels = None if loss == "model" else c.inputs[-1]
+    scores = with_classes_last(c.forward, c.output, c.class_axis, rank)
+    attach_loss(c.forward, loss, labels, scores, kept=list(map(next_value, c.carried)))
     remove_unused(c.forward)
-    c.evaluation = _without_dropout(c.forward)
+
+    c.evaluation = copy_of(c.inference)
+    c.output = with_classes_last(c.evaluation, scores_of(c.evaluation, loss), c.class_axis, rank)
+    attach_loss(c.evaluation, loss, labels, c.output)
+    remove_unused(c.evaluation)
 
 
 def switch_to_training_mode(c: Compilation) -> None:
     """Turns on dropout and batch statistics, and makes the weighted loss the output that is differentiated."""
-    dropout.make_dropout_reproducible(c.forward, c.model_facts, c.fixed_batch_size)
-    c.next_state = batch_norm.use_batch_statistics(c.forward)
+    dropout.make_draws_reproducible(c.forward, c.model_facts, c.fixed_batch_size)
+    c.next_state = batch_norm.use_batch_statistics(c.forward, c.moving_batch_norms, is_unbiased=c.is_our_export)
+    c.next_state |= {name: next_value(name) for name in c.carried}
     attach_objective(c.forward, list(c.next_state.values()))
     remove_unused(c.forward)
+    if random := [node for node in c.forward.graph.node if node.op_type in RANDOM_OPERATORS]:
+        logger.warning(
+            "%s draws random numbers of its own, so a resume is not exact. Draw with RandomUniformLike instead.",
+            label(random[0]),
+        )
 
 
 def _without_dropout(model: ModelProto) -> ModelProto:

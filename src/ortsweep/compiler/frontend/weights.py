@@ -34,6 +34,7 @@ def choose_weights(
     reaching_loss = influences(model, model.graph.output[0].name)
     floats = {each.name: each for each in model.graph.initializer if each.data_type == TensorProto.FLOAT}
     candidates = [name for name in floats if name in reaching_loss]
+    detached = influences(model, model.graph.output[0].name, through_stops=True) - reaching_loss
     listed = listed_parameters(model)
     learnt = _guess_parameters(model, floats) if listed is None else set(listed)
     weights = [name for name in candidates if name in learnt]
@@ -44,10 +45,10 @@ def choose_weights(
         trainable = set(weights) - matching("weights_not_to_train", freeze, floats)
     if not trainable:
         raise UserError(f"No float32 weight is left to train. {_way_to_weights(model, candidates, weights, freeze)}.")
-    untrained = [name for name in candidates if name not in trainable]
+    untrained = dict.fromkeys(name for name in candidates if name not in trainable)
     return (
         [name for name in candidates if name in trainable],
-        [name for name in untrained if name in learnt],
+        [name for name in floats if name in learnt and (name in detached or name in untrained)],
         [name for name in untrained if name not in learnt and np.prod(floats[name].dims) > 1],
     )
 

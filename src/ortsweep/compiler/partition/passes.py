@@ -17,7 +17,7 @@ from ortsweep.compiler.partition.markers import OF_BLOCKS, declare_markers, reso
 from ortsweep.compiler.partition.stages import StageCutter
 from ortsweep.compiler.partition.tensor import split_blocks
 from ortsweep.compiler.tidy import remove_identities, shapes_from_batch_size, tidy
-from ortsweep.errors import UserError
+from ortsweep.errors import UserError, list_some
 from ortsweep.ir.edit import copy_of
 from ortsweep.ir.facts import declare_facts
 from ortsweep.ir.program import OBJECTIVE, RANKS_DOMAIN, TENSOR_RANK
@@ -67,6 +67,11 @@ def mark_stages(c: Compilation, part: Partition) -> None:
     """Assigns each activation to a pipeline stage, and puts a marker on each tensor that crosses between two."""
     if (stages := c.options.pipeline_parallel_size) == 1:
         return
+    if c.carried:
+        raise UserError(
+            f"`forward` changes {list_some(c.carried)}, so each micro-batch must end before the next one starts, "
+            "and the model cannot be cut into stages. Use `data_parallel_size`."
+        )
     activations = Activations(part.graph, part.facts, part.weights, c.sample_batches[0])
     cuts = c.options.pipeline_partition_cut_list
     assigned = activations.cut_at(cuts) if cuts else activations.balanced(stages)

@@ -13,6 +13,7 @@ from ortsweep.errors import UserError, suggest
 
 LABELS = "labels"
 IGNORED_LABEL = -100
+_IGNORING = ("cross_entropy", "bce_with_logits")  # the losses that leave such a label out
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,15 @@ class Feed:
             for indices, _ in cut_micro_batches(len(self), 1024, None):
                 feed.batch(indices)
 
+    def labelled_samples(self, loss: str, first: int = 0) -> Iterator[int]:
+        """Yields the samples that have a label which is not ignored, from sample `first` on and wrapping around."""
+        labels = Feed(self._shards, [each for each, _ in self._inputs if each.name == LABELS])
+        for places, _ in cut_micro_batches(len(self), 256, None):
+            indices = (places + first) % len(self)
+            if loss in _IGNORING:
+                indices = indices[(labels.batch(indices)[LABELS].reshape(len(indices), -1) != IGNORED_LABEL).any(1)]
+            yield from indices.tolist()
+
     def _converted(self, stored: np.ndarray, wanted: Input, indices: np.ndarray) -> np.ndarray:
         values = stored
         if stored.dtype != wanted.dtype:
@@ -141,7 +151,7 @@ def counted_labels(loss: str, batch: Batch) -> int:
     """Returns what the summed loss of `batch` is divided by. A model's own loss counts once for each sample."""
     if loss == "model":
         return len(next(iter(batch.values())))
-    if loss in ("cross_entropy", "bce_with_logits"):
+    if loss in _IGNORING:
         return int(np.count_nonzero(batch[LABELS] != IGNORED_LABEL))
     return batch[LABELS].size
 

@@ -34,9 +34,11 @@ def _as_gather(op: Op, n: Nodes) -> str:
 
 
 @REWRITES.of("ScatterND", "ScatterElements")
-def _scatter(op: Op, n: Nodes) -> str:
+def _scatter(op: Op, n: Nodes) -> str | None:
     data, indices, updates = op.inputs
     reduction = op.get("reduction", "none")
+    if reduction == "add" and op.type == "ScatterElements":
+        return None
     if reduction != "none":
         raise op.unsupported(f"uses the reduction '{reduction}'")
     written = positions(n, n.Shape(updates), n.Size(data))

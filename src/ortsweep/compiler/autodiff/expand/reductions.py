@@ -135,3 +135,14 @@ def _class_loss(op: Op, n: Nodes) -> list[str]:
     # With every label ignored the mean is 0, and not NaN.
     count = n.Max(n.ReduceSum(weights, keepdims=0), np.finfo(float32).eps)
     return [total if reduction == "sum" else n.Div(total, count), logs]
+
+
+@REWRITES.of("BatchNormalization")
+def _frozen_batch_norm(op: Op, n: Nodes) -> str | None:
+    """The stock gradient is that of batch statistics."""
+    if op.get("training_mode"):
+        return None
+    x, scale, bias, mean, variance = op.inputs
+    per_channel = [-1] + [1] * (len(op.shape()) - 2)
+    factor = n.Div(scale, n.Sqrt(n.Add(variance, op.real("epsilon", 1e-5))))
+    return n.Add(n.Mul(x, n.Reshape(factor, per_channel)), n.Reshape(n.Sub(bias, n.Mul(mean, factor)), per_channel))

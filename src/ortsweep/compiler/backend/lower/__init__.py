@@ -3,7 +3,7 @@
 from onnx import ModelProto
 
 from ortsweep.compiler.backend.lower import activations, convolution, indexing, normalization
-from ortsweep.compiler.tidy import remove_identities
+from ortsweep.compiler.tidy import remove_identities, silence_empty_rows
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import copy_of, label, remove_unused, replace_all
 from ortsweep.ir.facts import declared_facts
@@ -17,6 +17,7 @@ _CONTRIB = ("FusedMatMul",)
 def lower(gradient_graph: ModelProto) -> ModelProto:
     """Returns a copy of the graph that stock ONNX Runtime runs. Raises UserError for a node that has no such form."""
     model = copy_of(gradient_graph)
+    silence_empty_rows(model)
     apply_rewrites(model, PORTABLE, declared_facts(model))
     remove_identities(model)
     remove_unused(model)

@@ -14,7 +14,7 @@ from ortsweep.compiler.backend.torch.coverage import untranslatable
 from ortsweep.compiler.backend.torch.cross_entropy import fuse_cross_entropy
 from ortsweep.compiler.backend.torch.nodes import fused
 from ortsweep.compiler.backend.torch.rms_norm import fuse_rms_norms
-from ortsweep.compiler.tidy import remove_identities
+from ortsweep.compiler.tidy import remove_identities, silence_empty_rows
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import Nodes, copy_of, remove_unused
 from ortsweep.ir.facts import declared_facts
@@ -31,11 +31,12 @@ def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Coll
     """
     model = copy_of(graph)
     model.opset_import.append(helper.make_opsetid(TORCH_DOMAIN, 1))
-    _expand_what_torch_lacks(model)
+    expand_what_torch_lacks(model)
     facts = declared_facts(model)
     apply_rewrites(model, dropout_rewrites(Links(model)), facts)
     remove_unused(model)
     fuse_attention(model, facts)
+    silence_empty_rows(model)
     fuse_rms_norms(model, facts)
     fuse_cross_entropy(model, facts)
     links = Links(model)
@@ -50,8 +51,11 @@ def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Coll
     return model
 
 
-def _expand_what_torch_lacks(model: ModelProto) -> None:
-    """Between a weight and the loss that has been done. This reaches frozen parts, and the graph that evaluates."""
+def expand_what_torch_lacks(model: ModelProto) -> bool:
+    """Rewrites the operators that torch has no translation of, and returns whether there were any.
+
+    Between a weight and the loss that has been done. This reaches frozen parts, and the graphs without a gradient.
+    """
 
     def if_possible(op: Op, n: Nodes) -> str | Sequence[str | None] | None:
         try:
@@ -61,7 +65,7 @@ def _expand_what_torch_lacks(model: ModelProto) -> None:
 
     facts = declared_facts(model)
     lacking = [node.output[0] or node.output[1] for node in untranslatable(model)]
-    apply_rewrites(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
+    return apply_rewrites(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
 
 
 def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:

@@ -51,6 +51,11 @@ for _name, _short in {
     _binary(_name, getattr(torch, _short))
 
 
+@operator("Detach")
+def detach(x: Tensor) -> Tensor:
+    return x.detach()
+
+
 @operator("Add")
 def add(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     return torch.add(a, b, out=out)

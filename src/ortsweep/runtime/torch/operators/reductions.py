@@ -31,7 +31,7 @@ _reduction("ReduceMin", torch.amin)
 _reduction("ReduceProd", _product)
 _reduction("ReduceMean", lambda x, axes, keep: (x if x.is_floating_point() else x.double()).mean(axes, keep))
 _reduction("ReduceL1", lambda x, axes, keep: x.abs().sum(axes, keep))
-_reduction("ReduceL2", lambda x, axes, keep: x.square().sum(axes, keep).sqrt())
+_reduction("ReduceL2", lambda x, axes, keep: torch.linalg.vector_norm(x if x.is_floating_point() else x.double(), 2, axes, keep))
 
 
 @operator("ReduceSum")
@@ -77,6 +77,12 @@ def running_sum(x: Tensor, axis: int | list[int], *, exclusive: int = 0, reverse
 @operator("Softmax")
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return x.softmax(axis)
+
+
+@operator("SafeSoftmax")
+def safe_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    """A row of -inf gives zeros, and gets no gradient."""
+    return aten._safe_softmax(x, axis)
 
 
 @operator("LogSoftmax")

@@ -1,0 +1,100 @@
+"""Pooling and sampling of images."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ortsweep.export.replacements.registry import replaces
+
+
+@replaces(functional.adaptive_avg_pool1d)
+def _adaptive_average_of_rows(x: Tensor, output_size: Any) -> Tensor | None:
+    return _adaptive_average(x, output_size, 1)
+
+
+@replaces(functional.adaptive_avg_pool2d)
+def _adaptive_average_of_images(x: Tensor, output_size: Any) -> Tensor | None:
+    return _adaptive_average(x, output_size, 2)
+
+
+@replaces(functional.adaptive_avg_pool3d)
+def _adaptive_average_of_volumes(x: Tensor, output_size: Any) -> Tensor | None:
+    return _adaptive_average(x, output_size, 3)
+
+
+def _adaptive_average(x: Tensor, output_size: Any, axes: int) -> Tensor | None:
+    """The exporter's own needs sizes that divide, and that it can see. This is one matrix for each axis."""
+    sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size] * axes
+    if all(size == 1 for size in sizes):
+        return None
+    for axis, size in enumerate(sizes, -axes):
+        old, new = int(x.shape[axis]), int(size or x.shape[axis])
+        windows = [range(place * old // new, -(-(place + 1) * old // new)) for place in range(new)]
+        matrix = torch.tensor([[(row in window) / len(window) for window in windows] for row in range(old)])
+        x = (x.transpose(axis, -1) @ matrix).transpose(axis, -1)
+    return x
+
+
+@replaces(functional.affine_grid)
+def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Tensor:
+    sizes = [int(each) for each in size[2:]]
+
+    def coordinate(place: int, count: int) -> float:
+        return (2 * place + 1 - count) / (max(count - 1, 1) if align_corners else count)
+
+    places = itertools.product(*map(range, sizes))
+    points = torch.tensor([[*reversed(list(map(coordinate, place, sizes))), 1.0] for place in places])
+    return (points @ theta.transpose(1, 2)).reshape(-1, *sizes, len(sizes))
+
+
+@replaces(functional.grid_sample)
+def _grid_sample(
+    x: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Tensor | None:
+    """ONNX's GridSample has no gradient. This gathers the corners around each point, and weighs them."""
+    if mode == "bicubic":
+        return None
+    channels, *sizes = (int(size) for size in x.shape[1:])
+    points, neighbours = grid.flatten(1, -2), []
+    for axis, size in enumerate(sizes):
+        given = points[:, :, len(sizes) - 1 - axis]
+        place = _within((given + 1) / 2 * (size - 1) if align_corners else ((given + 1) * size - 1) / 2, size,
+                        padding_mode, bool(align_corners))
+        low = place.round() if mode == "nearest" else place.floor()
+        sides = [(low, 1.0)] if mode == "nearest" else [(low, 1 - (place - low)), (low + 1, place - low)]
+        neighbours.append([(at.clamp(0, size - 1).long(), share * ((at >= 0) & (at < size)).float()) for at, share in sides])
+
+    result: Any = 0
+    for corner in itertools.product(*neighbours):
+        (index, weight), *others = corner
+        for (at, share), size in zip(others, sizes[1:], strict=True):
+            index, weight = index * size + at, weight * share
+        result = result + x.flatten(2).gather(2, index.unsqueeze(1).expand(-1, channels, -1)) * weight.unsqueeze(1)
+    return result.reshape(-1, channels, *(int(size) for size in grid.shape[1:-1]))  # type: ignore[no-any-return]
+
+
+def _within(place: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
+    if padding_mode == "reflection":
+        edge, span = (0.0, max(size - 1, 1)) if align_corners else (-0.5, size)
+        place = place - edge
+        place = edge + (place - 2 * span * (place / (2 * span)).round()).abs()
+    return place if padding_mode == "zeros" else place.clamp(0, size - 1)
+
+
+@replaces(functional.fold)
+def _fold(x: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:
+    """ONNX's Col2Im has no gradient. A transposed convolution puts each element of a window in its place as well."""
+    if x.ndim != 3:
+        return None
+    pairs = [[int(n) for n in v] if isinstance(v, Sequence) else [int(v)] * 2
+             for v in (output_size, kernel_size, dilation, padding, stride)]
+    sizes, kernel, dilations, pads, strides = pairs
+    counts, rests = zip(*(divmod(n + 2 * p - d * (k - 1) - 1, s) for n, k, d, p, s in zip(*pairs, strict=True)), strict=True)
+    area = kernel[0] * kernel[1]
+    windows = x.reshape(-1, area, counts[0] + 1, counts[1] + 1)
+    images = functional.conv_transpose2d(windows, torch.eye(area).view(area, 1, *kernel), None, strides, pads, rests, 1, dilations)
+    return images.reshape(-1, int(x.shape[1]) // area, *sizes)

@@ -1,0 +1,72 @@
+"""Makes the length of a text model's inputs symbolic, where the traced graph proves to hold at other lengths."""
+
+import logging
+
+import numpy as np
+import torch
+from onnx import ModelProto, ValueInfoProto
+
+from ortsweep.compiler.frontend.dropout import with_neutral_draws
+from ortsweep.errors import first_line
+from ortsweep.export.draws import FixedDraws
+from ortsweep.export.probing import buffers_restored
+from ortsweep.export.source import Source
+from ortsweep.ir import exported
+from ortsweep.runtime.onnxruntime import sessions
+
+logger = logging.getLogger(__name__)
+
+
+def free_sequence_axis(source: Source, model: ModelProto, evaluation: ModelProto) -> None:
+    """Names the second axis of the tokens, and of what goes with them, in the model's inputs and outputs.
+
+    `evaluation` is the graph of that mode, with its weights as inputs. It is changed too.
+    """
+    tokens = next((x for x in source.inputs.values() if x.ndim == 2 and x.dtype in (torch.int64, torch.int32)), None)
+    if tokens is None or (length := tokens.shape[1]) < 3:
+        return
+    along = [name for name, x in source.inputs.items() if x.ndim > 1 and x.shape[1] == length]
+    for each in evaluation.graph.input:
+        if each.name in along:
+            each.type.tensor_type.shape.dim[1].dim_param = exported.SEQUENCE
+    try:
+        shapes = _output_shapes_if_right(source, evaluation, along, length)
+    except Exception as error:  # the module or its graph may fail in any way at another length
+        logger.info("The model keeps its length of %d: %s", length, first_line(error))
+        return
+
+    def relabel(value: ValueInfoProto, sizes: tuple[int, ...]) -> None:
+        for axis, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
+            if axis.dim_value == length and size != length:
+                axis.dim_param = exported.SEQUENCE
+
+    for each in model.graph.input:
+        relabel(each, (length, 0) if each.name in along else ())
+    for each in [*model.graph.output, *(value for function in model.functions for value in function.value_info)]:
+        relabel(each, shapes.get(each.name, ()))
+    exported.write_metadata(model, exported.LENGTH_KEY, length)
+
+
+def _output_shapes_if_right(
+    source: Source, evaluation: ModelProto, along: list[str], length: int
+) -> dict[str, tuple[int, ...]]:
+    """Raises an exception unless the graph gives the module's results at a shorter length, and at a longer one."""
+    session = sessions.open_session(with_neutral_draws(evaluation), threads=1, optimize=False)
+    weights = {name: each.numpy() for name, each in source.module.state_dict().items() if name not in source.inputs}
+    shapes = {}
+    for other in (length - 1, length + 1):
+        places = torch.arange(other).clamp(max=length - 1)
+        inputs = {name: x[:, places] if name in along else x for name, x in source.inputs.items()}
+        try:
+            with torch.no_grad(), FixedDraws(), buffers_restored(source.module):
+                expected = source.run(inputs, training=False)[0].numpy()
+        except Exception:
+            if other < length:
+                raise
+            break  # the samples already fill the model's positions
+        found = sessions.run(session, weights | {name: x.numpy() for name, x in inputs.items()})
+        first = next(iter(found.values()))
+        if first.shape != expected.shape or not np.linalg.norm(first - expected) <= 1e-3 * np.linalg.norm(expected):
+            raise ValueError(f"the traced graph gives other results at {other}")
+        shapes = {name: values.shape for name, values in found.items()}
+    return shapes

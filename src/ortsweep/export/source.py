@@ -1,0 +1,113 @@
+"""Builds the PyTorch module that a config names. The export and the guard each call this, and get the same."""
+
+import logging
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ortsweep.config.values import show
+from ortsweep.data.hub import import_transformers
+from ortsweep.data.readers.text import INPUT_IDS
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError, first_line
+from ortsweep.export import huggingface
+from ortsweep.export.from_data import (
+    count_outputs,
+    example_inputs,
+    factory_arguments,
+    label_feature,
+    pair_inputs,
+    read_samples,
+)
+from ortsweep.export.options import ExportOptions
+from ortsweep.export.outputs import arranged_outputs
+from ortsweep.importing import import_function
+from ortsweep.store.pretrained import Pretrained
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The user's module, with example inputs. `output` and `loss` are the keys `model.output` and `loss`."""
+
+    module: torch.nn.Module
+    inputs: dict[str, Tensor]
+    output: str | None = None
+    loss: str = "cross_entropy"
+
+    def run(self, inputs: Mapping[str, Tensor], training: bool) -> list[Tensor]:
+        """Calls the module in that mode, on copies of the inputs. The first tensor returned is the loss's."""
+        self.module.train(training)
+        result = self.module(**{name: values.clone() for name, values in inputs.items()})
+        return list(arranged_outputs(result, self.output, self.loss).values())
+
+
+def culprit_of(options: ExportOptions) -> str:
+    """Returns the setting that names the model, for a message."""
+    return str(options.pretrained) if options.pretrained else show("model.factory", options.model.factory)
+
+
+def build_source(options: ExportOptions, shards: Shards) -> Source:
+    """Calls the factory or loads the pretrained model, with new weights drawn from the seed."""
+    pretrained = options.pretrained
+    module, inputs = _from_pretrained(pretrained, options, shards) if pretrained else _from_factory(options, shards)
+    source = Source(module, inputs, options.model.output, options.loss)
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        with blamed_on(culprit_of(options), "does not run on the training data"), torch.no_grad():
+            source.run(inputs, training=False)
+    return source
+
+
+def _from_factory(options: ExportOptions, shards: Shards) -> tuple[torch.nn.Module, dict[str, Tensor]]:
+    culprit = culprit_of(options)
+    with blamed_on(culprit, "could not be imported"):
+        factory = import_function(str(options.model.factory), culprit)
+    arguments = factory_arguments(factory, options, shards)
+
+    torch.manual_seed(options.seed)
+    np.random.seed(options.seed % 2**32)
+    random.seed(options.seed)
+    with blamed_on(culprit, f"failed with the arguments {arguments}"):
+        made = factory(**arguments)
+    module, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(module, torch.nn.Module):
+        raise UserError(f"{culprit} returned {type(module).__name__}. Return a torch.nn.Module.")
+    huggingface.switch_off_caches(module)
+    return module, example_inputs(module, examples, shards, options.input_name_map, options.loss == "model")
+
+
+def _from_pretrained(
+    source: Pretrained, options: ExportOptions, shards: Shards
+) -> tuple[torch.nn.Module, dict[str, Tensor]]:
+    outputs = None
+    if options.model.task == "sequence_classification":
+        outputs = count_outputs(options, shards, label_feature(options, shards))
+        if outputs == 1 and options.loss == "cross_entropy":
+            raise UserError("The training labels name only one class. Give samples of at least two.")
+    with blamed_on(str(source), "could not be loaded"):
+        import_transformers(source)  # first, in case an import draws random numbers
+        torch.manual_seed(options.seed)
+        module = huggingface.load(source, options.model, outputs, options.description)
+    pairs = pair_inputs([INPUT_IDS], module.optional_inputs(), shards, options.input_name_map)
+    return module, {name: values.long() for name, values in read_samples(shards, pairs, np.arange(2)).items()}
+
+
+@contextmanager
+def blamed_on(culprit: str, what_happened: str) -> Iterator[None]:
+    """Turns an exception of the user's code into one line, and logs its traceback."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        logger.info("The model's traceback:", exc_info=True)
+        raise UserError(
+            f"{culprit} {what_happened}: {first_line(error)}. "
+            "The rule's log has the traceback, as does `ortsweep check --verbose`."
+        ) from None

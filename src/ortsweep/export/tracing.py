@@ -1,0 +1,146 @@
+"""One trace of a module, in one mode, with all that the tracer would drop in silence put back."""
+
+import functools
+import inspect
+import io
+import logging
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import onnx
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from ortsweep.errors import UserError
+from ortsweep.export.experts import experts_run_densely
+from ortsweep.export.gradients import STOP_ATTRIBUTE, custom_gradients_kept, stopped
+from ortsweep.export.outputs import arranged_outputs
+from ortsweep.export.probing import buffers_restored, owner_of
+from ortsweep.export.replacements import REPLACEMENTS
+from ortsweep.export.replacements.chance import bernoulli_kept
+from ortsweep.export.replacements.layers import batch_norm_in_plain_operators
+from ortsweep.export.source import Source
+from ortsweep.ir.dims import BATCH
+from ortsweep.ir.edit import OPSET, attribute, replace_all
+from ortsweep.ir.exported import mark_as_stop, next_value
+
+logger = logging.getLogger(__name__)
+
+OUTPUT = "output"  # the name of the graph's first output
+
+
+class _Faithful(TorchFunctionMode):
+    """Sees each call that the module makes, and hands the tracer one that means the same after the export."""
+
+    def __init__(self, state: Collection[Tensor]) -> None:
+        super().__init__()
+        self._state = set(state)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if isinstance(out := kwargs.get("out"), Tensor):
+            return out.copy_(self.__torch_function__(func, types, args, {k: v for k, v in kwargs.items() if k != "out"}))
+        if func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
+            return stopped(args[0])
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            func, name, args = Tensor.copy_, "copy_", (args[0], stopped(args[1]))
+        if not torch.is_grad_enabled() and name != "__get__":
+            written = int(name == "__setitem__" or name.startswith("__i") or name.rstrip("_") + "_" == name)
+            args, kwargs = (*args[:written], *tree_map(stopped, args[written:])), tree_map(stopped, kwargs)
+        if func is torch.nn.functional.batch_norm and (args[1] is None or args[1] in self._state):
+            return batch_norm_in_plain_operators(*args, **kwargs)
+        if func in REPLACEMENTS and (result := REPLACEMENTS[func](*args, **kwargs)) is not None:
+            return result
+        return func(*args, **kwargs)
+
+
+def trace(source: Source, training: bool, state: Collection[str] = ()) -> onnx.ModelProto:
+    """Returns the module's graph in that mode. Its weights and buffers are inputs, under their own names.
+
+    The first output is the loss's. The last ones are the values that the buffers in `state` have afterwards.
+    """
+    module, serialized, names = source.module, io.BytesIO(), [OUTPUT]
+    with ExitStack() as stack:
+        stack.enter_context(buffers_restored(module))
+        stack.enter_context(_called_faithfully(source, training, state, names))
+        stack.enter_context(bernoulli_kept())
+        stack.enter_context(experts_run_densely(module))
+        stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log"))  # which prints the whole graph on a failure
+        stack.enter_context(_explaining_missing_operators())
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        # Constant folding, and a root module that is not training, each make the exporter merge or rename weights.
+        torch.onnx.export(
+            module,
+            tuple(each.clone() for each in source.inputs.values()),
+            serialized,  # type: ignore[arg-type]
+            dynamo=False,
+            export_params=False,
+            do_constant_folding=False,
+            training=torch.onnx.TrainingMode.TRAINING,
+            opset_version=OPSET,
+            input_names=list(source.inputs),
+            output_names=names,
+            dynamic_axes={name: {0: str(BATCH)} for name in source.inputs},
+        )
+    # Nearly all are about comparing shapes. Probing reports the others, and the guard finds what they would break.
+    for doubt in dict.fromkeys(f"{each.filename}, line {each.lineno}: {each.message}" for each in caught):
+        logger.debug("%s", doubt)
+    model = onnx.load_from_string(serialized.getvalue())
+    for node in model.graph.node:
+        if node.op_type == "Identity" and attribute(node, STOP_ATTRIBUTE):
+            replace_all(node.attribute, [])
+            mark_as_stop(node)
+    return model
+
+
+@contextmanager
+def _explaining_missing_operators() -> Iterator[None]:
+    try:
+        yield
+    except torch.onnx.errors.OnnxExporterError as error:
+        logger.info("The exporter's traceback:", exc_info=True)
+        named = re.search(r"operator '(\w+::\w+)' to ONNX opset", str(error))
+        problem = f"has no translation of {named[1]}" if named else f"says: {re.split(r'[.] |[[]Caused', str(error))[0]}"
+        raise UserError(
+            f"The model cannot be exported. torch's exporter {problem}. Write that part with other operators."
+        ) from None
+
+
+@contextmanager
+def _called_faithfully(source: Source, training: bool, state: Collection[str], names: list[str]) -> Iterator[None]:
+    """Wraps the call of the module itself, since a parent module would change every name. Fills in `names`."""
+    module, places = source.module, [owner_of(source.module, name) for name in state]
+    original = module._call_impl
+
+    def call(*values: Tensor) -> tuple[Tensor, ...]:
+        module.train(training)
+        for owner, last in places:
+            owner._buffers[last] = owner.get_buffer(last).clone()  # the tracer follows writes only to its own tensors
+        try:
+            with _Faithful([owner.get_buffer(last) for owner, last in places]), custom_gradients_kept():
+                result = original(**dict(zip(source.inputs, values, strict=True)))
+        finally:
+            module.training = True
+        outputs = arranged_outputs(result, source.output, source.loss)
+        taken = {OUTPUT, *source.inputs, *module.state_dict()}
+        others = [key if key.isidentifier() and key not in taken else f"{OUTPUT}.{key}" for key in list(outputs)[1:]]
+        names[1:] = [*others, *map(next_value, state)]
+        return (*outputs.values(), *(owner.get_buffer(last).clone() for owner, last in places))
+
+    # The exporter fills in the defaults of `forward`, and would trace them as inputs.
+    forward: Any = functools.partial(module.forward)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    forward.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in source.inputs])
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(vars(module), _call_impl=call, forward=forward))
+        for owner, last in places:  # only what is in the state dict becomes an input
+            hidden = owner._non_persistent_buffers_set - {last}
+            stack.enter_context(mock.patch.object(owner, "_non_persistent_buffers_set", hidden))
+        yield

@@ -1,0 +1,1 @@
+"""Compares the compiled model with its original, before any trial trains."""

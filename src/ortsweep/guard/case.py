@@ -1,0 +1,95 @@
+"""What both sides of a comparison are given, and what each returns."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from ortsweep.data.loader.feed import LABELS, Feed, counted_labels
+from ortsweep.data.shards.pb import Batch
+from ortsweep.ir.model_file import read_weight
+from ortsweep.ir.program import INFERENCE_MODEL, Program
+
+# The names of a pass's results. Each weight's gradient, and each tensor of state, has that tensor's name.
+LOSS, OUTPUT = "ortsweep/loss", "ortsweep/output"
+Results = Iterator[tuple[str, np.ndarray]]
+
+_SAMPLES = 4  # the export and the compiler have seen batches of two and of three
+_SAMPLES_IF_LARGE, _LARGE_BYTES = 1, 2**29  # of one sample's activations
+
+
+@dataclass(frozen=True)
+class Case:
+    """A batch of real samples, and weights near the initial ones.
+
+    At the initial weights themselves, a layer of zeros would hide all gradients before it, and equal weights would
+    cause ties, which each side may break as it likes. So the trained ones are moved by the share `jitter`.
+    """
+
+    artifacts: Path
+    program: Program
+    batch: Batch
+    seed: int = 0
+    jitter: float = 0.01
+    rounding: float = 0.0  # a further, tiny share, which shows how much each result owes to rounding
+
+    @property
+    def counted_labels(self) -> int:
+        return counted_labels(self.program.loss, self.batch)
+
+    def weight(self, name: str) -> np.ndarray:
+        """Returns a weight or a tensor of state. It is read from the file, so that no side keeps a second model."""
+        values = read_weight(self.artifacts / INFERENCE_MODEL, self.program, name)
+        if name not in self.program.trainable:
+            return values
+        random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        noise = np.float32(self.jitter) * random.standard_normal(values.shape, np.float32)
+        values = values + noise * (values if values.any() else 1)
+        if self.rounding:
+            values = values + values * np.float32(self.rounding) * random.standard_normal(values.shape, np.float32)
+        return np.asarray(values)
+
+
+class Side(Protocol):
+    """One way to run the model."""
+
+    def training_pass(self, case: Case) -> Results:
+        """Yields the mean loss, the gradient of each trained weight, and the state after the batch."""
+
+    def evaluation_pass(self, case: Case) -> Results:
+        """Yields the output in evaluation mode."""
+
+
+def sample_batches(feed: Feed, program: Program, count: int) -> Iterator[Batch]:
+    """Yields batches whose samples are spread over the data, and have labels."""
+    is_large = program.sizes["activation_bytes"] > _LARGE_BYTES and not program.state
+    size = program.fixed_batch_size or (_SAMPLES_IF_LARGE if is_large else _SAMPLES)
+    places = np.linspace(len(feed) - 1, 0, size * count, endpoint=False).astype(int).tolist()
+    if program.loss != "model" and any(each.name == LABELS for each in program.inputs):
+        places = [next(feed.labelled_samples(program.loss, first)) for first in places]
+    for number in range(count):
+        yield feed.batch(np.array(list(itertools.islice(places, number, None, count))))
+
+
+class Stored(Mapping[str, np.ndarray]):
+    """One side's results, in files, so that they take no memory while the other side runs."""
+
+    def __init__(self, results: Results, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._paths = {}
+        for number, (name, values) in enumerate(results):
+            self._paths[name] = folder / f"{number}.npy"
+            np.save(self._paths[name], values)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.asarray(np.load(self._paths[name]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)

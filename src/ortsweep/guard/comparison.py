@@ -1,0 +1,88 @@
+"""Decides whether two sides' results differ by more than rounding."""
+
+import math
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ortsweep.guard.case import LOSS, OUTPUT, Case, Results, Stored
+
+Pass = Callable[[Case], Results]
+
+_ATTEMPTS = 3
+_TIMES_THE_ROUNDING = 6
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How exact one kind of arithmetic is."""
+
+    tolerance: float  # the share of a tensor's norm by which it may always differ
+    rounding: float  # the share by which moving every weight changes a result about as much as all roundings do
+
+
+FLOAT32 = Precision(1e-3, 1e-6)
+NARROW = {"tf32": Precision(2e-2, 2**-10), "float16": Precision(2e-2, 2**-10), "bfloat16": Precision(5e-2, 2**-7)}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The outcome of one case. A result that only the judge has, or in another shape, differs by infinity."""
+
+    case: Case
+    errors: dict[str, float]  # each result's difference, as a share of the judge's norm
+    mismatches: list[str]  # the results for which that is more than rounding
+
+    @property
+    def largest_error(self) -> float:
+        return max(self.errors.values(), default=0.0)
+
+
+def compare(judge: Pass, judged: Pass, case: Case, precision: Precision) -> Comparison:
+    """Runs the judge, and then the other side. Returns the first attempt without a mismatch, or else the last.
+
+    A value may round to the other side of a kink or a step. That does not happen again at other weights, and a real
+    fault does.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(_ATTEMPTS):
+            comparison = _attempt(judge, judged, replace(case, seed=seed), precision, Path(scratch))
+            if not comparison.mismatches:
+                break
+    return comparison
+
+
+def _attempt(judge: Pass, judged: Pass, case: Case, precision: Precision, scratch: Path) -> Comparison:
+    expected = Stored(judge(case), scratch)
+    if case.jitter and not all(np.isfinite(expected[name]).all() for name in expected.keys() & {LOSS, OUTPUT}):
+        return _attempt(judge, judged, replace(case, jitter=0.0), precision, scratch)  # a weight has left its domain
+    norms = {name: _norm(np.where(np.isfinite(values), values, 0)) for name, values in expected.items()}
+    # A gradient that is zero in exact arithmetic, such as that of attention's key bias, is all rounding.
+    whole = math.hypot(*(norms.get(name, 0) for name in case.program.trainable))
+    sizes = {name: max(norms[name], 1e-3 * whole if name in case.program.trainable else 1e-4, 1e-30) for name in norms}
+    allowed = {name: precision.tolerance * size for name, size in sizes.items()}
+
+    distances = _distances(expected, judged(case))
+    if any(distances[name] > allowed[name] for name in expected):
+        noise = _distances(expected, judge(replace(case, rounding=precision.rounding)))
+        allowed = {name: allowed[name] + _TIMES_THE_ROUNDING * np.nan_to_num(noise[name], posinf=0) for name in noise}
+    mismatches = [name for name in expected if distances[name] > allowed[name]]
+    return Comparison(case, {name: distances[name] / sizes[name] for name in expected}, mismatches)
+
+
+def _distances(expected: Mapping[str, np.ndarray], results: Results) -> dict[str, float]:
+    """Where the judge's own value is not finite, anything agrees: that is the model's fault, and training shows it."""
+    distances = {name: math.inf if expected[name].size else 0.0 for name in expected}
+    for name, found in results:
+        if name in expected and found.shape == (wanted := expected[name]).shape:
+            with np.errstate(invalid="ignore", over="ignore"):
+                distance = _norm(np.where(np.isfinite(wanted), found - wanted, 0))
+            distances[name] = distance if math.isfinite(distance) else math.inf
+    return distances
+
+
+def _norm(values: np.ndarray) -> float:
+    return math.sqrt(np.square(values, dtype=np.float64).sum())

@@ -1,0 +1,53 @@
+"""The judge of an ONNX file: autograd through its forward graph, translated into torch operators, on the CPU."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+from ortsweep.compiler.backend.torch.coverage import untranslatable
+from ortsweep.errors import list_some
+from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
+from ortsweep.guard.compiled import delivered_output, neutral_keys
+from ortsweep.ir.edit import label
+from ortsweep.ir.program import JUDGE_MODEL, LOSS_WEIGHT, OBJECTIVE
+from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.runtime.torch.constants import Constants
+from ortsweep.runtime.torch.operators.registry import KernelOptions
+from ortsweep.runtime.torch.translate import translate
+
+
+class GraphJudge:
+    """In evaluation mode it runs the delivered file as it is written, with none of ONNX Runtime's optimizations."""
+
+    description = "autograd through the ONNX graph"
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    @staticmethod
+    def obstacle(artifacts: Path) -> str | None:
+        """Says why it cannot judge these artifacts' gradients. Returns None if it can."""
+        if not (artifacts / JUDGE_MODEL).is_file():
+            return "an earlier release built the artifacts. Run Snakemake once with `--forcerun artifacts`"
+        if lacking := untranslatable(onnx.load(artifacts / JUDGE_MODEL)):
+            return f"torch cannot run {list_some(map(label, lacking), 4)}"
+        return None
+
+    def training_pass(self, case: Case) -> Results:
+        program, size = case.program, len(next(iter(case.batch.values())))
+        arrays = case.batch | neutral_keys(size) | {LOSS_WEIGHT: np.array(1 / case.counted_labels, np.float32)}
+        values = {name: torch.tensor(each) for name, each in arrays.items()}
+        values |= {name: torch.from_numpy(case.weight(name)) for name in program.shapes}
+        model, constants = onnx.load(case.artifacts / JUDGE_MODEL), Constants(torch.device("cpu"))
+        graph = translate(model, {}, values, constants, KernelOptions(), writes_in_place=False)
+        weights = [values[name].requires_grad_() for name in program.trainable]
+        outputs = dict(zip(graph.made, graph.module(*map(values.get, graph.fed), *graph.bound), strict=True))
+        gradients = torch.autograd.grad(outputs[OBJECTIVE], weights, materialize_grads=True)
+        yield LOSS, outputs[OBJECTIVE].detach().numpy()
+        yield from zip(program.trainable, (each.numpy() for each in gradients), strict=True)
+        yield from ((name, outputs[following].detach().numpy()) for name, following in program.next_state.items())
+
+    def evaluation_pass(self, case: Case) -> Results:
+        yield OUTPUT, delivered_output(case, lambda path: sessions.open_session(path, self._threads, optimize=False))

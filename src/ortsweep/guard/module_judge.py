@@ -1,0 +1,87 @@
+"""The judge of a PyTorch model: the module itself, with its own backward pass, on the CPU."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
+from ortsweep.export.draws import FixedDraws
+from ortsweep.export.source import Source, blamed_on
+from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
+
+
+class ModuleJudge:
+    """Builds the module anew for each pass, and frees it afterwards."""
+
+    description = "PyTorch"
+
+    def __init__(self, build: Callable[[], Source], culprit: str) -> None:
+        self._build, self._culprit = build, culprit
+
+    @contextmanager
+    def loaded(self, case: Case) -> Iterator[tuple[Source, dict[str, Tensor]]]:
+        """Yields the module with the case's weights, and its inputs. Its random draws are neutral meanwhile."""
+        source = self._build()
+        tensors = _tensors_of(source.module)
+        for name in case.program.shapes:
+            tensors[name].data = torch.from_numpy(case.weight(name))
+        for name, tensor in tensors.items():
+            if name in case.program.trainable:
+                tensor.requires_grad_()
+        inputs = source.inputs | {name: torch.tensor(x) for name, x in case.batch.items() if name in source.inputs}
+        try:
+            with blamed_on(self._culprit, "fails in PyTorch itself"), FixedDraws():
+                yield source, inputs
+        finally:
+            del source, tensors
+            gc.collect()  # a module with hooks refers to itself
+
+    def training_pass(self, case: Case) -> Results:
+        with self.loaded(case) as (source, inputs):
+            loss = _mean_loss(source.run(inputs, training=True)[0], case)
+            if loss.requires_grad:
+                loss.backward()
+            tensors = _tensors_of(source.module)
+        yield LOSS, loss.detach().numpy()
+        for name in case.program.trainable:
+            gradient = tensors[name].grad
+            yield name, (torch.zeros_like(tensors[name]) if gradient is None else gradient).to_dense().detach().numpy()
+        for name in case.program.state:
+            yield name, tensors[name].detach().numpy()
+        # A weight that the export lost would otherwise stay untrained in silence.
+        for name, weight in source.module.named_parameters():
+            is_known = any(tensors.get(other) is weight for other in case.program.shapes)
+            if not is_known and weight.grad is not None and weight.grad.to_dense().any():
+                yield name, weight.grad.to_dense().numpy()
+
+    def evaluation_pass(self, case: Case) -> Results:
+        with self.loaded(case) as (source, inputs):
+            output = source.run(inputs, training=False)[0].detach()
+        yield OUTPUT, output.numpy()
+
+
+def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    return module.state_dict(keep_vars=True) | dict(module.named_buffers())
+
+
+def _mean_loss(output: Tensor, case: Case) -> Tensor:
+    program = case.program
+    if program.loss == "model":
+        return output.reshape(())
+    labels = torch.tensor(np.ravel(case.batch[LABELS]))
+    if program.loss == "cross_entropy":
+        scores = output.movedim(program.class_axis, -1).reshape(len(labels), -1)
+        if program.ends_in_probabilities:
+            scores = scores.clamp_min(torch.finfo(torch.float32).tiny).log()
+        return functional.cross_entropy(scores, labels, ignore_index=IGNORED_LABEL)
+    values = output.reshape(-1)
+    if program.loss == "bce_with_logits":
+        counted, is_activated = labels != IGNORED_LABEL, program.ends_in_probabilities
+        function = functional.binary_cross_entropy if is_activated else functional.binary_cross_entropy_with_logits
+        return function(values[counted], labels[counted])
+    return (functional.l1_loss if program.loss == "l1" else functional.mse_loss)(values, labels)

@@ -1,0 +1,124 @@
+"""Runs the comparisons, and puts a mismatch into words: where it is, its likely cause, and the way out."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from ortsweep.config.settings import Settings
+from ortsweep.data.loader.feed import Feed
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import list_some
+from ortsweep.guard.case import LOSS, OUTPUT, Case, sample_batches
+from ortsweep.guard.comparison import FLOAT32, NARROW, Comparison, Precision, compare
+from ortsweep.guard.compiled import Compiled
+from ortsweep.guard.graph_judge import GraphJudge
+from ortsweep.guard.locating import first_differing_module
+from ortsweep.guard.module_judge import ModuleJudge
+from ortsweep.ir.activation import ends_in_probabilities
+from ortsweep.ir.exported import BRANCHES_KEY, read_metadata
+from ortsweep.ir.program import EVAL_MODEL, INFERENCE_MODEL, Program
+
+_BATCHES_IF_VALUES_ARE_READ = 8  # so that an `if` on the data has a chance to go the other way
+
+_TRACE_CAUSE = (
+    "The likely cause is code that the export cannot follow: an `if` or a loop that depends on the data or on the "
+    "batch size, `.item()`, NumPy, or a write into a view of a tensor. Write it with torch's operators and "
+    "`torch.where`."
+)
+_BACKWARD_CAUSE = (
+    "The forward pass agrees, so the likely cause is a gradient that the export cannot see: a hook on a tensor, a "
+    "weight or a module, or a write through `.data` or under `no_grad`. Write it with `detach()`, or as an "
+    "autograd.Function."
+)
+
+
+class Verdict(NamedTuple):
+    """What the guard found."""
+
+    judge: str
+    largest_error: float  # of any result, as a share of its norm
+    mismatch: str | None = None  # the message for the user
+    unchecked: str | None = None  # why the gradients could not be judged
+
+
+def judge_program(
+    settings: Settings, artifacts: Path, shards: Path, module: ModuleJudge | None, threads: int
+) -> Verdict:
+    """Compares the compiled model in both modes with `module`, or without one with autograd through its graph."""
+    program, compiled = Program.load(artifacts), Compiled(settings, threads)
+    if program.ends_in_probabilities is None:
+        has_activation = ends_in_probabilities(onnx.load(artifacts / INFERENCE_MODEL), program.loss)
+        program = replace(program, ends_in_probabilities=has_activation)
+    judge = module or GraphJudge(threads)
+    unchecked = None if module else GraphJudge.obstacle(artifacts)
+    precision = NARROW.get(program.narrow_type or "tf32" * settings.allow_tf32, FLOAT32)
+    reads_values = module and read_metadata(onnx.load(artifacts / EVAL_MODEL), BRANCHES_KEY)
+    feed, largest = Feed(Shards(shards), program.inputs), 0.0
+    for batch in sample_batches(feed, program, _BATCHES_IF_VALUES_ARE_READ if reads_values else 1):
+        case = Case(artifacts, program, batch)
+        found = compare(judge.evaluation_pass, compiled.evaluation_pass, case, FLOAT32)
+        largest = max(largest, found.largest_error)
+        if found.mismatches:
+            return Verdict(judge.description, largest, _explain_evaluation(found, module, threads))
+        if unchecked:
+            continue
+        found = compare(judge.training_pass, compiled.training_pass, case, precision)
+        largest = max(largest, found.largest_error)
+        if found.mismatches:
+            cause = _cause_in_training(found, module, compiled, precision, threads)
+            return Verdict(judge.description, largest, f"{_what_differs(found, judge.description)} {cause}")
+    return Verdict(judge.description, largest, unchecked=unchecked)
+
+
+def _by(comparison: Comparison, name: str) -> str:
+    error = comparison.errors[name]
+    return f"by {100 * error:.2g}%" if error < 1 else "altogether" if math.isfinite(error) else "(missing or not finite)"
+
+
+def _explain_evaluation(found: Comparison, module: ModuleJudge | None, threads: int) -> str:
+    if module and compare(module.evaluation_pass, GraphJudge(threads).evaluation_pass, found.case, FLOAT32).mismatches:
+        place = first_differing_module(module, found.case)
+        where = f", first in {place}" if place else ""
+        return f"In evaluation mode, the output differs from PyTorch's {_by(found, OUTPUT)}{where}. {_TRACE_CAUSE}"
+    return (
+        f"In a default ONNX Runtime session, the output of `model.onnx` differs {_by(found, OUTPUT)} from that in a "
+        "session without graph optimizations. The cause is one of those; a Transpose beside a cubic Resize is known "
+        "to go wrong. Change that part of the model, or open the trained model with `ORT_DISABLE_ALL`."
+    )
+
+
+def _what_differs(found: Comparison, judge: str) -> str:
+    """The first wrong gradient is the one nearest to the loss, since all before it inherit the fault."""
+    program = found.case.program
+    backward_order = dict.fromkeys(name for stage in reversed(program.stages) for name in stage.trained)
+    gradients = [name for name in backward_order if name in found.mismatches]
+    state = [name for name in program.state if name in found.mismatches]
+    lost = [name for name in found.mismatches if name != LOSS and name not in program.shapes]
+    parts = [f"the loss {_by(found, LOSS)}"] * (LOSS in found.mismatches)
+    parts += [f"the buffer '{name}' {_by(found, name)}" for name in state[:1]]
+    parts += [f"the gradient of '{name}' {_by(found, name)}" for name in gradients[:1]]
+    parts += [f"those of {list_some(gradients[1:], 3)}"] * (len(gradients) > 1)
+    parts += [f"{list_some(lost, 3)}, which would get no gradient"] * bool(lost)
+    return f"In training, the compiled model differs from {judge} in: {'; '.join(parts)}."
+
+
+def _cause_in_training(
+    found: Comparison, module: ModuleJudge | None, compiled: Compiled, precision: Precision, threads: int
+) -> str:
+    case, graph = found.case, GraphJudge(threads)
+    if module and (
+        GraphJudge.obstacle(case.artifacts)
+        or not compare(graph.training_pass, compiled.training_pass, case, precision).mismatches
+    ):
+        is_forward = LOSS in found.mismatches or not case.program.state.keys().isdisjoint(found.mismatches)
+        return _TRACE_CAUSE if is_forward else _BACKWARD_CAUSE
+    others = ["the other `executor`"]
+    others += ["no `use_mixed_precision`"] * bool(case.program.narrow_type)
+    others += ["a layout without tensor or pipeline parallelism"] * bool(case.program.splits or case.program.stages[1:])
+    return (
+        f"The cause lies in the gradient graph or its kernels, as run by {compiled.description}. "
+        f"Try {' or '.join(others)}, and please report it."
+    )

@@ -1,0 +1,55 @@
+"""The guard rule: refuses a compiled model that differs from its original, on the hardware that will train it."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError
+from ortsweep.export.source import build_source, culprit_of
+from ortsweep.guard.module_judge import ModuleJudge
+from ortsweep.guard.verdict import Verdict, judge_program
+from ortsweep.ir.program import Program
+from ortsweep.jobs.export import export_options
+from ortsweep.runtime.local_gpus import least_busy_gpus_first
+from ortsweep.runtime.onnxruntime.sessions import failing_as
+from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
+from ortsweep.store import records
+from ortsweep.sweep.trial import Trial
+
+logger = logging.getLogger(__name__)
+
+
+def guard(trial: Trial, threads: int = 1) -> Verdict | None:
+    """Judges the trial's artifacts, and records the verdict. A mismatch raises UserError, unless it is allowed.
+
+    Returns None if the layout is impossible, so that there is nothing to judge.
+    """
+    verdict = None if Program.load(trial.inputs.artifacts).obstacle else judge(trial, trial.inputs.artifacts, threads)
+    if verdict and verdict.mismatch:
+        if not trial.settings.allow_mismatch:
+            raise UserError(f"{verdict.mismatch} To train it as it is, set `allow_mismatch: true`.")
+        logger.warning("%s It trains all the same, because of `allow_mismatch: true`.", verdict.mismatch)
+    elif verdict and verdict.unchecked:
+        logger.warning("The model's gradients are not checked, because %s.", verdict.unchecked)
+    elif verdict:
+        logger.info("The compiled model agrees with %s, to %.1g.", verdict.judge, verdict.largest_error)
+    records.write(trial.inputs.verdict, verdict._asdict() if verdict else {})
+    return verdict
+
+
+def judge(trial: Trial, artifacts: Path, threads: int) -> Verdict:
+    """Compares the program in `artifacts` with the trial's module, or for an ONNX file with its graph."""
+    settings, shards, module = trial.settings, trial.inputs.data.train, None
+    if not settings.model_path:
+        options = export_options(trial)
+        module = ModuleJudge(partial(build_source, options, Shards(shards)), culprit_of(options))
+    torch.set_num_threads(threads)
+    with (
+        failing_as("The compiled model does not run", "Replace the operator named there, or freeze the weights before"),
+        least_busy_gpus_first(settings),
+        explaining_lack_of_memory("The comparison with the original", settings.gpu_mem_limit_in_gb),
+    ):
+        return judge_program(settings, artifacts, shards, module, threads)
