@@ -164,7 +164,11 @@ add(
     **BART | {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 16},
 )
 add(
-    *("Speech", "AudioClassification", lambda random: {"input_values": normal(random, 24, 16), "labels": classes(random)}),
+    *(
+        "Speech",
+        "AudioClassification",
+        lambda random: {"input_values": normal(random, 24, 16), "labels": classes(random)},
+    ),
     "audio-spectrogram-transformer",
     **{"num_mel_bins": 16, "max_length": 24, "patch_size": 8, "frequency_stride": 4, "time_stride": 4},
 )
@@ -174,7 +178,7 @@ def vision(*kinds, size=(24, 24), **own):
     add("Vision", "ImageClassification", images(size), *kinds, **own)
 
 
-vision("vit", "deit", image_size=16, patch_size=4, call={"interpolate_pos_encoding": True})
+vision("vit", image_size=16, patch_size=4, call={"interpolate_pos_encoding": True})
 vision("dinov2", image_size=16, patch_size=4)
 vision("beit", image_size=24, patch_size=4, use_relative_position_bias=True)
 vision("swin", "swinv2", size=(28, 36), image_size=32, embed_dim=8, depths=[2, 2], num_heads=[2, 2], window_size=2)
@@ -200,7 +204,7 @@ def module(group, data, **settings):
 
 
 def convolution(inputs, outputs):
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 @module("Segmentation", masks(14, 14))

@@ -34,8 +34,8 @@ def largest_error(name):
     build_artifacts(trials[0], for_torch=True)
     verdicts = [judge(trial, trial.inputs.artifacts, threads=1) for trial in trials]
     for verdict in verdicts:
-        if verdict.mismatch:
-            raise UserError(verdict.mismatch)
+        if verdict.difference:
+            raise UserError(f"{verdict.difference} {verdict.cause}")
     return max(verdict.largest_error for verdict in verdicts)
 
 
@@ -51,7 +51,9 @@ def outcome(name):
 
 def table(outcomes):
     lines = ["| Kind | Match | Do not |", "|---|---|---|"]
-    by_group = sorted(outcomes, key=lambda name: [x.group for x in ARCHITECTURES.values()].index(ARCHITECTURES[name].group))
+    by_group = sorted(
+        outcomes, key=lambda name: [x.group for x in ARCHITECTURES.values()].index(ARCHITECTURES[name].group)
+    )
     for group, names in itertools.groupby(by_group, lambda name: ARCHITECTURES[name].group):
         names = sorted(names, key=str.lower)
         matching = [name for name in names if outcomes[name].startswith("matches")]

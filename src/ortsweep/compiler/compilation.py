@@ -53,7 +53,7 @@ class Compilation:
 
     forward: ModelProto = field(default_factory=ModelProto)  # the graph that is trained
     is_our_export: bool = False  # a PyTorch module, traced in training mode
-    evaluation_mode: ModelProto | None = None  # if the export has a graph for it, until that becomes `inference`
+    evaluation_mode: ModelProto | None = None  # if the export has a graph of its own for it
     of_any_length: dict[str, ValueInfoProto] = field(default_factory=dict)  # the inputs and outputs of `model.onnx`
     moving_batch_norms: set[str] = field(default_factory=set)  # their results
     carried: list[str] = field(default_factory=list)  # the other buffers that the module changes

@@ -25,6 +25,7 @@ PASSES: tuple[Callable[[Compilation], None], ...] = (
     frontend.free_batch_size,
     frontend.derive_inference_graph,
     frontend.fit_labels,
+    frontend.avoid_optimizer_faults,
     frontend.add_loss,
     frontend.switch_to_training_mode,
     # From there to the gradient of the whole model.

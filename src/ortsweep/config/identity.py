@@ -83,7 +83,12 @@ class Identity:
         """Returns the settings that a shared result is made from, by dotted key, where they differ from defaults."""
         # The seed reaches an ONNX file only at run time, so all seeds share its artifacts.
         graph = Affects.GRAPH if self._settings.model_path else Affects.GRAPH | Affects.EXPORT
-        kinds = {"data": Affects.SHARDS, "models": Affects.EXPORT, "artifacts": graph, "guards": graph | Affects.KERNELS}
+        kinds = {
+            "data": Affects.SHARDS,
+            "models": Affects.EXPORT,
+            "artifacts": graph,
+            "guards": graph | Affects.KERNELS,
+        }
         return self._affecting(kinds[kind])
 
     def id_of(self, kind: Shared) -> str:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from onnx import ModelProto
+
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
 from ortsweep.export import huggingface
@@ -9,11 +11,10 @@ from ortsweep.export.from_data import highest_value, pair_inputs
 from ortsweep.export.options import ExportOptions
 from ortsweep.export.pytorch import to_onnx
 from ortsweep.export.source import blamed_on, build_source, culprit_of
-from ortsweep.files import atomically
 
 
-def export_model(options: ExportOptions, train_shards: Path, destination: Path) -> None:
-    """Builds or loads the model, traces it on the first training samples, and writes it as one ONNX file."""
+def export_model(options: ExportOptions, train_shards: Path) -> ModelProto:
+    """Builds or loads the model, and traces it on the first training samples."""
     shards = Shards(train_shards)
     source = build_source(options, shards)
     outline = {key: f"{value.dtype} {list(value.shape)}" for key, value in source.inputs.items()}
@@ -22,6 +23,4 @@ def export_model(options: ExportOptions, train_shards: Path, destination: Path) 
             tokens = pair_inputs([INPUT_IDS], source.module.optional_inputs(), shards, options.input_name_map)
             highest = highest_value(shards, tokens[INPUT_IDS])
             huggingface.check_fit(options.pretrained, options.model, source.module, source.inputs, highest)
-        model = to_onnx(source)
-    with atomically(destination) as partial:
-        partial.write_bytes(model.SerializeToString())
+        return to_onnx(source)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class Source:
     def run(self, inputs: Mapping[str, Tensor], training: bool) -> list[Tensor]:
         """Calls the module in that mode, on copies of the inputs. The first tensor returned is the loss's."""
         self.module.train(training)
-        result = self.module(**{name: values.clone() for name, values in inputs.items()})
+        with warnings.catch_warnings(action="ignore"):  # the trace logs them, once
+            result = self.module(**{name: values.clone() for name, values in inputs.items()})
         return list(arranged_outputs(result, self.output, self.loss).values())
 
 
@@ -55,6 +57,7 @@ def culprit_of(options: ExportOptions) -> str:
 
 def build_source(options: ExportOptions, shards: Shards) -> Source:
     """Calls the factory or loads the pretrained model, with new weights drawn from the seed."""
+    torch.backends.mha.set_fastpath_enabled(False)  # it cannot be exported, and gives other values for padding
     pretrained = options.pretrained
     module, inputs = _from_pretrained(pretrained, options, shards) if pretrained else _from_factory(options, shards)
     source = Source(module, inputs, options.model.output, options.loss)

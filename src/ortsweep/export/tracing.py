@@ -24,7 +24,7 @@ from ortsweep.export.outputs import arranged_outputs
 from ortsweep.export.probing import buffers_restored, owner_of
 from ortsweep.export.replacements import REPLACEMENTS
 from ortsweep.export.replacements.chance import bernoulli_kept
-from ortsweep.export.replacements.layers import batch_norm_in_plain_operators
+from ortsweep.export.replacements.layers import attention_replaced, batch_norm_in_plain_operators
 from ortsweep.export.source import Source
 from ortsweep.ir.dims import BATCH
 from ortsweep.ir.edit import OPSET, attribute, replace_all
@@ -45,7 +45,9 @@ class _Faithful(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if isinstance(out := kwargs.get("out"), Tensor):
-            return out.copy_(self.__torch_function__(func, types, args, {k: v for k, v in kwargs.items() if k != "out"}))
+            return out.copy_(
+                self.__torch_function__(func, types, args, {k: v for k, v in kwargs.items() if k != "out"})
+            )
         if func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
             return stopped(args[0])
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -70,6 +72,7 @@ def trace(source: Source, training: bool, state: Collection[str] = ()) -> onnx.M
         stack.enter_context(buffers_restored(module))
         stack.enter_context(_called_faithfully(source, training, state, names))
         stack.enter_context(bernoulli_kept())
+        stack.enter_context(attention_replaced())
         stack.enter_context(experts_run_densely(module))
         stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log"))  # which prints the whole graph on a failure
         stack.enter_context(_explaining_missing_operators())
@@ -107,7 +110,9 @@ def _explaining_missing_operators() -> Iterator[None]:
     except torch.onnx.errors.OnnxExporterError as error:
         logger.info("The exporter's traceback:", exc_info=True)
         named = re.search(r"operator '(\w+::\w+)' to ONNX opset", str(error))
-        problem = f"has no translation of {named[1]}" if named else f"says: {re.split(r'[.] |[[]Caused', str(error))[0]}"
+        problem = (
+            f"has no translation of {named[1]}" if named else f"says: {re.split(r'[.] |[[]Caused', str(error))[0]}"
+        )
         raise UserError(
             f"The model cannot be exported. torch's exporter {problem}. Write that part with other operators."
         ) from None

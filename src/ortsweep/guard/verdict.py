@@ -40,7 +40,8 @@ class Verdict(NamedTuple):
 
     judge: str
     largest_error: float  # of any result, as a share of its norm
-    mismatch: str | None = None  # the message for the user
+    difference: str | None = None  # what differs, if anything does by more than rounding
+    cause: str | None = None  # the likely one, and the way out
     unchecked: str | None = None  # why the gradients could not be judged
 
 
@@ -62,31 +63,33 @@ def judge_program(
         found = compare(judge.evaluation_pass, compiled.evaluation_pass, case, FLOAT32)
         largest = max(largest, found.largest_error)
         if found.mismatches:
-            return Verdict(judge.description, largest, _explain_evaluation(found, module, threads))
+            return Verdict(judge.description, largest, *_explain_evaluation(found, module, threads))
         if unchecked:
             continue
         found = compare(judge.training_pass, compiled.training_pass, case, precision)
         largest = max(largest, found.largest_error)
         if found.mismatches:
             cause = _cause_in_training(found, module, compiled, precision, threads)
-            return Verdict(judge.description, largest, f"{_what_differs(found, judge.description)} {cause}")
+            return Verdict(judge.description, largest, _what_differs(found, judge.description), cause)
     return Verdict(judge.description, largest, unchecked=unchecked)
 
 
 def _by(comparison: Comparison, name: str) -> str:
     error = comparison.errors[name]
-    return f"by {100 * error:.2g}%" if error < 1 else "altogether" if math.isfinite(error) else "(missing or not finite)"
+    if not math.isfinite(error):
+        return "(not finite, or of another shape)"
+    return f"(by {100 * error:.2g}%)" if error < 0.995 else "(altogether)"
 
 
-def _explain_evaluation(found: Comparison, module: ModuleJudge | None, threads: int) -> str:
+def _explain_evaluation(found: Comparison, module: ModuleJudge | None, threads: int) -> tuple[str, str]:
     if module and compare(module.evaluation_pass, GraphJudge(threads).evaluation_pass, found.case, FLOAT32).mismatches:
         place = first_differing_module(module, found.case)
         where = f", first in {place}" if place else ""
-        return f"In evaluation mode, the output differs from PyTorch's {_by(found, OUTPUT)}{where}. {_TRACE_CAUSE}"
+        return f"In evaluation mode, the output differs from PyTorch's {_by(found, OUTPUT)}{where}.", _TRACE_CAUSE
     return (
         f"In a default ONNX Runtime session, the output of `model.onnx` differs {_by(found, OUTPUT)} from that in a "
-        "session without graph optimizations. The cause is one of those; a Transpose beside a cubic Resize is known "
-        "to go wrong. Change that part of the model, or open the trained model with `ORT_DISABLE_ALL`."
+        "session without graph optimizations.",
+        "The cause is one of those optimizations. Open the trained model with `ORT_DISABLE_ALL`, and please report it.",
     )
 
 

@@ -1,5 +1,7 @@
 """The artifacts rule: compiles a trial's model into the graphs that train and evaluate it."""
 
+from pathlib import Path
+
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.pipeline import compile_model
 from ortsweep.ir.program import Program
@@ -7,8 +9,8 @@ from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial
 
 
-def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False) -> Program:
-    """Compiles the trial's model into its artifacts folder, and returns the `Program` saved there.
+def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, folder: Path | None = None) -> Program:
+    """Compiles the trial's model into its artifacts folder or into `folder`, and returns the `Program` saved there.
 
     `for_torch` says that a trial which shares these artifacts will run on the torch executor.
     """
@@ -30,4 +32,5 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False) -> 
         needs_torch=for_torch or settings.is_bound_to_torch,
         threads=threads,
     )
-    return compile_model(options, CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts))
+    paths = CompilePaths(trial.inputs.model, trial.inputs.data.train, folder or trial.inputs.artifacts)
+    return compile_model(options, paths)

@@ -4,6 +4,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
+import onnx
 import torch
 
 from ortsweep.data.shards.reader import Shards
@@ -11,8 +12,9 @@ from ortsweep.errors import UserError
 from ortsweep.export.source import build_source, culprit_of
 from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.guard.verdict import Verdict, judge_program
-from ortsweep.ir.program import Program
-from ortsweep.jobs.export import export_options
+from ortsweep.ir.exported import VERSION_KEY, read_metadata
+from ortsweep.ir.program import EVAL_MODEL, Program
+from ortsweep.jobs.options import export_options
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
@@ -28,10 +30,10 @@ def guard(trial: Trial, threads: int = 1) -> Verdict | None:
     Returns None if the layout is impossible, so that there is nothing to judge.
     """
     verdict = None if Program.load(trial.inputs.artifacts).obstacle else judge(trial, trial.inputs.artifacts, threads)
-    if verdict and verdict.mismatch:
+    if verdict and verdict.difference:
         if not trial.settings.allow_mismatch:
-            raise UserError(f"{verdict.mismatch} To train it as it is, set `allow_mismatch: true`.")
-        logger.warning("%s It trains all the same, because of `allow_mismatch: true`.", verdict.mismatch)
+            raise UserError(f"{verdict.difference} {verdict.cause} To train it as it is, set `allow_mismatch: true`.")
+        logger.warning("%s It trains all the same, because of `allow_mismatch: true`.", verdict.difference)
     elif verdict and verdict.unchecked:
         logger.warning("The model's gradients are not checked, because %s.", verdict.unchecked)
     elif verdict:
@@ -52,4 +54,7 @@ def judge(trial: Trial, artifacts: Path, threads: int) -> Verdict:
         least_busy_gpus_first(settings),
         explaining_lack_of_memory("The comparison with the original", settings.gpu_mem_limit_in_gb),
     ):
-        return judge_program(settings, artifacts, shards, module, threads)
+        verdict = judge_program(settings, artifacts, shards, module, threads)
+    if verdict.difference and module and not read_metadata(onnx.load(artifacts / EVAL_MODEL), VERSION_KEY):
+        return verdict._replace(cause=f"An earlier release exported it. Delete {trial.inputs.model}, and run again.")
+    return verdict

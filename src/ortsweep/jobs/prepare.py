@@ -1,6 +1,5 @@
 """The stages before training, without Snakemake, into another output folder."""
 
-import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from ortsweep.data.hub import fetch
 from ortsweep.errors import UserError
 from ortsweep.ir.program import Program
 from ortsweep.jobs.convert import convert
+from ortsweep.jobs.options import has_compiler
 from ortsweep.store.pretrained import pretrained_of
 from ortsweep.store.sources import data_files, data_sources
 from ortsweep.sweep.trial import Trial
@@ -20,8 +20,7 @@ def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
 
     What the workflow has downloaded into `real_output` is read from there.
     """
-    runtime = importlib.util.find_spec("onnxruntime")
-    if not (runtime and runtime.origin and Path(runtime.origin).with_name("training").is_dir()):
+    if not has_compiler():
         raise UserError("Compiling the model needs onnxruntime-training-cpu. Install it in place of this onnxruntime.")
     from ortsweep.jobs.compile import build_artifacts
     from ortsweep.jobs.export import export

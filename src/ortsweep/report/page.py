@@ -83,7 +83,7 @@ def _doubts(plan: Plan) -> list[str]:
     paths = dict.fromkeys(trial.inputs.verdict for trial in plan.trials.values())
     verdicts = [records.read(path) for path in paths if path.is_file()]
     allowed = "`allow_mismatch: true` let a model train that is not the original."
-    found = [f"{allowed} {each['mismatch']}" for each in verdicts if each.get("mismatch")]
+    found = [f"{allowed} {each['difference']}" for each in verdicts if each.get("difference")]
     found += [f"The gradients were not checked, because {x['unchecked']}." for x in verdicts if x.get("unchecked")]
     return list(dict.fromkeys(found))
 

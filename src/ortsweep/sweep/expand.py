@@ -118,7 +118,9 @@ def _sharing(trials: Collection[Trial]) -> dict[str, dict[str, str]]:
             sharing["models"][trial.inputs.model.parent.name] = trial.name
         sharing["artifacts"][trial.inputs.artifacts.name] = trial.name
     # The last one stands for the others, so that is the most demanding.
-    for trial in sorted(trials, key=lambda each: (not each.settings.allow_mismatch, ["cpu", "auto", "cuda"].index(each.settings.device))):
+    for trial in sorted(
+        trials, key=lambda each: (not each.settings.allow_mismatch, ["cpu", "auto", "cuda"].index(each.settings.device))
+    ):
         sharing["guards"][trial.inputs.verdict.stem] = trial.name
     return sharing
 

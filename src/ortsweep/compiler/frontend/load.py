@@ -70,7 +70,7 @@ def _average_without_overhang(op: Op, n: Nodes) -> str | None:
         return mean
     # Of each window's places within the padded input, this share is not padding. The last may lie in padding alone.
     axes = list(range(2, 2 + len(window)))
-    inside = n.Pad(n.Expand(np.float32(1), n.Shape(op.x)), pads, "", axes)
+    inside = n.Pad(n.Expand(np.float32(1), n.Shape(op.x)), [0, 0, *pads[: len(window)], 0, 0, *pads[len(window) :]])
     share = n.AveragePool(inside, **{key: value for key, value in others.items() if key != "pads"})
     return n.Mul(mean, n.Slice(share, [0] * len(axes), n.Shape(mean, start=2), axes))
 

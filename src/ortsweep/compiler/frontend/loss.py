@@ -106,9 +106,7 @@ def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | No
     return Input(LABELS, feature, "int64", shape[:-1], choices=shape[-1])
 
 
-def attach_loss(
-    model: ModelProto, loss: str, labels: Input | None, output: str, kept: Collection[str] = ()
-) -> None:
+def attach_loss(model: ModelProto, loss: str, labels: Input | None, output: str, kept: Collection[str] = ()) -> None:
     """Makes LOSS_SUM, `output` and those in `kept` the only outputs.
 
     The loss is summed and not averaged, because the count to divide by is that of the whole global batch.

@@ -21,6 +21,7 @@ from ortsweep.compiler.frontend.loss import (
     scores_of,
     with_classes_last,
 )
+from ortsweep.compiler.frontend.optimizer_faults import avoid_faults
 from ortsweep.compiler.frontend.weights import choose_weights
 from ortsweep.compiler.observe import observe
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed
@@ -101,7 +102,7 @@ def free_batch_size(c: Compilation) -> None:
 def derive_inference_graph(c: Compilation) -> None:
     """Keeps the graph that each trial's `model.onnx` will have."""
     if c.evaluation_mode:
-        c.inference, c.evaluation_mode = c.evaluation_mode, None
+        c.inference = c.evaluation_mode
         dropout.draw_dropout_masks(c.inference)
     else:
         c.inference = _without_dropout(c.forward)
@@ -133,6 +134,18 @@ def fit_labels(c: Compilation) -> None:
             "If texts were cut before their labels, raise `data.context`."
         )
     c.sample_batches = c.read_sample_batches()
+
+
+def avoid_optimizer_faults(c: Compilation) -> None:
+    """Rewrites, in both graphs, what ONNX Runtime's own optimizations would break."""
+    declared = (each.type.tensor_type.shape.dim[1:] for each in c.inference.graph.input)
+    has_fixed_sizes = all(axis.dim_value for axes in declared for axis in axes) and not c.of_any_length
+    runs = [batch | c.weights for batch in c.sample_batches]
+    with _running_on_samples():
+        facts = observe(c.inference, runs, c.options.threads) if c.evaluation_mode else c.model_facts
+        avoid_faults(c.inference, facts, has_fixed_sizes)
+        if avoid_faults(c.forward, c.model_facts, has_fixed_sizes=True):
+            c.model_facts = observe(c.forward, runs, c.options.threads)
 
 
 def add_loss(c: Compilation) -> None:

@@ -62,11 +62,17 @@ def _grid_sample(
     points, neighbours = grid.flatten(1, -2), []
     for axis, size in enumerate(sizes):
         given = points[:, :, len(sizes) - 1 - axis]
-        place = _within((given + 1) / 2 * (size - 1) if align_corners else ((given + 1) * size - 1) / 2, size,
-                        padding_mode, bool(align_corners))
+        place = _within(
+            (given + 1) / 2 * (size - 1) if align_corners else ((given + 1) * size - 1) / 2,
+            size,
+            padding_mode,
+            bool(align_corners),
+        )
         low = place.round() if mode == "nearest" else place.floor()
         sides = [(low, 1.0)] if mode == "nearest" else [(low, 1 - (place - low)), (low + 1, place - low)]
-        neighbours.append([(at.clamp(0, size - 1).long(), share * ((at >= 0) & (at < size)).float()) for at, share in sides])
+        neighbours.append(
+            [(at.clamp(0, size - 1).long(), share * ((at >= 0) & (at < size)).float()) for at, share in sides]
+        )
 
     result: Any = 0
     for corner in itertools.product(*neighbours):
@@ -90,11 +96,17 @@ def _fold(x: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padd
     """ONNX's Col2Im has no gradient. A transposed convolution puts each element of a window in its place as well."""
     if x.ndim != 3:
         return None
-    pairs = [[int(n) for n in v] if isinstance(v, Sequence) else [int(v)] * 2
-             for v in (output_size, kernel_size, dilation, padding, stride)]
+    pairs = [
+        [int(n) for n in v] if isinstance(v, Sequence) else [int(v)] * 2
+        for v in (output_size, kernel_size, dilation, padding, stride)
+    ]
     sizes, kernel, dilations, pads, strides = pairs
-    counts, rests = zip(*(divmod(n + 2 * p - d * (k - 1) - 1, s) for n, k, d, p, s in zip(*pairs, strict=True)), strict=True)
+    counts, rests = zip(
+        *(divmod(n + 2 * p - d * (k - 1) - 1, s) for n, k, d, p, s in zip(*pairs, strict=True)), strict=True
+    )
     area = kernel[0] * kernel[1]
     windows = x.reshape(-1, area, counts[0] + 1, counts[1] + 1)
-    images = functional.conv_transpose2d(windows, torch.eye(area).view(area, 1, *kernel), None, strides, pads, rests, 1, dilations)
+    images = functional.conv_transpose2d(
+        windows, torch.eye(area).view(area, 1, *kernel), None, strides, pads, rests, 1, dilations
+    )
     return images.reshape(-1, int(x.shape[1]) // area, *sizes)

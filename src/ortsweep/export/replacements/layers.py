@@ -1,7 +1,10 @@
 """Recurrent layers, normalizations, embeddings, attention and losses."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -9,7 +12,7 @@ from torch.nn import functional
 
 from ortsweep.export.gradients import stopped
 from ortsweep.export.replacements.registry import REPLACEMENTS, replaces
-from ortsweep.export.replacements.tensors import repeat_each
+from ortsweep.export.replacements.tensors import move_axes, repeat_each
 
 
 def _layer_by_layer(function: Any, x: Any, hidden: Any, *rest: Any) -> tuple[Tensor, ...] | None:
@@ -96,6 +99,19 @@ def _rms_norm(x: Tensor, normalized_shape: Any, weight: Tensor | None = None, ep
     return x if weight is None else weight * x
 
 
+@contextmanager
+def attention_replaced() -> Iterator[None]:
+    """Reaches the call within nn.MultiheadAttention, which the table of replacements does not."""
+    original = functional.scaled_dot_product_attention
+
+    def attention(*arguments: Any, **keywords: Any) -> Any:
+        result = _attention(*arguments, **keywords)
+        return original(*arguments, **keywords) if result is None else result
+
+    with mock.patch.object(functional, "scaled_dot_product_attention", attention):
+        yield
+
+
 @replaces(functional.scaled_dot_product_attention)
 def _attention(
     query: Tensor,
@@ -131,10 +147,10 @@ def _smoothed_cross_entropy(
 ) -> Tensor | None:
     if not label_smoothing and not target.is_floating_point():
         return None
-    classes, logs = int(scores.shape[1]), scores.log_softmax(1).movedim(1, -1)
+    classes, logs = int(scores.shape[1]), move_axes(scores.log_softmax(1), 1, -1)
     weight = torch.ones(classes) if weight is None else weight
     if target.is_floating_point():
-        wanted, counted = target.movedim(1, -1), torch.ones_like(logs[..., 0])
+        wanted, counted = move_axes(target, 1, -1), torch.ones_like(logs[..., 0])
         total = counted.sum()
     else:
         wanted, counted = (target.unsqueeze(-1) == torch.arange(classes)).float(), (target != ignore_index).float()

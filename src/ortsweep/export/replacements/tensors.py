@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,3 +58,30 @@ def _lower_places(row: int, col: int, offset: int = 0, **_: Any) -> Tensor:
 def _expm1(x: Tensor) -> Tensor:
     """Near zero, exp(x) - 1 would lose its digits."""
     return torch.tanh(x / 2) * (x.exp() + 1)
+
+
+@replaces(torch.cumsum, Tensor.cumsum)
+def _count_up(x: Tensor, dim: int, **keywords: Any) -> Tensor | None:
+    return x.long().cumsum(dim, **keywords) if x.dtype == torch.bool else None
+
+
+@replaces(torch.permute, Tensor.permute)
+def _permute(x: Tensor, *order: Any, dims: Any = None) -> Tensor | None:
+    """The exporter's own goes wrong for a negative axis."""
+    axes = np.ravel(dims or order)
+    return x.permute((axes % x.ndim).tolist()) if (axes < 0).any() else None
+
+
+@replaces(torch.movedim, torch.moveaxis, Tensor.movedim, Tensor.moveaxis)
+def move_axes(x: Tensor, source: Any, destination: Any) -> Tensor:
+    """`movedim`. The exporter's own goes wrong for a negative axis."""
+    return x.permute(np.moveaxis(np.empty(range(x.ndim)), source, destination).shape)
+
+
+@replaces(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(x: Tensor, sections: Any, dim: int = 0) -> Any:
+    """The exporter's own is invalid for sizes that were read from a tensor."""
+    if dim % x.ndim == 0:
+        return None
+    places = torch.as_tensor(sections).tolist()
+    return x.split([len(part) for part in np.array_split(np.arange(int(x.shape[dim])), places)], dim)

@@ -49,8 +49,9 @@ def _gather_elements(op: Op, n: Nodes) -> str:
 
 
 def _padded(n: Nodes, part: str, shape: str, starts: str, axes: list[int]) -> str:
-    after = n.Sub(n.Gather(n.Sub(shape, n.Shape(part)), axes), starts)
-    return n.Pad(part, n.Concat(starts, after, axis=0), "", axes)
+    """Pads are given for all axes: when ONNX Runtime moves a Transpose through a Pad, it overlooks the input `axes`."""
+    before = n.ScatterElements(n.Mul(shape, 0), axes, starts)
+    return n.Pad(part, n.Concat(before, n.Sub(n.Sub(shape, n.Shape(part)), before), axis=0))
 
 
 @REWRITES.of("SliceGrad")

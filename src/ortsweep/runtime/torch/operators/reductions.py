@@ -31,7 +31,10 @@ _reduction("ReduceMin", torch.amin)
 _reduction("ReduceProd", _product)
 _reduction("ReduceMean", lambda x, axes, keep: (x if x.is_floating_point() else x.double()).mean(axes, keep))
 _reduction("ReduceL1", lambda x, axes, keep: x.abs().sum(axes, keep))
-_reduction("ReduceL2", lambda x, axes, keep: torch.linalg.vector_norm(x if x.is_floating_point() else x.double(), 2, axes, keep))
+_reduction(
+    "ReduceL2",
+    lambda x, axes, keep: torch.linalg.vector_norm(x if x.is_floating_point() else x.double(), 2, axes, keep),
+)
 
 
 @operator("ReduceSum")
