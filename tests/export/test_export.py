@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from ortsweep.errors import UserError
+from ortsweep.jobs.compile import build_artifacts
+from ortsweep.jobs.guard import guard
 from ortsweep.store.pretrained import pretrained_model
 from support.pretrained import ROWS, config_of, exported, save_model, save_tokenizer, write_table
 from support.project import weights_in, write_shards
@@ -129,7 +131,11 @@ def test_damaged_weights_are_explained():
 
 def test_a_trace_that_froze_a_choice_is_refused(monkeypatch):
     monkeypatch.setattr(GPT2MLP, "forward", lambda self, states: states if len(states) == 2 else torch.tanh(states))
-    assert "other logits in ONNX than in PyTorch" in message_for(config_of(save_model("gpt2"), "causal_lm"))
+    build_artifacts(trial := exported(config_of(save_model("gpt2"), "causal_lm")))
+    with pytest.raises(
+        UserError, match=r"differs from PyTorch's .* 'transformer\.h\.0.* depends on the data or on the"
+    ):
+        guard(trial)
 
 
 def test_a_models_own_code_never_runs():

@@ -36,4 +36,5 @@ def snakemake(folder, config, *arguments, snakefile=ortsweep.SNAKEFILE):
 
 
 def outputs_in(log):
-    return sorted({path for line in re.findall(r"^ +output: (.*)", log, re.MULTILINE) for path in line.split(", ")})
+    lines = re.findall(r"^ +output: (.*)", log, re.MULTILINE)
+    return sorted({path.removesuffix(" (update)") for line in lines for path in line.split(", ")})

@@ -96,8 +96,7 @@ def test_tensor_parallel_ranks_draw_the_same_noise():
     settings = user_files.SETTINGS | {"executor": "torch"}
     split = run(settings | layouts.layout(tp=2, backend="gloo"))
     np.testing.assert_allclose(metrics(split, "loss"), metrics(run(settings), "loss"), rtol=1e-4)
-    with pytest.raises(UserError, match="Threads share"):
-        run(settings | layouts.layout(tp=2))
+    np.testing.assert_allclose(metrics(split, "loss"), metrics(run(settings | layouts.layout(tp=2)), "loss"), rtol=1e-4)
 
 
 def test_an_operator_that_torch_lacks_is_refused_when_the_model_is_compiled():

@@ -251,6 +251,12 @@ case("GatherElements", "i = ArgMax<axis = 1>(x) y = GatherElements<axis = 1>(x, 
 case("GatherND", "i = ArgMin<axis = 3>(x) y = GatherND<batch_dims = 3>(x, i)", lambda x: x.amin(3))
 case(
     "ScatterElements",
+    'i = ArgMax<axis = 1>(x) m = ReduceMean<axes = [1]>(x) y = ScatterElements<axis = 1, reduction = "add">(x, i, m)',
+    lambda x: x.scatter_add(1, x.argmax(1, True), x.mean(1, True)),
+    opset=17,
+)
+case(
+    "ScatterElements",
     "i = ArgMax<axis = 1>(x) m = ReduceMean<axes = [1]>(x) y = ScatterElements<axis = 1>(x, i, m)",
     lambda x: x.scatter(1, x.argmax(1, True), x.mean(1, True)),
     opset=17,

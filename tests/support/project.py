@@ -16,7 +16,6 @@ from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.convert import convert
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.export import export
-from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.training.learner import Learner
@@ -65,7 +64,6 @@ def build(trial):
     if trial.settings.model.factory:
         export(trial)
     build_artifacts(trial)
-    guard(trial)
     trial.freeze()
     return trial
 

@@ -311,6 +311,12 @@ def _(operator, r, n):
     return node(n, operator, *r.numbers(shape), r.axis(len(shape)), exclusive=r.whole(0, 1), reverse=r.whole(0, 1))
 
 
+@case("Detach", "SafeSoftmax")
+def _of_the_judge(name, d, n):
+    x = d.input(d.random.standard_normal(d.shape()).astype(np.float32))
+    return fused(n, name, 1, x), [n.Identity(x) if name == "Detach" else n.Softmax(x)]
+
+
 @case("Softmax", "LogSoftmax", "SoftmaxGrad_13", "LogSoftmaxGrad_13")
 def _(operator, r, n):
     axis = r.axis(len(shape := r.shape()))

@@ -111,12 +111,10 @@ def test_a_cnn_and_its_running_statistics():
     assert_same_training(trial, module, reference_run(trial, module, data, "sgd", 0.05, pieces=3))
 
     final = final_weights(trial)
-    for layer, elements in [("1", 4 * 8 * 8), ("5", 4 * 4 * 4)]:
-        norm, initial_share = module.get_submodule(layer), 0.9 ** (3 * UPDATES)
-        # ONNX averages the biased variance, and PyTorch the unbiased.
-        variance = (norm.running_var.numpy() - initial_share) * (elements - 1) / elements + initial_share
+    for layer in ("1", "5"):
+        norm = module.get_submodule(layer)
         assert relative_error(final[f"{layer}.running_mean"], norm.running_mean.numpy()) < 1e-4
-        assert relative_error(final[f"{layer}.running_var"], variance) < 1e-4
+        assert relative_error(final[f"{layer}.running_var"], norm.running_var.numpy()) < 1e-4
     (scores,) = onnxruntime.InferenceSession(trial.folder / "model.onnx").run(None, {"input": test["x"]})
     expected = load_into(module, final).eval()(torch.tensor(test["x"]).double())
     assert relative_error(scores, expected.detach().numpy()) < 1e-5

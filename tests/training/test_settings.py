@@ -72,9 +72,10 @@ def test_a_loss_scale_is_applied_and_removed():
 
 
 def test_a_batch_without_labels_changes_nothing():
-    project.write_shards("blank", x=np.ones((8, 5), np.float32), labels=np.full(8, -100))
-    trial = run({"train_data_dir": "blank", "model.args.num_outputs": 3})
-    assert set(metrics(trial, "loss")) == {0}
+    project.write_shards("blank", x=np.ones((49, 5), np.float32), labels=np.append(np.full(48, -100), 0))
+    trial = run({"train_data_dir": "blank", "model.args.num_outputs": 3, "shuffle_data": False})
+    assert np.isnan(metrics(trial, "loss")).tolist() == [True] * 6
+    assert record(trial, "training.json")["status"] == "completed"
     assert same_bits(final_weights(trial), project.weights_in(trial.inputs.model))
 
 

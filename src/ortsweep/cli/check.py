@@ -19,7 +19,7 @@ from ortsweep.sweep.trial import Trial
 
 
 def check(plan: Plan, threads: int) -> int:
-    """Converts, exports, compiles and judges without training, prints what would run, and returns how many trials can."""
+    """Runs every stage before training, prints what would train, and returns how many trials can."""
     sharing: dict[Path, list[Trial]] = {}
     for trial in plan.trials.values():
         sharing.setdefault(trial.inputs.artifacts, []).append(trial)

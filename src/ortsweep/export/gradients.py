@@ -60,7 +60,7 @@ def custom_gradients_kept() -> Iterator[None]:
         has_gradient = torch.is_grad_enabled() and any(_Context(arguments).needs_input_grad)
         return _with_its_backward(function, arguments) if has_gradient else _forward(function, arguments)[0]
 
-    # This class lies between Function and its C++ base, so a function whose `apply` was looked up earlier is caught too.
+    # This class lies between Function and its C++ base, so an `apply` that was looked up earlier is caught too.
     with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
         yield
 

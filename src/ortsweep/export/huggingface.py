@@ -229,7 +229,6 @@ def check_fit(
 def switch_off_caches(module: torch.nn.Module) -> None:
     """Tells every transformers model within a factory's module that it need not keep keys and values for generating."""
     for part in module.modules():
-        if type(part).__module__.startswith("transformers.") and hasattr(
-            config := vars(part).get("config"), "use_cache"
-        ):
+        config: Any = vars(part).get("config")
+        if type(part).__module__.startswith("transformers.") and getattr(config, "use_cache", False):
             config.use_cache = False

@@ -193,7 +193,7 @@ def _weight_sums(module: torch.nn.Module) -> dict[str, str]:
 
 def _numbers(module: torch.nn.Module) -> dict[str, Any]:
     """The Python numbers, and the buffers of one whole number, in all submodules."""
-    found = {}
+    found: dict[str, Any] = {}
     for path, part in module.named_modules():
         own = {key: value for key, value in vars(part).items() if type(value) in (int, float)}
         buffers = part.named_buffers(recurse=False)

@@ -67,6 +67,8 @@ def judge_program(
         if unchecked:
             continue
         found = compare(judge.training_pass, compiled.training_pass, case, precision)
+        if program.narrow_type == "float16" and math.isinf(found.largest_error):
+            return Verdict(judge.description, largest, unchecked="they overflow float16. Set `use_bfloat16: true`")
         largest = max(largest, found.largest_error)
         if found.mismatches:
             cause = _cause_in_training(found, module, compiled, precision, threads)

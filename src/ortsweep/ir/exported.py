@@ -54,8 +54,9 @@ def stops_gradient(node: NodeProto) -> bool:
 def store_evaluation_graph(model: ModelProto, evaluation: ModelProto) -> None:
     """Adds the graph of evaluation mode as a function. Its inputs must be inputs or initializers of `model`."""
     graph = evaluation.graph
-    names = [[each.name for each in ends] for ends in (graph.input, graph.output)]
-    model.functions.append(helper.make_function(_DOMAIN, _EVALUATION, *names, graph.node, evaluation.opset_import))
+    inputs, outputs = ([each.name for each in ends] for ends in (graph.input, graph.output))
+    function = helper.make_function(_DOMAIN, _EVALUATION, inputs, outputs, graph.node, evaluation.opset_import)
+    model.functions.append(function)
     model.functions[-1].value_info.extend(graph.output)
 
 

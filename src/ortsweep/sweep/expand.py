@@ -1,7 +1,7 @@
 """Expands a config into its trials, and checks every one."""
 
 from collections import Counter
-from collections.abc import Collection, Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 

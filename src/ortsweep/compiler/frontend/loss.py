@@ -18,8 +18,8 @@ from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 
 logger = logging.getLogger(__name__)
 
-_KEEPING_THE_AXES = ("Add", "Sub", "Mul", "Div", "Identity", "Cast", "Relu", "Tanh", "Sigmoid", "LogSoftmax", "Dropout")
-_KEEPING_THE_AXES += ("BatchNormalization",)
+_KEEPING_THE_AXES = {"Add", "Sub", "Mul", "Div", "Identity", "Cast", "Dropout", "BatchNormalization"}
+_KEEPING_THE_AXES |= {"Relu", "Tanh", "Sigmoid", "LogSoftmax"}
 
 
 def scores_of(model: ModelProto, loss: str) -> str:

@@ -80,7 +80,7 @@ def _grid_sample(
         for (at, share), size in zip(others, sizes[1:], strict=True):
             index, weight = index * size + at, weight * share
         result = result + x.flatten(2).gather(2, index.unsqueeze(1).expand(-1, channels, -1)) * weight.unsqueeze(1)
-    return result.reshape(-1, channels, *(int(size) for size in grid.shape[1:-1]))  # type: ignore[no-any-return]
+    return result.reshape(-1, channels, *(int(size) for size in grid.shape[1:-1]))
 
 
 def _within(place: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
