@@ -12,7 +12,7 @@ STOCK_RUNTIME := $(VENV)/stock-onnxruntime
 CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu bench-gpu test-installed soak lint reference bench bench-parallel bench-workflow bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu test-installed soak lint reference coverage bench bench-parallel bench-workflow bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
@@ -44,6 +44,9 @@ lint: $(INSTALLED)
 reference: $(INSTALLED)
 	$(PYTHON) -m ortsweep.config.reference config
 	PYTHONPATH=tests $(PYTHON) -m support.operator_cases docs/operators.md
+
+coverage: $(INSTALLED)
+	PYTHONPATH=tests $(PYTHON) -m support.coverage --page docs/architectures.md
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/training.py

@@ -115,9 +115,7 @@ def test_draws_and_custom_gradients_are_the_same_in_every_layout(name, layout):
     modules.write_data()
     base = config(name) | {"num_updates": 6, "batch_size": 4, "global_batch_size": 16}
     alone, split = run({}, base), prepare(layouts.layout(**layout), base)
-    if obstacle := Program.load(split.inputs.artifacts).obstacle:
-        assert "tp" in layout, obstacle
-        return
+    assert guard(split).largest_error < 1e-4
     train(split)
     np.testing.assert_allclose(metrics(split, "loss"), metrics(alone, "loss"), rtol=1e-5)
 

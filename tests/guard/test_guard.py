@@ -143,8 +143,8 @@ def test_mixed_precision_passes_and_a_fault_still_shows(executor, narrow):
     trial = prepare(GPT | {"use_mixed_precision": True} | narrow)
     assert guard(trial).difference is None
     for path in training_graphs(trial).values():
-        spoil(path, lambda node: node.output[0].endswith("blocks.0.mlp.0.weight_grad"), 0.5)
-    assert "the gradient of 'blocks.0.mlp.0.weight'" in message_of(trial)
+        spoil(path, lambda node: node.output[0].endswith("blocks.0.expand.weight_grad"), 0.5)
+    assert "the gradient of 'blocks.0.expand.weight'" in message_of(trial)
 
 
 def test_a_graph_that_torch_cannot_run_is_said_to_be_unchecked(caplog):

@@ -312,9 +312,9 @@ def _(operator, r, n):
 
 
 @case("Detach", "SafeSoftmax")
-def _of_the_judge(name, d, n):
-    x = d.input(d.random.standard_normal(d.shape()).astype(np.float32))
-    return fused(n, name, 1, x), [n.Identity(x) if name == "Detach" else n.Softmax(x)]
+def _(operator, r, n):
+    x = r.floats(r.shape())
+    return fused(n, operator, 1, x), [n.Identity(x) if operator == "Detach" else n.Softmax(x)]
 
 
 @case("Softmax", "LogSoftmax", "SoftmaxGrad_13", "LogSoftmaxGrad_13")

@@ -30,11 +30,11 @@ def to_onnx(source: Source) -> ModelProto:
             "batch will take the outcome of the first samples: use `torch.where` instead. A mere check is harmless.",
             list_some(findings.value_reads, 3),
         )
-    tensors = module.state_dict(keep_vars=True) | dict(module.named_buffers())
+    tensors = source.tensors()
     if wrong := [name for name in findings.state if tensors[name].dtype != torch.float32]:
         raise UserError(f"`forward` changes {list_some(wrong)}, which is not float32. Make it so.")
 
-    model, evaluation = trace(source, True, findings.state), trace(source, False)
+    model, evaluation = trace(source, True, findings.state), trace(source, False, findings.state)
     has_two_modes = _fingerprint(model, as_in_evaluation=True) != _fingerprint(evaluation, as_in_evaluation=False)
     declared = {each.name: each for graph in (model.graph, evaluation.graph) for each in graph.input}
     stored = [*(name for name in declared if name not in source.inputs), *findings.state]

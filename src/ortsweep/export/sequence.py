@@ -52,7 +52,8 @@ def _output_shapes_if_right(
 ) -> dict[str, tuple[int, ...]]:
     """Raises an exception unless the graph gives the module's results at a shorter length, and at a longer one."""
     session = sessions.open_session(with_neutral_draws(evaluation), threads=1, optimize=False)
-    weights = {name: each.numpy() for name, each in source.module.state_dict().items() if name not in source.inputs}
+    declared = {each.name for each in evaluation.graph.input}
+    weights = {name: each.detach().numpy() for name, each in source.tensors().items() if name in declared}
     shapes = {}
     for other in (length - 1, length + 1):
         places = torch.arange(other).clamp(max=length - 1)

@@ -42,6 +42,10 @@ class Source:
     output: str | None = None
     loss: str = "cross_entropy"
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns the module's weights and buffers, under every name that each has."""
+        return self.module.state_dict(keep_vars=True) | dict(self.module.named_buffers(remove_duplicate=False))
+
     def run(self, inputs: Mapping[str, Tensor], training: bool) -> list[Tensor]:
         """Calls the module in that mode, on copies of the inputs. The first tensor returned is the loss's."""
         self.module.train(training)

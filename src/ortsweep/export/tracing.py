@@ -62,10 +62,10 @@ class _Faithful(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def trace(source: Source, training: bool, state: Collection[str] = ()) -> onnx.ModelProto:
+def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelProto:
     """Returns the module's graph in that mode. Its weights and buffers are inputs, under their own names.
 
-    The first output is the loss's. The last ones are the values that the buffers in `state` have afterwards.
+    The first output is the loss's. In training the last ones are the values that the buffers in `state` end with.
     """
     module, serialized, names = source.module, io.BytesIO(), [OUTPUT]
     with ExitStack() as stack:
@@ -136,8 +136,9 @@ def _called_faithfully(source: Source, training: bool, state: Collection[str], n
         outputs = arranged_outputs(result, source.output, source.loss)
         taken = {OUTPUT, *source.inputs, *module.state_dict()}
         others = [key if key.isidentifier() and key not in taken else f"{OUTPUT}.{key}" for key in list(outputs)[1:]]
-        names[1:] = [*others, *map(next_value, state)]
-        return (*outputs.values(), *(owner.get_buffer(last).clone() for owner, last in places))
+        following = {next_value(name): module.get_buffer(name).clone() for name in state if training}
+        names[1:] = [*others, *following]
+        return (*outputs.values(), *following.values())
 
     # The exporter fills in the defaults of `forward`, and would trace them as inputs.
     forward: Any = functools.partial(module.forward)

@@ -27,7 +27,7 @@ class Case:
     """A batch of real samples, and weights near the initial ones.
 
     At the initial weights themselves, a layer of zeros would hide all gradients before it, and equal weights would
-    cause ties, which each side may break as it likes. So the trained ones are moved by the share `jitter`.
+    cause ties, which each side may break as it likes. So they, and the state, are moved by the share `jitter`.
     """
 
     artifacts: Path
@@ -44,11 +44,11 @@ class Case:
     def weight(self, name: str) -> np.ndarray:
         """Returns a weight or a tensor of state. It is read from the file, so that no side keeps a second model."""
         values = read_weight(self.artifacts / INFERENCE_MODEL, self.program, name)
-        if name not in self.program.trainable:
+        if name in self.program.frozen:
             return values
         random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
         noise = np.float32(self.jitter) * random.standard_normal(values.shape, np.float32)
-        values = values + noise * (values if values.any() else 1)
+        values = values + (noise * values if values.any() else noise if name in self.program.trainable else abs(noise))
         if self.rounding:
             values = values + values * np.float32(self.rounding) * random.standard_normal(values.shape, np.float32)
         return np.asarray(values)

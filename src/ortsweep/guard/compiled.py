@@ -103,7 +103,7 @@ def delivered_output(case: Case, open_session: Callable[[Path], onnxruntime.Infe
 
 def write_delivered(case: Case, folder: Path) -> Path:
     """Writes that file into the folder. Draws that the model also makes in evaluation are made neutral."""
-    weights = ((name, case.weight(name)) for name in case.program.trainable)
+    weights = ((name, case.weight(name)) for name in case.program.trainable | case.program.state)
     write_with_weights(case.artifacts / names.INFERENCE_MODEL, case.program, weights, path := folder / "model.onnx")
     if any(node.op_type in RANDOM_OPERATORS for node in onnx.load(case.artifacts / names.EVAL_MODEL).graph.node):
         onnx.save(with_neutral_draws(onnx.load(path)), path)

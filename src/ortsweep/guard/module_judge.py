@@ -27,7 +27,7 @@ class ModuleJudge:
     def loaded(self, case: Case) -> Iterator[tuple[Source, dict[str, Tensor]]]:
         """Yields the module with the case's weights, and its inputs. Its random draws are neutral meanwhile."""
         source = self._build()
-        tensors = _tensors_of(source.module)
+        tensors = source.tensors()
         for name in case.program.shapes:
             tensors[name].data = torch.from_numpy(case.weight(name))
         for name, tensor in tensors.items():
@@ -46,7 +46,7 @@ class ModuleJudge:
             loss = _mean_loss(source.run(inputs, training=True)[0], case)
             if loss.requires_grad:
                 loss.backward()
-            tensors = _tensors_of(source.module)
+            tensors = source.tensors()
         yield LOSS, loss.detach().numpy()
         for name in case.program.trainable:
             gradient = tensors[name].grad
@@ -63,10 +63,6 @@ class ModuleJudge:
         with self.loaded(case) as (source, inputs):
             output = source.run(inputs, training=False)[0].detach()
         yield OUTPUT, output.numpy()
-
-
-def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
-    return module.state_dict(keep_vars=True) | dict(module.named_buffers())
 
 
 def _mean_loss(output: Tensor, case: Case) -> Tensor:

@@ -7,7 +7,7 @@ from onnx import helper
 from ortsweep.compiler.autodiff.differentiate import differentiate
 from ortsweep.compiler.autodiff.expand import EXPANSIONS
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES, STOPS
-from ortsweep.compiler.autodiff.expand.movement import split_with_unused_part
+from ortsweep.compiler.autodiff.expand.movement import scatter_elements, split_with_unused_part
 from ortsweep.compiler.autodiff.gradient_path import BUILT_IN, influences, nodes_between, refuse_unknown_gradients
 from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
 from ortsweep.compiler.compilation import Compilation
@@ -28,8 +28,9 @@ def expand_operators(c: Compilation) -> None:
     while True:
         c.differentiable_facts = c.fold_constants(model, c.weights_for_a_run())
         on_path = {name for node in nodes_between(model, c.trainable, OBJECTIVE) for name in node.output if name}
+        rewrites = EXPANSIONS | {"ScatterElements": partial(scatter_elements, on_path | set(c.trainable))}
         on_path |= {name for node in model.graph.node if node.op_type in _TAKEN_FOR_TRAINED for name in node.output}
-        rewrites = EXPANSIONS | {"Split": partial(split_with_unused_part, influences(model, OBJECTIVE))}
+        rewrites |= {"Split": partial(split_with_unused_part, influences(model, OBJECTIVE))}
         if not apply_rewrites(model, rewrites, c.differentiable_facts, only=on_path):
             break
         remove_unused(model)

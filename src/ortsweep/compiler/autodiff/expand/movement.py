@@ -34,16 +34,23 @@ def _as_gather(op: Op, n: Nodes) -> str:
 
 
 @REWRITES.of("ScatterND", "ScatterElements")
-def _scatter(op: Op, n: Nodes) -> str | None:
+def _scatter(op: Op, n: Nodes) -> str:
     data, indices, updates = op.inputs
     reduction = op.get("reduction", "none")
-    if reduction == "add" and op.type == "ScatterElements":
-        return None
     if reduction != "none":
         raise op.unsupported(f"uses the reduction '{reduction}'")
     written = positions(n, n.Shape(updates), n.Size(data))
     sources = getattr(n, op.type)(positions(n, n.Shape(data)), indices, written, **op.attributes)
     return n.Gather(n.Concat(_flat(n, data), _flat(n, updates), axis=0), sources)
+
+
+def scatter_elements(trained: set[str], op: Op, n: Nodes) -> str | None:
+    """The stock gradient of an adding scatter is right for the updates, but not for the tensor that they are added to."""
+    if op.get("reduction") != "add":
+        return _scatter(op, n)
+    if op.x not in trained:
+        return None
+    return n.Add(op.x, n.ScatterElements(n.Expand(np.float32(0), n.Shape(op.x)), *op.inputs[1:], **op.attributes))
 
 
 @REWRITES.of("Pad")
