@@ -16,7 +16,6 @@ from ortsweep.compiler.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
 from ortsweep.compiler.tidy import sizes_at_run_time
 from ortsweep.ir.dims import Dim, Shape, Size, is_regular, sizes_at
 from ortsweep.ir.edit import Nodes, attribute
-from ortsweep.ir.exported import mark_as_stop, stops_gradient
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TENSOR_RANK
@@ -115,8 +114,6 @@ class Block:
                 raise
             self._slices[tensor] = slicing, self._picked(tensor, slicing)
             return
-        if stops_gradient(node):
-            mark_as_stop(self.n.made[-1])
         self.members[node.output[0]] = node
         self._slices |= {name: (slicing, own) for name, own in zip(node.output, made, strict=False)}
 

@@ -3,6 +3,7 @@
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
 from ortsweep.compiler.partition.block import Block, Slicer, Unsplittable
 from ortsweep.ir.dims import Dim
+from ortsweep.ir.exported import mark_as_stop, stops_gradient
 from ortsweep.ir.rewrite import Op
 from ortsweep.ir.slicing import Slicing
 
@@ -17,6 +18,8 @@ def _again(block: Block, op: Op, *inputs: object) -> list[str]:
     """The same node on other inputs."""
     made = block.n.several(op.type, len(op.node.output), *inputs, domain=op.node.domain)
     block.n.made[-1].attribute.extend(op.node.attribute)
+    if stops_gradient(op.node):
+        mark_as_stop(block.n.made[-1])
     return made
 
 
