@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,3 +54,17 @@ def job(log_path: str | Path) -> Iterator[None]:
         else:
             logger.exception("ortsweep failed unexpectedly:")
         sys.exit(1)
+
+
+@contextmanager
+def without_native_logging() -> Iterator[None]:
+    """Discards stderr, to which the C++ of onnxruntime-training and of torch's exporter writes at any log level."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

@@ -56,8 +56,11 @@ def assert_as_in_pytorch(trial, module, test, output=lambda result: result):
         *((name, {}) for name in ("StraightThrough", "ThroughData", "NoGrad", "Reversal", "Binarized", "OwnProduct")),
         *((name, {}) for name in ("Checkpointed", "ScaledInTraining", "CeilPooled", "FrozenRecurrent")),
         *((name, {}) for name in ("Normalized", "FrozenNorm", "SharedNorm", "Centred")),
+        *((name, {}) for name in ("WrittenThroughData", "ClampedUnseen", "SignedInPlace", "DetachedInPlace")),
+        *((name, {}) for name in ("HookedAtTheRoot", "Structured", "InstanceNormalized")),
         ("Normalized", {"track_running_stats": False}),
         ("Counting", {"warm_up": 0}),
+        ("Packed", {"unpacks": True}),
         *(("Attending", {"mask": mask}) for mask in ("boolean", "additive", "trained")),
     ],
     ids=str,
@@ -88,13 +91,13 @@ def test_the_loss_reads_the_logits_or_the_named_output(kind, key, wanted):
 
 def test_an_output_that_does_not_exist_is_refused():
     modules.write_data()
-    with pytest.raises(UserError, match="`model.output: score` is not an output of the model. Did you mean 'scores'"):
+    with pytest.raises(UserError, match=r"`model.output: score` is not an output of the model\. Did you mean 'scores'"):
         prepare({"model.output": "score"}, config("Outputs", kind="scores"))
 
 
 @pytest.mark.parametrize("name", ["DropPath", "Noisy", "ChannelDropout", "Recurrent", "Centred"])
 def test_chance_and_state_are_for_training_only_and_resume_exactly(executor, name):
-    data, test = modules.write_data()
+    _, test = modules.write_data()
     trial = run({"num_updates": 8}, config(name))
     assert guard(trial).largest_error < 1e-4
     module = project.load_into(getattr(modules, name)(), weights := final_weights(trial)).eval()
@@ -141,6 +144,21 @@ def test_dropout_that_the_module_keeps_on_stays_on_in_the_delivered_model():
         ("LayerDrop", {}, r"modules.py, line \d+ makes a choice in Python from a random number"),
         ("PythonChance", {}, "draws random numbers from NumPy or from `random`"),
         ("ClampingItsWeight", {}, "`forward` itself changes the weight b.weight"),
+        ("ClampingLater", {}, "`forward` itself changes the weight b.weight"),
+        ("Renormalizing", {}, "`forward` itself changes the weight table.weight"),
+        ("Teacher", {}, "`forward` itself changes the weight teacher.weight"),
+        ("SaturatedBackward", {}, "The `backward` of Saturating is neither the derivative"),
+        ("Mixup", {}, "makes a choice in Python from a random number"),
+        ("ScaledByItem", {}, r"modules.py, line \d+ reads a number into Python"),
+        ("Averaging", {}, "`forward` changes mean, and then gives other results"),
+        *(
+            ("Scheduled", {"keeper": keeper}, f"`forward` counts in {name}")
+            for keeper, name in [("numpy", "step"), ("tensor", "step"), ("buffer", "step"), ("helper", "clock.step")]
+        ),
+        ("Gated", {}, "`forward` counts in calls"),
+        ("Autocasting", {}, "turns on `torch.autocast`"),
+        ("Packed", {"unpacks": False}, "A packed sequence can be exported only if"),
+        ("scripted", {}, "Leave out `torch.jit.script`"),
         ("Counting", {"warm_up": 500}, "`forward` counts in calls"),
         ("Normalized", {"momentum": None}, "`forward` changes norm.num_batches_tracked"),
         ("Eigenvalues", {}, "has no translation of aten::.*eig"),
@@ -152,6 +170,15 @@ def test_what_a_graph_cannot_hold_is_refused_in_one_line(capfd, name, arguments,
         prepare({}, config(name, **arguments))
     assert "\n" not in str(caught.value)
     assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize("name", ["data_parallel", "compiled", "Sampling"])
+def test_wrappers_and_a_librarys_own_checks_are_no_obstacle(caplog, name):
+    modules.write_data()
+    trial = prepare({}, config(name))
+    assert guard(trial).largest_error < 1e-4
+    assert set(Program.load(trial.inputs.artifacts).trainable) == set(modules.Plain().state_dict())
+    assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
 
 
 def write_pixels(classes):

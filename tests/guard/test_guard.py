@@ -82,7 +82,7 @@ def test_a_wrong_output_in_evaluation_mode_is_traced_to_its_module(monkeypatch):
     original = nn.BatchNorm1d.forward
     monkeypatch.setattr(nn.BatchNorm1d, "forward", lambda self, x: original(self, x) * (1 if self.training else 1.01))
     assert "In evaluation mode, the output differs from PyTorch's" in (message := message_of(trial))
-    assert "first in the module 'norm' (BatchNorm1d)" in message
+    assert "first in or just before the module 'norm' (BatchNorm1d)" in message
 
 
 def test_a_wrong_running_statistic_is_named():
@@ -95,16 +95,26 @@ def test_a_wrong_running_statistic_is_named():
 def test_a_branch_on_the_data_gets_a_warning_and_is_caught(caplog):
     modules.write_data()
     message = message_of(prepare({}, config("Branching")))
-    assert "first in the module 'b' (Linear). The likely cause is code that the export cannot follow" in message
+    assert (
+        "first in or just before the module 'b' (Linear). The likely cause is code that the export cannot follow"
+        in message
+    )
     (warning,) = [each.message for each in caplog.records if each.levelname == "WARNING"]
     assert "modules.py, line" in warning and "torch.where" in warning
+
+
+@pytest.mark.parametrize("name", ["BySize", "GhostBatches"])
+def test_a_branch_on_the_batch_size_is_caught(name):
+    modules.write_data()
+    assert "depends on the data or on the batch size" in message_of(prepare({}, config(name)))
 
 
 def test_a_hook_is_refused_unless_that_is_allowed_and_then_the_report_says_so(capsys):
     modules.write_data()
     assert "a hook on a tensor" in message_of(prepare({}, config("Hooked")))
     allowed = config("Hooked") | {"allow_mismatch": True}
-    assert guard(trial := project.run({}, allowed)).difference
+    trial = project.run({}, allowed)
+    assert guard(trial).difference
     assert trial.name == project.trial_of({}, config("Hooked")).name
     write_report(plan_sweep(allowed))
     page = (trial.folder.parents[1] / "report.html").read_text()

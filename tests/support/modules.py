@@ -1,6 +1,9 @@
-"""Small modules that a plain trace gets wrong, or that it cannot hold at all. Each takes 8 features, and has 3 classes."""
+"""Small modules that a plain trace gets wrong, or cannot hold at all. Each takes 8 features, and has 3 classes."""
 
+import copy
+import math
 import random
+import types
 from collections import namedtuple
 
 import numpy as np
@@ -204,6 +207,153 @@ def Eigenvalues(self, h):
     return h + torch.linalg.eigvalsh(h.view(-1, 4, 4)).repeat(1, 4)
 
 
+@with_middle
+def ClampingLater(self, h):
+    with torch.no_grad():
+        self.b.weight.clamp_(min=-1)
+    return h
+
+
+@with_middle
+def WrittenThroughData(self, h):
+    h.data.clamp_(-0.5, 0.5)
+    return h.sin()
+
+
+@with_middle
+def ClampedUnseen(self, h):
+    with torch.no_grad():
+        h[:, :2] = 1
+        h.clamp_(-0.5, 0.5)
+    return h.sin()
+
+
+@with_middle
+def SignedInPlace(self, h):
+    h.data = h.data.sign()
+    return h
+
+
+@with_middle
+def DetachedInPlace(self, h):
+    return h * h.sigmoid().detach_()
+
+
+class Saturating(Product):
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.T * (x.abs() < 5), x.T @ gradient
+
+
+@with_middle
+def SaturatedBackward(self, h):
+    return h + Saturating.apply(h, self.b.weight.T).sum()
+
+
+@with_middle
+def Mixup(self, h):
+    share = torch.distributions.Beta(0.4, 0.4).sample().item() if self.training else 1
+    return share * h + (1 - share) * h.flip(0)
+
+
+@with_middle
+def Sampling(self, h):
+    return torch.distributions.Normal(h, h.sigmoid()).rsample() if self.training else h
+
+
+@with_middle
+def ScaledByItem(self, h):
+    return h / self.a.weight.abs().max().item()
+
+
+@with_middle
+def Averaging(self, h):
+    self.mean = 0.9 * getattr(self, "mean", 0) + 0.1 * h.detach().mean(0)
+    return h - self.mean
+
+
+@with_middle
+def Autocasting(self, h):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (h @ torch.eye(16)).float()
+
+
+@with_middle
+def BySize(self, h):
+    return h - h.mean(0) if self.training and h.size(0) > 8 else h
+
+
+@with_middle
+def GhostBatches(self, h):
+    return torch.cat([part - part.mean(0) for part in h.chunk(math.ceil(int(h.size(0)) / 8))])
+
+
+class HookedAtTheRoot(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_forward_pre_hook(lambda _, arguments: arguments[0] * 2)
+
+    def forward(self, x, /):
+        return super().forward(x)
+
+
+class Structured(Plain):
+    """Keeps what it has seen, which changes no result."""
+
+    def middle(self, h):
+        self.seen = {"size": h.shape[0], "mean": h.detach().mean(), "all": h.detach()}
+        return h.relu()
+
+
+class Renormalizing(Plain):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2, 16, max_norm=20)
+
+    def middle(self, h):
+        return h + self.table((h[:, 0] > 0).long())
+
+
+class Teacher(Plain):
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.a).requires_grad_(False)
+
+    def forward(self, x):
+        self.teacher.weight.data.lerp_(self.a.weight.data, 0.01)
+        return self.b(self.a(x) + self.teacher(x))
+
+
+class Scheduled(Plain):
+    """Its counter changes only the gradient."""
+
+    def __init__(self, keeper):
+        super().__init__()
+        self.clock = types.SimpleNamespace(step=0) if keeper == "helper" else None
+        if keeper == "buffer":
+            self.register_buffer("step", torch.tensor(0))
+        else:
+            self.step = np.int64(0) if keeper == "numpy" else torch.zeros(1)
+
+    def middle(self, h):
+        clock = self.clock or self
+        clock.step += 1
+        return h.detach() if clock.step < 100 else h
+
+
+def data_parallel():
+    return nn.DataParallel(Plain())
+
+
+def compiled():
+    return torch.compile(Plain())
+
+
+def scripted():
+    return torch.jit.script(nn.Linear(8, 3))
+
+
 class Recurrent(nn.Module):
     def __init__(self, dropout=0.2):
         super().__init__()
@@ -211,6 +361,17 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.b(self.a(x.view(-1, 4, 2))[0][:, -1])
+
+
+class Packed(Recurrent):
+    def __init__(self, unpacks):
+        super().__init__(dropout=0)
+        self.unpacks = unpacks
+
+    def forward(self, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x.view(-1, 4, 2), 2 + (x[:, :2] > 0).sum(1), True, False)
+        steps, (last, _) = self.a(packed)
+        return self.b(nn.utils.rnn.pad_packed_sequence(steps, True)[0].sum(1) if self.unpacks else last[-1])
 
 
 class FrozenRecurrent(Recurrent):
@@ -241,6 +402,15 @@ class SharedNorm(Normalized):
         return self.norm(self.norm(h).tanh() * 2)
 
 
+class InstanceNormalized(Normalized):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.InstanceNorm1d(4, affine=True, track_running_stats=True)
+
+    def middle(self, h):
+        return self.norm(h.view(-1, 4, 4)).flatten(1)
+
+
 class Centred(Plain):
     def __init__(self):
         super().__init__()
@@ -263,6 +433,15 @@ class Counting(Plain):
     def middle(self, h):
         self.calls += 1
         return h.tanh() if self.warm_up and self.calls > self.warm_up else h
+
+
+class Gated(Counting):
+    def __init__(self):
+        super().__init__(warm_up=500)
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def middle(self, h):
+        return h + self.gate * super().middle(h)
 
 
 class Outputs(Plain):

@@ -1,5 +1,6 @@
 """Makes PyTorch's random draws predictable, so that two runs of a module can be compared."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ortsweep.compiler.frontend.dropout import NEUTRAL_NORMAL, NEUTRAL_UNIFORM
 
 aten = torch.ops.aten
+
+
+def choice(shares: torch.Tensor, uniform: torch.Tensor | float) -> torch.Tensor:
+    """Returns the place on the last axis that a uniform draw picks, where each has a chance by its share."""
+    totals = shares.cumsum(-1)
+    return (totals[..., :-1] < uniform * totals[..., -1:]).long().sum(-1, keepdim=True)
 
 
 class FixedDraws(TorchDispatchMode):
@@ -36,6 +43,14 @@ class FixedDraws(TorchDispatchMode):
             return result.fill_(low + int((given["high"] - low) * self._uniform))
         if kind in (aten.randn, aten.randn_like, aten.normal_, aten.normal):
             return result.fill_(self._normal).mul_(given.get("std", 1)).add_(given.get("mean", 0))
+        if kind is aten.multinomial and given["num_samples"] == 1:
+            return choice(given["self"], self._uniform)
+        if kind is aten.exponential_:
+            return result.fill_(-math.log(max(self._uniform, 2**-24)) / given["lambd"])
+        if kind in (aten.rrelu_with_noise, aten.rrelu_with_noise_) and given["training"]:
+            slope = given["lower"] + (given["upper"] - given["lower"]) * self._uniform
+            x = result / given["noise"]
+            return result.copy_(x * given["noise"].copy_(torch.where(x > 0, 1.0, slope)))
         if kind in (aten.bernoulli, aten.bernoulli_):
             chance = torch.as_tensor(given.get("p", given["self"]))
             return result.copy_(chance > 0 if self._keeps else chance >= 1)

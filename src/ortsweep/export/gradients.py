@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from ortsweep.errors import UserError
 
 STOP_ATTRIBUTE = "stops_gradient"  # of an Identity, until the trace has ended
+_KINDS = ("elementwise", "derivative")  # a `backward` is a factor on each element of the gradient, or forward's own
 
 
 class _Stop(torch.autograd.Function):
@@ -32,6 +33,12 @@ def stopped(x: Any) -> Any:
         return _Stop.apply(x) if isinstance(x, Tensor) and x.requires_grad else x
 
 
+def overwritten(x: Tensor, values: Tensor) -> Tensor:
+    """Gives `x` other values and keeps its gradient, as a write that autograd does not see would."""
+    with torch.enable_grad():
+        return x.copy_(x - stopped(x) + stopped(values))
+
+
 class _Context:
     """Stands in for the `ctx` of an autograd.Function."""
 
@@ -40,7 +47,7 @@ class _Context:
         self.saved_tensors: tuple[Any, ...] = ()
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors
+        self.saved_tensors = self.saved_variables = tensors
 
     def _ignore(self, *_: Any) -> None:
         """Nothing is written in place here, and every gradient is a tensor."""
@@ -80,8 +87,18 @@ def _backward(function: Any, context: _Context, *incoming: Any) -> list[Tensor |
 
 
 def _with_its_backward(function: Any, arguments: Sequence[Any]) -> Any:
-    with _untraced():
-        kind = _kind_of_backward(function, arguments)
+    with untraced():
+        # Also at larger inputs, where a backward pass that saturates shows. Those lose more to rounding.
+        larger = [10 * x if isinstance(x, Tensor) and x.requires_grad else x for x in arguments]
+        kinds = (
+            kind for kind in _KINDS if _is_of(kind, function, arguments, 1e-4) and _is_of(kind, function, larger, 1e-2)
+        )
+        kind = next(kinds, None)
+    if kind is None:
+        raise UserError(
+            f"The `backward` of {function.__name__} is neither the derivative of its `forward`, nor a factor on each "
+            "element of the gradient. Write it with plain operators and `detach()`; to clip, set `optimizer.max_norm`."
+        )
     if kind == "derivative":
         return _forward(function, arguments)[0]
     copies = [stopped(each).clone() if isinstance(each, Tensor) else each for each in arguments]
@@ -93,8 +110,8 @@ def _with_its_backward(function: Any, arguments: Sequence[Any]) -> Any:
     return result
 
 
-def _kind_of_backward(function: Any, arguments: Sequence[Any]) -> str:
-    """Returns "elementwise" if it multiplies each element of the gradient, or "derivative" if it is forward's own."""
+def _is_of(kind: str, function: Any, arguments: Sequence[Any], tolerance: float) -> bool:
+    """Whether the function's `backward` is of that kind at these arguments."""
     leaves = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in arguments]
     slots = [slot for slot, needed in enumerate(_Context(leaves).needs_input_grad) if needed]
 
@@ -112,30 +129,26 @@ def _kind_of_backward(function: Any, arguments: Sequence[Any]) -> str:
     # Large, so that a backward pass that clips shows.
     incoming = [1e4 * torch.randn(each.shape, generator=torch.Generator().manual_seed(0)) for each in results]
     expected = gradients(context, *incoming)
-    if isinstance(result, Tensor) and all(each.shape == result.shape for each in expected):
-        slopes = gradients(context, torch.ones_like(result))
-        if all(map(_close, expected, (slope * incoming[0] for slope in slopes))):
-            return "elementwise"
-
-    result = _forward(function, copies())[0]
-    pairs = zip(result if isinstance(result, tuple) else (result,), incoming, strict=True)
-    total = sum(((each * weight).sum() for each, weight in pairs), torch.zeros(()))
-    if total.requires_grad:
-        natural = torch.autograd.grad(total, [leaves[slot] for slot in slots], materialize_grads=True)
-        if all(map(_close, expected, natural)):
-            return "derivative"
-    raise UserError(
-        f"The `backward` of {function.__name__} is neither the derivative of its `forward`, nor a factor on each "
-        "element of the gradient. Write it with plain operators and `detach()`; to clip, set `optimizer.max_norm`."
+    if kind == "elementwise":
+        if not isinstance(result, Tensor) or any(each.shape != result.shape for each in expected):
+            return False
+        found = [slope * incoming[0] for slope in gradients(context, torch.ones_like(result))]
+    else:
+        result = _forward(function, copies())[0]
+        pairs = zip(result if isinstance(result, tuple) else (result,), incoming, strict=True)
+        total = sum(((each * weight).sum() for each, weight in pairs), torch.zeros(()))
+        if not total.requires_grad:
+            return False
+        found = list(torch.autograd.grad(total, [leaves[slot] for slot in slots], materialize_grads=True))
+    return all(
+        one.shape == other.shape and not (one - other).norm() > tolerance * one.norm()  # an overflow says nothing
+        for one, other in zip(expected, found, strict=True)
     )
 
 
-def _close(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and bool((one - other).norm() <= 1e-4 * one.norm())
-
-
 @contextmanager
-def _untraced() -> Iterator[None]:
+def untraced() -> Iterator[None]:
+    """What is computed within this stays out of the graph."""
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:

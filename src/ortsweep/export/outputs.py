@@ -27,7 +27,7 @@ def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Mapping):
         parts = value.items()
     elif dataclasses.is_dataclass(value):
-        parts = vars(value).items()
+        parts = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     elif isinstance(value, tuple | list):
         parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     for key, part in parts:

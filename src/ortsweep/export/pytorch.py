@@ -48,6 +48,8 @@ def to_onnx(source: Source) -> ModelProto:
     exported.write_metadata(model, exported.VERSION_KEY, exported.VERSION)
     exported.write_metadata(model, exported.STATE_KEY, findings.state or None)
     exported.write_metadata(model, exported.BRANCHES_KEY, len(findings.value_reads) or None)
+    if exported.read_metadata(evaluation, exported.SIZES_KEY):
+        exported.write_metadata(model, exported.SIZES_KEY, True)
     free_sequence_axis(source, model, evaluation)
     return model
 

@@ -9,7 +9,7 @@ from onnx import ModelProto, ValueInfoProto
 from ortsweep.compiler.frontend.dropout import with_neutral_draws
 from ortsweep.errors import first_line
 from ortsweep.export.draws import FixedDraws
-from ortsweep.export.probing import buffers_restored
+from ortsweep.export.module_state import buffers_restored
 from ortsweep.export.source import Source
 from ortsweep.ir import exported
 from ortsweep.runtime.onnxruntime import sessions

@@ -1,5 +1,7 @@
 """Builds the PyTorch module that a config names. The export and the guard each call this, and get the same."""
 
+import inspect
+import itertools
 import logging
 import random
 import warnings
@@ -46,11 +48,21 @@ class Source:
         """Returns the module's weights and buffers, under every name that each has."""
         return self.module.state_dict(keep_vars=True) | dict(self.module.named_buffers(remove_duplicate=False))
 
+    def as_arguments(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """Passes the required inputs by position, as a hook on the module expects, and the others by name."""
+        parameters = inspect.signature(type(self.module).forward).parameters.values()
+        leading = itertools.takewhile(
+            lambda x: x.name in inputs and x.default is x.empty and x.kind is not x.KEYWORD_ONLY, list(parameters)[1:]
+        )
+        named = dict(inputs)
+        return [named.pop(each.name) for each in leading], named
+
     def run(self, inputs: Mapping[str, Tensor], training: bool) -> list[Tensor]:
         """Calls the module in that mode, on copies of the inputs. The first tensor returned is the loss's."""
         self.module.train(training)
         with warnings.catch_warnings(action="ignore"):  # the trace logs them, once
-            result = self.module(**{name: values.clone() for name, values in inputs.items()})
+            positional, named = self.as_arguments({name: values.clone() for name, values in inputs.items()})
+            result = self.module(*positional, **named)
         return list(arranged_outputs(result, self.output, self.loss).values())
 
 
@@ -85,8 +97,17 @@ def _from_factory(options: ExportOptions, shards: Shards) -> tuple[torch.nn.Modu
     module, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(module, torch.nn.Module):
         raise UserError(f"{culprit} returned {type(module).__name__}. Return a torch.nn.Module.")
+    module = _unwrapped(module)
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        raise UserError(f"{culprit} returned a module with TorchScript in it. Leave out `torch.jit.script` or `trace`.")
     huggingface.switch_off_caches(module)
     return module, example_inputs(module, examples, shards, options.input_name_map, options.loss == "model")
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """How the model is spread over devices, and whether it is compiled, is for the config to say."""
+    inner = module.module if isinstance(module, torch.nn.DataParallel) else getattr(module, "_orig_mod", None)
+    return module if inner is None else _unwrapped(inner)
 
 
 def _from_pretrained(

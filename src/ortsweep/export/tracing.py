@@ -16,19 +16,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ortsweep.errors import UserError
 from ortsweep.export.experts import experts_run_densely
-from ortsweep.export.gradients import STOP_ATTRIBUTE, custom_gradients_kept, stopped
+from ortsweep.export.gradients import STOP_ATTRIBUTE, custom_gradients_kept, overwritten, stopped
+from ortsweep.export.module_state import buffers_restored, own_globals, owner_of
 from ortsweep.export.outputs import arranged_outputs
-from ortsweep.export.probing import buffers_restored, owner_of
 from ortsweep.export.replacements import REPLACEMENTS
 from ortsweep.export.replacements.chance import bernoulli_kept
 from ortsweep.export.replacements.layers import attention_replaced, batch_norm_in_plain_operators
 from ortsweep.export.source import Source
+from ortsweep.export.watching import READING, caller, writes_in_place
 from ortsweep.ir.dims import BATCH
 from ortsweep.ir.edit import OPSET, attribute, replace_all
-from ortsweep.ir.exported import mark_as_stop, next_value
+from ortsweep.ir.exported import SIZES_KEY, mark_as_stop, next_value, write_metadata
+from ortsweep.logs import without_native_logging
 
 logger = logging.getLogger(__name__)
 
@@ -38,24 +41,47 @@ OUTPUT = "output"  # the name of the graph's first output
 class _Faithful(TorchFunctionMode):
     """Sees each call that the module makes, and hands the tracer one that means the same after the export."""
 
-    def __init__(self, state: Collection[Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._state = set(state)
+        self.state = set[Tensor]()
+        self.has_packed = False
+        self.has_read = False  # whether the user's code took a Python value from a tensor, which a size is here too
+        self._originals = WeakIdKeyDictionary()  # in PyTorch a detached tensor shares its memory, and here it is a copy
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, first = kwargs or {}, args[0] if args else None
+        name = getattr(func, "__name__", "")
+        self.has_packed |= name == "_pack_padded_sequence"
+        self.has_read |= name in {*READING, "__len__"} and not caller()[1]
+        if torch.is_autocast_enabled("cpu"):
+            raise UserError("`forward` turns on `torch.autocast`. Leave that out, and set `use_mixed_precision: true`.")
+        is_write = isinstance(first, Tensor) and writes_in_place(name)
+        is_activation = isinstance(first, Tensor) and first.grad_fn is not None
         if isinstance(out := kwargs.get("out"), Tensor):
             return out.copy_(
                 self.__torch_function__(func, types, args, {k: v for k, v in kwargs.items() if k != "out"})
             )
         if func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
-            return stopped(args[0])
+            copy = stopped(first)
+            if is_activation:
+                self._originals[copy] = first
+            return copy
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            func, name, args = Tensor.copy_, "copy_", (args[0], stopped(args[1]))
-        if not torch.is_grad_enabled() and name != "__get__":
-            written = int(name == "__setitem__" or name.startswith("__i") or name.rstrip("_") + "_" == name)
-            args, kwargs = (*args[:written], *tree_map(stopped, args[written:])), tree_map(stopped, kwargs)
-        if func is torch.nn.functional.batch_norm and (args[1] is None or args[1] in self._state):
+            return overwritten(*args) if is_activation else args[0].copy_(stopped(args[1]))
+        if func is Tensor.detach_:
+            return args[0].copy_(stopped(first))
+        if is_write and is_activation and not torch.is_grad_enabled():
+            self._call(func, (copy := stopped(first), *args[1:]), kwargs, is_write)
+            return overwritten(args[0], copy)
+        result = self._call(func, args, kwargs, is_write)
+        if is_write and first in self._originals:
+            overwritten(self._originals[first], args[0])
+        return result
+
+    def _call(self, func: Any, args: Any, kwargs: Any, is_write: bool) -> Any:
+        if not torch.is_grad_enabled() and getattr(func, "__name__", "") != "__get__":
+            args, kwargs = (*args[:is_write], *tree_map(stopped, args[is_write:])), tree_map(stopped, kwargs)
+        if func is torch.nn.functional.batch_norm and (args[1] is None or args[1] in self.state):
             return batch_norm_in_plain_operators(*args, **kwargs)
         if func in REPLACEMENTS and (result := REPLACEMENTS[func](*args, **kwargs)) is not None:
             return result
@@ -67,15 +93,16 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
 
     The first output is the loss's. In training the last ones are the values that the buffers in `state` end with.
     """
-    module, serialized, names = source.module, io.BytesIO(), [OUTPUT]
+    module, serialized, names, mode = source.module, io.BytesIO(), [OUTPUT], _Faithful()
     with ExitStack() as stack:
         stack.enter_context(buffers_restored(module))
-        stack.enter_context(_called_faithfully(source, training, state, names))
+        stack.enter_context(_called_faithfully(source, training, state, names, mode))
         stack.enter_context(bernoulli_kept())
         stack.enter_context(attention_replaced())
         stack.enter_context(experts_run_densely(module))
         stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log"))  # which prints the whole graph on a failure
-        stack.enter_context(_explaining_missing_operators())
+        stack.enter_context(without_native_logging())
+        stack.enter_context(_explaining_failures(mode))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always", torch.jit.TracerWarning)
         # Constant folding, and a root module that is not training, each make the exporter merge or rename weights.
@@ -96,6 +123,7 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
     for doubt in dict.fromkeys(f"{each.filename}, line {each.lineno}: {each.message}" for each in caught):
         logger.debug("%s", doubt)
     model = onnx.load_from_string(serialized.getvalue())
+    write_metadata(model, SIZES_KEY, mode.has_read or None)
     for node in model.graph.node:
         if node.op_type == "Identity" and attribute(node, STOP_ATTRIBUTE):
             replace_all(node.attribute, [])
@@ -104,33 +132,44 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
 
 
 @contextmanager
-def _explaining_missing_operators() -> Iterator[None]:
+def _explaining_failures(mode: _Faithful) -> Iterator[None]:
     try:
         yield
     except torch.onnx.errors.OnnxExporterError as error:
         logger.info("The exporter's traceback:", exc_info=True)
         named = re.search(r"operator '(\w+::\w+)' to ONNX opset", str(error))
-        problem = (
-            f"has no translation of {named[1]}" if named else f"says: {re.split(r'[.] |[[]Caused', str(error))[0]}"
-        )
+        first_sentence = re.split(r"\. |\[Caused", str(error))[0]
+        problem = f"has no translation of {named[1]}" if named else f"says: {first_sentence}"
         raise UserError(
             f"The model cannot be exported. torch's exporter {problem}. Write that part with other operators."
+        ) from None
+    except RuntimeError:
+        if not mode.has_packed:
+            raise
+        logger.info("The exporter's traceback:", exc_info=True)
+        raise UserError(
+            "A packed sequence can be exported only if it goes straight into a recurrent layer, and the model uses "
+            "what `pad_packed_sequence` makes of that layer's output. Take the last step from there."
         ) from None
 
 
 @contextmanager
-def _called_faithfully(source: Source, training: bool, state: Collection[str], names: list[str]) -> Iterator[None]:
+def _called_faithfully(
+    source: Source, training: bool, state: Collection[str], names: list[str], mode: _Faithful
+) -> Iterator[None]:
     """Wraps the call of the module itself, since a parent module would change every name. Fills in `names`."""
     module, places = source.module, [owner_of(source.module, name) for name in state]
     original = module._call_impl
 
     def call(*values: Tensor) -> tuple[Tensor, ...]:
+        positional, named = source.as_arguments(dict(zip(source.inputs, values, strict=True)))
         module.train(training)
         for owner, last in places:
             owner._buffers[last] = owner.get_buffer(last).clone()  # the tracer follows writes only to its own tensors
+        mode.state = {owner.get_buffer(last) for owner, last in places}
         try:
-            with _Faithful([owner.get_buffer(last) for owner, last in places]), custom_gradients_kept():
-                result = original(**dict(zip(source.inputs, values, strict=True)))
+            with mode, custom_gradients_kept():
+                result = original(*positional, **named)
         finally:
             module.training = True
         outputs = arranged_outputs(result, source.output, source.loss)
@@ -146,7 +185,24 @@ def _called_faithfully(source: Source, training: bool, state: Collection[str], n
     forward.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in source.inputs])
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(vars(module), _call_impl=call, forward=forward))
+        for names_of_file in own_globals(module):
+            stack.enter_context(_with_traced_lengths(names_of_file))
         for owner, last in places:  # only what is in the state dict becomes an input
             hidden = owner._non_persistent_buffers_set - {last}
             stack.enter_context(mock.patch.object(owner, "_non_persistent_buffers_set", hidden))
         yield
+
+
+@contextmanager
+def _with_traced_lengths(names: dict[str, Any]) -> Iterator[None]:
+    """Python's own `len` must return an int, which would freeze the batch size."""
+
+    def length(sized: Any) -> Any:
+        return sized.shape[0] if isinstance(sized, Tensor) else len(sized)
+
+    is_ours = names.setdefault("len", length) is length
+    try:
+        yield
+    finally:
+        if is_ours:
+            del names["len"]

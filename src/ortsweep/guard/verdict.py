@@ -1,5 +1,6 @@
 """Runs the comparisons, and puts a mismatch into words: where it is, its likely cause, and the way out."""
 
+import itertools
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +12,14 @@ from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import list_some
-from ortsweep.guard.case import LOSS, OUTPUT, Case, sample_batches
+from ortsweep.guard.case import LOSS, OUTPUT, Case, large_batches, sample_batches
 from ortsweep.guard.comparison import FLOAT32, NARROW, Comparison, Precision, compare
 from ortsweep.guard.compiled import Compiled
 from ortsweep.guard.graph_judge import GraphJudge
 from ortsweep.guard.locating import first_differing_module
 from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.ir.activation import ends_in_probabilities
-from ortsweep.ir.exported import BRANCHES_KEY, read_metadata
+from ortsweep.ir.exported import BRANCHES_KEY, SIZES_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL, INFERENCE_MODEL, Program
 
 _BATCHES_IF_VALUES_ARE_READ = 8  # so that an `if` on the data has a chance to go the other way
@@ -56,9 +57,11 @@ def judge_program(
     judge = module or GraphJudge(threads)
     unchecked = None if module else GraphJudge.obstacle(artifacts)
     precision = NARROW.get(program.narrow_type or "tf32" * settings.allow_tf32, FLOAT32)
-    reads_values = module and read_metadata(onnx.load(artifacts / EVAL_MODEL), BRANCHES_KEY)
+    exported = onnx.load(artifacts / EVAL_MODEL)
+    reads_values, reads_sizes = (module and read_metadata(exported, key) for key in (BRANCHES_KEY, SIZES_KEY))
     feed, largest = Feed(Shards(shards), program.inputs), 0.0
-    for batch in sample_batches(feed, program, _BATCHES_IF_VALUES_ARE_READ if reads_values else 1):
+    batches = sample_batches(feed, program, _BATCHES_IF_VALUES_ARE_READ if reads_values else 1)
+    for batch in itertools.chain(batches, large_batches(feed, program) if reads_sizes else ()):
         case = Case(artifacts, program, batch)
         found = compare(judge.evaluation_pass, compiled.evaluation_pass, case, FLOAT32)
         largest = max(largest, found.largest_error)
@@ -86,7 +89,7 @@ def _by(comparison: Comparison, name: str) -> str:
 def _explain_evaluation(found: Comparison, module: ModuleJudge | None, threads: int) -> tuple[str, str]:
     if module and compare(module.evaluation_pass, GraphJudge(threads).evaluation_pass, found.case, FLOAT32).mismatches:
         place = first_differing_module(module, found.case)
-        where = f", first in {place}" if place else ""
+        where = f", first in or just before {place}" if place else ""
         return f"In evaluation mode, the output differs from PyTorch's {_by(found, OUTPUT)}{where}.", _TRACE_CAUSE
     return (
         f"In a default ONNX Runtime session, the output of `model.onnx` differs {_by(found, OUTPUT)} from that in a "

@@ -15,7 +15,8 @@ VERSION_KEY = "ortsweep.export_version"  # absent in version 1
 STATE_KEY = "ortsweep.state"  # the buffers that `forward` changes. Each has the output `next_value(name)`
 LENGTH_KEY = "ortsweep.traced_length"  # of the axis SEQUENCE
 BRANCHES_KEY = "ortsweep.value_reads"  # how often `forward` turns a tensor of the data into a Python value
-OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, LENGTH_KEY, BRANCHES_KEY)
+SIZES_KEY = "ortsweep.reads_sizes"  # set if the user's code turns a size into a Python value
+OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, LENGTH_KEY, BRANCHES_KEY, SIZES_KEY)
 CLASS_AXIS_KEY = "ortsweep.class_axis"  # in a trained model, unless it is the last
 
 VERSION = 2

@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
-import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +17,7 @@ from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, re
 from ortsweep.ir.exported import stops_gradient
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.program import TRAINING_MODEL, gradient_of
+from ortsweep.logs import without_native_logging
 
 try:
     from onnxruntime.capi import _pybind_state as native
@@ -46,7 +45,7 @@ def differentiate(
     inputs_to_initializers(whole, weights)
     untrained = [name for name in weights if name not in trainable]
     # generate_artifacts deletes any temp.onnx in the working directory.
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), _without_native_logging():
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), without_native_logging():
         try:
             generate_artifacts(whole, list(trainable), untrained, artifact_directory=destination)
         except Exception as error:
@@ -94,7 +93,7 @@ def _definition(node: onnx.NodeProto) -> object:
 
 
 def _separate_untrained_operands(model: ModelProto, trainable: Collection[str]) -> None:
-    """The builder names a gradient for a norm's scale and bias even if untrained, and fails if two norms share one.
+    """The builder names a gradient for untrained operands of a norm or a Concat, and fails if two nodes share one.
 
     It also merges equal constants. So each such operand gets an input of its own added to it, until the graph is built.
     """
@@ -104,8 +103,10 @@ def _separate_untrained_operands(model: ModelProto, trainable: Collection[str]) 
         *(name for node in nodes_between(model, trainable, graph.output[0].name) for name in node.output),
     }
     for node in graph.node:
-        for slot, name in enumerate(node.input[1:3] if node.op_type.endswith("Normalization") else [], 1):
-            if name not in trained and node.input[0] in trained:
+        is_norm = node.op_type.endswith("Normalization") and node.input[0] in trained
+        is_concat = node.op_type == "Concat" and node.output[0] in trained
+        for slot, name in enumerate(node.input[:3] if is_norm else node.input if is_concat else []):
+            if name not in trained:
                 graph.input.append(declare(f"{_PLACEHOLDER}_{len(graph.input)}", np.float32, []))
                 node.input[slot] = nodes.Add(name, graph.input[-1].name)
         nodes.made.append(node)
@@ -126,17 +127,3 @@ def _with_gradients_as_outputs(built: ModelProto, forward: ModelProto, trainable
     sort_nodes(built)
     remove_unused(built)
     return built
-
-
-@contextlib.contextmanager
-def _without_native_logging() -> Iterator[None]:
-    """Its C++ side writes a line to stderr for every graph transformer, at any log level."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    with Path(os.devnull).open("w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ortsweep.export.draws import choice
 from ortsweep.export.gradients import stopped
 from ortsweep.export.replacements.registry import REPLACEMENTS, replaces
 from ortsweep.ir.edit import OPSET
@@ -83,3 +84,29 @@ def _alpha_dropout(by_channel: bool, x: Tensor, p: float = 0.5, training: bool =
 
 REPLACEMENTS[functional.alpha_dropout] = functools.partial(_alpha_dropout, False)
 REPLACEMENTS[functional.feature_alpha_dropout] = functools.partial(_alpha_dropout, True)
+
+
+@replaces(Tensor.exponential_)
+def _fill_exponentially(x: Tensor, lambd: float = 1.0) -> Tensor:
+    return x.copy_(-torch.rand_like(x).log() / lambd)
+
+
+@replaces(functional.gumbel_softmax)
+def _gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1) -> Tensor:
+    soft = ((logits - (-torch.rand_like(logits).log()).log()) / tau).softmax(dim)
+    if not hard:
+        return soft
+    places = torch.ones_like(soft, dtype=torch.long).cumsum(dim) - 1
+    return (places == soft.argmax(dim, keepdim=True)).to(soft.dtype) - stopped(soft) + soft
+
+
+@replaces(functional.rrelu)
+def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False) -> Any:
+    slope = lower + (upper - lower) * (torch.rand_like(x) if training else 0.5)
+    factor = torch.where(x > 0, 1.0, slope)
+    return x.mul_(factor) if inplace else x * factor
+
+
+@replaces(torch.multinomial, Tensor.multinomial)
+def _choose_one(shares: Tensor, num_samples: int, *_: Any, **__: Any) -> Tensor | None:
+    return choice(stopped(shares), torch.rand_like(shares[..., :1])) if num_samples == 1 else None

@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ortsweep.export.gradients import stopped, untraced
 from ortsweep.export.replacements.registry import replaces
 
 
@@ -33,9 +35,77 @@ def _adaptive_average(x: Tensor, output_size: Any, axes: int) -> Tensor | None:
         return None
     for axis, size in enumerate(sizes, -axes):
         old, new = int(x.shape[axis]), int(size or x.shape[axis])
-        windows = [range(place * old // new, -(-(place + 1) * old // new)) for place in range(new)]
-        matrix = torch.tensor([[(row in window) / len(window) for window in windows] for row in range(old)])
+        matrix = torch.tensor([[(row in window) / len(window) for window in _windows(old, new)] for row in range(old)])
         x = (x.transpose(axis, -1) @ matrix).transpose(axis, -1)
+    return x
+
+
+def _windows(old: int, new: int) -> list[range]:
+    return [range(place * old // new, -(-(place + 1) * old // new)) for place in range(new)]
+
+
+@replaces(functional.adaptive_max_pool1d)
+def _adaptive_maximum_of_rows(x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
+    return None if return_indices else _adaptive_maximum(x, output_size, 1)
+
+
+@replaces(functional.adaptive_max_pool2d)
+def _adaptive_maximum_of_images(x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
+    return None if return_indices else _adaptive_maximum(x, output_size, 2)
+
+
+def _adaptive_maximum(x: Tensor, output_size: Any, axes: int) -> Tensor:
+    """The last axis goes first, so that of equal values the same one wins as in PyTorch."""
+    sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size] * axes
+    for axis, size in reversed(list(enumerate(sizes, x.ndim - axes))):
+        windows = _windows(int(x.shape[axis]), int(size or x.shape[axis]))
+        parts = [x] if size == 1 else [x.narrow(axis, window.start, len(window)) for window in windows]
+        x = torch.cat([part.gather(axis, part.argmax(axis, keepdim=True)) for part in parts], axis)
+    return x
+
+
+@replaces(functional.max_unpool2d)
+def _unpool(x: Tensor, indices: Tensor, kernel_size: Any, **options: Any) -> Tensor:
+    steps, pads = (np.broadcast_to(each, 2) for each in (options["stride"] or kernel_size, options["padding"]))
+    natural = (np.array([int(size) for size in x.shape[-2:]]) - 1) * steps - 2 * pads + kernel_size
+    height, width = (int(size) for size in (options["output_size"] or natural)[-2:])
+    places = indices.flatten(-2)
+    empty = x.new_zeros([*x.shape[:-2], height * width])
+    # Windows that overlap may name one place several times. Each then gets the whole gradient, as in PyTorch.
+    sums, counts = (empty.scatter_add(-1, places, each.flatten(-2)) for each in (x, torch.ones_like(x)))
+    return (sums - stopped(sums) + stopped(sums / counts.clamp(min=1))).view(*x.shape[:-2], height, width)
+
+
+@replaces(functional.avg_pool2d)
+def _average_with_divisor(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    """The exporter's own ignores the divisor."""
+    if divisor_override is None or ceil_mode:
+        return None
+    area = int(np.broadcast_to(kernel_size, 2).prod())
+    return functional.avg_pool2d(x, kernel_size, stride, padding) * (area / divisor_override)
+
+
+@replaces(functional.interpolate)
+def _interpolate(x: Tensor, size: Any = None, scale_factor: Any = None, **options: Any) -> Tensor | None:
+    """The modes that the exporter lacks are one matrix for each axis: what PyTorch makes of the unit vectors."""
+    if options["mode"] not in ("area", "nearest-exact") and not options["antialias"]:
+        return None
+    given, axes = scale_factor if size is None else size, x.ndim - 2
+    for axis, wanted in enumerate(given if isinstance(given, Sequence) else [given] * axes, 2):
+        old, target = int(x.shape[axis]), [*[1] * (axes - 1), float(wanted) if size is None else int(wanted)]
+        with untraced():
+            units = torch.eye(old).view(old, *[1] * axes, old)
+            sizes: Any = {"scale_factor" if size is None else "size": target}
+            matrix = functional.interpolate(units, **sizes, **options).flatten(1).tolist()
+        x = (x.transpose(axis, -1) @ torch.tensor(matrix)).transpose(axis, -1)
     return x
 
 

@@ -17,7 +17,7 @@ from ortsweep.export.replacements.tensors import move_axes, repeat_each
 
 def _layer_by_layer(function: Any, x: Any, hidden: Any, *rest: Any) -> tuple[Tensor, ...] | None:
     """A recurrent network with dropout between its layers."""
-    if len(rest) != 7 or isinstance(rest[0], Tensor):  # a packed sequence
+    if len(rest) != 7 or not isinstance(rest[1], bool):  # a packed sequence
         return None
     weights, has_biases, layers, dropout, training, is_bidirectional, batch_first = rest
     if not dropout:
@@ -60,6 +60,20 @@ def batch_norm_in_plain_operators(
     x = (x - mean.view(shape)) / (variance.view(shape) + eps).sqrt()
     x = x if weight is None else x * weight.view(shape)
     return x if bias is None else x + bias.view(shape)
+
+
+@replaces(functional.instance_norm)
+def _instance_norm(x: Tensor, **options: Any) -> Tensor | None:
+    """With running statistics, which are the batch's mean of each sample's own."""
+    mean, variance, share = (options.pop(key) for key in ("running_mean", "running_var", "momentum"))
+    if mean is None:
+        return None
+    if not options.pop("use_input_stats"):
+        return batch_norm_in_plain_operators(x, mean, variance, **options)
+    values = stopped(x).flatten(2)
+    mean.mul_(1 - share).add_(share * values.mean((0, 2)))
+    variance.mul_(1 - share).add_(share * values.var(2).mean(0))
+    return functional.instance_norm(x, **options)
 
 
 @replaces(functional.embedding)
@@ -179,3 +193,9 @@ def _huber(x: Tensor, target: Tensor, *, reduction: str = "mean", delta: float =
 
 def _reduced(each: Tensor, reduction: str) -> Tensor:
     return each if reduction == "none" else each.mean() if reduction == "mean" else each.sum()
+
+
+@replaces(functional.logsigmoid)
+def _log_sigmoid(x: Tensor) -> Tensor:
+    """The exporter's own is the logarithm of a sigmoid that may have rounded to zero."""
+    return -functional.softplus(-x)

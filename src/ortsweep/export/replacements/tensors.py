@@ -85,3 +85,21 @@ def _tensor_split(x: Tensor, sections: Any, dim: int = 0) -> Any:
         return None
     places = torch.as_tensor(sections).tolist()
     return x.split([len(part) for part in np.array_split(np.arange(int(x.shape[dim])), places)], dim)
+
+
+@replaces(torch.median, Tensor.median)
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None or dim % x.ndim == 0:
+        return None
+    middle = (int(x.shape[dim]) - 1) // 2
+    values, places = (each.narrow(dim, middle, 1) if keepdim else each.select(dim, middle) for each in x.sort(dim))
+    return torch.return_types.median((values, places))
+
+
+@replaces(torch.cdist)
+def _distances(x1: Tensor, x2: Tensor, p: float = 2.0, **_: Any) -> Tensor:
+    """The exporter's own has no finite gradient at a distance of zero. Like PyTorch, this multiplies long lists."""
+    if p != 2 or max(int(x1.shape[-2]), int(x2.shape[-2])) <= 25:
+        return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1)
+    squares = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2) - 2 * x1 @ x2.transpose(-2, -1)
+    return squares.clamp(min=1e-30).sqrt()

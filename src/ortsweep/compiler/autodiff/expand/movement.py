@@ -1,6 +1,7 @@
 """Operators that move, copy or choose elements."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -44,8 +45,8 @@ def _scatter(op: Op, n: Nodes) -> str:
     return n.Gather(n.Concat(_flat(n, data), _flat(n, updates), axis=0), sources)
 
 
-def scatter_elements(trained: set[str], op: Op, n: Nodes) -> str | None:
-    """The stock gradient of an adding scatter is right for the updates, but not for the tensor that they are added to."""
+def scatter_elements(trained: set[str], op: Op, n: Nodes) -> Sequence[str | None] | None:
+    """The stock gradient of an adding scatter is right for the updates, but not for what they are added to."""
     if op.get("reduction") != "add":
         return _scatter(op, n)
     if op.x not in trained:
