@@ -1,5 +1,6 @@
 """Contenders that take turns, so that all meet the same noise. Each has a process of its own, for its memory."""
 
+import atexit
 import multiprocessing
 import statistics
 from collections.abc import Callable
@@ -18,6 +19,7 @@ class Contender:
         self._pipe, theirs = PROCESSES.Pipe()
         self._process = PROCESSES.Process(target=_serve, args=(theirs, make, arguments))
         self._process.start()
+        atexit.register(self._process.terminate)  # if another fails, this one would wait for ever
         theirs.close()
         self.turns: list[Turn] = []
 

@@ -366,12 +366,12 @@ class Recurrent(nn.Module):
 class Packed(Recurrent):
     def __init__(self, unpacks):
         super().__init__(dropout=0)
-        self.unpacks = unpacks
+        self.a, self.unpacks = nn.LSTM(2, 8, batch_first=True), unpacks
 
     def forward(self, x):
         packed = nn.utils.rnn.pack_padded_sequence(x.view(-1, 4, 2), 2 + (x[:, :2] > 0).sum(1), True, False)
         steps, (last, _) = self.a(packed)
-        return self.b(nn.utils.rnn.pad_packed_sequence(steps, True)[0].sum(1) if self.unpacks else last[-1])
+        return self.b(nn.utils.rnn.pad_packed_sequence(steps, True)[0].sum(1) if self.unpacks else last[0])
 
 
 class FrozenRecurrent(Recurrent):
