@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -101,7 +102,7 @@ def assert_as_locally(trial):
     local = trial.moved(Path("local"))
     train(local)
     assert same_bits(final_weights(trial), final_weights(local))
-    assert metrics(trial, "loss") == metrics(local, "loss")
+    np.testing.assert_array_equal(metrics(trial, "loss"), metrics(local, "loss"))  # NaN where no label counts
 
 
 def job_record(identifier):

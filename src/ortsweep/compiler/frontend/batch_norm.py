@@ -68,7 +68,8 @@ def use_batch_statistics(model: ModelProto, moving: set[str], is_unbiased: bool)
 
 def _add_with_unbiased_variance(n: Nodes, node: NodeProto) -> None:
     """The average is linear, so it is enough to convert the running variance to the biased kind, and back."""
-    count = n.Cast(n.Div(n.Size(node.input[0]), n.Size(node.input[4])), to=TensorProto.FLOAT)
+    elements, channels = (n.ReduceProd(n.Shape(node.input[slot]), keepdims=0) for slot in (0, 4))
+    count = n.Cast(n.Div(elements, channels), to=TensorProto.FLOAT)
     factor = n.Div(count, n.Max(n.Sub(count, np.float32(1)), np.float32(1)))
     unbiased = node.output[2]
     node.input[4], node.output[2] = n.Div(node.input[4], factor), f"{unbiased}/biased"
