@@ -73,7 +73,7 @@ def samples_for(name: str, small: bool) -> dict[str, np.ndarray]:
         return {"input_ids": tokens, "labels": labels}
     mask = np.arange(length) < random.integers(length // 2, length + 1, (shape[0], 1))
     is_predicted = mask & (random.random(shape) < 0.15)
-    is_predicted[::batch_size, 0] = True  # a batch without labels has no loss
+    is_predicted[:, 0] |= ~is_predicted.any(1)  # a batch without labels has no loss
     return {
         "input_ids": tokens,
         "attention_mask": mask.astype(np.int64),
