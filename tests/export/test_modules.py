@@ -96,6 +96,7 @@ def test_an_output_that_does_not_exist_is_refused():
 
 
 @pytest.mark.parametrize("name", ["DropPath", "Noisy", "ChannelDropout", "Recurrent", "Centred"])
+@pytest.mark.slow
 def test_chance_and_state_are_for_training_only_and_resume_exactly(executor, name):
     _, test = modules.write_data()
     trial = run({"num_updates": 8}, config(name))
@@ -114,6 +115,7 @@ def test_chance_and_state_are_for_training_only_and_resume_exactly(executor, nam
 
 @pytest.mark.parametrize("layout", [{"dp": 2}, {"tp": 2}, {"pp": 2}], ids=str)
 @pytest.mark.parametrize("name", ["Noisy", "Reversal"])
+@pytest.mark.slow
 def test_draws_and_custom_gradients_are_the_same_in_every_layout(name, layout):
     modules.write_data()
     base = config(name) | {"num_updates": 6, "batch_size": 4, "global_batch_size": 16}

@@ -68,6 +68,7 @@ def test_a_wrong_native_kernel_is_found_only_where_it_runs():
 
 
 @pytest.mark.parametrize("layout", [{"pp": 2}, {"tp": 2}, {"tp": 2, "pp": 2}], ids=str)
+@pytest.mark.slow
 def test_the_partitioned_stages_are_what_is_judged(layout):
     project.write_data(project.tokens)
     trial = prepare(GPT | layouts.layout(**layout))
@@ -104,6 +105,7 @@ def test_a_branch_on_the_data_gets_a_warning_and_is_caught(caplog):
 
 
 @pytest.mark.parametrize("name", ["BySize", "GhostBatches"])
+@pytest.mark.slow
 def test_a_branch_on_the_batch_size_is_caught(name):
     modules.write_data()
     assert "depends on the data or on the batch size" in message_of(prepare({}, config(name)))
@@ -148,6 +150,7 @@ class Tied(nn.Module):
 
 
 @pytest.mark.parametrize("narrow", [{}, {"use_bfloat16": True}], ids=["float16", "bfloat16"])
+@pytest.mark.slow
 def test_mixed_precision_passes_and_a_fault_still_shows(executor, narrow):
     project.write_data(project.tokens)
     trial = prepare(GPT | {"use_mixed_precision": True} | narrow)

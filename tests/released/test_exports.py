@@ -36,6 +36,7 @@ def export_as_released(trial, module):
         ("FrozenNorm", {}, "moved the statistics of a BatchNorm"),
     ],
 )
+@pytest.mark.slow
 def test_it_stays_if_it_is_right_and_is_otherwise_replaced_with_the_reason(workdir, caplog, name, arguments, why):
     modules.write_data()
     trial = project.trial_of({}, modules.config(name, **arguments))
