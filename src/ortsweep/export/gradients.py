@@ -33,10 +33,15 @@ def stopped(x: Any) -> Any:
         return _Stop.apply(x) if isinstance(x, Tensor) and x.requires_grad else x
 
 
+def straight_through(x: Tensor, values: Tensor) -> Tensor:
+    """Returns these values, with the gradient of `x`."""
+    return x - stopped(x) + stopped(values)
+
+
 def overwritten(x: Tensor, values: Tensor) -> Tensor:
     """Gives `x` other values and keeps its gradient, as a write that autograd does not see would."""
     with torch.enable_grad():
-        return x.copy_(x - stopped(x) + stopped(values))
+        return x.copy_(straight_through(x, values))
 
 
 class _Context:

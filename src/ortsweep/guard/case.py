@@ -11,6 +11,7 @@ import numpy as np
 
 from ortsweep.data.loader.feed import LABELS, Feed, counted_labels
 from ortsweep.data.shards.pb import Batch
+from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
 from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
 
@@ -19,8 +20,7 @@ LOSS, OUTPUT = "ortsweep/loss", "ortsweep/output"
 Results = Iterator[tuple[str, np.ndarray]]
 
 _SAMPLES = 4  # the export and the compiler have seen batches of two and of three
-_MOST_SAMPLES = 260
-_SAMPLES_IF_LARGE, _LARGE_BYTES = 1, 2**29  # of one sample's activations
+_SAMPLES_IF_LARGE = 1
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,14 @@ class Side(Protocol):
 
 def sample_batches(feed: Feed, program: Program, count: int) -> Iterator[Batch]:
     """Yields batches whose samples are spread over the data, and have labels."""
-    is_large = program.sizes["activation_bytes"] > _LARGE_BYTES and not program.state
+    is_large = program.sizes["activation_bytes"] > LARGE_BYTES and not program.state
     size = program.fixed_batch_size or (_SAMPLES_IF_LARGE if is_large else _SAMPLES)
     return _batches(feed, program, size, count)
 
 
 def large_batches(feed: Feed, program: Program) -> Iterator[Batch]:
     """Yields a batch that takes the other way at `if len(x) > 8`, or none if that would take much memory."""
-    size = min(_MOST_SAMPLES, _LARGE_BYTES // max(1, program.sizes["activation_bytes"]))
+    size = min(MOST_SAMPLES, LARGE_BYTES // max(1, program.sizes["activation_bytes"]))
     if size > 2 * _SAMPLES and not program.fixed_batch_size:
         yield from _batches(feed, program, size, 1)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
+from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
 from ortsweep.slurm.site import Site
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.compiled import read_program
@@ -154,7 +155,7 @@ def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
 def for_guard(site: Site, trial: Trial, attempt: int) -> Resources:
     """Returns the Snakemake resources of the guard's job, which runs a few samples through the whole model."""
     sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
-    of_its_batch = max(sizes["activation_bytes"], min(260 * sizes["activation_bytes"], 2**29))
+    of_its_batch = max(sizes["activation_bytes"], min(MOST_SAMPLES * sizes["activation_bytes"], LARGE_BYTES))
     needed = (4 * 4 * sizes["weights"] + 4 * of_its_batch) / 2**20
     memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2 ** (attempt - 1)))

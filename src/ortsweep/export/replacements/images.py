@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ortsweep.export.gradients import stopped, untraced
+from ortsweep.export.gradients import straight_through, untraced
 from ortsweep.export.replacements.registry import replaces
 
 
@@ -34,8 +34,9 @@ def _adaptive_average(x: Tensor, output_size: Any, axes: int) -> Tensor | None:
     if all(size == 1 for size in sizes):
         return None
     for axis, size in enumerate(sizes, -axes):
-        old, new = int(x.shape[axis]), int(size or x.shape[axis])
-        matrix = torch.tensor([[(row in window) / len(window) for window in _windows(old, new)] for row in range(old)])
+        old = int(x.shape[axis])
+        windows = _windows(old, int(size or old))
+        matrix = torch.tensor([[(row in window) / len(window) for window in windows] for row in range(old)])
         x = (x.transpose(axis, -1) @ matrix).transpose(axis, -1)
     return x
 
@@ -73,7 +74,7 @@ def _unpool(x: Tensor, indices: Tensor, kernel_size: Any, **options: Any) -> Ten
     empty = x.new_zeros([*x.shape[:-2], height * width])
     # Windows that overlap may name one place several times. Each then gets the whole gradient, as in PyTorch.
     sums, counts = (empty.scatter_add(-1, places, each.flatten(-2)) for each in (x, torch.ones_like(x)))
-    return (sums - stopped(sums) + stopped(sums / counts.clamp(min=1))).view(*x.shape[:-2], height, width)
+    return straight_through(sums, sums / counts.clamp(min=1)).view(*x.shape[:-2], height, width)
 
 
 @replaces(functional.avg_pool2d)
