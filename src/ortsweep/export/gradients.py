@@ -1,6 +1,6 @@
 """Keeps in a trace what PyTorch says of gradients: `detach()`, and the `backward` of an autograd.Function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -93,10 +93,12 @@ def _backward(function: Any, context: _Context, *incoming: Any) -> list[Tensor |
 
 def _with_its_backward(function: Any, arguments: Sequence[Any]) -> Any:
     with untraced():
-        # Also at larger inputs, where a backward pass that saturates shows. Those lose more to rounding.
+        # Also at larger inputs, where a backward pass that saturates shows.
         larger = [10 * x if isinstance(x, Tensor) and x.requires_grad else x for x in arguments]
         kinds = (
-            kind for kind in _KINDS if _is_of(kind, function, arguments, 1e-4) and _is_of(kind, function, larger, 1e-2)
+            kind
+            for kind in _KINDS
+            if _is_of(kind, function, arguments, _close) and _is_of(kind, function, larger, _not_far)
         )
         kind = next(kinds, None)
     if kind is None:
@@ -115,7 +117,7 @@ def _with_its_backward(function: Any, arguments: Sequence[Any]) -> Any:
     return result
 
 
-def _is_of(kind: str, function: Any, arguments: Sequence[Any], tolerance: float) -> bool:
+def _is_of(kind: str, function: Any, arguments: Sequence[Any], agree: Callable[[Tensor, Tensor], bool]) -> bool:
     """Whether the function's `backward` is of that kind at these arguments."""
     leaves = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in arguments]
     slots = [slot for slot, needed in enumerate(_Context(leaves).needs_input_grad) if needed]
@@ -145,10 +147,16 @@ def _is_of(kind: str, function: Any, arguments: Sequence[Any], tolerance: float)
         if not total.requires_grad:
             return False
         found = list(torch.autograd.grad(total, [leaves[slot] for slot in slots], materialize_grads=True))
-    return all(
-        one.shape == other.shape and not (one - other).norm() > tolerance * one.norm()  # an overflow says nothing
-        for one, other in zip(expected, found, strict=True)
-    )
+    return all(map(agree, expected, found))
+
+
+def _close(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and bool((one - other).norm() <= 1e-4 * one.norm())
+
+
+def _not_far(one: Tensor, other: Tensor) -> bool:
+    """For enlarged inputs, which lose more to rounding, and where an overflow says nothing."""
+    return one.shape == other.shape and not (one - other).norm() > 1e-2 * one.norm()
 
 
 @contextmanager
