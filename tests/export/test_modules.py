@@ -61,6 +61,7 @@ def assert_as_in_pytorch(trial, module, test, output=lambda result: result):
         ("Normalized", {"track_running_stats": False}),
         ("Counting", {"warm_up": 0}),
         ("Packed", {"unpacks": True}),
+        *(("all_scripted", {"kind": kind}) for kind in ("Plain", "Normalized")),
         *(("Attending", {"mask": mask}) for mask in ("boolean", "additive", "trained")),
     ],
     ids=str,
@@ -160,6 +161,8 @@ def test_dropout_that_the_module_keeps_on_stays_on_in_the_delivered_model():
         ("Gated", {}, "`forward` counts in calls"),
         ("Autocasting", {}, "turns on `torch.autocast`"),
         ("Packed", {"unpacks": False}, "A packed sequence can be exported only if"),
+        ("RootOfZero", {}, "The `backward` of SafeRoot is neither the derivative"),
+        ("all_scripted", {"kind": "Drifting"}, "TorchScript changes shift"),
         ("scripted", {}, "Leave out `torch.jit.script`"),
         ("Counting", {"warm_up": 500}, "`forward` counts in calls"),
         ("Normalized", {"momentum": None}, "`forward` changes norm.num_batches_tracked"),
@@ -181,6 +184,13 @@ def test_wrappers_and_a_librarys_own_checks_are_no_obstacle(caplog, name):
     assert guard(trial).largest_error < 1e-4
     assert set(Program.load(trial.inputs.artifacts).trainable) == set(modules.Plain().state_dict())
     assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
+
+
+def test_the_guard_judges_torchscript():
+    modules.write_data()
+    assert guard(prepare({}, config("all_scripted", kind="Dropping"))).largest_error < 1e-4
+    with pytest.raises(UserError, match="differs from PyTorch in: the gradient of 'a"):
+        guard(prepare({}, config("all_scripted", kind="Rounding")))
 
 
 def write_pixels(classes):

@@ -239,6 +239,24 @@ def DetachedInPlace(self, h):
     return h * h.sigmoid().detach_()
 
 
+class SafeRoot(torch.autograd.Function):
+    """The derivative of its `forward` is not a number at zero."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square().sum(1, keepdim=True).sqrt()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * functional.normalize(ctx.saved_tensors[0])
+
+
+@with_middle
+def RootOfZero(self, h):
+    return h + SafeRoot.apply(0 * h)
+
+
 class Saturating(Product):
     @staticmethod
     def backward(ctx, gradient):
@@ -351,7 +369,30 @@ def compiled():
 
 
 def scripted():
-    return torch.jit.script(nn.Linear(8, 3))
+    return nn.Sequential(torch.jit.script(nn.Linear(8, 3)))
+
+
+def all_scripted(kind):
+    return torch.jit.script(globals()[kind]())
+
+
+def Dropping():
+    return nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.3), nn.Linear(16, 3))
+
+
+class Rounding(Plain):
+    def middle(self, h):
+        return h + (h.round() - h).detach()
+
+
+class Drifting(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(16))
+
+    def middle(self, h):
+        self.shift.add_(0.1)
+        return h + self.shift
 
 
 class Recurrent(nn.Module):

@@ -1,5 +1,6 @@
 """Finds what a module holds from one call to the next, changes it for a trial run, and puts it back."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
@@ -16,8 +17,8 @@ _LONGEST = 200  # a longer dict or list is a table, and no counter
 
 def owner_of(module: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
     """Returns the submodule that a dotted name leads to, and the name's last part."""
-    path, _, last = name.rpartition(".")
-    return module.get_submodule(path), last
+    *path, last = name.split(".")
+    return functools.reduce(getattr, path, module), last  # TorchScript has no `get_submodule`
 
 
 @contextmanager

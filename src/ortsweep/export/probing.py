@@ -48,6 +48,10 @@ def _probe(source: Source) -> Findings:
     _refuse_writes_to_weights(source, first.watcher, norms)
     reads = first.watcher.reads
     state = [name for name in first.written if first.watcher.batch_norm_updates[name] != 1]
+    if source.is_scripted and (state := [x for x in state if not x.endswith(("running_mean", "running_var"))]):
+        raise UserError(
+            f"TorchScript changes {list_some(state)}, which cannot be carried. Leave out `torch.jit.script`."
+        )
     for read in reads:
         if read.origins.intersection(state) and DATA not in read.origins:
             raise UserError(

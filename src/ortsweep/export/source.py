@@ -44,12 +44,19 @@ class Source:
     output: str | None = None
     loss: str = "cross_entropy"
 
+    @property
+    def is_scripted(self) -> bool:
+        """TorchScript is exported as it is, since no call within it can be watched. Only the guard checks it."""
+        return isinstance(self.module, torch.jit.ScriptModule)
+
     def tensors(self) -> dict[str, Tensor]:
         """Returns the module's weights and buffers, under every name that each has."""
         return self.module.state_dict(keep_vars=True) | dict(self.module.named_buffers(remove_duplicate=False))
 
     def as_arguments(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Passes the required inputs by position, as a hook on the module expects, and the others by name."""
+        if self.is_scripted:
+            return [], dict(inputs)
         parameters = inspect.signature(type(self.module).forward).parameters.values()
         leading = itertools.takewhile(
             lambda x: x.name in inputs and x.default is x.empty and x.kind is not x.KEYWORD_ONLY, list(parameters)[1:]
@@ -98,8 +105,8 @@ def _from_factory(options: ExportOptions, shards: Shards) -> tuple[torch.nn.Modu
     if not isinstance(module, torch.nn.Module):
         raise UserError(f"{culprit} returned {type(module).__name__}. Return a torch.nn.Module.")
     module = _unwrapped(module)
-    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
-        raise UserError(f"{culprit} returned a module with TorchScript in it. Leave out `torch.jit.script` or `trace`.")
+    if len({isinstance(each, torch.jit.ScriptModule) for each in module.modules()}) > 1:
+        raise UserError(f"{culprit} returned a module that is partly TorchScript. Leave out `torch.jit.script`.")
     huggingface.switch_off_caches(module)
     return module, example_inputs(module, examples, shards, options.input_name_map, options.loss == "model")
 

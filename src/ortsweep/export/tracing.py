@@ -96,7 +96,8 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
     module, serialized, names, mode = source.module, io.BytesIO(), [OUTPUT], _Faithful()
     with ExitStack() as stack:
         stack.enter_context(buffers_restored(module))
-        stack.enter_context(_called_faithfully(source, training, state, names, mode))
+        if not source.is_scripted:
+            stack.enter_context(_called_faithfully(source, training, state, names, mode))
         stack.enter_context(bernoulli_kept())
         stack.enter_context(attention_replaced())
         stack.enter_context(experts_run_densely(module))
@@ -107,13 +108,14 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
         warnings.simplefilter("always", torch.jit.TracerWarning)
         # Constant folding, and a root module that is not training, each make the exporter merge or rename weights.
         torch.onnx.export(
-            module,
+            module.train(training) if source.is_scripted else module,
             tuple(each.clone() for each in source.inputs.values()),
             serialized,  # type: ignore[arg-type]
             dynamo=False,
             export_params=False,
             do_constant_folding=False,
-            training=torch.onnx.TrainingMode.TRAINING,
+            keep_initializers_as_inputs=source.is_scripted,  # its root is not training in evaluation mode
+            training=torch.onnx.TrainingMode.PRESERVE if source.is_scripted else torch.onnx.TrainingMode.TRAINING,
             opset_version=OPSET,
             input_names=list(source.inputs),
             output_names=names,
