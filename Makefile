@@ -32,6 +32,7 @@ test-installed: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(PYTHON) benchmarks/soak.py
+	PYTHONPATH=tests $(PYTHON) -m support.histories
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,7 +1,8 @@
 rule export:
     input:
-        factory=factory_source,
-        shards=training_shards("models"),
+        factory_source,
+        training_shards("models"),
+        checked_shared("models", products.exported_model),
     output:
         # The job reads the file that an earlier release left, to see whether its trials can stand.
         update(OUTPUT / "models/{id}/model.onnx"),
@@ -19,8 +20,9 @@ rule export:
 
 rule artifacts:
     input:
-        model=lambda wildcards: sharer("artifacts", wildcards).inputs.model,
-        shards=training_shards("artifacts"),
+        lambda wildcards: made_by_a_rule([model_to_compile(wildcards)]),
+        training_shards("artifacts"),
+        checked_shared("artifacts", products.artifacts),
     output:
         [OUTPUT / "artifacts/{id}" / name for name in ARTIFACTS],
     log:
@@ -28,7 +30,7 @@ rule artifacts:
     conda:
         "../envs/compiler.yaml"
     resources:
-        **preparation_resources(),
+        **preparation_resources(model_to_compile),
     params:
         settings=shared_settings("artifacts"),
         for_torch=is_for_torch,
@@ -36,10 +38,12 @@ rule artifacts:
         "../scripts/artifacts.py"
 
 
-rule guard:
+# A checkpoint, so that Snakemake then looks at the jobs below it. It skips all those below an ancient input that reruns.
+checkpoint guard:
     input:
         lambda wildcards: sharer("guards", wildcards).inputs.artifacts / PROGRAM,
         preflight_before_guard if SITE else [],
+        checked_shared("guards", products.verdict),
     output:
         OUTPUT / "guards/{id}.json",
     log:
@@ -60,5 +64,5 @@ checkpoint layout:
     input:
         OUTPUT / "artifacts/{id}" / PROGRAM,
     output:
-        touch(OUTPUT / "artifacts/{id}/layout.checked"),
+        touch(OUTPUT / "artifacts/{id}" / LAYOUT_CHECKED),
     localrule: True

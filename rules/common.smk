@@ -7,7 +7,7 @@ import shlex
 import sys
 
 # Snakemake has no documented way to ask for this file's folder, the executor, the config files or whether this is a
-# cluster job, so these rules read them from `workflow`. pyproject.toml bounds Snakemake's version for that reason.
+# cluster job, nor to force a job. So these rules use `workflow`, and pyproject.toml bounds Snakemake's version.
 
 # The workflow and its jobs use the library that lies beside it, whichever environment they run in.
 WORKFLOW = Path(workflow.current_basedir.join("..").get_path_or_uri(secret_free=True)).resolve()
@@ -26,11 +26,11 @@ from ortsweep.slurm.site import SITE_VARIABLE, read_site, site_of_this_job
 from ortsweep.config.parse import read_yaml
 from ortsweep.sweep.plan import Plan
 from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
-from ortsweep.store.sources import data_files, data_sources, factory_file, shard_files
+from ortsweep.store.sources import data_files, data_sources, factory_file, has_images, shard_files
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
-from ortsweep.store.compiled import PROGRAM
+from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
@@ -63,7 +63,10 @@ def start():
 
 
 def freeze_plan(is_whole_sweep=True):
-    PLAN.freeze(is_whole_sweep)
+    try:
+        PLAN.freeze(is_whole_sweep)
+    except UserError as error:
+        sys.exit(f"ortsweep: {error}")
     os.environ.update({PLAN_VARIABLE: str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
 
 
@@ -115,11 +118,16 @@ def shared_settings(kind):
     return lambda wildcards: sharer(kind, wildcards).shared_settings(kind)
 
 
+def made_by_a_rule(paths):
+    """The user's own files are no inputs: the store watches them, and Snakemake could not spell every name."""
+    return [path for path in paths if any(rule.is_producer(str(path)) for rule in workflow.rules)]
+
+
 def shards_of(trial, *folders):
     """Converted shards are stood for by the file that is written after them."""
     if trial.inputs.data.converted:
         return [trial.inputs.data.converted / DESCRIPTION]
-    return [path for folder in folders if folder for path in shard_files(folder)]
+    return made_by_a_rule(path for folder in folders if folder for path in shard_files(folder))
 
 
 def training_shards(kind):
@@ -141,7 +149,11 @@ def training_inputs(wildcards):
     start = trial.settings.checkpoint_to_load_path
     evaluates = trial.settings.is_steered_by_validation or "stop" in wildcards.keys()
     inputs = evaluation_inputs(wildcards) if evaluates else [trial.inputs.artifacts / PROGRAM]
-    return inputs + (list(Path(start).glob("index.json")) if start else [])
+    return inputs + made_by_a_rule(Path(start).glob("index.json") if start else [])
+
+
+def model_to_compile(wildcards):
+    return sharer("artifacts", wildcards).inputs.model
 
 
 def url_of(wildcards):
@@ -160,13 +172,13 @@ def source_files(wildcards):
 
 def tokenizer_files(wildcards):
     tokenizer = pretrained_tokenizer(sharer("data", wildcards).settings)
-    return tokenizer.inputs() if tokenizer else []
+    return made_by_a_rule(tokenizer.inputs() if tokenizer else [])
 
 
 def factory_source(wildcards):
     trial = sharer("models", wildcards)
     pretrained = pretrained_model(trial.settings)
-    return pretrained.inputs() if pretrained else factory_file(trial.settings.model.factory)
+    return made_by_a_rule(pretrained.inputs() if pretrained else [factory_file(trial.settings.model.factory)])
 
 
 def await_preflight(wildcards):
@@ -225,11 +237,6 @@ def every_trial_pruned(wildcards):
 
 def sweep_pruned(wildcards):
     return [OUTPUT / "pruning.json"] if next(iter(TRIALS.values())).settings.retention.keep_trials else []
-
-
-def pruning_policy(wildcards):
-    settings = TRIALS[wildcards.trial].settings
-    return settings.model_dump_json(include={"retention", "sweep", "checkpoints_dir"})
 
 
 def announce_report():

@@ -1,4 +1,6 @@
 rule download:
+    input:
+        checked_download,
     output:
         file=OUTPUT / "downloads/{checksum}",
     log:
@@ -14,6 +16,8 @@ rule download:
 
 # Compute nodes may have no internet, so all later jobs read this copy.
 rule pretrained:
+    input:
+        checked_hub_copy,
     output:
         directory(OUTPUT / "pretrained/{id}"),
     log:
@@ -30,8 +34,9 @@ rule pretrained:
 
 rule convert:
     input:
-        source_files,
+        lambda wildcards: made_by_a_rule(source_files(wildcards)),
         tokenizer_files,
+        checked_shared("data", products.shards),
     output:
         train=directory(OUTPUT / "data/{id}/train"),
         validation=directory(OUTPUT / "data/{id}/validation"),

@@ -1,8 +1,9 @@
 rule evaluate:
     input:
-        model=TRIAL / "model.onnx",
-        outcome=TRIAL / "training.json",
-        others=evaluation_inputs,
+        TRIAL / "model.onnx",
+        TRIAL / "training.json",
+        evaluation_inputs,
+        checked_for_trial(products.evaluation),
     output:
         TRIAL / "evaluation.json",
     log:

@@ -1,6 +1,7 @@
 rule prune:
     input:
         outcome_of,
+        checked_for_trial(products.pruning),
     output:
         TRIAL / "pruning.json",
     log:
@@ -10,7 +11,6 @@ rule prune:
         "../envs/cpu.yaml"
     params:
         config=FROZEN_CONFIG,
-        policy=pruning_policy,
     script:
         "../scripts/prune.py"
 
@@ -18,6 +18,7 @@ rule prune:
 rule prune_sweep:
     input:
         every_trial_pruned,
+        checked_for_sweep("prune_sweep"),
     output:
         OUTPUT / "pruning.json",
     log:

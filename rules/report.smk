@@ -2,9 +2,11 @@ rule summary:
     input:
         promotions,
         every_trial_pruned,
+        checked_for_sweep("summary"),
     output:
         table=report(OUTPUT / "summary.csv", caption="../report/summary.rst", category="Sweep"),
-        best=report(OUTPUT / "best/best.json", caption="../report/best.rst", category="Winner"),
+        # Not deleted beforehand, since best/ is replaced whole or not at all.
+        best=report(update(OUTPUT / "best/best.json"), caption="../report/best.rst", category="Winner"),
         marker=touch(SUMMARIZED),
     log:
         LOGS / "summary.log",
@@ -21,6 +23,7 @@ rule report:
     input:
         SUMMARIZED,
         every_trial_pruned,
+        checked_for_sweep("report"),
     output:
         page=report(OUTPUT / "report.html", caption="../report/report.rst", category="Sweep"),
     log:

@@ -18,9 +18,9 @@ def on_site(resources_of, names=geometry.RESOURCES):
     return {name: one(name) for name in names} if SITE else {}
 
 
-def preparation_resources():
+def preparation_resources(model_of=lambda wildcards: ""):
     def resources(wildcards, input, attempt, rulename):
-        model = Path(input.get("model", ""))
+        model = Path(model_of(wildcards))
         return geometry.for_preparation(SITE, model.stat().st_size / 1e6 if model.is_file() else 0, attempt)
 
     return on_site(resources)
@@ -66,8 +66,9 @@ def preflight_resources():
     return on_site(lambda *_: geometry.for_preflight(SITE, TRIALS.values()), geometry.RESOURCES_WITH_SRUN)
 
 
-def conversion_threads(wildcards, input):
-    return max(1, min(len(input), 8, SITE.node(has_gpus=False)[0] if SITE else CORES))
+def conversion_threads(wildcards):
+    pieces = 8 if has_images(sharer("data", wildcards).settings) else len(source_files(wildcards))
+    return max(1, min(pieces, 8, SITE.node(has_gpus=False)[0] if SITE else CORES))
 
 
 def evaluation_threads(wildcards):

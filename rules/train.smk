@@ -23,6 +23,7 @@ rule train:
         # A new verdict is no reason to train again.
         ancient(lambda wildcards: TRIALS[wildcards.trial].inputs.verdict),
         await_preflight if SITE else [],
+        checked_training,
     output:
         model=TRIAL / "model.onnx",
         outcome=TRIAL / "training.json",
@@ -50,6 +51,7 @@ use rule train as train_to_stop with:
 checkpoint promote:
     input:
         records_at_stop,
+        checked_promotion,
     output:
         promotion_file(PLAN, "{stop}"),
     log:

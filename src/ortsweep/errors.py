@@ -13,6 +13,10 @@ class Impossible(UserError):
     """Settings that are each valid, and do not go together. A sweep skips such a point."""
 
 
+class Damaged(UserError, ValueError):
+    """A stored file that cannot be read, because it was cut short or altered."""
+
+
 class Stopped(UserError):
     """Training answered a signal by saving its state."""
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ortsweep.errors import UserError
+from ortsweep.errors import Damaged, UserError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -37,6 +37,29 @@ def atomically(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         remove(partial)
+
+
+@contextmanager
+def revising(folder: Path) -> Iterator[Path]:
+    """Yields a copy of a folder, made of hard links, to change by renaming. On success it takes the folder's place."""
+    folder = folder.resolve()
+    partial, former = partial_path(folder), folder.with_name(f".{folder.name}.former")
+    if former.is_dir() and not folder.exists():  # killed between the two renames below
+        former.rename(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    remove(former)
+    remove(partial)
+    try:
+        shutil.copytree(folder, partial, symlinks=True, copy_function=lambda old, new: link(Path(old), Path(new)))
+        yield partial
+        folder.rename(former)
+        partial.rename(folder)
+        sync(folder.parent)
+    finally:
+        if not folder.exists():
+            former.rename(folder)
+        remove(partial)
+        remove(former)
 
 
 def mirror(source: Path | None, destination: Path) -> None:
@@ -65,6 +88,14 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def check_writable(folder: Path, setting: str) -> None:
+    """Raises UserError unless files can be made in the folder, which need not exist yet. `setting` names it."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        problem = "is read-only" if nearest.is_dir() else "is not a folder"
+        raise UserError(f"{setting} cannot be written, because {nearest} {problem}. Change that, or name another.")
+
+
 def sync(path: Path) -> None:
     """Waits until the file, or the entries of the folder, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -87,8 +118,12 @@ def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
 
 def read_record(path: Path, version: int) -> dict[str, Any]:
     """Reads what `write_record` wrote, less the version."""
-    record = json.loads(path.read_text(encoding="utf-8"))
-    if (found := record.pop("format_version")) > version:
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        found = int(record.pop("format_version"))
+    except (ValueError, LookupError, AttributeError, TypeError):
+        raise Damaged(f"{path} is damaged. Run the sweep again, which repairs it.") from None
+    if found > version:
         raise UserError(
             f"{path} has format version {found}, and this ortsweep reads up to {version}. Upgrade ortsweep."
         )

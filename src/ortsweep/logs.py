@@ -51,6 +51,8 @@ def job(log_path: str | Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             logger.error("ortsweep: %s. Free some space, and run again.", error)
+        elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+            logger.error("ortsweep: %s. Change its permissions, and run again.", error)
         else:
             logger.exception("ortsweep failed unexpectedly:")
         sys.exit(1)

@@ -164,6 +164,8 @@ def test_a_checkpoint_of_a_later_format_is_left_alone():
     trial = run(STATEFUL)
     index = trial.paths.checkpoints / "checkpoint_10/index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 2}))
+    shutil.rmtree(trial.folder / "kept")
+    (trial.folder / "model.onnx").unlink()
     with pytest.raises(UserError, match="Upgrade ortsweep"):
         train(trial)
     assert index.exists()

@@ -59,7 +59,7 @@ def test_the_split_is_stratified_over_many_files():
 
 def test_snakemake_is_given_folders_and_not_files():
     trial = trial_of({"train_data_dir": None, "test_data_dir": None, "data.train": "pets"})
-    assert list(map(str, data_files(trial.settings)["train"])) == ["pets", "pets/cat", "pets/dog", "pets/dog/deeper"]
+    assert list(map(str, data_files(trial.settings)["train"])) == ["pets"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from ortsweep.checkpoint.extent import Extent, assemble
 from ortsweep.errors import UserError
-from ortsweep.files import partial_path, read_record, remove, sha256_of, sync, write_record
+from ortsweep.files import link, partial_path, read_record, remove, sha256_of, sync, write_record
 from ortsweep.store.paths import CHECKPOINT_INDEX
 
 FORMAT_VERSION = 1
@@ -104,6 +104,16 @@ class Checkpoint:
             write_record(partial / CHECKPOINT_INDEX, FORMAT_VERSION, {"trial": trial, "sha256": checksums})
             partial.replace(self.folder)
             sync(self.folder.parent)
+
+    def copy_for(self, trial: str, parent: Path) -> None:
+        """Makes this whole checkpoint another trial's too. Its files are hard links, which take no space."""
+        copy, index = Checkpoint.at(parent, self.update), self.index() or {}
+        copy.begin()
+        with copy._writing() as partial:
+            for name in index["sha256"]:
+                link(self.folder / name, partial / name)
+            write_record(partial / CHECKPOINT_INDEX, FORMAT_VERSION, index | {"trial": trial})
+            partial.replace(copy.folder)
 
     @contextmanager
     def _writing(self) -> Iterator[Path]:

@@ -21,7 +21,7 @@ def rewind_to_newest(paths: TrialPaths, hashes: Hashes) -> Checkpoint | None:
     Checkpoints that are damaged, or were made from other files than `hashes` stands for, are set aside.
     """
     paths.folder.mkdir(parents=True, exist_ok=True)
-    newest = _find_newest_usable(paths, hashes)
+    newest = find_newest_usable(paths, hashes)
     for name in records.LOGS:
         (paths.folder / name).write_bytes((newest.folder / name).read_bytes() if newest else b"")
     if not newest:
@@ -29,7 +29,8 @@ def rewind_to_newest(paths: TrialPaths, hashes: Hashes) -> Checkpoint | None:
     return newest
 
 
-def _find_newest_usable(paths: TrialPaths, hashes: Hashes) -> Checkpoint | None:
+def find_newest_usable(paths: TrialPaths, hashes: Hashes) -> Checkpoint | None:
+    """Returns the trial's newest usable checkpoint, and sets newer ones aside."""
     parents = paths.checkpoint_folders
     for parent in parents:
         for unfinished in parent.glob(files.partial_path(Path("checkpoint_*")).name):
@@ -39,7 +40,7 @@ def _find_newest_usable(paths: TrialPaths, hashes: Hashes) -> Checkpoint | None:
     # At equal updates the trial's own folder goes first, so that a finished trial saves nothing again.
     found = sorted(Checkpoint.all_in(*parents), key=lambda c: (-c.update, c.folder.parent != paths.checkpoints))
     for checkpoint in found:
-        if (objection := _objection(checkpoint, paths.name, hashes)) is None:
+        if (objection := objection_to(checkpoint, paths.name, hashes)) is None:
             return checkpoint
         logger.warning("%s is not used: %s. It is now %s.", checkpoint.folder, objection, checkpoint.set_aside())
     if found:
@@ -47,7 +48,8 @@ def _find_newest_usable(paths: TrialPaths, hashes: Hashes) -> Checkpoint | None:
     return None
 
 
-def _objection(checkpoint: Checkpoint, trial_name: str, hashes: Hashes) -> str | None:
+def objection_to(checkpoint: Checkpoint, trial_name: str, hashes: Hashes) -> str | None:
+    """Says why that trial cannot go on from the checkpoint. Returns None if it can."""
     if damage := checkpoint.damage():
         return damage
     state = checkpoint.state()

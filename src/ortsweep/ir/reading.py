@@ -25,6 +25,17 @@ def read_model(path: Path) -> ModelProto:
     return model
 
 
+def external_files(path: Path) -> set[Path]:
+    """Returns the files within the model's folder that hold its external data. An unreadable model has none."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (DecodeError, OSError):
+        return set()
+    entries = (entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location")
+    files = {path.parent / entry.value for entry in entries if "\0" not in entry.value}
+    return {file for file in files if Path(os.path.realpath(file)).is_relative_to(path.parent.resolve())}
+
+
 def _tensors(message: Message) -> Iterator[TensorProto]:
     """Wherever they are: onnx's own walk misses some, such as sparse ones, which ONNX Runtime would then load."""
     if isinstance(message, TensorProto):

@@ -5,6 +5,8 @@ from pathlib import Path
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.pipeline import compile_model
 from ortsweep.ir.program import Program
+from ortsweep.ir.reading import external_files
+from ortsweep.store import products
 from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial
 
@@ -33,4 +35,8 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, fol
         threads=threads,
     )
     paths = CompilePaths(trial.inputs.model, trial.inputs.data.train, folder or trial.inputs.artifacts)
-    return compile_model(options, paths)
+    if folder:
+        return compile_model(options, paths)
+    with (product := products.artifacts(trial)).making() as also_read:
+        also_read |= product.hash_files(external_files(paths.model) if settings.model_path else ())
+        return compile_model(options, paths)

@@ -4,6 +4,7 @@ from ortsweep.config.values import is_remote
 from ortsweep.data import convert as conversion
 from ortsweep.data.download import verify
 from ortsweep.errors import UserError
+from ortsweep.store import products
 from ortsweep.store.pretrained import pretrained_tokenizer
 from ortsweep.store.sources import data_files, data_sources
 from ortsweep.sweep.trial import Trial
@@ -18,7 +19,9 @@ def convert(trial: Trial, threads: int = 1) -> None:
         if checksum:
             verify(location, checksum, *paths[key])
     try:
-        conversion.convert(data, paths, folder, pretrained_tokenizer(trial.settings), threads)
+        with products.shards(trial).making():
+            # Listed again, after they were hashed: a file that comes in between must not count as converted.
+            conversion.convert(data, data_files(trial.settings), folder, pretrained_tokenizer(trial.settings), threads)
     except UserError as error:
         # The user knows a download by its URL, not by the name of the local copy.
         message = str(error)

@@ -11,12 +11,18 @@ from ortsweep.ir.program import Program
 from ortsweep.runtime.device import choose_machine
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
-from ortsweep.store import hashes, records
+from ortsweep.store import hashes, products, records
 from ortsweep.sweep.trial import Trial
 
 
 def evaluate(trial: Trial, threads: int = 1) -> None:
     """Measures a trained model on the validation and test data, and writes the trial's `evaluation.json`."""
+    with products.evaluation(trial).making():
+        held_out = hashes.of_held_out_data(trial.inputs.data)
+        records.write(trial.folder / records.EVALUATION, _outcome(trial, threads) | {"hashes": held_out})
+
+
+def _outcome(trial: Trial, threads: int) -> dict[str, Any]:
     training = records.read(trial.folder / records.TRAINING)
     result = {"status": training["status"], "reason": training["reason"], "samples": 0}
     result["update"] = training.get("exported_update", 0)
@@ -34,7 +40,7 @@ def evaluate(trial: Trial, threads: int = 1) -> None:
         for name in ("validation_loss", "test_loss"):
             if not math.isfinite(result.get(name, 0)):
                 result |= {"status": "diverged", "reason": f"the {name.replace('_', ' ')} is {result[name]}"}
-    records.write(trial.folder / records.EVALUATION, result | {"hashes": hashes.of_held_out_data(trial.inputs.data)})
+    return result
 
 
 def _measure(trial: Trial, threads: int) -> dict[str, Any]:

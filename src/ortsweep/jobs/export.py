@@ -1,7 +1,10 @@
 """The export rule: turns a trial's PyTorch or Hugging Face model into an ONNX file."""
 
 import logging
+import os
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -9,22 +12,42 @@ import onnx
 from ortsweep.compiler.frontend.batch_norm import has_frozen_batch_norm, moving_batch_norms
 from ortsweep.errors import UserError
 from ortsweep.export.exporter import export_model
+from ortsweep.export.reads import files_read
 from ortsweep.files import atomically
 from ortsweep.ir.edit import copy_of
 from ortsweep.ir.exported import VERSION_KEY, fix_sequence_length, read_metadata
 from ortsweep.ir.reading import read_model
 from ortsweep.jobs.options import export_options, has_compiler
+from ortsweep.store import products
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
 
 
 def export(trial: Trial) -> None:
-    """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed.
+    """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed, and records what it read."""
+    with (product := products.exported_model(trial)).making() as also_read:
+        options, start = export_options(trial), time.time_ns()
+        with files_read() as read:
+            model = export_model(options, trial.inputs.data.train)
+        read |= set(_files_named_in(trial.settings.model.args))  # a native library may have read them unseen
+        covered = [folder.absolute() for folder in (trial.inputs.data.converted, trial.inputs.data.train) if folder]
+        read = {path for path in read if options.model.factory and not any(map(path.is_relative_to, covered))}
+        also_read |= product.hash_files(read)
+        also_read |= {name: None for name in also_read if Path(name).stat().st_ctime_ns > start}  # edited meanwhile
+        _write(trial, model)
 
-    Checkpoints belong to one export. So a file of the first release stays, as long as it is still the same model.
-    """
-    model = export_model(export_options(trial), trial.inputs.data.train)
+
+def _files_named_in(value: object) -> Iterator[Path]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _files_named_in(each)
+    elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (Path raises if a text is too long)
+        yield Path(value).absolute()
+
+
+def _write(trial: Trial, model: onnx.ModelProto) -> None:
+    """Checkpoints belong to one export. So a file of the first release stays, as long as it is still the same model."""
     if (earlier := _of_first_release(trial.inputs.model)) and _has_same_weights(earlier, model):
         if has_frozen_batch_norm(earlier, moving_batch_norms(earlier, is_our_export=True)):
             _say_why("That release moved the statistics of a BatchNorm which the module keeps in evaluation mode.")

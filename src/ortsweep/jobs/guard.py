@@ -18,7 +18,7 @@ from ortsweep.jobs.options import export_options
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
-from ortsweep.store import records
+from ortsweep.store import products, records
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,13 @@ def guard(trial: Trial, threads: int = 1) -> Verdict | None:
 
     Returns None if the layout is impossible, so that there is nothing to judge.
     """
+    with products.verdict(trial).making():
+        verdict = _accepted_verdict(trial, threads)
+        records.write(trial.inputs.verdict, verdict._asdict() if verdict else {})
+    return verdict
+
+
+def _accepted_verdict(trial: Trial, threads: int) -> Verdict | None:
     verdict = None if Program.load(trial.inputs.artifacts).obstacle else judge(trial, trial.inputs.artifacts, threads)
     if verdict and verdict.difference:
         if not trial.settings.allow_mismatch:
@@ -38,7 +45,6 @@ def guard(trial: Trial, threads: int = 1) -> Verdict | None:
         logger.warning("The model's gradients are not checked, because %s.", verdict.unchecked)
     elif verdict:
         logger.info("The compiled model agrees with %s, to %.1g.", verdict.judge, verdict.largest_error)
-    records.write(trial.inputs.verdict, verdict._asdict() if verdict else {})
     return verdict
 
 

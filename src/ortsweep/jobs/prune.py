@@ -9,7 +9,7 @@ from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.checkpoint.retention import best_first, own_checkpoints, take_leading
 from ortsweep.logs import terminal
 from ortsweep.report.results import evaluations_of
-from ortsweep.store import records
+from ortsweep.store import products, records
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -17,6 +17,11 @@ logger = logging.getLogger(__name__)
 
 def prune(trial: Trial) -> None:
     """Removes the checkpoints that are neither among the last nor among the best, and writes `pruning.json`."""
+    with products.pruning(trial).making():
+        records.write(trial.folder / records.PRUNING, _apply_policy(trial))
+
+
+def _apply_policy(trial: Trial) -> dict[str, Any]:
     policy = trial.settings.retention
     checkpoints = checkpoints_of(trial)
     best = best_first(trial.settings.watched_metric, checkpoints, evaluations_of(trial))
@@ -26,7 +31,7 @@ def prune(trial: Trial) -> None:
         kept = {*take_leading(checkpoints, policy.keep_last, is_whole), *take_leading(best, policy.keep_best, is_whole)}
     record = {"kept": [str(each.folder) for each in checkpoints if each in kept]}
     removal = remove_checkpoints((each for each in checkpoints if each not in kept), policy.dry_run)
-    records.write(trial.folder / records.PRUNING, record | {"best": str(best[0].folder) if best else None} | removal)
+    return record | {"best": str(best[0].folder) if best else None} | removal
 
 
 def checkpoints_of(trial: Trial) -> list[Checkpoint]:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from ortsweep.config.parse import read_yaml
 from ortsweep.files import remove
@@ -9,7 +10,6 @@ from ortsweep.jobs.prune import checkpoints_of, remove_checkpoints
 from ortsweep.report.leaderboard import all_results, read_leaderboard
 from ortsweep.store import records
 from ortsweep.store.paths import CONFIG
-from ortsweep.store.reuse import keep_final_results
 from ortsweep.sweep.plan import Plan
 
 
@@ -18,6 +18,11 @@ def prune_sweep(plan: Plan) -> None:
 
     It spares trials that failed, which may yet resume, and checkpoints from which any trial starts.
     """
+    with plan.product("prune_sweep").making():
+        records.write(plan.output_dir / records.PRUNING, _apply_policy(plan))
+
+
+def _apply_policy(plan: Plan) -> dict[str, Any]:
     results = all_results(read_leaderboard(plan))
     policy = next(iter(plan.trials.values())).settings.retention
     ended = [each.trial for each in results if each.trial and each.status in ("completed", "stopped", "diverged")]
@@ -25,14 +30,12 @@ def prune_sweep(plan: Plan) -> None:
     starts = _starting_checkpoints(plan.output_dir)
     models = (records.MODEL, records.STOPPED_MODEL)
     with_model = [trial for trial in others if any((trial.folder / name).exists() for name in models)]
-    for trial in () if policy.dry_run else with_model:
-        keep_final_results(trial.paths)
     checkpoints = (each for trial in with_model for each in checkpoints_of(trial))
     removal = remove_checkpoints((each for each in checkpoints if each.folder.resolve() not in starts), policy.dry_run)
     for trial in () if policy.dry_run else with_model:
         if not checkpoints_of(trial):
             remove(trial.folder / records.BEST_WEIGHTS)
-    records.write(plan.output_dir / records.PRUNING, {"kept_trials": [each.name for each in kept]} | removal)
+    return {"kept_trials": [each.name for each in kept]} | removal
 
 
 def _starting_checkpoints(output_dir: Path) -> set[Path]:

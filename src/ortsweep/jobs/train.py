@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 from ortsweep.errors import Impossible, OutOfGpuMemory, OutOfMemory
 from ortsweep.jobs.attempts import next_attempt
+from ortsweep.jobs.takeover import take_over_from_twin
+from ortsweep.logs import terminal
 from ortsweep.parallel.launcher.failures import RankKilled
 from ortsweep.parallel.launcher.local import launch
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.out_of_memory import LESS_MEMORY, explaining_lack_of_memory
-from ortsweep.store import records
-from ortsweep.store.reuse import reuse_results
+from ortsweep.store import products, records
+from ortsweep.store.reuse import keep_results, remove_outdated, reuse_results
 from ortsweep.sweep.trial import Trial
 
 if TYPE_CHECKING:
@@ -26,10 +28,22 @@ def train(trial: Trial, threads: int = 1, stop: float | None = None) -> None:
 
     The ranks share `threads`, and each has at least one. With `stop`, only that share of the schedule is run.
     """
-    with skipping_what_does_not_fit(trial), next_attempt(trial.paths):
-        if not reuse_results(trial.paths, trial.inputs, stop):
+    with skipping_what_does_not_fit(trial), next_attempt(trial.paths), making_results(trial, stop) as must_train:
+        if must_train:
             with least_busy_gpus_first(trial.settings, trial.settings.ranks):
                 start_ranks(trial, threads, stop)
+
+
+@contextmanager
+def making_results(trial: Trial, stop: float | None) -> Iterator[bool]:
+    """Gets earlier results back where they still hold, and yields whether the trial must train. Keeps the results."""
+    with products.training(trial, stop).making():
+        remove_outdated(trial)
+        if stands := reuse_results(trial, stop) or (take_over_from_twin(trial) and reuse_results(trial, stop)):
+            terminal.info("%s: nothing that it learns from has changed, so its result stands.", trial.name)
+        yield not stands
+        if not trial.settings.is_perf_test:
+            keep_results(trial.paths, stop)
 
 
 def start_ranks(trial: Trial, threads: int, stop: float | None) -> None:
@@ -79,10 +93,11 @@ def skipping_what_does_not_fit(trial: Trial) -> Iterator[None]:
         if not trial.settings.is_perf_test:
             raise
         logger.warning("%s It is skipped.", error)
-        (trial.folder / records.MODEL).write_bytes(b"")  # Snakemake needs every output
-        records.write(trial.folder / records.PERFORMANCE, {})
         reason = str(error).removeprefix(f"{trial.name} ")
-        records.write(trial.folder / records.TRAINING, {"status": "skipped", "reason": reason, "updates": 0})
+        with products.training(trial).making():
+            (trial.folder / records.MODEL).write_bytes(b"")  # Snakemake needs every output
+            records.write(trial.folder / records.PERFORMANCE, {})
+            records.write(trial.folder / records.TRAINING, {"status": "skipped", "reason": reason, "updates": 0})
 
 
 @contextmanager

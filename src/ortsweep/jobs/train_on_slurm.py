@@ -6,13 +6,12 @@ import time
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory, Stopped, UserError
 from ortsweep.jobs.attempts import next_attempt
-from ortsweep.jobs.train import be_rank, skipping_what_does_not_fit
+from ortsweep.jobs.train import be_rank, making_results, skipping_what_does_not_fit
 from ortsweep.parallel.launcher.failures import RankError
 from ortsweep.parallel.launcher.signals import stop_requests
 from ortsweep.slurm import commands
 from ortsweep.slurm.site import Site
 from ortsweep.slurm.step import launch_step, remove_abandoned_steps
-from ortsweep.store.reuse import reuse_results
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -28,8 +27,9 @@ def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
             with skipping_what_does_not_fit(trial), next_attempt(trial.paths, job):
                 before = _newest_update(trial)
                 remove_abandoned_steps(trial.folder)
-                if not reuse_results(trial.paths, trial.inputs, stop):
-                    _start_ranks(trial, job, site, stop)
+                with making_results(trial, stop) as must_train:
+                    if must_train:
+                        _start_ranks(trial, job, site, stop)
         except (UserError, RankError) as error:
             # TERM means that SLURM is ending the job. It requeues a preempted one itself, and a cancelled one must end.
             is_being_ended = "SIGTERM" in signals or (isinstance(error, Stopped) and "SIGTERM" in str(error))

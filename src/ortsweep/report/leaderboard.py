@@ -1,6 +1,6 @@
 """The leaderboard: a sweep's points in order, each with its means over seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -29,9 +29,9 @@ class Entry:
         return self.results[0]
 
 
-def read_leaderboard(plan: Plan) -> list[Entry]:
+def read_leaderboard(plan: Plan, outdated: Container[str] = ()) -> list[Entry]:
     """The sweep's points, best first: by how far they got, then by the metric's mean, then by the leader's loss."""
-    results = read_results(plan)
+    results = read_results(plan, outdated)
     trials = pd.DataFrame(map(_sort_keys, results)).astype({"score": float})
     trials["badness"] = trials["score"].map(plan.metric.badness)
     trials = trials.sort_values(["status", "stopped_early", "badness", "loss", "name"])

@@ -11,6 +11,7 @@ from ortsweep.files import write_text
 from ortsweep.report import charts
 from ortsweep.report.layouts import compare_layouts
 from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
+from ortsweep.report.results import outdated_trials
 from ortsweep.report.summary import write_best, write_summary
 from ortsweep.store import records
 from ortsweep.store.description import read_description
@@ -22,7 +23,8 @@ _LOG_CHARACTERS, _MOST_LOGS, _MOST_CLASSES = 3000, 50, 30
 
 def write_report(plan: Plan) -> None:
     """Writes `report.html` into the sweep's output folder."""
-    _write_page(read_leaderboard(plan), plan)
+    with plan.product("report").making():
+        _write_page(read_leaderboard(plan), plan)
 
 
 def _write_page(entries: list[Entry], plan: Plan) -> None:
@@ -68,12 +70,14 @@ def _write_page(entries: list[Entry], plan: Plan) -> None:
 def report_despite_failures(plan: Plan) -> bool:
     """If a trial failed, writes the summary, `best/` and the report, and returns True.
 
-    The rules for those never run then, since Snakemake runs nothing downstream of a failed job.
+    The rules for those never run then, since Snakemake runs nothing downstream of a failed job. Without a new winner,
+    `best/` stays as it is.
     """
-    entries = read_leaderboard(plan)
+    entries = read_leaderboard(plan, outdated_trials(plan))
     if has_failures := any(each.status == "failed" for each in all_results(entries)):
         write_summary(entries, plan)
-        write_best(entries, plan)
+        if winner(entries):
+            write_best(entries, plan)
         _write_page(entries, plan)
     return has_failures
 
@@ -81,7 +85,7 @@ def report_despite_failures(plan: Plan) -> bool:
 def _doubts(plan: Plan) -> list[str]:
     """What the guard found wrong and was told to allow, or could not check."""
     paths = dict.fromkeys(trial.inputs.verdict for trial in plan.trials.values())
-    verdicts = [records.read(path) for path in paths if path.is_file()]
+    verdicts = list(map(records.read_if_whole, paths))
     allowed = "`allow_mismatch: true` let a model train that is not the original."
     found = [f"{allowed} {each['difference']}" for each in verdicts if each.get("difference")]
     found += [f"The gradients were not checked, because {x['unchecked']}." for x in verdicts if x.get("unchecked")]

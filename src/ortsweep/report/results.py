@@ -1,15 +1,19 @@
 """What the trials of a sweep came to, read from their folders. Each trial's pruning job imports this: no pandas."""
 
 import json
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ortsweep.config import keys
 from ortsweep.config.metrics import FIGURES
-from ortsweep.store import hashes, records
+from ortsweep.errors import Damaged
+from ortsweep.store import hashes, products, records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.compiled import read_program
+from ortsweep.store.receipts import Product
 from ortsweep.sweep.halving import stopped_at
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
@@ -44,16 +48,42 @@ class Result:
         )
 
 
-def read_results(plan: Plan) -> list[Result]:
-    """A result for each of the plan's trials and skipped points, in the plan's order."""
+def read_results(plan: Plan, outdated: Container[str] = ()) -> list[Result]:
+    """A result for each of the plan's trials and skipped points, in the plan's order.
+
+    The trials that `outdated` names count as failed, whatever their folders hold.
+    """
     results = []
     for trial in plan.trials.values():
         swept = {key: _as_text(keys.get(trial.config, _RESOLVED_INTO.get(key, key))) for key in plan.swept_keys}
-        results.append(Result(trial.name, trial, swept, *_outcome(plan, trial)))
+        try:
+            result = Result(trial.name, trial, swept, *_outcome(plan, trial))
+        except Damaged as error:
+            result = Result(trial.name, trial, swept, "failed", str(error))
+        is_refused = result.found and trial.name in outdated
+        results.append(Result(trial.name, trial, swept, "failed", OUTDATED) if is_refused else result)
     for each in {each.name: each for each in plan.skipped}.values():
         swept = {key: _as_text(each.point.get(key)) for key in plan.swept_keys}
         results.append(Result(each.name, None, swept, "skipped", each.reason))
     return results
+
+
+def outdated_trials(plan: Plan) -> set[str]:
+    """Names the trials for which a job is still due, as after a run that failed. It checks the user's files too."""
+    faults: dict[str, str | None] = {}
+
+    def is_due(product: Product) -> bool:
+        if product.key not in faults:
+            faults[product.key] = product.fault()
+        return bool(faults[product.key])
+
+    def made_for(trial: Trial) -> list[Product]:
+        stop = None
+        with suppress(Damaged):
+            stop = stopped_at(plan, trial)
+        return [*products.shared_by(trial), products.training(trial, stop), *[products.evaluation(trial)] * (not stop)]
+
+    return {name for name, trial in plan.trials.items() if any(map(is_due, made_for(trial)))}
 
 
 def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
@@ -112,7 +142,7 @@ def evaluations_of(trial: Trial) -> list[dict[str, float]]:
     rows = {row["update"]: row for row in periodic if row["data_id"] == data_id}
     final = trial.folder / records.EVALUATION
     for path in [*trial.folder.glob("stops/*.json"), *([final] if final.exists() else [])]:
-        record = records.read(path)
+        record = records.read_if_whole(path)
         figures = {key: record[key] for key in FIGURES if key != "train_loss" and record.get(key) is not None}
         if figures and hashes.agree(hashes.of_watched_data(trial.inputs.data), record):
             update = record["update" if path == final else "exported_update"]

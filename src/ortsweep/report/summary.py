@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 import pandas as pd
 
 from ortsweep.config import keys
 from ortsweep.config.metrics import FIGURES
 from ortsweep.errors import UserError
-from ortsweep.files import as_text_in_spreadsheets, mirror, remove, write_text
+from ortsweep.files import as_text_in_spreadsheets, mirror, remove, revising, write_text
 from ortsweep.logs import terminal
 from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
 from ortsweep.store import records
-from ortsweep.store.paths import CONFIG, DESCRIPTION, TOKENIZER
+from ortsweep.store.paths import CONFIG
+from ortsweep.store.products import OF_THE_WINNER
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
@@ -22,12 +24,15 @@ _ALWAYS_SHOWN = ("test_loss", "train_loss", "samples_per_second", "peak_memory_m
 
 
 def summarize(plan: Plan) -> None:
-    """Writes `summary.csv` and `best/`. It refuses a sweep in which every point was skipped."""
-    entries = read_leaderboard(plan)
-    if all(entry.leader.status == "skipped" for entry in entries):
-        raise UserError("No point of the sweep is possible. " * (len(entries) > 1) + str(entries[0].leader.reason))
-    write_summary(entries, plan)
-    write_best(entries, plan)
+    """Writes `summary.csv` and `best/`. It refuses a sweep in which every point was skipped, or one failed."""
+    with plan.product("summary").making():
+        entries = read_leaderboard(plan)
+        if all(entry.leader.status == "skipped" for entry in entries):
+            raise UserError("No point of the sweep is possible. " * (len(entries) > 1) + str(entries[0].leader.reason))
+        for result in (each for each in all_results(entries) if each.status == "failed"):
+            raise UserError(f"{result.name} has no result, and may be the best: {result.reason}. Run the sweep again.")
+        write_summary(entries, plan)
+        write_best(entries, plan)
 
 
 def write_summary(entries: Sequence[Entry], plan: Plan) -> None:
@@ -56,10 +61,15 @@ def write_summary(entries: Sequence[Entry], plan: Plan) -> None:
 
 
 def write_best(entries: Sequence[Entry], plan: Plan) -> None:
-    """Copies the winner's files into `best/`, or removes a former winner's. Other files there are left alone."""
-    folder, best, metric = plan.output_dir / "best", winner(entries), plan.metric.name
+    """Replaces the former winner's files in `best/` by the present one's, all at once. Other files there stay."""
+    with revising(plan.output_dir / "best") as folder:
+        _copy_winner(entries, plan.metric.name, folder)
+
+
+def _copy_winner(entries: Sequence[Entry], metric: str, folder: Path) -> None:
+    best = winner(entries)
     trial = best and best.trial
-    for name in (records.MODEL, records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER):
+    for name in OF_THE_WINNER:
         mirror(trial.folder / name if trial else None, folder / name)
     if not best or not trial:
         remove(folder / CONFIG)

@@ -3,17 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+from ortsweep.errors import Damaged
 from ortsweep.files import read_once, read_record
 
 FORMAT_VERSION = 1
 PROGRAM = "program.json"
+LAYOUT_CHECKED = "layout.checked"  # an empty file, by which Snakemake knows that `obstacle` can be read
 
 
 def read_program(artifacts: Path) -> dict[str, Any]:
-    """Returns the fields of the `Program` in that folder, or none until the artifacts exist."""
+    """Returns the fields of the `Program` in that folder, or none while it is missing or damaged."""
     try:
         return read_once(_read, artifacts / PROGRAM)
-    except FileNotFoundError:
+    except (FileNotFoundError, Damaged):
         return {}
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ortsweep.files import read_once, sha256_of
-from ortsweep.store.compiled import read_program
+from ortsweep.errors import Damaged
+from ortsweep.files import sha256_of
+from ortsweep.store.compiled import PROGRAM, read_program
 from ortsweep.store.paths import CHECKPOINT_INDEX, DataFolders, Inputs
 from ortsweep.store.sources import shard_files
 
@@ -13,7 +14,8 @@ Hashes = dict[str, str]  # what was hashed, in a word for messages: its SHA-256
 
 def of_weights(inputs: Inputs) -> Hashes:
     """Hashes all that the trained weights depend on."""
-    hashes = dict(read_program(inputs.artifacts)["hashes"])
+    if not (hashes := dict(read_program(inputs.artifacts).get("hashes", {}))):
+        raise Damaged(f"{inputs.artifacts / PROGRAM} is missing or damaged. Run the sweep again, which repairs it.")
     if (start := inputs.starting_checkpoint) and (start / CHECKPOINT_INDEX).is_file():
         hashes["starting checkpoint"] = sha256_of(start / CHECKPOINT_INDEX)
     return hashes | (of_watched_data(inputs.data) if inputs.is_steered_by_validation else {})
@@ -24,19 +26,25 @@ def of_stop(inputs: Inputs) -> Hashes:
     return of_weights(inputs) | of_watched_data(inputs.data)
 
 
+def of_training_data(data: DataFolders) -> Hashes:
+    """Hashes the shards that training reads."""
+    return {"training data": _of_shards(data, data.train)}
+
+
 def of_held_out_data(data: DataFolders) -> Hashes:
     """Hashes the shards that the final evaluation reads."""
-    return of_watched_data(data) | ({"test data": _of_shards(data.test)} if data.test else {})
+    return of_watched_data(data) | ({"test data": _of_shards(data, data.test)} if data.test else {})
 
 
 def of_watched_data(data: DataFolders) -> Hashes:
     """Hashes the shards that evaluations during training read."""
-    return {"validation data" if data.validation else "test data": _of_shards(data.watched)} if data.watched else {}
+    name = "validation data" if data.validation else "test data"
+    return {name: _of_shards(data, data.watched)} if data.watched else {}
 
 
 def watched_data_id(data: DataFolders) -> int:
     """Returns the start of the watched shards' hash as a number, which fits into `evaluations.csv`."""
-    return int(_of_shards(data.watched)[:8], 16) if data.watched else 0
+    return int(_of_shards(data, data.watched)[:8], 16) if data.watched else 0
 
 
 def agree(current: Hashes, record: Mapping[str, Hashes]) -> bool:
@@ -44,5 +52,5 @@ def agree(current: Hashes, record: Mapping[str, Hashes]) -> bool:
     return current.items() <= record.get("hashes", {}).items()
 
 
-def _of_shards(folder: Path) -> str:
-    return read_once(sha256_of, *shard_files(folder))
+def _of_shards(data: DataFolders, folder: Path) -> str:
+    return data.digests.of_content(*shard_files(folder))

@@ -5,11 +5,18 @@ from pathlib import Path
 
 from ortsweep.config.identity import Identity, Shared
 from ortsweep.config.settings import Settings
+from ortsweep.store.digests import Digests
 
 CONFIG = "config.yaml"  # in a trial's folder
 DESCRIPTION = "dataset.json"  # beside converted shards
 TOKENIZER = "tokenizer"  # a folder there, if one made them
 CHECKPOINT_INDEX = "index.json"
+RECEIPTS = "receipts"  # in the output folder
+
+
+def digests_in(output_dir: Path) -> Digests:
+    """Returns what hashes files for the results in that folder."""
+    return Digests(output_dir / RECEIPTS / "hashes")
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class DataFolders:
     train: Path
     validation: Path | None
     test: Path | None
+    digests: Digests
 
     @property
     def watched(self) -> Path | None:
@@ -93,8 +101,9 @@ class Inputs:
             return converted / part if converted else Path(getattr(settings, f"{part}_data_dir"))
 
         validation = shards("validation") if settings.has_validation_data else None
+        test = shards("test") if settings.has_test_data else None
         return cls(
-            DataFolders(converted, shards("train"), validation, shards("test") if settings.has_test_data else None),
+            DataFolders(converted, shards("train"), validation, test, digests_in(Path(settings.output_dir))),
             Path(settings.model_path or shared("models") / "model.onnx"),
             shared("artifacts"),
             shared("guards").with_suffix(".json"),

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ortsweep.errors import Damaged
 from ortsweep.files import read_record, write_record
 
 FORMAT_VERSION = 1
@@ -37,6 +38,14 @@ def read(path: Path) -> dict[str, Any]:
     return read_record(path, FORMAT_VERSION)
 
 
+def read_if_whole(path: Path) -> dict[str, Any]:
+    """Reads a JSON record. One that is missing or damaged is empty."""
+    try:
+        return read(path)
+    except (FileNotFoundError, Damaged):
+        return {}
+
+
 def append_row(path: Path, row: Mapping[str, float]) -> None:
     """Appends a row to a CSV file. A file without a header takes that of its first row."""
     with path.open("a+", newline="", encoding="utf-8") as stream:
@@ -52,7 +61,10 @@ def read_rows(path: Path, last: int | None = None) -> list[dict[str, float]]:
     """Reads a CSV file of numbers, or only its `last` rows. A line that is still being written is left out."""
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
     rows = csv.DictReader(lines[:1] + lines[1:][-(last or 0) :])
-    return [{key: float(value) for key, value in row.items() if value} for row in rows]
+    try:
+        return [{key: float(value) for key, value in row.items() if value} for row in rows]
+    except (ValueError, TypeError):
+        raise Damaged(f"{path} is damaged. Run the sweep again, which repairs it.") from None
 
 
 def training_loss(folder: Path) -> float | None:

@@ -1,18 +1,17 @@
-"""Which of a trial's earlier results still hold when one of its jobs runs again.
+"""Gets a trial's results back without training, where what they were made from is unchanged.
 
-Snakemake deletes a job's outputs whenever an input is newer, even if only the test data changed. A trial usually gets
-them back from its checkpoint, but it has none for a stop that it has passed, nor after `retention.keep_trials`.
-Snakemake also leaves the outputs of jobs that a search no longer asks for, however outdated they are.
+Snakemake deletes a job's outputs whenever a job above it runs, even if only the test data changed, and users delete
+files too. So `kept/` holds a second copy of each result. A checkpoint is no substitute: a trial has none for a stop
+that it has passed, nor after `retention.keep_trials`.
 """
 
 from pathlib import Path
 
-from ortsweep.files import link, mirror, remove, sha256_of
-from ortsweep.logs import terminal
-from ortsweep.store import hashes, records
-from ortsweep.store.paths import DESCRIPTION, TOKENIZER, DataFolders, Inputs, TrialPaths
-
-_FINAL_RESULTS = (records.MODEL, records.PERFORMANCE, records.TRAINING)
+from ortsweep.files import link, mirror, remove
+from ortsweep.store import hashes, products, records
+from ortsweep.store.hashes import Hashes
+from ortsweep.store.paths import DESCRIPTION, TOKENIZER, DataFolders, TrialPaths
+from ortsweep.store.products import FINAL_RESULTS, StoredTrial
 
 
 def copy_data_description(paths: TrialPaths, data: DataFolders) -> None:
@@ -21,52 +20,86 @@ def copy_data_description(paths: TrialPaths, data: DataFolders) -> None:
         mirror(data.converted and data.converted / name, paths.folder / name)
 
 
-def keep(paths: TrialPaths, output: Path) -> None:
-    """Gives an output a second name under `kept/`, which Snakemake does not delete. A hard link takes no space."""
-    link(output, _kept(paths, output))
+def keep_results(paths: TrialPaths, stop: float | None = None) -> None:
+    """Puts the results of training, or of training up to `stop`, into `kept/`."""
+    for output in filter(Path.is_file, _results(paths, stop)):
+        duplicate(output, kept_path(paths, output))
 
 
-def keep_final_results(paths: TrialPaths) -> None:
-    """Keeps the outputs of a finished training, before its checkpoints are pruned."""
-    for output in filter(Path.is_file, _final_results(paths)):
-        keep(paths, output)
+def kept_path(paths: TrialPaths, output: Path) -> Path:
+    """Returns where the second copy of a result is."""
+    return paths.folder / records.KEPT / output.relative_to(paths.folder)
 
 
-def reuse_results(paths: TrialPaths, inputs: Inputs, stop: float | None) -> bool:
-    """Puts back the outputs of training, or of training up to `stop`, if what they were made from is unchanged.
+def duplicate(source: Path, destination: Path) -> None:
+    """Copies a record, so that damage to one spares the other. A model gets a hard link, which takes no space."""
+    (link if source.suffix == ".onnx" else mirror)(source, destination)
 
-    Outdated results are removed. Returns whether the outputs are back, so that there is nothing to train.
-    """
-    _remove_outdated(paths, inputs)
-    outputs = [paths.stop_record(stop)] if stop else _final_results(paths)
-    if not all(_kept(paths, output).is_file() for output in outputs):
+
+def reuse_results(trial: StoredTrial, stop: float | None) -> bool:
+    """Puts back the results of training, or of training up to `stop`. Returns whether all of them are back."""
+    current = hashes.of_stop(trial.inputs) if stop else hashes.of_weights(trial.inputs)
+    if trial.settings.is_perf_test or not (found := whole_results(trial, stop, current)):
         return False
+    if stop and lacks_stopped_model(trial, stop):
+        return False
+    for output, copy in found.items():
+        if copy != output:
+            duplicate(copy, output)
     if not stop:
-        copy_data_description(paths, inputs.data)
-    for output in outputs:
-        link(_kept(paths, output), output)
-    terminal.info("%s: nothing that it learns from has changed, so its result stands.", paths.name)
+        copy_data_description(trial.paths, trial.inputs.data)
     return True
 
 
-def _remove_outdated(paths: TrialPaths, inputs: Inputs) -> None:
-    for kept in (paths.folder / records.KEPT / "stops").glob("[0-9]*.json"):
-        if not hashes.agree(hashes.of_stop(inputs), records.read(kept)):
-            remove(paths.stop_record(float(kept.stem)))
-            remove(kept)
-    provenance, kept_model = paths.folder / records.PROVENANCE, _kept(paths, paths.folder / records.MODEL)
-    recorded = records.read(provenance) if provenance.is_file() else {}
-    if recorded and not hashes.agree(hashes.of_weights(inputs), recorded):
-        for path in (kept_model, paths.folder / records.EVALUATION, *_final_results(paths), provenance):
-            remove(path)
-    # Writing into `model.onnx` changes its other name too.
-    if kept_model.is_file() and not hashes.agree({records.MODEL: sha256_of(kept_model)}, recorded):
-        remove(kept_model)
+def whole_results(trial: StoredTrial, stop: float | None, current: Hashes) -> dict[Path, Path] | None:
+    """Finds an undamaged copy of each result. Returns None if one has none, or they were not made from `current`."""
+    paths, product, digests = trial.paths, products.training(trial, stop), trial.inputs.data.digests
+    origin = paths.stop_record(stop) if stop else paths.folder / records.PROVENANCE
+    record = records.read_if_whole(kept_path(paths, origin)) or records.read_if_whole(origin)
+    if not hashes.agree(current, record):
+        return None
+    receipt = product.receipt()
+    expected = receipt.outputs if receipt and current.items() <= receipt.sources.items() else {}
+
+    def is_whole(output: Path, copy: Path) -> bool:
+        # The first release wrote no receipts, and knew only the model's hash.
+        if digest := expected.get(product.name_of(output)) or record["hashes"].get(output.name):
+            return digests.of_path(copy) == digest
+        return bool(records.read_if_whole(copy)) if copy.suffix == ".json" else copy.is_file()
+
+    found = {}
+    for output in _results(paths, stop):
+        if not (whole := next((x for x in (output, kept_path(paths, output)) if is_whole(output, x)), None)):
+            return None
+        found[output] = whole
+    return found
 
 
-def _final_results(paths: TrialPaths) -> list[Path]:
-    return [paths.folder / name for name in _FINAL_RESULTS]
+def remove_outdated(trial: StoredTrial) -> None:
+    """Removes the results that were made from other data or another model. A search may never ask for them again."""
+    paths, inputs = trial.paths, trial.inputs
+    for record in map(paths.stop_record, products.stops_reached(paths)):
+        _remove_unless_made_from(hashes.of_stop(inputs), paths, record, [record])
+    finals = [paths.folder / name for name in (records.EVALUATION, *FINAL_RESULTS) if name not in records.LOGS]
+    _remove_unless_made_from(hashes.of_weights(inputs), paths, paths.folder / records.PROVENANCE, finals)
 
 
-def _kept(paths: TrialPaths, output: Path) -> Path:
-    return paths.folder / records.KEPT / output.relative_to(paths.folder)
+def _remove_unless_made_from(current: Hashes, paths: TrialPaths, origin: Path, outputs: list[Path]) -> None:
+    copies = [copy for copy in (origin, kept_path(paths, origin)) if copy.exists()]
+    if copies and not any(hashes.agree(current, records.read_if_whole(copy)) for copy in copies):
+        for output in outputs:
+            remove(kept_path(paths, output))
+            remove(output)
+
+
+def lacks_stopped_model(trial: StoredTrial, stop: float) -> bool:
+    """Whether the trial got no further than this stop, and its model from there is missing or damaged."""
+    product, model = products.training(trial, stop), trial.paths.folder / records.STOPPED_MODEL
+    if model not in product.outputs():
+        return False
+    found, receipt = trial.inputs.data.digests.of_path(model), product.receipt()
+    return not found or found != ((receipt and receipt.outputs.get(product.name_of(model))) or found)
+
+
+def _results(paths: TrialPaths, stop: float | None) -> list[Path]:
+    return [paths.stop_record(stop)] if stop else [paths.folder / name for name in FINAL_RESULTS]

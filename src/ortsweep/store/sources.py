@@ -13,6 +13,12 @@ from ortsweep.importing import find_source_file
 from ortsweep.store.paths import CHECKPOINT_INDEX, TrialPaths
 from ortsweep.store.pretrained import pretrained_of
 
+# Folders in which archivers, network drives and desktops keep thumbnails, snapshots and deleted files.
+_CLUTTER = frozenset(
+    {"__MACOSX", "@eaDir", "#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot", "@__thumb"}
+    | {"$RECYCLE.BIN", "System Volume Information", "lost+found"}
+)
+
 
 def shard_files(folder: Path) -> list[Path]:
     """Returns the `.pb` files in a folder, in the order in which they are read."""
@@ -37,16 +43,15 @@ def data_sources(settings: Settings) -> dict[str, tuple[str, str | None]]:
 def data_files(settings: Settings) -> dict[str, list[Path]]:
     """The local files of each source. A URL stands for the place that it is downloaded to.
 
-    Images are stood for by their folders, since Snakemake would take minutes over the files.
+    Images are stood for by the folders that the source names.
     """
     files = {}
     for key, (source, checksum) in data_sources(settings).items():
         _check_source(settings, key, source, checksum)
         if is_remote(source):
             files[key] = [Path(settings.output_dir, "downloads", str(checksum))]
-        elif _has_images(settings):
-            roots = {path if path.is_dir() else path.parent for path in _matches(source)}
-            files[key] = sorted({folder for root in roots for folder, _ in _walk(root)})
+        elif has_images(settings):
+            files[key] = sorted({path if path.is_dir() else path.parent for path in _matches(source)})
         else:
             files[key] = files_of(source)
     return files
@@ -67,19 +72,22 @@ def files_within(source: str) -> Iterator[tuple[Path, Path]]:
 
 
 def _matches(source: str) -> Iterator[Path]:
-    return map(Path, [source] if Path(source).exists() else glob.iglob(source, recursive=True))  # noqa: PTH207
+    found = map(Path, [source] if Path(source).exists() else glob.iglob(source, recursive=True))  # noqa: PTH207
+    unwanted = _CLUTTER.difference(Path(source).parts)
+    return (path for path in found if unwanted.isdisjoint(path.parts))
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
     seen = set()
     for folder, folders, names in os.walk(root, followlinks=True):
         seen.add(Path(folder).resolve())
-        visible = (name for name in sorted(folders) if not name.startswith((".", "__MACOSX")))
+        visible = (name for name in sorted(folders) if not name.startswith(".") and name not in _CLUTTER)
         folders[:] = [name for name in visible if Path(folder, name).resolve() not in seen]  # links may form a loop
         yield Path(folder), sorted(name for name in names if not name.startswith("."))
 
 
-def _has_images(settings: Settings) -> bool:
+def has_images(settings: Settings) -> bool:
+    """Whether the data's sources are folders of image files."""
     return settings.data is not None and settings.data.format == "images"
 
 
@@ -94,7 +102,7 @@ def _check_source(settings: Settings, key: str, source: str, checksum: str | Non
                 f"Set `data.{checksum_key(key)}` to what sha256sum prints."
             )
         return
-    will_do = Path.exists if _has_images(settings) else Path.is_file
+    will_do = Path.exists if has_images(settings) else Path.is_file
     if source in _last_match and will_do(_last_match[source]):
         return
     if (found := next(filter(will_do, _matches(source)), None)) is None:

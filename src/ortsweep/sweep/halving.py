@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep.files import read_once
-from ortsweep.store import records
+from ortsweep.store import products, records
+from ortsweep.store.products import has_finished
+from ortsweep.store.receipts import Product
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
@@ -13,6 +15,12 @@ from ortsweep.sweep.trial import Trial
 def promotion_file(plan: Plan, stop: float | str) -> Path:
     """The record of the decision at a stop."""
     return plan.search_folder / f"{stop}.json"
+
+
+def promotion_product(plan: Plan, stop: float) -> Product:
+    """The decision at a stop, as the store sees it. The stop before it must have been decided."""
+    stop_records = [trial.paths.stop_record(stop) for trial in rivals_at(plan, stop)]
+    return products.promotion(plan.output_dir, promotion_file(plan, stop), stop_records)
 
 
 def _promotion(plan: Plan, stop: float) -> dict[str, Any]:
@@ -31,8 +39,7 @@ def scores_at(plan: Plan, stop: float) -> Mapping[str, float | None]:
 
 def has_nothing_left_to_train(trial: Trial, stop: float) -> bool:
     """Whether the trial finished in an earlier sweep or ran out of patience. It then counts, promoted or not."""
-    record = trial.paths.stop_record(stop)
-    return (trial.folder / records.PROVENANCE).exists() or (record.exists() and records.read(record)["has_ended"])
+    return has_finished(trial.paths) or records.read_if_whole(trial.paths.stop_record(stop)).get("has_ended", False)
 
 
 def stopped_at(plan: Plan, trial: Trial) -> float | None:

@@ -8,13 +8,17 @@ from typing import Any
 
 from ortsweep.config.identity import digest_of
 from ortsweep.config.metrics import Metric
-from ortsweep.errors import UserError
-from ortsweep.files import read_record, write_record, write_text
+from ortsweep.config.values import show
+from ortsweep.errors import Damaged, UserError
+from ortsweep.files import check_writable, read_record, write_record, write_text
+from ortsweep.store import products
 from ortsweep.store.paths import CONFIG
+from ortsweep.store.receipts import Product
 from ortsweep.sweep.trial import Trial
 
 FORMAT_VERSION = 1
 _LATEST = "latest"
+_WRITTEN_TO = ("output_dir", "checkpoints_dir", "log_dir")
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,18 @@ class Plan:
         rules = [sorted(self.trials), self.stops, self.keep, asdict(self.metric)]
         return self.output_dir / "search" / digest_of(rules)
 
+    def product(self, rule: str) -> Product:
+        """Returns what the rule `summary`, `report` or `prune_sweep` makes of this sweep."""
+        return products.of_sweep(rule, self.file, set(self.trials))
+
     def freeze(self, is_whole_sweep: bool = True) -> None:
         """Writes the plan and each trial's config, which are all that jobs read.
 
         A run for other targets, such as an extension, does not take the place of the latest sweep.
         """
+        for key, folder in {(key, getattr(x.settings, key)) for x in self.trials.values() for key in _WRITTEN_TO}:
+            if folder:
+                check_writable(Path(folder), show(key, folder))
         for trial in self.trials.values():
             trial.freeze()
         write_record(self.file, FORMAT_VERSION, self._record())
@@ -78,13 +89,17 @@ class Plan:
         output_dir, record = Path(file).parents[1], read_record(Path(file), FORMAT_VERSION)
         record["trials"] = _Frozen(output_dir, record["trials"])
         record["skipped"] = [Skipped(**each) for each in record["skipped"]]
-        return cls(output_dir, **record)
+        plan = cls(output_dir, **record)
+        vars(plan)["file"] = Path(file)  # another run may since have rewritten a config, on which the name depends
+        return plan
 
     @classmethod
     def latest(cls, output_dir: Path) -> "Plan":
         if not (pointer := output_dir / "plans" / _LATEST).is_file():
             raise UserError(f"No sweep has run in {output_dir}. Name the `output_dir` of one.")
-        return cls.load(pointer.with_name(pointer.read_text()))
+        if not (file := pointer.parent / pointer.read_text(errors="replace")).is_file():
+            raise Damaged(f"{pointer} names no plan. Run the sweep again, which repairs it.")
+        return cls.load(file)
 
 
 class _Frozen(Mapping[str, Trial]):

@@ -7,7 +7,7 @@ import pandas as pd
 from ortsweep.config.metrics import Metric
 from ortsweep.logs import terminal
 from ortsweep.store import records
-from ortsweep.sweep.halving import promotion_file, rivals_at
+from ortsweep.sweep.halving import promotion_file, promotion_product, rivals_at
 from ortsweep.sweep.plan import Plan
 
 
@@ -25,6 +25,11 @@ def rank_over_seeds(scores: pd.Series, points: pd.Series, metric: Metric) -> pd.
 
 def promote(plan: Plan, stop: float) -> None:
     """Writes the stop's promotion file, in which the best `plan.keep` of the points go on with all their seeds."""
+    with promotion_product(plan, stop).making():
+        _decide(plan, stop)
+
+
+def _decide(plan: Plan, stop: float) -> None:
     rivals = rivals_at(plan, stop)
     scores = {trial.name: records.read(trial.paths.stop_record(stop)).get(plan.metric.name) for trial in rivals}
     competing = {trial.identity.point for trial in rivals}

@@ -31,12 +31,12 @@ def write_results(trainer: Trainer) -> None:
         trainer.validation.forget_models()
     if position.update < trainer.last_update and not position.divergence:
         outcome["reason"] = f"it stopped early, after update {position.update}"
-    remove(folder / records.STOPPED_MODEL)
     copy_data_description(trainer.paths, trainer.inputs.data)
     machine = {"threads": learner.machine.threads, "optimizer_ops": learner.state.optimizer.backend}
     machine |= {"graph": learner.runner.target, "device": learner.state.device.type}
     machine |= {"executor": learner.machine.executor}
     machine = write_provenance(trainer.settings, trainer.paths, trainer.checkpointer.hashes, machine)
+    remove(folder / records.STOPPED_MODEL)
     speed = learner.performance.summary(int(trainer.settings.global_batch_size or 0), ranks)
     records.write(folder / records.PERFORMANCE, speed | machine)
     exported = trainer.validation.best_update if best else position.update

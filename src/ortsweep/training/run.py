@@ -12,7 +12,7 @@ from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.store import hashes, records
 from ortsweep.store.paths import Inputs, TrialPaths
-from ortsweep.store.reuse import keep
+from ortsweep.store.products import has_finished
 from ortsweep.training.results import read_outcome, write_results
 from ortsweep.training.trainer import Trainer
 
@@ -38,7 +38,7 @@ def train_rank(
         return
 
     figures, replay = None, paths.for_replay(stop)
-    is_pruned = (paths.folder / records.TRAINING).exists() and not Checkpoint.all_in(paths.checkpoints)
+    is_pruned = has_finished(paths) and not Checkpoint.all_in(paths.checkpoints)
     if not all_gather_json(mesh.world, is_pruned)[0]:
         figures = _train_to_stop(Trainer(settings, paths, inputs, mesh, threads, local_rank, stop))
     if figures is None:
@@ -47,7 +47,6 @@ def train_rank(
         figures = _train_to_stop(Trainer(quiet, replay, inputs, mesh, threads, local_rank, stop))
     if mesh.world.rank == 0:
         records.write(paths.stop_record(stop), (figures or {}) | {"hashes": hashes.of_stop(inputs)})
-        keep(paths, paths.stop_record(stop))
         remove(replay.folder)
 
 

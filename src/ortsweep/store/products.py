@@ -1,0 +1,231 @@
+"""What each of the workflow's jobs makes, and from what. The Snakefile runs a job whose product has a fault."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Protocol
+
+from ortsweep.config.data import IMAGE_ENDINGS, PARTS
+from ortsweep.config.identity import digest_of
+from ortsweep.config.settings import Settings
+from ortsweep.config.values import is_remote
+from ortsweep.store import hashes, records
+from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
+from ortsweep.store.hashes import Hashes
+from ortsweep.store.paths import CONFIG, DESCRIPTION, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
+from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_tokenizer
+from ortsweep.store.receipts import NOT_MADE, Product
+from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images
+
+FINAL_RESULTS = (records.MODEL, records.PERFORMANCE, records.TRAINING, records.PROVENANCE, *records.LOGS)
+OF_THE_WINNER = (records.MODEL, records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER)
+
+
+class StoredTrial(Protocol):
+    """What the store needs to know of a trial."""
+
+    @property
+    def settings(self) -> Settings: ...
+    @property
+    def paths(self) -> TrialPaths: ...
+    @property
+    def inputs(self) -> Inputs: ...
+
+
+def fault_of_download(output_dir: Path, checksum: str) -> str | None:
+    """A download needs no receipt, since its name is its hash. A deleted one is fetched only when it is needed."""
+    path = output_dir / "downloads" / checksum
+    return f"{path} was altered or damaged" if digests_in(output_dir).of_path(path) not in (None, checksum) else None
+
+
+def hub_copy(output_dir: Path, folder_name: str) -> Product:
+    """A model or tokenizer from the Hugging Face Hub."""
+    return Product(output_dir, f"pretrained/{folder_name}", dict, lambda: [output_dir / "pretrained" / folder_name])
+
+
+def fault_of_hub_copy(output_dir: Path, folder_name: str) -> str | None:
+    """Only damage counts, since the Hub may by now have another revision."""
+    product = hub_copy(output_dir, folder_name)
+    fault = product.fault() if all(map(Path.exists, product.outputs())) else None
+    return None if fault == NOT_MADE else fault
+
+
+def shards(trial: StoredTrial) -> Product:
+    """The converted data."""
+    settings, folder, digests = trial.settings, trial.inputs.data.converted, trial.inputs.data.digests
+    assert folder, "ready shards are not converted"
+
+    def files_in(source: str) -> list[Path]:
+        if has_images(settings):
+            return [path for _, path in files_within(source) if path.suffix.lower() in IMAGE_ENDINGS]
+        return files_of(source)
+
+    def sources() -> Hashes:
+        local = (source for source, _ in data_sources(settings).values() if not is_remote(source))
+        found = {f"data in {source}": digests.of_files(files_in(source)) for source in local}
+        return found | _of_pretrained(pretrained_tokenizer(settings))
+
+    outputs = [folder / name for name in (DESCRIPTION, *PARTS, TOKENIZER)]
+    return Product(Path(settings.output_dir), f"convert/{folder.name}", sources, lambda: outputs)
+
+
+def exported_model(trial: StoredTrial) -> Product:
+    """The ONNX file of a PyTorch or Hugging Face model. The job adds the files that the factory read."""
+    settings, model = trial.settings, trial.inputs.model
+
+    def sources() -> Hashes:
+        found = _of_training_data(trial.inputs) | _of_pretrained(pretrained_model(settings))
+        if factory := settings.model.factory:
+            found[f"source of {factory}"] = trial.inputs.data.digests.of_content(factory_file(factory))
+        return found
+
+    return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: [model])
+
+
+def artifacts(trial: StoredTrial) -> Product:
+    """The compiled model. The job adds the model's external data."""
+    inputs = trial.inputs
+
+    def sources() -> Hashes:
+        return _of_training_data(inputs) | {"model": inputs.data.digests.of_content(inputs.model)}
+
+    def outputs() -> list[Path]:
+        receipt = product.receipt()
+        named = [output_dir / name for name in receipt.outputs] if receipt else []  # some may have been deleted
+        return [*dict.fromkeys([*_compiled_files(inputs), *named])]
+
+    output_dir = Path(trial.settings.output_dir)
+    product = Product(output_dir, f"artifacts/{inputs.artifacts.name}", sources, outputs)
+    return product
+
+
+def verdict(trial: StoredTrial) -> Product:
+    """The guard's record."""
+    settings, inputs = trial.settings, trial.inputs
+
+    def sources() -> Hashes:
+        graphs = [inputs.data.digests.of_content(path) for path in _compiled_files(inputs)]
+        return {
+            "compiled model": digest_of(graphs),
+            "device": settings.device,
+            "setting `allow_mismatch`": str(settings.allow_mismatch),
+        }
+
+    return Product(Path(settings.output_dir), f"guard/{inputs.verdict.stem}", sources, lambda: [inputs.verdict])
+
+
+def training(trial: StoredTrial, stop: float | None = None) -> Product:
+    """The results of training to the end, or up to a stop of a search."""
+    paths, inputs, output_dir = trial.paths, trial.inputs, Path(trial.settings.output_dir)
+    if stop:
+        key = f"trials/{paths.name}/train.{stop}"
+        return Product(output_dir, key, lambda: hashes.of_stop(inputs), lambda: _outputs_at(paths, stop))
+
+    def sources() -> Hashes:
+        return hashes.of_weights(inputs) | _of_description(inputs)
+
+    outputs = [paths.folder / name for name in (*FINAL_RESULTS, DESCRIPTION, TOKENIZER)]
+    return Product(output_dir, f"trials/{paths.name}/train", sources, lambda: outputs)
+
+
+def evaluation(trial: StoredTrial) -> Product:
+    """A trial's final figures."""
+    folder, data = trial.paths.folder, trial.inputs.data
+
+    def sources() -> Hashes:
+        own = {f"trial's {name}": data.digests.of_content(folder / name) for name in (records.MODEL, records.TRAINING)}
+        return own | hashes.of_held_out_data(data)
+
+    key = f"trials/{trial.paths.name}/evaluate"
+    return Product(Path(trial.settings.output_dir), key, sources, lambda: [folder / records.EVALUATION])
+
+
+def pruning(trial: StoredTrial) -> Product:
+    """The record of which of a trial's checkpoints went."""
+    output_dir, folder = Path(trial.settings.output_dir), trial.paths.folder
+
+    def sources() -> Hashes:
+        policy = trial.settings.model_dump(include={"retention", "sweep", "checkpoints_dir"})
+        scores = [folder / records.EVALUATION, *sorted(folder.glob("stops/*.json"))]
+        return {"retention policy": digest_of(policy), "trial's score": _of_paths(output_dir, scores)}
+
+    return Product(output_dir, f"trials/{trial.paths.name}/prune", sources, lambda: [folder / records.PRUNING])
+
+
+def promotion(output_dir: Path, file: Path, stop_records: Collection[Path]) -> Product:
+    """The decision at a stop of a search, from its rivals' records there."""
+
+    def sources() -> Hashes:
+        return {"score of a trial": _of_paths(output_dir, sorted(stop_records))}
+
+    return Product(output_dir, f"promote/{file.parent.name}.{file.stem}", sources, lambda: [file])
+
+
+def of_sweep(rule: str, plan_file: Path, trial_names: Collection[str]) -> Product:
+    """What the rule `summary`, `report` or `prune_sweep` makes from all of a plan's trials."""
+    output_dir = plan_file.parents[1]
+
+    def sources() -> Hashes:
+        folders = (output_dir / RECEIPTS / "trials" / name for name in sorted(trial_names))
+        of_trials = (path for folder in folders for path in sorted(folder.glob("[!.]*.json")))
+        return {"sweep": plan_file.stem, "result of a trial": _of_paths(output_dir, of_trials)}
+
+    def outputs() -> list[Path]:
+        if rule != "summary":
+            return [output_dir / {"report": "report.html", "prune_sweep": records.PRUNING}[rule]]
+        # Every run that has a job to do writes the plan and the configs anew, so any job mends them.
+        frozen = [plan_file, *(output_dir / "trials" / name / CONFIG for name in trial_names)]
+        best = [output_dir / "best" / name for name in (*OF_THE_WINNER, CONFIG, "best.json")]
+        return [output_dir / "summary.csv", *best, *frozen, plan_file.with_name("latest")]
+
+    return Product(output_dir, rule, sources, outputs)
+
+
+def shared_by(trial: StoredTrial) -> list[Product]:
+    """The products that a trial learns from, in the order in which they are made."""
+    converted = [shards(trial)] if trial.inputs.data.converted else []
+    return [*converted, *([] if trial.settings.model_path else [exported_model(trial)]), artifacts(trial)]
+
+
+def has_finished(paths: TrialPaths) -> bool:
+    """Whether the trial has trained to its end. Its results may be outdated or damaged."""
+    return any((paths.folder / folder / records.PROVENANCE).exists() for folder in ("", records.KEPT))
+
+
+def stops_reached(paths: TrialPaths) -> list[float]:
+    """The stops of which the trial has a record, in order. They too may be outdated or damaged."""
+    found = (each for folder in ("", records.KEPT) for each in (paths.folder / folder).glob("stops/[0-9]*.json"))
+    return sorted({float(each.stem) for each in found})
+
+
+def _outputs_at(paths: TrialPaths, stop: float) -> list[Path]:
+    """Training on replaces the model of a stop, and removes it at the end."""
+    has_gone_on = has_finished(paths) or any(each > stop for each in stops_reached(paths))
+    return [paths.stop_record(stop), *([] if has_gone_on else [paths.folder / records.STOPPED_MODEL])]
+
+
+def _compiled_files(inputs: Inputs) -> list[Path]:
+    others = (path for path in inputs.artifacts.glob("[!.]*") if path.name not in (PROGRAM, LAYOUT_CHECKED))
+    return [inputs.artifacts / PROGRAM, *sorted(others)]
+
+
+def _of_training_data(inputs: Inputs) -> Hashes:
+    return hashes.of_training_data(inputs.data) | _of_description(inputs)
+
+
+def _of_description(inputs: Inputs) -> Hashes:
+    if not (folder := inputs.data.converted):
+        return {}
+    found = [inputs.data.digests.of_path(folder / name) for name in (DESCRIPTION, TOKENIZER)]
+    return {"description of the data": digest_of(found)}
+
+
+def _of_pretrained(source: Pretrained | None) -> Hashes:
+    if not source or not source.folder.is_dir():  # a copy from the Hub may be deleted once it has served
+        return {}
+    digests = digests_in(source.output_dir)
+    found = digests.of_files(source.inputs(), source.folder) if source.is_local else digests.of_path(source.folder)
+    return {f"{source.kind} {source.name}": str(found)}
+
+
+def _of_paths(output_dir: Path, paths: Iterable[Path]) -> str:
+    return digest_of(list(map(digests_in(output_dir).of_path, paths)))

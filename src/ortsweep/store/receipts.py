@@ -1,0 +1,91 @@
+"""A job's receipt: the hashes of what it read and of what it wrote. Only a matching receipt lets a result stand."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ortsweep.errors import Damaged, UserError
+from ortsweep.files import read_record, write_record
+from ortsweep.store.hashes import Hashes
+from ortsweep.store.paths import RECEIPTS, digests_in
+
+FORMAT_VERSION = 1
+NOT_MADE = "it has no receipt"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The contents of a file in `receipts/`. Each value is a hash."""
+
+    sources: Hashes  # of what the settings name, by a word for messages
+    also_read: dict[str, str | None]  # of files that only the job could know of, from the working directory
+    outputs: dict[str, str | None]  # of files and folders, from the output folder
+
+
+@dataclass(frozen=True)
+class Product:
+    """What one job makes. `key` names its receipt, such as "convert/1a2b3c4d5e"."""
+
+    output_dir: Path
+    key: str
+    sources: Callable[[], Hashes]
+    """Hashes what the product is made from. It may leave out a source that is allowed to be gone."""
+    outputs: Callable[[], Iterable[Path]]
+    """Lists the files and folders that count at present. The first is an output of the job's rule."""
+
+    @property
+    def file(self) -> Path:
+        return self.output_dir / RECEIPTS / f"{self.key}.json"
+
+    def receipt(self) -> Receipt | None:
+        """Reads the receipt. The first release wrote none, and a damaged one counts as none."""
+        try:
+            return Receipt(**read_record(self.file, FORMAT_VERSION))
+        except (FileNotFoundError, Damaged, TypeError):
+            return None
+
+    def name_of(self, output: Path) -> str:
+        """Returns an output's key in the receipt."""
+        return str(output.relative_to(self.output_dir))
+
+    def fault(self) -> str | None:
+        """Says why the job must run, or returns None if its result stands. It changes no result."""
+        if (receipt := self.receipt()) is None:
+            return NOT_MADE
+        digests = digests_in(self.output_dir)
+        try:
+            for what, digest in self.sources().items():
+                if receipt.sources.get(what) != digest:
+                    return f"the {what} changed"
+            for name, recorded in receipt.also_read.items():
+                if digests.of_path(Path(name)) != recorded:
+                    return f"{name} changed"
+            for path in self.outputs():
+                recorded = receipt.outputs.get(self.name_of(path))
+                if recorded and (found := digests.of_path(path)) != recorded:
+                    return f"{path} {'was altered or damaged' if found else 'is missing'}"
+        except (OSError, Damaged) as error:
+            return f"something that it is made from cannot be read ({error})"
+        return None
+
+    @contextmanager
+    def making(self) -> Iterator[dict[str, str | None]]:
+        """Wraps the job, and writes the receipt if it succeeds. The job may add to the `also_read` that this yields.
+
+        The sources are hashed first, so that an edit while the job runs makes it run again.
+        """
+        try:
+            receipt = Receipt(self.sources(), {}, {})
+        except OSError as error:
+            raise UserError(f"{error.filename} cannot be read: {error.strerror}. Mend that, and run again.") from None
+        yield receipt.also_read
+        digests = digests_in(self.output_dir)
+        receipt.outputs.update({self.name_of(path): digests.of_path(path) for path in self.outputs()})
+        write_record(self.file, FORMAT_VERSION, asdict(receipt))
+
+    def hash_files(self, paths: Iterable[Path]) -> dict[str, str | None]:
+        """Hashes files for `also_read`. Their names are relative, so that a copy of the project checks its own."""
+        digests = digests_in(self.output_dir)
+        return {name: digests.of_path(Path(name)) for name in sorted(set(map(os.path.relpath, paths)))}
