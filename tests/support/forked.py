@@ -56,7 +56,6 @@ class Run:
 
 
 @functools.cache
-@functools.cache
 def _server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
@@ -123,6 +122,8 @@ def _job(script, file, interrupt, notes):
         note("trained")
         return compute(*arguments)
 
+    for name in [name for name in sys.modules if name.startswith("support")]:
+        del sys.modules[name]  # or the export would take them for the user's
     if script.rulename.startswith("train"):
         note("started")
         Learner.compute_gradients = compute_gradients

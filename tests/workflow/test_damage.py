@@ -52,7 +52,9 @@ def test_a_damaged_result_comes_back_without_training(ran, fresh, pattern, harm)
     assert [path for path, content in before.items() if len(path.read_bytes()) != len(content)] == []
 
 
-@pytest.mark.parametrize("pattern", ["search/*/*.json", "trials/*/stops/*.json", "trials/*/stops/model.onnx"])
+@pytest.mark.parametrize(
+    "pattern", ["search/*/*.json", "trials/*/stops/*.json", "trials/*/stops/model.onnx", "trials/*/metrics.csv"]
+)
 def test_a_damaged_search_comes_back_without_training(ran, fresh, pattern):
     project = ran(halves=True)
     assert [truncate(path) for path in project.results.glob(pattern)]

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 def test_an_edit_that_a_partial_run_converted(ran, fresh):
     (project := ran()).edit("train")
-    assert run(project.folder, "--", "shards").jobs == ["convert"]
+    assert run(project.folder, "--", "shards").jobs == ["convert", "shards"]
     run(project.folder)
     assert project.outcome() == fresh(("train",)).outcome() != fresh().outcome()
 

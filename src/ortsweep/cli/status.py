@@ -48,6 +48,8 @@ def _state(result: Result) -> tuple[str, str]:
     reason = (result.reason or "").partition("\n")[0]
     if not result.trial or result.status != "failed":
         return result.status, reason
+    if result.is_damaged:
+        return "damaged", reason
     if result.reason == OUTDATED:
         return "waiting", "its data or its model changed"
     attempts, is_trained = attempts_of(result.trial.paths), (result.trial.folder / records.TRAINING).exists()

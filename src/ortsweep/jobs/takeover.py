@@ -13,7 +13,7 @@ from ortsweep.logs import terminal
 from ortsweep.store import hashes, products, records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.paths import CONFIG
-from ortsweep.store.reuse import duplicate, kept_path, lacks_stopped_model, whole_results
+from ortsweep.store.reuse import duplicate, lacks_stopped_model, whole_results
 from ortsweep.sweep.plan import FORMAT_VERSION as PLAN_VERSION
 from ortsweep.sweep.trial import Trial
 
@@ -72,9 +72,9 @@ def _take_results(twin: Trial, trial: Trial) -> bool:
             remove(own)
             if output.name == records.PROVENANCE:
                 renamed = {"trial": trial.name, "config": trial.config, "taken_over_from": twin.name}
-                records.write(kept_path(trial.paths, own), records.read(copy) | renamed)
+                records.write(trial.paths.kept(own), records.read(copy) | renamed)
             else:
-                duplicate(copy, kept_path(trial.paths, own))
+                duplicate(copy, trial.paths.kept(own))
         model = twin.folder / records.STOPPED_MODEL
         if stop and model in products.training(twin, stop).outputs() and not lacks_stopped_model(twin, stop):
             link(model, trial.folder / records.STOPPED_MODEL)

@@ -33,6 +33,7 @@ class Result:
     reason: str | None
     found: dict[str, Any] = field(default_factory=dict)  # its records, joined
     log: Path | None = None  # of a failure
+    is_damaged: bool = False
 
     @property
     def figures(self) -> dict[str, float | None]:
@@ -59,7 +60,7 @@ def read_results(plan: Plan, outdated: Container[str] = ()) -> list[Result]:
         try:
             result = Result(trial.name, trial, swept, *_outcome(plan, trial))
         except Damaged as error:
-            result = Result(trial.name, trial, swept, "failed", str(error))
+            result = Result(trial.name, trial, swept, "failed", str(error), is_damaged=True)
         is_refused = result.found and trial.name in outdated
         results.append(Result(trial.name, trial, swept, "failed", OUTDATED) if is_refused else result)
     for each in {each.name: each for each in plan.skipped}.values():

@@ -8,6 +8,7 @@ from ortsweep.config.settings import Settings
 from ortsweep.store.digests import Digests
 
 CONFIG = "config.yaml"  # in a trial's folder
+KEPT = "kept"  # a folder there
 DESCRIPTION = "dataset.json"  # beside converted shards
 TOKENIZER = "tokenizer"  # a folder there, if one made them
 CHECKPOINT_INDEX = "index.json"
@@ -53,6 +54,10 @@ class TrialPaths:
     def full_gpu_mark(self) -> Path:
         """Exists if a full GPU failed the last evaluation, so that the retry asks for no more of the host's memory."""
         return self.folder / "evaluation.gpu_was_full"
+
+    def kept(self, result: Path) -> Path:
+        """Returns where the second copy of one of the trial's results is."""
+        return self.folder / KEPT / result.relative_to(self.folder)
 
     def stop_record(self, stop: float) -> Path:
         """Returns the file with the trial's figures after that share of its schedule."""

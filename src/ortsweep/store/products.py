@@ -11,7 +11,7 @@ from ortsweep.config.values import is_remote
 from ortsweep.store import hashes, records
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.store.hashes import Hashes
-from ortsweep.store.paths import CONFIG, DESCRIPTION, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
+from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
 from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_tokenizer
 from ortsweep.store.receipts import NOT_MADE, Product
 from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images
@@ -188,19 +188,28 @@ def shared_by(trial: StoredTrial) -> list[Product]:
 
 def has_finished(paths: TrialPaths) -> bool:
     """Whether the trial has trained to its end. Its results may be outdated or damaged."""
-    return any((paths.folder / folder / records.PROVENANCE).exists() for folder in ("", records.KEPT))
+    return (provenance := paths.folder / records.PROVENANCE).exists() or paths.kept(provenance).exists()
 
 
 def stops_reached(paths: TrialPaths) -> list[float]:
     """The stops of which the trial has a record, in order. They too may be outdated or damaged."""
-    found = (each for folder in ("", records.KEPT) for each in (paths.folder / folder).glob("stops/[0-9]*.json"))
+    found = (each for folder in ("", KEPT) for each in (paths.folder / folder).glob("stops/[0-9]*.json"))
     return sorted({float(each.stem) for each in found})
 
 
+def is_past(paths: TrialPaths, stop: float) -> bool:
+    """Whether the trial has reached a later stop, or its end."""
+    return has_finished(paths) or any(each > stop for each in stops_reached(paths))
+
+
 def _outputs_at(paths: TrialPaths, stop: float) -> list[Path]:
-    """Training on replaces the model of a stop, and removes it at the end."""
-    has_gone_on = has_finished(paths) or any(each > stop for each in stops_reached(paths))
-    return [paths.stop_record(stop), *([] if has_gone_on else [paths.folder / records.STOPPED_MODEL])]
+    """Training on lengthens the logs. It replaces the model at the next stop, and removes it at the end."""
+    if is_past(paths, stop):
+        return [paths.stop_record(stop)]
+    metrics = paths.folder / records.METRICS
+    size, size_at_stop = (x.stat().st_size if x.exists() else 0 for x in (metrics, paths.kept(metrics)))
+    logs = [] if size > size_at_stop else records.LOGS
+    return [paths.stop_record(stop), *(paths.folder / name for name in (records.STOPPED_MODEL, *logs))]
 
 
 def _compiled_files(inputs: Inputs) -> list[Path]:

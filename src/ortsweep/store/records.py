@@ -23,7 +23,6 @@ PROVENANCE = "provenance.json"
 TRUST_RATIOS = "trust_ratios.csv"
 LOGS = (METRICS, EVALUATIONS, TRUST_RATIOS)  # a checkpoint carries them, so a resume neither repeats nor misses a row
 BEST_WEIGHTS = "best_weights"  # a folder
-KEPT = "kept"  # a folder
 STOPPED_MODEL = "stops/model.onnx"
 
 

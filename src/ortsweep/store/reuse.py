@@ -22,13 +22,10 @@ def copy_data_description(paths: TrialPaths, data: DataFolders) -> None:
 
 def keep_results(paths: TrialPaths, stop: float | None = None) -> None:
     """Puts the results of training, or of training up to `stop`, into `kept/`."""
-    for output in filter(Path.is_file, _results(paths, stop)):
-        duplicate(output, kept_path(paths, output))
-
-
-def kept_path(paths: TrialPaths, output: Path) -> Path:
-    """Returns where the second copy of a result is."""
-    return paths.folder / records.KEPT / output.relative_to(paths.folder)
+    names = FINAL_RESULTS if not stop else () if products.is_past(paths, stop) else records.LOGS
+    outputs = [*(paths.folder / name for name in names), *([paths.stop_record(stop)] if stop else [])]
+    for output in filter(Path.is_file, outputs):
+        duplicate(output, paths.kept(output))
 
 
 def duplicate(source: Path, destination: Path) -> None:
@@ -55,7 +52,7 @@ def whole_results(trial: StoredTrial, stop: float | None, current: Hashes) -> di
     """Finds an undamaged copy of each result. Returns None if one has none, or they were not made from `current`."""
     paths, product, digests = trial.paths, products.training(trial, stop), trial.inputs.data.digests
     origin = paths.stop_record(stop) if stop else paths.folder / records.PROVENANCE
-    record = records.read_if_whole(kept_path(paths, origin)) or records.read_if_whole(origin)
+    record = records.read_if_whole(paths.kept(origin)) or records.read_if_whole(origin)
     if not hashes.agree(current, record):
         return None
     receipt = product.receipt()
@@ -68,8 +65,8 @@ def whole_results(trial: StoredTrial, stop: float | None, current: Hashes) -> di
         return bool(records.read_if_whole(copy)) if copy.suffix == ".json" else copy.is_file()
 
     found = {}
-    for output in _results(paths, stop):
-        if not (whole := next((x for x in (output, kept_path(paths, output)) if is_whole(output, x)), None)):
+    for output in (each for each in product.outputs() if each == origin or _is_kept(paths, each)):
+        if not (whole := next((x for x in (output, paths.kept(output)) if is_whole(output, x)), None)):
             return None
         found[output] = whole
     return found
@@ -85,10 +82,10 @@ def remove_outdated(trial: StoredTrial) -> None:
 
 
 def _remove_unless_made_from(current: Hashes, paths: TrialPaths, origin: Path, outputs: list[Path]) -> None:
-    copies = [copy for copy in (origin, kept_path(paths, origin)) if copy.exists()]
+    copies = [copy for copy in (origin, paths.kept(origin)) if copy.exists()]
     if copies and not any(hashes.agree(current, records.read_if_whole(copy)) for copy in copies):
         for output in outputs:
-            remove(kept_path(paths, output))
+            remove(paths.kept(output))
             remove(output)
 
 
@@ -101,5 +98,5 @@ def lacks_stopped_model(trial: StoredTrial, stop: float) -> bool:
     return not found or found != ((receipt and receipt.outputs.get(product.name_of(model))) or found)
 
 
-def _results(paths: TrialPaths, stop: float | None) -> list[Path]:
-    return [paths.stop_record(stop)] if stop else [paths.folder / name for name in FINAL_RESULTS]
+def _is_kept(paths: TrialPaths, output: Path) -> bool:
+    return str(output.relative_to(paths.folder)) in FINAL_RESULTS

@@ -17,7 +17,6 @@ from ortsweep.files import sha256_of
 from ortsweep.store import records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.paths import TrialPaths
-from ortsweep.store.reuse import kept_path
 
 _PACKAGES = ("ortsweep", "torch", "onnx", "numpy", "safetensors", "transformers", "snakemake")
 _LIBRARY = Path(__file__).parents[1]
@@ -31,7 +30,7 @@ def write_provenance(
     An earlier record of the same weights stays, since this run may only have copied them.
     """
     path, hashes = paths.folder / records.PROVENANCE, hashes | {records.MODEL: sha256_of(paths.folder / records.MODEL)}
-    earlier = records.read_if_whole(path) or records.read_if_whole(kept_path(paths, path))
+    earlier = records.read_if_whole(path) or records.read_if_whole(paths.kept(path))
     if not settings.is_perf_test and earlier.get("hashes") == hashes:
         records.write(path, earlier)
         recorded = {"executor": "onnxruntime"} | earlier["hardware"]  # a record that names none had no other
