@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -37,6 +38,7 @@ def files_read() -> Iterator[set[Path]]:
     names = {name for name, was_written in opened.items() if not was_written}
     imported = (module for name, module in list(sys.modules.items()) if name not in ("__main__", "__mp_main__"))
     names |= {name for name in map(_file_of, imported) if isinstance(name, str)}
+    names -= {frame.filename for frame in traceback.extract_stack()}  # the tracer reads its callers' source
     project = Path.cwd()
     found.update(path for path in map(_source_of, names) if _is_the_users(path, project) and path.is_file())
 
