@@ -26,8 +26,9 @@ STOPPED = "lamb-lr1e-05-b8-ef2de10b85"
 KILLED = "lamb-lr0.05-b8-80a578cf2a"
 ZERO = "lamb-lr0.05-b8-dp2-zero2-200d524652"
 TENSOR = "lamb-lr0.05-b8-tp2-9f8957d33e"
-# Or Snakemake would make the shards and artifacts again, which the fixture `forced` covers.
-DESPITE_NEWER_SCRIPTS = ["--rerun-triggers", "mtime", "params", "input", "software-env"]
+# The release wrote no receipts, so every other rule would run again too. The fixture `forced` covers that.
+REPORTING = ["--allowed-rules", "all", "summary", "report"]
+TRAINING = [*REPORTING, "guard", "layout", "train_to_stop", "promote", "train", "evaluate", "prune", "prune_sweep"]
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +45,14 @@ def project(workdir):
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
     """Trains on from the stored shards, artifacts and checkpoints."""
-    snakemake(folder := unpack(tmp_path_factory.mktemp("resumed")), "search.yaml", *DESPITE_NEWER_SCRIPTS)
+    snakemake(folder := unpack(tmp_path_factory.mktemp("resumed")), "search.yaml", *TRAINING)
     return folder
 
 
 @pytest.fixture(scope="module")
 def forced(tmp_path_factory):
-    """After an upgrade every script is newer than its results, so Snakemake runs every rule again."""
-    snakemake(folder := unpack(tmp_path_factory.mktemp("forced")), "finished.yaml", "--forceall")
+    """Without receipts every rule runs again, also where Snakemake itself sees no reason."""
+    snakemake(folder := unpack(tmp_path_factory.mktemp("forced")), "finished.yaml", "--rerun-triggers", "params")
     return folder
 
 
@@ -146,12 +147,12 @@ def test_predictions_are_those_of_the_release(project, capsys, folder):
         assert column(ours, name) == pytest.approx(column(theirs, name), abs=1e-5)
 
 
-def test_a_finished_sweep_is_reported_and_nothing_else_runs(project):
+def test_a_finished_sweep_is_reported_from_its_stored_records(project):
     output = project / "finished"
     results = [path for name in ("data", "models", "artifacts", "trials") for path in (output / name).rglob("*")]
     # A config is written anew when a release adds keys.
     times = {path: path.stat().st_mtime_ns for path in results if path.is_file() and path.name != "config.yaml"}
-    snakemake(project, "finished.yaml", *DESPITE_NEWER_SCRIPTS)
+    snakemake(project, "finished.yaml", *REPORTING)
     assert [path for path, time in times.items() if path.stat().st_mtime_ns != time] == []
     assert names_in(output / "trials") == {WINNER, PRUNED, STOPPED}
     assert_reported(output)
@@ -179,6 +180,7 @@ def test_running_every_rule_again_keeps_every_path_and_the_ranking(stored, force
     assert changed(contents(before, "data/**/*.pb", "best/model.onnx"), after) == []
     assert_same_summary(after / "summary.csv", before / "summary.csv")
     assert_reported(after)
+    assert "Nothing to be done" in snakemake(forced, "finished.yaml", "--dry-run", "--rerun-triggers", "params")
 
 
 @pytest.mark.parametrize(("name", "saved"), [(KILLED, 10), (ZERO, 8), (TENSOR, 8)])

@@ -58,8 +58,8 @@ def data_files(settings: Settings) -> dict[str, list[Path]]:
 
 
 def files_of(source: str) -> list[Path]:
-    """The files that a path or glob names, in sorted order."""
-    return sorted((path for path in _matches(source) if path.is_file()), key=str)
+    """The files that a path or glob names, in sorted order. Excel's lock file of an open workbook is left out."""
+    return sorted((path for path in _matches(source) if path.is_file() and not path.match("~$*.xls?")), key=str)
 
 
 def files_within(source: str) -> Iterator[tuple[Path, Path]]:

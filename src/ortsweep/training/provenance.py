@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ortsweep.config.settings import Settings
-from ortsweep.files import sha256_of
+from ortsweep.files import mirror, sha256_of
 from ortsweep.store import records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.paths import TrialPaths
@@ -30,9 +30,9 @@ def write_provenance(
     An earlier record of the same weights stays, since this run may only have copied them.
     """
     path, hashes = paths.folder / records.PROVENANCE, hashes | {records.MODEL: sha256_of(paths.folder / records.MODEL)}
-    earlier = records.read_if_whole(path) or records.read_if_whole(paths.kept(path))
-    if not settings.is_perf_test and earlier.get("hashes") == hashes:
-        records.write(path, earlier)
+    if not records.read_if_whole(path):
+        mirror(paths.kept(path), path)
+    if not settings.is_perf_test and (earlier := records.read_if_whole(path)).get("hashes") == hashes:
         recorded = {"executor": "onnxruntime"} | earlier["hardware"]  # a record that names none had no other
         return {key: recorded[key] for key in machine}
     record = {
