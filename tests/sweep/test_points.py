@@ -109,7 +109,11 @@ def test_evaluation_is_part_of_the_name_only_where_it_steers():
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"sweep.sample": {"count": 10**9, "space": SPACE}}, "has 1,000,000,000 points.*`sweep.max_trials: 5000`"),
+        ({"sweep.sample": {"count": 10**5, "space": SPACE}}, "has 100,000 points.*`sweep.max_trials: 5000`"),
+        ({"sweep.sample": {"count": 10**9, "space": SPACE}, "sweep.max_trials": "1e18"}, "over 1,000,000 points"),
+        ({"sweep.grid": {f"model.args.a{n}": list(range(10)) for n in range(4400)}}, "over 1,000,000 points"),
+        ({"sweep.layouts": ["1e18"]}, "`sweep.layouts.0: .* less than or equal to 1000000"),
+        ({"data_parallel_size": "1e18"}, "more than 1,000,000 ranks"),
         ({"sweep.grid": {f"model.args.a{n}": [1, 2] for n in range(60)}}, "more than `sweep.max_trials"),
         ({"sweep": {"seeds": [1, 2, 3], "max_trials": 2}}, "has 3 points"),
         ({"sweep.sample": {"count": 2}}, "both a `space` and a `count`"),

@@ -5,8 +5,9 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ortsweep.errors import UserError, first_line
 from ortsweep.logs import terminal
@@ -122,23 +123,11 @@ def _check(options: argparse.Namespace) -> None:
     from ortsweep.config.parse import read_yaml
     from ortsweep.sweep.expand import plan_sweep
 
-    path, assignments = options.configfile, options.config
+    path = options.configfile
     config = read_yaml(path)
     if not isinstance(config, dict):
         raise UserError(f"{path} holds no settings. Write lines such as `batch_size: 32`.")
-    overrides = {}
-    if assignments:
-        from snakemake.cli import parse_config
-        from snakemake.utils import update_config
-
-        try:
-            overrides = parse_config(assignments)
-        except ValueError:
-            raise UserError(
-                f"--config {' '.join(assignments)} is not valid. "
-                "Write KEY=VALUE, and a nested key as 'lr_params={initial_lr: 0.1}'."
-            ) from None
-        update_config(config, overrides)
+    overrides = _override(config, options.config) if options.config else {}
     plan = plan_sweep(config, overrides)
     for warning in plan.warnings:
         logger.warning("%s", warning)
@@ -147,6 +136,30 @@ def _check(options: argparse.Namespace) -> None:
 
     count = check(plan, _cores())
     terminal.info("%s is ready to train %d trial%s.", path, count, "s" * (count > 1))
+
+
+def _override(config: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    """Changes `config` as Snakemake's --config would, and returns the changes."""
+    import yaml
+    from snakemake.cli import parse_config
+    from snakemake.utils import update_config
+
+    from ortsweep.config.extent import check_extent, too_deep
+
+    try:
+        for key, _, value in (each.partition("=") for each in assignments):
+            with suppress(yaml.YAMLError):  # then it is plain text
+                check_extent(yaml.compose(value, yaml.SafeLoader), f"--config {key}")
+        overrides: dict[str, Any] = parse_config(assignments)
+    except RecursionError:
+        raise too_deep("--config") from None
+    except ValueError:
+        raise UserError(
+            f"--config {' '.join(assignments)} is not valid. "
+            "Write KEY=VALUE, and a nested key as 'lr_params={initial_lr: 0.1}'."
+        ) from None
+    update_config(config, overrides)
+    return overrides
 
 
 @contextmanager

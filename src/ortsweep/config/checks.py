@@ -2,6 +2,7 @@
 
 from ortsweep.config import metrics
 from ortsweep.config.backends import check_backend_name
+from ortsweep.config.search import MOST_RANKS
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError, suggest
@@ -20,6 +21,11 @@ def check(settings: Settings) -> None:
 
 
 def _check_layout(settings: Settings) -> None:
+    if settings.ranks > MOST_RANKS:
+        raise Impossible(
+            "`data_parallel_size` times `horizontal_parallel_size` times `pipeline_parallel_size` is more than "
+            f"{MOST_RANKS:,} ranks. Lower them."
+        )
     stage = settings.deepspeed_zero.stage
     if stage and not (settings.use_nccl or settings.sharding.communication_backend):
         raise UserError(

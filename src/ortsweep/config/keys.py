@@ -7,6 +7,7 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from ortsweep.config.affects import affected_by
+from ortsweep.config.extent import MOST_LEVELS, too_deep
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import Section, flatten
 
@@ -14,7 +15,10 @@ from ortsweep.config.values import Section, flatten
 @functools.cache
 def _parts(key: str) -> list[str]:
     # Tensor names may hold dots.
-    return key.split(".", 1 if key.startswith("input_name_map.") else -1)
+    parts = key.split(".", 1 if key.startswith("input_name_map.") else -1)
+    if len(parts) > MOST_LEVELS:
+        raise too_deep(f"The key `{key[:40]}...`")
+    return parts
 
 
 def get(config: Mapping[str, Any], key: str) -> Any:

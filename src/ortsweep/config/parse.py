@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ortsweep.config.extent import check_extent, too_deep
 from ortsweep.config.keys import DEFAULTS
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import Section, show
@@ -79,6 +80,10 @@ def _nearest_key(key: str) -> str:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_extent(node, self.name)  # on the nodes, since constructing a merge key writes its aliases out
+        return super().construct_document(node)
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         is_clock_time = isinstance(node, yaml.ScalarNode) and node.tag.endswith(":int") and ":" in node.value
         return node.value if is_clock_time else super().construct_object(node, deep)  # YAML makes 12:00:00 43200
@@ -105,6 +110,8 @@ def read_yaml(path: Path) -> Any:
     stream.name = str(path)
     try:
         return yaml.load(stream, _UniqueKeyLoader)
+    except RecursionError:
+        raise too_deep(str(path)) from None
     except yaml.MarkedYAMLError as error:
         raise UserError(_explain_syntax(path, text, error)) from None
     except yaml.reader.ReaderError as error:
@@ -129,7 +136,7 @@ def _is_json(text: str) -> bool:
     """Snakemake also takes JSON, which is YAML except that it may be indented with tabs."""
     try:
         json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return True
 

@@ -9,6 +9,8 @@ from ortsweep.config.metrics import FIGURES
 from ortsweep.config.values import Count, Names, Positive, Real, Section, one_of
 
 Share = Annotated[Real, Field(gt=0, lt=1)]
+MOST_RANKS = 1_000_000  # in a layout, on any cluster
+MOST_POINTS = 1_000_000  # whatever `max_trials` says
 
 
 class Sample(Section):
@@ -35,7 +37,9 @@ class Sweep(Section):
     grid: dict[str, Any] = setting({}, NOTHING, "Dotted key: list of values. Every combination is a trial.")
     trials: list[dict[str, Any]] = setting([], NOTHING, "Explicit overrides, each crossed with the grid.")
     sample: Sample = Sample()
-    layouts: list[Positive] = setting([], NOTHING, "Numbers of ranks. Every layout of each is tried.")
+    layouts: list[Annotated[Positive, Field(le=MOST_RANKS)]] = setting(
+        [], NOTHING, "Numbers of ranks. Every layout of each is tried."
+    )
     seeds: list[Count] = setting([], NOTHING, "Repeats every point. Points are ranked by their mean.")
     halving: Halving = Halving()
     skip: Names = setting([], NOTHING, "Trials to leave out, by name, each with its other seeds.")
@@ -47,4 +51,6 @@ class Sweep(Section):
     direction: Annotated[Literal["min", "max"], one_of("min", "max", minimize="min", maximize="max")] | None = setting(
         None, STEERING, "Default: the metric's usual one."
     )
-    max_trials: Positive = setting(5000, NOTHING, "A larger sweep is refused before it is expanded.")
+    max_trials: Positive = setting(
+        5000, NOTHING, f"A larger sweep is refused before it is expanded. So is any above {MOST_POINTS:,}."
+    )

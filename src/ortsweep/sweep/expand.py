@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep.config import keys
+from ortsweep.config.extent import check_extent
 from ortsweep.config.identity import digest_of
 from ortsweep.config.parse import parse
 from ortsweep.config.resolve import Idle, resolve
@@ -27,6 +28,7 @@ def plan_sweep(
 
     `check` may raise Impossible for a trial that the machines cannot run.
     """
+    check_extent(config, "The config")  # --config and an including workflow give values that no file has held
     sweep = parse({"sweep": config.get("sweep")}).sweep
     ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
     base = _ready_for_layouts({**config, "sweep": ranking}, sweep)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ortsweep.config.search import Sample, Sweep
+from ortsweep.config.search import MOST_POINTS, Sample, Sweep
 from ortsweep.config.values import flatten, show, typed
 from ortsweep.errors import UserError, suggest
 
@@ -57,9 +57,16 @@ def _grid_point(grid: Mapping[str, Any], values: tuple[Any, ...]) -> Point:
 
 
 def _check_size(sweep: Sweep, grid_size: int) -> None:
-    layouts = sum(1 for ranks in sweep.layouts for _ in _layouts(ranks))
+    every_layout = (layout for ranks in sweep.layouts for layout in _layouts(ranks))
+    layouts = sum(1 for _ in itertools.islice(every_layout, MOST_POINTS + 1))
     factors = (grid_size, len(sweep.trials), sweep.sample.count, layouts, len(sweep.seeds))
-    if (size := math.prod(factor or 1 for factor in factors)) > sweep.max_trials:
+    size = math.prod(factor or 1 for factor in factors)
+    if size > MOST_POINTS:
+        raise UserError(
+            f"The sweep has over {MOST_POINTS:,} points, which is more than `sweep.max_trials` can allow. "
+            "Draw a few hundred with `sweep.sample`, or list fewer values."
+        )
+    if size > sweep.max_trials:
         raise UserError(
             f"The sweep has {size:,} points, which is more than {show('sweep.max_trials', sweep.max_trials)}. "
             "Draw some with `sweep.sample` in place of a grid, or raise the limit."

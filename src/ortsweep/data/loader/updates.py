@@ -11,8 +11,10 @@ from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.shards.reader import Shards
+from ortsweep.machine import require_memory
 
 _BYTES_AT_ONCE = 1 << 20
+_BYTES_OF_A_POSITION = 40  # each rank holds every sample's index, place and dropout key for the whole global batch
 
 
 class Update(NamedTuple):
@@ -40,8 +42,7 @@ class Updates:
         self._loss, self._order, self._seed, self._positions = loss, order, seed, np.array(positions)
         self._feed = Feed(shards, inputs)
         self._label_feed = Feed(shards, [each for each in inputs if each.name == LABELS] or inputs)
-        features = [shards.features[each.feature] for each in inputs]
-        samples = _BYTES_AT_ONCE // max(sum(math.prod(each.shape) * each.dtype.itemsize for each in features), 1)
+        samples = _BYTES_AT_ONCE // max(_sample_bytes(shards, inputs), 1)
         self._at_once = samples // len(order.indices(1))  # whole updates
         self._micro_batches_at_once = max(samples // len(positions[0]), 1)
         self._is_one_piece = np.array_equal(positions, [np.arange(len(order.indices(1)))])
@@ -73,6 +74,20 @@ class Updates:
         if self._is_one_piece:
             return {0: whole}
         return dict(enumerate({name: values[places] for name, values in whole.items()} for places in self._positions))
+
+
+def require_room_for_batches(shards: Shards, inputs: Sequence[Input], batch_size: int, global_batch_size: int) -> None:
+    """Raises OutOfMemory if an update's data alone is more than the machine holds."""
+    require_memory(
+        global_batch_size * _BYTES_OF_A_POSITION + batch_size * _sample_bytes(shards, inputs),
+        f"Reading {global_batch_size:,} samples for an update, {batch_size:,} at a time,",
+        "Lower `batch_size` or `global_batch_size`.",
+    )
+
+
+def _sample_bytes(shards: Shards, inputs: Sequence[Input]) -> int:
+    features = (shards.features[each.feature] for each in inputs)
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in features)
 
 
 def _cut(batch: Batch, parts: int) -> list[Batch]:

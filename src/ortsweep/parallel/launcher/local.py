@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ortsweep.config.backends import check_backend_name
+from ortsweep.machine import require_local_ranks
 from ortsweep.parallel.backends.seat import DEFAULT_TIMEOUT
 from ortsweep.parallel.launcher.signals import stop_requests
 
@@ -28,6 +29,7 @@ def launch(
     if ranks < 1 or not timeout > 0:
         raise ValueError(f"ranks and timeout must be positive, and are {ranks} and {timeout}.")
     check_backend_name(backend)
+    require_local_ranks(ranks, backend)
     with stop_requests() as signals:
         if backend == "in_memory":
             from ortsweep.parallel.launcher.threads import run_threads
