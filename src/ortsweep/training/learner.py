@@ -10,7 +10,7 @@ from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import cut_micro_batches
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import Stream, hashed
-from ortsweep.data.loader.updates import Updates
+from ortsweep.data.loader.updates import Updates, require_room_for_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir import program as names
 from ortsweep.ir.model_file import write_with_weights
@@ -58,12 +58,13 @@ class Learner:
         self.mesh = mesh = mesh or Mesh()
         self.performance = Performance(mesh.world.traffic)
         assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
+        shards, at_once = Shards(inputs.data.train), program.fixed_batch_size or settings.batch_size
+        require_room_for_batches(shards, program.inputs, at_once, settings.global_batch_size)
         per_replica = settings.global_batch_size // mesh.data.size
         own = cut_micro_batches(per_replica, settings.batch_size, program.fixed_batch_size)
         self._micro_batches = [(positions + mesh.replica * per_replica, share) for positions, share in own]
         self._order_of_passes = one_forward_one_backward(mesh.stage, mesh.pipeline.size, len(self._micro_batches))
 
-        shards = Shards(inputs.data.train)
         order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
         positions_of_each = [positions for positions, _ in self._micro_batches]
         updates = Updates(shards, program.inputs, program.loss, order, settings.seed, positions_of_each)
