@@ -17,6 +17,7 @@ class CompileOptions:
     weights_not_to_train: Sequence[str] = ()
     input_name_map: Mapping[str, str] = field(default_factory=dict)
     class_names: Sequence[str] = ()  # that the labels stand for, if the conversion found any
+    drops_missing: bool = False  # `data.missing` is `drop`
     narrow_type: str | None = None  # "float16" or "bfloat16" under mixed precision
     tensor_parallel_size: int = 1  # the key `horizontal_parallel_size`
     pipeline_parallel_size: int = 1

@@ -25,6 +25,7 @@ def build_artifacts(trial: Trial, threads: int = 1, for_torch: bool = False, fol
         weights_not_to_train=settings.weights_not_to_train,
         input_name_map=settings.input_name_map,
         class_names=read_description(trial.inputs.data.converted).get("classes", []),
+        drops_missing=settings.data is not None and settings.data.missing == "drop",
         narrow_type=narrow_type if settings.use_mixed_precision else None,
         tensor_parallel_size=settings.horizontal_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
