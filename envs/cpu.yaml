@@ -15,6 +15,7 @@ dependencies:
       - onnx==1.24.0
       - onnx-ir==1.2.0
       - onnxruntime==1.32.0
+      - openpyxl==3.1.5
       - pandas==3.1.2
       - pillow==13.0.0
       - protobuf==7.37.1

@@ -1,5 +1,6 @@
 import bz2
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -72,6 +73,7 @@ def test_a_table_however_it_was_saved(way):
         (SAVED["index"], "taken for a row index"),
         (SAVED["header again"], "line 3 repeats the header"),
         (SAVED["windows"], "read as Windows-1252"),
+        (CSV + "02134,8,cat\n", "line 5, column 'size': '02134' is read as the number 2134. If it is a code"),
         (CSV + "7,8,Cat\n", "'Cat' and 'cat' are two classes"),
         (CSV + "7,8,NA\n", "line 5, column 'kind': 'NA' is taken for a name"),
         ("a;b;kind\n0,5;1.250;x\n", "line 2, column 'b': '1.250' is read as 1250"),
@@ -115,7 +117,8 @@ def test_what_is_left_out_or_guessed_gets_a_warning(content, expected, caplog):
         (CSV.encode() + b"7,8,\xe9lan\n", "line 5 is not text in UTF-8"),
         (CSV.encode() + bytes(8), "line 5 holds a NUL"),
         (SAVED["gzip"][:-9], "cannot be read"),
-        (b"PK\x03\x04", "is a spreadsheet"),
+        (b"PK\x03\x04", "cannot be read as an Excel workbook"),
+        (b"\xd0\xcf\x11\xe0", "is an old .xls spreadsheet"),
     ],
 )
 def test_a_broken_table_is_explained_and_leaves_nothing(content, expected):
@@ -197,6 +200,69 @@ def test_policies_for_missing_values(policy, expected, warning, caplog):
     assert warning in caplog.text
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%b %-d %Y",
+        "%B %d, %Y",
+        "%b. %-dth '%y",
+        "%b-%y",
+        "%b %Y",
+        "%a, %d %b %Y %H:%M GMT",
+        "%a %b %d %X %Y",
+        "%A %m/%d/%Y",
+        "%b/%d",
+    ],
+)
+def test_a_date_that_starts_with_a_word_is_a_date(form):
+    days = [datetime.datetime(2024, month, 4).strftime(form) for month in range(1, 13)]
+    write_csv("a.csv", [{"day": day, "y": 0} for day in days])
+    with pytest.raises(UserError, match=r"line 2, column 'day'.*turn a date into numbers"):
+        converted(train="a.csv", test_fraction=0)
+    assert converted(train="a.csv", test_fraction=0, categorical="day")[1]["categories"] == {"day": sorted(days)}
+
+
+@pytest.mark.parametrize("values", ["Jan;May", "Monday;Sun", "Oct4;Sept7", "Model 3 2021;Mark 2", "Sun 1;Sat 2 pm"])
+def test_names_that_resemble_dates_stay_categories(values):
+    one, other = values.split(";")
+    _, description = from_csv(f"a,kind\n{one},Jan 2024\n{other},Feb 2024\n")
+    assert description["categories"] == {"a": sorted([one, other])}
+    assert description["classes"] == ["Feb 2024", "Jan 2024"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1,2,y\n3,4,n\n5,6,y\n",
+        "1,2,y\n3,4,n\n",
+        "0,1,y\n1,1,n\n0,0,y\n",
+        "0,5;red;Y\n1,5;red;N\n",
+        "7.5,1,target\n" + "1,2,other\n" * 300 + "1,2,target\n",
+    ],
+    ids=range(5),
+)
+def test_a_first_row_of_data_is_asked_about(content):
+    with pytest.raises(UserError, match=r"a\.csv: the first row is taken for the header, but looks like data"):
+        from_csv(content, label=None)
+
+
+@pytest.mark.parametrize(
+    ("header", "classes", "label", "is_doubted"),
+    [
+        ("a,2,y", "yn", None, False),
+        ("1,2,y", "01", None, False),
+        ("400.5,401,y", "pq", None, False),
+        ("0,1,y", "yn", None, True),
+        ("2019,2020,y", "yn", None, True),
+        ("1,2,y", "yn", "y", True),
+    ],
+)
+def test_numbers_can_still_name_columns(header, classes, label, is_doubted, caplog):
+    train, description = from_csv(f"{header}\n3,4,{classes[0]}\n5,6,{classes[1]}\n", label=label)
+    assert (train["features"].tolist(), description["columns"]) == ([[3, 4], [5, 6]], header.split(",")[:2])
+    assert ("looks like data" in caplog.text) == is_doubted
+
+
 def records(offset=0.0):
     random = np.random.default_rng(0)
     return [
@@ -253,6 +319,14 @@ def test_lists_truth_values_and_nulls(name):
     assert (description["columns"], description["classes"]) == (["v.0", "v.1", "ok", "n"], ["false", "true"])
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(("column", "label"), [("labels", None), ("tags", "tags")])
+def test_a_list_goes_by_its_name(name, column, label):
+    rows = [{"a": 5, "v": [1, 2], column: [1, 0, 1]}, {"a": 6, "v": [3, 4], column: [0, 0, 1]}]
+    train, _ = converted(train=save(name, rows), label=label, drop_columns="v", test_fraction=0)
+    assert (train["features"].tolist(), train["labels"].tolist()) == ([[5], [6]], [[1, 0, 1], [0, 0, 1]])
+
+
 @pytest.mark.parametrize(
     ("name", "rows", "expected"),
     [
@@ -260,6 +334,7 @@ def test_lists_truth_values_and_nulls(name):
         ("a.jsonl", ['[{"a": 1, "y": 0}]'], "one JSON object on each line"),
         ("a.jsonl", ['{"a": 1, "a": 2, "y": 0}'], "line 1: the key 'a' is there twice"),
         ("a.jsonl", [{"a": 1, "y": 0}, {"a": 1, "b": 2, "y": 0}], "line 1, column 'b': the value is missing"),
+        ("a.jsonl", [{"a": 1, "y": [2, 5]}, {"a": 1, "y": [3]}], "line 2.*needs a 0 or a 1 for every class"),
         ("a.parquet", [{"a": 1.0, "y": 0}, {"a": np.inf, "y": 0}], "a.parquet, row 2, column 'a': 'inf'"),
         ("a.parquet", [{"a": [1, 2], "y": 0}, {"a": [1], "y": 0}], "row 2, column 'a' has 1 values"),
         ("a.parquet", [{"a": {"b": 1}, "y": 0}], "neither numbers nor text"),

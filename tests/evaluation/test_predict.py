@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 from PIL import Image
 from sklearn import metrics
@@ -41,8 +42,8 @@ def trained(data, **settings):
     return evaluation, outputs
 
 
-def predicted(source, folder="copy"):
-    predict(Path(folder), Path(source), Path("out.csv"))
+def predicted(source, folder="copy", sheet=None):
+    predict(Path(folder), Path(source), Path("out.csv"), sheet)
     with Path("out.csv").open(newline="") as stream:
         header, *rows = csv.reader(stream)
     return dict(zip(header, map(np.array, zip(*rows, strict=True)), strict=True))
@@ -96,8 +97,68 @@ def test_classes_from_a_table_that_was_saved_differently(capsys):
         with pytest.raises(UserError, match=expected):
             predict(Path("copy"), Path("bad.csv"), Path("none.csv"))
     assert not list(Path().glob("*none*"))
-    with pytest.raises(UserError, match="is the input"):
-        predict(Path("copy"), Path("new.csv"), Path("new.csv"))
+
+
+def test_identifiers_follow_the_predictions():
+    rows = animals(["cat", "dog"], 6)
+    _, outputs = trained(TABLE | {"missing": "drop"})
+    frame = pd.DataFrame(rows, columns=["size", "coat", "kind"]).replace("", np.nan).astype({"size": float})
+    frame.insert(0, "id", ids := ["007", "b", "c", "dropped", "9007199254740993", "=f"])
+    frame.to_csv("new.csv", index=False)
+    frame.to_json("new.jsonl", orient="records", lines=True)
+    frame.set_index("id").to_parquet("new.parquet")
+    frame[:5].to_excel("new.xlsx", index=False)  # pandas would write the last as a formula
+    for name in ("new.csv", "new.jsonl", "new.parquet", "new.xlsx"):
+        found, count = predicted(name), 5 if name == "new.xlsx" else 6
+        assert list(found) == ["kind", "probability_cat", "probability_dog", "id"]
+        assert found["id"].tolist() == [*ids[:5], "'=f"][:count]
+        cats = np.delete(found["probability_cat"], 3).astype(float)
+        np.testing.assert_allclose(cats, softmax(outputs)[: count - 1, 0], atol=1e-6)
+
+    # The first file has no complete row, and each names its rows in another way.
+    Path("p1.csv").write_text("size,coat,ID,paid\n,p,x,1\n")
+    frame[["size", "coat"]][:2].rename_axis("row").to_parquet("p2.parquet")
+    Path("p3.csv").write_text("UserId,id,size,coat\n7,z,50,q\n")
+    found = predicted("p?.*")
+    assert {name: found[name].tolist() for name in list(found)[3:]} == {
+        "ID": ["x", "", "", "z"],
+        "row": ["", "0", "1", ""],
+        "UserId": ["", "", "", "7"],
+    }
+    assert (found["kind"] != "").tolist() == [False, True, True, True]
+
+    with pd.ExcelWriter("two.xlsx") as book:
+        frame[:1].to_excel(book, sheet_name="May", index=False)
+        frame[1:3].to_excel(book, sheet_name="June", index=False)
+    with pytest.raises(UserError, match="--sheet"):
+        predicted("two.xlsx")
+    assert predicted("two.xlsx", sheet="June")["id"].tolist() == ["b", "c"]
+    with pytest.raises(UserError, match="--sheet June has no effect"):
+        predicted("new.csv", sheet="June")
+
+
+def test_the_output_never_replaces_an_input_or_the_model():
+    animals(["cat", "dog"])
+    trained(TABLE)
+    Path("in").mkdir()
+    for name in ("in/a.csv", "in/b.csv", "in/c.png", "copy/metrics.csv"):
+        shutil.copy("a.csv", name)
+    Path("link.csv").symlink_to("in/b.csv")
+    Path("hard.csv").hardlink_to("in/b.csv")
+    Path("there").symlink_to("in")
+    Path("weights").symlink_to("copy/model.onnx")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    inputs = ["in/a.csv", "link.csv", "hard.csv", "there/a.csv", "none/../in/b.csv", Path("in/b.csv").absolute()]
+    cases = [("in/*.csv", each, "the input") for each in inputs]
+    cases += [("link.csv", "in/b.csv", "the input"), ("in", "in/c.png", "the input")]
+    own = ["weights", "copy/config.yaml", "copy/dataset.json", "copy/metrics.csv"]
+    for source, output, role in cases + [("a.csv", each, "the model's own") for each in own]:
+        with pytest.raises(UserError, match=f"is {role}"):
+            predict(Path("copy"), Path(source), Path(output))
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+    for output in ["in/out.txt", "copy/out.csv"] * 2:
+        predict(Path("copy"), Path("in/*.csv"), Path(output))
+        assert len(pd.read_csv(output)) == 80
 
 
 def test_one_logit_and_dropped_rows_that_keep_their_place():
@@ -115,6 +176,29 @@ def test_one_logit_refuses_labels_that_are_not_from_0_to_1():
     animals([-1, 1])
     with pytest.raises(UserError, match=r"holds -1 in sample 0, but the model takes 0 to 1 .* `data.categorical`"):
         trained(TABLE, loss="bce_with_logits")
+
+
+def test_a_list_of_yes_or_no_labels():
+    x = np.random.default_rng(0).normal(size=(12, 3))
+    pd.DataFrame({"x": x.tolist(), "labels": (x > 0).astype(int).tolist()}).to_parquet("a.parquet")
+    evaluation, outputs = trained({"train": "a.parquet", "test": "a.parquet"}, loss="bce_with_logits")
+    found = predicted("a.parquet")
+    np.testing.assert_allclose(probabilities(found), 1 / (1 + np.exp(-outputs)), atol=1e-6)
+    tags = np.array([found[f"labels.{number}"] for number in range(3)], int).T
+    assert evaluation["macro_f1"] == pytest.approx(metrics.f1_score(x > 0, tags, average="macro"))
+
+
+@pytest.mark.parametrize(("loss", "labels"), [("cross_entropy", [0, 1, 2, -1]), ("bce_with_logits", [0, 1, -1])])
+def test_rows_with_the_label_minus_one_do_not_count(loss, labels, caplog):
+    true = np.array([row[2] for row in animals(labels) if row[0]])
+    evaluation, outputs = trained(TABLE | {"missing": "drop"}, loss=loss)
+    assert f"{(true == -1).sum()} of 39 training labels are -1" in caplog.text
+    expected = softmax(outputs if loss == "cross_entropy" else np.c_[0 * outputs, outputs])
+    assert evaluation["test_loss"] == pytest.approx(metrics.log_loss(true[true >= 0], expected[true >= 0]), 1e-5)
+    assert evaluation["accuracy"] == pytest.approx(
+        metrics.accuracy_score(true[true >= 0], expected.argmax(1)[true >= 0])
+    )
+    assert np.delete(predicted("a.csv")["kind"], 3).astype(int).tolist() == expected.argmax(1).tolist()
 
 
 def test_regression_is_predicted_and_measured_in_the_original_units():
@@ -156,13 +240,29 @@ def test_images():
     one = predicted("pets/b/7.png")
     assert one["file"].tolist() == ["pets/b/7.png"]
     np.testing.assert_allclose(probabilities(one), softmax(outputs[7:]), atol=1e-6)
+    pd.DataFrame({"photo": [Path("pets/b/7.png").read_bytes()]}).to_parquet("new.parquet")
+    np.testing.assert_allclose(probabilities(predicted("new.parquet")), softmax(outputs[7:]), atol=1e-6)
+
+
+def test_images_in_a_table():
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (6, 6, 5), np.uint8)):
+        Image.fromarray(pixels).save(f"{number}.png")
+    images = [{"bytes": Path(f"{number}.png").read_bytes(), "path": None} for number in range(6)]
+    pd.DataFrame({"id": list("uvwxyz"), "image": images, "label": [0, 1, 2] * 2}).to_parquet("a.parquet")
+    _, outputs = trained({"train": "a.parquet", "test": "a.parquet", "image_size": 4, "standardize": True})
+    found = predicted("a.parquet")
+    assert found["id"].tolist() == list("uvwxyz")
+    for each in (found, predicted("*.png")):
+        np.testing.assert_allclose(probabilities(each), softmax(outputs), atol=1e-6)
 
 
 def test_arrays_and_ready_shards():
     _, test = project.write_data()
     trial = project.run()
     np.save("new.npy", test["x"])
-    for source in ("new.npy", "test"):
+    pd.DataFrame(test["x"]).rename_axis("id").to_csv("new.csv")
+    pd.DataFrame(test["x"]).rename(columns={0: "shop_id"}).to_csv("all.csv", index=False)
+    for source in ("new.npy", "test", "new.csv", "all.csv"):
         labels = predicted(source, trial.folder)["label"].astype(int)
         assert (labels == test["labels"]).mean() == project.record(trial, "evaluation.json")["accuracy"]
     np.save("new.npy", test["x"][:, :4])

@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add("folder", type=Path, help="results/best, or a trial's folder")
     add("source", type=Path, help="a file like the training data, which needs no labels")
     add("--output", type=Path, help="a CSV file; default: the standard output")
+    add("--sheet", help="of a workbook; default: the one with the model's columns")
 
     add = command(_reproduce)
     add("trial", type=Path, help="its folder")
@@ -96,7 +97,7 @@ def _predict(options: argparse.Namespace) -> None:
     """Apply a trained model to new data, and write labels, probabilities or values."""
     from ortsweep.evaluation.predict import predict
 
-    predict(options.folder, options.source, options.output)
+    predict(options.folder, options.source, options.output, options.sheet)
 
 
 def _reproduce(options: argparse.Namespace) -> bool:

@@ -1,5 +1,6 @@
 """The section `data`: its keys, what follows from them, and which apply to which source."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
@@ -27,12 +28,15 @@ from ortsweep.errors import UserError
 DIGITS = "sklearn:digits"
 PARTS = ("train", "validation", "test")
 SOURCES = (*PARTS, *(f"{part}_labels" for part in PARTS))  # the keys that name files
-TABLES = ("csv", "parquet", "jsonl")
+TABLES = ("csv", "parquet", "jsonl", "xlsx")
+ARRAYS = ("npy", "npz", "idx")
+MOST_SAMPLE_BYTES = 2**31  # protobuf holds no more
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _ENDINGS = {
     "csv": (".csv", ".tsv", ".tab"),
     "parquet": (".parquet", ".pq"),
     "jsonl": (".jsonl", ".ndjson", ".json"),
+    "xlsx": (".xlsx", ".xlsm"),
     "npy": (".npy",),
     "npz": (".npz",),
     "idx": (".idx", "-ubyte"),
@@ -42,7 +46,7 @@ _ENDINGS = {
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
 
 Format = Annotated[
-    Literal["csv", "parquet", "jsonl", "npy", "npz", "idx", "images", "text", "digits"],
+    Literal["csv", "parquet", "jsonl", "xlsx", "npy", "npz", "idx", "images", "text", "digits"],
     one_of(*_ENDINGS, tsv="csv", txt="text"),
 ]
 # A column's name may be a number.
@@ -79,13 +83,19 @@ class Data(Section):
     validation_labels_sha256: Checksum | None = setting(None, CHECKSUM, "Likewise, of `validation_labels`.")
     test_labels_sha256: Checksum | None = setting(None, CHECKSUM, "Likewise, of `test_labels`.")
 
+    sheet: Text | None = setting(
+        None, DATA, "The sheet to read in each workbook. Default: the only one that has data, or the label's column."
+    )
     label: Columns = setting(
         [], DATA, "The labels' column or array, or several columns. Default: label, labels, target or y."
     )
     columns: Columns = setting([], DATA, "Names or globs of the feature columns or arrays. Default: all others.")
     drop_columns: Columns = setting([], DATA, "Names or globs of columns or arrays to leave out.")
     categorical: Columns = setting(
-        [], DATA, "Columns, the label too, that name categories although they look like numbers or identifiers."
+        [],
+        DATA,
+        "Columns, the label too, that name categories although they look like numbers or identifiers. "
+        "Of arrays, only `labels`.",
     )
     missing: Annotated[Literal["error", "drop", "mean", "zero"], one_of("error", "drop", "mean", "zero")] = setting(
         "error", DATA, "For a missing value: stop, drop its row, or fill in the training mean or zero."
@@ -163,6 +173,11 @@ def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
         raise UserError(f"{show('data.text', data.text)} names too many columns. Name {most}.")
     if is_text_table and data.missing in ("mean", "zero"):
         raise UserError(f"{show('data.missing', data.missing)} cannot fill in a text. Use `data.missing: drop`.")
+    if data.image_size and 4 * (data.image_channels or 1) * math.prod(data.image_size) >= MOST_SAMPLE_BYTES:
+        raise UserError(
+            f"{show('data.image_size', data.image_size)} makes each image larger than 2 GB, which is the limit for a "
+            "sample. Lower it."
+        )
     stride = None if data.stride == data.context else data.stride
     return data.model_copy(
         update={"format": data_format, "tokenizer": tokenizer, "pack": pack or None, "stride": stride}
@@ -185,7 +200,7 @@ def _format(data: Data) -> str:
     if found not in _ENDINGS:
         raise UserError(
             f"{show('data.train', data.train)} is not a folder, and has no known ending. "
-            f"Set `data.format` to one of {', '.join(_ENDINGS)}. Save a spreadsheet as CSV."
+            f"Set `data.format` to one of {', '.join(_ENDINGS)}. Save a spreadsheet as .xlsx or CSV."
         )
     if found == "images" and (remote := [key for key in given if is_remote(given[key])]):
         raise UserError(
@@ -196,21 +211,24 @@ def _format(data: Data) -> str:
 
 def without_effect(data: Data) -> Iterator[tuple[str, str]]:
     """The keys that do nothing for this source, each with the reason."""
-    labelled = (*TABLES, "npz", "npy", "idx")
+    labelled = (*TABLES, *ARRAYS)
     formats = {
         ("label", "columns", "drop_columns"): (*TABLES, "npz"),
-        ("categorical", "missing", "text", "pack"): TABLES,
+        ("missing", "text", "pack", "sheet"): TABLES,
         ("decimal",): ("csv",),
         ("standardize", "split_seed"): (*labelled, "images", "digits"),
-        ("standardize_labels",): labelled,
+        ("categorical", "standardize_labels"): labelled,
         SOURCES[len(PARTS) :]: ("npy", "idx"),
         tuple(map(checksum_key, PARTS)): (*labelled, "text"),
-        ("image_size", "image_channels"): ("images",),
+        ("image_size", "image_channels"): ("images", "parquet"),
         ("tokenizer", "context", "stride"): (*TABLES, "text"),
     }
     kind, is_table = f"on {data.format} data", data.format in TABLES
     groups = [(data.format not in acts_on, kind, names) for names, acts_on in formats.items()]
+    has_workbook = "xlsx" in (data.format, *(format_of(getattr(data, part) or "") for part in PARTS))
     groups += [
+        (is_table and not has_workbook, kind, ("sheet",)),
+        (is_table and bool(data.tokenizer), "on a table of text", ("image_size", "image_channels")),
         (is_table and not data.tokenizer, f"{kind} without `data.tokenizer`", ("text", "pack", "context", "stride")),
         (is_table and bool(data.tokenizer), "on a table of text", ("columns", "drop_columns", "standardize")),
         (is_table and bool(data.tokenizer) and not data.pack, f"{kind} without `data.pack: true`", ("stride",)),

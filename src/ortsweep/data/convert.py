@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortsweep import files
-from ortsweep.config.data import PARTS, TABLES, Data, held_share
+from ortsweep.config.data import ARRAYS, MOST_SAMPLE_BYTES, PARTS, TABLES, Data, held_share
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.arrays import read_arrays, read_digits
 from ortsweep.data.readers.images import read_images
@@ -20,11 +20,14 @@ from ortsweep.data.scaling import Moments, Scaling
 from ortsweep.data.shards.pb import ShardWriter, listing
 from ortsweep.data.split import Assignment, assign_samples
 from ortsweep.errors import UserError, first_line
+from ortsweep.machine import require_disk, require_memory
 from ortsweep.store.description import write_description
 from ortsweep.store.paths import DESCRIPTION, TOKENIZER
 from ortsweep.store.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
+
+_COPIES_OF_A_SAMPLE = 4  # that are in memory on its way from the reader to a shard
 
 
 def convert(data: Data, paths: Files, folder: Path, tokenizer: Pretrained | None = None, threads: int = 1) -> None:
@@ -64,7 +67,7 @@ def _warn_of_overlap(paths: Files, data: Data) -> None:
 def _read(paths: Files, data: Data, pretrained: Pretrained | None, workers: Workers, staging: Path) -> Source:
     readers: dict[str, Callable[[Files, Data, Workers], Source]] = {
         **dict.fromkeys(TABLES, read_tables),
-        **dict.fromkeys(("npy", "npz", "idx"), read_arrays),
+        **dict.fromkeys(ARRAYS, read_arrays),
         "images": read_images,
         "text": read_text,
         "digits": read_digits,
@@ -77,6 +80,7 @@ def _read(paths: Files, data: Data, pretrained: Pretrained | None, workers: Work
 
 
 def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[str, Any]:
+    _require_room(source, data, staging)
     assignments = assign_samples(source, data)
     for number, part in enumerate(PARTS):
         is_wanted = getattr(data, part) or held_share(data, part)
@@ -106,6 +110,17 @@ def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[
         "shapes": {name: feature.shape for name, feature in writers["train"].features.items()},
         **facts,
     }
+
+
+def _require_room(source: Source, data: Data, folder: Path) -> None:
+    if source.size is None:
+        return
+    size, remedy = source.size
+    if size >= MOST_SAMPLE_BYTES:
+        raise UserError(f"Each sample of {data.train} would be larger than 2 GB, which is the limit. {remedy}")
+    require_memory(_COPIES_OF_A_SAMPLE * size, f"Converting a sample of {data.train}", remedy)
+    samples = sum(each.samples for part in source.sample_ranges.values() for each in part)
+    require_disk(samples * size, folder, f"The {samples:,} samples of {data.train}", f"{remedy} Or free some space.")
 
 
 def _labels_last(item: tuple[str, np.ndarray]) -> tuple[bool, str]:

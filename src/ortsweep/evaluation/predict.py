@@ -1,17 +1,13 @@
 """`ortsweep predict`: a trained model applied to new data, from nothing but the model's folder."""
 
-import csv
-import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from onnx import helper
 
-from ortsweep import files
 from ortsweep.config.parse import read_yaml
 from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
 from ortsweep.data.readers.source import length_of
@@ -19,6 +15,7 @@ from ortsweep.data.readers.unlabelled import NewData, NewSamples
 from ortsweep.data.scaling import Scaling
 from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.errors import UserError
+from ortsweep.evaluation.output import Columns, RowWriter, check_output, open_output
 from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.exported import CLASS_AXIS_KEY, read_metadata
 from ortsweep.ir.reading import read_model
@@ -30,10 +27,8 @@ from ortsweep.store.paths import DESCRIPTION
 _BATCH_SIZE = 32
 _MOST_PROBABILITIES = 100  # columns. With more classes, only the chosen one's is written
 
-Columns = dict[str, Sequence[Any] | np.ndarray]
 
-
-def predict(folder: Path, source: Path, output: Path | None) -> None:
+def predict(folder: Path, source: Path, output: Path | None, sheet: str | None = None) -> None:
     """Writes a CSV row for each sample of `source`, in its order. Without `output`, to the standard output."""
     for name in ("model.onnx", "config.yaml"):
         if not (folder / name).is_file():
@@ -41,46 +36,27 @@ def predict(folder: Path, source: Path, output: Path | None) -> None:
     config = read_yaml(folder / "config.yaml")
     if config.get("data") and not (folder / DESCRIPTION).is_file():
         raise UserError(f"{folder} has no {DESCRIPTION}, which says how to read the data. Copy the whole folder.")
-    if output and output.resolve() == source.resolve():
-        raise UserError(f"{output} is the input, and would be lost. Name another file for the predictions.")
+    if output:
+        check_output(output, folder, source)
     description = read_description(folder) if config.get("data") else {}
     model, scaling = _Model(folder / "model.onnx", config), Scaling(description)
-    new = NewData(folder, description, model.labels)
+    new = NewData(folder, description, model.labels, model.width)
 
-    with _opened(output) as stream:
-        writer, header = csv.writer(stream, lineterminator="\n"), None
-        for samples in new.read(source):
-            outputs = model.run(scaling.apply(samples.batch), samples.positions, source)
-            if model.loss == "cross_entropy":
-                columns = _classes(model.probabilities(outputs), new, description)
-            elif model.loss == "bce_with_logits":
-                columns = _tags(model.probabilities(outputs).reshape(len(outputs), -1), description)
-            else:
-                values = scaling.undo(model.labels, outputs.reshape(len(outputs), -1))
-                columns = dict(zip(_label_names(description, values.shape[1]), values.T, strict=True))
-            if header is None:
-                writer.writerow(map(_cell, header := ["file"] * bool(samples.files) + list(columns)))
-            writer.writerows(_rows(columns, samples))
-        if header is None:
+    def columns_for(samples: NewSamples) -> Columns:
+        outputs = model.run(scaling.apply(samples.batch), samples.positions, source)
+        if model.loss == "cross_entropy":
+            return _classes(model.probabilities(outputs), new, description)
+        if model.loss == "bce_with_logits":
+            return _tags(model.probabilities(outputs).reshape(len(outputs), -1), description)
+        values = scaling.undo(model.labels, outputs.reshape(len(outputs), -1))
+        return dict(zip(_label_names(description, values.shape[1]), values.T, strict=True))
+
+    with open_output(output) as stream:
+        writer = RowWriter(stream)
+        for samples in new.read(source, sheet):
+            writer.write(samples, columns_for(samples) if samples.batch else {}, new.identifiers)
+        if not writer.header:
             raise UserError(f"{source} has no rows, or none that is complete. Add the samples.")
-
-
-@contextmanager
-def _opened(output: Path | None) -> Iterator[IO[str]]:
-    if output is None:
-        try:
-            yield sys.stdout
-            sys.stdout.flush()
-        except BrokenPipeError:  # a reader such as `head` has had enough, and Python must not flush again
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return
-    # A pipe or a device must be written to, and not replaced.
-    target = nullcontext(output) if output.exists() and not output.is_file() else files.atomically(output.resolve())
-    try:
-        with target as path, path.open("w", encoding="utf-8", newline="") as stream:
-            yield stream
-    except OSError as error:
-        raise UserError(f"{output} cannot be written: {error.strerror}. Name another file.") from None
 
 
 class _Model:
@@ -95,6 +71,8 @@ class _Model:
         self._fixed_size = max(
             (size.dim_value for each in self._inputs.values() for size in each.shape.dim[:1]), default=0
         )
+        sizes = [math.prod(size.dim_value for size in each.shape.dim[1:]) for each in self._inputs.values()]
+        self.width = sum(sizes) if all(sizes) else None  # how many values a sample has, unless any number will do
         self._has_activation = ends_in_probabilities(model, self.loss)
         self._class_axis = read_metadata(model, CLASS_AXIS_KEY, -1)
         with failing_as(f"{path} does not load", "Copy it again"):
@@ -174,14 +152,3 @@ def _tags(probabilities: np.ndarray, description: Mapping[str, Any]) -> Columns:
     if len(labels) == 1:
         labels, probabilities = [names.get(0, 0), names.get(1, 1)], np.hstack([1 - probabilities, probabilities])
     return columns | {f"probability_{label}": each for label, each in zip(labels, probabilities.T, strict=True)}
-
-
-def _rows(columns: Columns, samples: NewSamples) -> Iterator[list[str]]:
-    """A row that was dropped stays, empty, so that the output lines up with the input."""
-    rows = zip(*([samples.files] if samples.files else []), *columns.values(), strict=True)
-    for is_kept in [True] * length_of(samples.batch) if samples.is_kept is None else samples.is_kept:
-        yield list(map(_cell, next(rows))) if is_kept else [""] * len(columns)
-
-
-def _cell(value: Any) -> str:
-    return f"{value:.8g}" if isinstance(value, float) else files.as_text_in_spreadsheets(str(value))

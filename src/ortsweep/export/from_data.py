@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ortsweep.config.values import show
+from ortsweep.data.labels import count_classes, values_of
 from ortsweep.data.loader.feed import LABELS, pair_names
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
@@ -60,13 +61,12 @@ def count_outputs(options: ExportOptions, shards: Shards, labels: str) -> int:
         return len(names)
     if description.get("packed"):
         return int(description["vocabulary_size"])
-    return highest_value(shards, labels) + 1
+    return count_classes(shards, labels)
 
 
 def highest_value(shards: Shards, feature: str) -> int:
     """Reads all samples, and returns the highest value in this tensor of whole numbers, or 0 if that is higher."""
-    chunks = np.array_split(np.arange(len(shards)), len(shards) // 4096 + 1)
-    return max(0, *(int(shards.read(chunk, [feature])[feature].max()) for chunk in chunks))
+    return max(0, *(int(chunk.max()) for chunk in values_of(shards, feature)))
 
 
 def example_inputs(

@@ -12,7 +12,7 @@ import torch
 from ortsweep.config.settings import Model
 from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
-from ortsweep.data.readers.tokenized import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
+from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.store.pretrained import Pretrained
 

@@ -24,6 +24,7 @@ from ortsweep.compiler.frontend.loss import (
 from ortsweep.compiler.frontend.optimizer_faults import avoid_faults
 from ortsweep.compiler.frontend.weights import choose_weights
 from ortsweep.compiler.observe import observe
+from ortsweep.data.labels import check_minus_one
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.activation import choose_output, ends_in_probabilities
@@ -122,6 +123,9 @@ def fit_labels(c: Compilation) -> None:
         if (axis := c.class_axis) != -1:
             scores = replace(scores, shape=(*scores.shape[:axis], *scores.shape[axis + 1 :], scores.shape[axis]))
     if labels := labels_for(loss, c.label_feature, scores, c.fixed_batch_size):
+        if c.options.drops_missing and not classes and loss in ("cross_entropy", "bce_with_logits"):
+            check_minus_one(c.shards, c.label_feature, loss)
+            labels = replace(labels, ignores_minus_one=True)
         c.inputs = [*(each for each in c.inputs if each.name != LABELS), labels]
     if classes and (loss in ("mse", "l1") or (loss == "bce_with_logits" and len(classes) > 2)):
         raise UserError(f"`loss: {loss}` does not fit labels that name {len(classes)} classes. Use cross_entropy.")

@@ -26,6 +26,7 @@ class Input:
     shape: Sequence[int | None]  # None where any size will do
     choices: int | None = None  # for classes and tokens: values lie in range(choices)
     is_probability: bool = False  # values lie from 0 to 1
+    ignores_minus_one: bool = False  # such a label counts as IGNORED_LABEL
 
 
 def pair_names(inputs: Sequence[str], features: Mapping[str, Feature], name_map: Mapping[str, str]) -> dict[str, str]:
@@ -122,6 +123,8 @@ class Feed:
                 values = stored.astype(wanted.dtype)
             if values.dtype.kind != "f":
                 self._refuse(values != stored, stored, wanted, indices, f"whole numbers ({wanted.dtype})")
+        if wanted.ignores_minus_one:
+            values = np.where(values == -1, IGNORED_LABEL, values)
         # Seen without their sign, negative numbers are too large as well.
         if wanted.choices is not None and values.view(f"u{values.itemsize}").max() >= min(
             wanted.choices, 1 << 8 * values.itemsize - 1
@@ -139,11 +142,15 @@ class Feed:
     def _refuse(self, wrong: np.ndarray, stored: np.ndarray, wanted: Input, indices: np.ndarray, allowed: str) -> None:
         if wrong.any():
             place = tuple(np.argwhere(wrong)[0])
+            hints = [" The labels are numbered from 0 if `data.categorical` names them."] * (wanted.name == LABELS)
+            if hints and stored[place] == -1 and not wanted.ignores_minus_one:
+                hints.append(
+                    f' If -1 means "no label", set `data.missing: drop` for a table, or write {IGNORED_LABEL}.'
+                )
             raise UserError(
                 f"{self._shards.folder}: '{wanted.feature}' holds {stored[place]} in sample {indices[place[0]]}, "
                 f"but the model takes {allowed} as '{wanted.name}'. Change the data, the model or `loss`."
-                + " A table's label is numbered from 0 if `data.categorical` names it."
-                * (wanted.name == LABELS)
+                + "".join(hints)
             )
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from ortsweep.config.data import PARTS, Data
+from ortsweep.config.values import show
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.array_files import StoredArray, arrays_in
-from ortsweep.data.readers.names import find_features, find_labels, in_order, tidied, unknown_class
+from ortsweep.data.readers.names import find_features, find_labels, in_order, key_of, tidied, unknown_class
 from ortsweep.data.readers.source import FEATURES, IMAGES, Files, SampleRange, Source, Workers, steps
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
@@ -43,7 +44,7 @@ def read_arrays(files: Files, data: Data, workers: Workers) -> Source:
     if LABELS not in first:
         remedy = "name them in `data.label`" if data.format == "npz" else "name their file in `data.train_labels`"
         logger.warning("%s has no labels. Unless the model needs none, %s.", files["train"][0], remedy)
-    elif types[LABELS].kind == "U":
+    elif types[LABELS].kind == "U" or data.categorical:
         classes = in_order((name for arrays in parts["train"] for name in _class_names(arrays[LABELS])), "classes")
     if LABELS in first and math.prod(first[LABELS].shape[1:]) == 1:
         only_labels = (chunks_of({LABELS: arrays[LABELS]}, types, classes) for arrays in parts["train"])
@@ -52,7 +53,8 @@ def read_arrays(files: Files, data: Data, workers: Workers) -> Source:
         part: [SampleRange(_length(arrays), functools.partial(chunks_of, arrays, types, classes)) for arrays in each]
         for part, each in parts.items()
     }
-    return Source(sample_ranges, {"classes": classes} if classes else {}, strata, scalable=_scalable(first))
+    scalable = {name: each for name, each in _scalable(first).items() if name != LABELS or not classes}
+    return Source(sample_ranges, {"classes": classes} if classes else {}, strata, scalable=scalable)
 
 
 def only_array(path: Path) -> Arrays:
@@ -78,6 +80,7 @@ def _with_labels(part: str, files: Files) -> list[tuple[Path, Path | None]]:
 def _opened(path: Path, labels: Path | None, data: Data) -> Arrays:
     if data.format == "npz":
         return _in_archive(path, data)
+    _check_categorical(path, [LABELS] if labels else [], data)
     return only_array(path) | ({LABELS: next(iter(only_array(labels).values()))} if labels else {})
 
 
@@ -87,9 +90,17 @@ def _in_archive(path: Path, data: Data) -> Arrays:
         raise UserError(f"{path} is a single array. Set `data.format: npy`.")
     labels = find_labels(list(arrays), data.label, path)
     features = find_features(list(arrays), labels, data, path)
+    _check_categorical(path, labels and [*labels, LABELS], data)
     if len(labels) > 1 or (labels and LABELS in features):
         raise UserError(f"{path} has more than one array of labels. Leave the others out with `data.drop_columns`.")
     return {LABELS if name in labels else name: arrays[name] for name in arrays if name in (*features, *labels)}
+
+
+def _check_categorical(path: Path, names_of_labels: Sequence[str], data: Data) -> None:
+    for name in (name for name in data.categorical if key_of(name) not in map(key_of, names_of_labels)):
+        raise UserError(
+            f"{show('data.categorical', name)} is not the labels of {path}. Of arrays, only `labels` can be named."
+        )
 
 
 def _length(arrays: Arrays) -> int:
@@ -127,7 +138,9 @@ def _class_names(labels: StoredArray) -> Iterator[str]:
         yield from map(_name, np.unique(chunk).tolist())
 
 
-def _name(label: str | bytes) -> str:
+def _name(label: str | bytes | float) -> str:
+    if isinstance(label, int | float):
+        return str(label).removesuffix(".0").lower() if math.isfinite(label) else ""
     return tidied(label.decode(errors="backslashreplace") if isinstance(label, bytes) else label)
 
 

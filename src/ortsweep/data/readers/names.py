@@ -28,14 +28,23 @@ def key_of(name: str) -> str:
     return tidied(name).casefold().replace(" ", "_")
 
 
+def is_identifier(name: str) -> bool:
+    """Whether a column's name says that it identifies something, as `id`, `user_id` and `PassengerId` do."""
+    return bool(re.search(r"(^|[-_.])id$", key_of(name)) or re.search(r"[a-z]I[dD]$", name))
+
+
 def select(names: Sequence[str], patterns: Sequence[str], key: str, path: Path) -> list[str]:
-    """The names that the setting `key` means, in its order and in the file's spelling."""
+    """The names that the setting `key` means, in its order and in the file's spelling.
+
+    The name of a list or of a JSON object means all of its columns.
+    """
     keys, chosen = [key_of(name) for name in names], []
     for pattern in patterns:
         wanted = key_of(pattern)
         found = [pattern] if pattern in names else []
         found = found or [name for name, each in zip(names, keys, strict=True) if each == wanted]
         found = found or [name for name, each in zip(names, keys, strict=True) if fnmatch.fnmatchcase(each, wanted)]
+        found = found or [name for name, each in zip(names, keys, strict=True) if each.startswith(f"{wanted}.")]
         if not found:
             raise UserError(f"{show(key, pattern)} is not in {path}. {suggest(pattern, names)}")
         chosen += found
@@ -43,13 +52,14 @@ def select(names: Sequence[str], patterns: Sequence[str], key: str, path: Path) 
 
 
 def find_labels(names: Sequence[str], given: Sequence[str], path: Path) -> list[str]:
-    """Returns the label columns: those in `given`, or else the one with a usual name, if there is one."""
+    """Returns the label columns: those in `given`, or else the one column or list with a usual name, if any."""
     if given:
         return select(names, given, "data.label", path)
     found = [name for name in names if key_of(name) in USUAL_LABELS]
+    found = found or [name[:-2] for name in names if name.endswith(".0") and key_of(name[:-2]) in USUAL_LABELS]
     if len(found) > 1:
         raise UserError(f"{path}: both '{found[0]}' and '{found[1]}' may be the label. Name one in `data.label`.")
-    return found
+    return select(names, found, "data.label", path)
 
 
 def find_features(names: Sequence[str], labels: Sequence[str], data: Data, path: Path) -> list[str]:

@@ -19,6 +19,7 @@ from ortsweep.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
+ZIP = b"PK\x03\x04"  # how an archive starts, and so a workbook
 _BLOCK_BYTES = 1 << 20
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -26,8 +27,9 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\xfd7zXZ": lzma.open,
 }
 _NOT_TEXT = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a spreadsheet or a zip archive. Save it as CSV, or unpack it",
-    (b"version https://git-lfs",): "is a Git LFS pointer. Fetch the file with `git lfs pull`",
+    ZIP: "is a workbook or a zip archive. Save it as text, or unpack it",
+    b"\xd0\xcf\x11\xe0": "is an old .xls spreadsheet, or has a password. Save it as .xlsx without one, or as CSV",
+    b"version https://git-lfs": "is a Git LFS pointer. Fetch the file with `git lfs pull`",
 }
 _UTF_8_LETTER = re.compile(rb"[\xc2-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 

@@ -1,5 +1,6 @@
 """What a reader is given and what it returns."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,6 +30,17 @@ class SampleRange(NamedTuple):
     chunks: Callable[[], Iterable[Batch]]
 
 
+class SampleSize(NamedTuple):
+    """What a sample takes in a shard, where settings can make that far more than it takes in its file."""
+
+    bytes: int
+    remedy: str
+
+    @classmethod
+    def of_images(cls, shape: Sequence[int]) -> "SampleSize":
+        return cls(4 * math.prod(shape), "Choose a smaller `data.image_size`.")
+
+
 @dataclass
 class Source:
     """What a reader returns: how many samples there are and how to read them, but not yet their values."""
@@ -39,6 +51,7 @@ class Source:
     is_split: bool = False  # by the reader, which does that for text
     # For each tensor that can be standardized, which values are. Along an axis of length 1 they share their scale.
     scalable: dict[str, np.ndarray] = field(default_factory=dict)
+    size: SampleSize | None = None
 
 
 def length_of(batch: Batch) -> int:

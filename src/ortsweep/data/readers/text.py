@@ -15,12 +15,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ortsweep.config.data import Data
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.readers.opening import TextFile
-from ortsweep.data.readers.source import Files, SampleRange, Source, Workers, steps
+from ortsweep.data.readers.source import Files, SampleRange, SampleSize, Source, Workers, steps
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.split import stretches
 from ortsweep.errors import UserError
 
-INPUT_IDS = "input_ids"
+INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS = "input_ids", "attention_mask", "token_type_ids"
 _BLOCK_CHARACTERS = 2 << 20
 _WINDOWS_IN_PIECE = 1 << 16
 _NUMBER = np.dtype("<u4")
@@ -85,7 +85,12 @@ def read_text(files: Files, data: Data, workers: Workers) -> Source:
     whole, known = texts["train"], np.array(sorted(seen), _NUMBER)
     texts |= {part: Stretch(whole.spools, *ends) for part, ends in stretches(len(whole), data).items()}
     sample_ranges = windows_of(texts, data, "characters", lambda code_points: known.searchsorted(code_points))
-    return Source(sample_ranges, {"vocabulary": list(map(chr, known))}, is_split=True)
+    return Source(sample_ranges, {"vocabulary": list(map(chr, known))}, is_split=True, size=size_of_tokens(data))
+
+
+def size_of_tokens(data: Data) -> SampleSize:
+    """Returns the size of a sample that has two tensors of `data.context` tokens."""
+    return SampleSize(16 * data.context, "Lower `data.context`" + ", or raise `data.stride`" * bool(data.stride) + ".")
 
 
 def blocks_of(path: Path) -> Iterator[str]:

@@ -14,10 +14,19 @@ from ortsweep.config.data import PARTS, Data
 from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.loader.feed import LABELS
-from ortsweep.data.readers.source import Files, SampleRange, Source, Workers
+from ortsweep.data.readers.source import Files, SampleRange, Source, Workers, length_of, steps
 from ortsweep.data.readers.tables.schema import text_key
 from ortsweep.data.readers.tables.survey import read_tables
-from ortsweep.data.readers.text import INPUT_IDS, Spool, Stretch, blocks_of, windows_of
+from ortsweep.data.readers.text import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    TOKEN_TYPE_IDS,
+    Spool,
+    Stretch,
+    blocks_of,
+    size_of_tokens,
+    windows_of,
+)
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.split import Assignment, assign_samples, stretches
 from ortsweep.errors import UserError, first_line
@@ -25,7 +34,6 @@ from ortsweep.store.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
-ATTENTION_MASK, TOKEN_TYPE_IDS = "attention_mask", "token_type_ids"
 _TOKENIZING = threading.Lock()  # a tokenizer keeps each call's settings, and has threads of its own
 
 
@@ -59,7 +67,7 @@ def read_tokenized(files: Files, data: Data, workers: Workers, tokenizer: Any) -
     else:
         source = _padded_rows(read_tables(files, data, workers), files, data, tokenizer)
     facts = {"tokenizer": data.tokenizer, "vocabulary_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
-    return replace(source, facts=source.facts | facts | {"context": data.context})
+    return replace(source, facts=source.facts | facts | {"context": data.context}, size=size_of_tokens(data))
 
 
 def _padded_rows(rows: Source, files: Files, data: Data, tokenizer: Any) -> Source:
@@ -71,7 +79,10 @@ def _padded_rows(rows: Source, files: Files, data: Data, tokenizer: Any) -> Sour
 
     def chunks(sample_range: SampleRange, path: Path) -> Iterator[Batch]:
         truncated = longest = 0
-        for chunk in sample_range.chunks():
+        for whole, run in (
+            (each, run) for each in sample_range.chunks() for run in steps(length_of(each), data.context)
+        ):
+            chunk = {name: values[run] for name, values in whole.items()}
             batch, lengths = padded(chunk, data.context, tokenizer)
             yield batch | {LABELS: chunk[LABELS]}
             truncated, longest = truncated + int((lengths > data.context).sum()), max(longest, lengths.max())

@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortsweep.config.data import TABLES, format_of
+from ortsweep.config.data import ARRAYS, TABLES, format_of
 from ortsweep.data.loader.feed import Input, fitted_shape, pair_names
 from ortsweep.data.readers import tokenized
 from ortsweep.data.readers.array_files import arrays_in
 from ortsweep.data.readers.arrays import Arrays, chunks_of, only_array
-from ortsweep.data.readers.images import find_images, load_images
-from ortsweep.data.readers.names import USUAL_LABELS, key_of
-from ortsweep.data.readers.opening import TextFile
+from ortsweep.data.readers.images import find_images
+from ortsweep.data.readers.names import USUAL_LABELS, is_identifier, key_of
+from ortsweep.data.readers.opening import ZIP, TextFile, first_bytes
+from ortsweep.data.readers.pixels import load_images
 from ortsweep.data.readers.source import IMAGES, length_of, steps
 from ortsweep.data.readers.tables.formats import open_table
+from ortsweep.data.readers.tables.identifiers import Identifiers, identifiers_of
 from ortsweep.data.readers.tables.schema import Reader, Schema, text_key
 from ortsweep.data.readers.tables.survey import schema_in
+from ortsweep.data.readers.tables.table import Table
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.data.shards.reader import Shards
@@ -37,22 +40,26 @@ _LINES_AT_ONCE = 256
 class NewSamples(NamedTuple):
     """A chunk of samples to predict on, and where they came from."""
 
-    batch: Batch  # not yet scaled
+    batch: Batch  # not yet scaled. It is empty if all rows were dropped
     is_kept: np.ndarray | None = None  # for each row of a table, dropped ones included
     files: list[str] | None = None  # of images
     positions: np.ndarray | None = None  # of each prompt's last token
+    identifiers: Mapping[str, list[str]] = {}  # columns to pass on, with a cell for each row, dropped ones included
 
 
 class NewData:
     """Reads files to predict on, in the way that a trained model's data was read."""
 
-    def __init__(self, folder: Path, description: Mapping[str, Any], labels: str) -> None:
-        """The description is empty for a model that was trained on ready shards."""
-        self._description = description
+    def __init__(self, folder: Path, description: Mapping[str, Any], labels: str, width: int | None) -> None:
+        """The description is empty for a model that was trained on ready shards. It takes `width` values."""
+        self._description, self._width = description, width
         self._shapes = {name: shape for name, shape in description.get("shapes", {}).items() if name != labels}
         self._names = description.get("vocabulary") or description.get("classes", [])
         self.continues_text = "vocabulary" in description or "packed" in description
-        self._takes_pictures = description.get("format") in ("images", "idx", "digits") and IMAGES in self._shapes
+        self._takes_pictures = (
+            description.get("format") in ("images", "idx", "digits", "parquet") and IMAGES in self._shapes
+        )
+        self.identifiers: list[str] = []  # the columns to pass on. They are known once the first chunk is read
         self._tokenizer, self._truncated = None, 0
         if "tokenizer" in description:
             saved = Pretrained("tokenizer", str((folder / TOKENIZER).resolve()), folder)
@@ -64,9 +71,11 @@ class NewData:
             return str(self._tokenizer.decode([number]))
         return self._names[number] if number < len(self._names) else number
 
-    def read(self, source: Path) -> Iterator[NewSamples]:
+    def read(self, source: Path, sheet: str | None = None) -> Iterator[NewSamples]:
         if not source.is_dir() and not files_of(str(source)):
             raise UserError(f"{source} matches no file. Correct it; relative paths start at {Path.cwd()}.")
+        if sheet and not any(first_bytes(path, len(ZIP)) == ZIP for path in files_of(str(source))):
+            raise UserError(f"--sheet {sheet} has no effect, since {source} is no workbook. Remove it.")
         if source.is_dir() and shard_files(source):
             shards = Shards(source)
             if "scaling" in self._description:
@@ -76,23 +85,36 @@ class NewData:
         elif source.is_dir() or format_of(source.name) == "images":
             yield from self._images(source)
         else:
-            for path in files_of(str(source)):
-                yield from self._file(path, format_of(path.name) or self._description.get("format"))
+            yield from self._files(files_of(str(source)), sheet)
         if self._truncated:
             logger.warning("%s: %d texts were truncated to `data.context`, as in training.", source, self._truncated)
 
-    def _file(self, path: Path, kind: str | None) -> Iterator[NewSamples]:
+    def _files(self, paths: list[Path], sheet: str | None) -> Iterator[NewSamples]:
+        kinds = {path: format_of(path.name) or self._description.get("format") for path in paths}
+        expected = self._description.get("columns", USUAL_LABELS)
+        # All are opened first, since any may bring a column for the output's header.
+        tables = {
+            path: open_table(path, kind if kind in TABLES else "csv", expected, sheet)
+            for path, kind in kinds.items()
+            if self._is_table(kind)
+        }
+        self.identifiers = identifiers_of(tables.values(), self._description.get("label", []))
+        for path, kind in kinds.items():
+            yield from self._table(tables.pop(path)) if path in tables else self._file(path, kind)
+
+    def _is_table(self, kind: str | None) -> bool:
         takes_text = self.continues_text or self._tokenizer is not None
-        if kind in ("npy", "npz", "idx"):
+        return kind not in ARRAYS and not (takes_text and (kind == "text" or "columns" not in self._description))
+
+    def _file(self, path: Path, kind: str | None) -> Iterator[NewSamples]:
+        if kind in ARRAYS:
             for chunk in chunks_of(self._arrays(path), {}, []):
                 yield NewSamples(self._as_in_training(chunk, path))
-        elif takes_text and (kind == "text" or "columns" not in self._description):
+        else:
             if kind != "text" or len(self._description.get("columns", [])) > 1:
                 needed = "a text file with a prompt on each line" if kind != "text" else "a table with pairs of texts"
                 raise UserError(f"{path} does not fit the model, which takes {needed}.")
             yield from self._lines(path)
-        else:
-            yield from self._table(path, kind if kind in TABLES else "csv")
 
     def _arrays(self, path: Path) -> Arrays:
         arrays = arrays_in(path)
@@ -119,36 +141,38 @@ class NewData:
             raise UserError(f"{path} has pixels of up to {highest}, but the model was trained on 0 to 1. Divide them.")
         return arranged
 
-    def _table(self, path: Path, kind: str) -> Iterator[NewSamples]:
-        table = open_table(path, kind, self._description.get("columns", USUAL_LABELS))
-        if "columns" in self._description:
-            schema = schema_in(self._description)
-        else:
-            schema = Schema([name for name in table.names if key_of(name) not in USUAL_LABELS], [], [], "error", None)
-            if not schema.features:
-                raise UserError(f"{path} has no column besides the label. Add the features.")
-            logger.warning(
-                "The model knows no column names, so it gets these in order: %s.", list_some(schema.features)
-            )
-        # Dropped rows go with the next batch, and those at the end with the last.
-        reader, waiting = Reader(table, schema), np.empty(0, bool)
-        last = None
+    def _table(self, table: Table) -> Iterator[NewSamples]:
+        schema = self._schema_for(table)
+        reader, identifiers = Reader(table, schema), Identifiers(table, self.identifiers)
         for parsed in reader.parsed():
-            waiting = np.concatenate([waiting, parsed.is_kept])
+            rest = parsed.is_kept
             for batch in reader.batches(parsed):
-                if last:
-                    yield last
-                cut = np.flatnonzero(waiting)[length_of(batch) - 1] + 1
-                samples = self._texts(batch) if schema.texts else NewSamples(self._as_in_training(batch, path))
-                last, waiting = samples._replace(is_kept=waiting[:cut]), waiting[cut:]
+                is_kept, rest = np.split(rest, [np.flatnonzero(rest)[length_of(batch) - 1] + 1])
+                samples = self._texts(batch) if schema.texts else NewSamples(self._as_in_training(batch, table.path))
+                yield samples._replace(is_kept=is_kept, identifiers=identifiers.take(len(is_kept)))
+            if len(rest):
+                yield NewSamples({}, rest, identifiers=identifiers.take(len(rest)))
             if not parsed.is_kept.all():
-                table.warn_once("dropped", f"{path}: rows that lack a value get an empty prediction.")
-        if last:
-            yield last._replace(is_kept=np.concatenate([np.asarray(last.is_kept), waiting]))
+                table.warn_once("dropped", f"{table.path}: rows that lack a value get an empty prediction.")
+
+    def _schema_for(self, table: Table) -> Schema:
+        if "columns" in self._description or "image_column" in self._description:
+            return schema_in(self._description)
+        if self._takes_pictures and len(table.images) == 1:
+            return schema_in({**self._description, "image_column": table.images[0]})
+        names = [name for name in table.names if key_of(name) not in USUAL_LABELS]
+        # Only the number of values that the model takes tells whether an index or an identifier is one of them.
+        without_index = [name for name in names if name not in table.index]
+        plain = [name for name in without_index if not is_identifier(name)]
+        features = next((each for each in (plain, without_index, names) if len(each) == self._width), without_index)
+        if not features:
+            raise UserError(f"{table.path} has no column besides the label. Add the features.")
+        logger.warning("The model knows no column names, so it gets these in order: %s.", list_some(features))
+        return Schema(features, [], [], "error", None)
 
     def _images(self, source: Path) -> Iterator[NewSamples]:
-        if not self._takes_pictures:
-            raise UserError(f"{source}: the model was not trained on images. Give a file like its training data.")
+        if not self._takes_pictures or len(self._shapes) > 1:
+            raise UserError(f"{source}: the model was not trained on images alone. Give a file like its training data.")
         paths = list(find_images(str(source)))
         for run, images in load_images(paths, self._shapes[IMAGES], self._description.get("resize", False)):
             names = [str(path).encode(errors="backslashreplace").decode() for path in paths[run]]

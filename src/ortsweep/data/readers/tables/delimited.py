@@ -4,11 +4,8 @@ import contextlib
 import csv
 import io
 import itertools
-import logging
-import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,85 +14,49 @@ import pyarrow.csv
 
 from ortsweep.data.readers.names import key_of, tidied
 from ortsweep.data.readers.opening import TextFile
-from ortsweep.data.readers.tables.cells import is_number
+from ortsweep.data.readers.tables.header import ROWS_SEARCHED, Header, Record, find_header, names_in
 from ortsweep.data.readers.tables.table import Rows, Table
 from ortsweep.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
 _BLOCK_CHARACTERS = 4 << 20
-_LINES_SEARCHED = 100  # for the header
 
 csv.field_size_limit(1 << 26)  # a cell may hold a whole document, but an open quote must not swallow gigabytes
-
-
-class _Record(NamedTuple):
-    first_line: int
-    last_line: int
-    cells: list[str]
-
-    @property
-    def width(self) -> int:
-        """Spreadsheets write a separator for each empty column."""
-        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
-
-
-class _Header(NamedTuple):
-    merit: tuple[bool, bool, int]
-    delimiter: str
-    records: list[_Record]
-    place: int  # among them
 
 
 def _is_blank(cells: list[str]) -> bool:
     return not "".join(cells).replace("\x1a", "").strip()  # DOS ends a file with Ctrl-Z
 
 
-def _candidate(lines: list[str], delimiter: str, expected: Collection[str]) -> _Header | None:
-    """The first line that has an expected name, or else the first under which the next lines fit."""
+def _candidate(lines: list[str], delimiter: str, expected: Collection[str]) -> Header | None:
     reader, records, done = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [], 0
     with contextlib.suppress(csv.Error):  # reading the rows reports it, with its line
         for cells in reader:
             if not _is_blank(cells):
-                records.append(_Record(done + 1, reader.line_num, cells))
+                records.append(Record(done + 1, reader.line_num, cells))
             done = reader.line_num
-    best = None
-    for place, record in enumerate(records):
-        width = record.width
-        if width == 1 and delimiter != _NO_DELIMITER:
-            continue
-        below = records[place + 1 : place + 10]
-        fits = 2 * sum(each.width <= width <= len(each.cells) for each in below) >= len(below)
-        # Below a line that may be the header, a `y` is more likely a value.
-        shortest = 2 if best and best.merit[1] else 1
-        is_named = any(len(key) >= shortest and key in expected for key in map(key_of, record.cells))
-        if best is None or (is_named, fits) > best.merit[:2]:
-            best = _Header((is_named, fits, width), delimiter, records, place)
-        if is_named and fits:
-            break
-    return best
+    return find_header(records, expected, narrowest=1 if delimiter == _NO_DELIMITER else 2)
 
 
 class Delimited(Table):
     """A CSV or TSV file. Making one finds its delimiter and its header."""
 
     delimiter: str
+    has_header_row = True
 
     def __init__(self, path: Path, expected: Iterable[str]) -> None:
         """The `expected` names tell the header from a title above it."""
         self._file = TextFile(path)
         with self._file.open() as text:
-            lines = list(itertools.islice(text, _LINES_SEARCHED))
+            lines = list(itertools.islice(text, ROWS_SEARCHED))
         keys = set(map(key_of, expected))
-        candidates = [found for each in _DELIMITERS + _NO_DELIMITER if (found := _candidate(lines, each, keys))]
+        candidates = {each: found for each in _DELIMITERS + _NO_DELIMITER if (found := _candidate(lines, each, keys))}
         if not candidates:
             raise UserError(f"{path} is empty. It must start with a header that names the columns.")
-        _, self.delimiter, records, place = max(candidates, key=lambda candidate: candidate.merit)
-        header = records[place]
-        names = [tidied(cell) for cell in header.cells[: header.width]]
-        _check_start(path, records[:place], header, names)
+        self.delimiter = max(candidates, key=lambda each: candidates[each].merit)
+        _, records, place = candidates[self.delimiter]
+        header, names = records[place], names_in(candidates[self.delimiter], path, self.unit)
         super().__init__(path, names)
         self._header, self._header_text = header, lines[header.last_line - 1].rstrip("\n") + "\n"
         self._width = header.width
@@ -185,22 +146,3 @@ class Delimited(Table):
                 "rows of their own, put each text that starts with a quote in quotes, and double the quotes within.",
             )
         return True
-
-
-def _check_start(path: Path, above: list[_Record], header: _Record, names: list[str]) -> None:
-    def is_data(cells: list[str]) -> bool:
-        return 2 * sum(map(is_number, cells)) > len(names)
-
-    numbers = [name for name in names if is_number(name)]
-    # Whole numbers that rise are names: pandas' 0, 1, 2, or years.
-    are_names = all(re.fullmatch(r"\d+", name) for name in numbers) and all(
-        int(one) < int(other) for one, other in itertools.pairwise(numbers)
-    )
-    has_no_names = len(numbers) == len(names) and not are_names
-    for record in [each for each in above if is_data(each.cells)] + [header] * has_no_names:
-        raise UserError(f"{path}, line {record.first_line} holds data. Start with a header that names the columns.")
-    if above:
-        logger.warning(
-            "%s: the header is on line %d. What is above it is left out, starting with %r.",
-            *(path, header.first_line, " ".join(above[0].cells).strip()[:60]),
-        )

@@ -1,7 +1,8 @@
 """What each column of a table is for and holds, and the rows as tensors. Conversion and prediction share this."""
 
+import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from ortsweep.data.loader.feed import LABELS
-from ortsweep.data.readers.source import FEATURES, steps
+from ortsweep.data.readers.pixels import Embedded, load_images
+from ortsweep.data.readers.source import FEATURES, IMAGES, steps
 from ortsweep.data.readers.tables import cells
 from ortsweep.data.readers.tables.table import Rows, Table
 from ortsweep.data.shards.pb import Batch
@@ -32,10 +34,13 @@ class Schema:
     categories: dict[str, list[str]] = field(default_factory=dict)
     may_hold_numbers: set[str] = field(default_factory=set)  # among those
     whole_labels: bool = False
+    image: str | None = None  # the column of images
+    image_shape: Sequence[int] = ()
+    resize: bool = False
 
     @property
     def columns(self) -> list[str]:
-        return [*self.features, *self.texts, *self.labels]
+        return [*self.features, *self.texts, *self.labels, *filter(None, [self.image])]
 
     @property
     def is_numeric(self) -> np.ndarray:
@@ -48,7 +53,7 @@ class Parsed(NamedTuple):
     """A chunk of rows, less those that are dropped."""
 
     numbers: np.ndarray  # of their lines
-    values: dict[str, np.ndarray]  # float64, texts, or places in `names`
+    values: dict[str, np.ndarray]  # float64, texts, images, or places in `names`
     names: dict[str, list[str]]
     is_kept: np.ndarray  # for each row of the file
 
@@ -77,7 +82,14 @@ class Reader:
         schema, is_kept = self._schema, np.ones(len(rows.numbers), bool)
         values, names = {}, {}
         for name, column in zip(schema.columns, rows.cells, strict=True):
-            if name in schema.texts:
+            if (name == schema.image) != pa.types.is_large_binary(column.type):
+                problem = "holds no images" if name == schema.image else "holds images"
+                raise UserError(f"{self.table.path}: the column '{name}' {problem}, unlike that of the training data.")
+            if name == schema.image:
+                contents = zip(rows.numbers, column.to_pylist(), strict=True)
+                values[name] = np.array([Embedded(self.table.place(row, name), each) for row, each in contents], object)
+                is_missing = column.is_null().to_numpy(zero_copy_only=False)
+            elif name in schema.texts:
                 texts = (unicodedata.normalize("NFC", text).strip() for text in cells.texts_in(column).to_pylist())
                 values[name] = np.array([text.replace("\r\n", "\n") for text in texts], object)
                 is_missing = values[name] == ""
@@ -96,6 +108,8 @@ class Reader:
                 raise UserError(
                     f"{self.table.place(rows.numbers[is_missing.argmax()], name)}: the value is missing. "
                     f"Fill it in, or set `data.missing` to {policies}."
+                    + " A list of labels needs a 0 or a 1 for every class."
+                    * (name in schema.labels and name.rpartition(".")[2].isdigit())
                 )
         if is_kept.all():
             return Parsed(rows.numbers, values, names, is_kept)
@@ -143,10 +157,14 @@ class Reader:
                         "the training data. Such values count as none of the categories.",
                     )
                     break
-        for rows in steps(len(parsed.numbers), max(width // 8, 256 * len(schema.texts))):
+        pixels = math.prod(schema.image_shape) if schema.image else 0
+        for rows in steps(len(parsed.numbers), max(width // 8, 256 * len(schema.texts), pixels)):
             batch = {text_key(number): values[name][rows] for number, name in enumerate(schema.texts)}
             if schema.features:
                 batch[FEATURES] = self._features(values, rows, width)
+            if schema.image:
+                images = load_images(values[schema.image][rows].tolist(), schema.image_shape, schema.resize)
+                batch[IMAGES] = np.concatenate([each for _, each in images])
             if schema.labels:
                 labels = np.stack([values[name][rows] for name in schema.labels], 1)
                 labels = labels.astype(np.int64) if schema.whole_labels else labels

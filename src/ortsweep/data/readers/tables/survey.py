@@ -12,9 +12,11 @@ import numpy as np
 from ortsweep.config.data import Data
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.names import USUAL_LABELS, USUAL_TEXTS, in_order, key_of, unknown_class
-from ortsweep.data.readers.source import FEATURES, Files, SampleRange, Source, Workers
+from ortsweep.data.readers.pixels import Embedded, has_colour, sample_shape
+from ortsweep.data.readers.source import FEATURES, IMAGES, Files, SampleRange, SampleSize, Source, Workers
 from ortsweep.data.readers.tables import cells
 from ortsweep.data.readers.tables.formats import open_table
+from ortsweep.data.readers.tables.header import doubt_header
 from ortsweep.data.readers.tables.infer import infer_schema
 from ortsweep.data.readers.tables.schema import Parsed, Reader, Schema
 from ortsweep.data.readers.tables.table import Table
@@ -37,6 +39,8 @@ class _Survey:
     first_lines: dict[str, dict[str, int]] = field(default_factory=dict)  # of each column's categories
     labels: list[tuple[np.ndarray, list[str]]] = field(default_factory=list)  # for each chunk, with their names
     whole_labels: bool = True
+    first_image: Embedded | None = None
+    has_colour: bool = False
 
     def add(self, parsed: Parsed, schema: Schema) -> None:
         self.rows += len(parsed.numbers)
@@ -51,6 +55,9 @@ class _Survey:
         for name in schema.features if schema.missing in ("mean", "zero") else ():
             values, names = parsed.values[name], parsed.names.get(name, [])
             self.gaps[name] += int(((np.array(names) == "")[values] if names else np.isnan(values)).sum())
+        if schema.image and len(images := parsed.values[schema.image]):
+            self.first_image = self.first_image or images[0]
+            self.has_colour = self.has_colour or any(map(has_colour, images))
         for name in schema.labels:
             labels = parsed.values[name]
             self.whole_labels &= bool(((labels == labels.round()) & (np.abs(labels) < 2**53)).all())
@@ -59,13 +66,14 @@ class _Survey:
 
 
 def read_tables(files: Files, data: Data, workers: Workers) -> Source:
-    """The reader of CSV, TSV, Parquet and JSON Lines. It checks every row before any is converted."""
+    """The reader of CSV, TSV, Parquet, JSON Lines and workbooks. It checks every row before any is converted."""
     expected = [*(data.label or USUAL_LABELS), *(data.text or USUAL_TEXTS if data.tokenizer else ())]
-    tables = workers.map("files opened", lambda path: open_table(path, data.format, expected), files)
+    tables = workers.map("files opened", lambda path: open_table(path, data.format, expected, data.sheet), files)
     schema = infer_schema(tables["train"][0], data)
 
     def survey(table: Table) -> _Survey:
-        _refuse_further_columns(table, tables["train"][0], data)
+        if not (data.columns or schema.texts or schema.image):
+            _refuse_further_columns(table, tables["train"][0], data)
         found = _Survey(Reader(table, schema))
         for parsed in found.reader.parsed():
             found.add(parsed, schema)
@@ -76,36 +84,52 @@ def read_tables(files: Files, data: Data, workers: Workers) -> Source:
 
     surveys = workers.map("rows checked", survey, tables)
     every = [each for part in surveys.values() for each in part]
+    doubt_header(tables["train"][0], schema, every[0].first_lines, data)
     for name in schema.categories:
         schema.categories[name] = _categories(name, schema, surveys["train"])
     schema.whole_labels = all(each.whole_labels for each in every)
     classes = schema.categories.get(schema.labels[0], []) if schema.labels else []
     for each in every:
         _report(each, schema, classes)
-    logger.info("Columns: %s", list_some([*schema.features, *schema.texts], most=100))
+    logger.info("Columns: %s", list_some([name for name in schema.columns if name not in schema.labels], most=100))
 
     scalable = {FEATURES: schema.is_numeric} if schema.features else {}
+    size = (
+        SampleSize(4 * len(schema.is_numeric), "Name fewer columns in `data.categorical`.")
+        if schema.may_hold_numbers
+        else None
+    )
+    if first_image := next((each.first_image for each in surveys["train"] if each.first_image), None):
+        schema.image_shape = sample_shape(first_image, any(each.has_colour for each in surveys["train"]), data)
+        scalable[IMAGES] = np.ones((schema.image_shape[0], 1, 1), bool)
+        size = SampleSize.of_images(schema.image_shape)
     if schema.labels and not classes:
         scalable[LABELS] = np.ones([len(schema.labels)] * (len(schema.labels) > 1), bool)
     sample_ranges = {
         part: [SampleRange(each.rows, each.reader.chunks) for each in found] for part, found in surveys.items()
     }
     strata = _strata(surveys["train"], classes) if len(schema.labels) == 1 else None
-    return Source(sample_ranges, _facts(schema, classes), strata, scalable=scalable)
+    return Source(sample_ranges, _facts(schema, classes), strata, scalable=scalable, size=size)
 
 
 def schema_in(description: Mapping[str, Any]) -> Schema:
     """Rebuilds the schema from a dataset's description, for new rows that have no labels."""
-    columns, categories = description["columns"], description.get("categories", {})
+    columns, categories = description.get("columns", []), description.get("categories", {})
     texts = columns if "tokenizer" in description else []
     missing, decimal = description.get("missing", "error"), description.get("decimal")
-    return Schema([] if texts else columns, [], texts, missing, decimal, categories, set(categories))
+    schema = Schema([] if texts else columns, [], texts, missing, decimal, categories, set(categories))
+    if IMAGES in description["shapes"]:
+        schema.image, schema.image_shape = description.get("image_column"), description["shapes"][IMAGES]
+        schema.resize = description.get("resize", False)
+    return schema
 
 
 def _facts(schema: Schema, classes: list[str]) -> dict[str, Any]:
     facts = {
         "columns": schema.features or schema.texts,
         "categories": {name: schema.categories[name] for name in schema.features if name in schema.categories},
+        "image_column": schema.image,
+        "resize": schema.resize,
         "missing": schema.missing,
         "decimal": schema.decimal,
         "label": schema.labels,
@@ -115,9 +139,7 @@ def _facts(schema: Schema, classes: list[str]) -> dict[str, Any]:
 
 
 def _refuse_further_columns(table: Table, first: Table, data: Data) -> None:
-    if data.columns or data.tokenizer:
-        return
-    known = set(map(key_of, first.names))
+    known = set(map(key_of, [*first.names, *table.index]))
     for name in table.names:
         if key_of(name) not in known and not any(
             fnmatch.fnmatchcase(key_of(name), key_of(each)) for each in data.drop_columns

@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     """A run of a table's rows, column by column."""
 
     numbers: np.ndarray  # of the lines on which they start, or of the rows
-    cells: list[pa.Array]  # for each column that was asked for: text, or numbers where the file has types
+    cells: list[pa.Array]  # for each column that was asked for: text, or else numbers or images
 
 
 class Table(ABC):
@@ -30,6 +30,10 @@ class Table(ABC):
 
     unit = "line"
     delimiter: str | None = None
+    has_header_row = False  # which may be a row of data that was taken for one
+    index: Sequence[str] = ()  # the columns that pandas saved as its index
+    images: Sequence[str] = ()  # the columns whose cells are the bytes of image files
+    opaque: Sequence[str] = ()  # the columns whose cells may be neither numbers nor text
 
     def __init__(self, path: Path, header: Sequence[str]) -> None:
         self.path = path
@@ -42,7 +46,8 @@ class Table(ABC):
                     "%s: leaving out column %d, which has no name and is taken for a row index.", path, place + 1
                 )
             elif key_of(name) in self._places:
-                raise UserError(f"{path}: the column '{name}' has the name of another. Give each its own.")
+                remedy = "Give each its own" + ", in a header above the data" * self.has_header_row
+                raise UserError(f"{path}: the column '{name}' has the name of another. {remedy}.")
             elif name:
                 self._places[key_of(name)] = place
                 self.names.append(name)
@@ -50,9 +55,12 @@ class Table(ABC):
     def rows(self, names: Sequence[str]) -> Iterator[Rows]:
         """Yields the cells of the named columns, a chunk of rows at a time."""
         for name in names:
-            if key_of(name) not in self._places:
+            if not self.has(name):
                 raise UserError(f"{self.path} lacks the training data's column '{name}'. {suggest(name, self.names)}")
         return self._read([self._places[key_of(name)] for name in names])
+
+    def has(self, name: str) -> bool:
+        return key_of(name) in self._places
 
     @abstractmethod
     def _read(self, places: list[int]) -> Iterator[Rows]: ...

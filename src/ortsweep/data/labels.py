@@ -1,0 +1,71 @@
+"""Judges labels that are plain numbers, once the loss has said that they stand for classes.
+
+The conversion cannot do this: its shards also serve a regression, for which 90210 and -1 are ordinary values.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ortsweep.data.loader.feed import IGNORED_LABEL
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError, list_some
+
+logger = logging.getLogger(__name__)
+
+_SAMPLES_AT_ONCE = 4096
+_FEW_OUTPUTS, _MANY_OUTPUTS, _MOST_OUTPUTS = 20, 1000, 2**24
+_SHARE_OF_A_CLASS = 0.1  # from which -1, beside 0 and 1, may well be the negative one of three
+
+
+def values_of(shards: Shards, feature: str) -> Iterator[np.ndarray]:
+    """Yields one tensor of all samples, a chunk at a time."""
+    for indices in np.array_split(np.arange(len(shards)), len(shards) // _SAMPLES_AT_ONCE + 1):
+        yield shards.read(indices, [feature])[feature]
+
+
+def _counted(shards: Shards, feature: str) -> Counter[float]:
+    counts: Counter[float] = Counter()
+    for chunk in values_of(shards, feature):
+        values, times = np.unique(chunk[chunk != IGNORED_LABEL], return_counts=True)
+        counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+    return counts
+
+
+def count_classes(shards: Shards, feature: str) -> int:
+    """Returns how many outputs the labels need as class numbers. Raises UserError if they are codes instead."""
+    used = sorted(_counted(shards, feature))
+    outputs = int(max([0, *used])) + 1
+    # A label at each position is a token or a pixel's class, of which a small dataset may well use few.
+    is_sparse = np.prod(shards.features[feature].shape) == 1 and outputs > max(_FEW_OUTPUTS, 2 * len(used))
+    if not is_sparse and outputs <= _MOST_OUTPUTS:
+        return outputs
+    message = (
+        f"The labels have {len(used):,} different values ({list_some(map(str, used), 3)}), but as class numbers from "
+        f"0 they need {outputs:,} outputs. If they are codes, name them in `data.categorical`. If they are amounts, "
+        "set `loss: mse`. If they are meant so, give the factory `model.args.num_outputs`."
+    )
+    if outputs > min(max(_MANY_OUTPUTS, 100 * len(used)), _MOST_OUTPUTS):
+        raise UserError(message)
+    logger.warning("%s", message)
+    return outputs
+
+
+def check_minus_one(shards: Shards, feature: str, loss: str) -> None:
+    """Counts the labels of -1, which are to be left out. Raises UserError if -1 may be a class instead."""
+    counts = _counted(shards, feature)
+    if not (missing := counts[-1]):
+        return
+    may_be_third = loss == "cross_entropy" and max(counts) <= 1 and missing >= _SHARE_OF_A_CLASS * counts.total()
+    if may_be_third or not counts[0]:
+        raise UserError(
+            f"{shards.folder}: {missing:,} of {counts.total():,} labels are -1, which may be a class or mean "
+            '"no label". For a class, name the label in `data.categorical`. Otherwise, empty those cells.'
+        )
+    logger.warning(
+        '%d of %d training labels are -1, which is taken for "no label". The loss and the metrics leave those out. '
+        "If it is a class, name the label in `data.categorical`.",
+        *(missing, counts.total()),
+    )
