@@ -30,6 +30,7 @@ from ortsweep.store.sources import data_files, data_sources, factory_file, shard
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
+from ortsweep.machine import require_local_ranks
 from ortsweep.store.compiled import PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
 
@@ -59,7 +60,19 @@ def start():
         sys.exit(
             "ortsweep: SLURM needs a site. Use --profile slurm, and add site=slurm/site.yaml to --default-resources."
         )
+    if not SITE and is_whole_sweep():
+        refuse_too_many_ranks()
     freeze_plan(is_whole_sweep())
+
+
+def refuse_too_many_ranks():
+    """Before each layout is compiled in vain. Those that are compiled may have run on a cluster."""
+    try:
+        for trial in TRIALS.values():
+            if not (trial.inputs.artifacts / PROGRAM).exists():
+                require_local_ranks(trial.settings.ranks)
+    except UserError as error:
+        sys.exit(f"ortsweep: {error}")
 
 
 def freeze_plan(is_whole_sweep=True):

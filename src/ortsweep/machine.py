@@ -7,7 +7,7 @@ from pathlib import Path
 from ortsweep.errors import OutOfMemory, UserError
 
 MOST_LOCAL_RANKS = 1024
-_BYTES_OF_A_RANK = 20 << 20  # what a forked process takes to train the smallest model
+FEWER_RANKS = "Lower the parallel sizes or `sweep.layouts`, or use a cluster with `--profile slurm`."
 
 
 def total_memory() -> int:
@@ -28,15 +28,12 @@ def require_disk(needed: int, folder: Path, what: str, remedy: str) -> None:
         raise UserError(f"{what} would take {_size(needed)} of disk, and {_size(usage.free)} are free. {remedy}")
 
 
-def require_local_ranks(ranks: int, backend: str) -> None:
-    """Raises OutOfMemory if this machine cannot start that many ranks."""
-    remedy = "Lower `data_parallel_size` or the other parallel sizes, or use a cluster with `--profile slurm`."
+def require_local_ranks(ranks: int) -> None:
+    """Raises OutOfMemory if that many ranks are too many for any one machine."""
     if ranks > MOST_LOCAL_RANKS:
         raise OutOfMemory(
-            f"The layout has {ranks:,} ranks, and one machine runs at most {MOST_LOCAL_RANKS:,}. {remedy}"
+            f"A layout has {ranks:,} ranks, and one machine runs at most {MOST_LOCAL_RANKS:,}. {FEWER_RANKS}"
         )
-    if backend != "in_memory":
-        require_memory(ranks * _BYTES_OF_A_RANK, f"Starting {ranks:,} ranks", remedy)
 
 
 def _size(count: int) -> str:

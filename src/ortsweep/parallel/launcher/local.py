@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ortsweep.config.backends import check_backend_name
-from ortsweep.machine import require_local_ranks
+from ortsweep.machine import FEWER_RANKS, require_local_ranks, require_memory
 from ortsweep.parallel.backends.seat import DEFAULT_TIMEOUT
 from ortsweep.parallel.launcher.signals import stop_requests
 
 Result = TypeVar("Result")
+
+_BYTES_OF_A_PROCESS = 20 << 20  # what a forked rank takes to train the smallest model
 
 
 def launch(
@@ -29,7 +31,7 @@ def launch(
     if ranks < 1 or not timeout > 0:
         raise ValueError(f"ranks and timeout must be positive, and are {ranks} and {timeout}.")
     check_backend_name(backend)
-    require_local_ranks(ranks, backend)
+    require_local_ranks(ranks)
     with stop_requests() as signals:
         if backend == "in_memory":
             from ortsweep.parallel.launcher.threads import run_threads
@@ -38,4 +40,5 @@ def launch(
         from ortsweep.parallel.launcher.call import Call
         from ortsweep.parallel.launcher.processes import run_processes
 
+        require_memory(ranks * _BYTES_OF_A_PROCESS, f"Starting {ranks:,} ranks", FEWER_RANKS)
         return run_processes(Call.of(function, args, ranks, backend, timeout, preload), signals)
