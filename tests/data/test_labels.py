@@ -57,8 +57,10 @@ def test_the_same_numbers_are_a_regressions_targets():
 
 
 def test_of_arrays_only_the_labels_can_be_categorical():
-    with pytest.raises(UserError, match=r"`data.categorical: x` is not the labels of a.npz"):
+    with pytest.raises(UserError, match="has no effect on npz data unless it names only the labels"):
         converted(**source("npz"), categorical="x")
+    with pytest.raises(UserError, match=r"`data.categorical: y` is not the labels of a.npz"):
+        converted(**source("npz"), categorical="y")
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ PARTS = ("train", "validation", "test")
 SOURCES = (*PARTS, *(f"{part}_labels" for part in PARTS))  # the keys that name files
 TABLES = ("csv", "parquet", "jsonl", "xlsx")
 ARRAYS = ("npy", "npz", "idx")
+USUAL_LABELS = ("labels", "label", "target", "y")
 MOST_SAMPLE_BYTES = 2**31  # protobuf holds no more
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _ENDINGS = {
@@ -226,7 +227,10 @@ def without_effect(data: Data) -> Iterator[tuple[str, str]]:
     kind, is_table = f"on {data.format} data", data.format in TABLES
     groups = [(data.format not in acts_on, kind, names) for names, acts_on in formats.items()]
     has_workbook = "xlsx" in (data.format, *(format_of(getattr(data, part) or "") for part in PARTS))
+    labels = {name.lower() for name in (*USUAL_LABELS, *data.label)}
+    names_labels = all(name.lower() in labels for name in data.categorical)
     groups += [
+        (data.format in ARRAYS and not names_labels, f"{kind} unless it names only the labels", ("categorical",)),
         (is_table and not has_workbook, kind, ("sheet",)),
         (is_table and bool(data.tokenizer), "on a table of text", ("image_size", "image_channels")),
         (is_table and not data.tokenizer, f"{kind} without `data.tokenizer`", ("text", "pack", "context", "stride")),

@@ -4,7 +4,6 @@ The conversion cannot do this: its shards also serve a regression, for which 902
 """
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -26,18 +25,13 @@ def values_of(shards: Shards, feature: str) -> Iterator[np.ndarray]:
         yield shards.read(indices, [feature])[feature]
 
 
-def _counted(shards: Shards, feature: str) -> Counter[float]:
-    counts: Counter[float] = Counter()
-    for chunk in values_of(shards, feature):
-        values, times = np.unique(chunk[chunk != IGNORED_LABEL], return_counts=True)
-        counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
-    return counts
-
-
 def count_classes(shards: Shards, feature: str) -> int:
     """Returns how many outputs the labels need as class numbers. Raises UserError if they are codes instead."""
-    used = sorted(_counted(shards, feature))
-    outputs = int(max([0, *used])) + 1
+    found: set[int] = set()
+    for chunk in values_of(shards, feature):
+        found.update(map(int, np.unique(chunk).tolist()))
+    used = sorted(found - {IGNORED_LABEL})
+    outputs = max([0, *used]) + 1
     # A label at each position is a token or a pixel's class, of which a small dataset may well use few.
     is_sparse = np.prod(shards.features[feature].shape) == 1 and outputs > max(_FEW_OUTPUTS, 2 * len(used))
     if not is_sparse and outputs <= _MOST_OUTPUTS:
@@ -55,17 +49,20 @@ def count_classes(shards: Shards, feature: str) -> int:
 
 def check_minus_one(shards: Shards, feature: str, loss: str) -> None:
     """Counts the labels of -1, which are to be left out. Raises UserError if -1 may be a class instead."""
-    counts = _counted(shards, feature)
-    if not (missing := counts[-1]):
+    counts = np.zeros(4, np.int64)
+    for chunk in values_of(shards, feature):
+        counts += [each.sum() for each in (chunk == -1, chunk == 0, chunk > 1, chunk != IGNORED_LABEL)]
+    missing, zeros, above_one, total = counts.tolist()
+    if not missing:
         return
-    may_be_third = loss == "cross_entropy" and max(counts) <= 1 and missing >= _SHARE_OF_A_CLASS * counts.total()
-    if may_be_third or not counts[0]:
+    may_be_third = loss == "cross_entropy" and not above_one and missing >= _SHARE_OF_A_CLASS * total
+    if may_be_third or not zeros:
         raise UserError(
-            f"{shards.folder}: {missing:,} of {counts.total():,} labels are -1, which may be a class or mean "
+            f"{shards.folder}: {missing:,} of {total:,} labels are -1, which may be a class or mean "
             '"no label". For a class, name the label in `data.categorical`. Otherwise, empty those cells.'
         )
     logger.warning(
         '%d of %d training labels are -1, which is taken for "no label". The loss and the metrics leave those out. '
         "If it is a class, name the label in `data.categorical`.",
-        *(missing, counts.total()),
+        *(missing, total),
     )

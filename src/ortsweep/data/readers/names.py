@@ -7,13 +7,12 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ortsweep.config.data import Data
+from ortsweep.config.data import USUAL_LABELS, Data
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some, suggest
 
 logger = logging.getLogger(__name__)
 
-USUAL_LABELS = ("labels", "label", "target", "y")
 USUAL_TEXTS = ("text", "sentence")
 INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
 

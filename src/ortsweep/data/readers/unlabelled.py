@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortsweep.config.data import ARRAYS, TABLES, format_of
+from ortsweep.config.data import ARRAYS, TABLES, USUAL_LABELS, format_of
 from ortsweep.data.loader.feed import Input, fitted_shape, pair_names
 from ortsweep.data.readers import tokenized
 from ortsweep.data.readers.array_files import arrays_in
 from ortsweep.data.readers.arrays import Arrays, chunks_of, only_array
 from ortsweep.data.readers.images import find_images
-from ortsweep.data.readers.names import USUAL_LABELS, is_identifier, key_of
+from ortsweep.data.readers.names import is_identifier, key_of
 from ortsweep.data.readers.opening import ZIP, TextFile, first_bytes
 from ortsweep.data.readers.pixels import load_images
 from ortsweep.data.readers.source import IMAGES, length_of, steps

@@ -8,9 +8,9 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from ortsweep.config.data import Data
+from ortsweep.config.data import USUAL_LABELS, Data
 from ortsweep.config.values import show
-from ortsweep.data.readers.names import USUAL_LABELS, USUAL_TEXTS, find_features, find_labels, key_of, select, tidied
+from ortsweep.data.readers.names import USUAL_TEXTS, find_features, find_labels, key_of, select, tidied
 from ortsweep.data.readers.tables import cells
 from ortsweep.data.readers.tables.schema import Schema
 from ortsweep.data.readers.tables.table import Table

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ortsweep.config.data import Data
+from ortsweep.config.data import USUAL_LABELS, Data
 from ortsweep.data.loader.feed import LABELS
-from ortsweep.data.readers.names import USUAL_LABELS, USUAL_TEXTS, in_order, key_of, unknown_class
+from ortsweep.data.readers.names import USUAL_TEXTS, in_order, key_of, unknown_class
 from ortsweep.data.readers.pixels import Embedded, has_colour, sample_shape
 from ortsweep.data.readers.source import FEATURES, IMAGES, Files, SampleRange, SampleSize, Source, Workers
 from ortsweep.data.readers.tables import cells
