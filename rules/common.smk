@@ -30,10 +30,19 @@ from ortsweep.store.sources import data_files, data_sources, factory_file, has_i
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
+from ortsweep.machine import require_local_ranks
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
+
+
+@contextlib.contextmanager
+def exiting_on_mistakes():
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"ortsweep: {error}")
 
 
 def load_plan():
@@ -59,21 +68,27 @@ def start():
         sys.exit(
             "ortsweep: SLURM needs a site. Use --profile slurm, and add site=slurm/site.yaml to --default-resources."
         )
+    if not SITE and is_whole_sweep():
+        refuse_too_many_ranks()
     freeze_plan(is_whole_sweep())
 
 
+def refuse_too_many_ranks():
+    """Before each layout is compiled in vain. Those that are compiled may have run on a cluster."""
+    with exiting_on_mistakes():
+        for trial in TRIALS.values():
+            if not (trial.inputs.artifacts / PROGRAM).exists():
+                require_local_ranks(trial.settings.ranks)
+
+
 def freeze_plan(is_whole_sweep=True):
-    try:
+    with exiting_on_mistakes():
         PLAN.freeze(is_whole_sweep)
-    except UserError as error:
-        sys.exit(f"ortsweep: {error}")
     os.environ.update({PLAN_VARIABLE: str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
 
 
-try:
+with exiting_on_mistakes():
     PLAN, SITE = load_plan()
-except UserError as error:
-    sys.exit(f"ortsweep: {error}")
 for warning in PLAN.warnings:
     logger.warning(f"ortsweep: {warning}")
 if workflow.is_main_process and not workflow.modifier.is_main_snakefile():

@@ -8,10 +8,8 @@ from ortsweep.sweep.halving import promotion_product
 def run_if(fault_of, output):
     """Forces the job that makes `output`, if the store finds a fault. A job on a cluster is forced already."""
     workflow.dag_settings.force_incomplete = True  # an interrupted job simply runs again, without being asked for
-    try:
+    with exiting_on_mistakes():
         fault = workflow.is_main_process and str(output) not in workflow.dag.forcefiles and fault_of()
-    except UserError as error:
-        sys.exit(f"ortsweep: {error}")
     if fault:
         workflow.dag.forcefiles.add(str(output))
         if fault != NOT_MADE:
