@@ -60,6 +60,7 @@ bench-parallel: $(INSTALLED)
 
 bench-workflow: $(INSTALLED)
 	$(PYTHON) benchmarks/workflow.py
+	$(PYTHON) benchmarks/unchanged.py
 
 bench-data: $(INSTALLED)
 	$(PYTHON) benchmarks/data.py convert

@@ -30,6 +30,7 @@ from ortsweep.store.sources import data_files, data_sources, factory_file, has_i
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
+from ortsweep.files import check_writable
 from ortsweep.machine import require_local_ranks
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
@@ -89,6 +90,8 @@ def freeze_plan(is_whole_sweep=True):
 
 with exiting_on_mistakes():
     PLAN, SITE = load_plan()
+    if not Path(".snakemake/locks").exists():
+        check_writable(Path(".snakemake"), "Snakemake's own folder in the working directory")
 for warning in PLAN.warnings:
     logger.warning(f"ortsweep: {warning}")
 if workflow.is_main_process and not workflow.modifier.is_main_snakefile():

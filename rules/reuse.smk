@@ -5,12 +5,21 @@ from ortsweep.store.receipts import NOT_MADE
 from ortsweep.sweep.halving import promotion_product
 
 
+@functools.cache
+def refuse_read_only_results():
+    """Before Snakemake calls them protected. A dry run or a report may read them."""
+    if workflow.executor_plugin and not workflow.dryrun:
+        with exiting_on_mistakes():
+            PLAN.check_folders()
+
+
 def run_if(fault_of, output):
     """Forces the job that makes `output`, if the store finds a fault. A job on a cluster is forced already."""
     workflow.dag_settings.force_incomplete = True  # an interrupted job simply runs again, without being asked for
     with exiting_on_mistakes():
         fault = workflow.is_main_process and str(output) not in workflow.dag.forcefiles and fault_of()
     if fault:
+        refuse_read_only_results()
         workflow.dag.forcefiles.add(str(output))
         if fault != NOT_MADE:
             logger.info(f"ortsweep: {output} is made again, because {fault}.")

@@ -1,6 +1,7 @@
 """The exceptions that reach users as a message instead of a traceback."""
 
 import difflib
+import errno
 import re
 from collections.abc import Iterable
 
@@ -42,6 +43,14 @@ def list_some(names: Iterable[str], most: int = 12) -> str:
     listed = list(names)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
+
+
+def remedy_for_disk(error: BaseException) -> str | None:
+    """Says what to do about a full disk or a folder that may not be written. Returns None for other errors."""
+    number = error.errno if isinstance(error, OSError) else None
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space, and run again."
+    return "Change its permissions, or use another folder." if number in (errno.EACCES, errno.EROFS) else None
 
 
 def first_line(error: BaseException) -> str:

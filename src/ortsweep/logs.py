@@ -1,6 +1,5 @@
 """What every rule's entry point shares: its log, and mistakes shown as one message."""
 
-import errno
 import logging
 import os
 import sys
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ortsweep.errors import UserError
+from ortsweep.errors import UserError, remedy_for_disk
 
 # Records of this logger reach the terminal at any level; the others only as warnings and errors.
 terminal = logging.getLogger("ortsweep.terminal")
@@ -49,10 +48,8 @@ def job(log_path: str | Path) -> Iterator[None]:
         logger.error("ortsweep: %s", error)
         sys.exit(1)
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            logger.error("ortsweep: %s. Free some space, and run again.", error)
-        elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
-            logger.error("ortsweep: %s. Change its permissions, and run again.", error)
+        if remedy := remedy_for_disk(error):
+            logger.error("ortsweep: %s. %s", error, remedy)
         else:
             logger.exception("ortsweep failed unexpectedly:")
         sys.exit(1)

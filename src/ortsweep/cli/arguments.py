@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ortsweep.errors import UserError, first_line
+from ortsweep.errors import UserError, first_line, remedy_for_disk
 from ortsweep.logs import terminal
 
 logger = logging.getLogger("ortsweep")
@@ -37,6 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 141
         except Exception as error:
             logger.info("The traceback:", exc_info=True)
+            if remedy := remedy_for_disk(error):
+                logger.error("%s. %s", error, remedy)
+                return 1
             logger.error(
                 "The %s command failed unexpectedly with %s. --verbose shows where.", options.command, first_line(error)
             )

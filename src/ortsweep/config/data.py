@@ -150,7 +150,7 @@ def format_of(location: str) -> str | None:
 
 def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
     """Returns the section with its format, tokenizer and other defaults filled in from the files and the model."""
-    data_format = _format(data)
+    data_format = format_for(data)
     if held_share(data, "test") + held_share(data, "validation") >= 1:
         raise UserError(
             f"{show('data.validation_fraction', data.validation_fraction)} and "
@@ -185,7 +185,8 @@ def resolve_data(data: Data, huggingface: str | None, task: str | None) -> Data:
     )
 
 
-def _format(data: Data) -> str:
+def format_for(data: Data) -> str:
+    """Returns the format that is given, or that follows from the source's name."""
     given = {key: source for key in SOURCES if (source := getattr(data, key))}
     for key, source in given.items():
         shown = show(f"data.{key}", source)

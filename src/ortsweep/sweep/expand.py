@@ -14,6 +14,7 @@ from ortsweep.config.search import Sweep
 from ortsweep.config.values import flatten, is_blank, show, typed
 from ortsweep.errors import Impossible, UserError
 from ortsweep.store.sources import check_sources
+from ortsweep.sweep.mixed_sources import keys_for_other_sources
 from ortsweep.sweep.plan import Plan, Skipped
 from ortsweep.sweep.points import Point, points_of
 from ortsweep.sweep.trial import Trial
@@ -40,9 +41,9 @@ def plan_sweep(
     idle_in: Counter[str] = Counter()
     set_in: Counter[str] = Counter()
     examples: dict[str, tuple[Idle, Any]] = {}
-    for point in points:
+    for point, unmeant in zip(points, keys_for_other_sources(base, points), strict=True):
         try:
-            given = parse(keys.overridden(base, point))
+            given = parse(keys.overridden(base, point | dict.fromkeys(unmeant)))
             settings, idle = resolve(given)
             trial = Trial(settings)
             check_sources(trial.settings, trial.paths)

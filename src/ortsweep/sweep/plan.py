@@ -70,14 +70,18 @@ class Plan:
         """Returns what the rule `summary`, `report` or `prune_sweep` makes of this sweep."""
         return products.of_sweep(rule, self.file, set(self.trials))
 
+    def check_folders(self) -> None:
+        """Raises UserError if a folder to which the trials write is read-only."""
+        for key, folder in {(key, getattr(x.settings, key)) for x in self.trials.values() for key in _WRITTEN_TO}:
+            if folder:
+                check_writable(Path(folder), show(key, folder))
+
     def freeze(self, is_whole_sweep: bool = True) -> None:
         """Writes the plan and each trial's config, which are all that jobs read.
 
         A run for other targets, such as an extension, does not take the place of the latest sweep.
         """
-        for key, folder in {(key, getattr(x.settings, key)) for x in self.trials.values() for key in _WRITTEN_TO}:
-            if folder:
-                check_writable(Path(folder), show(key, folder))
+        self.check_folders()
         for trial in self.trials.values():
             trial.freeze()
         write_record(self.file, FORMAT_VERSION, self._record())
