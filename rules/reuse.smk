@@ -1,8 +1,11 @@
 # The store decides from the files' contents which jobs must run, and these input functions pass that on. They name no
 # file. Snakemake's own reasons can add jobs, whose results then come back without training.
+from ortsweep.errors import first_line
 from ortsweep.store import products
-from ortsweep.store.receipts import NOT_MADE
-from ortsweep.sweep.halving import promotion_product
+from ortsweep.store.receipts import NOT_MADE, Faults, Product
+from ortsweep.sweep.halving import products_up_to
+
+FAULTS = Faults()
 
 
 @functools.cache
@@ -13,12 +16,16 @@ def refuse_read_only_results():
             PLAN.check_folders()
 
 
-def run_if(fault_of, output):
-    """Forces the job that makes `output`, if the store finds a fault. A job on a cluster is forced already."""
+def run_if(find_fault):
+    """Forces a job if the store finds a fault. `find_fault` returns that, and one of the job's outputs."""
+    if not workflow.is_main_process:  # a job on a cluster is forced already
+        return []
     workflow.dag_settings.force_incomplete = True  # an interrupted job simply runs again, without being asked for
-    with exiting_on_mistakes():
-        fault = workflow.is_main_process and str(output) not in workflow.dag.forcefiles and fault_of()
-    if fault:
+    try:
+        fault, output = find_fault()
+    except Exception as error:  # Snakemake would silently drop the job, with all above it, and keep their results
+        sys.exit(f"ortsweep: {error if isinstance(error, UserError) else first_line(error)}")
+    if fault and str(output) not in workflow.dag.forcefiles:
         refuse_read_only_results()
         workflow.dag.forcefiles.add(str(output))
         if fault != NOT_MADE:
@@ -26,12 +33,13 @@ def run_if(fault_of, output):
     return []
 
 
-def checked(product):
-    return run_if(product.fault, next(iter(product.outputs())))
+def checked(product, fault_of=Product.fault):
+    """Snakemake asks again after a checkpoint, when earlier jobs may have changed the answer."""
+    return run_if(lambda: (fault_of(product), next(iter(product.outputs()))))
 
 
 def checked_shared(kind, product_of):
-    return lambda wildcards: checked(product_of(sharer(kind, wildcards)))
+    return lambda wildcards: checked(product_of(sharer(kind, wildcards)), FAULTS.of)
 
 
 def checked_for_trial(product_of):
@@ -47,15 +55,15 @@ def checked_training(wildcards):
 
 
 def checked_promotion(wildcards):
-    records_at_stop(wildcards)  # waits for the stops before
-    return checked(promotion_product(PLAN, float(wildcards.stop)))
+    """Snakemake takes a decision as made before it knows the inputs, if those wait for an earlier checkpoint."""
+    stop = float(wildcards.stop)
+    return run_if(lambda: (FAULTS.first_of(products_up_to(PLAN, stop)), promotion_file(PLAN, stop)))
 
 
 def checked_download(wildcards):
-    fault_of = functools.partial(products.fault_of_download, OUTPUT, wildcards.checksum)
-    return run_if(fault_of, OUTPUT / "downloads" / wildcards.checksum)
+    checksum = wildcards.checksum
+    return run_if(lambda: (products.fault_of_download(OUTPUT, checksum), OUTPUT / "downloads" / checksum))
 
 
 def checked_hub_copy(wildcards):
-    fault_of = functools.partial(products.fault_of_hub_copy, OUTPUT, wildcards.id)
-    return run_if(fault_of, OUTPUT / "pretrained" / wildcards.id)
+    return run_if(lambda: (products.fault_of_hub_copy(OUTPUT, wildcards.id), OUTPUT / "pretrained" / wildcards.id))

@@ -33,7 +33,8 @@ def exported(statement, **arguments):
     Path("net.py").write_text(
         f"import numpy, runpy, torch\ndef net(**args):\n    {statement}\n    return torch.nn.Linear(5, 3)\n"
     )
-    project.write_data()
+    if not Path("train").exists():
+        project.write_data()
     export(trial := project.trial_of({"model": None} | {"model.factory": "net.py:net", "model.args": arguments}))
     product = products.exported_model(trial)
     assert product.fault() is None
@@ -61,8 +62,25 @@ def test_a_file_among_the_arguments_is_watched_however_it_is_read():
     assert product.fault() == "weights.h5 changed"
 
 
-def test_a_file_that_the_factory_writes_is_not_watched():
-    product = exported("open('cache', 'w').close(); open('cache').close()")
+def test_a_file_beside_the_ready_shards_is_watched():
+    project.write_data()
+    Path("train/weights").touch()
+    product = exported("open('train/weights').close()")
+    append_to("train/weights")
+    assert product.fault() == "train/weights changed"
+
+
+def test_a_file_that_changes_after_the_factory_read_it_is_read_again():
+    Path("weights").touch()
+    with pytest.raises(AssertionError, match="weights changed"):
+        exported("open('weights').close(); __import__('os').system('sleep 0.05; echo >> weights')")
+
+
+@pytest.mark.parametrize(
+    "write", ["open('cache', 'w').close()", "open('cache', 'w+').close()", "torch.save(1, 'cache')"]
+)
+def test_a_file_that_the_factory_writes_is_not_watched(write):
+    product = exported(f"{write}; open('cache').close()")
     append_to("cache")
     assert product.fault() is None
 

@@ -1,10 +1,12 @@
 """After an edit, Snakemake deletes the outputs of every job below it. Which of those must then train again?"""
 
+import os
 import shutil
 
 import pytest
 
 from ortsweep.jobs.prune_sweep import prune_sweep
+from ortsweep.jobs.train import train
 from ortsweep.training.learner import Learner
 from support import project
 from support.sweeps import RATE, results_of, swept
@@ -75,3 +77,14 @@ def test_a_model_that_was_overwritten_is_trained_again(plan, monkeypatch):
     (pruned.folder / "model.onnx").write_bytes(b"edited in place")
     assert updates_of_a_rerun(plan, monkeypatch) == 8
     assert project.same_bits(project.final_weights(pruned), weights)
+
+
+@pytest.mark.parametrize("harm", [os.remove, lambda path: os.truncate(path, 100)], ids=["deleted", "cut short"])
+def test_lost_best_weights_are_trained_again(workdir, harm):
+    project.write_data()
+    trial = project.run({"validation_data_dir": "test", "export_best_weights": True, "evaluation_period": 2})
+    weights = project.final_weights(trial)
+    for path in (trial.folder / "model.onnx", trial.folder / "kept/model.onnx", *trial.folder.glob("best_weights/*")):
+        harm(path)
+    train(trial)
+    assert project.same_bits(project.final_weights(trial), weights)

@@ -84,6 +84,7 @@ class Project:
     seeds: tuple = (0,)
     test_name: str = "test"  # or other_test
     halves: bool = False
+    stops: tuple = (0.5,)
     prunes: bool = False
     versions: dict = field(default_factory=dict)  # of `inputs`; 0 unless it is here
 
@@ -117,7 +118,7 @@ class Project:
             "grid": {RATE: list(self.rates)} | ({} if self.seeds == (0,) else {"seed": list(self.seeds)})
         }
         if self.halves:
-            config["sweep"] |= {"halving": {"stops": [0.5], "keep": 0.5}, "metric": "validation_loss"}
+            config["sweep"] |= {"halving": {"stops": list(self.stops), "keep": 0.5}, "metric": "validation_loss"}
             if self.data == "shards":
                 config["validation_data_dir"] = "train"
             else:
@@ -154,7 +155,11 @@ class Project:
         names = ["model.onnx", "evaluation.json", "dataset.json", "config.yaml"]
         files = [f"best/{name}" for name in names]
         for row in rows:
-            own = ["stops/model.onnx", "stops/0.5.json"] if row["status"] == "stopped" else [*names, "training.json"]
+            own = (
+                ["stops/model.onnx", f"stops/{self.stops[0]}.json"]
+                if row["status"] == "stopped"
+                else [*names, "training.json"]
+            )
             files += [f"trials/{row['trial']}/{name}" for name in own]
         paths = {name: self.results / name for name in files}
         found = {name: path.read_bytes() if path.exists() else None for name, path in paths.items()}

@@ -93,7 +93,6 @@ def _snakemake(folder, arguments, interrupt, output, notes):
     os.setsid()
     os.chdir(folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.dont_write_bytecode = True  # Python would take a module for unchanged if it keeps its time and size
     with output.open("a") as stream:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)

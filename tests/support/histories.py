@@ -33,6 +33,8 @@ class History:
         self.random, self.scratch, self.steps = random.Random(seed), scratch, []
         kinds = [("table", "factory"), ("table", "onnx"), ("images", "factory"), ("shards", "onnx")]
         options = {name: self.random.random() < 0.3 for name in ("halves", "prunes")}
+        if options["halves"] and self.random.random() < 0.5:
+            options |= {"stops": (0.25, 0.5), "rates": (0.1, 0.5, 2.0)}
         self.project = Project(scratch / "project", *self.random.choice(kinds), **options).write()
         self.points = {}  # by the trial's name
         self.intact = {}  # the versions of the inputs that each trial has its results for

@@ -62,6 +62,14 @@ def test_a_damaged_search_comes_back_without_training(ran, fresh, pattern):
     assert project.outcome() == fresh(halves=True).outcome()
 
 
+def test_a_damaged_decision_at_a_later_stop_is_made_again(ran):
+    project = ran(halves=True, stops=(0.25, 0.5), rates=(0.01, 0.1, 0.5, 2.0))
+    before = project.outcome()
+    truncate(*project.results.glob("search/*/0.5.json"))
+    assert not run(project.folder).trained
+    assert project.outcome() == before
+
+
 def test_a_dry_run_names_the_damage_and_repairs_nothing(ran):
     truncate(model := (project := ran()).results / "best/model.onnx")
     before = contents(model.parent)

@@ -1,13 +1,18 @@
 """After any edit, one run gives what a fresh run gives. Without one, nothing trains."""
 
+import compileall
 import json
 import os
 import shutil
 
+import numpy as np
 import pytest
+import yaml
 
 from ortsweep.cli import main
 from support.forked import Interrupt, run
+from support.project import table
+from support.sweeps import RATE
 
 pytestmark = pytest.mark.slow
 
@@ -49,9 +54,37 @@ def test_new_test_data_and_an_interrupt_after_its_conversion(ran, fresh):
 def test_an_edit_that_no_time_shows(ran, fresh, options, what, seconds_later):
     project = ran(**options)
     run(project.folder)  # so that the copy's hashes are remembered
+    compileall.compile_dir(project.folder, maxlevels=0, quiet=1)  # as when the user has run the modules
     project.edit(what, seconds_later=seconds_later)
     run(project.folder)
     assert project.outcome() == fresh((what,), **options).outcome() != fresh(**options).outcome()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_new_data_decides_every_stop_anew(ran, tmp_path, version):
+    project = ran(halves=True, stops=(0.25, 0.5), rates=(0.01, 0.1, 0.5, 2.0))
+    for record in project.results.glob("trials/*/stops/0.25.json"):
+        shutil.copy(record, record.with_stem("0.25 copy"))
+    project.edit("train", version)
+    shutil.rmtree((anew := project.copy(tmp_path / "anew")).results)
+    run(project.folder)
+    run(anew.folder)
+    assert project.outcome() == anew.outcome()
+
+
+def test_labels_in_other_units_are_scored_again_at_a_stop(tmp_path):
+    def errors_with(factor):
+        x = np.random.default_rng(0).random((40, 2)).round(2)
+        rows = "".join(f"{a},{b},{(round(100 * (a + b)) + 0.5) * factor}\n" for a, b in x)
+        (tmp_path / "train.csv").write_text("a,b,y\n" + rows)
+        run(tmp_path)
+        return [float(row["rmse"]) / factor for row in table(tmp_path / "results/summary.csv")]
+
+    config = {"model": {"factory": "ortsweep.models.mlp:mlp"}, "loss": "mse", "batch_size": 4, "num_updates": 4}
+    config["data"] = {"train": "train.csv", "standardize_labels": True}
+    config["sweep"] = {"grid": {RATE: [0.01, 0.1]}, "halving": {"stops": [0.5], "keep": 0.5}}
+    (tmp_path / "my.yaml").write_text(yaml.safe_dump(config))
+    assert errors_with(1) == pytest.approx(errors_with(1024))
 
 
 def swap(one, other):
@@ -140,6 +173,13 @@ def test_another_test_file_takes_over_the_weights(ran, fresh, options):
         shutil.rmtree(project.results / "trials" / name)
     assert main(["reproduce", str(winner)]) == 0
     assert main(["extend", str(winner), "--updates", "1", "--", "--dry-run"]) == 0
+
+
+@pytest.mark.parametrize("deleted", [0, 1])
+def test_a_deleted_trial_keeps_no_other_from_handing_on(ran, deleted):
+    (project := ran()).test_name = "other_test"
+    shutil.rmtree(project.results / "trials" / project.summary()[deleted]["trial"])
+    assert len(run(project.write().folder).trained) == 1
 
 
 def test_another_test_file_takes_nothing_from_other_training_data(ran, fresh):

@@ -9,7 +9,7 @@ from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
 from ortsweep.store import records
-from ortsweep.store.hashes import Hashes
+from ortsweep.store.hashes import Hashes, changes
 from ortsweep.store.paths import TrialPaths
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def objection_to(checkpoint: Checkpoint, trial_name: str, hashes: Hashes) -> str
     state = checkpoint.state()
     if (checkpoint.index() or {})["trial"] != trial_name or state["update"] != checkpoint.update:
         return "it was written for other settings, or under another name"
-    changed = [what for what, digest in hashes.items() if state["hashes"].get(what) != digest]
+    changed = changes(hashes, state["hashes"])
     return f"the {' and the '.join(changed)} changed after it was written" if changed else None
 
 

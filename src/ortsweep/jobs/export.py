@@ -3,7 +3,6 @@
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from ortsweep.ir.exported import VERSION_KEY, fix_sequence_length, read_metadata
 from ortsweep.ir.reading import read_model
 from ortsweep.jobs.options import export_options, has_compiler
 from ortsweep.store import products
+from ortsweep.store.sources import shard_files
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ logger = logging.getLogger(__name__)
 def export(trial: Trial) -> None:
     """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed, and records what it read."""
     with (product := products.exported_model(trial)).making() as also_read:
-        options, start = export_options(trial), time.time_ns()
+        options = export_options(trial)
         with files_read() as read:
             model = export_model(options, trial.inputs.data.train)
-        read |= set(_files_named_in(trial.settings.model.args))  # a native library may have read them unseen
-        covered = [folder.absolute() for folder in (trial.inputs.data.converted, trial.inputs.data.train) if folder]
-        read = {path for path in read if options.model.factory and not any(map(path.is_relative_to, covered))}
-        also_read |= product.hash_files(read)
-        also_read |= {name: None for name in also_read if Path(name).stat().st_ctime_ns > start}  # edited meanwhile
+        if options.model.factory:
+            shards = {path.absolute() for path in shard_files(trial.inputs.data.train)}
+            # A native library may have read a file among the arguments unseen.
+            also_read |= product.hash_files({*read, *_files_named_in(options.model.args)} - shards)
+            also_read |= dict.fromkeys(product.hash_files(path for path, has_changed in read.items() if has_changed))
         _write(trial, model)
 
 

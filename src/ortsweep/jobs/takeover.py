@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.checkpoint.resuming import find_newest_usable, objection_to
+from ortsweep.config.data import Data
 from ortsweep.errors import Damaged, UserError
 from ortsweep.files import link, read_record, remove
 from ortsweep.jobs.attempts import is_running
@@ -33,18 +34,28 @@ def take_over_from_twin(trial: Trial) -> bool:
 
 
 def _twins(trial: Trial) -> Iterator[Trial]:
-    """The trials on disk with the same settings outside `data`. Each plan names one trial for each of its data."""
-    output_dir = Path(trial.settings.output_dir)
-    examples: dict[str, str] = {}
-    for plan in sorted(output_dir.glob("plans/*.json")):
+    """The trials on disk with the same settings outside `data`."""
+    for data in _other_data(Path(trial.settings.output_dir), trial.identity.id_of("data")):
+        twin = Trial(trial.settings.model_copy(update={"data": data}))
+        if twin.name != trial.name and twin.folder.is_dir() and not any(map(is_running, attempts_of(twin.paths))):
+            yield twin
+
+
+def _other_data(output_dir: Path, own_id: str) -> Iterator[Data | None]:
+    """The sections `data` of earlier sweeps. A plan names a trial for each, whose folder may since have gone."""
+    candidates: dict[str, list[str]] = {}
+    for path in sorted(output_dir.glob("plans/*.json")):
         with suppress(Damaged):
-            examples |= read_record(plan, PLAN_VERSION)["sharing"]["data"]
-    for name in (name for data_id, name in examples.items() if data_id != trial.identity.id_of("data")):
-        with suppress(UserError):  # its folder may have been deleted
-            data = Trial.load(output_dir / "trials" / name / CONFIG).settings.data
-            twin = Trial(trial.settings.model_copy(update={"data": data}))
-            if twin.name != trial.name and twin.folder.is_dir() and not any(map(is_running, attempts_of(twin.paths))):
-                yield twin
+            plan = read_record(path, PLAN_VERSION)
+            for data_id, name in plan["sharing"]["data"].items():
+                candidates[data_id] = [name, *candidates.get(data_id, []), *plan["trials"]]
+    candidates.pop(own_id, None)
+    for data_id, names in candidates.items():
+        for name in dict.fromkeys(names):
+            with suppress(UserError):
+                if (example := Trial.load(output_dir / "trials" / name / CONFIG)).identity.id_of("data") == data_id:
+                    yield example.settings.data
+                    break
 
 
 def _take_checkpoint(twin: Trial, trial: Trial) -> bool:

@@ -13,7 +13,7 @@ from ortsweep.errors import Damaged
 from ortsweep.store import hashes, products, records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.compiled import read_program
-from ortsweep.store.receipts import Product
+from ortsweep.store.receipts import Faults, Product
 from ortsweep.sweep.halving import stopped_at
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
@@ -71,12 +71,7 @@ def read_results(plan: Plan, outdated: Container[str] = ()) -> list[Result]:
 
 def outdated_trials(plan: Plan) -> set[str]:
     """Names the trials for which a job is still due, as after a run that failed. It checks the user's files too."""
-    faults: dict[str, str | None] = {}
-
-    def is_due(product: Product) -> bool:
-        if product.key not in faults:
-            faults[product.key] = product.fault()
-        return bool(faults[product.key])
+    faults = Faults()
 
     def made_for(trial: Trial) -> list[Product]:
         stop = None
@@ -84,7 +79,7 @@ def outdated_trials(plan: Plan) -> set[str]:
             stop = stopped_at(plan, trial)
         return [*products.shared_by(trial), products.training(trial, stop), *[products.evaluation(trial)] * (not stop)]
 
-    return {name for name, trial in plan.trials.items() if any(map(is_due, made_for(trial)))}
+    return {name for name, trial in plan.trials.items() if faults.first_of(made_for(trial))}
 
 
 def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
@@ -139,8 +134,10 @@ def _as_text(value: Any) -> str:
 
 def evaluations_of(trial: Trial) -> list[dict[str, float]]:
     """The periodic evaluations, those at a search's stops and the final one, in order. None is on older data."""
-    periodic, data_id = records.read_rows(trial.folder / records.EVALUATIONS), hashes.watched_data_id(trial.inputs.data)
-    rows = {row["update"]: row for row in periodic if row["data_id"] == data_id}
+    periodic = records.read_rows(trial.folder / records.EVALUATIONS)
+    # The first release left the labels' scale out of the id.
+    data_ids = [hashes.watched_data_id(trial.inputs.data, with_scale) for with_scale in (True, False)]
+    rows = {row["update"]: row for row in periodic if row["data_id"] in data_ids}
     final = trial.folder / records.EVALUATION
     for path in [*trial.folder.glob("stops/*.json"), *([final] if final.exists() else [])]:
         record = records.read_if_whole(path)

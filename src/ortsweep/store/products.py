@@ -1,5 +1,6 @@
 """What each of the workflow's jobs makes, and from what. The Snakefile runs a job whose product has a fault."""
 
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Protocol
@@ -193,8 +194,8 @@ def has_finished(paths: TrialPaths) -> bool:
 
 def stops_reached(paths: TrialPaths) -> list[float]:
     """The stops of which the trial has a record, in order. They too may be outdated or damaged."""
-    found = (each for folder in ("", KEPT) for each in (paths.folder / folder).glob("stops/[0-9]*.json"))
-    return sorted({float(each.stem) for each in found})
+    found = (each for folder in ("", KEPT) for each in (paths.folder / folder).glob("stops/*.json"))
+    return sorted({float(each.stem) for each in found if re.fullmatch(r"0\.\d+|[\d.]+e-\d+", each.stem)})
 
 
 def is_past(paths: TrialPaths, stop: float) -> bool:

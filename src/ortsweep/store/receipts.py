@@ -66,8 +66,8 @@ class Product:
                 recorded = receipt.outputs.get(self.name_of(path))
                 if recorded and (found := digests.of_path(path)) != recorded:
                     return f"{path} {'was altered or damaged' if found else 'is missing'}"
-        except (OSError, Damaged) as error:
-            return f"something that it is made from cannot be read ({error})"
+        except (OSError, Damaged):
+            return "something that it is made from is missing or damaged"
         return None
 
     @contextmanager
@@ -89,3 +89,19 @@ class Product:
         """Hashes files for `also_read`. Their names are relative, so that a copy of the project checks its own."""
         digests = digests_in(self.output_dir)
         return {name: digests.of_path(Path(name)) for name in sorted(set(map(os.path.relpath, paths)))}
+
+
+class Faults:
+    """Checks each product once, since many trials share one, and a check may look at every image of a dataset."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, str | None] = {}
+
+    def of(self, product: Product) -> str | None:
+        if product.key not in self._found:
+            self._found[product.key] = product.fault()
+        return self._found[product.key]
+
+    def first_of(self, products: Iterable[Product]) -> str | None:
+        """Takes no further product once one has a fault."""
+        return next(filter(None, map(self.of, products)), None)

@@ -58,11 +58,11 @@ def append_row(path: Path, row: Mapping[str, float]) -> None:
 
 def read_rows(path: Path, last: int | None = None) -> list[dict[str, float]]:
     """Reads a CSV file of numbers, or only its `last` rows. A line that is still being written is left out."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    rows = csv.DictReader(lines[:1] + lines[1:][-(last or 0) :])
     try:
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        rows = csv.DictReader(lines[:1] + lines[1:][-(last or 0) :])
         return [{key: float(value) for key, value in row.items() if value} for row in rows]
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, csv.Error):
         raise Damaged(f"{path} is damaged. Run the sweep again, which repairs it.") from None
 
 

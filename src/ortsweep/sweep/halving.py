@@ -1,6 +1,6 @@
 """Successive halving: reads who went on at each stop. The Snakefile imports this, so it must stay light."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,14 @@ def promotion_product(plan: Plan, stop: float) -> Product:
     """The decision at a stop, as the store sees it. The stop before it must have been decided."""
     stop_records = [trial.paths.stop_record(stop) for trial in rivals_at(plan, stop)]
     return products.promotion(plan.output_dir, promotion_file(plan, stop), stop_records)
+
+
+def products_up_to(plan: Plan, stop: float) -> Iterator[Product]:
+    """The decisions up to a stop, and all that they rest on. Go on only past those that have no fault."""
+    for each in (each for each in plan.stops if each <= stop):
+        for trial in rivals_at(plan, each):
+            yield from (*products.shared_by(trial), products.training(trial, each))
+        yield promotion_product(plan, each)
 
 
 def _promotion(plan: Plan, stop: float) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What one rank does in the training rule: train a trial to its end, or to a stop of successive halving."""
 
+import logging
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ortsweep.store.products import has_finished
 from ortsweep.training.results import read_outcome, write_results
 from ortsweep.training.trainer import Trainer
 
+logger = logging.getLogger(__name__)
+
 
 def train_rank(
     backend: Backend | None,
@@ -31,7 +34,7 @@ def train_rank(
     sizes = settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
     mesh = Mesh(backend, *sizes)
     if not stop:
-        trainer = Trainer(settings, paths, inputs, mesh, threads, local_rank)
+        trainer = _load(settings, paths, inputs, mesh, threads, local_rank)
         if trainer.position.update <= trainer.last_update:
             trainer.train()
             write_results(trainer)
@@ -40,7 +43,7 @@ def train_rank(
     figures, replay = None, paths.for_replay(stop)
     is_pruned = has_finished(paths) and not Checkpoint.all_in(paths.checkpoints)
     if not all_gather_json(mesh.world, is_pruned)[0]:
-        figures = _train_to_stop(Trainer(settings, paths, inputs, mesh, threads, local_rank, stop))
+        figures = _train_to_stop(_load(settings, paths, inputs, mesh, threads, local_rank, stop))
     if figures is None:
         # The trial has passed the stop, so a temporary copy trains that far again, to get its score there.
         quiet = settings.model_copy(update={"log_dir": None})
@@ -48,6 +51,29 @@ def train_rank(
     if mesh.world.rank == 0:
         records.write(paths.stop_record(stop), (figures or {}) | {"hashes": hashes.of_stop(inputs)})
         remove(replay.folder)
+
+
+def _load(
+    settings: Settings,
+    paths: TrialPaths,
+    inputs: Inputs,
+    mesh: Mesh,
+    threads: int,
+    rank: int,
+    stop: float | None = None,
+) -> Trainer:
+    """Loads the trial. If its best weights are lost, it goes back to before them."""
+    while True:
+        trainer = Trainer(settings, paths, inputs, mesh, threads, rank, stop)
+        validation = trainer.validation
+        if not (settings.export_best_weights and all_gather_json(mesh.world, validation.has_lost_best_model())[0]):
+            return trainer
+        if mesh.world.rank == 0:
+            logger.warning("%s is missing or damaged, so the trial goes back to before it.", validation.best_model)
+            for checkpoint in Checkpoint.all_in(*paths.checkpoint_folders):
+                if checkpoint.update >= int(validation.best_update or 0):
+                    checkpoint.set_aside()
+        del trainer, validation  # or two copies of the model would be in memory
 
 
 def _train_to_stop(trainer: Trainer) -> dict[str, Any] | None:

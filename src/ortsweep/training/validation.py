@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from google.protobuf.message import DecodeError
 
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.config import metrics
@@ -12,6 +14,7 @@ from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.evaluation.evaluator import Evaluator
+from ortsweep.ir.model_file import read_weights
 from ortsweep.ir.program import Program
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store import records
@@ -100,6 +103,14 @@ class Validation:
     def best_model(self) -> Path | None:
         exports = self._exports_best and self.best_update
         return self._model_at(self.best_update) if exports else None
+
+    def has_lost_best_model(self) -> bool:
+        """Whether the file with the best weights so far is missing or cut short. Only rank 0 looks."""
+        if self._world.rank or not self.best_model:
+            return False
+        with suppress(OSError, DecodeError):
+            return read_weights(self.best_model, self._learner.program).keys() != self._learner.program.offsets.keys()
+        return True
 
     def forget_models(self) -> None:
         """Removes saved models. It spares the one that is best now, and those that were best at a checkpoint."""

@@ -1,6 +1,7 @@
 """Blocks and cuts are found by structure, in what other people export."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -79,3 +80,13 @@ def test_a_model_without_blocks_is_refused():
     project.write_data(shape=(1, 8, 8))
     with pytest.raises(UserError, match="no MLP or attention block"):
         trained(layout(tp=2), CNN)
+
+
+def test_a_graph_whose_nodes_have_no_names_is_cut_into_stages():
+    project.write_data()
+    model = onnx.load(project.prepare({"output_dir": "export"}).inputs.artifacts / "inference_model.onnx")
+    for node in model.graph.node:
+        node.name = ""
+    onnx.save(model, "model.onnx")
+    whole, cut = (final_weights(trained(each, EXPORTED)) for each in ({}, {"pipeline_parallel_size": 2}))
+    assert max(relative_error(cut[name], whole[name]) for name in whole) < 1e-5

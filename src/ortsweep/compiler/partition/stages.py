@@ -65,7 +65,7 @@ class StageCutter:
     def _add(self, node: NodeProto, stage: int, outputs: Sequence[str]) -> None:
         own = NodeProto()
         own.CopyFrom(node)
-        own.name, own.output[:] = f"{node.name}/stage{stage}", outputs
+        own.name, own.output[:] = node.name and f"{node.name}/stage{stage}", outputs
         own.input[:] = [self._in_stage(name, stage) for name in node.input]
         self._nodes.made.append(own)
 
