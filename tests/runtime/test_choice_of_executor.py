@@ -1,6 +1,7 @@
 """Choosing an executor, and moving between them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +130,9 @@ def test_results_from_before_the_torch_executor_still_serve(monkeypatch, caplog)
     provenance = record(trial, "provenance.json")
     del provenance["hardware"]["executor"]
     Path(trial.folder, "provenance.json").write_text(json.dumps(provenance))
+    for later_addition in (trial.folder / "kept", "results/receipts"):
+        shutil.rmtree(later_addition)
+    (trial.folder / "model.onnx").unlink()  # as Snakemake does before the job
 
     monkeypatch.setattr("ortsweep.runtime.device._cpu_has_bfloat16", lambda: True)
     train(trial)

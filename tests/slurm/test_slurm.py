@@ -195,7 +195,7 @@ def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
         assert (continued.slurm_job, continued.outcome) == (stopped.slurm_job, "finished")
         assert f"--dependency=afterany:{stopped.slurm_job}" in output
         assert "resuming after update" in continued.file(trial.paths, ".log").read_text()
-        assert "resuming after update 2000" in of_second_snakemake.file(trial.paths, ".log").read_text()
+        assert "so its result stands" in of_second_snakemake.file(trial.paths, ".log").read_text()
         earlier, later = map(job_record, (continued.slurm_job, of_second_snakemake.slurm_job))
         assert (earlier["NumNodes"], earlier["EndTime"] <= later["StartTime"]) == ("2", True)
         assert_as_locally(trial)

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from ortsweep.jobs.convert import convert
+from ortsweep.jobs.export import export
 from ortsweep.store.pretrained import pretrained_of
 from support.pretrained import config_of, save_model, write_table
 from support.project import trial_of, weights_in
@@ -43,16 +45,16 @@ def test_a_hub_model_is_copied_once_and_later_jobs_need_no_cache():
     assert weights_in(trial.inputs.model)["score.weight"].shape == (3, 16)
 
 
-def test_a_local_folders_files_are_inputs():
+def test_a_local_folders_files_count_by_their_content():
     write_table()
     config = config_of(save_model("gpt2"), "causal_lm")
-    trial = trial_of(base=config)
-    for output in [trial.inputs.data.train, trial.inputs.data.converted / "test"]:
-        output.mkdir(parents=True)
-    trial.inputs.model.parent.mkdir(parents=True)
-    (trial.inputs.data.converted / "dataset.json").touch()
-    trial.inputs.model.touch()
+    convert(trial := trial_of(base=config))
+    export(trial)
+    for path in Path("gpt2").iterdir():
+        os.utime(path)
+    assert jobs_run(config, "--dry-run") == []
     for changed, expected in [("model.safetensors", ["export"]), ("tokenizer.json", ["convert", "export"])]:
-        later = trial.inputs.model.stat().st_mtime + 5
-        os.utime(Path("gpt2", changed), (later, later))
+        before = (path := Path("gpt2", changed)).stat()
+        path.write_bytes(path.read_bytes()[::-1])
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert jobs_run(config, "--dry-run") == expected
