@@ -26,6 +26,7 @@ from ortsweep.slurm.site import SITE_VARIABLE, read_site, site_of_this_job
 from ortsweep.config.parse import read_yaml
 from ortsweep.sweep.plan import Plan
 from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_tokenizer
+from ortsweep.store.reuse import mend_kept_copies
 from ortsweep.store.sources import data_files, data_sources, factory_file, has_images, shard_files
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.store.paths import CONFIG, DESCRIPTION
@@ -72,6 +73,9 @@ def start():
     if not SITE and is_whole_sweep():
         refuse_too_many_ranks()
     freeze_plan(is_whole_sweep())
+    with exiting_on_mistakes():
+        for trial in TRIALS.values():
+            mend_kept_copies(trial)
 
 
 def refuse_too_many_ranks():

@@ -1,6 +1,7 @@
 """Results that were deleted, cut short or interrupted are repaired from what is left."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -67,6 +68,14 @@ def test_a_damaged_decision_at_a_later_stop_is_made_again(ran):
     before = project.outcome()
     truncate(*project.results.glob("search/*/0.5.json"))
     assert not run(project.folder).trained
+    assert project.outcome() == before
+
+
+def test_results_without_their_second_copy_survive_a_repeated_job(ran):
+    project = ran(halves=True, prunes=True)
+    before = project.outcome()
+    assert [shutil.rmtree(folder) for folder in project.results.glob("trials/*/kept")]
+    assert not run(project.folder, "--forcerun", "artifacts").trained
     assert project.outcome() == before
 
 

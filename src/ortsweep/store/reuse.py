@@ -28,6 +28,21 @@ def keep_results(paths: TrialPaths, stop: float | None = None) -> None:
         duplicate(output, paths.kept(output))
 
 
+def mend_kept_copies(trial: StoredTrial) -> None:
+    """Replaces a lost or shortened second copy while the result itself is whole, before Snakemake may delete that."""
+    paths, digests = trial.paths, trial.inputs.data.digests
+    for stop in () if trial.settings.is_perf_test else (*products.stops_reached(paths), None):
+        product = products.training(trial, stop)
+        outputs = [paths.stop_record(stop)] if stop else [paths.folder / name for name in FINAL_RESULTS]
+        for output in filter(Path.is_file, outputs):
+            if (kept := paths.kept(output)).is_file() and kept.stat().st_size == output.stat().st_size:
+                continue
+            if (receipt := product.receipt()) and digests.of_path(output) == receipt.outputs.get(
+                product.name_of(output)
+            ):
+                duplicate(output, kept)
+
+
 def duplicate(source: Path, destination: Path) -> None:
     """Copies a record, so that damage to one spares the other. A model gets a hard link, which takes no space."""
     (link if source.suffix == ".onnx" else mirror)(source, destination)
