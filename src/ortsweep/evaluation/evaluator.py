@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, cut_micro_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.evaluation import metrics
+from ortsweep.evaluation.chunks import PREDICTED, chunk_output_layer
 from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, TORCH_EVAL_MODEL, Program
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
@@ -18,12 +20,15 @@ from ortsweep.store.description import read_description
 from ortsweep.store.paths import Inputs
 
 
-def _open(artifacts: Path, machine: Machine) -> Inference:
+def _open(artifacts: Path, program: Program, machine: Machine) -> Inference:
+    model = onnx.load(artifacts / (EVAL_MODEL if machine.executor == "onnxruntime" else TORCH_EVAL_MODEL))
+    if classes := next((each.choices for each in program.inputs if each.name == LABELS), None):
+        chunk_output_layer(model, program.output, classes)
     if machine.executor == "onnxruntime":
-        return OnnxRuntimeInference(artifacts / EVAL_MODEL, machine.threads, machine.gpu)
+        return OnnxRuntimeInference(model, machine.threads, machine.gpu)
     from ortsweep.runtime.torch.inference import TorchInference  # the other does without torch
 
-    return TorchInference(artifacts / TORCH_EVAL_MODEL, machine.threads, machine.gpu)
+    return TorchInference(model, machine.threads, machine.gpu)
 
 
 class Evaluator:
@@ -33,7 +38,7 @@ class Evaluator:
         self._folder, self._program, self._batch_size = folder, program, batch_size
         self.feed = Feed(Shards(folder), program.inputs)
         self._metrics = self._choose_metrics(inputs.data.converted)
-        self._inference = _open(inputs.artifacts, machine)
+        self._inference = _open(inputs.artifacts, program, machine)
 
     def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Returns the figures of these weights, by their names on test data."""
@@ -49,7 +54,8 @@ class Evaluator:
             outputs = self._inference.run({**resident, **batch}, len(indices), scores)
             totals[:2] += share * outputs[LOSS_SUM].item(), share * counted_labels(self._program.loss, batch)
             if self._metrics.size:
-                self._metrics.add(totals[2:], outputs[self._program.output], batch[LABELS], share)
+                found = outputs[PREDICTED if PREDICTED in outputs else self._program.output]
+                self._metrics.add(totals[2:], found, batch[LABELS], share)
         return totals
 
     def figures(self, totals: np.ndarray) -> dict[str, float]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
 from ortsweep.runtime.onnxruntime import sessions
 
@@ -12,7 +13,7 @@ from ortsweep.runtime.onnxruntime import sessions
 class OnnxRuntimeInference:
     """The `Inference` protocol, on one ONNX Runtime session."""
 
-    def __init__(self, model: Path, threads: int, gpu: sessions.Gpu | None) -> None:
+    def __init__(self, model: ModelProto | Path, threads: int, gpu: sessions.Gpu | None) -> None:
         self._session, self._gpu = sessions.open_session(model, threads, gpu=gpu, share_memory=True), gpu
 
     def resident(self, weights: Mapping[str, np.ndarray]) -> Mapping[str, Any]:

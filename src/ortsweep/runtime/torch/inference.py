@@ -16,9 +16,9 @@ from ortsweep.runtime.torch.executor import TorchExecutor, as_tensor
 class TorchInference:
     """The `Inference` protocol, on the torch executor. The graph is translated once for each batch size."""
 
-    def __init__(self, model: Path, threads: int, gpu: Gpu | None) -> None:
+    def __init__(self, model: onnx.ModelProto | Path, threads: int, gpu: Gpu | None) -> None:
         torch.set_num_threads(threads)
-        self._model = onnx.load(model)
+        self._model = onnx.load(model) if isinstance(model, Path) else model
         self._device = torch.device("cuda", gpu.index) if gpu else torch.device("cpu")
         self._executors: dict[int, TorchExecutor] = {}  # by batch size
 
