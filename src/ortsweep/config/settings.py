@@ -227,6 +227,9 @@ class Settings(Section):
     use_mixed_precision: bool = setting(False, GRAPH, "Compute in float16, with float32 master weights.")
     use_bfloat16: bool = setting(False, GRAPH, "With `use_mixed_precision`: bfloat16 in place of float16.")
     loss_scale: NonNegative = setting(1.0, WEIGHTS, "Factor on the loss in the backward pass. 0: dynamic.")
+    recompute_activations: bool = setting(
+        False, SCHEDULING, "Keep only each block's input, and run the block again in the backward pass, to save memory."
+    )
 
     data_parallel_size: Positive = setting(1, LAYOUT, "Replicas of the model.")
     horizontal_parallel_size: Positive = setting(1, PARTITION, "Ranks that share each block (tensor parallelism).")

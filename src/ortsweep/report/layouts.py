@@ -73,6 +73,7 @@ def _label(trial: Trial) -> str:
     sizes = {"DP": settings.data_parallel_size, "TP": settings.horizontal_parallel_size}
     words = [f"{word}{size}" for word, size in (sizes | {"PP": settings.pipeline_parallel_size}).items() if size > 1]
     words += [f"ZeRO-{settings.deepspeed_zero.stage}"] * bool(settings.deepspeed_zero.stage)
+    words += ["recomputing"] * settings.recompute_activations
     words += [settings.sharding.compression_method] * settings.sharding.enable_gradient_compression
     return " ".join(words) or "one process"
 

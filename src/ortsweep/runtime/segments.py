@@ -1,14 +1,16 @@
-"""Cuts a stage's graph into the segments that run between its collectives."""
+"""Cuts a stage's graph into the segments that run between its collectives, and at the edges of its blocks."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from ortsweep.ir.edit import Nodes, producers, reads, replace_all
 from ortsweep.ir.facts import data_dependent, element_types
-from ortsweep.ir.program import RANKS_DOMAIN, TO_PREVIOUS, gradient_of, gradient_so_far
+from ortsweep.ir.program import RANKS_DOMAIN, TO_PREVIOUS, gradient_of, gradient_so_far, half_copy
 from ortsweep.ir.schedule import schedule
+from ortsweep.runtime.blocks import find_blocks
+from ortsweep.runtime.recomputation import recompute
 
 
 @dataclass
@@ -19,6 +21,7 @@ class Segment:
     all_reduce: str | None = None  # an output that the tensor-parallel ranks then sum in place
     finishes: str | None = None  # the gradient that was asked to end a segment
     is_backward: bool = True
+    phase: int = 0  # under ZeRO stage 3, the weights for all segments of one phase are gathered together
 
 
 def accumulate(model: ModelProto, weights: Collection[str]) -> None:
@@ -53,41 +56,120 @@ def _add_within(node: NodeProto, so_far: str) -> bool:
     return True
 
 
-def cut(model: ModelProto, gradients: Sequence[str], ends: Collection[str], forward_apart: bool) -> list[Segment]:
-    """Cuts a stage's graph into segments, at its collectives.
+def cut(
+    model: ModelProto,
+    gradients: Sequence[str],
+    ends: Collection[str],
+    forward_apart: bool,
+    weights: Collection[str] = (),
+    *,
+    recomputes: bool = False,
+    gathers: bool = False,
+    deterministic: bool = True,
+) -> list[Segment]:
+    """Cuts a stage's graph into segments, at its collectives. Changes the model.
 
     The gradients are written in the order given, and those in `ends` end a segment.
 
     With `forward_apart`, the first segments compute all outputs that are no gradients, and nothing else.
+
+    Two options cut further, at the edges of blocks, and need the names of the trained and frozen `weights`. With
+    `recomputes`, the backward pass runs each block again. With `gathers`, the segments of one `phase` read only one
+    block's weights, and hand on nothing that is computed from weights alone.
     """
     graph = model.graph
     if ends:
         _write_one_at_a_time(model, gradients)
     sent_back = [each.name for each in graph.output if each.name.startswith(TO_PREVIOUS)]
-    forward = [each.name for each in graph.output if each.name not in {*gradients, *sent_back}]
+    backward = {*gradients, *sent_back}
+    forward = [each.name for each in graph.output if each.name not in backward]
     schedule(model, [*forward, *gradients, *sent_back])
-    if not ends and not forward_apart and all(node.domain != RANKS_DOMAIN for node in graph.node):
+    by_blocks = recomputes or gathers
+    if not (ends or forward_apart or by_blocks) and all(node.domain != RANKS_DOMAIN for node in graph.node):
         return [Segment(model)]
 
-    # What is free to compute is repeated in each segment that needs it, so that it need not be kept or copied.
-    varying, outputs = data_dependent(model, [each.name for each in graph.input]), {each.name for each in graph.output}
-    waiting = set(forward if forward_apart else [])
-    segments, groups = [Segment(is_backward=not waiting)], [list[NodeProto]()]
-    for node in graph.node:
-        segment, is_free = segments[-1], node.op_type == "Reshape" or varying.isdisjoint(node.output)
-        if is_free and outputs.isdisjoint(node.output):
+    weights = {*weights, *map(half_copy, weights)} if by_blocks else set()
+    blocks = find_blocks(model, _nodes_up_to(model, forward), weights) if by_blocks else []
+    block_of = {name: number for number, block in enumerate(blocks) for node in block.nodes for name in node.output}
+    starts: set[str] = set()
+    if recomputes:
+        runs = recompute(model, blocks, _varying(model, weights), not forward_apart, deterministic)
+        starts = {name for run in runs[1:] for name in run[0].output if name}
+        replace_all(graph.node, [node for run in [*(block.nodes for block in blocks), *runs] for node in run])
+    phases = _Phases(weights if gathers else (), block_of)
+    segments, groups = _group(model, _varying(model, weights), starts, ends, forward if forward_apart else [], phases)
+    _fill(model, [segment.model for segment in segments], groups)
+    return segments
+
+
+def _nodes_up_to(model: ModelProto, outputs: Collection[str]) -> list[NodeProto]:
+    nodes, wanted = list(model.graph.node), set(outputs)
+    return nodes[: max((count for count, node in enumerate(nodes, 1) if wanted.intersection(node.output)), default=0)]
+
+
+def _varying(model: ModelProto, weights: Collection[str]) -> set[str]:
+    """The tensors that depend on the other inputs, on chance, or on another rank."""
+    summed = [node.output[0] for node in model.graph.node if node.domain == RANKS_DOMAIN]
+    return data_dependent(model, [*(each.name for each in model.graph.input if each.name not in weights), *summed])
+
+
+class _Phases:
+    """Follows the nodes in order, and starts a new phase where they turn to another block's weights."""
+
+    def __init__(self, weights: Iterable[str], block_of: Mapping[str, int]) -> None:
+        self._behind = {name: {name} for name in weights}
+        self._block_of = block_of
+        self._home: dict[str, int] = {}  # the block that reads a weight first
+        self._present: set[int] = set()
+        self.number = 0
+
+    def follow(self, node: NodeProto, is_free: bool) -> None:
+        weights = {weight for name in reads(node) for weight in self._behind.get(name, ())}
+        if is_free:
+            self._behind |= dict.fromkeys(filter(None, node.output), weights)
+            return
+        block = self._block_of.get(next(filter(None, node.output)), -1)
+        if not (needed := {self._home.setdefault(name, block) for name in weights}) <= self._present:
+            self.number += bool(self._present)
+            self._present = needed
+
+    def end(self) -> None:
+        self.number, self._present = self.number + 1, set()
+
+
+def _group(
+    model: ModelProto,
+    varying: set[str],
+    starts: set[str],
+    ends: Collection[str],
+    forward: Collection[str],
+    phases: _Phases,
+) -> tuple[list[Segment], list[list[NodeProto]]]:
+    """The segments, still without graphs, and the nodes of each."""
+    outputs, waiting = {each.name for each in model.graph.output}, set(forward)
+    segments, groups = list[Segment](), list[list[NodeProto]]()
+    is_closed = True
+    for node in model.graph.node:
+        # What is free to compute is repeated in each segment that needs it, so that it need not be kept or copied.
+        is_free = (node.op_type == "Reshape" or varying.isdisjoint(node.output)) and outputs.isdisjoint(node.output)
+        phases.follow(node, is_free)
+        is_closed |= not starts.isdisjoint(node.output)
+        if is_free:
             continue
+        if is_closed or phases.number != segments[-1].phase:
+            segments.append(Segment(is_backward=not waiting, phase=phases.number))
+            groups.append([])
+        segment = segments[-1]
         if node.domain == RANKS_DOMAIN:
             segment.all_reduce = node.output[0]
             node.CopyFrom(helper.make_node("Identity", node.input, node.output))
         segment.finishes = next((name for name in node.output if name in ends), None)
         groups[-1].append(node)
         waiting.difference_update(node.output)
-        if segment.all_reduce or segment.finishes or not (segment.is_backward or waiting):
-            segments.append(Segment(is_backward=not waiting))
-            groups.append([])
-    _fill(model, [segment.model for segment in segments], groups)
-    return [segment for segment, group in zip(segments, groups, strict=True) if group]
+        if turns_round := not (segment.is_backward or waiting):
+            phases.end()  # other micro-batches come between
+        is_closed = bool(segment.all_reduce or segment.finishes or turns_round)
+    return segments, groups
 
 
 def _write_one_at_a_time(model: ModelProto, gradients: Collection[str]) -> None:

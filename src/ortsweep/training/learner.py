@@ -91,6 +91,7 @@ class Learner:
             deterministic=settings.deterministic,
             compiles=settings.torch_compile,
             are_threads=settings.backend == "in_memory",
+            recomputes=settings.recompute_activations,
         )
         self._counted_labels = 0
         self.batches = Batches(updates, positions_of_each, self.runner.has_dropout, device)

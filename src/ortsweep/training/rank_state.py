@@ -44,6 +44,7 @@ class RankState:
             name: [number for number, each in enumerate(program.stages) if name in {*each.trained, *each.untrained}]
             for name in stage.trained + stage.untrained
         }
+        self.weight_names = stage.trained + [name for name in stage.untrained if name in program.frozen]
         self._ids = {name: number for number, name in enumerate(program.trainable)}
         layout = FlatLayout({name: self._shape(name) for name in stage.trained}, self._ids, device)
         frozen, state = (

@@ -54,6 +54,7 @@ class StageRunner:
         deterministic: bool,
         compiles: bool,
         are_threads: bool,
+        recomputes: bool = False,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
         self._carry_state = state.carry_state
@@ -87,7 +88,8 @@ class StageRunner:
         self._buckets_after = {names.gradient_of(name): count for name, count in state.cuts.items()}
         self._is_last = mesh.stage == mesh.pipeline.size - 1
         gradients = [names.gradient_of(name) for name in stage.trained]
-        segments = cut(model, gradients, self._buckets_after, forward_apart=not self._is_last)
+        options = {"recomputes": recomputes, "deterministic": deterministic or not machine.gpu}
+        segments = cut(model, gradients, self._buckets_after, not self._is_last, state.weight_names, **options)
         sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS]
         models = [each.model for each in segments]
         self.executor: Executor
