@@ -1,4 +1,4 @@
-"""The ways in which people write attention: each must be fused for the torch executor, and keep its gradient."""
+"""The ways in which people write attention: each must be fused for both executors, and keep its gradient."""
 
 import numpy as np
 import onnx
@@ -85,9 +85,11 @@ def checked_against_autograd(form, dynamo=False, **settings):
     functional.cross_entropy(logits.flatten(0, 1), torch.tensor(arrays["labels"]).flatten()).backward()
     trial, found = gradients_of("model.onnx", arrays, "cross_entropy", **settings)
     expected = module.state_dict(keep_vars=True)
-    for name, gradient in found["torch"].items():
-        assert relative_error(gradient, expected[name].grad.numpy()) < 1e-4, name
-    return torch_operators(trial), found["torch"]
+    for target in ("torch", "native"):
+        for name, gradient in found[target].items():
+            assert relative_error(gradient, expected[name].grad.numpy()) < 1e-4, (target, name)
+    native = onnx.load(trial.inputs.artifacts / "train_native.onnx").graph.node
+    return torch_operators(trial) | {f"native {node.op_type}" for node in native}, found["torch"]
 
 
 @pytest.mark.parametrize(("name", "dynamo"), [*((name, False) for name in FORMS), ("sdpa", True)])
@@ -96,6 +98,7 @@ def test_each_form_is_fused(name, dynamo):
     assert len(gradients) == 4
     assert "FusedAttentionGrad" in operators
     assert "Softmax" not in operators
+    assert ("native Softmax" in operators) == (name == "two fillers")
 
 
 def test_rows_without_a_key_follow_the_file():
@@ -110,8 +113,8 @@ def test_rows_without_a_key_follow_the_file():
 @pytest.mark.parametrize("trained", ["query", "key", "value", "head"])
 def test_with_only_some_gradients(trained):
     operators, _ = checked_against_autograd(FORMS["sdpa"], weights_to_train=[f"{trained}.weight"])
-    assert "Softmax" not in operators
-    assert ("FusedAttentionGrad" in operators) == (trained != "head")
+    assert operators.isdisjoint(["Softmax", "native Softmax"])
+    assert ("FusedAttentionGrad" in operators) == ("native AttentionGrad" in operators) == (trained != "head")
 
 
 @pytest.mark.parametrize(

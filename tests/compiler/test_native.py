@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from ortsweep.compiler.frontend.dropout import step_of_table
 from ortsweep.ir.program import NATIVE_DOMAIN, Program
 from ortsweep.models.cnn import cnn
 from ortsweep.models.gpt import gpt
@@ -32,10 +33,14 @@ def pictures(*shape):
     return {"x": np.random.default_rng(0).standard_normal((SAMPLES, *shape), np.float32)}
 
 
-def llama():
+def llama(attention="eager", vocabulary=TOKENS, **settings):
     sizes = {"hidden_size": 72, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 51}
     model = zoo.transformer(
-        "LlamaForCausalLM", num_key_value_heads=2, vocab_size=TOKENS, attn_implementation="eager", **sizes
+        "LlamaForCausalLM",
+        num_key_value_heads=2,
+        vocab_size=vocabulary,
+        attn_implementation=attention,
+        **sizes | settings,
     )
     return zoo.Logits(model), text(19) | {"attention_mask": (np.arange(19) < np.c_[[19, 3, 17, 8, 9]]).astype(np.int64)}
 
@@ -48,13 +53,15 @@ def strided():
     return module, inputs
 
 
-ATTENTION = {"Attention", "AttentionGrad", "EmbeddingGrad", "CrossEntropyGrad"}
-OF_GPT = ATTENTION | {"LayerNorm", "LayerNormGrad", "ExactGelu", "ExactGeluGrad", "SumOfRows"}
+ATTENTION = {"Attention", "AttentionGrad", "EmbeddingGrad", "MatrixProduct"}
+OF_LLAMA = ATTENTION | {"RmsNorm", "RmsNormGrad", "Swiglu", "SwigluGrad", "Rotary", "RotaryGrad"}
+OF_GPT = ATTENTION | {"CrossEntropyGrad", "LayerNorm", "LayerNormGrad", "ExactGelu", "ExactGeluGrad", "SumOfRows"}
 OF_CNN = {"BatchNorm", "BatchNormGrad", "ConvWeightGrad", "Pool", "PoolGrad"}
 CASES = {
     "long": (lambda: (gpt([211], TOKENS, width=70, layers=1, heads=2, bias=True), text(211)), OF_GPT),
     "short": (lambda: (gpt([3], TOKENS, width=6, layers=1, heads=3, bias=True), text(3)), OF_GPT),
-    "llama": (llama, ATTENTION),
+    "llama": (llama, OF_LLAMA),
+    "llama, tied": (lambda: llama("sdpa", 301, tie_word_embeddings=True), OF_LLAMA | {"ChunkedCrossEntropy"}),
     "cnn": (lambda: (cnn([3, 23, 18], 4, [13, 21]), pictures(3, 23, 18)), OF_CNN),
     "strided": (strided, {"ConvWeightGrad", "Pool", "RectifierGrad", "RowSoftmaxGrad", "TanhGelu", "TanhGeluGrad"}),
 }
@@ -92,11 +99,20 @@ def test_gradients_against_float64_autograd(name):
             assert relative_error(found[target][key], weight.grad.numpy()) < 1e-4, (target, key)
 
 
-def test_dropout_draws_the_masks_of_the_portable_graph():
+def dropout_tables_in(trial):
+    (stage,) = Program.load(trial.inputs.artifacts).stages
+    graph = onnx.load(trial.inputs.artifacts / stage.graphs["native"]).graph
+    return [name for node in graph.node for name in node.input if step_of_table(name) is not None]
+
+
+@pytest.mark.parametrize("largest_table", [0, 1 << 16])
+def test_dropout_draws_the_masks_of_the_portable_graph(largest_table, monkeypatch):
+    monkeypatch.setattr("ortsweep.compiler.backend.native.dropout._LARGEST_STORED_TABLE", largest_table)
     torch.manual_seed(0)
     arrays = export(gpt([101], TOKENS, width=34, layers=1, heads=2, dropout=0.3), text(101))
     trial, found = gradients_of("model.onnx", arrays, "cross_entropy", 2)
     assert {"MaskedDropout", "Attention"} <= kernels_in(trial)
+    assert bool(dropout_tables_in(trial)) == bool(largest_table)
     for key, expected in found["cpu"].items():
         for target in ("native", "torch"):
             assert relative_error(found[target][key], expected) < 1e-4, (target, key)

@@ -12,6 +12,9 @@ from ortsweep.ir.schedule import schedule
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.recomputation import recompute
 
+# Native kernels that add a further input to a result: the operator, its number of inputs without that, and the result.
+_TAKE_AN_ADDEND = (("MatrixProduct", 3, 0), ("ChunkedCrossEntropy", 7, 2))
+
 
 @dataclass
 class Segment:
@@ -34,7 +37,8 @@ def accumulate(model: ModelProto, weights: Collection[str]) -> None:
         gradients = [name for name in node.output if name in outputs]
         nodes.made.append(node)
         node.input[:] = [f"{name}/new" if name in outputs else name for name in node.input]
-        if gradients and gradients[0] not in read and _add_within(node, gradient_so_far(weight_of[gradients[0]])):
+        is_alone = len(gradients) == 1 and gradients[0] not in read
+        if is_alone and _add_within(node, gradients[0], gradient_so_far(weight_of[gradients[0]])):
             continue
         node.output[:] = [f"{name}/new" if name in outputs else name for name in node.output]
         for name in gradients:
@@ -45,10 +49,12 @@ def accumulate(model: ModelProto, weights: Collection[str]) -> None:
     )
 
 
-def _add_within(node: NodeProto, so_far: str) -> bool:
+def _add_within(node: NodeProto, gradient: str, so_far: str) -> bool:
     if node.op_type == "Gemm" and len(node.input) == 2:
         node.input.append(so_far)
         replace_all(node.attribute, (each for each in node.attribute if each.name != "beta"))
+    elif (node.op_type, len(node.input), list(node.output).index(gradient)) in _TAKE_AN_ADDEND:
+        node.input.append(so_far)
     elif node.op_type == "EmbeddingGrad":
         node.input[3] = so_far
     else:

@@ -83,6 +83,23 @@ def replace_attention(
     replace_writers(model, replaced, added)
 
 
+def before_repeating(links: Links, facts: Facts, view: View, gradient: View | None) -> tuple[str, str | None] | None:
+    """Keys or values before their heads are repeated, as [batch, groups, 1, length, width]; and their gradient."""
+    merging = links.producer(view.tensor, "Reshape")
+    repeating = merging and links.producer(merging.input[0], "Expand")
+    if not repeating or view.axes != [0, 1, 2, 3] or not {repeating.input[0], repeating.output[0]} <= facts.keys():
+        return None
+    before, after, merged = (facts[name].shape for name in (repeating.input[0], repeating.output[0], view.tensor))
+    if len(after) != 5 or before != (*after[:2], 1, *after[3:]) or (merged[0], *merged[2:]) != (after[0], *after[3:]):
+        return None
+    if gradient is None:
+        return repeating.input[0], None
+    parting = links.only_consumer(gradient.tensor, "Reshape") if gradient.axes == view.axes else None
+    total = parting and links.only_consumer(parting.output[0], "ReduceSum")
+    is_that_sum = total and (op := Op(total, facts)).is_constant(1, [2]) and op.get("keepdims", 1)
+    return (repeating.input[0], total.output[0]) if total and is_that_sum else None
+
+
 def _found(value: T | None) -> T:
     if not value:
         raise _NoMatch

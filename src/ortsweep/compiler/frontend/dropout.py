@@ -28,6 +28,7 @@ _STEPS = 2**23  # of a uniform draw, which lies in the middle of its step, and s
 NEUTRAL_UNIFORM = 0.5 + 0.5 / _STEPS
 NEUTRAL_NORMAL = math.sqrt(-2 * math.log(NEUTRAL_UNIFORM)) * math.cos(2 * math.pi * NEUTRAL_UNIFORM)
 _DRAWING = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli")
+_TABLE = "ortsweep/odd_numbers/"  # how a table's name begins. It ends in the number of its node
 _FIRST_DRAW = 2**32  # numbered apart from the dropouts, whose masks then do not depend on them
 
 
@@ -138,14 +139,27 @@ def _random_bits(nodes: Nodes, tensor: str, axis: int | None, node_number: int) 
     shape = nodes.Shape(tensor)
     per_sample = nodes.Div(nodes.Size(tensor), nodes.Size(keys))
     before = nodes.ReduceProd(nodes.Slice(shape, [0], [axis])) if axis else [1]
-    elements = nodes.Reshape(_odd_numbers(nodes, per_sample, node_number), nodes.Concat(before, [1, -1], axis=0))
+    elements = nodes.Reshape(
+        _odd_numbers(nodes, per_sample, node_number),
+        nodes.Concat(before, [1, -1], axis=0),
+        output=f"{_TABLE}{node_number}",
+    )
     return nodes.Reshape(nodes.Mul(elements, nodes.Reshape(keys, [1, -1, 1])), shape)
 
 
+def step_of_table(tensor: str) -> np.int64 | None:
+    """Returns the step of the Weyl sequence behind a table of odd numbers, or None if the tensor is no such table."""
+    number = tensor.removeprefix(_TABLE)
+    return _step(int(number)) if tensor.startswith(_TABLE) and number.isdecimal() else None
+
+
+def _step(node_number: int) -> np.int64:
+    return np.int64((hashed(Stream.NODE, node_number) | np.uint64(1)).view(np.int64).item())
+
+
 def _odd_numbers(nodes: Nodes, count: str, node_number: int) -> str:
-    """The middle-square method on a Weyl sequence. Division stands in for the shift."""
-    step = (hashed(Stream.NODE, node_number) | np.uint64(1)).view(np.int64)
-    weyl = state = nodes.Mul(nodes.Range(1, nodes.Add(count, 1), 1), step)
+    """The middle-square method on a Weyl sequence. Division stands in for the shift. csrc/dropout.h does the same."""
+    weyl = state = nodes.Mul(nodes.Range(1, nodes.Add(count, 1), 1), _step(node_number))
     for _ in range(3):
         state = nodes.Div(nodes.Add(nodes.Mul(state, state), weyl), 2**32)
     narrow = nodes.Cast(state, to=TensorProto.INT32)

@@ -1,5 +1,6 @@
 """Builds the kernels in `csrc/`, on the machine that runs them."""
 
+import ctypes
 import functools
 import logging
 from pathlib import Path
@@ -23,3 +24,8 @@ def native_library() -> Path | None:
         logger.warning("The model runs on standard operators alone, which is slower, because %s", error)
         return None
     return library.path
+
+
+def tell_threads(threads: int) -> None:
+    """Tells the kernels how many threads the sessions of this process have. It changes only their speed."""
+    ctypes.CDLL(str(native_library())).SetPoolSize(threads)

@@ -41,9 +41,10 @@ def open_session(
     """
     options = _options(threads, optimize)
     if isinstance(model, ModelProto) and any(each.domain == NATIVE_DOMAIN for each in model.opset_import):
-        from ortsweep.runtime.onnxruntime.native_library import native_library  # imports torch
+        from ortsweep.runtime.onnxruntime.native_library import native_library, tell_threads  # imports torch
 
         options.register_custom_ops_library(str(native_library()))
+        tell_threads(threads)
     source = model.SerializeToString() if isinstance(model, ModelProto) else str(model)
     if gpu or share_memory:
         options.add_session_config_entry("session.use_env_allocators", "1")

@@ -16,6 +16,7 @@ from ortsweep.ir.rewrite import Op, Rewrite, Rewrites
 REWRITES = Rewrites()
 ABSENT = np.zeros(0, np.float32)
 _LARGEST_TABLE = 1 << 22
+_NARROWEST_PRODUCT = 16  # ONNX Runtime has better kernels for results of few rows or columns
 _SMALLEST_PLANE = 8  # below this, BatchNorm's loops over one channel are too short for vectors
 
 
@@ -27,6 +28,7 @@ def kernel(n: Nodes, name: str, outputs: int, *inputs: object) -> list[str]:
 def kernel_rewrites(links: Links) -> dict[str, Rewrite]:
     """Returns the rewrite to a native kernel for each operator that has one."""
     of_neighbours = {
+        "Add": _tied_embedding,
         "BatchNormInternal": _batch_norm,
         "BatchNormalizationGrad": _batch_norm_grad,
         "ConvGrad": _convolution,
@@ -154,6 +156,32 @@ def _embedding(op: Op, n: Nodes) -> list[str] | None:
     known = op.facts.get(indices)
     is_lookup = op.get("axis", 0) == 0 and known and known.dtype == np.int64
     return kernel(n, "EmbeddingGrad", 1, shape, indices, gradient, ABSENT) if is_lookup else None
+
+
+def _tied_embedding(links: Links, op: Op, n: Nodes) -> list[str] | None:
+    """Adds the rows to the gradient from the table's other use, and not to a second table of zeros."""
+    for own, other in (op.inputs, op.inputs[::-1]):
+        lookup = links.producer(own, "GatherGrad")
+        is_whole = own in op.facts and other in op.facts and op.facts[own].shape == op.facts[other].shape
+        is_alone = own != other and links.only_consumer(own, "Add")
+        if lookup and is_whole and is_alone and (made := _embedding(Op(lookup, op.facts), n)):
+            n.made[-1].input.append(other)
+            return made
+    return None
+
+
+@REWRITES.of("Gemm")
+def _product(op: Op, n: Nodes) -> list[str] | None:
+    known, addend = op.facts.get(op.node.output[0]), op.input(2)
+    if not known or known.dtype != np.float32 or op.get("alpha", 1) != 1:
+        return None
+    if addend and (op.get("beta", 1) != 1 or addend not in op.facts or op.shape(2) != known.shape[1:]):
+        return None
+    if any(isinstance(size, int) and size < _NARROWEST_PRODUCT for size in known.shape):
+        return None
+    return kernel(
+        n, "MatrixProduct", 1, *op.inputs[:2], [op.get("transA", 0), op.get("transB", 0)], *filter(None, [addend])
+    )
 
 
 def _window_table(op: Op, image: str, response: str) -> np.ndarray | None:

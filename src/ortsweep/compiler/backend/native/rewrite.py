@@ -1,9 +1,13 @@
 """Puts the native kernels into a gradient graph."""
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, helper
 
 from ortsweep.compiler.backend.native.attention import fuse_attention
+from ortsweep.compiler.backend.native.decoder import fuse_rms_norms, fuse_rotary_embeddings, fuse_swiglus
+from ortsweep.compiler.backend.native.dropout import compute_tables_in_kernels
+from ortsweep.compiler.backend.native.loss import fuse_output_layer
 from ortsweep.compiler.backend.native.operators import dropout_rewrites, kernel_rewrites
+from ortsweep.compiler.backend.native.shapes import declare_results
 from ortsweep.ir.edit import copy_of, remove_unused
 from ortsweep.ir.facts import declared_facts
 from ortsweep.ir.links import Links
@@ -16,12 +20,15 @@ def with_native_kernels(gradient_graph: ModelProto) -> ModelProto:
     model = copy_of(gradient_graph)
     facts = declared_facts(model)
     apply_rewrites(model, dropout_rewrites(Links(model)), facts)
+    compute_tables_in_kernels(model, facts)
+    remove_unused(model)
+    fuse_rotary_embeddings(model, facts)
     fuse_attention(model, facts)
+    fuse_rms_norms(model, facts)
+    fuse_swiglus(model, facts)
+    fuse_output_layer(model, facts)
     apply_rewrites(model, kernel_rewrites(Links(model)), facts)
     remove_unused(model)
-    # All other outputs of the kernels are float32, which is assumed of a tensor without a declaration.
-    declared = {each.name for each in model.graph.value_info}
-    indices = (node.output[1] for node in model.graph.node if node.op_type == "Pool" and node.output[1] not in declared)
-    model.graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in indices)
+    declare_results(model, facts)
     model.opset_import.append(helper.make_opsetid(NATIVE_DOMAIN, 1))
     return model

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx import ModelProto
 
-from ortsweep.compiler.backend.attention_pattern import Attention, Mask, View, replace_attention
+from ortsweep.compiler.backend.attention_pattern import Attention, Mask, View, before_repeating, replace_attention
 from ortsweep.compiler.backend.torch.nodes import fused
 from ortsweep.ir.attention import ABSORBING
 from ortsweep.ir.edit import Nodes
@@ -40,7 +40,7 @@ class _Fusion:
 
         incoming, *wanted = found.gradients or (None, None, None, None)
         operands = [self._arranged(n, each) for each in views]
-        groups = [self._before_repeating(links, views[slot], wanted[slot]) for slot in (1, 2)]
+        groups = [before_repeating(links, self._facts, views[slot], wanted[slot]) for slot in (1, 2)]
         sums: list[str | None] = [None] * 3
         if groups[0] and groups[1] and self._facts[groups[0][0]].shape[1] == self._facts[groups[1][0]].shape[1]:
             operands[1:] = n.Squeeze(groups[0][0], [2]), n.Squeeze(groups[1][0], [2])
@@ -87,29 +87,3 @@ class _Fusion:
             self._masks[key] = fused(n, "AttentionMask", 3, bias, rank=len(found.shape))
         bias, scored, attends = self._masks[key]
         return [bias, scored, attends if found.zeroes_empty_rows else ""]
-
-    def _before_repeating(self, links: Links, view: View, gradient: View | None) -> tuple[str, str | None] | None:
-        """Keys or values before their heads are repeated, as [batch, groups, 1, length, width]; and their gradient."""
-        merging = links.producer(view.tensor, "Reshape")
-        repeating = merging and links.producer(merging.input[0], "Expand")
-        if (
-            not repeating
-            or view.axes != [0, 1, 2, 3]
-            or not {repeating.input[0], repeating.output[0]} <= self._facts.keys()
-        ):
-            return None
-        before, after, merged = (
-            self._facts[name].shape for name in (repeating.input[0], repeating.output[0], view.tensor)
-        )
-        if (
-            len(after) != 5
-            or before != (*after[:2], 1, *after[3:])
-            or (merged[0], *merged[2:]) != (after[0], *after[3:])
-        ):
-            return None
-        if gradient is None:
-            return repeating.input[0], None
-        parting = links.only_consumer(gradient.tensor, "Reshape") if gradient.axes == view.axes else None
-        total = parting and links.only_consumer(parting.output[0], "ReduceSum")
-        is_that_sum = total and (op := Op(total, self._facts)).is_constant(1, [2]) and op.get("keepdims", 1)
-        return (repeating.input[0], total.output[0]) if total and is_that_sum else None

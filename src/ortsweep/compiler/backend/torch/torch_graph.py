@@ -6,14 +6,14 @@ from functools import partial
 from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.compiler.autodiff.expand import EXPANSIONS
+from ortsweep.compiler.backend.cross_entropy_pattern import CrossEntropy, replace_cross_entropy
 from ortsweep.compiler.backend.lower import PORTABLE
 from ortsweep.compiler.backend.native.operators import dropout_rewrites
+from ortsweep.compiler.backend.rms_norm_pattern import replace_rms_norms
 from ortsweep.compiler.backend.torch import precision
 from ortsweep.compiler.backend.torch.attention import fuse_attention
 from ortsweep.compiler.backend.torch.coverage import untranslatable
-from ortsweep.compiler.backend.torch.cross_entropy import fuse_cross_entropy
 from ortsweep.compiler.backend.torch.nodes import fused
-from ortsweep.compiler.backend.torch.rms_norm import fuse_rms_norms
 from ortsweep.compiler.tidy import remove_identities, silence_empty_rows
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import Nodes, copy_of, remove_unused
@@ -37,8 +37,8 @@ def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Coll
     remove_unused(model)
     fuse_attention(model, facts)
     silence_empty_rows(model)
-    fuse_rms_norms(model, facts)
-    fuse_cross_entropy(model, facts)
+    replace_rms_norms(model, facts, _rms_norm, _rms_norm_gradient)
+    replace_cross_entropy(model, facts, _cross_entropy)
     links = Links(model)
     own: dict[str, Rewrite] = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
     own |= {"MaxPool": partial(_pool, links), "MaxPoolGrad": partial(_pool_gradient, links)}
@@ -66,6 +66,21 @@ def expand_what_torch_lacks(model: ModelProto) -> bool:
     facts = declared_facts(model)
     lacking = [node.output[0] or node.output[1] for node in untranslatable(model)]
     return apply_rewrites(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
+
+
+def _rms_norm(n: Nodes, x: str, scale: str, epsilon: float) -> list[str]:
+    return fused(n, "RmsNorm", 2, x, scale, epsilon=epsilon)
+
+
+def _rms_norm_gradient(n: Nodes, *inputs: str) -> list[str]:
+    return fused(n, "RmsNormGrad", 2, *inputs)
+
+
+def _cross_entropy(found: CrossEntropy, n: Nodes) -> list[str]:
+    if (layer := found.layer) is None:
+        return fused(n, "CrossEntropy", 2, found.logits, found.labels, found.incoming)
+    operands = map(layer.input, range(3))
+    return fused(n, "DenseCrossEntropy", 4, *operands, found.labels, found.incoming, transB=layer.get("transB", 0))
 
 
 def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:

@@ -1,8 +1,10 @@
 // Arithmetic that the compiler can keep in vector registers.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "call.h"
 
@@ -12,10 +14,23 @@ namespace ortsweep {
 constexpr int kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileVectors = 4;
 #else
 constexpr int kLanes = 4, kTileVectors = 2;
 #endif
 typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+// Picks lanes from two vectors, which are numbered through.
+#if defined(__clang__)
+#define ORTSWEEP_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int32_t Lanes __attribute__((vector_size(4 * kLanes)));
+#define ORTSWEEP_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Lanes{__VA_ARGS__})
+#endif
+
+inline Vector& vector_at(float* at) { return *reinterpret_cast<Vector*>(at); }
+inline const Vector& vector_at(const float* at) { return *reinterpret_cast<const Vector*>(at); }
 
 inline Index padded(Index size) { return divide_up(size, kLanes) * kLanes; }
 
@@ -47,65 +62,38 @@ inline void fill(float* out, Index count, const Value& value) {
   for (Index i = 0; i < count; ++i) out[i] = value(i);
 }
 
-struct Matrix {
-  const float* data;
-  Index row_stride, column_stride;
-
-  const float& at(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
-  Matrix from(Index row, Index column = 0) const { return {&at(row, column), row_stride, column_stride}; }
-  Matrix transposed() const { return {data, column_stride, row_stride}; }
-};
-
-// Copies a matrix to rows of padded(columns) elements, as `multiply` takes its right operand.
-inline void pack(Matrix from, Index rows, Index columns, float* to) {
-  for (Index row = 0; row < rows; ++row, to += padded(columns)) {
-    if (from.column_stride == 1) {
-      fill(to, columns, [source = &from.at(row, 0)](Index i) { return source[i]; });
-    } else {
-      for (Index i = 0; i < columns; ++i) to[i] = from.at(row, i);
-    }
-    std::fill(to + columns, to + padded(columns), 0.0f);
-  }
+// The vector with each lane exchanged for the one that is Distance lanes away.
+template <int Distance, int... Lane>
+inline Vector exchanged(Vector x, std::integer_sequence<int, Lane...>) {
+  return ORTSWEEP_SHUFFLE(x, x, (Lane ^ Distance)...);
 }
 
-template <int Rows, int Vectors>
-inline void multiply_tile(Matrix a, const float* b, float* c, Index depth, Index pitch, bool add) {
-  Vector sums[Rows][Vectors] = {};
-  for (Index k = 0; k < depth; ++k) {
-    const Vector* right = reinterpret_cast<const Vector*>(b + k * pitch);
-#pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row)
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[row][v] += a.at(row, k) * right[v];
-  }
-#pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) {
-    Vector* out = reinterpret_cast<Vector*>(c + row * pitch);
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) out[v] = add ? out[v] + sums[row][v] : sums[row][v];
-  }
+// Combines a row's elements. A compiler's own reduction ends lane by lane, which costs as much as a short row does.
+template <int Distance = kLanes / 2, class Combine>
+inline float across_lanes(Vector x, const Combine& combine) {
+  x = combine(x, exchanged<Distance>(x, std::make_integer_sequence<int, kLanes>()));
+  if constexpr (Distance > 1) return across_lanes<Distance / 2>(x, combine);
+  return x[0];
 }
 
-template <int Vectors>
-inline void multiply_panel(Matrix a, const float* b, float* c, Index rows, Index depth, Index pitch, bool add) {
-  Index row = 0;
-  for (; row + 6 <= rows; row += 6) multiply_tile<6, Vectors>(a.from(row), b, c + row * pitch, depth, pitch, add);
-  for (; row + 2 <= rows; row += 2) multiply_tile<2, Vectors>(a.from(row), b, c + row * pitch, depth, pitch, add);
-  if (row < rows) multiply_tile<1, Vectors>(a.from(row), b, c + row * pitch, depth, pitch, add);
+template <class Combine>
+inline float reduced(const float* row, Index count, float start, const Combine& combine) {
+  Vector even = Vector{} + start, odd = even;
+  Index i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes)
+    even = combine(even, vector_at(row + i)), odd = combine(odd, vector_at(row + i + kLanes));
+  if (i + kLanes <= count) even = combine(even, vector_at(row + i)), i += kLanes;
+  float result = across_lanes(combine(even, odd), combine);
+  for (; i < count; ++i) result = combine(result, row[i]);
+  return result;
 }
 
-// c = a b, or c += a b, on one thread, for operands that fit its cache. Rows of b and c have padded(columns) elements.
-inline void multiply(Matrix a, const float* b, float* c, Index rows, Index depth, Index columns, bool add = false) {
-  constexpr Index kDepth = 128;  // a panel of b then stays in the first-level cache
-  const Index pitch = padded(columns);
-  for (Index k = 0; k < depth; k += kDepth) {
-    for (Index column = 0; column < pitch;) {
-      const Index left = (pitch - column) / kLanes, vectors = left >= kTileVectors ? kTileVectors : left >= 2 ? 2 : 1;
-      auto panel = vectors == kTileVectors ? multiply_panel<kTileVectors> : vectors == 2 ? multiply_panel<2> : multiply_panel<1>;
-      panel(a.from(0, k), b + k * pitch + column, c + column, rows, std::min(kDepth, depth - k), pitch, add || k > 0);
-      column += vectors * kLanes;
-    }
-  }
+inline float total_of(const float* row, Index count) {
+  return reduced(row, count, 0, [](auto a, auto b) { return a + b; });
+}
+
+inline float largest_of(const float* row, Index count) {
+  return reduced(row, count, -INFINITY, [](auto a, auto b) { return b > a ? b : a; });
 }
 
 // Memory of the calling thread, valid until its next call.
@@ -113,6 +101,13 @@ inline float* scratch(Index size) {
   thread_local std::vector<float> memory;
   if (static_cast<Index>(memory.size()) < size + 16) memory.resize(size + 16);
   return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory.data()) + 63) / 64 * 64);
+}
+
+// Divides that memory into parts of these sizes.
+template <class... Sizes>
+std::array<float*, sizeof...(Sizes)> carve(Sizes... sizes) {
+  float* next = scratch((padded(sizes) + ...));
+  return {std::exchange(next, next + padded(sizes))...};
 }
 
 }  // namespace ortsweep

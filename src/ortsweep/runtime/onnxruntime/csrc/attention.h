@@ -1,163 +1,254 @@
-// dropout(softmax(scale * q k' + bias)) v, one head at a time in a thread's cache.
+// dropout(softmax(mask(scale * q k') + bias)) v, for a few queries of one head at a time, in a thread's cache.
 //
-// The probabilities are never stored: the backward pass computes them again. Each tensor comes with the order of its
-// axes in memory, so that no transposed copy is needed.
+// The probabilities are never stored: the backward pass computes them again. Keys that all of those queries have
+// masked are skipped. Several heads may share their keys and values. Each tensor comes with the order of its axes in
+// memory, so that no transposed copy is needed.
 #pragma once
 
-#include <array>
-#include <utility>
-
-#include "elementwise.h"
+#include "dropout.h"
+#include "heads.h"
+#include "rows.h"
 
 namespace ortsweep {
 
-// A tensor seen as [batch, head, position, feature]. One of fewer axes lacks the first ones.
-struct Heads {
-  Index sizes[4] = {1, 1, 1, 1}, strides[4] = {0, 0, 0, 0};
-
-  // `axes` gives, for each of the tensor's axes in that view, its place in `shape`. Axes of size 1 broadcast.
-  Heads(const Shape& shape, const int64_t* axes) {
-    for (size_t i = 0, absent = 4 - shape.size(); i < shape.size(); ++i) {
-      sizes[absent + i] = shape[axes[i]];
-      strides[absent + i] = shape[axes[i]] == 1 ? 0 : product(shape, axes[i] + 1);
-    }
-  }
-
-  Index offset(Index batch, Index head) const { return batch * strides[0] + head * strides[1]; }
-  Matrix of(const float* data, Index batch, Index head) const { return {data + offset(batch, head), strides[2], strides[3]}; }
-};
-
 class Attention {
  public:
-  explicit Attention(Call& call)
-      : call_(call), q_(call.input()), k_(call.input()), v_(call.input()), bias_(call.input()), mask_(call),
-        axes_(call.input<int64_t>()), factors_(call.input()), rank_(q_.shape.size()),
-        query_(q_.shape, axes(0)), key_(k_.shape, axes(1)), value_(v_.shape, axes(2)), biases_(bias_.shape, kInOrder),
-        heads_(query_.sizes[1]), queries_(query_.sizes[2]), keys_(key_.sizes[2]), depth_(key_.sizes[3]),
-        width_(value_.sizes[3]), pitch_(padded(keys_)) {
-    for (const Heads* other : {&key_, &value_})
-      require(std::equal(query_.sizes, query_.sizes + 2, other->sizes), "attention's operands differ in their heads");
-    require(!mask_.is_present() || mask_.size() == tasks() * queries_ * keys_, "the dropout mask does not fit");
+  Attention(Call& call, bool is_backward)
+      : call_(call), q_(call.input()), k_(call.input()), v_(call.input()), bias_(call.input()), dropout_(call),
+        axes_(call.input<int64_t>()), factors_(call.input()), dy_(is_backward ? call.input() : Input<float>{}),
+        spans_(call.input<int32_t>()), visible_(call.input()), hiding_(call.input()), rank_(q_.shape.size()),
+        query_(q_.shape, axes(0)), key_(k_.shape, axes(1)), value_(v_.shape, axes(2)), biases_(bias_.shape),
+        visibles_(visible_.shape), heads_(query_.sizes[1]), group_(heads_ / key_.sizes[1]), queries_(query_.sizes[2]),
+        keys_(key_.sizes[2]), depth_(key_.sizes[3]), width_(value_.sizes[3]), pitch_(padded(keys_) + kLine),
+        zeros_(keys_, 0.0f), ones_(keys_, 1.0f) {
+    require(key_.sizes[0] == query_.sizes[0] && group_ * key_.sizes[1] == heads_ &&
+                std::equal(key_.sizes, key_.sizes + 3, value_.sizes), "attention's operands differ in their heads");
+    const std::array<Index, 4> scores{query_.sizes[0], heads_, queries_, keys_};
+    require((!bias_.size || biases_.spreads_over(scores)) && (!visible_.size || visibles_.spreads_over(scores)) &&
+                (!spans_.size || spans_.size == 2 * queries_), "attention's mask does not fit");
+    require(!dropout_.is_present() || dropout_.size() == tasks() * queries_ * keys_, "the dropout mask does not fit");
   }
 
   void forward() {
-    const Result result = output(3, queries_, width_);
+    const Result result = output(3, heads_, queries_, width_);
+    const Index wide = padded(width_);
     call_.parallel(tasks(), [&](Index task) {
       const Index b = task / heads_, h = task % heads_;
-      const auto [keys, values, weights, mixed] =
-          carve(depth_ * pitch_, keys_ * padded(width_), kRows * pitch_, kRows * padded(width_));
-      pack(key_.of(k_.data, b, h).transposed(), depth_, keys_, keys);
-      pack(value_.of(v_.data, b, h), keys_, width_, values);
+      const auto memory = carve(depth_ * pitch_, keys_ * wide, kRows * pitch_, kRows * wide);
+      const Rows keys{memory[0], pitch_}, values{memory[1], wide}, weights{memory[2], pitch_}, mixed{memory[3], wide};
+      pack(key_.of(k_.data, b, h / group_).transposed(), depth_, keys_, keys);
+      pack(value_.of(v_.data, b, h / group_), keys_, width_, values);
       for (Index first = 0; first < queries_; first += kRows) {
-        const Index rows = std::min(kRows, queries_ - first);
-        probabilities(b, h, first, rows, keys, weights);
-        drop(task, first, rows, weights);
-        multiply({weights, pitch_, 1}, values, mixed, rows, keys_, width_);
-        result.write(b, h, first, rows, mixed, 1);
+        const Block block = probabilities({b, h, first, std::min(kRows, queries_ - first)}, keys, weights);
+        for (Index row = 0; row < block.rows && dropout_.is_present(); ++row) drop(block, row, weights[row], weights[row]);
+        multiply(weights, values.from(block.key), mixed, block.rows, block.keys, width_);
+        result.write(b, h, first, block.rows, mixed, 1);
       }
     });
   }
 
+  // A gradient that is not wanted is empty. Heads that share keys give a fourth result, the memory for their terms.
   void backward() {
-    const auto dy = call_.input();
-    const Heads gradient(dy.shape, axes(3));
-    const Result dq = output(4, queries_, depth_), dk = output(5, keys_, depth_), dv = output(6, keys_, width_);
-    const Index deep = padded(depth_), wide = padded(width_);
+    const auto wanted = call_.input<int64_t>();
+    const auto gradient_of = [&](Index operand, Index heads, Index positions, Index features) {
+      if (!wanted.size || wanted[operand]) return output(4 + operand, heads, positions, features);
+      call_.output({0});
+      return Result{nullptr, Heads({})};
+    };
+    const Result dq = gradient_of(0, heads_, queries_, depth_);
+    const Result dk = gradient_of(1, heads_ / group_, keys_, depth_), dv = gradient_of(2, heads_ / group_, keys_, width_);
+    const Index deep = padded(depth_), wide = padded(width_), per_head = keys_ * (in_lines(depth_) + in_lines(width_));
+    float* terms = group_ > 1 ? call_.output({query_.sizes[0], heads_, per_head}) : nullptr;
+    const Heads gradient(dy_.shape, axes(3));
+
     call_.parallel(tasks(), [&](Index task) {
       const Index b = task / heads_, h = task % heads_;
-      const auto [keys, key_rows, values, of_keys, of_values, weights, of_weights, rows_of] =
-          carve(depth_ * pitch_, keys_ * deep, width_ * pitch_, keys_ * deep, keys_ * wide, kRows * pitch_,
-                kRows * pitch_, kRows * std::max(deep, wide));
-      pack(key_.of(k_.data, b, h).transposed(), depth_, keys_, keys);
-      pack(key_.of(k_.data, b, h), keys_, depth_, key_rows);
-      pack(value_.of(v_.data, b, h).transposed(), width_, keys_, values);
+      const auto memory = carve(depth_ * pitch_, keys_ * deep, width_ * pitch_, kRows * pitch_, kRows * pitch_, pitch_,
+                                kRows * std::max(deep, wide), terms ? 0 : per_head);
+      const Rows keys{memory[0], pitch_}, key_rows{memory[1], deep}, values{memory[2], pitch_};
+      const Rows weights{memory[3], pitch_}, of_weights{memory[4], pitch_}, few_deep{memory[6], deep}, few_wide{memory[6], wide};
+      const Rows of_keys{terms ? terms + task * per_head : memory[7], deep}, of_values{of_keys[keys_], wide};
+      std::fill_n(of_keys.data, per_head, 0.0f);
+      pack(key_.of(k_.data, b, h / group_).transposed(), depth_, keys_, keys);
+      pack(key_.of(k_.data, b, h / group_), keys_, depth_, key_rows);
+      pack(value_.of(v_.data, b, h / group_).transposed(), width_, keys_, values);
       for (Index first = 0; first < queries_; first += kRows) {
-        const Index rows = std::min(kRows, queries_ - first);
-        const Matrix incoming = gradient.of(dy.data, b, h).from(first);
-        probabilities(b, h, first, rows, keys, weights);
-        multiply(incoming, values, of_weights, rows, width_, keys_);
-        drop(task, first, rows, of_weights);
-        for (Index at = 0; at < rows * pitch_; at += pitch_)
-          softmax_gradient_of_row(of_weights + at, weights + at, of_weights + at, keys_);
-        drop(task, first, rows, weights);
-        pack(incoming, rows, width_, rows_of);
-        multiply({weights, 1, pitch_}, rows_of, of_values, keys_, rows, width_, first > 0);
-        pack(query_.of(q_.data, b, h).from(first), rows, depth_, rows_of);
-        multiply({of_weights, 1, pitch_}, rows_of, of_keys, keys_, rows, depth_, first > 0);
-        multiply({of_weights, pitch_, 1}, key_rows, rows_of, rows, keys_, depth_);
-        dq.write(b, h, first, rows, rows_of, factors_[1]);
+        const Block block = probabilities({b, h, first, std::min(kRows, queries_ - first)}, keys, weights);
+        const Matrix incoming = gradient.of(dy_.data, b, h).from(first);
+        multiply(incoming, values.from(0, block.key), of_weights, block.rows, width_, block.keys);
+        for (Index row = 0; row < block.rows; ++row) through_softmax(block, row, weights[row], of_weights[row], memory[5]);
+        if (dv.data) {
+          pack(incoming, block.rows, width_, few_wide);
+          multiply(Matrix(weights).transposed(), few_wide, of_values.from(block.key), block.keys, block.rows, width_, true);
+        }
+        if (dk.data) {
+          pack(query_.of(q_.data, b, h).from(first), block.rows, depth_, few_deep);
+          multiply(Matrix(of_weights).transposed(), few_deep, of_keys.from(block.key), block.keys, block.rows, depth_, true);
+        }
+        if (dq.data) {
+          multiply(of_weights, key_rows.from(block.key), few_deep, block.rows, block.keys, depth_);
+          dq.write(b, h, first, block.rows, few_deep, factors_[1]);
+        }
       }
+      if (terms) return;
       dk.write(b, h, 0, keys_, of_keys, factors_[2]);
       dv.write(b, h, 0, keys_, of_values, 1);
+    });
+
+    // One task for the keys and one for the values of each group.
+    call_.parallel(terms ? 2 * tasks() / group_ : 0, [&](Index task) {
+      const Index head = task / 2 * group_;
+      const bool are_keys = task % 2 == 0;
+      const Rows sums{terms + head * per_head + (are_keys ? 0 : keys_ * deep), are_keys ? deep : wide};
+      for (Index other = 1; other < group_; ++other) add_to(sums.data, sums.data + other * per_head, keys_ * sums.pitch);
+      (are_keys ? dk : dv).write(head / heads_, head % heads_ / group_, 0, keys_, sums, are_keys ? factors_[2] : 1);
     });
   }
 
  private:
-  static constexpr Index kRows = 96;
-  static constexpr int64_t kInOrder[4] = {0, 1, 2, 3};
+  static constexpr Index kRows = 48;
+  static constexpr float kMasking = -1e4f;  // as in ir/attention.py
+
+  // The elements of `hiding_`. A hidden key's score is the filler, plus what of its score and its bias is kept.
+  enum { kFiller, kKeepsScore, kKeepsBias, kZeroesEmptyRows };
+
+  // Some queries of a head, and the keys that matter to them.
+  struct Block {
+    Index batch, head, query, rows, key = 0, keys = 0;
+    bool has_dim_row = false;  // in which even hidden keys may get weight
+  };
 
   struct Result {
     float* data;
     Heads view;
 
-    void write(Index batch, Index head, Index first, Index rows, const float* packed, float factor) const {
+    void write(Index batch, Index head, Index first, Index rows, ConstRows packed, float factor) const {
       const Index width = view.sizes[3], step = view.strides[3];
-      for (Index row = first; row < first + rows; ++row, packed += padded(width)) {
-        float* out = data + view.offset(batch, head) + row * view.strides[2];
+      for (Index row = 0; row < rows && data; ++row) {
+        float* out = data + view.offset(batch, head) + (first + row) * view.strides[2];
         if (step == 1) {
-          fill(out, width, [=](Index i) { return packed[i] * factor; });
+          fill(out, width, [=, in = packed[row]](Index i) { return in[i] * factor; });
         } else {
-          for (Index i = 0; i < width; ++i) out[i * step] = packed[i] * factor;
+          for (Index i = 0; i < width; ++i) out[i * step] = packed[row][i] * factor;
         }
       }
     }
   };
 
-  template <class... Sizes>
-  static std::array<float*, sizeof...(Sizes)> carve(Sizes... sizes) {
-    float* next = scratch((sizes + ...));
-    return {std::exchange(next, next + sizes)...};
-  }
+  // The graph declares the memory for the terms, so its size must not depend on the processor.
+  static Index in_lines(Index size) { return divide_up(size, kLine) * kLine; }
 
   const int64_t* axes(Index tensor) const { return axes_.data + tensor * rank_; }
   Index tasks() const { return query_.sizes[0] * heads_; }
+  float hiding(int element) const { return hiding_.size ? hiding_[element] : 0; }
 
-  Result output(Index tensor, Index positions, Index features) {
-    const Index sizes[4] = {query_.sizes[0], heads_, positions, features};
+  Result output(Index tensor, Index heads, Index positions, Index features) {
+    const Index sizes[4] = {query_.sizes[0], heads, positions, features};
     Shape shape(rank_);
     for (Index i = 0; i < rank_; ++i) shape[axes(tensor)[i]] = sizes[4 - rank_ + i];
     return {call_.output(shape), Heads(shape, axes(tensor))};
   }
 
-  void probabilities(Index batch, Index head, Index first, Index rows, const float* keys, float* out) const {
-    multiply(query_.of(q_.data, batch, head).from(first), keys, out, rows, depth_, keys_);
-    const float scale = factors_[0];
-    for (Index row = first; row < first + rows; ++row, out += pitch_) {
-      if (bias_.size) {
-        const float* bias = &biases_.of(bias_.data, batch, head).at(row, 0);
-        fill(out, keys_, [=](Index i) { return out[i] * scale + bias[i]; });
+  // What masks one query, from the block's first key on. A key is visible if it is within the span and not 0.
+  struct RowMask {
+    const float *bias, *visible;
+    int32_t first, end;
+
+    bool shows(Index key) const { return (int32_t(key) >= first) & (int32_t(key) < end) & (visible[key] != 0); }
+  };
+
+  RowMask mask_of(const Block& block, Index row) const {
+    const Index query = block.query + row;
+    const float* bias = bias_.size ? &biases_.of(bias_.data, block.batch, block.head).at(query, 0) : zeros_.data();
+    const float* visible = visible_.size ? &visibles_.of(visible_.data, block.batch, block.head).at(query, 0) : ones_.data();
+    const Index first = spans_.size ? spans_[2 * query] : 0, end = spans_.size ? spans_[2 * query + 1] : keys_;
+    return {bias + block.key, visible + block.key, int32_t(first - block.key), int32_t(end - block.key)};
+  }
+
+  // Leaves out the keys at both ends that no query of the block sees.
+  Block narrowed(Block block) const {
+    Index first = keys_, end = 0;
+    for (Index row = block.rows - 1; row >= 0; --row) {
+      const RowMask mask = mask_of(block, row);
+      const auto is_masked = [&](Index key) { return mask.visible[key] == 0 || mask.bias[key] <= kMasking; };
+      Index low = std::max(mask.first, 0), high = std::min<Index>(mask.end, keys_);
+      while (high > std::max(low, end) && is_masked(high - 1)) --high;
+      while (low < std::min(high, first) && is_masked(low)) ++low;
+      if (low < high) first = std::min(first, low), end = std::max(end, high);
+    }
+    block.key = first < end ? first / kLanes * kLanes : 0;
+    block.keys = (first < end ? std::min(padded(end), keys_) : keys_) - block.key;
+    return block;
+  }
+
+  // Writes the probabilities of the keys that matter, and returns the block with those keys.
+  Block probabilities(const Block& queries, ConstRows keys, Rows out) const {
+    Block block = narrowed(queries);
+    write_softmax(block, keys, out);
+    if (block.has_dim_row && block.keys < keys_) {
+      block.key = 0, block.keys = keys_;
+      write_softmax(block, keys, out);
+    }
+    return block;
+  }
+
+  void write_softmax(Block& block, ConstRows keys, Rows out) const {
+    const Index count = block.keys;
+    const Matrix queries = query_.of(q_.data, block.batch, block.head).from(block.query);
+    multiply(queries, keys.from(0, block.key), out, block.rows, depth_, count);
+    const float scale = factors_[0], filler = hiding(kFiller), of_score = hiding(kKeepsScore), of_bias = hiding(kKeepsBias);
+    float highest[kRows], totals[kRows];  // a pass over all rows at a time lets their reductions overlap
+    for (Index row = 0; row < block.rows; ++row) {
+      fill(out[row], count, [=, in = out[row], mask = mask_of(block, row)](Index i) {
+        const float score = in[i] * scale, bias = mask.bias[i];
+        const float hidden = (of_score != 0 ? score : 0) + filler + (of_bias != 0 ? bias : 0);
+        return mask.shows(i) ? score + bias : hidden;
+      });
+      highest[row] = largest_of(out[row], count);
+      block.has_dim_row |= highest[row] <= kMasking / 2;
+    }
+    for (Index row = 0; row < block.rows; ++row) {
+      fill(out[row], count, [in = out[row], shift = highest[row]](Index i) { return exp_of_negative(in[i] - shift); });
+      totals[row] = total_of(out[row], count);
+    }
+    for (Index row = 0; row < block.rows; ++row) {
+      if (highest[row] == -INFINITY && hiding(kZeroesEmptyRows)) {
+        std::fill_n(out[row], count, 0.0f);
       } else {
-        fill(out, keys_, [=](Index i) { return out[i] * scale; });
+        fill(out[row], count, [in = out[row], inverse = 1 / totals[row]](Index i) { return in[i] * inverse; });
       }
-      softmax_in_place(out, keys_);
     }
   }
 
-  void drop(Index task, Index first, Index rows, float* values) const {
-    if (!mask_.is_present()) return;
-    const Index start = (task * queries_ + first) * keys_;
-    if (pitch_ == keys_) return mask_.apply(values, values, start, rows * keys_);
-    for (Index row = 0; row < rows; ++row, values += pitch_) mask_.apply(values, values, start + row * keys_, keys_);
+  void drop(const Block& block, Index row, const float* in, float* out) const {
+    const Index query = (block.batch * heads_ + block.head) * queries_ + block.query + row;
+    dropout_.apply(in, out, query * keys_ + block.key, block.keys);
+  }
+
+  // Turns the gradient of a row's weights into that of its scores, and applies dropout to the weights.
+  void through_softmax(const Block& block, Index row, float* weights, float* gradient, float* spare) const {
+    const float* kept = weights;
+    if (dropout_.is_present()) drop(block, row, weights, spare), kept = spare;
+    fill(gradient, block.keys, [=](Index i) { return gradient[i] * kept[i]; });
+    const float along = total_of(gradient, block.keys);
+    fill(gradient, block.keys, [=](Index i) { return gradient[i] - weights[i] * along; });
+    if (kept != weights) fill(weights, block.keys, [=](Index i) { return kept[i]; });
+    if (block.has_dim_row && !hiding(kKeepsScore))
+      fill(gradient, block.keys, [=, mask = mask_of(block, row)](Index i) { return mask.shows(i) ? gradient[i] : 0.0f; });
   }
 
   Call& call_;
   const Input<float> q_, k_, v_, bias_;
-  const Mask mask_;
+  const Mask dropout_;
   const Input<int64_t> axes_;   // for q, k, v, the result or its gradient, and the gradients of q, k and v
   const Input<float> factors_;  // on the scores, and on the gradients of q and k
+  const Input<float> dy_;
+  const Input<int32_t> spans_;  // for each query, the first key that it may see, and the end of them
+  const Input<float> visible_, hiding_;
   const Index rank_;
-  const Heads query_, key_, value_, biases_;
-  const Index heads_, queries_, keys_, depth_, width_, pitch_;
+  const Heads query_, key_, value_, biases_, visibles_;
+  const Index heads_, group_, queries_, keys_, depth_, width_, pitch_;
+  const std::vector<float> zeros_, ones_;  // for a bias and a visibility that are absent
 };
 
 }  // namespace ortsweep

@@ -35,6 +35,7 @@ enum class Function {
 };
 
 inline void* const* api = nullptr;
+inline std::atomic<Index> pool_size{1};  // the API does not tell. It decides how work is divided, and never a result
 
 template <class Result = Status, class... Arguments>
 Result invoke(Function function, Arguments... arguments) {
@@ -62,7 +63,7 @@ inline Index product(const Shape& shape, size_t first = 0) {
 
 inline Index divide_up(Index total, Index part) { return (total + part - 1) / part; }
 
-// An operand that is absent is a tensor of no elements.
+// An operand that is absent has no elements, and no data.
 template <class T>
 struct Input {
   const T* data;
@@ -82,12 +83,14 @@ class Call {
     void *value, *info;
     size_t rank;
     checked(Function::GetInput, context_, inputs_++, &value);
+    if (!value) return {nullptr, {}, 0};
     checked(Function::GetTypeAndShape, value, &info);
     checked(Function::GetRank, info, &rank);
     Shape shape(rank);
     checked(Function::GetDimensions, info, shape.data(), rank);
     invoke<void>(Function::ReleaseTypeAndShape, info);
-    return {data_of<T>(value), shape, product(shape)};
+    const Index size = product(shape);
+    return {size ? data_of<T>(value) : nullptr, shape, size};
   }
 
   template <class T = float>

@@ -1,4 +1,4 @@
-// Activations, dropout and softmax.
+// Activations and softmax.
 #pragma once
 
 #include "arithmetic.h"
@@ -54,45 +54,30 @@ inline void relu_gradient(Call& call) {
   });
 }
 
-// The mask of graph/dropout.py, which is cheaper to compute again than to store.
-struct Mask {
-  Input<int32_t> elements, keys, threshold;
-  Input<float> scale;
-
-  explicit Mask(Call& call)
-      : elements(call.input<int32_t>()), keys(call.input<int32_t>()), threshold(call.input<int32_t>()), scale(call.input()) {}
-
-  bool is_present() const { return elements.size > 0; }
-  Index size() const { return elements.size * keys.size; }
-
-  // `in` and `out` point at the element `first` of the masked tensor.
-  void apply(const float* in, float* out, Index first, Index count) const {
-    const Index per_run = elements.shape.back();
-    while (count > 0) {
-      const Index run = first / per_run, within = first % per_run, length = std::min(count, per_run - within);
-      const int32_t* own = elements.data + run / keys.size * per_run + within;
-      fill(out, length, [=, key = uint32_t(keys[run % keys.size]), below = threshold[0], factor = scale[0]](Index i) {
-        return in[i] * (int32_t(uint32_t(own[i]) * key) < below ? factor : 0.0f);
-      });
-      in += length, out += length, first += length, count -= length;
-    }
-  }
-};
-
-inline void dropout(Call& call) {
-  const auto x = call.input();
-  const Mask mask(call);
-  require(mask.size() == x.size, "the dropout mask does not fit its tensor");
-  float* y = call.output(x.shape);
-  call.in_blocks(x.size, 1, [&](Index first, Index end) { mask.apply(x.data + first, y + first, first, end - first); });
+inline float sigmoid(float x) {
+  const float small = exp_of_negative(-std::fabs(x));
+  return (x < 0 ? small : 1) / (1 + small);
 }
 
-inline void softmax_in_place(float* row, Index width) {
-  float largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-  for (Index i = 0; i < width; ++i) largest = row[i] > largest ? row[i] : largest;
-  const float inverse = 1 / sum_of(width, [=](Index i) { return row[i] = exp_of_negative(row[i] - largest); });
-  fill(row, width, [=](Index i) { return row[i] * inverse; });
+// silu(gate) * x
+inline void swiglu(Call& call) {
+  const auto gate = call.input(), x = call.input();
+  require(gate.size == x.size, "the gate does not fit what it gates");
+  map(call, x.shape, [gate = gate.data, x = x.data](Index i) { return gate[i] * sigmoid(gate[i]) * x[i]; });
+}
+
+inline void swiglu_gradient(Call& call) {
+  const auto dy = call.input(), gates = call.input(), xs = call.input();
+  require(gates.size == xs.size && dy.size == xs.size, "the gate does not fit what it gates");
+  float *of_gate = call.output(xs.shape), *of_x = call.output(xs.shape);
+  call.in_blocks(xs.size, 1, [=, dy = dy.data, gates = gates.data, xs = xs.data](Index first, Index end) {
+#pragma omp simd
+    for (Index i = first; i < end; ++i) {
+      const float gate = gates[i], open = sigmoid(gate), passed = dy[i] * open;
+      of_gate[i] = passed * xs[i] * (1 + gate * (1 - open));
+      of_x[i] = passed * gate;
+    }
+  });
 }
 
 inline void softmax_gradient_of_row(const float* dy, const float* y, float* dx, Index width) {

@@ -1,41 +1,55 @@
 // Registers the kernels with ONNX Runtime, as operators of the domain "ortsweep.cpu".
+#include <cctype>
 #include <iterator>
 
 #include "attention.h"
+#include "elementwise.h"
+#include "loss.h"
 #include "normalization.h"
+#include "rotary.h"
 #include "windows.h"
 
 namespace ortsweep {
 namespace {
 
 struct Kernel {
-  const char *name, *inputs, *outputs;  // a letter for each tensor: f float32, i int32, l int64
+  const char *name, *inputs, *outputs;  // a letter for each tensor: f float32, i int32, l int64; a capital if optional
   void (*run)(Call&);
 };
 
+// Graphs that a release stored still run, so a kernel only ever gains optional tensors at the end.
 const Kernel kKernels[] = {
-    {"Attention", "ffffiiiflf", "f", [](Call& call) { Attention(call).forward(); }},
-    {"AttentionGrad", "ffffiiiflff", "fff", [](Call& call) { Attention(call).backward(); }},
+    {"Attention", "ffffiiiflfIFF", "f", [](Call& call) { Attention(call, false).forward(); }},
+    {"AttentionGrad", "ffffiiiflffIFFL", "fffF", [](Call& call) { Attention(call, true).backward(); }},
     {"BatchNorm", "fffff", "ffff", batch_norm},
     {"BatchNormGrad", "ffffff", "fff", batch_norm_gradient},
+    {"ChunkedCrossEntropy", "ffFlfllF", "fffff", chunked_cross_entropy},
     {"ConvWeightGrad", "ffi", "f", convolution_weight_gradient},
     {"CrossEntropyGrad", "flf", "f", cross_entropy_gradient},
-    {"EmbeddingGrad", "llff", "f", embedding_gradient},
+    {"EmbeddingGrad", "llffF", "f", embedding_gradient},
     {"ExactGelu", "f", "f", gelu<exact_gate>},
     {"ExactGeluGrad", "ff", "f", gelu_gradient<exact_gate>},
     {"LayerNorm", "ffff", "fff", layer_norm},
     {"LayerNormGrad", "fffff", "fff", layer_norm_gradient},
     {"MaskedDropout", "fiiif", "f", dropout},
+    {"MatrixProduct", "fflF", "f", matrix_product},
     {"Pool", "fi", "fl", max_pool},
     {"PoolGrad", "fll", "f", max_pool_gradient},
     {"RectifierGrad", "ff", "f", relu_gradient},
+    {"RmsNorm", "fff", "ff", rms_norm},
+    {"RmsNormGrad", "ffff", "ff", rms_norm_gradient},
+    {"Rotary", "fffl", "f", rotary<false>},
+    {"RotaryGrad", "fffl", "f", rotary<true>},
     {"RowSoftmaxGrad", "ff", "f", softmax_gradient},
     {"SumOfRows", "f", "f", sum_of_rows},
+    {"Swiglu", "ff", "f", swiglu},
+    {"SwigluGrad", "fff", "ff", swiglu_gradient},
     {"TanhGelu", "f", "f", gelu<tanh_gate>},
     {"TanhGeluGrad", "ff", "f", gelu_gradient<tanh_gate>},
 };
 
-int onnx_type(char letter) { return letter == 'f' ? 1 : letter == 'i' ? 6 : 7; }
+int onnx_type(char letter) { return std::tolower(letter) == 'f' ? 1 : std::tolower(letter) == 'i' ? 6 : 7; }
+int is_optional(char letter) { return std::isupper(letter) != 0; }
 
 Status compute(const Kernel* kernel, void* context) {
   constexpr int kRuntimeException = 6;
@@ -64,9 +78,9 @@ struct Operator {
   size_t (*output_count)(Self) = [](Self self) { return std::strlen(self->kernel->outputs); };
   void* compute_without_status = nullptr;
   void (*destroy)(void*) = [](void*) {};
-  int (*input_is_optional)(Self, size_t) = [](Self, size_t) { return 0; };
-  int (*output_is_optional)(Self, size_t) = input_is_optional;
-  int (*input_memory_type)(Self, size_t) = input_is_optional;
+  int (*input_is_optional)(Self, size_t) = [](Self self, size_t i) { return is_optional(self->kernel->inputs[i]); };
+  int (*output_is_optional)(Self, size_t) = [](Self self, size_t i) { return is_optional(self->kernel->outputs[i]); };
+  int (*input_memory_type)(Self, size_t) = [](Self, size_t) { return 0; };
   void* for_variadic_operators[4] = {};
   Status (*create)(Self, void*, void*, const Kernel**) = [](Self self, void*, void*, const Kernel** made) -> Status {
     *made = self->kernel;
@@ -99,6 +113,8 @@ struct ApiBase {
 
 }  // namespace
 }  // namespace ortsweep
+
+extern "C" __attribute__((visibility("default"))) void SetPoolSize(int threads) { ortsweep::pool_size = std::max(threads, 1); }
 
 extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* options, const void* api_base) {
   using namespace ortsweep;

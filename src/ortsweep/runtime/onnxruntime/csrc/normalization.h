@@ -1,4 +1,4 @@
-// LayerNorm and BatchNorm.
+// LayerNorm, RMSNorm and BatchNorm.
 #pragma once
 
 #include "arithmetic.h"
@@ -51,6 +51,44 @@ inline void layer_norm_gradient(Call& call) {
   });
   std::copy_n(totals.data(), width, call.output(scales.shape));
   std::copy_n(totals.data() + width, width, call.output(scales.shape));
+}
+
+// Over the last axis.
+inline void rms_norm(Call& call) {
+  const auto x = call.input(), scale = call.input(), epsilon = call.input();
+  const Index width = x.shape.back();
+  require(scale.size == width, "the norm's weights do not fit its input");
+  Shape reduced = x.shape;
+  reduced.back() = 1;
+  float *y = call.output(x.shape), *inverses = call.output(reduced);
+  call.in_blocks(x.size / width, width, [&](Index first, Index end) {
+    for (Index row = first; row < end; ++row) {
+      const float* in = x.data + row * width;
+      const float mean_square = sum_of(width, [=](Index i) { return in[i] * in[i]; }) / width;
+      const float inverse = inverses[row] = 1 / std::sqrt(mean_square + epsilon[0]);
+      fill(y + row * width, width, [=, scale = scale.data](Index i) { return in[i] * inverse * scale[i]; });
+    }
+  });
+}
+
+inline void rms_norm_gradient(Call& call) {
+  const auto dy = call.input(), x = call.input(), scales = call.input(), inverses = call.input();
+  const Index width = x.shape.back();
+  require(dy.size == x.size, "the gradient does not fit the norm");
+  float* dx = call.output(x.shape);
+  const auto totals = call.summed(x.size / width, width, width, [&](Index first, Index end, float* sums) {
+    for (Index row = first; row < end; ++row) {
+      const float *in = x.data + row * width, *gradient = dy.data + row * width, *scale = scales.data;
+      const float inverse = inverses[row];
+      const float along = inverse / width * sum_of(width, [=](Index i) {
+        const float of_scale = gradient[i] * in[i] * inverse;
+        sums[i] += of_scale;
+        return of_scale * scale[i];
+      });
+      fill(dx + row * width, width, [=](Index i) { return (gradient[i] * scale[i] - in[i] * along) * inverse; });
+    }
+  });
+  std::copy_n(totals.data(), width, call.output(scales.shape));
 }
 
 // The elements of one channel of [batch, channels, ...]. All passes over them run together, while they are in cache.

@@ -20,19 +20,25 @@ inline void sum_of_rows(Call& call) {
 }
 
 // The rows are added to `so_far`, or to zeros without it. Where it is the result's memory, only they are touched.
+// `tied` is optional, and is the gradient from another use of the table.
 inline void embedding_gradient(Call& call) {
   const auto sizes = call.input<int64_t>(), chosen = call.input<int64_t>();
-  const auto dy = call.input(), so_far = call.input();
+  const auto dy = call.input(), so_far = call.input(), tied = call.input();
   const Shape shape(sizes.data, sizes.data + sizes.size);
   const Index rows = shape[0], width = product(shape, 1);
   require(dy.size == chosen.size * width, "the gradient does not fit the embedding");
+  require(!tied.size || tied.size == rows * width, "the tied gradient does not fit the embedding");
   for (Index i = 0; i < chosen.size; ++i) require(-rows <= chosen[i] && chosen[i] < rows, "an index is out of range");
   float* table = call.output(shape);
   // Each task owns some rows, so that none is written by two threads.
   const Index parts = std::clamp<Index>((rows + chosen.size) * width / 65536, 1, 32);
   call.parallel(parts, [&](Index part) {
     const Index first = rows * part / parts, end = rows * (part + 1) / parts;
-    if (!so_far.size) {
+    if (tied.size) {
+      const float *other = tied.data + first * width, *before = so_far.size ? so_far.data + first * width : nullptr;
+      if (before) fill(table + first * width, (end - first) * width, [=](Index i) { return before[i] + other[i]; });
+      if (!before) std::copy_n(other, (end - first) * width, table + first * width);
+    } else if (!so_far.size) {
       std::fill(table + first * width, table + end * width, 0.0f);
     } else if (so_far.data != table) {
       std::copy(so_far.data + first * width, so_far.data + end * width, table + first * width);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "rows.h"
+#include "tiles.h"
 
 namespace ortsweep {
 
@@ -81,14 +82,14 @@ inline void convolution_weight_gradient(Call& call) {
         *std::copy_n(x.data + (sample * inputs + first + c) * plane, plane, planes + c * (plane + 1)) = 0;
       for (Index start = 0; start < results; start += kResultsAtOnce) {
         const Index length = std::min(kResultsAtOnce, results - start);
-        pack({dy.data + sample * outputs * results + start, 1, results}, length, outputs, responses);
+        pack({dy.data + sample * outputs * results + start, 1, results}, length, outputs, {responses, pitch});
         for (Index row = 0; row < count * taps; ++row) {
           const float* in = planes + row / taps * (plane + 1);
           const int32_t* places = table.data + row % taps * results + start;
           fill(patches + row * length, length, [=](Index i) { return in[places[i]]; });
         }
         float* out = sums.data() + slice * whole + first * taps * pitch;
-        multiply({patches, length, 1}, responses, out, count * taps, length, outputs, true);
+        multiply({patches, length, 1}, {responses, pitch}, {out, pitch}, count * taps, length, outputs, true);
       }
     }
   });

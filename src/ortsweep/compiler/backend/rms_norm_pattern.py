@@ -1,11 +1,11 @@
-"""Puts RmsNorm and its gradient in the place of the dozen nodes that exporters and the gradient builder make of it."""
+"""Finds RMS normalization and its gradient in the dozen nodes that exporters and the gradient builder make of it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.compiler.backend.torch.nodes import fused
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links, replace_writers
@@ -22,21 +22,35 @@ class _Norm(NamedTuple):
     scaling: NodeProto
 
 
-def fuse_rms_norms(model: ModelProto, facts: Facts) -> None:
-    """Replaces each RMS normalization whose gradient is also recognized. Changes the model."""
+def replace_rms_norms(
+    model: ModelProto,
+    facts: Facts,
+    forward: Callable[[Nodes, str, str, float], list[str]],
+    backward: Callable[[Nodes, str, str, str, str], list[str]],
+    also_frozen: bool = False,
+) -> None:
+    """Replaces each RMS normalization whose gradient is recognized, or with `also_frozen` that has none.
+
+    `forward` takes x, the scale and epsilon, and returns the result and the inverse of the root. `backward` takes the
+    result's gradient, x, the scale and that inverse, and returns the gradients of x and the scale.
+    """
     links, n, replaced = Links(model), Nodes("ortsweep/rms_norm"), list[str]()
-    norms = filter(None, (_forward(links, facts, node) for node in model.graph.node if node.op_type == "Sqrt"))
-    found = [(norm, backward) for norm in norms if (backward := _backward(links, facts, norm))]
+    norms = [norm for node in model.graph.node if node.op_type == "Sqrt" and (norm := _forward(links, facts, node))]
+    found = [(norm, terms) for norm in norms if (terms := _backward(links, facts, norm))]
     # Together, since norms of one tensor share nodes.
     if (zeros := _vanishing(links, {through_root for _, (_, _, through_root, _) in found})) is None:
         return
     for norm, (gradient, of_input, _, of_scale) in found:
-        result, inverse = fused(n, "RmsNorm", 2, norm.x, norm.scale, epsilon=norm.epsilon)
-        made = [result, *fused(n, "RmsNormGrad", 2, gradient, norm.x, norm.scale, inverse)]
+        result, inverse = forward(n, norm.x, norm.scale, norm.epsilon)
+        made = [result, *backward(n, gradient, norm.x, norm.scale, inverse)]
         for new, old in zip(made, [norm.scaling.output[0], of_input, of_scale], strict=True):
             if old:
                 n.rename(new, old)
                 replaced.append(old)
+    for norm in norms if also_frozen else ():
+        if len(links.consumers(norm.scale)) == len(links.consumers(norm.normalizing.output[0])) == 1:
+            n.rename(forward(n, norm.x, norm.scale, norm.epsilon)[0], norm.scaling.output[0])
+            replaced.append(norm.scaling.output[0])
     # The kernel's gradient of the input is whole, so the term that came by way of the root is left out of its sum.
     for node in model.graph.node:
         if node.op_type == "Add" and node.output[0] not in zeros and zeros.intersection(node.input):
@@ -55,14 +69,15 @@ def _number(facts: Facts, node: NodeProto | None, slot: int = 1) -> float | None
 
 def _forward(links: Links, facts: Facts, root: NodeProto) -> _Norm | None:
     shifted = links.producer(root.input[0], "Add")
-    mean = shifted and links.producer(shifted.input[0], "Div")
-    total = mean and links.producer(mean.input[0], "ReduceSum")
+    mean = shifted and links.producer(shifted.input[0], "Div", "ReduceMean")  # the second only where it is frozen
+    total = links.producer(mean.input[0], "ReduceSum") if mean and mean.op_type == "Div" else mean
     square = total and links.producer(total.input[0], "Pow", "Mul")
     if not total or not square or (epsilon := _number(facts, shifted)) is None or (x := square.input[0]) not in facts:
         return None
     shape, summing = facts[x].shape, Op(total, facts)
     is_square = _number(facts, square) == 2 if square.op_type == "Pow" else square.input[1] == x
-    is_mean = summing.is_constant(1, [len(shape) - 1]) and _number(facts, mean) == shape[-1]
+    is_mean = any(summing.is_constant(1, [last]) for last in (-1, len(shape) - 1))
+    is_mean &= total is mean or _number(facts, mean) == shape[-1]
     if not is_square or not is_mean or not summing.get("keepdims", 1) or facts[x].dtype != np.float32:
         return None
     inverting = [

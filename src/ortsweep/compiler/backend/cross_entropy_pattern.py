@@ -1,17 +1,32 @@
-"""Computes cross-entropy and its gradient in one node, with the output layer where that is a dense one."""
+"""Finds cross-entropy with its gradient, and the output layer where that is a dense one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.compiler.backend.torch.nodes import fused
 from ortsweep.ir.edit import Nodes, attribute
 from ortsweep.ir.facts import Facts, dependents
 from ortsweep.ir.links import Links, replace_writers
 from ortsweep.ir.rewrite import Op
 
 
-def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
-    """Replaces each LogSoftmax, its choice of labels and their gradients by one node. Changes the model."""
+class CrossEntropy(NamedTuple):
+    """A LogSoftmax of [rows, classes], and the choice of each row's label from it."""
+
+    logits: str
+    labels: str
+    incoming: str  # the gradient of the chosen log-probabilities
+    layer: Op | None  # the Gemm that makes the logits, if nothing else reads them
+    gradients: list[str]  # of that layer's three inputs, with "" where none is needed; or else of the logits
+
+
+def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[CrossEntropy, Nodes], list[str]]) -> None:
+    """Finds each cross-entropy with its gradient, and has `fuse` build the nodes that replace it. Changes the model.
+
+    `fuse` returns the chosen log-probabilities and then the `gradients`, or nothing to leave them as they are.
+    """
     links, n, replaced = Links(model), Nodes("ortsweep/cross_entropy"), list[str]()
     after_losses = dependents(model, [node.output[0] for node in model.graph.node if node.op_type == "LogSoftmax"])
     for backward in (node for node in model.graph.node if node.op_type == "LogSoftmaxGrad_13"):
@@ -29,13 +44,9 @@ def fuse_cross_entropy(model: ModelProto, facts: Facts) -> None:
         # The gradient of a focal loss, for one, needs the probabilities first.
         if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)) or incoming in after_losses:
             continue
-        if layer := _dense_layer(links, facts, op.x, backward.output[0]):
-            product, gradients = layer
-            operands = [*product.input, ""][:3]
-            made = fused(n, "DenseCrossEntropy", 4, *operands, labels, incoming, transB=attribute(product, "transB", 0))
-        else:
-            made, gradients = fused(n, "CrossEntropy", 2, op.x, labels, incoming), [backward.output[0]]
-        for new, old in zip(made, [choices[0].output[0], *gradients], strict=True):
+        product, gradients = _dense_layer(links, facts, op.x, backward.output[0]) or (None, [backward.output[0]])
+        made = fuse(CrossEntropy(op.x, labels, incoming, Op(product, facts) if product else None, gradients), n)
+        for new, old in zip(made, [choices[0].output[0], *gradients], strict=False):
             if old:
                 n.rename(new, old)
                 replaced.append(old)

@@ -1,0 +1,63 @@
+// The output layer with its cross-entropy, forwards and backwards, for a few rows at a time.
+#pragma once
+
+#include "product.h"
+#include "rows.h"
+
+namespace ortsweep {
+
+// Turns a row of logits into their gradient, and returns the log-probability of the label.
+inline float logits_to_gradient(float* row, Index classes, Index label, float incoming) {
+  const float largest = largest_of(row, classes), chosen = row[label] - largest;
+  const float total = sum_of(classes, [=](Index i) { return row[i] = exp_of_negative(row[i] - largest); });
+  // The least of them would become denormal in the products that follow, which is slow.
+  fill(row, classes, [=, factor = -incoming / total](Index i) { return row[i] < 1e-24f ? 0.0f : row[i] * factor; });
+  row[label] += incoming;
+  return chosen - std::log(total);
+}
+
+// Gives each row's log-probability of its label; from the gradient of those, the gradients of x, the weight and the
+// bias, each empty unless it is wanted; and the memory that it works in, so that the graph accounts for that.
+inline void chunked_cross_entropy(Call& call) {
+  const auto x = call.input(), w = call.input(), bias = call.input();
+  const auto labels = call.input<int64_t>();
+  const auto incoming = call.input();
+  const auto settings = call.input<int64_t>(), wanted = call.input<int64_t>();
+  const auto so_far = call.input();  // of the weight's gradient
+  const bool has_row_per_class = settings[0];
+  const Index at_once = settings[1], pitch = settings[2];
+  const Index rows = x.shape[0], width = x.shape[1], classes = w.shape[has_row_per_class ? 0 : 1];
+  require(w.size == classes * width && (!bias.size || bias.size == classes), "the output layer does not fit its input");
+  require(labels.size == rows && incoming.size == rows, "there is not one label for each row");
+  require(rows > 0 && pitch >= classes, "there is no room for the logits");
+  for (Index row = 0; row < rows; ++row)
+    require(-classes <= labels[row] && labels[row] < classes, "a label is out of range");
+
+  float* logs = call.output({rows, 1});
+  const Rows dx{call.output(wanted[0] ? x.shape : Shape{0}), width};
+  const Rows dw{call.output(wanted[1] ? w.shape : Shape{0}), w.shape[1]};
+  float* db = call.output({wanted[2] ? classes : 0});
+  const Rows logits{call.output({at_once, pitch}), pitch};
+  const Matrix weights = matrix_of(w, has_row_per_class);
+  if (wanted[2]) std::fill_n(db, classes, 0.0f);
+
+  for (Index chunk = 0, chunks = divide_up(rows, at_once); chunk < chunks; ++chunk) {
+    const Index first = rows * chunk / chunks, count = rows * (chunk + 1) / chunks - first;
+    const Matrix own = matrix_of(x, false).from(first), gradient = logits;
+    Product(own, weights, logits, {bias.data, 0}, count, width, classes).run(call);
+    call.in_blocks(count, classes, [&](Index begin, Index end) {
+      for (Index row = begin, at = first + begin; row < end; ++row, ++at)
+        logs[at] = logits_to_gradient(logits[row], classes, (labels[at] + classes) % classes, incoming[at]);
+    });
+    if (wanted[0]) Product(gradient, weights.transposed(), dx.from(first), {}, count, classes, width).run(call);
+    const ConstRows before{chunk ? dw.data : so_far.data, dw.pitch};
+    if (wanted[1] && has_row_per_class) Product(gradient.transposed(), own, dw, before, classes, count, width).run(call);
+    if (wanted[1] && !has_row_per_class) Product(own.transposed(), gradient, dw, before, width, count, classes).run(call);
+    if (!wanted[2]) continue;
+    call.in_blocks(classes, std::min<Index>(count, 16), [&](Index begin, Index end) {
+      for (Index row = 0; row < count; ++row) add_to(db + begin, logits[row] + begin, end - begin);
+    });
+  }
+}
+
+}  // namespace ortsweep
