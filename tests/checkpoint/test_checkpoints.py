@@ -163,7 +163,7 @@ def test_checkpoints_of_other_content_are_set_aside(caplog, what):
 def test_a_checkpoint_of_a_later_format_is_left_alone():
     trial = run(STATEFUL)
     index = trial.paths.checkpoints / "checkpoint_10/index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 2}))
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 3}))
     shutil.rmtree(trial.folder / "kept")
     (trial.folder / "model.onnx").unlink()
     with pytest.raises(UserError, match="Upgrade ortsweep"):
@@ -203,7 +203,7 @@ def test_a_starting_checkpoint_that_does_not_fit(change, expected):
 def test_the_documented_layout_of_a_checkpoint():
     folder = run(STATEFUL).paths.checkpoints / "checkpoint_10"
     index = json.loads((folder / "index.json").read_text())
-    assert index["format_version"] == 1
+    assert index["format_version"] == 2
     assert set(index["sha256"]) == {
         "rank0.safetensors",
         "state.json",

@@ -17,6 +17,7 @@ from ortsweep.jobs.convert import convert
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.export import export
 from ortsweep.jobs.train import train
+from ortsweep.parallel import RankError
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.training.learner import Learner
 
@@ -91,7 +92,7 @@ def crash_at(trial, update):
             raise Crash
         return compute(learner, number)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RankError if trial.settings.ranks > 1 else Crash):
         patch.setattr(Learner, "compute_gradients", until_then)
         train(trial)
     return trial

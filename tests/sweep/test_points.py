@@ -81,6 +81,17 @@ def test_every_layout_of_some_numbers_of_ranks():
     assert len({trial.identity.recipe for trial in plan.trials.values()}) == 1
 
 
+def test_layouts_have_stage_3_only_if_it_is_asked_for():
+    config = project.MLP | {"global_batch_size": 16, "sweep": {"layouts": [2]}}
+    stage_3 = {"deepspeed_zero": {"stage": "3"}}
+    plain, asked, pinned = (
+        {tuple(name.split("-")[3:-1]) for name in plan.trials}
+        for plan in (plan_sweep(config), plan_sweep(config | stage_3), plan_sweep(config | stage_3, stage_3))
+    )
+    assert plain == {("dp2",), ("dp2", "zero1"), ("dp2", "zero2"), ("tp2",), ("pp2",)}
+    assert (asked, pinned) == (plain | {("dp2", "zero3")}, {("dp2", "zero3")})
+
+
 def test_a_frozen_plan_reads_back():
     plan = planned({"global_batch_size": 8, "sweep": {"grid": {"batch_size": [3, 4, 8]}, "halving": {"stops": [0.5]}}})
     loaded = Plan.latest(plan.output_dir)

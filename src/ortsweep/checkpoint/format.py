@@ -19,7 +19,7 @@ from ortsweep.errors import UserError
 from ortsweep.files import link, partial_path, read_record, remove, sha256_of, sync, write_record
 from ortsweep.store.paths import CHECKPOINT_INDEX
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the first held all frozen weights, and referred to none
 _STATE = "state.json"
 
 
@@ -150,6 +150,10 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         """Reads what is not a tensor: the update, the hashes, the loss scale and so on."""
         return dict(json.loads((self.folder / _STATE).read_text()))
+
+    def reference(self) -> dict[str, Any]:
+        """Reads what stands for the frozen weights that it does not hold. `initial_weights.py` writes that."""
+        return dict(self.state().get("frozen", {}))
 
     def tensors(self) -> "StoredTensors":
         names = (self.index() or {}).get("sha256", ())

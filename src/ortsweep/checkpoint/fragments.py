@@ -1,6 +1,8 @@
 """The fragments of tensors that one rank holds, and gathering them into whole tensors."""
 
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,8 @@ from ortsweep.checkpoint.extent import Extent, assemble
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.exchange import all_gather_json
 
+_PIECE = 2**22  # elements that are converted or uploaded at a time
+
 
 class Fragment(NamedTuple):
     """The elements of one tensor that a rank holds: a flat view of its live memory, and where they belong."""
@@ -20,14 +24,31 @@ class Fragment(NamedTuple):
 
     def load(self, whole: np.ndarray) -> None:
         """Overwrites the values with the matching elements of a whole tensor."""
-        if self.values.is_cuda or self.values.dtype == torch.bfloat16:
-            self.values.copy_(torch.tensor(self.extent.take(whole)))
-        else:
-            self.values.numpy()[:] = self.extent.take(whole)
+        taken = self.extent.take(whole)
+        if self.values.is_cpu and self.values.dtype == torch.float32:
+            self.values.numpy()[:] = taken
+            return
+        for first in range(0, len(taken), _PIECE):
+            piece = torch.tensor(taken[first : first + _PIECE])
+            self.values.narrow(0, first, len(piece)).copy_(piece)
 
     def array(self) -> np.ndarray:
         """Returns the values as float32 on the host, which holds bfloat16 exactly. It may be a view of live memory."""
         return self.values.cpu().float().numpy()
+
+
+def on_disk(tensors: Iterable[tuple[str, Extent, np.ndarray]], folder: Path) -> dict[str, Fragment]:
+    """Returns those extents of whole float32 tensors, mapped from a file that is deleted when they are."""
+    extents: dict[str, Extent] = {}
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for name, extent, whole in tensors:
+            extents[name] = extent
+            extent.take(whole).tofile(file)
+        file.flush()
+        if not extents:
+            return {}
+        values = torch.from_numpy(np.memmap(file, np.float32, "c")).split([each.length for each in extents.values()])
+    return dict(zip(extents, map(Fragment, extents.values(), values), strict=True))
 
 
 def gather_tensors(

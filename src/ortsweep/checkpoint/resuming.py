@@ -76,6 +76,7 @@ def check_starting_checkpoint(
             f"{setting} is at update {update}, past this trial's {total_updates}. "
             "The count continues from the checkpoint, so raise `num_updates`."
         )
+    referred_to = {name: each["shape"] for name, each in checkpoint.reference().get("weights", {}).items()}
     for name, shape in shapes.items():
-        if tensors.shape(f"weights/{name}") != shape and 0 not in shape:
+        if referred_to.get(name, tensors.shape(f"weights/{name}")) != shape and 0 not in shape:
             raise UserError(f"{setting} has no '{name}' of shape {shape}. Name one of this model.")

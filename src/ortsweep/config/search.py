@@ -38,7 +38,7 @@ class Sweep(Section):
     trials: list[dict[str, Any]] = setting([], NOTHING, "Explicit overrides, each crossed with the grid.")
     sample: Sample = Sample()
     layouts: list[Annotated[Positive, Field(le=MOST_RANKS)]] = setting(
-        [], NOTHING, "Numbers of ranks. Every layout of each is tried."
+        [], NOTHING, "Numbers of ranks. Every layout of each is tried, with ZeRO stage 3 only if the config sets that."
     )
     seeds: list[Count] = setting([], NOTHING, "Repeats every point. Points are ranked by their mean.")
     halving: Halving = Halving()

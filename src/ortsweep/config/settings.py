@@ -123,8 +123,8 @@ class LearningRate(Section):
 class Zero(Section):
     """ZeRO, which divides the optimizer's state among the data-parallel replicas."""
 
-    stage: Annotated[Whole, Field(ge=0, le=2)] = setting(
-        0, LAYOUT, "1 splits the moments among the replicas, and 2 the gradients too."
+    stage: Annotated[Whole, Field(ge=0, le=3)] = setting(
+        0, LAYOUT, "1 splits the moments among the replicas, 2 the gradients too, and 3 also the weights."
     )
 
 
@@ -145,7 +145,10 @@ class Sharding(Section):
         "`bfloat16` halves the bytes sent; `powersgd` sends low-rank factors. What is lost goes into the next update.",
     )
     overlap: bool | None = setting(
-        None, SCHEDULING, "Send gradients during the backward pass. Default: true on a GPU, false on a CPU."
+        None,
+        SCHEDULING,
+        "Send gradients during the backward pass. Default: true on a GPU, false on a CPU. "
+        "`false` also stops ZeRO stage 3 from gathering weights ahead.",
     )
     timeout: AboveZero = setting(1800.0, NOTHING, "Seconds that a rank waits for another before the trial fails.")
     minimum_parameter_group_size: Positive = setting(1024, LAYOUT, "Elements in a message, at least.")

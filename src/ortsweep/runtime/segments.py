@@ -25,6 +25,7 @@ class Segment:
     finishes: str | None = None  # the gradient that was asked to end a segment
     is_backward: bool = True
     phase: int = 0  # under ZeRO stage 3, the weights for all segments of one phase are gathered together
+    weights: list[str] = field(default_factory=list)  # the inputs that it then needs gathered
 
 
 def accumulate(model: ModelProto, weights: Collection[str]) -> None:
@@ -105,6 +106,8 @@ def cut(
     phases = _Phases(weights if gathers else (), block_of)
     segments, groups = _group(model, _varying(model, weights), starts, ends, forward if forward_apart else [], phases)
     _fill(model, [segment.model for segment in segments], groups)
+    for segment in segments if gathers else ():
+        segment.weights = [each.name for each in segment.model.graph.input if each.name in weights]
     return segments
 
 

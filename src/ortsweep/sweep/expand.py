@@ -33,7 +33,7 @@ def plan_sweep(
     sweep = parse({"sweep": config.get("sweep")}).sweep
     ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
     base = _ready_for_layouts({**config, "sweep": ranking}, sweep)
-    points = points_of(sweep, flatten(overrides))
+    points = points_of(sweep, flatten(overrides), with_stage_3=typed(keys.get(base, "deepspeed_zero.stage")) == 3)
 
     trials: dict[str, Trial] = {}
     origins: dict[str, Point] = {}

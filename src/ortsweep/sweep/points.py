@@ -17,18 +17,22 @@ _DISTRIBUTIONS = ("uniform", "log_uniform", "integer", "choice")
 _DIGITS = 3  # of a sampled number, so that people can read and retype it
 
 
-def points_of(sweep: Sweep, pinned: Mapping[str, Any]) -> list[Point]:
-    """Every combination of one point from each part of the section, less the keys in `pinned`."""
+def points_of(sweep: Sweep, pinned: Mapping[str, Any], with_stage_3: bool = False) -> list[Point]:
+    """Every combination of one point from each part of the section, less the keys in `pinned`.
+
+    The layouts have ZeRO's stages up to 2, or `with_stage_3` all.
+    """
+    stages = range(4 if with_stage_3 else 3)
     grid = flatten(sweep.grid)
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"{show(f'sweep.grid.{key}', values)} is not valid: it must be a list of values to try.")
-    _check_size(sweep, math.prod(map(len, grid.values())))
+    _check_size(sweep, math.prod(map(len, grid.values())), stages)
     parts: dict[str, list[Point]] = {
         "sweep.trials": list(map(flatten, sweep.trials)),
         "sweep.grid": [_grid_point(grid, each) for each in itertools.product(*grid.values())],
         "sweep.sample": _sampled(sweep.sample),
-        "sweep.layouts": _layouts_with(pinned, sweep.layouts),
+        "sweep.layouts": _layouts_with(pinned, sweep.layouts, stages),
         "sweep.seeds": [{"seed": seed} for seed in sweep.seeds],
     }
     owners: dict[str, str] = {}
@@ -56,8 +60,8 @@ def _grid_point(grid: Mapping[str, Any], values: tuple[Any, ...]) -> Point:
     return point
 
 
-def _check_size(sweep: Sweep, grid_size: int) -> None:
-    every_layout = (layout for ranks in sweep.layouts for layout in _layouts(ranks))
+def _check_size(sweep: Sweep, grid_size: int, stages: range) -> None:
+    every_layout = (layout for ranks in sweep.layouts for layout in _layouts(ranks, stages))
     layouts = sum(1 for _ in itertools.islice(every_layout, MOST_POINTS + 1))
     factors = (grid_size, len(sweep.trials), sweep.sample.count, layouts, len(sweep.seeds))
     size = math.prod(factor or 1 for factor in factors)
@@ -78,16 +82,16 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
-def _layouts(ranks: int) -> Iterator[Point]:
+def _layouts(ranks: int, stages: range) -> Iterator[Point]:
     for replicas in reversed(_divisors(ranks)):
         for height in _divisors(ranks // replicas):
             sizes = dict(zip(LAYOUT_SIZES, (replicas, height, ranks // replicas // height), strict=True))
-            yield from (sizes | {"deepspeed_zero.stage": stage} for stage in range(3 if replicas > 1 else 1))
+            yield from (sizes | {"deepspeed_zero.stage": stage} for stage in (stages if replicas > 1 else [0]))
 
 
-def _layouts_with(pinned: Mapping[str, Any], ranks: list[int]) -> list[Point]:
+def _layouts_with(pinned: Mapping[str, Any], ranks: list[int], stages: range) -> list[Point]:
     """Replacing one size in every layout would change its number of ranks."""
-    every = [layout for count in ranks for layout in _layouts(count)]
+    every = [layout for count in ranks for layout in _layouts(count, stages)]
     fixed = {key: typed(value) for key, value in pinned.items() if every and key in every[0]}
     fitting = [layout for layout in every if all(layout[key] == value for key, value in fixed.items())]
     if every and not fitting:

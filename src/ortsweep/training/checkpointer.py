@@ -1,13 +1,17 @@
 """What goes into a trial's checkpoints, and how a rank gets its state back from one."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ortsweep.checkpoint.extent import Extent
 from ortsweep.checkpoint.format import Checkpoint, StoredTensors
 from ortsweep.checkpoint.fragments import Fragment
+from ortsweep.checkpoint.initial_weights import InitialWeights
 from ortsweep.checkpoint.resuming import check_starting_checkpoint, rewind_to_newest
 from ortsweep.checkpoint.retention import rotate
 from ortsweep.checkpoint.saving import save_checkpoint
@@ -23,7 +27,8 @@ from ortsweep.training.rank_state import Kind
 
 logger = logging.getLogger(__name__)
 
-_KINDS: tuple[Kind, ...] = ("weights", "first_moments", "second_moments")
+_MOMENTS: tuple[Kind, ...] = ("first_moments", "second_moments")
+_KINDS: tuple[Kind, ...] = ("weights", *_MOMENTS)
 
 
 @dataclass
@@ -62,6 +67,7 @@ class Checkpointer:
                     "layout": self._layout,
                     "applied_updates": learner.state.optimizer.applied_updates.item(),
                     "loss_scale": learner.loss_scale.state_dict(),
+                    "frozen": learner.state.initial.reference(self._initial_frozen, checkpoint),
                     "performance": all_gather_json(self._world, learner.performance.state_dict()),
                 }
                 save_checkpoint(self._world, checkpoint, self._paths, own | self._of_this_rank(), state)
@@ -79,11 +85,17 @@ class Checkpointer:
             return self._resume(Checkpoint(chosen[0], Path(chosen[1])))
         return self._continue_from(given) if given else Position()
 
+    @property
+    def _initial_frozen(self) -> set[str]:
+        return self._learner.program.frozen.keys() - self._learner.state.inherited
+
     def _of_this_rank(self) -> dict[str, Fragment]:
         """State in which replicas differ. It has no meaning in another layout."""
         state, tensors = self._learner.state, dict(self._learner.state.replicas.state)
         if self._learner.mesh.replica > 0 and self._replicas_differ:
-            tensors |= {f"{kind}/{name}": each.values for kind in _KINDS for name, each in state.local(kind).items()}
+            local = ((kind, name, each) for kind in _KINDS for name, each in state.local(kind).items())
+            frozen = self._learner.program.frozen
+            tensors |= {f"{kind}/{name}": each.values for kind, name, each in local if name not in frozen}
         return {
             f"rank{self._world.rank}/{key}": Fragment(Extent(tuple(tensor.shape), 0, tensor.numel()), tensor.view(-1))
             for key, tensor in tensors.items()
@@ -91,7 +103,7 @@ class Checkpointer:
 
     def _resume(self, checkpoint: Checkpoint) -> Position:
         state, name, threads = checkpoint.state(), self._paths.name, self._learner.machine.threads
-        self._restore(checkpoint.tensors(), state)
+        self._restore(checkpoint.tensors(), state, {})  # its model is this one, so it refers to our own initial weights
         self._learner.performance.load_state_dict(state["performance"][self._world.rank])
         self.hashes, self.first_update, self._on_disk = state["hashes"], state["first_update"], checkpoint
         terminal.info("%s: resuming after update %d, from %s", name, checkpoint.update, checkpoint.folder)
@@ -104,16 +116,37 @@ class Checkpointer:
 
     def _continue_from(self, checkpoint: Checkpoint) -> Position:
         state, name = checkpoint.state(), self._paths.name
-        self._restore(checkpoint.tensors(), state)
+        self._restore(checkpoint.tensors(), state, self._learner.state.initial.find_others(checkpoint))
         terminal.info("%s: continuing after update %d of %s", name, state["update"], checkpoint.folder)
         if state["hashes"]["data"] != self.hashes["data"]:
             logger.warning("%s was trained on other data than %s is.", checkpoint.folder, name)
         self.first_update = state["update"]
         return Position(state["update"])
 
-    def _restore(self, stored: StoredTensors, state: dict[str, Any]) -> None:
+    def _restore_weights(self, stored: StoredTensors, elsewhere: Mapping[str, InitialWeights]) -> None:
+        """`elsewhere` has those that the checkpoint refers to, and that are not this trial's initial ones."""
+        own, frozen = self._learner.state, self._learner.program.frozen
+
+        def read(name: str) -> np.ndarray:
+            return elsewhere[name].read(name) if name in elsewhere else stored[f"weights/{name}"]
+
+        differing = []
+        for name, fragment in own.local_weights().items():
+            if name not in elsewhere and f"weights/{name}" not in stored:
+                continue
+            if name not in frozen:
+                fragment.load(read(name))
+            elif not np.array_equal(
+                *(fragment.extent.take(x).view(np.int32) for x in (read(name), own.initial.read(name)))
+            ):
+                differing.append(name)
+        if inherited := {name for names in all_gather_json(self._world, differing) for name in names}:
+            own.inherit(inherited, read, self._paths.folder)
+
+    def _restore(self, stored: StoredTensors, state: dict[str, Any], elsewhere: Mapping[str, InitialWeights]) -> None:
         own, trainable = self._learner.state, self._learner.program.trainable
-        for kind in _KINDS:
+        self._restore_weights(stored, elsewhere)
+        for kind in _MOMENTS:
             for name, fragment in own.local(kind).items():
                 if f"{kind}/{name}" in stored:
                     fragment.load(stored[f"{kind}/{name}"])

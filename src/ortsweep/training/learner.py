@@ -162,7 +162,7 @@ class Learner:
 
     def write_model(self, path: Path) -> None:
         """Writes the user's model with the present weights. All ranks bring their fragments, and rank 0 writes."""
-        weights = self.state.whole("weights", self.program.shapes)
+        weights = self.state.whole("weights", self.state.changed)
         if self.mesh.world.rank:
             list(weights)
         else:

@@ -1,25 +1,28 @@
 """What one rank holds of the model: its stage's share of the weights, their gradients, and their optimizer."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
+from onnx import ModelProto
 from torch import Tensor
 
 from ortsweep.checkpoint.extent import Extent
-from ortsweep.checkpoint.fragments import Fragment, gather_tensors
+from ortsweep.checkpoint.fragments import Fragment, gather_tensors, on_disk
+from ortsweep.checkpoint.initial_weights import InitialWeights
 from ortsweep.config.settings import Optimizer, Sharding
 from ortsweep.ir import program as names
 from ortsweep.ir.globs import matching
-from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import Program
 from ortsweep.optim.flat import FlatOptimizer, UpdateRule
 from ortsweep.parallel.data_parallel.replicas import ReplicaOptions, Replicas
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.training.flat import FlatLayout
+from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
+from ortsweep.training.flat import FlatBuffer, FlatLayout
+from ortsweep.training.gathering import Gatherer
 
 Kind = Literal["weights", "gradients", "first_moments", "second_moments"]
 _MOST_CUTS_FOR_OVERLAP = 4  # each costs a call into ONNX Runtime and a round of messages
@@ -46,35 +49,56 @@ class RankState:
         }
         self.weight_names = stage.trained + [name for name in stage.untrained if name in program.frozen]
         self._ids = {name: number for number, name in enumerate(program.trainable)}
-        layout = FlatLayout({name: self._shape(name) for name in stage.trained}, self._ids, device)
-        frozen, state = (
-            FlatLayout({name: self._shape(name) for name in stage.untrained if name in group}, device=device)
-            for group in (program.frozen, program.state)
-        )
-        self._weights, self.running_statistics = layout.zeros(), state.zeros()
-        self.tensors = layout.views(self._weights) | frozen.views(frozen.zeros()) | state.views(self.running_statistics)
-        # The backward pass may still read such state, so its next value waits beside it.
-        self._next = {name: torch.zeros_like(self.tensors[name]) for name in program.carried}
+        self.initial = InitialWeights(artifacts, program, mesh.world)
+        self.inherited: set[str] = set()
+        """The frozen weights, of any rank, whose values came from a checkpoint and are not the initial ones."""
+        self._exact: dict[str, Fragment] = {}
+
+        self.shards_weights = options.zero_stage == 3 and mesh.data.size > 1
+        self._narrow_only, narrow_type = narrow_only(program), program.narrow_type
+        narrow = getattr(torch, narrow_type or "float32")
+        self._weights = self._buffer(stage.trained, torch.float32)
+        self._half_weights = self._buffer(stage.trained, narrow) if narrow_type else None
+        frozen = [name for name in stage.untrained if name in program.frozen]
+        wide_frozen = self._buffer([name for name in frozen if name not in self._narrow_only], torch.float32)
+        narrow_frozen = self._buffer([name for name in frozen if name in self._narrow_only], narrow)
+        state = self._buffer([name for name in stage.untrained if name in program.state], torch.float32, is_state=True)
+        self._stores, self.running_statistics = [self._weights, wide_frozen, narrow_frozen, state], state.own
         for name, fragment in self.local_weights().items():
-            fragment.load(read_weight(artifacts / names.INFERENCE_MODEL, program, name))
-        self._half_weights = layout.zeros(getattr(torch, program.narrow_type)) if program.narrow_type else None
-        self._halves = {} if self._half_weights is None else layout.views(self._half_weights)
+            fragment.load(self.initial.read(name))
         self.refresh_half_weights()
 
+        sources = {name: (each, name) for each in (self._weights, wide_frozen, state) for name in each.layout.shapes}
+        for each in filter(None, (self._half_weights, narrow_frozen)):
+            sources |= {names.half_copy(name): (each, name) for name in each.layout.shapes}
+        self.tensors = {key: each.view(name) for key, (each, name) in sources.items() if not each.is_sliced}
+        """The weights and the state that need no gathering, by a graph's names for them."""
+        sliced = {key: source for key, source in sources.items() if key not in self.tensors}
+        self.gatherer = Gatherer(mesh.data, sliced, self.shards_weights and options.prefetches, device)
+        # The backward pass may still read such state, so its next value waits beside it.
+        self._next = {name: torch.zeros_like(self.tensors[name]) for name in program.carried}
+
+        layout = self._weights.layout
         self._options = options
         tied = {name: self._stages_of[name] for name in program.trainable if len(self._stages_of.get(name, ())) > 1}
         self.replicas = replicas = Replicas(
             mesh.data,
-            self._weights,
+            self._weights.own,
             layout.ranges,
             self._options,
-            half_weights=self._half_weights,
+            half_weights=self._half_weights.own if self._half_weights else None,
             tied={self._ids[name]: mesh.across(stages) for name, stages in tied.items()},
             shapes={self._ids[name]: shape for name, shape in layout.shapes.items()},
+            elements=layout.size,
         )
         self.gradients = {name: replicas.gradient_of[self._ids[name]].view(self._shape(name)) for name in stage.trained}
         self.accumulated = [name for name in stage.trained if self._ids[name] in replicas.accumulated]
         self.optimizer = self._make_optimizer(optimizer_name, optimizer)
+
+    def _buffer(self, tensors: Sequence[str], dtype: torch.dtype, is_state: bool = False) -> FlatBuffer:
+        ids = self._ids if self._ids.keys() >= set(tensors) else None
+        layout, data = FlatLayout({name: self._shape(name) for name in tensors}, ids, self.device), self._mesh.data
+        return FlatBuffer(layout, dtype, *((data.rank, data.size) if self.shards_weights and not is_state else ()))
 
     def _shape(self, name: str) -> list[int]:
         split, whole = self._program.splits.get(name), self._program.shapes[name]
@@ -114,7 +138,7 @@ class RankState:
         """The weights after whose gradient the backward pass pauses, with the number of buckets that are then ready."""
         buckets, counts = self.replicas.buckets, self.replicas.cuts[:-1]
         if not counts and self._options.overlap and self._mesh.data.size > 1:
-            shares = np.linspace(0, len(self._weights), _MOST_CUTS_FOR_OVERLAP + 1)[1:-1]
+            shares = np.linspace(0, self._weights.layout.size, _MOST_CUTS_FOR_OVERLAP + 1)[1:-1]
             reached = np.searchsorted([bucket.stop for bucket in buckets], shares) + 1
             counts = sorted({int(count) for count in reached if count < len(buckets)})
         name_of = list(self._ids)
@@ -122,11 +146,15 @@ class RankState:
 
     def buffers(self) -> dict[str, Tensor]:
         """Returns the tensors that the training graph reads and writes in place, by its names for them."""
-        buffers = self.tensors | {names.half_copy(name): half for name, half in self._halves.items()}
+        buffers = dict(self.tensors)
         for name, gradient in self.gradients.items():
             buffers[names.gradient_of(name)] = buffers[names.gradient_so_far(name)] = gradient
         following, places = self._program.next_state, self.tensors | self._next
         return buffers | {following[name]: tensor for name, tensor in places.items() if name in following}
+
+    def fit(self, model: ModelProto) -> None:
+        """Makes a graph read the frozen weights in the precision in which they are held."""
+        read_narrow_weights(model, self._narrow_only, self._program.narrow_type)
 
     def carry_state(self) -> None:
         """Moves on the state that the module's own code changes. Call it after each micro-batch."""
@@ -135,8 +163,8 @@ class RankState:
 
     def refresh_half_weights(self) -> None:
         """Rounds freshly loaded weights into their 16-bit copy. In training the update kernel does that."""
-        if self._half_weights is not None:
-            self._half_weights.copy_(self._weights)
+        if self._half_weights:
+            self._half_weights.own.copy_(self._weights.own)
 
     def _fragment(self, name: str, first: int, values: Tensor) -> Fragment:
         split, tensor = self._program.splits.get(name), self._mesh.tensor
@@ -144,7 +172,27 @@ class RankState:
         return Fragment(Extent(self._program.shapes[name], first, len(values), *turn), values)
 
     def local_weights(self) -> dict[str, Fragment]:
-        return {name: self._fragment(name, 0, tensor.view(-1)) for name, tensor in self.tensors.items()}
+        """Returns this rank's fragments of the weights, trained and frozen, and of the state."""
+        return {name: self._fragment(name, *part) for each in self._stores for name, part in each.parts.items()}
+
+    @property
+    def changed(self) -> list[str]:
+        """The tensors of the whole model that may differ from their initial values."""
+        return [name for name in self._program.shapes if name not in self._program.frozen or name in self.inherited]
+
+    def inherit(self, frozen: Collection[str], read: Callable[[str], np.ndarray], scratch: Path) -> None:
+        """Gives frozen weights other values than their initial ones. All ranks name the same.
+
+        Those that are held in 16 bits keep their exact values on disk, in a file without a name in `scratch`.
+        """
+        self.inherited |= set(frozen)
+        rounded = {name: each for name, each in self.own("weights").items() if name in self._narrow_only}
+        for name, fragment in self.local_weights().items():
+            if name in frozen:
+                fragment.load(read(name))
+        self._exact |= on_disk(
+            ((name, rounded[name].extent, read(name)) for name in frozen if name in rounded), scratch
+        )
 
     def local(self, kind: Kind) -> dict[str, Fragment]:
         """Returns all fragments of that kind on this rank. Gradients are there between their sum and the step."""
@@ -161,16 +209,26 @@ class RankState:
         }
 
     def own(self, kind: Kind) -> dict[str, Fragment]:
-        """Returns the fragments that this rank answers for. Over all ranks, they hold each element once."""
-        if self._mesh.replica > 0 and (kind == "weights" or not self.replicas.is_sliced):
-            return {}
-        return {name: fragment for name, fragment in self.local(kind).items() if not self._is_copy(name)}
+        """Returns the fragments that this rank answers for. Over all ranks, they hold each element once.
+
+        Of the weights, that is only those that are `changed`.
+        """
+        local, is_sliced = self.local(kind), self.replicas.is_sliced
+        if kind == "weights":
+            local = {name: self._exact.get(name, local[name]) for name in self.changed if name in local}
+            is_sliced = self.shards_weights
+        if self._mesh.replica > 0:
+            local = {name: each for name, each in local.items() if is_sliced and name not in self._program.state}
+        return {name: fragment for name, fragment in local.items() if not self._is_copy(name)}
 
     def whole(self, kind: Kind, wanted: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
         """Yields whole tensors on rank 0, one at a time. All ranks must run through it. They may be live memory."""
         shapes = self._program.shapes
         empty = {name for name in shapes if not math.prod(shapes[name])}
-        return gather_tensors(self._mesh.world, self.own(kind), (name for name in wanted if name not in empty))
+        wanted, changed = [name for name in wanted if name not in empty], set(self.changed)
+        yield from gather_tensors(self._mesh.world, self.own(kind), (name for name in wanted if name in changed))
+        if self._mesh.world.rank == 0:
+            yield from ((name, self.initial.read(name)) for name in wanted if name not in changed)
 
 
 def replica_options(sharding: Sharding, zero_stage: int, device: torch.device) -> ReplicaOptions:
@@ -184,4 +242,5 @@ def replica_options(sharding: Sharding, zero_stage: int, device: torch.device) -
         sync_period=sharding.sync_period,
         compression=sharding.compression_method if sharding.enable_gradient_compression else None,
         overlap=overlap and sharding.auto_sync_gradients,
+        prefetches=sharding.overlap is not False,
     )

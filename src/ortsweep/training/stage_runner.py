@@ -57,12 +57,13 @@ class StageRunner:
         recomputes: bool = False,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
-        self._carry_state = state.carry_state
+        self._carry_state, self._gatherer = state.carry_state, state.gatherer
         self.target = _target(machine, stage)
         self._buffers = state.buffers() | dict(scalars)
         model = onnx.load(folder / stage.graphs[self.target])
         fix_batch_size(model, batch_size)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.tensor_rank)})
+        state.fit(model)
         if accumulates:
             accumulate(model, state.accumulated)
         if self.target == "cuda":
@@ -89,6 +90,7 @@ class StageRunner:
         self._is_last = mesh.stage == mesh.pipeline.size - 1
         gradients = [names.gradient_of(name) for name in stage.trained]
         options = {"recomputes": recomputes, "deterministic": deterministic or not machine.gpu}
+        options["gathers"] = state.shards_weights
         segments = cut(model, gradients, self._buckets_after, not self._is_last, state.weight_names, **options)
         sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS]
         models = [each.model for each in segments]
@@ -105,7 +107,8 @@ class StageRunner:
                 deterministic=deterministic,
                 compiles=compiles,
                 # Earlier stages have several micro-batches in flight, and threads would disturb each other's recording.
-                replays=self._is_last and not are_threads,
+                # A recording would also keep its own copy of each weight that is gathered.
+                replays=self._is_last and not are_threads and not state.shards_weights,
             )
         else:
             self.executor = OnnxRuntimeExecutor(models, self._buffers, machine.threads, machine.gpu, sent)
@@ -128,9 +131,9 @@ class StageRunner:
         self._replicas.ready(len(self._replicas.buckets), last_micro_batch=is_last_micro_batch)
 
     def _run(self, values: Values, is_backward: bool, is_last_micro_batch: bool) -> None:
-        for number, segment in enumerate(self._segments):
-            if segment.is_backward != is_backward:
-                continue
+        due = {number: each for number, each in enumerate(self._segments) if each.is_backward == is_backward}
+        for (number, segment), weights in zip(due.items(), self._gatherer.along(list(due.values())), strict=True):
+            values.update(weights)
             self.executor.run(number, values)
             if name := segment.all_reduce:
                 self._mesh.tensor.all_reduce(self._buffers[name] if name in self._buffers else tensor_in(values, name))

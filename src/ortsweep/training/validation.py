@@ -38,6 +38,7 @@ class Validation:
         self._metric, self._early_stopping = settings.watched_metric, settings.early_stopping
         self._exports_best, self._steers = settings.export_best_weights, settings.is_steered_by_validation
         self._is_shared = 1 < learner.mesh.data.size == self._world.size and settings.sharding.auto_sync_gradients
+        self._is_shared &= learner.state.tensors.keys() >= learner.program.shapes.keys()
         self._evaluator = None
         if inputs.data.watched and is_needed and (self._world.rank == 0 or self._is_shared):
             self._evaluator = Evaluator(

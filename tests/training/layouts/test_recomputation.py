@@ -16,7 +16,9 @@ RECOMPUTING = {"recompute_activations": True}
 
 @pytest.mark.usefixtures("transformer", "executor")
 @pytest.mark.parametrize(
-    "settings", [{}, pytest.param(layout(dp=2, tp=2, pp=2, zero=2), marks=pytest.mark.slow)], ids=["alone", "3d"]
+    "settings",
+    [{}, layout(dp=2, zero=3), pytest.param(layout(dp=2, tp=2, pp=2, zero=3), marks=pytest.mark.slow)],
+    ids=["alone", "zero3", "3d-zero3"],
 )
 def test_lamb_with_dropout(settings):
     assert_same_training(trained(settings | RECOMPUTING), trained({}))

@@ -29,8 +29,9 @@ def halfway(settings):
         (layout(dp=2, tp=2, pp=2, zero=1), layout(dp=3, zero=2)),
         (layout(dp=3, zero=1), layout(dp=2, tp=4, zero=1)),
         (layout(pp=3), {}),
+        (layout(dp=2, tp=2, zero=3), layout(dp=3, pp=2, zero=3)),
     ],
-    ids=["dp2-tp2-to-pp2", "3d-to-zero2", "zero1-to-tp4", "pp3-to-one"],
+    ids=["dp2-tp2-to-pp2", "3d-to-zero2", "zero1-to-tp4", "pp3-to-one", "zero3-to-zero3"],
 )
 def test_any_layout_resumes_from_any_other(saved, resumed):
     trial = trained(resumed | halfway(saved))
@@ -59,10 +60,11 @@ def at_update(number, rank, action, monkeypatch):
     [
         layout(dp=2, tp=2, pp=2, zero=2),
         layout(dp=2, zero=1, **COMPRESSED),
+        layout(dp=3, zero=3, **COMPRESSED),
         layout(dp=2, compression_method="powersgd", minimum_parameter_group_size=1, **COMPRESSED),
         layout(dp=2, auto_sync_gradients=False, sync_period=4),
     ],
-    ids=["3d", "bfloat16", "powersgd", "manual"],
+    ids=["3d", "bfloat16", "zero3", "powersgd", "manual"],
 )
 def test_a_failed_rank_ends_the_job_and_a_rerun_gives_the_same_bits(settings, monkeypatch):
     trial = prepared(settings | SAVING | {"output_dir": "failing", "checkpoints_dir": "failing/saved"})

@@ -19,6 +19,8 @@ LAYOUTS = {
     "dp3-zero1": layout(dp=3, zero=1),
     "dp2-zero2": layout(dp=2, zero=2),
     "dp3-zero2-overlap": layout(dp=3, zero=2, overlap=True, minimum_parameter_group_size=1),
+    "dp4-zero3": layout(dp=4, zero=3) | {"batch_size": 1},
+    "dp3-zero3-no-overlap": layout(dp=3, zero=3, overlap=False),
     "tp2": layout(tp=2),
     "tp4": layout(tp=4),
     "pp2": layout(pp=2),
@@ -26,6 +28,7 @@ LAYOUTS = {
     "dp2-pp3-zero2": layout(dp=2, pp=3, zero=2, minimum_parameter_group_size=1),
     "dp2-tp2-zero2": layout(dp=2, tp=2, zero=2),
     "dp2-tp2-pp2-zero1": EVERYTHING,
+    "dp2-tp2-pp2-zero3": layout(dp=2, tp=2, pp=2, zero=3, overlap=True),
 }
 
 
@@ -43,7 +46,9 @@ def test_other_optimizers(name, optimizer):
 
 
 @pytest.mark.parametrize(
-    ("backend", "sizes"), [("gloo", {"tp": 2, "zero": 1}), ("mpi", {"zero": 2})], indirect=["backend"]
+    ("backend", "sizes"),
+    [("gloo", {"tp": 2, "zero": 1}), ("gloo", {"zero": 3}), ("mpi", {"zero": 2})],
+    indirect=["backend"],
 )
 @pytest.mark.slow
 def test_ranks_that_are_processes(backend, sizes):
@@ -121,7 +126,7 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(rank, monkeypatch):
     assert project.same_bits(final_weights(trial), project.weights_in(trial.inputs.artifacts / "inference_model.onnx"))
 
 
-@pytest.mark.parametrize("settings", [layout(dp=3), EVERYTHING], ids=["dp3", "3d"])
+@pytest.mark.parametrize("settings", [layout(dp=3), EVERYTHING, layout(dp=2, pp=2, zero=3)], ids=["dp3", "3d", "zero3"])
 def test_evaluations_and_histograms_are_of_the_whole_model(settings):
     logged = {"evaluation_period": 2, "num_updates": 4, "log_dir": "board", "histogram_names": ["weights", "gradients"]}
     trial, reference = trained(settings | logged), trained(logged)

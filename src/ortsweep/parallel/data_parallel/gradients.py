@@ -61,7 +61,7 @@ class WholeGradients:
 
 
 class SlicedGradients:
-    """Keeps only a replica's own slice of the gradients, for ZeRO stage 2.
+    """Keeps only a replica's own slice of the gradients, for ZeRO stages 2 and 3.
 
     Buckets take turns in a window, or in two while one of them travels.
 
@@ -73,7 +73,7 @@ class SlicedGradients:
         self, weights: Tensor, own: slice, buckets: list[Bucket], tied: Collection[int], summing: ExactSum, tasks: Tasks
     ) -> None:
         self._own_slice, self._summing, self._tasks = own, summing, tasks
-        self.own = torch.zeros_like(weights[own])
+        self.own = weights.new_zeros(own.stop - own.start)
         self._turns = _turns(_neighbours(buckets, tied))
         longest = max((turn.length for turn in self._turns), default=0)
         windows = [weights.new_zeros(longest) for _ in self._turns[: 2 if tasks.in_background else 1]]

@@ -1,4 +1,4 @@
-"""Runs communication in order: at once, or in the background while the backward pass goes on."""
+"""Runs communication in order: at once, or in the background while the rank computes."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ortsweep.parallel.backends.base import Backend
 
 
 class Tasks:
-    """Runs communication in the background, in order, while the backward pass goes on.
+    """Runs communication in the background, in order, while the rank computes.
 
     On a GPU the background is a second stream. Only a backend that makes the host wait needs a thread as well.
 
@@ -19,7 +19,7 @@ class Tasks:
 
     def __init__(self, in_background: bool, group: Backend, device: torch.device) -> None:
         self.in_background, self._traffic = in_background, group.traffic
-        self._thread = ThreadPoolExecutor(1, "gradients") if group.device.type != "cuda" else None
+        self._thread = ThreadPoolExecutor(1, "communication") if group.device.type != "cuda" else None
         self._stream = torch.cuda.Stream(device) if in_background and device.type == "cuda" else None
         self._running: deque[Future[torch.cuda.Event | None] | torch.cuda.Event | None] = deque()
 

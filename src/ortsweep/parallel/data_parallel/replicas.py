@@ -26,9 +26,10 @@ class ReplicaOptions:
     sync_period: int = 1
     compression: Literal["bfloat16", "powersgd"] | None = None
     overlap: bool = False
+    prefetches: bool = True  # the weights of the next block, at stage 3
 
     def __post_init__(self) -> None:
-        if self.zero_stage not in (0, 1, 2) or self.compression not in (None, "bfloat16", "powersgd"):
+        if self.zero_stage not in (0, 1, 2, 3) or self.compression not in (None, "bfloat16", "powersgd"):
             raise ValueError(f"There is no such stage or compression: {self}.")
         if min(self.minimum_parameter_group_size, self.sync_period) < 1:
             raise ValueError(f"The group size and the period must be positive: {self}.")
@@ -58,6 +59,8 @@ class Replicas:
     `ranges` are in the order in which the backward pass finishes their gradients. Those arrive divided by the global
     batch's count, so they are summed. `tied` gives, for a tensor with copies on other stages, the group that holds the
     copies. Its members use the same id for it. PowerSGD needs `shapes`.
+
+    At ZeRO stage 3, `weights` and `half_weights` are only this replica's slice of a buffer of `elements`.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Replicas:
         half_weights: Tensor | None = None,
         tied: Mapping[int, Backend] | None = None,
         shapes: Mapping[int, Sequence[int]] | None = None,
+        elements: int | None = None,
     ) -> None:
         self._group, self._options, self._tied = group, options, dict(tied or {})
         self._weights, self._half_weights = weights, half_weights
@@ -81,9 +85,12 @@ class Replicas:
 
         self.is_sliced = options.zero_stage > 0 and group.size > 1
         """Whether the optimizer's sums must be added up over the replicas."""
-        self._slices = ZeroSlices(len(weights), group.size if self.is_sliced else 1)
+        self._slices = ZeroSlices(len(weights) if elements is None else elements, group.size if self.is_sliced else 1)
         owner = group.rank if self.is_sliced else 0
         own = self._slices.of(owner)
+        updated = slice(None) if options.zero_stage == 3 else own
+        if len(weights[updated]) != own.stop - own.start:
+            raise ValueError(f"This replica's slice has {own.stop - own.start} elements, and not {len(weights)}.")
         self.parts = self._slices.parts(owner, ranges)
         """The elements that this rank updates, and has moments for."""
 
@@ -92,7 +99,7 @@ class Replicas:
         # The background needs a group of its own, or its messages would mix with the caller's.
         senders = Alone() if self._steps_alone else group.subgroup(range(group.size)) if overlap else group
         self._summing = self._choose_summing(senders, ranges, shapes or {})
-        kind = SlicedGradients if self.is_sliced and options.zero_stage == 2 else WholeGradients
+        kind = SlicedGradients if self.is_sliced and options.zero_stage >= 2 else WholeGradients
         tasks = Tasks(overlap, group, weights.device)
         self._gradients = kind(weights, own, self.buckets, self._tied, self._summing, tasks)
 
@@ -105,10 +112,10 @@ class Replicas:
         self.state = self._summing.state
         """The compression's, by name. It belongs to this one replica, and is restored by copying into it."""
         self.optimizer_view = OptimizerView(
-            weights[own],
+            weights[updated],
             self._gradients.own,
             [Range(part.offset, part.length, part.tensor) for part in self.parts],
-            None if half_weights is None else half_weights[own],
+            None if half_weights is None else half_weights[updated],
         )
 
     def _choose_summing(self, group: Backend, ranges: Sequence[Range], shapes: Mapping[int, Sequence[int]]) -> ExactSum:
@@ -116,7 +123,7 @@ class Replicas:
         if group.size == 1 or not self._options.compression:
             return ExactSum(group, slices)
         if self._options.compression == "bfloat16":
-            return Bfloat16Sum(group, slices, self._weights, ranges)
+            return Bfloat16Sum(group, slices, ranges, self._weights.device)
         return PowerSgdSum(group, ranges, shapes, self._weights.device)
 
     def begin(self, loss_scale: Tensor | None = None, *, accumulate: bool) -> None:
@@ -150,7 +157,7 @@ class Replicas:
             overflowed = ~grad_norm.isfinite()
             if overflowed.is_cuda or overflowed:  # asking a GPU would stop the host
                 self._summing.forget(overflowed)
-        if self.is_sliced:
+        if self.is_sliced and self._options.zero_stage < 3:
             self._group.all_gather(self._weights, self._slices.sizes_within(0, len(self._weights)))
         elif self._steps_alone and (last_update or update % self._options.sync_period == 0):
             self._group.all_reduce(self._weights)

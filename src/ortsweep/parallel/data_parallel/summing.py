@@ -39,10 +39,13 @@ class Bfloat16Sum(ExactSum):
     What rounding drops is added to the next gradient. It is kept unscaled, because the scale changes.
     """
 
-    def __init__(self, group: Backend, slices: ZeroSlices | None, weights: Tensor, ranges: Sequence[Range]) -> None:
+    def __init__(
+        self, group: Backend, slices: ZeroSlices | None, ranges: Sequence[Range], device: torch.device
+    ) -> None:
         super().__init__(group, slices)
         # The residual is 2^-8 of a gradient, so its own rounding is too small to earn 32 bits.
-        self._residual = torch.zeros_like(weights, dtype=torch.bfloat16)
+        elements = max((span.offset + span.length for span in ranges), default=0)
+        self._residual = torch.zeros(elements, dtype=torch.bfloat16, device=device)
         self.state = {f"residual/{span.tensor}": self._residual.narrow(0, span.offset, span.length) for span in ranges}
 
     def add_up(self, gradients: Tensor, bucket: Bucket, loss_scale: Tensor) -> None:
