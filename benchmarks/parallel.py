@@ -100,7 +100,9 @@ def record(trial: Any, name: str) -> dict[str, Any]:
 def memory() -> None:
     """What a large GPT adds to the peak that a tiny one has under the same layout."""
     layouts = [(1, 1, 1, 0), (2, 1, 1, 0), (2, 1, 1, 1), (4, 1, 1, 1), (2, 1, 1, 2), (4, 1, 1, 2)]
-    for dp, tp, pp, zero in [*layouts, (1, 2, 1, 0), (1, 1, 2, 0), (2, 2, 2, 1)]:
+    layouts += [(2, 1, 1, 3), (4, 1, 1, 3)]
+    added = []
+    for dp, tp, pp, zero in [*layouts, (1, 2, 1, 0), (1, 1, 2, 0), (2, 2, 2, 1), (2, 2, 2, 3)]:
         peaks = []
         for width in (16, 1024):
             model = MODELS["gpt"][0] | {"args": {"width": width, "layers": 8}}
@@ -112,10 +114,11 @@ def memory() -> None:
         shapes = json.loads((trial.inputs.artifacts / "program.json").read_text())["trainable"]
         weights = sum(map(math.prod, shapes.values()))
         # Four bytes each for the weight, its gradient and two moments.
-        predicted = weights * [16, 8 + 8 / dp, 4 + 12 / dp][zero] / (tp * pp) / 2**20
+        predicted = weights * [16, 8 + 8 / dp, 4 + 12 / dp, 16 / dp][zero] / (tp * pp) / 2**20
+        added.append(peaks[1] - peaks[0])
         print(
             f"DP{dp} TP{tp} PP{pp} ZeRO-{zero}: peak {peaks[1]:5.0f} MB, of which {weights:,} weights add "
-            f"{peaks[1] - peaks[0]:5.0f} MB; predicted {predicted:5.0f} MB"
+            f"{added[-1]:5.0f} MB, {added[-1] / added[0]:4.0%} of one process's; predicted {predicted:5.0f} MB"
         )
 
 
