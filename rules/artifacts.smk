@@ -42,6 +42,7 @@ rule artifacts:
 checkpoint guard:
     input:
         lambda wildcards: sharer("guards", wildcards).inputs.artifacts / PROGRAM,
+        lambda wildcards: pending_layout(sharer("guards", wildcards)),
         preflight_before_guard if SITE else [],
         checked_shared("guards", products.verdict),
     output:
@@ -59,7 +60,7 @@ checkpoint guard:
         "../scripts/guard.py"
 
 
-# Only the graph can tell whether a model can be split, and so whether its trials run.
+# Only the graph can tell whether a model can be split, and whether a trial fits in memory.
 checkpoint layout:
     input:
         OUTPUT / "artifacts/{id}" / PROGRAM,

@@ -1,10 +1,13 @@
 import contextlib
+import dataclasses
 import functools
 import gc
 import hashlib
 import os
 import shlex
 import sys
+
+from snakemake.exceptions import IncompleteCheckpointException
 
 # Snakemake has no documented way to ask for this file's folder, the executor, the config files or whether this is a
 # cluster job, nor to force a job. So these rules use `workflow`, and pyproject.toml bounds Snakemake's version.
@@ -33,10 +36,13 @@ from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError
 from ortsweep.files import check_writable
 from ortsweep.machine import require_local_ranks
+from ortsweep.memory.capacity import Capacity
+from ortsweep.memory.prediction import MB
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, promoted_at, promotion_file, rivals_at
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
+PREDICTED_MB = "predicted_mb"  # the resource by which a local run starts no more trials at once than fit
 
 
 @contextlib.contextmanager
@@ -55,10 +61,26 @@ def load_plan():
         read_yaml(Path(given))
     named = (workflow.resource_settings.default_resources or {}).get("site")
     site = read_site(Path(workflow.workdir_init, os.path.expanduser(named.raw))) if named else None
-    return (
-        plan_sweep(config, workflow.config_settings.config, site and functools.partial(geometry.geometry_of, site)),
-        site,
-    )
+    plan = plan_sweep(config, workflow.config_settings.config, site and functools.partial(geometry.geometry_of, site))
+    return dataclasses.replace(plan, capacity=capacity_of(site)), site
+
+
+def capacity_of(site):
+    """`--resources predicted_mb=N` takes the place of this machine's memory."""
+    given = getattr(workflow.global_resources.get(PREDICTED_MB), "raw", None)
+    if given is not None and not (isinstance(given, int) and given > 0):
+        raise UserError(f"--resources {PREDICTED_MB}={given} is not valid. Give a whole number of MB above 0.")
+    return site.capacity if site else Capacity.of_this_machine(given and given * MB)
+
+
+@functools.cache
+def plan_on_unknown_machines():
+    return dataclasses.replace(PLAN, capacity=None)
+
+
+def plan_to_run():
+    """Without a site, nothing says how large a cluster's nodes are. The executor is known only after parsing."""
+    return PLAN if SITE or workflow.local_exec or workflow.remote_exec else plan_on_unknown_machines()
 
 
 def is_whole_sweep():
@@ -88,7 +110,7 @@ def refuse_too_many_ranks():
 
 def freeze_plan(is_whole_sweep=True):
     with exiting_on_mistakes():
-        PLAN.freeze(is_whole_sweep)
+        plan_to_run().freeze(is_whole_sweep)
     os.environ.update({PLAN_VARIABLE: str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
 
 
@@ -224,11 +246,24 @@ def await_layout(trial):
         checkpoints.layout.get(id=trial.inputs.artifacts.name)
 
 
+def pending_layout(trial):
+    """Names an input while the trial's model is still to be compiled. Snakemake then asks again for the job's inputs.
+
+    Unlike `await_layout`, this leaves the jobs of a trial that will probably fit in a dry run.
+    """
+    if workflow.is_main_process and FAULTS.first_of(products.shared_by(trial)):
+        try:
+            checkpoints.layout.get(id=trial.inputs.artifacts.name)
+        except IncompleteCheckpointException:
+            return [trial.inputs.artifacts / LAYOUT_CHECKED]
+    return []
+
+
 def outcome_of(wildcards):
     """The record with which the trial ends."""
     trial = TRIALS[wildcards.trial]
     await_layout(trial)
-    if trial.obstacle:
+    if plan_to_run().obstacle_of(trial):
         return trial.inputs.artifacts / PROGRAM
     for stop in PLAN.stops:
         checkpoints.promote.get(stop=stop)
@@ -245,7 +280,8 @@ def records_at_stop(wildcards):
         await_layout(trial)
     for earlier in (each for each in PLAN.stops if each < stop):
         checkpoints.promote.get(stop=earlier)
-    return [trial.paths.stop_record(stop) for trial in rivals_at(PLAN, stop)]
+    pending = {path: None for trial in TRIALS.values() for path in pending_layout(trial)}
+    return [*pending, *(trial.paths.stop_record(stop) for trial in rivals_at(plan_to_run(), stop))]
 
 
 def promotions(wildcards):
@@ -269,7 +305,7 @@ def announce_report():
 def report_failures():
     from ortsweep.report.page import report_despite_failures
 
-    if is_whole_sweep() and report_despite_failures(PLAN):
+    if is_whole_sweep() and report_despite_failures(plan_to_run()):
         SUMMARIZED.unlink(missing_ok=True)
         announce_report()
         if PLAN.stops:

@@ -1,6 +1,7 @@
 rule prune:
     input:
         outcome_of,
+        lambda wildcards: pending_layout(TRIALS[wildcards.trial]),
         checked_for_trial(products.pruning),
     output:
         TRIAL / "pruning.json",

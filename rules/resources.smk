@@ -4,6 +4,9 @@ CORES = workflow.resource_settings.cores or 1
 # Trials side by side use the cores better than threads within one do.
 SHARE_OF_CORES = max(1, CORES // len(TRIALS))
 USES_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+IS_ON_THIS_MACHINE = not SITE and not workflow.remote_exec
+if IS_ON_THIS_MACHINE:
+    workflow.register_resource(PREDICTED_MB, PLAN.capacity.host // MB)
 
 
 def on_site(resources_of, names=geometry.RESOURCES):
@@ -59,7 +62,13 @@ def training_resources():
         )
         return geometry.for_training(SITE, TRIALS[wildcards.trial], geometry_of(wildcards, rulename), earlier)
 
-    return on_site(resources, geometry.RESOURCES_WITH_SRUN)
+    return {PREDICTED_MB: predicted_mb} if IS_ON_THIS_MACHINE else on_site(resources, geometry.RESOURCES_WITH_SRUN)
+
+
+def predicted_mb(wildcards):
+    trial = TRIALS[wildcards.trial]
+    needed = PLAN.capacity.host_bytes_of(trial.settings, trial.footprint) if workflow.local_exec else 0
+    return min(needed, PLAN.capacity.host) // MB
 
 
 def preflight_resources():
@@ -130,4 +139,4 @@ def backend_of_largest_trial(wildcards):
 
 
 def machines_of_site(wildcards):
-    return SITE and SITE.model_dump_json(exclude={"time_limit", "seconds_to_save", "account"})
+    return SITE and SITE.model_dump_json(exclude={"time_limit", "seconds_to_save", "account", "memory_gb_per_gpu"})

@@ -57,7 +57,7 @@ def checked_training(wildcards):
 def checked_promotion(wildcards):
     """Snakemake takes a decision as made before it knows the inputs, if those wait for an earlier checkpoint."""
     stop = float(wildcards.stop)
-    return run_if(lambda: (FAULTS.first_of(products_up_to(PLAN, stop)), promotion_file(PLAN, stop)))
+    return run_if(lambda: (FAULTS.first_of(products_up_to(plan_to_run(), stop)), promotion_file(PLAN, stop)))
 
 
 def checked_download(wildcards):

@@ -7,6 +7,7 @@ cpus_per_node: # blank: what sinfo reports
 memory_mb_per_node: # likewise
 gpus_per_node: 0
 gpu_type: # such as a100
+memory_gb_per_gpu: # such as 80; a trial that needs more is skipped
 
 time_limit: "4:00:00" # of one job; a longer trial continues in the next
 seconds_to_save: 120

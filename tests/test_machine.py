@@ -29,3 +29,13 @@ def test_a_batch_that_no_machine_holds_is_refused(key, workdir):
     project.write_data()
     with pytest.raises(OutOfMemory, match="Reading 1,000,000,000,000 samples for an update"):
         project.run({key: 10**12})
+
+
+def test_a_containers_limit_and_swap_count_for_what_a_trial_may_use(tmp_path):
+    for folder in ("proc", "sys/fs/cgroup"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("max\n")
+    assert machine.usable_memory(tmp_path) == machine.total_memory()
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("5000\n")
+    (tmp_path / "proc/meminfo").write_text("SwapCached: 1 kB\nSwapTotal:  2 kB\n")
+    assert machine.usable_memory(tmp_path) == 5000 + 2048

@@ -1,4 +1,5 @@
 import hashlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -121,3 +122,14 @@ def test_a_missing_file_is_reported_before_anything_heavy_is_imported(workdir):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "\n")
     assert done.stderr == "ERROR: absent.yaml cannot be read: No such file or directory. Correct the path.\n"
+
+
+def test_the_predicted_memory_is_printed_and_held_against_a_site(check):
+    config = MLP | {"model": {"factory": "support.factories:Wasteful"}, "global_batch_size": 1000}
+    config |= {"sweep": {"grid": {"batch_size": [10, 1000]}}}
+    Path("site.yaml").write_text("cpus_per_node: 4\nmemory_mb_per_node: 4096")
+    status, out, _ = check(config, "--site", "site.yaml")
+    small, large = re.findall(r"predicted: 0 MB of model state, ([\d.]+ [MG]B) of activations", out)
+    assert (status, small[-2:], large[-2:]) == (0, "MB", "GB")
+    assert "on one node, and the site's have 4.0 GB. It would fit with `batch_size: " in out
+    assert out.endswith("train 1 trial.\n")

@@ -29,7 +29,7 @@ def executor_of(trial):
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
 def test_auto_takes_torch_on_a_cpu_only_for_real_bfloat16(has_bfloat16, monkeypatch):
-    monkeypatch.setattr("ortsweep.runtime.device._cpu_has_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr("ortsweep.runtime.device.cpu_has_bfloat16", lambda: has_bfloat16)
     project.write_data()
     assert executor_of(run()) == executor_of(run(BFLOAT16 | {"executor": "onnxruntime"})) == "onnxruntime"
     assert executor_of(run(BFLOAT16)) == ("torch" if has_bfloat16 else "onnxruntime")
@@ -121,7 +121,7 @@ def test_an_operator_that_torch_lacks_is_refused_when_the_model_is_compiled():
 
 
 def test_results_from_before_the_torch_executor_still_serve(monkeypatch, caplog):
-    monkeypatch.setattr("ortsweep.runtime.device._cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("ortsweep.runtime.device.cpu_has_bfloat16", lambda: False)
     project.write_data()
     weights = final_weights(trial := run(BFLOAT16))
     program = json.loads((path := trial.inputs.artifacts / "program.json").read_text())
@@ -134,7 +134,7 @@ def test_results_from_before_the_torch_executor_still_serve(monkeypatch, caplog)
         shutil.rmtree(later_addition)
     (trial.folder / "model.onnx").unlink()  # as Snakemake does before the job
 
-    monkeypatch.setattr("ortsweep.runtime.device._cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr("ortsweep.runtime.device.cpu_has_bfloat16", lambda: True)
     train(trial)
     assert executor_of(trial) == "onnxruntime"
     assert same_bits(final_weights(trial), weights)

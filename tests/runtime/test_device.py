@@ -34,7 +34,7 @@ def machine(monkeypatch):
         "get_device_properties": lambda index: SimpleNamespace(total_memory=6 << 30),
         "set_per_process_memory_fraction": lambda share, index: told.update(share=share),
     }
-    monkeypatch.setattr("ortsweep.runtime.device._has_driver", lambda: True)
+    monkeypatch.setattr("ortsweep.runtime.device.has_gpu_driver", lambda: True)
     monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda mode: told.update(deterministic=mode))
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     for name, function in pretence.items():

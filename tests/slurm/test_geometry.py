@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 import threading
@@ -16,6 +15,7 @@ from ortsweep.slurm.site import Site, read_site
 from ortsweep.store.attempts import attempts_of
 from ortsweep.sweep.expand import plan_sweep
 from support import project
+from support.footprints import program_of, write_program
 from support.layouts import layout
 from support.workflow import ROOT
 
@@ -30,13 +30,9 @@ def data(workdir):
     project.write_data()
 
 
-def trial_with(weights=0, **sizes):
+def trial_with(weights=0, per_sample=0, **sizes):
     trial = project.trial_of(layout(backend="gloo", **sizes) | {"training_optimizer_name": "Adam"})
-    trial.inputs.artifacts.mkdir(parents=True, exist_ok=True)
-    share = weights // sizes.get("tp", 1) // sizes.get("pp", 1)
-    known = {"weights": weights, "largest_share": share, "activation_bytes": 0}
-    (trial.inputs.artifacts / "program.json").write_text(json.dumps({"format_version": 1, "sizes": known}))
-    return trial
+    return write_program(trial, program_of(weights, sizes.get("pp", 1), sizes.get("tp", 1), per_sample))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +56,21 @@ def test_threads_memory_and_nodes_follow_the_models_size():
     assert 4 * 16e8 < (large.memory_mb - small.memory_mb) * 2**20 < 4 * 16e8 * 1.6
     assert geometry_of(CPUS, trial_with(10**8, dp=4, zero=2)).memory_mb < 0.7 * large.memory_mb
     assert geometry_of(CPUS, trial_with(5 * 10**8, dp=4)).nodes == 2
+
+
+def test_activations_are_asked_for_unless_they_lie_on_a_gpu():
+    def more_mb(site):
+        small, large = (geometry_of(site, trial_with(per_sample=each)).memory_mb for each in (0, 2**30))
+        return large - small
+
+    assert 8 * 1024 < more_mb(CPUS) < 1.5 * 8 * 1024
+    assert more_mb(GPUS) == 0
+
+
+def test_the_first_releases_artifacts_still_give_a_request():
+    released = {"format_version": 1, "sizes": program_of(10**8, per_sample=10**8)["sizes"]}
+    trial = write_program(project.trial_of({"training_optimizer_name": "Adam"}), released)
+    assert 16e8 + 8e8 < geometry_of(CPUS, trial).memory_mb * 2**20 < 6e9
 
 
 def test_a_trial_without_gpus_fits_the_other_partition():

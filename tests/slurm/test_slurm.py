@@ -53,7 +53,7 @@ from ortsweep.parallel import join
 
 def hungry(seat):
     global ballast
-    ballast = bytearray(b"x") * (1100 << 20) if "SLURM_JOB_ID" in os.environ else None
+    ballast = bytearray(b"x") * (800 << 20) if "SLURM_JOB_ID" in os.environ else None
     time.sleep(2.5 * bool(ballast))
     return join("gloo", seat)
 

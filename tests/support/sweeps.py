@@ -30,7 +30,7 @@ def swept(settings, base=project.MLP):
                 train(trial, stop=stop)
         promote(plan, stop)
     for trial in plan.trials.values():
-        if not (trial.obstacle or stopped_at(plan, trial) or (trial.folder / "evaluation.json").exists()):
+        if not (plan.obstacle_of(trial) or stopped_at(plan, trial) or (trial.folder / "evaluation.json").exists()):
             train(trial)
             evaluate(trial)
     return plan

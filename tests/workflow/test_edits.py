@@ -74,8 +74,8 @@ def test_cluster_resources_retrain_nothing(finished):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("model.onnx", ["artifacts", "guard", *2 * TRIAL]),
-        ("train/000000.pb", ["artifacts", "guard", *2 * TRIAL]),
+        ("model.onnx", ["artifacts", "layout", "guard", *2 * TRIAL]),
+        ("train/000000.pb", ["artifacts", "layout", "guard", *2 * TRIAL]),
         ("test/000000.pb", 2 * TRIAL[:2]),
     ],
 )

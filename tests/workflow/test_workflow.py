@@ -54,7 +54,7 @@ def test_a_sweep_from_a_table_to_the_report(finished):
     folder, output = finished
     results = folder / "my results"
     once, per_trial = (
-        ["convert", "export", "artifacts", "guard", "summary", "report"],
+        ["convert", "export", "artifacts", "layout", "guard", "summary", "report"],
         ["train", "evaluate", "prune"],
     )
     assert jobs(output) == sorted(once + 2 * per_trial)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_check)
     add("configfile", type=Path, help="the YAML file that Snakemake's --configfile would get")
     add("--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="overrides, as Snakemake's")
+    add("--site", type=Path, help="a cluster's file, such as slurm/site.yaml, whose nodes the trials must fit")
 
     command(_status)("output_dir", type=Path, nargs="?", default=Path("results"), help="default: results")
 
@@ -125,6 +127,9 @@ def _cores() -> int:
 def _check(options: argparse.Namespace) -> None:
     """Convert the data, compile the model and run one batch, without training and without touching results."""
     from ortsweep.config.parse import read_yaml
+    from ortsweep.memory.capacity import Capacity
+    from ortsweep.slurm.geometry import geometry_of
+    from ortsweep.slurm.site import read_site
     from ortsweep.sweep.expand import plan_sweep
 
     path = options.configfile
@@ -132,13 +137,14 @@ def _check(options: argparse.Namespace) -> None:
     if not isinstance(config, dict):
         raise UserError(f"{path} holds no settings. Write lines such as `batch_size: 32`.")
     overrides = _override(config, options.config) if options.config else {}
-    plan = plan_sweep(config, overrides)
+    site = read_site(options.site) if options.site else None
+    plan = plan_sweep(config, overrides, partial(geometry_of, site) if site else None)
     for warning in plan.warnings:
         logger.warning("%s", warning)
 
     from ortsweep.cli.check import check
 
-    count = check(plan, _cores())
+    count = check(plan, _cores(), site.capacity if site else Capacity.of_this_machine())
     terminal.info("%s is ready to train %d trial%s.", path, count, "s" * (count > 1))
 
 

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from ortsweep.cli.memory import describe_memory
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.pb import listing
 from ortsweep.data.shards.reader import Shards
@@ -13,35 +14,36 @@ from ortsweep.files import remove
 from ortsweep.ir.program import Program, torch_obstacle
 from ortsweep.jobs.prepare import prepare
 from ortsweep.logs import terminal
+from ortsweep.memory.capacity import Capacity
+from ortsweep.memory.remedies import memory_obstacle
 from ortsweep.store.description import read_description
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
 
-def check(plan: Plan, threads: int) -> int:
-    """Runs every stage before training, prints what would train, and returns how many trials can."""
+def check(plan: Plan, threads: int, capacity: Capacity) -> int:
+    """Runs every stage before training, prints what would train and in how much memory, and counts those trials."""
     sharing: dict[Path, list[Trial]] = {}
     for trial in plan.trials.values():
         sharing.setdefault(trial.inputs.artifacts, []).append(trial)
     for each in plan.skipped:
         terminal.info("Skipped  %s", each.reason)
-    possible, obstacle = 0, None
+    obstacles: list[str | None] = []
     with tempfile.TemporaryDirectory(prefix="ortsweep-check-") as scratch:
         for group in sharing.values():
             try:
-                obstacle = _check_group(group, Path(scratch), threads)
+                obstacles += _check_group(group, Path(scratch), threads, capacity)
             except UserError as error:
                 # The temporary folder is gone by the time the message is read.
                 message = str(error).replace(scratch, group[0].settings.output_dir)
                 raise UserError(f"{message} (In the trial {group[0].name}.)" if len(sharing) > 1 else message) from None
-            possible += 0 if obstacle else len(group)
-    if not possible:
-        raise UserError(f"No trial can run. {obstacle}")
-    return possible
+    if all(obstacles):
+        raise UserError(f"No trial can run. {obstacles[-1]}")
+    return obstacles.count(None)
 
 
-def _check_group(group: list[Trial], scratch: Path, threads: int) -> str | None:
-    """The trials share their artifacts, but those need not say which test shards each trial has."""
+def _check_group(group: list[Trial], scratch: Path, threads: int, capacity: Capacity) -> list[str | None]:
+    """Returns each trial's obstacle. They share their artifacts, but need not share their test shards."""
     moved = [trial.moved(scratch) for trial in group]
     program = prepare(moved[0], Path(group[0].settings.output_dir), threads)
     tests = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.test)}
@@ -53,12 +55,18 @@ def _check_group(group: list[Trial], scratch: Path, threads: int) -> str | None:
             raise UserError(lacking)
         if any(trial.settings.executor == "auto" and trial.settings.device != "cpu" for trial in group):
             terminal.warning("On a GPU this model needs `--sdm conda`. %s", lacking)
-    for trial in {each.inputs.verdict: each for each in moved}.values():
+    footprint = moved[0].footprint
+    too_large = {
+        each.name: obstacle for each in group if (obstacle := memory_obstacle(each.settings, footprint, capacity))
+    }
+    obstacles = [program.obstacle or too_large.get(trial.name) for trial in group]
+    for trial in {each.inputs.verdict: each for each in moved if each.name not in too_large}.values():
         _guard_here(trial, threads)
     remove(moved[0].inputs.artifacts)
     if not program.obstacle:
-        terminal.info("\n".join(_describe(moved[0], program, tests.values(), [trial.name for trial in group])))
-    return program.obstacle
+        lines = _describe(moved[0], program, tests.values(), [trial.name for trial in group])
+        terminal.info("\n".join([*lines, *describe_memory(group, footprint, capacity, too_large), ""]))
+    return obstacles
 
 
 def _guard_here(trial: Trial, threads: int) -> None:
@@ -82,4 +90,4 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], names: li
         ("Classes", list_some(read_description(trial.inputs.data.converted).get("classes", []))),
         ("Trials", list_some(names)),
     ]
-    return [f"{title:<8} {text}" for title, text in rows if text] + [""]
+    return [f"{title:<8} {text}" for title, text in rows if text]

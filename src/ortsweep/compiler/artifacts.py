@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Collection, Iterable
+from dataclasses import asdict
 
 from ortsweep.compiler.compilation import Compilation, StageGraphs
+from ortsweep.compiler.footprint.measure import measure_stages
 from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
 from ortsweep.ir import program
@@ -58,6 +60,7 @@ def write_artifacts(c: Compilation) -> Program:
         carried=c.carried,
         class_axis=c.class_axis,
         ends_in_probabilities=c.ends_in_probabilities,
+        footprints=list(map(asdict, measure_stages(c, stages))),
     )
     for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("State", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ortsweep.data.loader.feed import Input
 from ortsweep.errors import list_some
@@ -98,6 +99,7 @@ class Program:
     carried: list[str] = field(default_factory=list)  # the state that is not BatchNorm's
     class_axis: int = -1  # of the model's own output
     ends_in_probabilities: bool | None = None  # in training mode. The first release did not record it
+    footprints: list[dict[str, Any]] | None = None  # each stage's `StageFootprint`. Nor did it record these
 
     @property
     def shapes(self) -> dict[str, list[int]]:

@@ -83,7 +83,7 @@ def outdated_trials(plan: Plan) -> set[str]:
 
 
 def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
-    if obstacle := trial.obstacle:
+    if obstacle := plan.obstacle_of(trial):
         return "skipped", obstacle, {}, None
     stop = stopped_at(plan, trial)
     if _is_outdated(trial, trial.paths.stop_record(stop) if stop else trial.folder / records.PROVENANCE):

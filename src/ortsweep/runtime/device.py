@@ -3,12 +3,12 @@
 import logging
 import os
 import re
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, UserError
 from ortsweep.ir.program import Stage, torch_obstacle
+from ortsweep.machine import cpu_has_bfloat16, has_gpu_driver
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.runtime.onnxruntime.sessions import CUDA_PROVIDER, Gpu
 
@@ -33,7 +33,7 @@ class Machine(NamedTuple):
 def choose_machine(settings: Settings, stages: list[Stage], threads: int, local_rank: int = 0) -> Machine:
     """Returns the executor and the GPU for one rank. Raises UserError if the settings ask for what is not there."""
     gpu = choose_gpu(settings, local_rank)
-    prefers_torch = settings.executor == "auto" and (gpu or (settings.use_bfloat16 and _cpu_has_bfloat16()))
+    prefers_torch = settings.executor == "auto" and (gpu or (settings.use_bfloat16 and cpu_has_bfloat16()))
     if not prefers_torch and not settings.is_bound_to_torch:
         return Machine("onnxruntime", gpu, threads)
     if (obstacle := torch_obstacle(stages)) is None:
@@ -51,7 +51,7 @@ def _needs_gpu(settings: Settings) -> bool:
 
 def choose_gpu(settings: Settings, local_rank: int = 0) -> Gpu | None:
     """Returns the rank's GPU, or None for the CPU. It becomes torch's current device, set up as the settings ask."""
-    if settings.device == "cpu" or not (_needs_gpu(settings) or _has_driver()):
+    if settings.device == "cpu" or not (_needs_gpu(settings) or has_gpu_driver()):
         return None
     import torch  # evaluation on a CPU does without it
 
@@ -105,15 +105,3 @@ def _configure_torch(gpu: Gpu) -> None:
 
 def _has_provider() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
-
-
-def _has_driver() -> bool:
-    """The second file is how Windows' Linux subsystem shows a GPU."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    return not is_hidden and (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists())
-
-
-def _cpu_has_bfloat16() -> bool:
-    """x86 calls it avx512_bf16 or amx_bf16, and Arm bf16."""
-    description = Path("/proc/cpuinfo")
-    return description.exists() and bool(re.search(r"bf16\b", description.read_text()))

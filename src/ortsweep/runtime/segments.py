@@ -39,7 +39,7 @@ def accumulate(model: ModelProto, weights: Collection[str]) -> None:
         nodes.made.append(node)
         node.input[:] = [f"{name}/new" if name in outputs else name for name in node.input]
         is_alone = len(gradients) == 1 and gradients[0] not in read
-        if is_alone and _add_within(node, gradients[0], gradient_so_far(weight_of[gradients[0]])):
+        if is_alone and add_within(node, gradients[0], gradient_so_far(weight_of[gradients[0]])):
             continue
         node.output[:] = [f"{name}/new" if name in outputs else name for name in node.output]
         for name in gradients:
@@ -50,7 +50,8 @@ def accumulate(model: ModelProto, weights: Collection[str]) -> None:
     )
 
 
-def _add_within(node: NodeProto, gradient: str, so_far: str) -> bool:
+def add_within(node: NodeProto, gradient: str, so_far: str) -> bool:
+    """Makes the node add its output `gradient` to `so_far`, if it can, and returns whether it does."""
     if node.op_type == "Gemm" and len(node.input) == 2:
         node.input.append(so_far)
         replace_all(node.attribute, (each for each in node.attribute if each.name != "beta"))

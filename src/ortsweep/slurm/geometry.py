@@ -1,5 +1,6 @@
 """What a job asks SLURM for, from the site, a trial's layout and the size of its model."""
 
+import functools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
 from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
+from ortsweep.memory.prediction import MB, SNAKEMAKE, possible_targets, predict
 from ortsweep.slurm.site import Site
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.compiled import read_program
@@ -19,8 +21,8 @@ RESOURCES = ("slurm_partition", "slurm_account", "runtime", "nodes", "mem_mb", "
 RESOURCES_WITH_SRUN = (*RESOURCES, "tasks", "tasks_per_gpu", "mpi")
 
 _PROCESS_MB, _CUDA_PROCESS_MB = 700, 4000
-_SNAKEMAKE_MB = 800  # two of its processes wrap a job on its first node
-_SAFETY = 1.3
+_SNAKEMAKE_MB = SNAKEMAKE // MB
+_MARGIN = 1.25  # for the prediction's error, and for the files that a job has in the page cache
 _WEIGHTS_FOR_A_THREAD = 2_000_000  # with fewer, a further thread mostly waits
 _MOST_THREADS = 16
 _PREFLIGHT_MINUTES = 20
@@ -70,10 +72,7 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     if settings.sharding.communication_backend == "in_memory":
         raise UserError("The backend in_memory joins threads, and SLURM starts processes. Choose gloo.")
 
-    def memory(ranks: int) -> int:
-        whole_model = 3 * 4 * sizes["weights"] / 2**20  # rank 0 gathers it to evaluate
-        return math.ceil(_SNAKEMAKE_MB + whole_model + ranks * _rank_memory_mb(trial, sizes, has_gpus))
-
+    memory = functools.partial(_node_memory_mb, trial, has_gpus)
     even = [
         count
         for count in range(height, min(capacity, trial.settings.ranks) + 1, height)
@@ -91,16 +90,17 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     return Geometry(trial.settings.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, node_mb))
 
 
-def _rank_memory_mb(trial: Trial, sizes: dict[str, int], has_gpus: bool) -> float:
-    settings = trial.settings
-    replicas, moments = settings.data_parallel_size, 0 if settings.training_optimizer_name == "SGD" else 8
-    stage = settings.deepspeed_zero.stage
-    per_weight = 4 + 4 / (replicas if stage == 2 else 1) + moments / (replicas if stage else 1)
-    per_weight += 2 * settings.use_mixed_precision + 4 * settings.sharding.enable_gradient_compression
-    # A GPU rank's state passes through the host when it is saved, and its activations never do.
-    activations = 0 if has_gpus else 2 * sizes["activation_bytes"] * (settings.batch_size or 1)
-    needed = _SAFETY * (per_weight * sizes["largest_share"] + activations) / 2**20
-    return (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + needed
+def _node_memory_mb(trial: Trial, has_gpus: bool, ranks: int) -> int:
+    """Any node may get the ranks of the stage that needs most, and its processor decides on the executor."""
+    settings, footprint = trial.settings, trial.footprint
+    stages = (
+        each for name in possible_targets(settings, has_gpus) for each in predict(settings, footprint, has_gpus, name)
+    )
+    return _request_mb(ranks * max((each.host for each in stages), default=0))
+
+
+def _request_mb(predicted_bytes: float) -> int:
+    return _SNAKEMAKE_MB + math.ceil(_MARGIN * predicted_bytes / MB)
 
 
 def _resources(site: Site, geometry: Geometry, *options: str) -> Resources:
@@ -147,7 +147,7 @@ def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
     """Returns the Snakemake resources of an evaluation job. Each further attempt doubles the host memory."""
     sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
     needed = (3 * 4 * sizes["weights"] + sizes["activation_bytes"] * (trial.settings.batch_size or 1)) / 2**20
-    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)
+    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_MARGIN * needed)
     doublings = attempt - 1 if attempt > 1 and not trial.paths.full_gpu_mark.exists() else 0
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
 
@@ -157,7 +157,7 @@ def for_guard(site: Site, trial: Trial, attempt: int) -> Resources:
     sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
     of_its_batch = max(sizes["activation_bytes"], min(MOST_SAMPLES * sizes["activation_bytes"], LARGE_BYTES))
     needed = (4 * 4 * sizes["weights"] + 4 * of_its_batch) / 2**20
-    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_SAFETY * needed)
+    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_MARGIN * needed)
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2 ** (attempt - 1)))
 
 

@@ -10,6 +10,8 @@ from pydantic import BeforeValidator, Field
 from ortsweep.config.parse import read_yaml, validated
 from ortsweep.config.values import Count, Names, Positive, Section, Text, show
 from ortsweep.errors import UserError
+from ortsweep.memory.capacity import Capacity
+from ortsweep.memory.prediction import GB, MB
 from ortsweep.slurm import commands
 
 SITE_VARIABLE = "ORTSWEEP_SITE"
@@ -39,6 +41,7 @@ class Site(Section):
     memory_mb_per_cpu_node: Positive | None = None
     gpus_per_node: Count = 0
     gpu_type: Text | None = None
+    memory_gb_per_gpu: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     time_limit: Annotated[int, Field(ge=1), BeforeValidator(_minutes)] = 240
     seconds_to_save: Annotated[Positive, Field(le=65535)] = 120
     setup: Names = Field([])
@@ -50,6 +53,12 @@ class Site(Section):
         if self.cpu_partition and not has_gpus:
             return self.cpus_per_cpu_node or 1, self.memory_mb_per_cpu_node or 1
         return self.cpus_per_node or 1, self.memory_mb_per_node or 1
+
+    @property
+    def capacity(self) -> Capacity:
+        """The memory that a trial can have on each node."""
+        gpu = round(self.memory_gb_per_gpu * GB) if self.memory_gb_per_gpu else None
+        return Capacity(self.node(False)[1] * MB, self.node(True)[1] * MB, self.gpus_per_node > 0, gpu, is_cluster=True)
 
 
 def site_of_this_job() -> Site | None:
@@ -73,8 +82,9 @@ def read_site(path: Path) -> Site:
 def _completed(site: Site) -> Site:
     if site.seconds_to_save >= 60 * site.time_limit:
         raise UserError(f"{show('seconds_to_save', site.seconds_to_save)} leaves no time to train. Raise `time_limit`.")
-    if site.gpu_type and not site.gpus_per_node:
-        raise UserError(f"{show('gpu_type', site.gpu_type)} has no effect without `gpus_per_node`. Set that.")
+    for key in ("gpu_type", "memory_gb_per_gpu"):
+        if getattr(site, key) and not site.gpus_per_node:
+            raise UserError(f"{show(key, getattr(site, key))} has no effect without `gpus_per_node`. Set that.")
     if (site.cpus_per_cpu_node or site.memory_mb_per_cpu_node) and not site.cpu_partition:
         raise UserError("The sizes of a `cpu_node` have no effect without `cpu_partition`. Set that, or remove them.")
     site = _with_sizes(site, "partition", "cpus_per_node", "memory_mb_per_node")

@@ -11,6 +11,8 @@ from ortsweep.config.metrics import Metric
 from ortsweep.config.values import show
 from ortsweep.errors import Damaged, UserError
 from ortsweep.files import check_writable, read_record, write_record, write_text
+from ortsweep.memory.capacity import Capacity
+from ortsweep.memory.remedies import memory_obstacle
 from ortsweep.store import products
 from ortsweep.store.paths import CONFIG
 from ortsweep.store.receipts import Product
@@ -43,13 +45,26 @@ class Plan:
     stops: list[float]  # of successive halving
     keep: float
     warnings: list[str] = field(default_factory=list)
+    capacity: Capacity | None = None  # of the machine or the site. Without it, no trial is skipped for its memory
 
     @property
     def metric(self) -> Metric:
         return next(iter(self.trials.values())).settings.metric
 
+    def obstacle_of(self, trial: Trial) -> str | None:
+        """Says why the trial is skipped, once its model is compiled: its layout is impossible, or it cannot fit.
+
+        A trial that has results keeps them, on any machine.
+        """
+        if trial.obstacle or not self.capacity:
+            return trial.obstacle
+        obstacle = memory_obstacle(trial.settings, trial.footprint, self.capacity)
+        has_results = obstacle and (products.has_finished(trial.paths) or products.stops_reached(trial.paths))
+        return None if has_results else obstacle
+
     def _record(self) -> dict[str, Any]:
         record = {name: getattr(self, name) for name in ("sharing", "swept_keys", "stops", "keep")}
+        record["capacity"] = self.capacity and asdict(self.capacity)
         return record | {"trials": list(self.trials), "skipped": list(map(asdict, self.skipped))}
 
     @cached_property
@@ -93,6 +108,7 @@ class Plan:
         output_dir, record = Path(file).parents[1], read_record(Path(file), FORMAT_VERSION)
         record["trials"] = _Frozen(output_dir, record["trials"])
         record["skipped"] = [Skipped(**each) for each in record["skipped"]]
+        record["capacity"] = Capacity(**record["capacity"]) if record.get("capacity") else None
         plan = cls(output_dir, **record)
         vars(plan)["file"] = Path(file)  # another run may since have rewritten a config, on which the name depends
         return plan

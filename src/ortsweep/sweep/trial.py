@@ -15,6 +15,7 @@ from ortsweep.config.resolve import resolve
 from ortsweep.config.settings import Settings
 from ortsweep.errors import UserError
 from ortsweep.files import write_text
+from ortsweep.memory.footprint import Footprint, read_footprint
 from ortsweep.store.compiled import read_program
 from ortsweep.store.paths import Inputs, TrialPaths
 
@@ -94,3 +95,8 @@ class Trial:
     def obstacle(self) -> str | None:
         """Why its model cannot have its layout, as far as the compiler has found out."""
         return read_program(self.inputs.artifacts).get("obstacle") if self.settings.is_partitioned else None
+
+    @property
+    def footprint(self) -> Footprint:
+        """What the compiler has measured of its model. Until that has run, the model takes no memory."""
+        return read_footprint(self.inputs.artifacts)

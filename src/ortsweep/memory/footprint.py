@@ -1,0 +1,94 @@
+"""What the compiler has measured of a model, for any batch size, optimizer and ZeRO stage. It is in `program.json`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ortsweep.files import read_once
+from ortsweep.store.compiled import PROGRAM, read_program
+
+Line = Sequence[int]  # bytes that do not depend on the batch, and bytes for each sample
+
+
+def bytes_at(lines: Sequence[Line], batch_size: int) -> int:
+    """Returns the highest of the lines at this batch size."""
+    return max((fixed + each * batch_size for fixed, each in lines), default=0)
+
+
+@dataclass(frozen=True)
+class LiveTensors:
+    """The tensors that exist at once while one micro-batch runs through a graph, beside weights and gradients.
+
+    The moment of the peak moves with the batch size, so a peak has a line for each moment that can be the highest.
+    """
+
+    peak: Sequence[Line]
+    peak_when_accumulating: Sequence[Line]  # a gradient may then exist twice: as it is made, and in the sum
+    kept: Line  # from the forward to the backward pass
+
+
+@dataclass(frozen=True)
+class GraphFootprint:
+    """One executor's form of a stage."""
+
+    nodes: int
+    constant_bytes: int
+    plain: LiveTensors
+    recomputing: LiveTensors
+
+
+@dataclass(frozen=True)
+class StageFootprint:
+    """One rank's part of a pipeline stage. Weights are counted in elements."""
+
+    trained: int
+    frozen: int  # with running statistics
+    largest: int  # of the trained tensors
+    tied: int  # trained, and on another stage too
+    graphs: Mapping[str, GraphFootprint]  # by target
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A compiled model's stages. It has none if its layout is impossible."""
+
+    stages: Sequence[StageFootprint]
+    weights: int  # of the whole model
+    fixed_batch_size: int | None = None
+    is_rough: bool = False  # too much so to refuse a trial
+
+    @classmethod
+    def of(cls, program: Mapping[str, Any]) -> "Footprint":
+        """Takes the fields of a `program.json`. Without any, the model has no weights and no activations."""
+        sizes = program.get("sizes", {})
+        if (stored := program.get("footprints")) is None:
+            return cls([_from_totals(sizes)], sizes.get("weights", 0), is_rough=True)
+        return cls(list(map(_stage, stored)), sizes["weights"], program["fixed_batch_size"])
+
+
+def read_footprint(artifacts: Path) -> Footprint:
+    """Returns the footprint in that folder's `program.json`, or an empty one while there is none."""
+    try:
+        return read_once(_read, artifacts / PROGRAM)
+    except FileNotFoundError:
+        return Footprint.of({})
+
+
+def _read(path: Path) -> Footprint:
+    return Footprint.of(read_program(path.parent))
+
+
+def _stage(record: Mapping[str, Any]) -> StageFootprint:
+    def graph(nodes: int, constant_bytes: int, **orders: Mapping[str, Any]) -> GraphFootprint:
+        return GraphFootprint(nodes, constant_bytes, **{name: LiveTensors(**each) for name, each in orders.items()})
+
+    return StageFootprint(**{**record, "graphs": {name: graph(**each) for name, each in record["graphs"].items()}})
+
+
+def _from_totals(sizes: Mapping[str, int]) -> StageFootprint:
+    """The first release stored only the sum of the forward pass's tensors. Each may have a gradient."""
+    line = (0, 2 * sizes.get("activation_bytes", 0))
+    live = LiveTensors([line], [line], (0, 0))
+    graphs = dict.fromkeys(("cpu", "cuda", "torch"), GraphFootprint(0, 0, live, live))
+    return StageFootprint(sizes.get("largest_share", 0), 0, 0, 0, graphs)
