@@ -8,12 +8,19 @@ from typing import Any
 import numpy as np
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILGPT2 = {"huggingface": "distilbert/distilgpt2", "task": "causal_lm"}
+SMOLLM2 = {"huggingface": "HuggingFaceTB/SmolLM2-135M-Instruct", "task": "causal_lm"}
+DISTILBERT = {"huggingface": "distilbert/distilbert-base-uncased", "task": "sequence_classification"}
 # For each model: its settings, a sample's shape, the classes or tokens, and the batch size.
 MODELS: dict[str, tuple[dict[str, Any], tuple[int, ...], int, int]] = {
     "mlp": ({"factory": "ortsweep.models.mlp:mlp", "args": {"hidden": [512, 512]}}, (784,), 10, 64),
     "cnn": ({"factory": "ortsweep.models.cnn:cnn", "args": {"channels": [32, 64]}}, (1, 28, 28), 10, 64),
     "gpt": ({"factory": "ortsweep.models.gpt:gpt"}, (64,), 65, 12),
     "minilm": ({"factory": f"{Path(__file__).resolve()}:minilm"}, (64,), 2, 16),
+    "distilgpt2-2x512": (DISTILGPT2, (512,), 50257, 2),
+    "smollm2-1x512": (SMOLLM2, (512,), 49152, 1),
+    "smollm2-2x128": (SMOLLM2, (128,), 49152, 2),
+    "distilbert-8x128": (DISTILBERT, (128,), 2, 8),
 }
 SAMPLES, RATE, DECAY = 1024, 1e-4, 0.1
 
@@ -30,14 +37,15 @@ def minilm(num_outputs: int, attention: str = "eager") -> Any:
 
 
 def samples_for(name: str) -> dict[str, np.ndarray]:
-    _, shape, choices, _ = MODELS[name]
+    model, shape, choices, _ = MODELS[name]
+    is_causal = name == "gpt" or model.get("task") == "causal_lm"
     random = np.random.default_rng(0)
-    labels = random.integers(0, choices, (SAMPLES, *shape) if name == "gpt" else SAMPLES)
+    labels = random.integers(0, choices, (SAMPLES, *shape) if is_causal else SAMPLES)
     if name in ("mlp", "cnn"):
         return {"input": random.standard_normal((SAMPLES, *shape), np.float32), "labels": labels}
-    tokens = {"input_ids": random.integers(1, choices if name == "gpt" else 30000, (SAMPLES, *shape))}
+    tokens = {"input_ids": random.integers(1, choices if is_causal else 30000, (SAMPLES, *shape))}
     mask = np.arange(shape[0]) < random.integers(shape[0] // 2, shape[0] + 1, (SAMPLES, 1))
-    return tokens | ({"attention_mask": mask.astype(np.int64)} if name == "minilm" else {}) | {"labels": labels}
+    return tokens | ({} if is_causal else {"attention_mask": mask.astype(np.int64)}) | {"labels": labels}
 
 
 def trial_for(name: str, **settings: Any) -> Any:
@@ -58,10 +66,14 @@ def prepare(name: str, threads: int, **settings: Any) -> None:
 
 def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> None:
     """Writes the shards, the model and the artifacts, unless they are there."""
+    from ortsweep.data.hub import fetch
     from ortsweep.data.shards.pb import ShardWriter
     from ortsweep.jobs.compile import build_artifacts
     from ortsweep.jobs.export import export
+    from ortsweep.store.pretrained import pretrained_model
 
+    if (source := pretrained_model(trial.settings)) and not source.folder.exists():
+        fetch(source)
     if not trial.inputs.data.train.exists():
         ShardWriter(trial.inputs.data.train).write(samples)
     if not (trial.inputs.artifacts / "program.json").exists():
@@ -111,6 +123,31 @@ def adamw_update(module: Any, loss_at: Callable[[int], Any]) -> Callable[[int], 
     return update
 
 
+def pretrained_module(name: str) -> Any:
+    """As transformers loads it for a user, from the files that `prepare` fetched."""
+    import torch
+    import transformers
+
+    from ortsweep.store.pretrained import pretrained_model
+
+    class Logits(torch.nn.Module):
+        def __init__(self, model: Any) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> torch.Tensor:
+            return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    is_causal = MODELS[name][0]["task"] == "causal_lm"
+    kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSequenceClassification
+    folder = pretrained_model(trial_for(name).settings).folder
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
+    model.config.use_cache = False
+    return Logits(model)
+
+
 def pytorch_module(name: str) -> Any:
     """With PyTorch's fused attention, which its users would not do without."""
     import torch
@@ -124,6 +161,8 @@ def pytorch_module(name: str) -> Any:
 
     transformer.Attention.forward = attention
     model, shape, choices, _ = MODELS[name]
+    if "huggingface" in model:
+        return pretrained_module(name)
     if name == "minilm":
         return minilm(choices, "sdpa")
     return {"mlp": mlp.mlp, "cnn": cnn.cnn, "gpt": gpt.gpt}[name](shape, choices, **model.get("args", {}))

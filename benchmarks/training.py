@@ -1,7 +1,11 @@
 """Times a whole update (batch, forward, backward, clip, Adam) in ortsweep and in PyTorch, on the same model.
 
 Each contender has a process of its own, for its memory and its thread pools. They take turns, so that all meet the
-same noise, and each ratio is the median of the ratios within a round, with their quartiles.
+same noise, and each ratio is the median of the ratios within a round, with their quartiles. The last column
+is the arithmetic of the dense layers over the time of the whole update, as a share of the machine's best rate on
+large matrices. For a quick look at one row:
+
+    benchmarks/training.py --models smollm2-2x128 --contenders ortsweep eager --rounds 3
 """
 
 import argparse
@@ -15,16 +19,38 @@ from collections.abc import Callable
 from pathlib import Path
 
 from contenders import MODELS, learner_for, prepare, pytorch_update, trial_for, update_of
+from products import OPERATIONS, dense_operations, fastest_product
 from turns import PROCESSES, Contender, Turn, run_rounds
 
 # ONNX Runtime with and without the native kernels, the torch executor, and PyTorch itself.
 CONTENDERS = ("ortsweep", "portable", "torch", "eager", "compiled")
+OF_PRETRAINED = ("ortsweep", "eager", "compiled")  # each takes gigabytes, and all are in memory together
 
 
 def peak_memory_mb() -> float:
     # Unlike getrusage's figure, this one does not count the parent's memory.
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return int(line.split()[1]) / 1024
+
+
+def is_pretrained(name: str) -> bool:
+    return "huggingface" in MODELS[name][0]
+
+
+def prepare_and_count(name: str, threads: int) -> int:
+    prepare(name, threads)
+    return dense_operations(trial_for(name))
+
+
+def make_products(threads: int) -> Callable[[], Turn]:
+    seconds = fastest_product(threads)
+
+    def turn() -> Turn:
+        fastest = seconds()
+        time.sleep(0.05)
+        return fastest, peak_memory_mb()
+
+    return turn
 
 
 def make(name: str, contender: str, threads: int, seconds: float) -> Callable[[], Turn]:
@@ -34,12 +60,13 @@ def make(name: str, contender: str, threads: int, seconds: float) -> Callable[[]
         trial = trial_for(name, executor="torch" if contender == "torch" else "onnxruntime")
         update = update_of(learner_for(trial, threads, portable=contender == "portable"))
     numbers = itertools.count(1)
-    for number in itertools.islice(numbers, 3):
+    at_least = 1 if is_pretrained(name) else 3  # updates in a turn
+    for number in itertools.islice(numbers, max(at_least, 2)):
         update(number)
 
     def turn() -> Turn:
         times: list[float] = []
-        while len(times) < 3 or sum(times) < seconds:
+        while len(times) < at_least or sum(times) < seconds:
             start = time.perf_counter()
             update(next(numbers))
             times.append(time.perf_counter() - start)
@@ -51,27 +78,35 @@ def make(name: str, contender: str, threads: int, seconds: float) -> Callable[[]
 
 def compare(name: str, arguments: argparse.Namespace) -> None:
     with PROCESSES.Pool(1) as pool:
-        pool.apply(prepare, (name, arguments.threads))
+        operations = pool.apply(prepare_and_count, (name, arguments.threads))
     contenders = {}
-    for label in arguments.contenders:
+    for label in arguments.contenders or (OF_PRETRAINED if is_pretrained(name) else CONTENDERS):
         contenders[label] = Contender(make, name, label, arguments.threads, arguments.seconds)
         contenders[label].await_start()
-    run_rounds(list(contenders.values()), arguments.rounds)
+    (products := Contender(make_products, arguments.threads)).await_start()
+    run_rounds([*contenders.values(), products], arguments.rounds)
+    rate = OPERATIONS / products.seconds
     rivals = [rival for rival in ("eager", "compiled") if rival in contenders]
     for label, each in contenders.items():
         ratios = "  ".join(f"{each.speed_beside(contenders[rival])} {rival}" for rival in rivals)
-        print(f"{name:7} {label:9} {1e3 * each.seconds:8.2f} ms  {each.turns[-1][1]:5.0f} MB  {ratios}", flush=True)
+        share = f"{operations / each.seconds / rate:4.0%} of {rate / 1e9:.0f} GFLOP/s"
+        figures = f"{1e3 * each.seconds:8.2f} ms  {each.turns[-1][1]:5.0f} MB  {ratios}  {share}"
+        print(f"{name:16} {label:9} {figures}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="by default all that fit in memory")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=float, default=0.3, help="of one turn")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the artifacts for the next run")
     arguments = parser.parse_args()
+    if arguments.rounds < 2:
+        parser.error("quartiles need at least 2 rounds")
+    if arguments.keep:
+        arguments.keep.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(arguments.keep or scratch):
         for name in arguments.models:
             compare(name, arguments)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,15 @@ import torch
 from torch import nn
 
 from ortsweep.compiler.frontend.dropout import step_of_table
+from ortsweep.ir.facts import declared_facts
 from ortsweep.ir.program import NATIVE_DOMAIN, Program
 from ortsweep.models.cnn import cnn
 from ortsweep.models.gpt import gpt
 from ortsweep.runtime import onnxruntime
 from ortsweep.runtime.onnxruntime.native_library import native_library
 from support import project, zoo
-from support.gradients import gradients_of
+from support.gradients import gradients_of, torch_operators
+from support.layouts import assert_same_training, layout, trained
 from support.project import record, relative_error
 
 pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
@@ -76,10 +79,13 @@ def export(module, inputs):
     return inputs | {"labels": np.random.default_rng(1).integers(0, shape[-1], shape[:-1])}
 
 
-def kernels_in(trial):
+def native_graph(trial):
     (stage,) = Program.load(trial.inputs.artifacts).stages
-    graph = onnx.load(trial.inputs.artifacts / stage.graphs["native"]).graph
-    return {node.op_type for node in graph.node if node.domain == NATIVE_DOMAIN}
+    return onnx.load(trial.inputs.artifacts / stage.graphs["native"]).graph
+
+
+def kernels_in(trial):
+    return {node.op_type for node in native_graph(trial).node if node.domain == NATIVE_DOMAIN}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -94,15 +100,18 @@ def test_gradients_against_float64_autograd(name):
     # BatchNorm's result depends on the micro-batch.
     trial, found = gradients_of("model.onnx", arrays, "cross_entropy", 3, batch_size=SAMPLES if name == "cnn" else 1)
     assert kernels <= kernels_in(trial)
+    graph = native_graph(trial)
+    declared = declared_facts(onnx.ModelProto(graph=graph))
+    assert not [
+        each for node in graph.node if node.domain == NATIVE_DOMAIN for each in node.output if each not in declared
+    ]
     for key, weight in module.named_parameters():
         for target in ("native", "torch"):
             assert relative_error(found[target][key], weight.grad.numpy()) < 1e-4, (target, key)
 
 
 def dropout_tables_in(trial):
-    (stage,) = Program.load(trial.inputs.artifacts).stages
-    graph = onnx.load(trial.inputs.artifacts / stage.graphs["native"]).graph
-    return [name for node in graph.node for name in node.input if step_of_table(name) is not None]
+    return [name for node in native_graph(trial).node for name in node.input if step_of_table(name) is not None]
 
 
 @pytest.mark.parametrize("largest_table", [0, 1 << 16])
@@ -133,3 +142,40 @@ def test_without_a_compiler_the_portable_graph_runs(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         assert record(project.run({"output_dir": "portable"}), "perf.json")["graph"] == "cpu"
     assert "standard operators alone" in caplog.text
+
+
+def test_frozen_layers_of_a_decoder_have_only_forward_kernels():
+    torch.manual_seed(0)
+    module, inputs = llama("sdpa", 301, num_hidden_layers=2)
+    arrays = export(module, inputs)
+    trial, found = gradients_of("model.onnx", arrays, "cross_entropy", weights_to_train=["*.layers.1.*proj.weight"])
+    scores = module.double()(*map(torch.tensor, inputs.values()))
+    nn.functional.cross_entropy(scores.flatten(0, 1), torch.tensor(arrays["labels"]).flatten()).backward()
+    expected = dict(module.named_parameters())
+    assert len(found["native"]) == 7
+    for key, gradient in found["native"].items():
+        assert relative_error(gradient, expected[key].grad.numpy()) < 1e-4, key
+
+    graph = native_graph(trial)
+    counts = Counter(node.op_type for node in graph.node)
+    forwards = ["Attention", "Rotary", "Swiglu", "RmsNorm"]
+    assert [counts[name] for name in forwards] == [2, 4, 2, 5]
+    assert [counts[f"{name}Grad"] for name in forwards] == [1, 2, 1, 2]
+    assert counts["ChunkedCrossEntropy"] == 1
+    assert "DenseCrossEntropy" in torch_operators(trial)
+    # Nothing has an element for each query and key, or for each token and class.
+    facts = declared_facts(onnx.ModelProto(graph=graph))
+    written = [name for node in graph.node for name in node.output if name in facts]
+    for name in [*written, *(each.name for each in graph.initializer)]:
+        assert facts[name].shape[-2:] != (19, 19) and facts[name].shape[-1:] != (301,), name
+
+
+@pytest.mark.slow
+def test_tensor_parallel_ranks_compute_their_own_part_of_a_dropout_table(monkeypatch):
+    project.write_data(project.tokens)
+    short = {"num_updates": 3}
+    stored = trained(short)
+    monkeypatch.setattr("ortsweep.compiler.backend.native.dropout._LARGEST_STORED_TABLE", 0)
+    computed = trained(short | layout(tp=2))
+    assert dropout_tables_in(stored) and not dropout_tables_in(computed)
+    assert_same_training(computed, stored)

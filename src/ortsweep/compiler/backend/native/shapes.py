@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, numpy_helper
 
 from ortsweep.ir.dims import Shape
 from ortsweep.ir.edit import declare
@@ -82,10 +82,8 @@ def declare_results(model: ModelProto, facts: Facts) -> None:
         with suppress(KeyError):  # an operand's shape is unknown, or this kernel has no entry
             for name, shape in zip(node.output, _SHAPES[node.op_type](Op(node, facts)), strict=True):
                 facts.setdefault(name, Fact(np.dtype(np.float32), shape))
-        for slot, name in enumerate(node.output):
-            if name in declared:
-                continue
-            if name in facts:
+        if node.op_type == "Pool":
+            facts[node.output[1]] = Fact(np.dtype(np.int64), facts[node.output[0]].shape)
+        for name in node.output:
+            if name in facts and name not in declared:
                 graph.value_info.append(declare(name, facts[name].dtype, facts[name].shape))
-            elif (node.op_type, slot) == ("Pool", 1):  # a tensor without a declaration is taken for float32
-                graph.value_info.append(helper.make_tensor_value_info(name, TensorProto.INT64, None))

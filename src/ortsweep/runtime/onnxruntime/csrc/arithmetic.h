@@ -48,8 +48,9 @@ inline float exp_of_negative(float x) {
   return x < -80.0f ? 0.0f : series * power;
 }
 
+// These two take a copy of the function. Through a reference, any store might change what it has captured.
 template <class Term>
-inline float sum_of(Index count, const Term& term) {
+inline float sum_of(Index count, const Term term) {
   float total = 0;
 #pragma omp simd reduction(+ : total)
   for (Index i = 0; i < count; ++i) total += term(i);
@@ -57,7 +58,7 @@ inline float sum_of(Index count, const Term& term) {
 }
 
 template <class Value>
-inline void fill(float* out, Index count, const Value& value) {
+inline void fill(float* out, Index count, const Value value) {
 #pragma omp simd
   for (Index i = 0; i < count; ++i) out[i] = value(i);
 }

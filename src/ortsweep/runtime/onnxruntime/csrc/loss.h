@@ -9,7 +9,8 @@ namespace ortsweep {
 // Turns a row of logits into their gradient, and returns the log-probability of the label.
 inline float logits_to_gradient(float* row, Index classes, Index label, float incoming) {
   const float largest = largest_of(row, classes), chosen = row[label] - largest;
-  const float total = sum_of(classes, [=](Index i) { return row[i] = exp_of_negative(row[i] - largest); });
+  fill(row, classes, [=](Index i) { return exp_of_negative(row[i] - largest); });
+  const float total = total_of(row, classes);
   // The least of them would become denormal in the products that follow, which is slow.
   fill(row, classes, [=, factor = -incoming / total](Index i) { return row[i] < 1e-24f ? 0.0f : row[i] * factor; });
   row[label] += incoming;

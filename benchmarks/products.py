@@ -1,0 +1,68 @@
+"""The arithmetic of a model's dense layers, and the rate at which this machine multiplies large matrices."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+SIZE = 2048  # of the square matrices that set the machine's rate
+OPERATIONS = 2 * SIZE**3
+
+
+def dense_operations(trial: Any) -> int:
+    """Counts the multiplications and additions of the dense layers in one update. Attention's are left out."""
+    import onnx
+
+    from ortsweep.ir.dims import sizes_at
+    from ortsweep.ir.facts import declared_facts
+    from ortsweep.ir.program import Program
+    from ortsweep.ir.rewrite import Op
+
+    (stage,) = Program.load(trial.inputs.artifacts).stages
+    model = onnx.load(trial.inputs.artifacts / stage.graphs["cpu"])
+    facts, total = declared_facts(model), 0
+    for op in (Op(node, facts) for node in model.graph.node if node.op_type == "Gemm"):
+        left, result = (sizes_at(shape, trial.settings.batch_size) for shape in (op.shape(), op.output_shape))
+        total += 2 * result[0] * result[1] * left[1 - op.get("transA", 0)]
+    return total
+
+
+def fastest_product(threads: int) -> Callable[[], float]:
+    """Returns a function that gives the seconds of the fastest product, by ortsweep, ONNX Runtime or PyTorch."""
+    from ortsweep.runtime.onnxruntime import sessions  # before torch, as in a training job
+
+    # isort: split
+    import torch
+    from onnx import helper
+
+    from ortsweep.ir.edit import OPSET, Nodes, declare
+    from ortsweep.ir.program import NATIVE_DOMAIN
+
+    torch.set_num_threads(threads)
+    a, b = np.random.default_rng(0).standard_normal((2, SIZE, SIZE), np.float32)
+
+    def in_a_session(operator: str, *more: object, domain: str = "") -> Callable[[], object]:
+        n = Nodes("product")
+        result = n.several(operator, 1, "a", "b", *more, domain=domain)
+        inputs, outputs = ([declare(name, a.dtype, a.shape) for name in names] for names in ("ab", result))
+        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(NATIVE_DOMAIN, 1)]
+        model = helper.make_model(
+            helper.make_graph(n.made, "product", inputs, outputs), ir_version=9, opset_imports=opsets
+        )
+        session = sessions.open_session(model, threads)
+        return lambda: sessions.run(session, {"a": a, "b": b})
+
+    out = torch.empty(SIZE, SIZE)
+    products = [
+        in_a_session("MatrixProduct", [0, 0], domain=NATIVE_DOMAIN),
+        in_a_session("Gemm"),
+        lambda: torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=out),
+    ]
+
+    def seconds_of(product: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        product()
+        return time.perf_counter() - start
+
+    return lambda: min(seconds_of(product) for product in products for _ in range(3))
