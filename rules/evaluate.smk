@@ -10,7 +10,7 @@ rule evaluate:
         LOGS / "evaluate/{trial}.log",
     conda:
         runtime_environment()
-    threads: evaluation_threads if SITE else SHARE_OF_CORES
+    threads: evaluation_threads
     resources:
         **evaluation_resources(),
     params:

@@ -30,7 +30,12 @@ def preparation_resources(model_of=lambda wildcards: ""):
 
 
 def evaluation_resources():
-    return on_site(lambda wildcards, _, attempt, __: geometry.for_evaluation(SITE, TRIALS[wildcards.trial], attempt))
+    def resources(wildcards, input, attempt, rulename):
+        if (trial := TRIALS[wildcards.trial]).settings.spreads_the_model:
+            return geometry.for_evaluation_in_layout(SITE, geometry_of(wildcards, rulename), attempt)
+        return geometry.for_evaluation(SITE, trial, attempt)
+
+    return on_site(resources, geometry.RESOURCES_WITH_SRUN)
 
 
 def guard_resources():
@@ -81,7 +86,10 @@ def conversion_threads(wildcards):
 
 
 def evaluation_threads(wildcards):
-    return geometry_of(wildcards, "evaluate").cpus_per_task
+    if SITE:
+        return geometry_of(wildcards, "evaluate").cpus_per_task
+    settings = TRIALS[wildcards.trial].settings
+    return max(SHARE_OF_CORES, settings.ranks if settings.spreads_the_model else 1)
 
 
 def training_threads(wildcards, rulename):

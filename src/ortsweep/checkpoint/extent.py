@@ -12,20 +12,27 @@ from ortsweep.ir.slicing import Slicing
 class Extent(NamedTuple):
     """Says which elements of a whole tensor a fragment holds.
 
-    Tensor parallelism deals the tensor out along `axis`, in runs of `run`, to `ranks` ranks. Of the slice of `rank`,
-    flattened, the fragment has `length` elements from `first` on. Checkpoints store these fields by name.
+    Tensor parallelism deals the tensor out along `axis`, in turns of `run`, to `ranks` ranks, as `Slicing` says. Of the
+    slice of `rank`, flattened, the fragment has `length` elements from `first` on. Checkpoints name the fields.
     """
 
     shape: Sequence[int]
     first: int
     length: int
     axis: int = 0
-    run: int = 1
+    run: int | Sequence[int] = 1
     rank: int = 0
     ranks: int = 1
 
+    @property
+    def slice_shape(self) -> list[int]:
+        """The shape of the slice that the fragment is a part of, with any padding."""
+        return list(self.shape) if self.ranks == 1 else Slicing(self.axis, self.run).shape(self.shape, self.ranks)
+
     def _slice(self, whole: np.ndarray) -> np.ndarray:
-        return whole if self.ranks == 1 else Slicing(self.axis, self.run).by_rank(whole, self.ranks)[:, self.rank]
+        if self.ranks == 1:
+            return whole
+        return Slicing(self.axis, self.run).slice_of(whole.reshape(self.shape), self.rank, self.ranks)
 
     def shaped(self, values: np.ndarray) -> np.ndarray:
         """Returns the values in the tensor's shape if they are all of it, and otherwise flat."""
@@ -38,17 +45,15 @@ class Extent(NamedTuple):
     def put(self, values: np.ndarray, whole: np.ndarray) -> None:
         """Writes the fragment's values into a whole tensor."""
         own = self._slice(whole)
-        flat = own.reshape(-1)
-        flat[self.first : self.first + self.length] = values.reshape(-1)
-        if not np.may_share_memory(flat, whole):
-            own[...] = flat.reshape(own.shape)
+        own.reshape(-1)[self.first : self.first + self.length] = values.reshape(-1)
+        if own.size and not np.may_share_memory(own, whole):
+            Slicing(self.axis, self.run).put(own, whole, self.rank, self.ranks)
 
 
 def assemble(parts: Sequence[tuple[Extent, np.ndarray]]) -> np.ndarray:
     """Joins the fragments of one tensor. A single fragment is reshaped, and not copied."""
     extent, values = parts[0]
-    size = math.prod(extent.shape)
-    if sum(each.length for each, _ in parts) != size:
+    if sum(each.length for each, _ in parts) != math.prod(extent.slice_shape) * extent.ranks:
         raise ValueError(f"The parts of a tensor of shape {extent.shape} do not add up to it.")
     if len(parts) == 1:
         return values.reshape(extent.shape)

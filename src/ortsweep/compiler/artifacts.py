@@ -86,6 +86,9 @@ def _write_stage(c: Compilation, stage: StageGraphs, stem: str) -> Stage:
     files = {target: f"{stem}_{target}.onnx" for target in stage.targets}
     for target, graph in stage.targets.items():
         (c.paths.artifacts / files[target]).write_bytes(graph.SerializeToString())
+    evaluation = {executor: f"{stem.replace('train', 'eval')}_part_{executor}.onnx" for executor in stage.evaluation}
+    for executor, graph in stage.evaluation.items():
+        (c.paths.artifacts / evaluation[executor]).write_bytes(graph.SerializeToString())
     weight_of = {gradient_of(name): name for name in c.trainable}
     trained = [weight_of[name] for name in outputs_by_depth(stage.gradients) if name in weight_of]
     read = [each.name for each in stage.gradients.graph.input if each.name in c.weights]
@@ -95,6 +98,7 @@ def _write_stage(c: Compilation, stage: StageGraphs, stem: str) -> Stage:
         graphs=files,
         not_on_cuda=nodes_without_cuda_kernel(stage.targets["cuda"]),
         not_in_torch=stage.not_in_torch,
+        evaluation=evaluation,
     )
 
 

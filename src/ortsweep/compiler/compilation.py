@@ -9,6 +9,7 @@ from onnx import ModelProto, ValueInfoProto
 from ortsweep.compiler.frontend.specialize import specialize
 from ortsweep.compiler.observe import observe
 from ortsweep.compiler.options import CompileOptions, CompilePaths
+from ortsweep.compiler.partition.split_loss import SplitLoss
 from ortsweep.compiler.partition.stages import StageCutter
 from ortsweep.data.loader.feed import Feed, Input
 from ortsweep.data.loader.randomness import dropout_keys
@@ -31,6 +32,7 @@ class Partition:
     other_inputs: Batch  # the values with which the graph runs in one process
     facts: Facts
     slicings: dict[str, Slicing] = field(default_factory=dict)
+    loss: SplitLoss | None = None  # if the output layer is split
     cutter: StageCutter | None = None
 
 
@@ -41,6 +43,7 @@ class StageGraphs:
     gradients: ModelProto
     targets: dict[str, ModelProto] = field(default_factory=dict)
     not_in_torch: list[str] = field(default_factory=list)
+    evaluation: dict[str, ModelProto] = field(default_factory=dict)  # for each executor, if the model is partitioned
 
 
 @dataclass
@@ -125,4 +128,5 @@ class Compilation:
         for number, stage in enumerate(self.stages):
             named[f"stage{number}"] = stage.gradients
             named |= {f"stage{number}_{target}": graph for target, graph in stage.targets.items()}
+            named |= {f"stage{number}_evaluation_{executor}": graph for executor, graph in stage.evaluation.items()}
         return {name: graph for name, graph in named.items() if graph.HasField("graph")}

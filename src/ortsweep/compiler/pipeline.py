@@ -38,6 +38,7 @@ PASSES: tuple[Callable[[Compilation], None], ...] = (
     partition.mark_stages,
     partition.build_partition_gradients,
     partition.take_stages,
+    partition.take_evaluation_stages,
     # Each stage's graph, for each executor and device.
     backend.lower_to_standard_operators,
     backend.apply_mixed_precision,

@@ -287,6 +287,11 @@ class Settings(Section):
         return self.data_parallel_size * self.horizontal_parallel_size * self.pipeline_parallel_size
 
     @property
+    def spreads_the_model(self) -> bool:
+        """Whether no rank holds all the weights, so that evaluation needs all ranks too."""
+        return self.ranks > (1 if self.deepspeed_zero.stage == 3 else self.data_parallel_size)
+
+    @property
     def backend(self) -> str:
         """The name of the communication backend. The settings of a single rank name none."""
         return self.sharding.communication_backend or "gloo"

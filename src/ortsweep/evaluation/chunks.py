@@ -11,8 +11,8 @@ from onnx import ModelProto, NodeProto, TensorProto
 from ortsweep.ir.dims import fixed_sizes, is_fixed
 from ortsweep.ir.edit import Nodes, attribute, declare, optional_input, producers, remove_unused, replace_all
 from ortsweep.ir.facts import declared_facts
+from ortsweep.ir.program import PREDICTED
 
-PREDICTED = "ortsweep/predicted"  # the output that holds each row's most likely class
 CLASSES_AT_ONCE = 2048
 
 

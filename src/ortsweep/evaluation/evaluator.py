@@ -1,29 +1,38 @@
 """Measures a set of weights on every test or validation sample, once."""
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
+from ortsweep.config.metrics import on_validation_data
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, cut_micro_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.evaluation import metrics
-from ortsweep.evaluation.chunks import PREDICTED, chunk_output_layer
-from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, TORCH_EVAL_MODEL, Program
+from ortsweep.evaluation.chunks import chunk_output_layer
+from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, PREDICTED, TORCH_EVAL_MODEL, Program
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
 from ortsweep.runtime.protocol import Inference
 from ortsweep.store.description import read_description
-from ortsweep.store.paths import Inputs
+from ortsweep.store.paths import DataFolders, Inputs
 
 
-def _open(artifacts: Path, program: Program, machine: Machine) -> Inference:
-    model = onnx.load(artifacts / (EVAL_MODEL if machine.executor == "onnxruntime" else TORCH_EVAL_MODEL))
-    if classes := next((each.choices for each in program.inputs if each.name == LABELS), None):
+def load_graph(artifacts: Path, program: Program, machine: Machine, stage: int | None = None) -> onnx.ModelProto:
+    """Returns the evaluation graph for this executor: that of one rank of a pipeline `stage`, or else the whole."""
+    whole = EVAL_MODEL if machine.executor == "onnxruntime" else TORCH_EVAL_MODEL
+    files = {} if stage is None else program.stages[stage].evaluation
+    model = onnx.load(artifacts / files.get(machine.executor, whole))
+    classes = next((each.choices for each in program.inputs if each.name == LABELS), None)
+    if classes and any(each.name == program.output for each in model.graph.output):
         chunk_output_layer(model, program.output, classes)
+    return model
+
+
+def _open(model: onnx.ModelProto, machine: Machine) -> Inference:
     if machine.executor == "onnxruntime":
         return OnnxRuntimeInference(model, machine.threads, machine.gpu)
     from ortsweep.runtime.torch.inference import TorchInference  # the other does without torch
@@ -32,26 +41,41 @@ def _open(artifacts: Path, program: Program, machine: Machine) -> Inference:
 
 
 class Evaluator:
-    """Measures weights on the shards in `folder`, with the evaluation graph among a trial's artifacts."""
+    """Measures weights on the shards in `folder`. Unless it is given an `inference`, it runs the whole model."""
 
-    def __init__(self, inputs: Inputs, folder: Path, batch_size: int, program: Program, machine: Machine) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        folder: Path,
+        batch_size: int,
+        program: Program,
+        machine: Machine,
+        inference: Inference | None = None,
+    ) -> None:
         self._folder, self._program, self._batch_size = folder, program, batch_size
         self.feed = Feed(Shards(folder), program.inputs)
         self._metrics = self._choose_metrics(inputs.data.converted)
-        self._inference = _open(inputs.artifacts, program, machine)
+        self._inference = inference or _open(load_graph(inputs.artifacts, program, machine), machine)
 
-    def measure(self, weights: Mapping[str, np.ndarray]) -> dict[str, float]:
+    def measure(self, weights: Mapping[str, Any]) -> dict[str, float]:
         """Returns the figures of these weights, by their names on test data."""
         return self.figures(self.totals(weights))
 
-    def totals(self, weights: Mapping[str, np.ndarray], part: int = 0, parts: int = 1) -> np.ndarray:
-        """Returns the summed loss, the counted labels and the metrics' sums, over one part of the samples."""
+    def totals(self, weights: Mapping[str, Any]) -> np.ndarray:
+        """Returns the summed loss, the counted labels and the metrics' sums."""
+        return self._sum_over(self._batches(), weights)
+
+    def _batches(self) -> list[tuple[np.ndarray, float]]:
+        return list(cut_micro_batches(len(self.feed), self._batch_size, self._program.fixed_batch_size))
+
+    def _sum_over(self, batches: Iterable[tuple[np.ndarray, float]], weights: Mapping[str, Any]) -> np.ndarray:
         resident, totals = self._inference.resident(weights), np.zeros(2 + self._metrics.size)
-        batches = cut_micro_batches(len(self.feed), self._batch_size, self._program.fixed_batch_size)
         scores = self._program.output if self._program.loss == "cross_entropy" else None
-        for indices, share in itertools.islice(batches, part, None, parts):
+        for indices, share in batches:
             batch = self.feed.batch(indices)
             outputs = self._inference.run({**resident, **batch}, len(indices), scores)
+            if not outputs or not share:  # another rank counts these samples
+                continue
             totals[:2] += share * outputs[LOSS_SUM].item(), share * counted_labels(self._program.loss, batch)
             if self._metrics.size:
                 found = outputs[PREDICTED if PREDICTED in outputs else self._program.output]
@@ -84,3 +108,17 @@ class Evaluator:
             return metrics.TwoClasses() if labels.size == 1 else metrics.Tags(labels.size)
         scaling = read_description(converted).get("scaling", {}).get(wanted.feature, {})
         return metrics.Regression(labels, np.ravel(scaling.get("std", 1.0)).tolist())
+
+
+def held_out_figures(
+    data: DataFolders, weights: Mapping[str, Any], evaluator_of: Callable[[Path], Evaluator]
+) -> dict[str, Any]:
+    """Returns the figures of these weights on the validation and the test data, as `evaluation.json` holds them."""
+    found: dict[str, Any] = {}
+    if data.validation:
+        figures = evaluator_of(data.validation).measure(weights)
+        found |= {on_validation_data(name): value for name, value in figures.items()}
+    if data.test:
+        totals = (evaluator := evaluator_of(data.test)).totals(weights)
+        found |= {"samples": len(evaluator.feed), **evaluator.figures(totals), "confusion": evaluator.confusion(totals)}
+    return found

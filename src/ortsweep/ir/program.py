@@ -25,6 +25,7 @@ RANKS_DOMAIN = "ortsweep.ranks"  # of AllReduce, at which a graph is cut before 
 
 LOSS_SUM = "ortsweep/loss_sum"
 LOSS_WEIGHT = "ortsweep/loss_weight"
+PREDICTED = "ortsweep/predicted"  # each row's most likely class, from a graph that never holds all logits
 OBJECTIVE = "ortsweep/objective"
 DROPOUT_KEYS = "ortsweep/dropout_keys"
 UPDATE_KEY = "ortsweep/update_key"  # for dropout on tensors that all samples share
@@ -58,6 +59,8 @@ class Stage:
     graphs: dict[str, str]  # the file for each of "native", "cpu", "cuda" and "torch"
     not_on_cuda: list[str]  # nodes for which the CUDA provider has no kernel
     not_in_torch: list[str] = field(default_factory=list)  # and for which the torch executor has none
+    # The evaluation graph's file for each executor, if the model is partitioned. The first release wrote none.
+    evaluation: dict[str, str] = field(default_factory=dict)
 
 
 def torch_obstacle(stages: list[Stage]) -> str | None:
@@ -104,6 +107,11 @@ class Program:
     @property
     def shapes(self) -> dict[str, list[int]]:
         return self.trainable | self.frozen | self.state
+
+    @property
+    def evaluates_in_layout(self) -> bool:
+        """Whether each rank has an evaluation graph for the weights that it holds."""
+        return all(stage.evaluation for stage in self.stages) or not (self.splits or self.stages[1:])
 
     def save(self, folder: Path) -> None:
         write_record(folder / PROGRAM, FORMAT_VERSION, asdict(self))

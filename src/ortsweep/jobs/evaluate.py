@@ -1,39 +1,46 @@
 """The evaluation rule: the figures of the weights in a trial's `model.onnx`."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ortsweep.config.metrics import on_validation_data
-from ortsweep.errors import OutOfGpuMemory
-from ortsweep.evaluation.evaluator import Evaluator
+from ortsweep.errors import OutOfGpuMemory, OutOfMemory
+from ortsweep.evaluation.evaluator import Evaluator, held_out_figures
 from ortsweep.ir.model_file import read_weights
 from ortsweep.ir.program import Program
+from ortsweep.parallel.launcher.failures import RankKilled
+from ortsweep.parallel.launcher.local import launch
 from ortsweep.runtime.device import choose_machine
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
-from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
+from ortsweep.runtime.out_of_memory import LESS_MEMORY, explaining_lack_of_memory
+from ortsweep.slurm.commands import SlurmJob
+from ortsweep.slurm.site import Site
+from ortsweep.slurm.step import launch_step, remove_abandoned_steps
 from ortsweep.store import hashes, products, records
 from ortsweep.sweep.trial import Trial
 
+if TYPE_CHECKING:
+    from ortsweep.parallel.backends.base import Backend
 
-def evaluate(trial: Trial, threads: int = 1) -> None:
-    """Measures a trained model on the validation and test data, and writes the trial's `evaluation.json`."""
+
+def evaluate(trial: Trial, threads: int = 1, site: Site | None = None) -> None:
+    """Measures a trained model on the validation and test data, and writes the trial's `evaluation.json`.
+
+    With a `site`, it runs within a SLURM job.
+    """
     with products.evaluation(trial).making():
         held_out = hashes.of_held_out_data(trial.inputs.data)
-        records.write(trial.folder / records.EVALUATION, _outcome(trial, threads) | {"hashes": held_out})
+        records.write(trial.folder / records.EVALUATION, _outcome(trial, threads, site) | {"hashes": held_out})
 
 
-def _outcome(trial: Trial, threads: int) -> dict[str, Any]:
+def _outcome(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
     training = records.read(trial.folder / records.TRAINING)
     result = {"status": training["status"], "reason": training["reason"], "samples": 0}
     result["update"] = training.get("exported_update", 0)
     if trial.inputs.data.watched and training["status"] == "completed":
         trial.paths.full_gpu_mark.unlink(missing_ok=True)
         try:
-            with (
-                least_busy_gpus_first(trial.settings),
-                explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb),
-            ):
-                result |= _measure(trial, threads)
+            with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):
+                result |= _measure(trial, threads, site)
         except OutOfGpuMemory:
             trial.paths.full_gpu_mark.touch()
             raise
@@ -43,17 +50,43 @@ def _outcome(trial: Trial, threads: int) -> dict[str, Any]:
     return result
 
 
-def _measure(trial: Trial, threads: int) -> dict[str, Any]:
-    program = Program.load(trial.inputs.artifacts)
-    machine = choose_machine(trial.settings, program.stages, threads)
-    weights = read_weights(trial.folder / records.MODEL, program)
-    batch_size = int(trial.settings.batch_size or 0)
-    found: dict[str, Any] = {}
-    if trial.inputs.data.validation:
-        figures = Evaluator(trial.inputs, trial.inputs.data.validation, batch_size, program, machine).measure(weights)
-        found |= {on_validation_data(name): value for name, value in figures.items()}
-    if trial.inputs.data.test:
-        evaluator = Evaluator(trial.inputs, trial.inputs.data.test, batch_size, program, machine)
-        totals = evaluator.totals(weights)
-        found |= {"samples": len(evaluator.feed), **evaluator.figures(totals), "confusion": evaluator.confusion(totals)}
-    return found
+def _measure(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
+    settings, inputs, program = trial.settings, trial.inputs, Program.load(trial.inputs.artifacts)
+    if settings.spreads_the_model and program.evaluates_in_layout:
+        return _measure_in_layout(trial, threads, site)
+    with least_busy_gpus_first(settings):
+        machine, batch_size = choose_machine(settings, program.stages, threads), int(settings.batch_size or 0)
+        weights = read_weights(trial.folder / records.MODEL, program)
+        return held_out_figures(
+            inputs.data, weights, lambda folder: Evaluator(inputs, folder, batch_size, program, machine)
+        )
+
+
+def _measure_in_layout(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
+    """Starts the ranks that trained the model, since no single one may have room for it."""
+    settings = trial.settings
+    layout: dict[str, Any] = {
+        "ranks": settings.ranks,
+        "backend": settings.backend,
+        "timeout": settings.sharding.timeout,
+    }
+    if site:
+        job = SlurmJob.current()
+        remove_abandoned_steps(trial.folder)
+        return dict(
+            launch_step(_be_rank, trial, job.cpus_per_task, **layout, job=job, site=site, shared_folder=trial.folder)
+        )
+    try:
+        with least_busy_gpus_first(settings, settings.ranks):
+            own_threads, preload = max(1, threads // settings.ranks), ["ortsweep.training.final_evaluation"]
+            return launch(_be_rank, trial, own_threads, **layout, preload=preload)[0]
+    except RankKilled as error:
+        raise OutOfMemory(f"{error} {LESS_MEMORY}") from None
+
+
+def _be_rank(backend: "Backend", trial: Trial, threads: int, local_rank: int | None = None) -> dict[str, Any]:
+    from ortsweep.training.final_evaluation import evaluate_rank  # evaluation in one process does without torch
+
+    with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):
+        seat = backend.rank if local_rank is None else local_rank
+        return evaluate_rank(backend, trial.settings, trial.folder / records.MODEL, trial.inputs, threads, seat)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ortsweep.config.values import show
@@ -150,6 +150,11 @@ def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
     memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_MARGIN * needed)
     doublings = attempt - 1 if attempt > 1 and not trial.paths.full_gpu_mark.exists() else 0
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
+
+
+def for_evaluation_in_layout(site: Site, geometry: Geometry, attempt: int) -> Resources:
+    """Returns the same for a model that is spread over ranks. They are those of training, which needs more memory."""
+    return _with_own_srun(site, replace(geometry, memory_mb=geometry.memory_mb * 2 ** (attempt - 1)))
 
 
 def for_guard(site: Site, trial: Trial, attempt: int) -> Resources:

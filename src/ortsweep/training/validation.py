@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from google.protobuf.message import DecodeError
 
 from ortsweep.checkpoint.format import Checkpoint
@@ -20,6 +19,7 @@ from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store import records
 from ortsweep.store.paths import DataFolders, Inputs, TrialPaths
 from ortsweep.training.learner import Learner
+from ortsweep.training.mesh_evaluator import MeshEvaluator
 
 
 def check_evaluation_data(data: DataFolders, program: Program) -> None:
@@ -37,13 +37,14 @@ class Validation:
         self._paths, self._data, self._learner, self._world = paths, inputs.data, learner, learner.mesh.world
         self._metric, self._early_stopping = settings.watched_metric, settings.early_stopping
         self._exports_best, self._steers = settings.export_best_weights, settings.is_steered_by_validation
-        self._is_shared = 1 < learner.mesh.data.size == self._world.size and settings.sharding.auto_sync_gradients
-        self._is_shared &= learner.state.tensors.keys() >= learner.program.shapes.keys()
-        self._evaluator = None
-        if inputs.data.watched and is_needed and (self._world.rank == 0 or self._is_shared):
-            self._evaluator = Evaluator(
-                inputs, inputs.data.watched, int(settings.batch_size or 0), learner.program, learner.machine
-            )
+        self._evaluator: Evaluator | None = None
+        if inputs.data.watched and is_needed:
+            of_any = inputs, inputs.data.watched, int(settings.batch_size or 0), learner.program, learner.machine
+            if learner.program.evaluates_in_layout:
+                replicas_differ = not settings.sharding.auto_sync_gradients
+                self._evaluator = MeshEvaluator(*of_any, learner.mesh, learner.state, replicas_differ)
+            elif self._world.rank == 0:
+                self._evaluator = Evaluator(*of_any)
         self.best_update: int | None = None
         self.best_figures: dict[str, float] = {}
         self._best = self._best_by_a_margin = math.inf
@@ -53,11 +54,9 @@ class Validation:
         """Evaluates the present weights on the watched data. Rank 0 gets the figures."""
         state, world, evaluator = self._learner.state, self._world, self._evaluator
         self._learner.runner.executor.release_memory()
-        if evaluator and self._is_shared:
-            weights = {name: tensor.cpu().numpy() for name, tensor in state.tensors.items()}
-            world.all_reduce(totals := torch.from_numpy(evaluator.totals(weights, world.rank, world.size)))
-            figures = evaluator.figures(totals.numpy())
-        else:
+        if isinstance(evaluator, MeshEvaluator):
+            figures = evaluator.measure(state.tensors)
+        else:  # the first release's artifacts have only the whole model's graph
             weights = dict(state.whole("weights", self._learner.program.shapes))
             figures = evaluator.measure(weights) if evaluator else {}
             world.barrier()  # so that the wait does not count as the next update's time

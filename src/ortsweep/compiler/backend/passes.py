@@ -49,6 +49,9 @@ def fit_to_torch(c: Compilation) -> None:
         return
     for stage in c.stages:
         stage.targets["torch"], stage.not_in_torch = _for_torch(stage.gradients, c.options.narrow_type, c.trainable)
+        if stage.evaluation:
+            stage.evaluation["torch"], lacking = _for_torch(stage.evaluation["onnxruntime"])
+            stage.not_in_torch.extend(node for node in lacking if node not in stage.not_in_torch)
     evaluation = copy_of(c.evaluation)
     _fold_and_expand(c, evaluation)
     c.torch_evaluation, lacking = _for_torch(evaluation)

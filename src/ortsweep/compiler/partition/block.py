@@ -6,39 +6,21 @@ no pattern is matched: MLPs, gated MLPs and attention of any arrangement come ou
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
 
+from ortsweep.compiler.partition.fused import FusedLayer
 from ortsweep.compiler.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
+from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel, joined, own_indices
 from ortsweep.compiler.tidy import sizes_at_run_time
 from ortsweep.ir.dims import Dim, Shape, Size, is_regular, sizes_at
-from ortsweep.ir.edit import Nodes, attribute
-from ortsweep.ir.facts import Facts
-from ortsweep.ir.links import Links
-from ortsweep.ir.program import TENSOR_RANK
-from ortsweep.ir.rewrite import Op
+from ortsweep.ir.edit import attribute
+from ortsweep.ir.rewrite import Op, reshaped
 from ortsweep.ir.slicing import Slicing
 
 _SOME_BATCH = 10007  # a prime, so that no slice can cut through the batch
-
-
-class Unsplittable(Exception):
-    """A block has no division over the tensor-parallel ranks that gives the same result."""
-
-
-@dataclass(frozen=True)
-class WholeModel:
-    """The model before it is split."""
-
-    model: ModelProto
-    facts: Facts
-    links: Links
-    weights: Collection[str]
-    weighted: set[str]  # the tensors that depend on a weight
-    trained: set[str]  # and on one that is trained
+_LONGEST_PATH = 64  # in nodes. A search that goes further has left the block, and would run through every layer
 
 
 def _sizes_of(shape: Shape) -> list[int]:
@@ -51,19 +33,21 @@ def _sizes_of(shape: Shape) -> list[int]:
 Slicer = Callable[["Block", Op, Slicing], Sequence[str]]
 
 
-class Block:
+class Block(Share):
     """The nodes and weights of an attention or MLP block, as the tensor-parallel ranks would divide them.
 
     Raises Unsplittable unless `last`, a Gemm, ends a block that `ranks` can share. Changes nothing in the model.
     """
 
     def __init__(self, whole: WholeModel, last: NodeProto, ranks: int, slicers: dict[str, Slicer]) -> None:
-        self.whole, self.ranks, self._slicers = whole, ranks, slicers
-        self.n = n = Nodes(f"{last.output[0]}/share")
-        self.slicings: dict[str, Slicing] = {}  # of the weights
-        self.members: dict[str, NodeProto] = {last.output[0]: last}  # the nodes that it replaces, by first output
+        super().__init__(whole, last, ranks)
+        self._slicers, n = slicers, self.n
         self._slices: dict[str, tuple[Slicing, str]] = {}
         self._entered: dict[str, str] = {}
+        self._fused_parts: dict[str, str] = {}  # a rank's columns of each result of a fused layer
+        self._depth = 0
+        self.is_self_contained = True
+        """Whether it has no fused layer of unequal parts, and shares no weight with another block."""
 
         x, weight, *bias = last.input
         is_plain = not attribute(last, "transA") and attribute(last, "alpha", 1) == attribute(last, "beta", 1) == 1
@@ -74,21 +58,34 @@ class Block:
         operands = self.slice_of(x, features), self.slice_of(weight, Slicing(transposed, features.run))
         total = n.Div(n.Gemm(*operands, transB=transposed), OUT_OF_BLOCK)
         n.rename(n.Add(total, *bias) if any(bias) else total, last.output[0])
-        self._check_closed()
+        self._check_closed(bias)
+        self._join_whole_parts()
+        self.kind = "attention block" if self.count("Softmax") else "MLP block"
 
     def count(self, operator: str) -> int:
         return sum(node.op_type == operator for node in self.members.values())
 
-    def _check_closed(self) -> None:
+    def _check_closed(self, read_whole: Sequence[str]) -> None:
         """If anything else read a whole tensor of the block, every rank would have to compute or hold that too."""
         links = self.whole.links
-        for name in self._slices:
-            readers = (node.output[0] for node in links.consumers(name))
-            is_needed = name in links.outputs or name in self._entered or not all(r in self.members for r in readers)
-            if name in self.whole.weighted and is_needed:
+        for name in self.whole.weighted.intersection(self._slices):
+            if name in links.outputs or name in self._entered or name in read_whole:
                 raise Unsplittable
+            if not all(node.output[0] in self.members for node in links.consumers(name)):
+                if name in self.whole.after_layers:
+                    raise Unsplittable
+                # Such as T5's position bias. Its other readers may be blocks that need the same slice.
+                self.is_self_contained = False
         if self.count("Gemm") < 2:
             raise Unsplittable
+
+    def _join_whole_parts(self) -> None:
+        """The one key and value of multi-query attention serve all ranks. Each computes some of their columns."""
+        for name, own in self._fused_parts.items():
+            if name not in self._slices:
+                columns = self.n.Transpose(joined(self.n, own, self.ranks, 2), perm=[1, 0, 2])
+                self.n.rename(reshaped(self.n, columns, self.whole.facts[name].shape), name)
+                self.results.append(name)
 
     def slice_of(self, tensor: str, slicing: Slicing) -> str:
         if tensor not in self._slices:
@@ -105,8 +102,12 @@ class Block:
         if tensor in self.whole.weights:
             self.slicings[tensor], self._slices[tensor] = slicing, (slicing, tensor)
             return
+        if node and (layer := FusedLayer.before(self.whole, node)):
+            self._slices[tensor] = slicing, self._part_of(layer, tensor, slicing)
+            return
+        self._depth += 1
         try:
-            if node is None or node.op_type not in self._slicers:
+            if node is None or node.op_type not in self._slicers or self._depth > _LONGEST_PATH:
                 raise Unsplittable
             made = self._slicers[node.op_type](self, Op(node, self.whole.facts), slicing)
         except Unsplittable:
@@ -114,16 +115,33 @@ class Block:
                 raise
             self._slices[tensor] = slicing, self._picked(tensor, slicing)
             return
+        finally:
+            self._depth -= 1
         self.members[node.output[0]] = node
         self._slices |= {name: (slicing, own) for name, own in zip(node.output, made, strict=False)}
+
+    def _part_of(self, layer: FusedLayer, tensor: str, slicing: Slicing) -> str:
+        """A rank has a share of each part's columns, and computes them all in one product."""
+        shape = self.whole.facts[tensor].shape
+        if self.reshaped(slicing, shape, (layer.rows, layer.widths[tensor])) != (1, self.divided(layer.widths[tensor])):
+            raise Unsplittable
+        if tensor not in self._fused_parts:
+            dense, turns = layer.dense, tuple(map(self.divided, layer.widths.values()))
+            x, weight, *bias = filter(None, dense.inputs)
+            operands = [self.entering(x), self.slice_of(weight, Slicing(1 - dense.get("transB", 0), turns))]
+            operands += [self.slice_of(name, Slicing(0, turns)) for name in bias]
+            parts = self.n.several("Split", len(turns), self.n.Gemm(*operands, **dense.attributes), turns, axis=1)
+            self._fused_parts |= zip(layer.widths, parts, strict=True)
+            self.members |= {node.output[0]: node for node in layer.nodes}
+            self.is_self_contained = False
+        return self.n.Reshape(self._fused_parts[tensor], self.shape_of_slice(shape, slicing))
 
     def _picked(self, tensor: str, slicing: Slicing) -> str:
         """For what all ranks have anyway, such as a mask for each head, or the numbers behind dropout."""
         size = self.whole.facts[tensor].shape[slicing.axis]
         if isinstance(size, Dim):
             raise Unsplittable
-        by_rank = np.arange(size).reshape(-1, self.ranks, slicing.run).swapaxes(0, 1).reshape(self.ranks, -1)
-        return self.n.Gather(tensor, self.n.Gather(by_rank, TENSOR_RANK), axis=slicing.axis)
+        return self.n.Gather(tensor, own_indices(self.n, slicing, size, self.ranks), axis=slicing.axis)
 
     def entering(self, tensor: str) -> str:
         """A tensor that every rank reads whole."""

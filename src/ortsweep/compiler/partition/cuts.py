@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto
 
+from ortsweep.compiler.partition.markers import STAND_IN
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
 from ortsweep.ir.dims import elements_per_sample, fixed_sizes, is_regular
@@ -31,7 +32,7 @@ class Activations:
 
     def can_be_sent(self, tensor: str) -> bool:
         fact = self._facts[tensor]
-        return fact.dtype == np.float32 and is_regular(fact.shape)
+        return fact.dtype == np.float32 and is_regular(fact.shape) and not tensor.startswith(STAND_IN)
 
     def _elements(self, tensor: str) -> int:
         return elements_per_sample(self._facts[tensor].shape)

@@ -16,6 +16,7 @@ from ortsweep.ir.rewrite import Op, apply_rewrites
 PREFIX = "ortsweep/marker/"
 INTO_BLOCK = f"{PREFIX}into_block"  # all ranks read the same tensor, so their gradients of it are summed
 OUT_OF_BLOCK = f"{PREFIX}out_of_block"  # each rank has a term of the result
+STAND_IN = "ortsweep/stand_in/"  # begins the names of tensors that are replaced together, and so stay in one stage
 
 # Takes the marked tensor, and whether it is a gradient.
 Meaning = Callable[[Nodes, str, bool], str]

@@ -1,7 +1,8 @@
 """For each operator, the slices of its inputs from which a rank computes its slice of the result."""
 
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
-from ortsweep.compiler.partition.block import Block, Slicer, Unsplittable
+from ortsweep.compiler.partition.block import Block, Slicer
+from ortsweep.compiler.partition.share import Unsplittable
 from ortsweep.ir.dims import Dim
 from ortsweep.ir.exported import mark_as_stop, stops_gradient
 from ortsweep.ir.rewrite import Op

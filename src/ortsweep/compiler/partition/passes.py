@@ -3,24 +3,31 @@
 import functools
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-from onnx import helper
+from onnx import ModelProto, helper
 
 from ortsweep.compiler.autodiff.differentiate import differentiate
 from ortsweep.compiler.autodiff.gradient_path import influences
+from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
+from ortsweep.compiler.backend.torch.torch_graph import expand_what_torch_lacks
 from ortsweep.compiler.compilation import Compilation, Partition, StageGraphs
 from ortsweep.compiler.partition.cuts import Activations
+from ortsweep.compiler.partition.evaluation import cut_as_in_training, expand_as_in_training, split_as_in_training
 from ortsweep.compiler.partition.markers import OF_BLOCKS, declare_markers, resolve_markers
+from ortsweep.compiler.partition.share import WholeModel
 from ortsweep.compiler.partition.stages import StageCutter
-from ortsweep.compiler.partition.tensor import split_blocks
+from ortsweep.compiler.partition.tensor import apply_shares, choose_shares
+from ortsweep.compiler.partition.vocabulary import loss_of
 from ortsweep.compiler.tidy import remove_identities, shapes_from_batch_size, tidy
+from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError, list_some
-from ortsweep.ir.edit import copy_of
-from ortsweep.ir.facts import declare_facts
-from ortsweep.ir.program import OBJECTIVE, RANKS_DOMAIN, TENSOR_RANK
+from ortsweep.ir.edit import copy_of, remove_unused
+from ortsweep.ir.facts import Facts, declare_facts
+from ortsweep.ir.program import OBJECTIVE, PREDICTED, RANKS_DOMAIN, TENSOR_RANK
+from ortsweep.ir.slicing import Slicing
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +60,24 @@ def start_partition(c: Compilation) -> None:
 
 @_on_partition
 def split_tensors(c: Compilation, part: Partition) -> None:
-    """Leaves one rank's slice of each attention and MLP block, with a marker where the ranks sum their results."""
+    """Leaves one rank's slice of each block and of the vocabulary, with a marker where the ranks sum their results."""
     if (ranks := c.options.tensor_parallel_size) == 1:
         return
-    part.slicings = split_blocks(part.graph, part.facts, part.weights, part.trainable, ranks)
-    part.weights |= {name: slicing.slice_of(part.weights[name], 0, ranks) for name, slicing in part.slicings.items()}
+    shares = choose_shares(WholeModel(part.graph, part.facts, part.weights, part.trainable), ranks)
+    part.slicings, part.loss = (
+        {name: each for share in shares for name, each in share.slicings.items()},
+        loss_of(shares),
+    )
+    apply_shares(part.graph, shares, part.slicings, ranks)
+    part.weights = _slices(part.weights, part.slicings, ranks)
     part.other_inputs |= declare_markers(part.graph)
     part.facts = c.fold_constants(part.graph, part.weights | part.other_inputs)
+
+
+def _slices(weights: Batch, slicings: Mapping[str, Slicing], ranks: int) -> Batch:
+    """Only their shapes and types matter."""
+    shapes = {name: slicing.shape(weights[name].shape, ranks) for name, slicing in slicings.items()}
+    return weights | {name: np.broadcast_to(np.zeros((), weights[name].dtype), each) for name, each in shapes.items()}
 
 
 @_on_partition
@@ -93,6 +111,8 @@ def build_partition_gradients(c: Compilation, part: Partition) -> None:
         part.graph = differentiate(forward, part.trainable, part.weights, Path(scratch))
     tidy(part.graph)
     forward_tensors = {name for node in forward.graph.node for name in node.output}
+    if part.loss:
+        part.loss.resolve(part.graph, forward_tensors)
     resolve_markers(part.graph, forward_tensors, OF_BLOCKS | (part.cutter.meanings if part.cutter else {}))
     part.graph.opset_import.append(helper.make_opsetid(RANKS_DOMAIN, 1))
 
@@ -105,3 +125,38 @@ def take_stages(c: Compilation, part: Partition) -> None:
     for graph in graphs:
         remove_identities(graph)
     c.stages = list(map(StageGraphs, graphs))
+
+
+@_on_partition
+def take_evaluation_stages(c: Compilation, part: Partition) -> None:
+    """Gives each stage its part of the evaluation graph, for the slices of the weights that it holds in training."""
+    model, weights = copy_of(c.evaluation), c.weights_for_a_run()
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    while True:
+        declare_facts(model, facts := c.fold_constants(model, weights))
+        if not (part.slicings and expand_as_in_training(model, facts, c.trainable)):
+            if not expand_what_torch_lacks(model):
+                break
+            remove_unused(model)
+    shapes_from_batch_size(model, facts)
+    if part.slicings:
+        _split_evaluation(c, part, model, facts)
+    held = [{each.name for each in stage.gradients.graph.input if each.name in weights} for stage in c.stages]
+    held[0] |= set(weights).difference(*held)  # those that training does not read
+    for stage, graph in zip(c.stages, cut_as_in_training(model, held), strict=True):
+        stage.evaluation["onnxruntime"] = graph
+
+
+def _split_evaluation(c: Compilation, part: Partition, model: ModelProto, facts: Facts) -> None:
+    ranks, weights = c.options.tensor_parallel_size, c.weights_for_a_run()
+    fuse_linear_layers(model, facts)
+    whole = WholeModel(model, c.fold_constants(model, weights), weights, ())
+    loss = split_as_in_training(whole, part.slicings, ranks)
+    values = _slices(weights, part.slicings, ranks) | {TENSOR_RANK: np.zeros((), np.int64)} | declare_markers(model)
+    declare_facts(model, c.fold_constants(model, values))
+    forward_tensors = {name for node in model.graph.node for name in node.output}
+    if loss:
+        loss.resolve(model, forward_tensors, PREDICTED)
+    resolve_markers(model, forward_tensors, OF_BLOCKS)
+    remove_identities(model)
+    model.opset_import.append(helper.make_opsetid(RANKS_DOMAIN, 1))

@@ -1,18 +1,20 @@
-"""Tensor parallelism: finds every block that the ranks can share, and leaves one rank's graph."""
+"""Tensor parallelism: finds every part of the model that the ranks can share, and leaves one rank's graph."""
 
 import logging
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.compiler.partition.block import Block, Unsplittable, WholeModel
+from ortsweep.compiler.partition.block import Block
 from ortsweep.compiler.partition.operators import SLICERS
+from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel
+from ortsweep.compiler.partition.vocabulary import vocabulary_shares
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
-from ortsweep.ir.edit import declare, label, remove_unused, replace_all
-from ortsweep.ir.facts import Facts, dependents
-from ortsweep.ir.links import Links
+from ortsweep.ir.edit import declare, label, reads, remove_unused, replace_all
+from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.program import TENSOR_RANK
 from ortsweep.ir.slicing import Slicing
 
@@ -21,55 +23,98 @@ logger = logging.getLogger(__name__)
 _MOST_RANKS_SUGGESTED = 64
 
 
-def split_blocks(
-    model: ModelProto, facts: Facts, weights: Collection[str], trainable: Collection[str], ranks: int
-) -> dict[str, Slicing]:
-    """Leaves one rank's slice of each block that can be split, and returns how each weight is sliced.
-
-    The graph's inputs for those weights then have the shape of one slice.
-    """
-    whole = WholeModel(model, facts, Links(model), weights, dependents(model, weights), dependents(model, trainable))
-    setting = show("horizontal_parallel_size", ranks)
-    blocks: dict[str, Block] = {}
-    taken: set[str] = set()
-
-    def block_at(last: NodeProto, count: int) -> Block | None:
-        try:
-            block = Block(whole, last, count, SLICERS)
-        except Unsplittable:
-            return None
-        return None if taken.intersection(whole.weighted.intersection(block.members)) else block
-
-    for node in (node for node in model.graph.node if node.op_type == "Gemm"):
-        if block := block_at(node, ranks):
-            blocks[node.output[0]] = block
-            taken.update(block.members)
-            logger.info("Split over %d ranks, %s: %s", ranks, _kind(block), ", ".join(block.slicings))
-        elif possible := [each for count in range(2, _MOST_RANKS_SUGGESTED + 1) if (each := block_at(node, count))]:
-            problem = f"{setting} does not divide the {_kind(possible[0])} of {list_some(possible[0].slicings, 3)}"
-            if possible[0].count("Softmax"):
-                raise UserError(f"{problem}. Its heads allow {list_some(str(each.ranks) for each in possible)}.")
-            logger.warning("%s, so every rank computes all of it.", problem)
-    if not blocks:
+def choose_shares(whole: WholeModel, ranks: int) -> list[Share]:
+    """Returns the parts of the training graph to split. Raises UserError if this number of ranks does not suit it."""
+    setting, blocks = show("horizontal_parallel_size", ranks), find_blocks(whole, ranks)
+    taken = {name for block in blocks for name in block.members}
+    for node in whole.model.graph.node:
+        if node.op_type == "Gemm" and node.output[0] not in taken:
+            _explain_why_whole(whole, node, taken, setting)
+    shares = _consistent(whole, [*blocks, *vocabulary_shares(whole, ranks)])
+    if not shares:
         raise UserError(
             f"{setting}: the model has no MLP or attention block that {ranks} ranks can share. "
             "Use `data_parallel_size` or `pipeline_parallel_size`."
         )
-    for node in model.graph.node:
-        if node.op_type == "Softmax" and node.output[0] not in taken and len(facts[node.output[0]].shape) > 2:
+    for share in shares:
+        logger.info("Split over %d ranks, %s: %s", ranks, share.kind, ", ".join(share.slicings))
+    taken = {name for share in shares for name in share.members}
+    for node in whole.model.graph.node:
+        if node.op_type == "Softmax" and node.output[0] not in taken and len(whole.facts[node.output[0]].shape) > 2:
             logger.warning("The attention at %s cannot be split, so every rank computes all of it.", label(node))
+    return shares
 
-    slicings = {name: slicing for block in blocks.values() for name, slicing in block.slicings.items()}
+
+def find_blocks(whole: WholeModel, ranks: int) -> list[Block]:
+    """Returns each attention and MLP block that these ranks could share. No two have a dense layer in common."""
+    blocks, taken = list[Block](), set[str]()
+    for node in whole.model.graph.node:
+        if node.op_type == "Gemm" and (block := _block_at(whole, node, ranks, taken)):
+            blocks.append(block)
+            taken.update(block.members)
+    return blocks
+
+
+def _block_at(whole: WholeModel, last: NodeProto, ranks: int, taken: set[str]) -> Block | None:
+    try:
+        block = Block(whole, last, ranks, SLICERS)
+    except Unsplittable:
+        return None
+    return None if any(name in taken and name in whole.after_layers for name in block.members) else block
+
+
+def _explain_why_whole(whole: WholeModel, last: NodeProto, taken: set[str], setting: str) -> None:
+    """Says so if another number of ranks could share the block that ends here."""
+    counts = range(2, _MOST_RANKS_SUGGESTED + 1)
+    if not (possible := [block for count in counts if (block := _block_at(whole, last, count, taken))]):
+        return
+    problem = f"{setting} does not divide the {possible[0].kind} of {list_some(possible[0].slicings, 3)}"
+    # The first release left the other kinds of attention whole, and its configs must still run.
+    if possible[0].count("Softmax") and possible[0].is_self_contained:
+        raise UserError(f"{problem}. Its heads allow {list_some(str(each.ranks) for each in possible)}.")
+    logger.warning("%s, so every rank computes all of it.", problem)
+
+
+def _consistent(whole: WholeModel, shares: list[Share]) -> list[Share]:
+    """A rank holds a weight in one form. So a share must go if one of its weights is also read whole, or otherwise."""
+    while True:
+        forms: dict[str, set[Slicing]] = defaultdict(set)
+        for share in shares:
+            for name, slicing in share.slicings.items():
+                forms[name].add(slicing)
+        needed = needed_whole(whole, shares)
+        kept = [each for each in shares if all(name not in needed and len(forms[name]) == 1 for name in each.slicings)]
+        if len(kept) == len(shares):
+            return kept
+        shares = kept
+
+
+def needed_whole(whole: WholeModel, shares: Sequence[Share], outputs: Collection[str] = ()) -> set[str]:
+    """Returns the tensors of which every rank needs all, if these shares replace their nodes."""
+    share_of = {name: share for share in shares for name in share.results}
+    needed, waiting = set[str](), list(outputs or whole.links.outputs)
+    while waiting:
+        if (name := waiting.pop()) in needed:
+            continue
+        needed.add(name)
+        if name in share_of:
+            waiting.extend(share_of[name].reads_whole())
+        elif node := whole.links.producer(name):
+            waiting.extend(reads(node))
+    return needed
+
+
+def apply_shares(model: ModelProto, shares: Sequence[Share], slicings: Mapping[str, Slicing], ranks: int) -> None:
+    """Leaves one rank's graph. Its inputs for the weights in `slicings` then have the shape of one slice."""
     graph = model.graph
-    replaced = (blocks[node.output[0]].n.made if node.output[0] in blocks else [node] for node in graph.node)
-    replace_all(graph.node, (node for nodes in replaced for node in nodes))
+    ending_at = {share.results[0]: share.n.made for share in shares}
+    written = {name for share in shares for name in share.results}
+    nodes = (ending_at.get(node.output[0], [node] * written.isdisjoint(node.output)) for node in graph.node)
+    replace_all(graph.node, (node for each in nodes for node in each))
     for each in (each for each in graph.input if each.name in slicings):
-        each.type.tensor_type.shape.dim[slicings[each.name].axis].dim_value //= ranks
+        axes, slicing = each.type.tensor_type.shape.dim, slicings[each.name]
+        axes[slicing.axis].dim_value = slicing.shape([axis.dim_value for axis in axes], ranks)[slicing.axis]
     graph.input.append(declare(TENSOR_RANK, np.int64, []))
     del graph.value_info[:]
+    sort_nodes(model)
     remove_unused(model)
-    return slicings
-
-
-def _kind(block: Block) -> str:
-    return "attention block" if block.count("Softmax") else "MLP block"

@@ -1,0 +1,77 @@
+"""Finds a dense layer that joins several of unequal width, such as the query, key and value of Phi-3 and Falcon."""
+
+import math
+from dataclasses import dataclass
+
+from onnx import NodeProto
+
+from ortsweep.compiler.partition.share import WholeModel
+from ortsweep.ir.dims import Size, fixed_sizes, is_fixed
+from ortsweep.ir.rewrite import Op
+
+_CUTTING = ("Split", "Slice", "Gather")
+
+
+@dataclass(frozen=True)
+class FusedLayer:
+    """A Gemm whose columns are cut into consecutive parts, and are read in no other way."""
+
+    dense: Op
+    widths: dict[str, int]  # the columns of each part, in their order, by the tensor that holds them
+    nodes: list[NodeProto]  # from the Gemm to those tensors
+
+    @property
+    def rows(self) -> Size:
+        return self.dense.output_shape[0]
+
+    @classmethod
+    def before(cls, whole: WholeModel, cut: NodeProto) -> "FusedLayer | None":
+        """Returns the layer from which this node takes a part. Equal parts need no care, and give None too."""
+        if cut.op_type not in _CUTTING:
+            return None
+        links, nodes, tensor = whole.links, list(whole.links.consumers(cut.input[0])), cut.input[0]
+        cuts = [Op(node, whole.facts) for node in nodes]
+        while (source := links.producer(tensor, "Reshape")) and links.only_consumer(source.input[0], "Reshape"):
+            nodes.append(source)
+            tensor = source.input[0]
+        if (gemm := links.producer(tensor, "Gemm")) is None or any(each.x != cut.input[0] for each in cuts):
+            return None
+        dense = Op(gemm, whole.facts)
+        columns, bias = dense.output_shape[1], dense.input(2)
+        if not all(name in whole.weights for name in dense.inputs[1:] if name) or (
+            bias and dense.shape(2) != (columns,)
+        ):
+            return None
+        spans = sorted(span for each in cuts for span in _spans(each, columns))
+        edges = [0, *(stop for _, stop, _ in spans)]
+        covers = [start for start, _, _ in spans] == edges[:-1] and edges[-1] == columns
+        widths = {name: stop - start for start, stop, name in spans}
+        if not covers or len(widths) != sum(len(each.node.output) for each in cuts) or len(set(widths.values())) == 1:
+            return None
+        return cls(dense, widths, [gemm, *nodes])
+
+
+def _spans(cut: Op, columns: Size) -> list[tuple[int, int, str]]:
+    """The first column of each of the node's results, the one after its last, and its name. Empty if it has none."""
+    if cut.type not in _CUTTING:
+        return []
+    shape = cut.shape()
+    if cut.type == "Slice":
+        starts, axes = cut.constant(1), cut.constant(3)
+        if starts is None or axes is None or axes.size != 1 or (cut.input(4) and not cut.is_constant(4, [1])):
+            return []
+        axis, first = axes.item() % len(shape), starts.item()
+    elif cut.type == "Gather":
+        if (index := cut.constant(1)) is None or index.size != 1:
+            return []
+        axis, first = cut.axis(), index.item()
+    else:
+        axis, first = cut.axis(), 0
+    if not is_fixed(shape[axis:]) or math.prod(sizes := fixed_sizes(shape[axis:])) != columns:
+        return []
+    spans, start = [], slice(first, None).indices(sizes[0])[0] * math.prod(sizes[1:])
+    for name in cut.node.output:
+        stop = start + math.prod(fixed_sizes(cut.facts[name].shape[axis:]))
+        spans.append((start, stop, name))
+        start = stop
+    return spans

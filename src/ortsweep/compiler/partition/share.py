@@ -1,0 +1,64 @@
+"""What blocks, embeddings and the output layer have in common when tensor-parallel ranks share them."""
+
+from collections.abc import Collection
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto
+
+from ortsweep.compiler.partition.markers import OUT_OF_BLOCK
+from ortsweep.ir.edit import Nodes
+from ortsweep.ir.facts import Facts, dependents
+from ortsweep.ir.links import Links
+from ortsweep.ir.program import TENSOR_RANK
+from ortsweep.ir.slicing import Slicing
+
+
+class Unsplittable(Exception):
+    """A part of the model has no division over the tensor-parallel ranks that gives the same result."""
+
+
+class WholeModel:
+    """The model before it is split."""
+
+    def __init__(self, model: ModelProto, facts: Facts, weights: Collection[str], trainable: Collection[str]) -> None:
+        self.model, self.facts, self.links, self.weights = model, facts, Links(model), weights
+        self.weighted = dependents(model, weights)
+        """The tensors that depend on a weight."""
+        self.trained = dependents(model, trainable)
+        """Those that depend on one that is trained."""
+        self.after_layers = dependents(model, (node.output[0] for node in model.graph.node if node.op_type == "Gemm"))
+        """Those that depend on a dense layer. Any other is cheap enough for each block to compute its own."""
+
+
+class Share:
+    """One rank's nodes for a part of the model that ends at the node `last`. It changes nothing in the model."""
+
+    kind: str  # what it is, for a message
+
+    def __init__(self, whole: WholeModel, last: NodeProto, ranks: int) -> None:
+        self.whole, self.ranks = whole, ranks
+        self.n = Nodes(f"{last.output[0]}/share")
+        self.slicings: dict[str, Slicing] = {}  # of the weights
+        self.members: dict[str, NodeProto] = {last.output[0]: last}  # the nodes that it replaces, by first output
+        self.results = [last.output[0]]  # the model's tensors that it writes, whole, on every rank
+
+    def reads_whole(self) -> set[str]:
+        """Returns the model's tensors of which it needs more than a slice."""
+        made = {name for node in self.n.made for name in node.output}
+        return {name for node in self.n.made for name in node.input} - made - self.slicings.keys()
+
+
+def own_indices(n: Nodes, slicing: Slicing, size: int, ranks: int) -> str:
+    """Adds the nodes that list this rank's indices along an axis that needs no padding."""
+    return n.Gather(np.stack([slicing.indices(size, rank, ranks) for rank in range(ranks)]), TENSOR_RANK)
+
+
+def spread(n: Nodes, own: str, ranks: int, axes: int) -> str:
+    """Gives a tensor with this many axes a further first one, with a place for each rank and zeros in the others'."""
+    places = np.arange(ranks).reshape(-1, *[1] * axes)
+    return n.Mul(n.Cast(n.Equal(places, TENSOR_RANK), to=TensorProto.FLOAT), own)
+
+
+def joined(n: Nodes, own: str, ranks: int, axes: int) -> str:
+    """Stacks all ranks' tensors, on every rank. It is a sum, which is the one collective that a graph can hold."""
+    return n.Div(spread(n, own, ranks, axes), OUT_OF_BLOCK)
