@@ -80,9 +80,12 @@ def test_activations_are_what_torch_allocates(shared, settings):
 
 def state_bytes(backend, trial):
     learner = learner_of(trial, backend)
+    learner.compute_gradients(1)
     state = learner.state
     tensors = [*state.buffers().values(), *state.optimizer.moments, *state.replicas.state.values()]
-    tensors += [state.replicas.optimizer_view.weights, state.replicas.optimizer_view.gradients]
+    tensors += [state.gatherer.window, state.replicas.optimizer_view.gradients]
+    tensors += [each.values for each in state.local_weights().values()]
+    tensors += filter(torch.is_tensor, [state.replicas.optimizer_view.half_weights])
     storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
     return learner.mesh.stage, sum(storages.values())
 
@@ -94,10 +97,12 @@ def state_bytes(backend, trial):
         {"weights_to_train": ["blocks.3.*"]},
         layout(dp=4, zero=1),
         layout(dp=4, zero=2),
+        layout(dp=4, zero=3),
+        layout(dp=2, zero=3) | {"weights_to_train": ["blocks.3.*"], "use_mixed_precision": True},
         layout(dp=2, enable_gradient_compression=True),
         layout(dp=2, tp=2, pp=2, zero=1) | {"use_mixed_precision": True},
     ],
-    ids=["SGD", "frozen", "ZeRO-1", "ZeRO-2", "compression", "all"],
+    ids=["SGD", "frozen", "ZeRO-1", "ZeRO-2", "ZeRO-3", "ZeRO-3, frozen in 16 bits", "compression", "all"],
 )
 def test_model_state_is_what_each_rank_holds(shared, settings):
     trial = prepared(settings, GPT)

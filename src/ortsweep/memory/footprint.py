@@ -34,6 +34,8 @@ class GraphFootprint:
 
     nodes: int
     constant_bytes: int
+    one_block: int  # the most bytes of weights that a block reads, which ZeRO stage 3 gathers
+    two_blocks: int  # the same for two neighbours
     plain: LiveTensors
     recomputing: LiveTensors
 
@@ -43,8 +45,8 @@ class StageFootprint:
     """One rank's part of a pipeline stage. Weights are counted in elements."""
 
     trained: int
-    frozen: int  # with running statistics
-    largest: int  # of the trained tensors
+    frozen_bytes: int  # with running statistics
+    largest: int  # of the trained tensors that are not tied
     tied: int  # trained, and on another stage too
     graphs: Mapping[str, GraphFootprint]  # by target
 
@@ -80,8 +82,8 @@ def _read(path: Path) -> Footprint:
 
 
 def _stage(record: Mapping[str, Any]) -> StageFootprint:
-    def graph(nodes: int, constant_bytes: int, **orders: Mapping[str, Any]) -> GraphFootprint:
-        return GraphFootprint(nodes, constant_bytes, **{name: LiveTensors(**each) for name, each in orders.items()})
+    def graph(plain: Mapping[str, Any], recomputing: Mapping[str, Any], **sizes: int) -> GraphFootprint:
+        return GraphFootprint(**sizes, plain=LiveTensors(**plain), recomputing=LiveTensors(**recomputing))
 
     return StageFootprint(**{**record, "graphs": {name: graph(**each) for name, each in record["graphs"].items()}})
 
@@ -90,5 +92,5 @@ def _from_totals(sizes: Mapping[str, int]) -> StageFootprint:
     """The first release stored only the sum of the forward pass's tensors. Each may have a gradient."""
     line = (0, 2 * sizes.get("activation_bytes", 0))
     live = LiveTensors([line], [line], (0, 0))
-    graphs = dict.fromkeys(("cpu", "cuda", "torch"), GraphFootprint(0, 0, live, live))
+    graphs = dict.fromkeys(("cpu", "cuda", "torch"), GraphFootprint(0, 0, 0, 0, live, live))
     return StageFootprint(sizes.get("largest_share", 0), 0, 0, 0, graphs)

@@ -43,7 +43,7 @@ def predict(settings: Settings, footprint: Footprint, on_gpu: bool, target: str 
     predicted = []
     for number, stage in enumerate(footprint.stages):
         graph = stage.graphs.get(target) or stage.graphs["cpu"]
-        state, saved = _model_state(settings, stage)
+        state, saved = _model_state(settings, stage, graph, on_gpu)
         activations = _activations(settings, graph, footprint.fixed_batch_size, len(footprint.stages) - number)
         process = HOST_BESIDE_A_GPU if on_gpu else LIBRARIES
         process += _BYTES_OF_A_NODE * graph.nodes + _COPIES_OF_CONSTANTS * graph.constant_bytes
@@ -62,20 +62,23 @@ def possible_targets(settings: Settings, on_gpu: bool) -> list[str]:
     return ["native"]
 
 
-def _model_state(settings: Settings, stage: StageFootprint) -> tuple[int, int]:
+def _model_state(settings: Settings, stage: StageFootprint, graph: GraphFootprint, on_gpu: bool) -> tuple[int, int]:
     """Returns the bytes of all state, and of the part that is saved."""
     zero, replicas, sharding = settings.deepspeed_zero.stage, settings.data_parallel_size, settings.sharding
     own = -(-stage.trained // replicas) if zero else stage.trained
     moments = 0 if settings.training_optimizer_name == "SGD" else 8 * own
-    weights = (4 + 2 * settings.use_mixed_precision) * stage.trained + 4 * stage.frozen
+    weights = (4 + 2 * settings.use_mixed_precision) * stage.trained + stage.frozen_bytes
+    if zero == 3:
+        weights = weights // replicas + (graph.one_block if sharding.overlap is False else graph.two_blocks)
     gradients = 4 * stage.trained
     if zero >= 2:
-        # Others' gradients pass through a window, or through two while one of them travels.
-        gradients = 4 * (own + stage.tied + stage.largest * (2 if sharding.overlap else 1))
+        # Gradients pass through a window, or through two while one of them travels.
+        overlaps = on_gpu if sharding.overlap is None else sharding.overlap
+        gradients = 4 * (own + stage.tied + stage.largest * (1 + overlaps))
     residual = 0
     if sharding.enable_gradient_compression:
         residual = (2 if sharding.compression_method == "bfloat16" else 4) * stage.trained
-    return weights + gradients + moments + residual, 4 * stage.trained + moments + residual
+    return weights + gradients + moments + residual, 4 * (own if zero == 3 else stage.trained) + moments + residual
 
 
 def _activations(settings: Settings, graph: GraphFootprint, fixed_batch_size: int | None, stages_left: int) -> int:
@@ -83,7 +86,8 @@ def _activations(settings: Settings, graph: GraphFootprint, fixed_batch_size: in
     live = graph.recomputing if settings.recompute_activations else graph.plain
     batch_size = fixed_batch_size or settings.batch_size or 1
     micro_batches = -(-(settings.global_batch_size or 1) // (batch_size * settings.data_parallel_size))
-    peak = bytes_at(live.peak_when_accumulating if micro_batches > 1 else live.peak, batch_size)
+    accumulates = micro_batches > 1 and settings.deepspeed_zero.stage < 2  # later stages add up outside the graph
+    peak = bytes_at(live.peak_when_accumulating if accumulates else live.peak, batch_size)
     return peak + (min(stages_left, micro_batches) - 1) * bytes_at([live.kept], batch_size)
 
 

@@ -1,19 +1,19 @@
 """Lets a graph run on frozen weights that a rank holds in 16 bits only."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortsweep.ir.edit import attribute, remove_unused, replace_all
-from ortsweep.ir.program import Program, half_copy
+from ortsweep.ir.program import half_copy
 
 
-def narrow_only(program: Program) -> set[str]:
+def narrow_only(frozen: Mapping[str, Sequence[int]], narrow_type: str | None) -> set[str]:
     """The weights that have no float32 copy: under mixed precision, the frozen ones with two or more axes.
 
     Vectors take little room, and the norms that read them compute in float32.
     """
-    return {name for name, shape in program.frozen.items() if len(shape) > 1 and program.narrow_type}
+    return {name for name, shape in frozen.items() if len(shape) > 1 and narrow_type}
 
 
 def read_narrow_weights(model: ModelProto, weights: Collection[str], narrow_type: str | None) -> None:

@@ -55,7 +55,7 @@ class RankState:
         self._exact: dict[str, Fragment] = {}
 
         self.shards_weights = options.zero_stage == 3 and mesh.data.size > 1
-        self._narrow_only, narrow_type = narrow_only(program), program.narrow_type
+        self._narrow_only, narrow_type = narrow_only(program.frozen, program.narrow_type), program.narrow_type
         narrow = getattr(torch, narrow_type or "float32")
         self._weights = self._buffer(stage.trained, torch.float32)
         self._half_weights = self._buffer(stage.trained, narrow) if narrow_type else None

@@ -2,19 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.compiler.compilation import Compilation
 from ortsweep.compiler.footprint.live_tensors import Step, highest_lines, live_bytes
-from ortsweep.compiler.footprint.tensor_sizes import Size, tensor_sizes
-from ortsweep.ir.edit import reads, replace_all
+from ortsweep.compiler.footprint.tensor_sizes import tensor_sizes
+from ortsweep.ir.edit import copy_of, reads, replace_all
 from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Stage, gradient_of, half_copy
 from ortsweep.ir.schedule import schedule
 from ortsweep.memory.footprint import GraphFootprint, LiveTensors, StageFootprint
 from ortsweep.runtime.blocks import find_blocks
+from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
 from ortsweep.runtime.recomputation import recompute
 from ortsweep.runtime.segments import add_within
 
@@ -22,9 +24,19 @@ _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _VIEWS_IN_TORCH = (*_VIEWS, "Transpose", "Expand", "Slice", "Split")
 
 
+class _Weights(NamedTuple):
+    """The names of a stage's weights."""
+
+    trained: Sequence[str]
+    untrained: Sequence[str]
+    narrow_only: Collection[str]  # the frozen ones that have no float32 copy
+    narrow_type: str | None
+
+
 def measure_stages(c: Compilation, stages: Sequence[Stage]) -> list[StageFootprint]:
     """Returns what `ortsweep.memory` needs to know of each stage."""
     slicings, ranks = c.partition.slicings if c.partition else {}, c.options.tensor_parallel_size
+    narrow = narrow_only({name: c.weights[name].shape for name in c.frozen}, c.options.narrow_type)
 
     def elements(name: str) -> int:
         shape = list(c.weights[name].shape)
@@ -32,16 +44,17 @@ def measure_stages(c: Compilation, stages: Sequence[Stage]) -> list[StageFootpri
 
     footprints = []
     for stage, compiled in zip(stages, c.stages, strict=True):
+        weights = _Weights(stage.trained, stage.untrained, narrow, c.options.narrow_type)
         elsewhere = {name for other in stages if other is not stage for name in other.trained}
         graphs: dict[str, GraphFootprint] = {}
         for target, graph in compiled.targets.items():
             twin = next((name for name in graphs if compiled.targets[name] == graph), None)
-            graphs[target] = graphs[twin] if twin else measure_graph(graph, stage, target == "torch")
+            graphs[target] = graphs[twin] if twin else _measure_graph(graph, weights, target == "torch")
         footprints.append(
             StageFootprint(
                 trained=sum(map(elements, stage.trained)),
-                frozen=sum(map(elements, stage.untrained)),
-                largest=max(map(elements, stage.trained), default=0),
+                frozen_bytes=sum(elements(name) * (2 if name in narrow else 4) for name in stage.untrained),
+                largest=max(map(elements, set(stage.trained) - elsewhere), default=0),
                 tied=sum(map(elements, elsewhere.intersection(stage.trained))),
                 graphs=graphs,
             )
@@ -49,64 +62,77 @@ def measure_stages(c: Compilation, stages: Sequence[Stage]) -> list[StageFootpri
     return footprints
 
 
-def measure_graph(model: ModelProto, stage: Stage, is_torch: bool) -> GraphFootprint:
-    """Measures one of a stage's graphs, with and without recomputation."""
-    sizes = tensor_sizes(model)
-    constants = [each.name for each in model.graph.initializer]
-    constants += [node.output[0] for node in model.graph.node if node.op_type == "Constant"]
-    graph = _RunningGraph(model, stage, sizes, constants, is_torch)
-    plain = graph.live_tensors()
+def _measure_graph(model: ModelProto, weights: _Weights, is_torch: bool) -> GraphFootprint:
+    graph = _RunningGraph(model, weights, is_torch)
+    plain, blocks = graph.live_tensors(), graph.weight_bytes_of_blocks()
     graph.recompute()
-    constant_bytes = sum(sizes[name].line()[0] for name in constants)
-    return GraphFootprint(len(model.graph.node), constant_bytes, plain, graph.live_tensors())
+    return GraphFootprint(
+        nodes=len(model.graph.node),
+        constant_bytes=graph.constant_bytes,
+        one_block=max(blocks, default=0),
+        two_blocks=max(map(sum, itertools.pairwise([0, *blocks])), default=0),
+        plain=plain,
+        recomputing=graph.live_tensors(),
+    )
 
 
 class _RunningGraph:
     """A graph's nodes in the order in which `runtime/segments.py` has them run."""
 
-    def __init__(
-        self, whole: ModelProto, stage: Stage, sizes: Mapping[str, Size], constants: Collection[str], is_torch: bool
-    ) -> None:
-        self._model, self._sizes, self._is_torch = (model := ModelProto()), dict(sizes), is_torch
-        model.graph.node.extend(node for node in whole.graph.node if node.op_type != "Constant")
-        model.graph.input.extend(whole.graph.input)
-        model.graph.output.extend(whole.graph.output)
-        self._gradients = set(gradients := list(map(gradient_of, stage.trained)))
-        outputs = [each.name for each in model.graph.output]
+    def __init__(self, whole: ModelProto, weights: _Weights, is_torch: bool) -> None:
+        self._model = model = copy_of(whole)
+        read_narrow_weights(model, weights.narrow_only, weights.narrow_type)
+        self._sizes, self._is_torch, graph = tensor_sizes(model), is_torch, model.graph
+        constants = [each.name for each in graph.initializer]
+        constants += [node.output[0] for node in graph.node if node.op_type == "Constant"]
+        self.constant_bytes = sum(self._sizes[name].line()[0] for name in constants)
+        replace_all(graph.node, (node for node in graph.node if node.op_type != "Constant"))
+        del graph.value_info[:], graph.initializer[:]
+
+        self._gradients = set(gradients := list(map(gradient_of, weights.trained)))
+        outputs = [each.name for each in graph.output]
         sent_back = [name for name in outputs if name.startswith(TO_PREVIOUS)]
         forward = [name for name in outputs if name not in self._gradients and name not in sent_back]
         schedule(model, [*forward, *gradients, *sent_back])
-        ends = (number for number, node in enumerate(model.graph.node) if not set(node.output).isdisjoint(forward))
-        self._turn = max(ends, default=0)  # the last node of the forward pass
+        nodes, results = list(graph.node), set(forward)
+        self._turn = max((number for number, node in enumerate(nodes) if results.intersection(node.output)), default=0)
         self._sent = {*sent_back, *(name for name in forward if name.startswith(TO_NEXT))}
         self._forward_apart = self._backward_is_whole = len(self._sent) > len(sent_back)
-        self._weights = {form for name in stage.trained + stage.untrained for form in (name, half_copy(name))}
+        forms = {form for name in [*weights.trained, *weights.untrained] for form in (name, half_copy(name))}
+        self._weights = forms.intersection(each.name for each in graph.input)
         self._elsewhere = {*constants, *self._weights, *gradients}
+        self._blocks = find_blocks(model, nodes[: self._turn + 1], self._weights)
+
+    def weight_bytes_of_blocks(self) -> list[int]:
+        """Returns what ZeRO stage 3 gathers for each block."""
+        read = ({name for node in block.nodes for name in node.input} & self._weights for block in self._blocks)
+        return [sum(self._sizes[name].line()[0] for name in names) for names in read]
 
     def recompute(self) -> None:
         """Has the backward pass run each block again."""
-        model, nodes = self._model, list(self._model.graph.node)[: self._turn + 1]
+        model = self._model
         varying = data_dependent(model, [each.name for each in model.graph.input if each.name not in self._weights])
-        runs = recompute(model, find_blocks(model, nodes, self._weights), varying, not self._forward_apart, True)
-        replace_all(model.graph.node, itertools.chain(nodes, *runs))
+        runs = recompute(model, self._blocks, varying, keeps_last=not self._forward_apart, deterministic=True)
+        replace_all(model.graph.node, itertools.chain(*(block.nodes for block in self._blocks), *runs))
         self._backward_is_whole = False
         for name in (name for node in model.graph.node for name in node.output if name and name not in self._sizes):
             self._sizes[name] = self._sizes[name.rpartition("/")[0]]
 
     def live_tensors(self) -> LiveTensors:
-        steps = [_step(node, self._sizes, self._is_torch) for node in self._model.graph.node]
+        nodes = list(self._model.graph.node)
+        steps = [_step(node, self._is_torch) for node in nodes]
         # A segment's inputs live until it ends, and a stage that is not the last has its backward pass in one.
         handover = self._turn if self._backward_is_whole else None
         live = live_bytes(steps, self._sizes, self._elsewhere, self._sent, handover)
         accumulating = live.copy()
-        for number, (node, step) in enumerate(zip(self._model.graph.node, steps, strict=True)):
+        for number, (node, step) in enumerate(zip(nodes, steps, strict=True)):
             for name in self._gradients.intersection(step.writes):
                 if not step.is_view and not _adds_in_place(node, name):
                     accumulating[number] += self._sizes[name].line()
         return LiveTensors(highest_lines(live), highest_lines(accumulating), live[self._turn].tolist())
 
 
-def _step(node: NodeProto, sizes: Mapping[str, Size], is_torch: bool) -> Step:
+def _step(node: NodeProto, is_torch: bool) -> Step:
     is_view = node.op_type in (_VIEWS_IN_TORCH if is_torch else _VIEWS)
     return Step(list(reads(node)), list(filter(None, node.output)), is_view)
 
