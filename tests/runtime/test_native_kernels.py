@@ -58,7 +58,7 @@ def test_the_loss_in_chunks(has_row_per_class):
     if has_row_per_class:
         w, so_far, expected[2] = (np.ascontiguousarray(each.T) for each in (w, so_far, expected[2]))
     inputs = x, w, bias, labels, incoming, [has_row_per_class, 10, 304]
-    *found, logits = kernel("ChunkedCrossEntropy", 5, *inputs, [1, 1, 1], so_far, threads=2)
+    *found, logits = kernel("ChunkedCrossEntropy", 5, *inputs, [1, 1, 1], None, so_far, threads=2)
     assert all(relative_error(*pair) < 1e-5 for pair in zip(found, expected, strict=True))
     assert logits.shape == (10, 304)
 

@@ -13,7 +13,7 @@ from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.recomputation import recompute
 
 # Native kernels that add a further input to a result: the operator, its number of inputs without that, and the result.
-_TAKE_AN_ADDEND = (("MatrixProduct", 3, 0), ("ChunkedCrossEntropy", 7, 2))
+_TAKE_AN_ADDEND = (("MatrixProduct", 3, 0), ("ChunkedCrossEntropy", 8, 2))
 
 
 @dataclass

@@ -12,20 +12,29 @@ from ortsweep.ir.links import Links, replace_writers
 from ortsweep.ir.rewrite import Op
 
 
+class OutputLayer(NamedTuple):
+    """A dense layer whose result `z` only the loss reads. The logits are `scale * z`, or `cap * tanh(scale * z)`."""
+
+    gemm: Op
+    scale: float
+    cap: float  # 0 for none
+    gradients: list[str]  # of the Gemm's three inputs, with "" where none is needed
+
+
 class CrossEntropy(NamedTuple):
     """A LogSoftmax of [rows, classes], and the choice of each row's label from it."""
 
     logits: str
     labels: str
     incoming: str  # the gradient of the chosen log-probabilities
-    layer: Op | None  # the Gemm that makes the logits, if nothing else reads them
-    gradients: list[str]  # of that layer's three inputs, with "" where none is needed; or else of the logits
+    layer: OutputLayer | None
 
 
 def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[CrossEntropy, Nodes], list[str]]) -> None:
     """Finds each cross-entropy with its gradient, and has `fuse` build the nodes that replace it. Changes the model.
 
-    `fuse` returns the chosen log-probabilities and then the `gradients`, or nothing to leave them as they are.
+    `fuse` returns the chosen log-probabilities and then the gradients of the layer, or without one of the logits. Or
+    it returns nothing, to leave them as they are.
     """
     links, n, replaced = Links(model), Nodes("ortsweep/cross_entropy"), list[str]()
     after_losses = dependents(model, [node.output[0] for node in model.graph.node if node.op_type == "LogSoftmax"])
@@ -44,8 +53,9 @@ def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[Cross
         # The gradient of a focal loss, for one, needs the probabilities first.
         if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)) or incoming in after_losses:
             continue
-        product, gradients = _dense_layer(links, facts, op.x, backward.output[0]) or (None, [backward.output[0]])
-        made = fuse(CrossEntropy(op.x, labels, incoming, Op(product, facts) if product else None, gradients), n)
+        layer = _output_layer(links, facts, op.x, backward.output[0])
+        made = fuse(CrossEntropy(op.x, labels, incoming, layer), n)
+        gradients = layer.gradients if layer else [backward.output[0]]
         for new, old in zip(made, [choices[0].output[0], *gradients], strict=False):
             if old:
                 n.rename(new, old)
@@ -53,21 +63,46 @@ def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[Cross
     replace_writers(model, replaced, n.made)
 
 
-def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tuple[NodeProto, list[str]] | None:
-    """The Gemm that makes the logits for the loss alone, and the gradients of its three inputs, or "" for none."""
-    shape = facts[logits].shape
-    while (source := links.producer(logits, "Reshape", "Gemm")) and len(links.consumers(logits)) == 1:
-        if source.op_type == "Gemm":
-            break
-        logits = source.input[0]
-    else:
+def _factor(facts: Facts, node: NodeProto) -> tuple[str, float] | None:
+    """The other operand of a product or quotient with one constant number, and what it is multiplied by."""
+    for slot in {"Mul": (1, 0), "Div": (1,)}.get(node.op_type, ()):
+        if (value := Op(node, facts).constant(slot)) is not None and value.size == 1 and value.item():
+            return node.input[1 - slot], float(value.item() if node.op_type == "Mul" else 1 / value.item())
+    return None
+
+
+def _before_shaping(links: Links, facts: Facts, logits: str) -> tuple[NodeProto, float, float] | None:
+    """The Gemm that the logits come from, and their scale and cap."""
+    scale, cap = 1.0, 0.0
+    while (node := links.producer(logits)) and logits not in links.outputs:
+        if sum(reader.op_type != "TanhGrad" for reader in links.consumers(logits)) != 1:
+            return None
+        if node.op_type == "Gemm":
+            return node, scale, cap
+        if node.op_type == "Tanh" and not cap:
+            scale, cap = 1.0, scale
+        elif node.op_type != "Reshape" and not _factor(facts, node):
+            return None
+        logits, factor = _factor(facts, node) or (node.input[0], 1.0)
+        scale *= factor
+    return None
+
+
+def _output_layer(links: Links, facts: Facts, logits: str, gradient: str) -> OutputLayer | None:
+    if (found := _before_shaping(links, facts, logits)) is None:
         return None
-    op = Op(source, facts)
-    is_plain = not op.get("transA") and op.get("alpha", 1) == op.get("beta", 1) == 1
-    if not is_plain or logits not in facts or op.output_shape != shape or (op.input(2) and op.shape(2) != shape[1:]):
+    op, scale, cap, shape = Op(found[0], facts), *found[1:], facts[logits].shape
+    is_plain = not op.get("transA") and op.get("alpha", 1) == op.get("beta", 1) == 1 and op.node.output[0] in facts
+    if not is_plain or op.output_shape != shape or (op.input(2) and op.shape(2) != shape[1:]):
         return None
-    while reshape := links.only_consumer(gradient, "Reshape"):
-        gradient = reshape.output[0]
+    slope, tanhs = 1.0, 0
+    while node := links.only_consumer(gradient, "Reshape", "Mul", "Div", "TanhGrad"):
+        if node.op_type in ("Mul", "Div") and not _factor(facts, node):
+            return None
+        slope *= (_factor(facts, node) or ("", 1.0))[1]
+        gradient, tanhs = node.output[0], tanhs + (node.op_type == "TanhGrad")
+    if tanhs != bool(cap) or not np.isclose(slope, scale * (cap or 1), rtol=1e-6, atol=0):
+        return None
 
     x, weight, is_transposed = op.x, op.inputs[1], op.get("transB", 0)
     roles: dict[tuple[object, ...], int] = {
@@ -83,4 +118,4 @@ def _dense_layer(links: Links, facts: Facts, logits: str, gradient: str) -> tupl
         if role is None or gradients[role] or reader.get("alpha", 1) != 1:
             return None
         gradients[role] = node.output[0]
-    return None if gradient in links.outputs else (source, gradients)
+    return None if gradient in links.outputs else OutputLayer(op, scale, cap, gradients)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from onnx import ModelProto
 
 from ortsweep.compiler.backend import precision
+from ortsweep.compiler.backend.chunked_loss import with_loss_in_chunks
 from ortsweep.compiler.backend.lower import lower
 from ortsweep.compiler.backend.native.rewrite import with_native_kernels
 from ortsweep.compiler.backend.torch.coverage import untranslatable
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 def lower_to_standard_operators(c: Compilation) -> None:
     """Makes the graphs that any ONNX Runtime runs: the targets "cuda" and "cpu"."""
     for stage in c.stages:
-        lowered = lower(stage.gradients)
+        lowered = lower(with_loss_in_chunks(stage.gradients))
         stage.targets |= {"cuda": lowered, "cpu": copy_of(lowered)}
 
 

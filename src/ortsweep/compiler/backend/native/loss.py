@@ -18,13 +18,14 @@ def fuse_output_layer(model: ModelProto, facts: Facts) -> None:
 
 
 def _fuse(found: CrossEntropy, n: Nodes) -> list[str]:
-    if (layer := found.layer) is None or layer.facts[found.logits].dtype != np.float32:
+    if (layer := found.layer) is None or layer.gemm.facts[found.logits].dtype != np.float32:
         return []
-    rows, classes = layer.output_shape
+    rows, classes = layer.gemm.output_shape
     if not isinstance(classes, int) or classes < _FEWEST_CLASSES:
         return []
     at_once = min(rows, _ROWS_AT_ONCE) if isinstance(rows, int) else _ROWS_AT_ONCE
     pitch = 16 * (-(-classes // 16) | 1)  # an odd number of cache lines, so that the rows fall into different sets
-    settings, wanted = [layer.get("transB", 0), at_once, pitch], [int(bool(name)) for name in found.gradients]
-    operands = map(layer.input, range(3))
-    return kernel(n, "ChunkedCrossEntropy", 5, *operands, found.labels, found.incoming, settings, wanted)[:4]
+    settings, wanted = [layer.gemm.get("transB", 0), at_once, pitch], [int(bool(name)) for name in layer.gradients]
+    inputs = *map(layer.gemm.input, range(3)), found.labels, found.incoming
+    shaping = np.array([layer.scale, layer.cap], np.float32)
+    return kernel(n, "ChunkedCrossEntropy", 5, *inputs, settings, wanted, shaping)[:4]

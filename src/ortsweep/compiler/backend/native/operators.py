@@ -158,15 +158,15 @@ def _embedding(op: Op, n: Nodes) -> list[str] | None:
     return kernel(n, "EmbeddingGrad", 1, shape, indices, gradient, ABSENT) if is_lookup else None
 
 
-def _tied_embedding(links: Links, op: Op, n: Nodes) -> list[str] | None:
+def _tied_embedding(links: Links, op: Op, n: Nodes) -> str | None:
     """Adds the rows to the gradient from the table's other use, and not to a second table of zeros."""
     for own, other in (op.inputs, op.inputs[::-1]):
         lookup = links.producer(own, "GatherGrad")
         is_whole = own in op.facts and other in op.facts and op.facts[own].shape == op.facts[other].shape
         is_alone = own != other and links.only_consumer(own, "Add")
-        if lookup and is_whole and is_alone and (made := _embedding(Op(lookup, op.facts), n)):
+        if lookup and is_whole and is_alone and _embedding(Op(lookup, op.facts), n):
             n.made[-1].input.append(other)
-            return made
+            return n.made[-1].output[0]
     return None
 
 

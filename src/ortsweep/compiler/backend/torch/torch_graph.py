@@ -79,8 +79,10 @@ def _rms_norm_gradient(n: Nodes, *inputs: str) -> list[str]:
 def _cross_entropy(found: CrossEntropy, n: Nodes) -> list[str]:
     if (layer := found.layer) is None:
         return fused(n, "CrossEntropy", 2, found.logits, found.labels, found.incoming)
-    operands = map(layer.input, range(3))
-    return fused(n, "DenseCrossEntropy", 4, *operands, found.labels, found.incoming, transB=layer.get("transB", 0))
+    inputs = *map(layer.gemm.input, range(3)), found.labels, found.incoming
+    return fused(
+        n, "DenseCrossEntropy", 4, *inputs, transB=layer.gemm.get("transB", 0), scale=layer.scale, cap=layer.cap
+    )
 
 
 def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:

@@ -23,7 +23,7 @@ const Kernel kKernels[] = {
     {"AttentionGrad", "ffffiiiflffIFFL", "fffF", [](Call& call) { Attention(call, true).backward(); }},
     {"BatchNorm", "fffff", "ffff", batch_norm},
     {"BatchNormGrad", "ffffff", "fff", batch_norm_gradient},
-    {"ChunkedCrossEntropy", "ffFlfllF", "fffff", chunked_cross_entropy},
+    {"ChunkedCrossEntropy", "ffFlfllFF", "fffff", chunked_cross_entropy},
     {"ConvWeightGrad", "ffi", "f", convolution_weight_gradient},
     {"CrossEntropyGrad", "flf", "f", cross_entropy_gradient},
     {"EmbeddingGrad", "llffF", "f", embedding_gradient},

@@ -17,6 +17,27 @@ inline float logits_to_gradient(float* row, Index classes, Index label, float in
   return chosen - std::log(total);
 }
 
+// To 3e-7 relative. Near 0 the quotient would cancel.
+inline float hyperbolic_tangent(float x) {
+  const float small = exp_of_negative(-2 * std::fabs(x)), square = x * x;
+  const float series = 1 + square * (-1 / 3.f + square * (2 / 15.f + square * (-17 / 315.f + square * (62 / 2835.f))));
+  return square < 0.0625f ? x * series : std::copysign((1 - small) / (1 + small), x);
+}
+
+// The same for a layer's result z, of which the logits are scale * z, or cap * tanh(scale * z) unless the cap is 0.
+inline float scores_to_gradient(float* row, Index classes, Index label, float incoming, float scale, float cap) {
+  if (cap == 0) {
+    if (scale != 1) fill(row, classes, [=](Index i) { return row[i] * scale; });
+    return logits_to_gradient(row, classes, label, incoming * scale);
+  }
+  float* bounded = scratch(classes);
+  fill(bounded, classes, [=](Index i) { return hyperbolic_tangent(row[i] * scale); });
+  fill(row, classes, [=](Index i) { return bounded[i] * cap; });
+  const float chosen = logits_to_gradient(row, classes, label, incoming * scale * cap);
+  fill(row, classes, [=](Index i) { return row[i] * (1 - bounded[i] * bounded[i]); });
+  return chosen;
+}
+
 // Gives each row's log-probability of its label; from the gradient of those, the gradients of x, the weight and the
 // bias, each empty unless it is wanted; and the memory that it works in, so that the graph accounts for that.
 inline void chunked_cross_entropy(Call& call) {
@@ -24,7 +45,8 @@ inline void chunked_cross_entropy(Call& call) {
   const auto labels = call.input<int64_t>();
   const auto incoming = call.input();
   const auto settings = call.input<int64_t>(), wanted = call.input<int64_t>();
-  const auto so_far = call.input();  // of the weight's gradient
+  const auto shaping = call.input(), so_far = call.input();  // the second is of the weight's gradient
+  const float scale = shaping.size ? shaping[0] : 1, cap = shaping.size ? shaping[1] : 0;
   const bool has_row_per_class = settings[0];
   const Index at_once = settings[1], pitch = settings[2];
   const Index rows = x.shape[0], width = x.shape[1], classes = w.shape[has_row_per_class ? 0 : 1];
@@ -48,7 +70,7 @@ inline void chunked_cross_entropy(Call& call) {
     Product(own, weights, logits, {bias.data, 0}, count, width, classes).run(call);
     call.in_blocks(count, classes, [&](Index begin, Index end) {
       for (Index row = begin, at = first + begin; row < end; ++row, ++at)
-        logs[at] = logits_to_gradient(logits[row], classes, (labels[at] + classes) % classes, incoming[at]);
+        logs[at] = scores_to_gradient(logits[row], classes, (labels[at] + classes) % classes, incoming[at], scale, cap);
     });
     if (wanted[0]) Product(gradient, weights.transposed(), dx.from(first), {}, count, classes, width).run(call);
     const ConstRows before{chunk ? dw.data : so_far.data, dw.pitch};

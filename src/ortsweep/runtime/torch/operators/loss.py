@@ -48,9 +48,14 @@ def dense_cross_entropy(
     incoming: Tensor,
     *,
     transB: int,
+    scale: float = 1.0,
+    cap: float = 0.0,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The log-probabilities, and the gradients of `x`, the weight and the bias. It takes the rows in chunks."""
+    """The log-probabilities, and the gradients of `x`, the weight and the bias. It takes the rows in chunks.
+
+    Of the layer's result `z`, the logits are `scale * z`, or `cap * tanh(scale * z)` unless the cap is 0.
+    """
     table = weight if transB else weight.t()
     classes = len(table)
     labels = from_the_start(labels, classes)
@@ -65,7 +70,10 @@ def dense_cross_entropy(
     of_table: Tensor | None = None
     of_bias: Tensor | None = None
     for rows, own_labels, own_incoming in zip(x.split(size), labels.split(size), incoming.split(size), strict=True):
-        logs, gradient, factors = _of_chunk(rows, table, bias, classes, own_labels, own_incoming)
+        if scale == 1 and not cap:
+            logs, gradient, factors = _of_chunk(rows, table, bias, classes, own_labels, own_incoming)
+        else:
+            logs, gradient, factors = _of_shaped_chunk(rows, table, bias, classes, own_labels, own_incoming, scale, cap)
         chosen.append(logs)
         if wanted[1]:
             of_input.append(_scaled(gradient @ table, factors))
@@ -95,6 +103,24 @@ def _of_chunk(
     if is_complete:
         return *cross_entropy(logits, labels, incoming), None
     return *_errors(logits, labels, rows.dtype), -incoming
+
+
+def _of_shaped_chunk(
+    rows: Tensor,
+    table: Tensor,
+    bias: Tensor | None,
+    classes: int,
+    labels: Tensor,
+    incoming: Tensor,
+    scale: float,
+    cap: float,
+) -> tuple[Tensor, Tensor, None]:
+    """The same where the logits are scaled or capped. The gradient is that of the layer's own result."""
+    scaled = widened(functional.linear(rows, table, bias)).narrow(1, 0, classes) * scale
+    bounded = scaled.tanh_() if cap else scaled
+    logs, gradient = cross_entropy(bounded * cap if cap else scaled, labels, incoming * (scale * (cap or 1)))
+    gradient = (torch.ops.aten.tanh_backward(gradient, bounded) if cap else gradient).to(rows.dtype)
+    return logs, torch.constant_pad_nd(gradient, [0, len(table) - classes]), None
 
 
 def _scaled(rows: Tensor, factors: Tensor | None) -> Tensor:
