@@ -11,7 +11,7 @@ rule export:
     conda:
         "../envs/cpu.yaml"
     resources:
-        **preparation_resources(),
+        **preparation_resources(lambda wildcards: export_bytes(sharer("models", wildcards).settings)),
     params:
         settings=shared_settings("models"),
     script:
@@ -30,7 +30,7 @@ rule artifacts:
     conda:
         "../envs/compiler.yaml"
     resources:
-        **preparation_resources(model_to_compile),
+        **preparation_resources(lambda wildcards: compilation_bytes(model_to_compile(wildcards))),
     params:
         settings=shared_settings("artifacts"),
         for_torch=is_for_torch,

@@ -1,5 +1,7 @@
 from snakemake.settings.types import DeploymentMethod
 
+from ortsweep.memory.jobs import PREPARING, compilation_bytes, export_bytes
+
 CORES = workflow.resource_settings.cores or 1
 # Trials side by side use the cores better than threads within one do.
 SHARE_OF_CORES = max(1, CORES // len(TRIALS))
@@ -21,12 +23,8 @@ def on_site(resources_of, names=geometry.RESOURCES):
     return {name: one(name) for name in names} if SITE else {}
 
 
-def preparation_resources(model_of=lambda wildcards: ""):
-    def resources(wildcards, input, attempt, rulename):
-        model = Path(model_of(wildcards))
-        return geometry.for_preparation(SITE, model.stat().st_size / 1e6 if model.is_file() else 0, attempt)
-
-    return on_site(resources)
+def preparation_resources(bytes_of=lambda wildcards: PREPARING):
+    return on_site(lambda wildcards, _, attempt, __: geometry.for_preparation(SITE, bytes_of(wildcards), attempt))
 
 
 def evaluation_resources():

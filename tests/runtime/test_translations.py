@@ -39,7 +39,7 @@ def translated(model, inputs):
 @pytest.mark.parametrize("operator", CASES)
 def test_on_random_shapes_and_attributes(operator, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setitem(loss._LOGITS_AT_ONCE, DEVICE.type, 25)
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, DEVICE.type, 25)
     monkeypatch.setitem(attention_blocks._SCORES_AT_ONCE, DEVICE.type, 100)
     for seed in range(SEEDS):
         draw, nodes = Draw(seed), Nodes("case")

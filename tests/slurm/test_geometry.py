@@ -8,6 +8,7 @@ import pytest
 
 from ortsweep.errors import OutOfMemory, UserError
 from ortsweep.jobs.attempts import next_attempt
+from ortsweep.memory.jobs import compilation_bytes, export_bytes
 from ortsweep.slurm import geometry
 from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.geometry import Geometry, geometry_of
@@ -65,6 +66,21 @@ def test_activations_are_asked_for_unless_they_lie_on_a_gpu():
 
     assert 8 * 1024 < more_mb(CPUS) < 1.5 * 8 * 1024
     assert more_mb(GPUS) == 0
+
+
+def test_the_jobs_around_training_have_room_for_a_large_model():
+    site, weights = Site(cpus_per_node=8, memory_mb_per_node=500_000), 7 * 10**9
+    Path("llama").mkdir()
+    Path("llama/config.json").write_text('{"dtype": "bfloat16"}')
+    for name, size in [("llama/model-1.safetensors", 2 * weights), ("m.onnx", 10**6), ("m.onnx.data", 4 * weights)]:
+        with Path(name).open("wb") as sparse:
+            sparse.truncate(size)
+    pretrained = project.trial_of({"model": None, "model.huggingface": "./llama", "model.task": "causal_lm"}).settings
+    of_files = export_bytes(pretrained), compilation_bytes(Path("m.onnx"))
+    requests = [geometry.for_preparation(site, each, 1) for each in of_files]
+    requests += [function(site, trial_with(weights), 1) for function in (geometry.for_evaluation, geometry.for_guard)]
+    in_models = [each["mem_mb"] * 2**20 / (4 * weights) for each in requests]
+    assert all(least < size < 2 * least for least, size in zip([1.5, 1, 1, 2], in_models, strict=True))
 
 
 def test_the_first_releases_artifacts_still_give_a_request():

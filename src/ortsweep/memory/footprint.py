@@ -1,7 +1,7 @@
 """What the compiler has measured of a model, for any batch size, optimizer and ZeRO stage. It is in `program.json`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,12 @@ class GraphFootprint:
     constant_bytes: int
     one_block: int  # the most bytes of weights that a block reads, which ZeRO stage 3 gathers
     two_blocks: int  # the same for two neighbours
+    forward_only: Sequence[Line]  # the peak of a forward pass that keeps nothing, up to the last block
     plain: LiveTensors
     recomputing: LiveTensors
+    # torch's chunked loss works in memory of its own. It has this many logits, and on each device so many at once.
+    logits: Line = (0, 0)
+    logits_at_once: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def _read(path: Path) -> Footprint:
 
 
 def _stage(record: Mapping[str, Any]) -> StageFootprint:
-    def graph(plain: Mapping[str, Any], recomputing: Mapping[str, Any], **sizes: int) -> GraphFootprint:
+    def graph(plain: Mapping[str, Any], recomputing: Mapping[str, Any], **sizes: Any) -> GraphFootprint:
         return GraphFootprint(**sizes, plain=LiveTensors(**plain), recomputing=LiveTensors(**recomputing))
 
     return StageFootprint(**{**record, "graphs": {name: graph(**each) for name, each in record["graphs"].items()}})
@@ -92,5 +96,5 @@ def _from_totals(sizes: Mapping[str, int]) -> StageFootprint:
     """The first release stored only the sum of the forward pass's tensors. Each may have a gradient."""
     line = (0, 2 * sizes.get("activation_bytes", 0))
     live = LiveTensors([line], [line], (0, 0))
-    graphs = dict.fromkeys(("cpu", "cuda", "torch"), GraphFootprint(0, 0, 0, 0, live, live))
+    graphs = dict.fromkeys(("cpu", "cuda", "torch"), GraphFootprint(0, 0, 0, 0, [line], live, live))
     return StageFootprint(sizes.get("largest_share", 0), 0, 0, 0, graphs)

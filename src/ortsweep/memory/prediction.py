@@ -13,6 +13,7 @@ SNAKEMAKE = 800 * MB  # two of its processes wrap a cluster job on its first nod
 HOST_BESIDE_A_GPU = 4000 * MB  # the same with CUDA's libraries and NCCL's buffers
 GPU_CONTEXT = 1024 * MB  # CUDA's kernels and NCCL's buffers on the card, which `gpu_mem_limit_in_gb` does not count
 _BYTES_OF_A_NODE = 12_000  # its kernel, its place in the executor's plan, and what loading the graph leaves behind
+_BYTES_OF_A_LOGIT = 8  # itself and its log-probability
 _COPIES_OF_CONSTANTS = 2  # the graph's, and the executor's
 
 
@@ -40,11 +41,15 @@ class RankMemory:
 def predict(settings: Settings, footprint: Footprint, on_gpu: bool, target: str | None = None) -> list[RankMemory]:
     """Returns the memory of one rank of each pipeline stage. `target` is by default the one that would run here."""
     target = target or possible_targets(settings, on_gpu)[0]
-    predicted = []
+    predicted, batch_size = [], footprint.fixed_batch_size or settings.batch_size or 1
     for number, stage in enumerate(footprint.stages):
         graph = stage.graphs.get(target) or stage.graphs["cpu"]
         state, saved = _model_state(settings, stage, graph, on_gpu)
-        activations = _activations(settings, graph, footprint.fixed_batch_size, len(footprint.stages) - number)
+        activations = _activations(settings, graph, batch_size, len(footprint.stages) - number)
+        logits = min(bytes_at([graph.logits], batch_size), graph.logits_at_once.get("cuda" if on_gpu else "cpu", 0))
+        activations += _BYTES_OF_A_LOGIT * logits
+        if settings.evaluation_period:
+            activations = max(activations, evaluation_activations(stage, target, batch_size))
         process = HOST_BESIDE_A_GPU if on_gpu else LIBRARIES
         process += _BYTES_OF_A_NODE * graph.nodes + _COPIES_OF_CONSTANTS * graph.constant_bytes
         predicted.append(RankMemory(on_gpu, state, activations, process, saved))
@@ -81,14 +86,18 @@ def _model_state(settings: Settings, stage: StageFootprint, graph: GraphFootprin
     return weights + gradients + moments + residual, 4 * (own if zero == 3 else stage.trained) + moments + residual
 
 
-def _activations(settings: Settings, graph: GraphFootprint, fixed_batch_size: int | None, stages_left: int) -> int:
+def _activations(settings: Settings, graph: GraphFootprint, batch_size: int, stages_left: int) -> int:
     """Under 1F1B a stage starts one micro-batch for each stage from itself to the last, before the first comes back."""
     live = graph.recomputing if settings.recompute_activations else graph.plain
-    batch_size = fixed_batch_size or settings.batch_size or 1
     micro_batches = -(-(settings.global_batch_size or 1) // (batch_size * settings.data_parallel_size))
     accumulates = micro_batches > 1 and settings.deepspeed_zero.stage < 2  # later stages add up outside the graph
     peak = bytes_at(live.peak_when_accumulating if accumulates else live.peak, batch_size)
     return peak + (min(stages_left, micro_batches) - 1) * bytes_at([live.kept], batch_size)
+
+
+def evaluation_activations(stage: StageFootprint, target: str, batch_size: int) -> int:
+    """Returns the peak of live tensors in evaluation, for which ONNX Runtime runs only standard operators."""
+    return bytes_at(stage.graphs["torch" if target == "torch" else "cpu"].forward_only, batch_size)
 
 
 def in_words(count: float) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
 from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
-from ortsweep.memory.prediction import MB, SNAKEMAKE, possible_targets, predict
+from ortsweep.memory import jobs
+from ortsweep.memory.prediction import HOST_BESIDE_A_GPU, LIBRARIES, MB, SNAKEMAKE, possible_targets, predict
 from ortsweep.slurm.site import Site
 from ortsweep.store.attempts import attempts_of
-from ortsweep.store.compiled import read_program
+from ortsweep.store.compiled import SHORT, read_program
 from ortsweep.sweep.trial import Trial
 
 Resources = dict[str, Any]  # by the names of Snakemake's SLURM plugin. None leaves one out.
@@ -20,8 +21,7 @@ Resources = dict[str, Any]  # by the names of Snakemake's SLURM plugin. None lea
 RESOURCES = ("slurm_partition", "slurm_account", "runtime", "nodes", "mem_mb", "gres", "slurm_extra")
 RESOURCES_WITH_SRUN = (*RESOURCES, "tasks", "tasks_per_gpu", "mpi")
 
-_PROCESS_MB, _CUDA_PROCESS_MB = 700, 4000
-_SNAKEMAKE_MB = SNAKEMAKE // MB
+_CXX_COMPILER = 1500 * MB
 _MARGIN = 1.25  # for the prediction's error, and for the files that a job has in the page cache
 _WEIGHTS_FOR_A_THREAD = 2_000_000  # with fewer, a further thread mostly waits
 _MOST_THREADS = 16
@@ -33,18 +33,6 @@ def uses_gpus(site: Site, trial: Trial) -> bool:
     if trial.settings.device == "cuda" and not site.gpus_per_node:
         raise UserError("`device: cuda` needs GPUs, and the site has none. Set `gpus_per_node` in its file.")
     return site.gpus_per_node > 0 and trial.settings.device != "cpu"
-
-
-def sizes_of(trial: Trial) -> dict[str, int]:
-    """Returns the model's sizes for a memory estimate. They are zero until the artifacts exist.
-
-    Snakemake asks again before it submits.
-    """
-    return read_program(trial.inputs.artifacts).get("sizes") or {
-        "weights": 0,
-        "largest_share": 0,
-        "activation_bytes": 0,
-    }
 
 
 @dataclass(frozen=True)
@@ -61,9 +49,10 @@ class Geometry:
 def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     """Returns what a trial's training job needs: as few nodes as will hold it, unless the user has set `nodes`.
 
-    Consecutive ranks share a block, and a node.
+    Consecutive ranks share a block, and a node. Until the artifacts exist the model counts nothing, and Snakemake asks
+    again before it submits.
     """
-    settings, sizes, has_gpus = trial.settings, sizes_of(trial), uses_gpus(site, trial)
+    settings, has_gpus = trial.settings, uses_gpus(site, trial)
     cpus, node_mb = site.node(has_gpus)
     height, capacity = settings.horizontal_parallel_size, site.gpus_per_node if has_gpus else cpus
     if height > capacity:
@@ -83,7 +72,8 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
         raise UserError(f"{trial.name} cannot be spread evenly over {nodes} nodes. It can over {allowed}.")
     fitting = [count for count in even if memory(count) <= node_mb] or even[:1]
     per_node = trial.settings.ranks // nodes if nodes else fitting[-1]
-    threads = cpus // capacity if has_gpus else sizes["largest_share"] // _WEIGHTS_FOR_A_THREAD
+    weights = read_program(trial.inputs.artifacts).get("sizes", {}).get("largest_share", 0)
+    threads = cpus // capacity if has_gpus else weights // _WEIGHTS_FOR_A_THREAD
     threads = max(1, min(threads, _MOST_THREADS, cpus // per_node))
     too_little = max((each.memory_mb or 0 for each in attempts_of(trial.paths) if each.ran_out_of_memory()), default=0)
     memory_mb = node_mb if settings.is_perf_test else max(memory(per_node), 2 * too_little)
@@ -100,7 +90,7 @@ def _node_memory_mb(trial: Trial, has_gpus: bool, ranks: int) -> int:
 
 
 def _request_mb(predicted_bytes: float) -> int:
-    return _SNAKEMAKE_MB + math.ceil(_MARGIN * predicted_bytes / MB)
+    return math.ceil((SNAKEMAKE + _MARGIN * predicted_bytes) / MB)
 
 
 def _resources(site: Site, geometry: Geometry, *options: str) -> Resources:
@@ -138,16 +128,15 @@ def for_preflight(site: Site, trials: Collection[Trial]) -> Resources:
     """Returns the Snakemake resources of the short job that tries the site before any trial."""
     largest = max(trials, key=lambda trial: trial.settings.ranks)
     nodes, has_gpus = min(2, geometry_of(site, largest).nodes), any(uses_gpus(site, trial) for trial in trials)
-    memory = _SNAKEMAKE_MB + 1500 + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB)  # with room for the compiler
+    memory = _request_mb(_CXX_COMPILER + (HOST_BESIDE_A_GPU if has_gpus else LIBRARIES))
     resources = _with_own_srun(site, Geometry(nodes, 1, 1, int(has_gpus), memory))
     return resources | {"runtime": min(site.time_limit, _PREFLIGHT_MINUTES)}
 
 
 def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
     """Returns the Snakemake resources of an evaluation job. Each further attempt doubles the host memory."""
-    sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
-    needed = (3 * 4 * sizes["weights"] + sizes["activation_bytes"] * (trial.settings.batch_size or 1)) / 2**20
-    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_MARGIN * needed)
+    has_gpus = uses_gpus(site, trial)
+    memory = _request_mb(jobs.evaluation_bytes(trial.settings, trial.footprint, has_gpus))
     doublings = attempt - 1 if attempt > 1 and not trial.paths.full_gpu_mark.exists() else 0
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
 
@@ -159,13 +148,15 @@ def for_evaluation_in_layout(site: Site, geometry: Geometry, attempt: int) -> Re
 
 def for_guard(site: Site, trial: Trial, attempt: int) -> Resources:
     """Returns the Snakemake resources of the guard's job, which runs a few samples through the whole model."""
-    sizes, has_gpus = sizes_of(trial), uses_gpus(site, trial)
-    of_its_batch = max(sizes["activation_bytes"], min(MOST_SAMPLES * sizes["activation_bytes"], LARGE_BYTES))
-    needed = (4 * 4 * sizes["weights"] + 4 * of_its_batch) / 2**20
-    memory = _SNAKEMAKE_MB + (_CUDA_PROCESS_MB if has_gpus else _PROCESS_MB) + math.ceil(_MARGIN * needed)
+    has_gpus, artifacts = uses_gpus(site, trial), trial.inputs.artifacts
+    per_sample = (
+        (read_program(artifacts / SHORT) or read_program(artifacts)).get("sizes", {}).get("activation_bytes", 0)
+    )
+    of_its_batch = max(per_sample, min(MOST_SAMPLES * per_sample, LARGE_BYTES))
+    memory = _request_mb(jobs.guard_bytes(trial.settings, trial.footprint, has_gpus, of_its_batch))
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2 ** (attempt - 1)))
 
 
-def for_preparation(site: Site, model_mb: float, attempt: int) -> Resources:
-    """Returns the Snakemake resources for converting, exporting or compiling, which holds the model several times."""
-    return _resources(site, Geometry(1, 1, 1, 0, math.ceil(4000 + 16 * model_mb) * 2 ** (attempt - 1)))
+def for_preparation(site: Site, predicted_bytes: int, attempt: int) -> Resources:
+    """Returns the Snakemake resources for converting, exporting or compiling."""
+    return _resources(site, Geometry(1, 1, 1, 0, _request_mb(predicted_bytes) * 2 ** (attempt - 1)))

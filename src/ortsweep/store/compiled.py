@@ -8,6 +8,7 @@ from ortsweep.files import read_once, read_record
 
 FORMAT_VERSION = 1
 PROGRAM = "program.json"
+SHORT = "short"  # a folder, for a model of long texts: the same artifacts for short ones, and some such samples
 LAYOUT_CHECKED = "layout.checked"  # an empty file, by which Snakemake knows that `obstacle` can be read
 
 

@@ -14,11 +14,12 @@ from ortsweep.ir.edit import copy_of, reads, replace_all
 from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Stage, gradient_of, half_copy
 from ortsweep.ir.schedule import schedule
-from ortsweep.memory.footprint import GraphFootprint, LiveTensors, StageFootprint
+from ortsweep.memory.footprint import GraphFootprint, Line, LiveTensors, StageFootprint
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
 from ortsweep.runtime.recomputation import recompute
 from ortsweep.runtime.segments import add_within
+from ortsweep.runtime.torch.operators.loss import LOGITS_AT_ONCE
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _VIEWS_IN_TORCH = (*_VIEWS, "Transpose", "Expand", "Slice", "Split")
@@ -64,15 +65,18 @@ def measure_stages(c: Compilation, stages: Sequence[Stage]) -> list[StageFootpri
 
 def _measure_graph(model: ModelProto, weights: _Weights, is_torch: bool) -> GraphFootprint:
     graph = _RunningGraph(model, weights, is_torch)
-    plain, blocks = graph.live_tensors(), graph.weight_bytes_of_blocks()
+    plain, forward_only, blocks = graph.live_tensors(), graph.forward_only(), graph.weight_bytes_of_blocks()
     graph.recompute()
     return GraphFootprint(
         nodes=len(model.graph.node),
         constant_bytes=graph.constant_bytes,
         one_block=max(blocks, default=0),
         two_blocks=max(map(sum, itertools.pairwise([0, *blocks])), default=0),
+        forward_only=forward_only,
         plain=plain,
         recomputing=graph.live_tensors(),
+        logits=graph.chunked_logits(),
+        logits_at_once=LOGITS_AT_ONCE if is_torch else {},
     )
 
 
@@ -107,6 +111,19 @@ class _RunningGraph:
         """Returns what ZeRO stage 3 gathers for each block."""
         read = ({name for node in block.nodes for name in node.input} & self._weights for block in self._blocks)
         return [sum(self._sizes[name].line()[0] for name in names) for names in read]
+
+    def chunked_logits(self) -> Line:
+        """Counts the logits that only torch's fused loss ever has."""
+        for node in (node for node in self._model.graph.node if node.op_type == "DenseCrossEntropy"):
+            x, weight, rows = (self._sizes[node.input[slot]] for slot in (0, 1, 3))
+            logits = weight.elements * rows.elements**2 // max(x.elements, 1)
+            return (0, logits) if rows.grows else (logits, 0)
+        return 0, 0
+
+    def forward_only(self) -> list[Line]:
+        """Stands for evaluation, which takes the output layer in the last block a few classes at a time."""
+        steps = [_step(node, self._is_torch) for block in self._blocks[:-1] for node in block.nodes]
+        return highest_lines(live_bytes(steps, self._sizes, self._elsewhere, (), None)) if steps else []
 
     def recompute(self) -> None:
         """Has the backward pass run each block again."""

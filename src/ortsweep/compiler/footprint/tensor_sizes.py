@@ -1,20 +1,24 @@
 """The bytes of every tensor in a graph that is ready to run.
 
-The gradient graph declares its tensors. Those that lowering and fusion have added since are worked out here.
+The gradient graph declares its tensors. ONNX infers most of those that later passes have added, and the rest, such as
+the results of fused operators, follow from their inputs.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, shape_inference
 
 from ortsweep.ir.dims import Dim, size_of
-from ortsweep.ir.edit import attribute
+from ortsweep.ir.edit import attribute, subgraphs
+from ortsweep.ir.facts import fix_batch_size
 
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf", "Not", "And", "Or", "Xor")
 _OF_NO_SIZE = ("Shape", "Size", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
 _LIKE_THE_FIRST_INPUT = ("Gather", "Reshape", "Slice", "Transpose", "Squeeze", "Unsqueeze", "FusedAttention")
+_PRIME = 10_007
+_MOST_AXES = 16  # a longer constant is no shape
 _BYTES: dict[int, int] = {TensorProto.BFLOAT16: 2, TensorProto.UNDEFINED: 4}
 
 
@@ -39,10 +43,39 @@ def tensor_sizes(model: ModelProto) -> dict[str, Size]:
     graph = model.graph
     sizes = _declared([*graph.value_info, *graph.input, *graph.output])
     sizes |= {each.name: Size(each.data_type, math.prod(each.dims), False) for each in graph.initializer}
-    for node in graph.node:
+    undeclared = [node for node in graph.node if any(name and name not in sizes for name in node.output)]
+    sizes = _inferred(model, undeclared) | sizes
+    for node in undeclared:
         for slot, name in enumerate(node.output):
             if name and name not in sizes:
                 sizes[name] = _result(node, slot, sizes)
+    return sizes
+
+
+def _inferred(model: ModelProto, nodes: Sequence[NodeProto]) -> dict[str, Size]:
+    """Infers shapes in a graph of only these nodes. Its batch size is a prime, by which a size shows that it grows."""
+    graph, standard = model.graph, [node for node in nodes if not node.domain and not subgraphs(node)]
+    wanted = {name for node in standard for name in node.input}
+    declared = {each.name: each for each in [*graph.value_info, *graph.input, *graph.output] if each.name in wanted}
+    constants = [each for each in graph.initializer if each.name in wanted and math.prod(each.dims) <= _MOST_AXES]
+    declared |= {
+        each.name: helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+        for each in graph.initializer
+        if each.name in wanted
+    }
+    made = {name for node in standard for name in node.output}
+    inputs = [each for name, each in declared.items() if name not in made]
+    part = helper.make_model(
+        helper.make_graph(standard, "part", inputs, [], constants), opset_imports=model.opset_import
+    )
+    fix_batch_size(part, _PRIME)
+    sizes = {}
+    for each in shape_inference.infer_shapes(part, data_prop=True).graph.value_info:
+        tensor = each.type.tensor_type
+        if tensor.HasField("shape") and all(axis.HasField("dim_value") for axis in tensor.shape.dim):
+            elements = math.prod(axis.dim_value for axis in tensor.shape.dim)
+            grows = elements % _PRIME == 0
+            sizes[each.name] = Size(tensor.elem_type, elements // _PRIME if grows else elements, grows)
     return sizes
 
 

@@ -11,7 +11,7 @@ from ortsweep.runtime.torch.operators.linear import wide_product
 from ortsweep.runtime.torch.operators.registry import NARROW, joined, operator, widened
 
 _ALIGNED_CLASSES = 64  # cuBLAS is seven times slower on rows that are not aligned, such as GPT-2's 50,257
-_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
 def _errors(logits: Tensor, labels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -64,7 +64,7 @@ def dense_cross_entropy(
         if bias is not None or torch.compiler.is_compiling():
             bias = torch.constant_pad_nd(x.new_zeros(classes) if bias is None else bias, [0, padding], -torch.inf)
 
-    parts = -(-len(x) * len(table) // _LOGITS_AT_ONCE[x.device.type])
+    parts = -(-len(x) * len(table) // LOGITS_AT_ONCE[x.device.type])
     size = -(-len(x) // parts)
     chosen, of_input = [], []
     of_table: Tensor | None = None
