@@ -12,10 +12,21 @@ from support.project import record, run, write_data
 pytestmark = pytest.mark.usefixtures("workdir", "executor")
 
 GPT = {"model": {}, "model.factory": "ortsweep.models.gpt:gpt", "model.args": {"width": 16, "layers": 1}}
+CAPPED = {"model": {}, "model.factory": f"{__file__}:Capped"}
+
+
+class Capped(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+
+    def forward(self, x):
+        return 0.7 * (super().forward(x) / 0.3).tanh()
 
 
 @pytest.mark.parametrize(
-    ("settings", "make", "at_once"), [({}, project.classes, 2), (GPT, project.tokens, 4)], ids=["bias", "tied"]
+    ("settings", "make", "at_once"),
+    [({}, project.classes, 2), (GPT, project.tokens, 4), (CAPPED, project.classes, 2)],
+    ids=["bias", "tied", "capped"],
 )
 def test_the_figures_are_those_of_the_whole_logits(settings, make, at_once, monkeypatch):
     graphs = []

@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ortsweep.ir.dims import fixed_sizes, is_fixed
 from ortsweep.ir.edit import Nodes, attribute, declare, optional_input, producers, remove_unused, replace_all
-from ortsweep.ir.facts import declared_facts
+from ortsweep.ir.facts import Facts, declared_facts
 from ortsweep.ir.program import PREDICTED
 
 CLASSES_AT_ONCE = 2048
@@ -21,16 +21,19 @@ class _Layer(NamedTuple):
     weight: str
     class_axis: int  # of the weight
     bias: str  # or ""
+    steps: list[tuple[str, ...]]  # that scale or cap its result: each an operator and its other inputs
 
 
 def chunk_output_layer(model: ModelProto, scores: str, classes: int) -> None:
     """Replaces the output `scores` by PREDICTED, if a dense layer makes it and has many classes. Changes the model."""
     graph, made_by = model.graph, producers(model)
-    layer = _dense_layer(made_by, scores) if classes > CLASSES_AT_ONCE else None
+    if classes <= CLASSES_AT_ONCE:
+        return
+    facts = declared_facts(model)
+    layer = _dense_layer(made_by, facts, scores)
     choice = next((node for node in graph.node if _chooses_labels(made_by, node, scores)), None)
     if layer is None or choice is None:
         return
-    facts = declared_facts(model)
     shape = facts[layer.weight].shape if layer.weight in facts else ()
     has_fitting_bias = not layer.bias or (layer.bias in facts and facts[layer.bias].shape == (classes,))
     if len(shape) != 2 or not is_fixed(shape) or shape[layer.class_axis] != classes or not has_fitting_bias:
@@ -63,9 +66,23 @@ def _source(made_by: dict[str, NodeProto], tensor: str, *passing: str) -> tuple[
     return tensor, node
 
 
-def _dense_layer(made_by: dict[str, NodeProto], scores: str) -> _Layer | None:
+def _is_a_number(made_by: dict[str, NodeProto], facts: Facts, tensor: str) -> bool:
+    tensor, node = _source(made_by, tensor)
+    if node and node.op_type == "Constant":
+        return (value := attribute(node, "value")) is not None and not value.dims
+    return tensor in facts and facts[tensor].shape == ()
+
+
+def _dense_layer(made_by: dict[str, NodeProto], facts: Facts, scores: str) -> _Layer | None:
     _, node = _source(made_by, scores, "Reshape")
-    bias = ""
+    bias, steps = "", list[tuple[str, ...]]()
+    while node and node.op_type in ("Mul", "Div", "Tanh"):
+        is_swapped = node.op_type == "Mul" and _is_a_number(made_by, facts, node.input[0])
+        source, *numbers = node.input[::-1] if is_swapped else node.input
+        if not all(_is_a_number(made_by, facts, name) for name in numbers):
+            return None
+        steps.insert(0, (node.op_type, *numbers))
+        _, node = _source(made_by, source, "Reshape")
     if node and node.op_type == "Add":
         terms = [_source(made_by, name) for name in node.input]
         (_, node), (bias, _) = terms if terms[0][1] else terms[::-1]
@@ -77,7 +94,7 @@ def _dense_layer(made_by: dict[str, NodeProto], scores: str) -> _Layer | None:
     weight, source = _source(made_by, node.input[1])
     if source and source.op_type == "Transpose" and attribute(source, "perm", [1, 0]) == [1, 0]:
         weight, class_axis = _source(made_by, source.input[0])[0], 1 - class_axis
-    return _Layer(node.input[0], weight, class_axis, bias or optional_input(node, 2))
+    return _Layer(node.input[0], weight, class_axis, bias or optional_input(node, 2), steps)
 
 
 def _in_chunks(n: Nodes, layer: _Layer, classes: int, labels: str) -> tuple[str, str]:
@@ -89,6 +106,8 @@ def _in_chunks(n: Nodes, layer: _Layer, classes: int, labels: str) -> tuple[str,
         bias = [n.Slice(layer.bias, [first], [end])] if layer.bias else []
         weight = n.Slice(layer.weight, [first], [end], [layer.class_axis])
         logits = n.Gemm(layer.x, weight, *bias, transB=1 - layer.class_axis)
+        for operator, *numbers in layer.steps:
+            logits = getattr(n, operator)(logits, *numbers)
         best = n.ArgMax(logits, axis=1)
         highest = n.GatherElements(logits, best, axis=1)
         # LogSoftmax has a faster kernel than ReduceLogSumExp.
