@@ -127,6 +127,11 @@ def test_a_sweep_with_every_geometry_and_two_kinds_of_failure(cluster):
         assert re.fullmatch(f"gres[:/]gpu:{gpus}", job["TresPerNode"])
         assert (job["TimeLimit"], len(record(trial, "perf.json")["ranks"])) == ("00:30:00", tasks)
         assert_as_locally(trial)
+    # Only the model that is spread over ranks is evaluated by them all.
+    logs = [Path(f"results/logs/evaluate/{trial.name}.log").read_text() for trial in healthy]
+    assert [re.findall(r"--ntasks=(\d+)", log) for log in logs] == [[], [], ["4"]]
+    losses = [record(trial, "evaluation.json")["test_loss"] for trial in healthy]
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-4)
     machines = json.loads(Path("results/preflight.json").read_text())["machines"]
     assert [(each["host"], each["optimizer_ops"]) for each in machines] == [("node1", "native"), ("node2", "native")]
 

@@ -30,7 +30,7 @@ def transformer(name):
 class Words(nn.Module):
     """An embedding, two MLP blocks and an output layer. The options vary what surrounds the blocks."""
 
-    def __init__(self, words, tied=True, bias=False, transposed=False, other_branch=False):
+    def __init__(self, words, tied=True, bias=False, transposed=False, other_branch=False, draws=False):
         super().__init__()
         self.table, self.drop = nn.Embedding(words, WIDTH), nn.Dropout(0.1)
         self.blocks = nn.ModuleList(
@@ -38,7 +38,7 @@ class Words(nn.Module):
         )
         self.head = None if tied else nn.Parameter(torch.randn((WIDTH, words) if transposed else (words, WIDTH)) / 4)
         self.bias = nn.Parameter(torch.randn(words)) if bias else None
-        self.transposed, self.other_branch = transposed, other_branch
+        self.transposed, self.other_branch, self.draws = transposed, other_branch, draws
 
     def forward(self, input_ids):
         x = self.drop(self.table(input_ids))
@@ -48,6 +48,8 @@ class Words(nn.Module):
             # It reads split weights whole, and early ones after the last stage's.
             first = self.blocks[0]
             x = torch.where(x > 0, x, first[1](x).softmax(-1) @ first[3].weight.t()) + self.table.weight.std(0)
+        if self.draws:
+            x = x * (1 + torch.rand_like(x))
         weight = self.table.weight if self.head is None else self.head
         logits = x / 4 @ (weight if self.transposed else weight.t())
         return logits if self.bias is None else logits + self.bias

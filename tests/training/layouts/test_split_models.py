@@ -1,13 +1,16 @@
 """The vocabulary, and the rarer kinds of attention, under tensor parallelism. Each is evaluated in its layout too."""
 
 import logging
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ortsweep.ir.program import Program
+from ortsweep.ir.program import LOSS_SUM, Program
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
+from ortsweep.runtime.torch.executor import TorchExecutor
 from ortsweep.training.rank_state import RankState
 from support import split_models
 from support.layouts import assert_same_training, layout, prepared, trained
@@ -125,3 +128,28 @@ def test_replicas_that_share_their_weights_evaluate_together():
     """Three replicas have four batches, of which the last is short."""
     write_text(50)
     compare(config("Words", words=50) | {"global_batch_size": 6}, layout(dp=3, zero=3))
+
+
+def test_artifacts_without_a_graph_for_each_stage_still_evaluate():
+    """The first release's have none."""
+    write_text(50)
+    base = config("Words", words=50)
+    artifacts = prepared(layout(tp=2), base).inputs.artifacts
+    program = Program.load(artifacts)
+    replace(program, stages=[replace(stage, evaluation={}) for stage in program.stages]).save(artifacts)
+    assert not compare(base, layout(tp=2), ["onnxruntime"]).evaluates_in_layout
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_what_a_model_draws_in_evaluation(monkeypatch):
+    write_text(50)
+    trial, losses = trained(layout(tp=2) | {"executor": "torch"}, config("Words", words=50, draws=True)), []
+    run = TorchExecutor.run
+
+    def watched(executor, number, values):
+        run(executor, number, values)
+        losses.extend([values[LOSS_SUM].item()] if LOSS_SUM in values else [])
+
+    monkeypatch.setattr(TorchExecutor, "run", watched)
+    evaluate(trial)
+    assert sorted(Counter(losses).values()) == [2] * 4  # two ranks, and four batches

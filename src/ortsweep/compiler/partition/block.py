@@ -20,7 +20,7 @@ from ortsweep.ir.rewrite import Op, reshaped
 from ortsweep.ir.slicing import Slicing
 
 _SOME_BATCH = 10007  # a prime, so that no slice can cut through the batch
-_LONGEST_PATH = 64  # in nodes. A search that goes further has left the block, and would run through every layer
+_LONGEST_PATH = 100  # in nodes. A search that goes further has left the block, and would run through every layer
 
 
 def _sizes_of(shape: Shape) -> list[int]:
@@ -102,6 +102,8 @@ class Block(Share):
         if tensor in self.whole.weights:
             self.slicings[tensor], self._slices[tensor] = slicing, (slicing, tensor)
             return
+        if tensor in self.whole.after_layers and self._outlives_the_block(tensor):  # such as the residual stream
+            raise Unsplittable
         if node and (layer := FusedLayer.before(self.whole, node)):
             self._slices[tensor] = slicing, self._part_of(layer, tensor, slicing)
             return
@@ -119,6 +121,10 @@ class Block(Share):
             self._depth -= 1
         self.members[node.output[0]] = node
         self._slices |= {name: (slicing, own) for name, own in zip(node.output, made, strict=False)}
+
+    def _outlives_the_block(self, tensor: str) -> bool:
+        position = self.whole.position
+        return any(position[node.output[0]] > position[self.results[0]] for node in self.whole.links.consumers(tensor))
 
     def _part_of(self, layer: FusedLayer, tensor: str, slicing: Slicing) -> str:
         """A rank has a share of each part's columns, and computes them all in one product."""

@@ -1,7 +1,9 @@
 """Assigns a forward graph's activations to pipeline stages: by the user's cuts, or balanced by cost."""
 
+import bisect
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -15,6 +17,29 @@ from ortsweep.ir.facts import Facts, dependents
 
 # In multiply-adds, roughly what a core does in the time that it takes to write an element, and to send one.
 _ELEMENT_COST, _MESSAGE_COST = 16, 128
+_ANY_TIME = 2**62
+
+
+class _Costs(NamedTuple):
+    """Each array has an entry for every gap between two nodes. A stage costs its work and both its crossings."""
+
+    work: np.ndarray  # of all nodes before the gap
+    crossing: np.ndarray
+    layers: np.ndarray  # how many of those nodes have weights
+
+    def reachable(self, stages: int, time: float) -> np.ndarray:
+        """The gaps at which this many stages can end, if each has weights and none takes longer than `time`."""
+        ends, starts_with_weights = np.arange(len(self.work)) == 0, np.searchsorted(self.layers, self.layers)
+        for _ in range(stages):
+            cheapest = np.minimum.accumulate(np.append(math.inf, np.where(ends, self.crossing - self.work, math.inf)))
+            ends = cheapest[starts_with_weights] + self.work + self.crossing <= time
+        return ends
+
+    def start_of_last(self, stages: int, end: int) -> int:
+        """Where the last of these stages starts, in the fastest pipeline that ends at the gap `end`."""
+        time = bisect.bisect_left(range(_ANY_TIME), True, key=lambda time: bool(self.reachable(stages, time)[end]))
+        fits = self.work[end] - self.work + self.crossing + self.crossing[end] <= time
+        return int(np.argmax(self.reachable(stages - 1, time) & fits & (self.layers < self.layers[end])))
 
 
 class Activations:
@@ -60,25 +85,15 @@ class Activations:
         work = np.cumsum([0, *map(self._cost, self.nodes)])
         layers = np.cumsum([0, *self._uses_weights])
 
-        slowest, starts = np.where(np.arange(count + 1) == 0, 0, math.inf), []
-        for _ in range(stages):
-            choices = (
-                np.where(
-                    layers < layers[end], np.maximum(slowest, work[end] - work + crossing + crossing[end]), math.inf
-                )
-                for end in range(count + 1)
-            )
-            best = [(int(each.argmin()), each.min()) for each in choices]
-            starts.append([start for start, _ in best])
-            slowest = np.array([time for _, time in best])
-        if math.isinf(slowest[count]):
+        costs = _Costs(work, crossing, layers)
+        if not costs.reachable(stages, _ANY_TIME)[count]:
             raise UserError(
                 f"{show('pipeline_parallel_size', stages)}: the model cannot be cut into that many stages that each "
                 f"have weights. It has {layers[-1]} nodes with weights. Use fewer stages."
             )
         assigned, end = [0] * count, count
         for stage in reversed(range(stages)):
-            start = starts[stage][end]
+            start = costs.start_of_last(stage + 1, end)
             assigned[start:end], end = [stage] * (end - start), start
         return assigned
 

@@ -22,11 +22,13 @@ class WholeModel:
 
     def __init__(self, model: ModelProto, facts: Facts, weights: Collection[str], trainable: Collection[str]) -> None:
         self.model, self.facts, self.links, self.weights = model, facts, Links(model), weights
+        self.position = {name: index for index, node in enumerate(model.graph.node) for name in node.output}
         self.weighted = dependents(model, weights)
         """The tensors that depend on a weight."""
         self.trained = dependents(model, trainable)
         """Those that depend on one that is trained."""
-        self.after_layers = dependents(model, (node.output[0] for node in model.graph.node if node.op_type == "Gemm"))
+        products = {node.output[0] for node in model.graph.node if node.op_type == "Gemm"}
+        self.after_layers = dependents(model, products & self.weighted)
         """Those that depend on a dense layer. Any other is cheap enough for each block to compute its own."""
 
 
