@@ -13,6 +13,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, sha
 from ortsweep.ir.dims import Dim, size_of
 from ortsweep.ir.edit import attribute, subgraphs
 from ortsweep.ir.facts import fix_batch_size
+from ortsweep.ir.program import RANKS_DOMAIN
 
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf", "Not", "And", "Or", "Xor")
 _OF_NO_SIZE = ("Shape", "Size", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
@@ -54,6 +55,7 @@ def tensor_sizes(model: ModelProto) -> dict[str, Size]:
 
 def _inferred(model: ModelProto, nodes: Sequence[NodeProto]) -> dict[str, Size]:
     """Infers shapes in a graph of only these nodes. Its batch size is a prime, by which a size shows that it grows."""
+    nodes = [helper.make_node("Identity", x.input, x.output) if x.domain == RANKS_DOMAIN else x for x in nodes]
     graph, standard = model.graph, [node for node in nodes if not node.domain and not subgraphs(node)]
     wanted = {name for node in standard for name in node.input}
     declared = {each.name: each for each in [*graph.value_info, *graph.input, *graph.output] if each.name in wanted}

@@ -49,6 +49,8 @@ def open_session(
     if gpu or share_memory:
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.enable_mem_pattern = False  # it would allocate all of a run's memory a second time, in one block
+        # It would keep a dead tensor's memory for a much later one of the same shape. The arena reuses it at once.
+        options.enable_mem_reuse = False
     if gpu is None:
         if share_memory:
             with _REGISTERING:  # ranks may be threads
@@ -80,7 +82,9 @@ def _options(threads: int, optimize: bool) -> onnxruntime.SessionOptions:
 @functools.cache
 def _share_cpu_memory() -> None:
     kinds = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
-    onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), onnxruntime.OrtArenaCfg({}))
+    # By default a tensor keeps the whole of a free block that is up to twice its size.
+    arena = onnxruntime.OrtArenaCfg({"max_dead_bytes_per_chunk": 4096})
+    onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", *kinds), arena)
 
 
 @functools.cache
