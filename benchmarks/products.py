@@ -1,5 +1,6 @@
 """The arithmetic of a model's dense layers, and the rate at which this machine multiplies large matrices."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,14 +18,20 @@ def dense_operations(trial: Any) -> int:
     from ortsweep.ir.dims import sizes_at
     from ortsweep.ir.facts import declared_facts
     from ortsweep.ir.program import Program
-    from ortsweep.ir.rewrite import Op
 
     (stage,) = Program.load(trial.inputs.artifacts).stages
-    model = onnx.load(trial.inputs.artifacts / stage.graphs["cpu"])
+    model = onnx.load(trial.inputs.artifacts / stage.graphs["native"])
     facts, total = declared_facts(model), 0
-    for op in (Op(node, facts) for node in model.graph.node if node.op_type == "Gemm"):
-        left, result = (sizes_at(shape, trial.settings.batch_size) for shape in (op.shape(), op.output_shape))
-        total += 2 * result[0] * result[1] * left[1 - op.get("transA", 0)]
+
+    def elements(*tensors: str) -> int:
+        return math.prod(size for name in tensors for size in sizes_at(facts[name].shape, trial.settings.batch_size))
+
+    for node in model.graph.node:
+        if node.op_type in ("Gemm", "MatrixProduct") and {*node.input[:2], *node.output} <= facts.keys():
+            total += 2 * math.isqrt(elements(*node.input[:2], *node.output))  # each size occurs in two of the matrices
+        elif node.op_type == "ChunkedCrossEntropy":
+            products = 1 + sum(elements(name) > 0 for name in node.output[1:3])
+            total += 2 * products * elements(node.input[1], node.output[0])
     return total
 
 

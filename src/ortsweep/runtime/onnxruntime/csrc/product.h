@@ -20,9 +20,9 @@ class Product {
     if (rows_ == 0 || columns_ == 0) return;
     const Index threads = std::clamp<Index>(rows_ * depth_ * columns_ / kTermsPerThread, 1, pool_size);
     divide(threads);
-    std::atomic<Index> next{0};
-    call.parallel(threads, [&](Index) {
-      for (Index number = next++; number < blocks();) number = compute(number, next);
+    std::atomic<Index> next{threads};  // each has its first block for certain, even if it wakes late
+    call.parallel(threads, [&](Index number) {
+      while (number < blocks()) number = compute(number, next);
     });
   }
 
