@@ -8,6 +8,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ from turns import PROCESSES
 RANKS = {"one rank": 1, "two ranks": 2, "two ranks, overlap": 2, "two ranks, ZeRO-1": 2, "DDP": 2}
 ROUNDS = 11
 UPDATES_IN_A_TURN = {"gpt": 10, "minilm": 2}
+# The data, tensor and pipeline parallel sizes, and the ZeRO stage. The others are compared with the first.
+MEMORY_LAYOUTS = [(1, 1, 1, 0), (2, 1, 1, 0), *((dp, 1, 1, zero) for zero in (1, 2, 3) for dp in (2, 4))]
+MEMORY_LAYOUTS += [(1, 2, 1, 0), (1, 1, 2, 0), (2, 2, 2, 1), (2, 2, 2, 3)]
 
 
 def layout(dp: int = 1, tp: int = 1, pp: int = 1, zero: int = 0, **sharding: Any) -> dict[str, Any]:
@@ -97,12 +101,10 @@ def record(trial: Any, name: str) -> dict[str, Any]:
     return json.loads((trial.folder / name).read_text())
 
 
-def memory() -> None:
+def memory(layouts: Sequence[tuple[int, int, int, int]] = MEMORY_LAYOUTS) -> None:
     """What a large GPT adds to the peak that a tiny one has under the same layout."""
-    layouts = [(1, 1, 1, 0), (2, 1, 1, 0), (2, 1, 1, 1), (4, 1, 1, 1), (2, 1, 1, 2), (4, 1, 1, 2)]
-    layouts += [(2, 1, 1, 3), (4, 1, 1, 3)]
     added = []
-    for dp, tp, pp, zero in [*layouts, (1, 2, 1, 0), (1, 1, 2, 0), (2, 2, 2, 1), (2, 2, 2, 3)]:
+    for dp, tp, pp, zero in layouts:
         peaks = []
         for width in (16, 1024):
             model = MODELS["gpt"][0] | {"args": {"width": width, "layers": 8}}

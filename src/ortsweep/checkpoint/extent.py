@@ -42,6 +42,10 @@ class Extent(NamedTuple):
         """Returns the fragment's elements of a whole tensor, flat."""
         return self._slice(whole).reshape(-1)[self.first : self.first + self.length]
 
+    def is_same_in(self, one: np.ndarray, other: np.ndarray) -> bool:
+        """Whether the fragment's elements have the same bits in two whole float32 tensors."""
+        return np.array_equal(self.take(one).view(np.int32), self.take(other).view(np.int32))
+
     def put(self, values: np.ndarray, whole: np.ndarray) -> None:
         """Writes the fragment's values into a whole tensor."""
         own = self._slice(whole)

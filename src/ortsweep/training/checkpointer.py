@@ -136,9 +136,7 @@ class Checkpointer:
                 continue
             if name not in frozen:
                 fragment.load(read(name))
-            elif not np.array_equal(
-                *(fragment.extent.take(x).view(np.int32) for x in (read(name), own.initial.read(name)))
-            ):
+            elif not fragment.extent.is_same_in(read(name), own.initial.read(name)):
                 differing.append(name)
         if inherited := {name for names in all_gather_json(self._world, differing) for name in names}:
             own.inherit(inherited, read, self._paths.folder)
