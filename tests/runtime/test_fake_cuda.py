@@ -15,11 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ortsweep.ir.program import Program
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.onnxruntime.sessions import Gpu
 from ortsweep.runtime.torch.cuda_graphs import Recordings
 from ortsweep.training.learner import Learner
 from support import families, project
 from support.families import LAYERS, PRECISIONS
+from support.layouts import layout
 
 pytestmark = [
     pytest.mark.usefixtures("workdir"),
@@ -82,9 +85,9 @@ def fake_gpu(monkeypatch):
     return seen
 
 
-def second_update(trial, seen):
+def second_update(trial, seen, mesh=lambda: None):
     with FakeTensorMode():
-        learner = Learner(trial.settings, trial.inputs, Program.load(trial.inputs.artifacts), 1)
+        learner = Learner(trial.settings, trial.inputs, Program.load(trial.inputs.artifacts), 1, mesh())
         assert learner.machine.executor == "torch"
         learner.compute_gradients(1)
         learner.apply_gradients(1)
@@ -127,6 +130,29 @@ def test_attention_with_dropout_is_fused_only_if_its_masks_may_vary(name, fake_g
     assert attention_kernels(second_update(project.prepare({}, config), fake_gpu)) == {}
     fastest = project.trial_of({"deterministic": False}, config)
     assert attention_kernels(second_update(fastest, fake_gpu)) == {"cudnn": LAYERS * MICRO_BATCHES}
+
+
+class Unheard(Backend):
+    """The first of two ranks on GPUs, whose messages go nowhere."""
+
+    device = torch.device("cuda", 0)
+    _start_send = _receive = _all_reduce = _reduce_scatter = _all_gather = lambda *_: None
+
+    def _subgroup(self, ranks, name):
+        return Unheard(0, len(ranks))
+
+
+def test_zero_3_and_recomputation_stay_on_the_gpu_and_in_one_thread(fake_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda *_: None, raising=False)
+    monkeypatch.setattr(torch.cuda.Stream, "record_event", mock.Mock(), raising=False)
+    monkeypatch.setattr(torch.cuda.Stream, "device", Unheard.device, raising=False)
+    monkeypatch.setattr("ortsweep.parallel.data_parallel.overlap.ThreadPoolExecutor", None)
+    settings = layout(dp=2, zero=3, backend="gloo") | {"recompute_activations": True, "batch_size": 2}
+    settings |= PRECISIONS["bfloat16"] | {"weights_not_to_train": ["*layers.0.*"]}
+    trial = project.prepare(settings, families.config("llama"))
+    calls = second_update(trial, fake_gpu, lambda: Mesh(Unheard(0, 2), data=2))
+    assert calls.counts["_scaled_dot_product_flash_attention"] == 2 * LAYERS * MICRO_BATCHES
+    assert calls.types["mm"] == {torch.bfloat16}
 
 
 def test_the_fakes_do_notice():

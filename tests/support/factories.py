@@ -91,6 +91,10 @@ class Uneven(nn.Module):
         return model.norm(x + first) @ model.tokens.weight.T
 
 
+def with_large_vocabulary(input_shape):
+    return gpt(input_shape, 1040, width=16, layers=12, heads=4, dropout=0.1)
+
+
 class Wasteful(nn.Linear):
     """Takes 4 MB for each sample."""
 

@@ -100,7 +100,7 @@ class FlatOptimizer:
     def _add_up_over_ranks(self, sums: Tensor) -> None:
         if self._all_reduce is not None:
             # Infinity times zero is NaN, so an overflow in a copy that does not count still skips the step everywhere.
-            sums.view(len(self._counted), -1).mul_(self._counted[:, None])
+            sums.view(len(self._counted), -1).mul_(self._counted.unsqueeze(1))
             self._all_reduce(sums)
 
 

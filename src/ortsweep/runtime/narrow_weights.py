@@ -34,7 +34,7 @@ def read_narrow_weights(model: ModelProto, weights: Collection[str], narrow_type
         nodes.append(node)
         if node.op_type == "Cast" and node.input[0] in weights and attribute(node, "to") == narrow:
             rounded[node.output[0]] = half_copy(node.input[0])
-        elif node.op_type == "Gather" and node.input[0] in weights:  # only the rows that it takes are widened
+        elif node.op_type in ("Gather", "Slice") and node.input[0] in weights:  # only what it takes is widened
             nodes.append(_widening(half_copy(node.output[0]), node.output[0]))
             node.input[0], node.output[0] = half_copy(node.input[0]), half_copy(node.output[0])
     replace_all(graph.node, [*widened, *nodes])

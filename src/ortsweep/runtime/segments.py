@@ -26,6 +26,7 @@ class Segment:
     is_backward: bool = True
     phase: int = 0  # under ZeRO stage 3, the weights for all segments of one phase are gathered together
     weights: list[str] = field(default_factory=list)  # the inputs that it then needs gathered
+    writes_gradients: bool = True  # known to be false only then
 
 
 def accumulate(model: ModelProto, weights: Collection[str]) -> None:
@@ -89,8 +90,8 @@ def cut(
     if ends:
         _write_one_at_a_time(model, gradients)
     sent_back = [each.name for each in graph.output if each.name.startswith(TO_PREVIOUS)]
-    backward = {*gradients, *sent_back}
-    forward = [each.name for each in graph.output if each.name not in backward]
+    written = set(gradients)
+    forward = [each.name for each in graph.output if each.name not in written and each.name not in sent_back]
     schedule(model, [*forward, *gradients, *sent_back])
     by_blocks = recomputes or gathers
     if not (ends or forward_apart or by_blocks) and all(node.domain != RANKS_DOMAIN for node in graph.node):
@@ -109,6 +110,7 @@ def cut(
     _fill(model, [segment.model for segment in segments], groups)
     for segment in segments if gathers else ():
         segment.weights = [each.name for each in segment.model.graph.input if each.name in weights]
+        segment.writes_gradients = any(each.name in written for each in segment.model.graph.output)
     return segments
 
 

@@ -44,16 +44,25 @@ class Gatherer:
     """Gathers weights into a window, which holds one block's and, with `prefetches`, the next one's on their way.
 
     `sources` gives the buffer and the weight behind each input of a graph. All replicas in `group` make each call.
+
+    `idle` is memory that is free until a pass writes its first gradient. An embedding's gradient makes that large, so
+    the embedding itself goes there, and the window stays small.
     """
 
     def __init__(
-        self, group: Backend, sources: Mapping[str, tuple[FlatBuffer, str]], prefetches: bool, device: torch.device
+        self,
+        group: Backend,
+        sources: Mapping[str, tuple[FlatBuffer, str]],
+        prefetches: bool,
+        device: torch.device,
+        idle: Tensor | None = None,
     ) -> None:
         # The background needs a group of its own, or its messages would mix with the caller's.
         self._group = group.subgroup(range(group.size)) if prefetches else group
         self._sources, self._tasks = sources, Tasks(prefetches, group, device)
         self.window = torch.empty(0, dtype=torch.uint8, device=device)
-        self._plans: dict[tuple[frozenset[str], ...], list[_Phase]] = {}
+        self._idle = self.window if idle is None else idle.view(torch.uint8)
+        self._plans: dict[tuple[tuple[frozenset[str], ...], int], list[_Phase]] = {}
 
     def along(self, segments: Sequence[Segment]) -> Iterator[Mapping[str, Tensor]]:
         """Yields the weights for each segment in turn. They last until the next are asked for. Run it to its end.
@@ -65,7 +74,8 @@ class Gatherer:
             return
         groups = [list(group) for _, group in itertools.groupby(segments, lambda segment: segment.phase)]
         read = (frozenset(name for segment in group for name in segment.weights) for group in groups)
-        phases, ahead = self._plan(tuple(read)), int(self._tasks.in_background)
+        before_gradients = itertools.takewhile(lambda group: not any(x.writes_gradients for x in group), groups)
+        phases, ahead = self._plan(tuple(read), len(list(before_gradients))), int(self._tasks.in_background)
         for phase in phases[:ahead]:
             self._tasks.start(partial(self._gather, phase))
         for number, (phase, group) in enumerate(zip(phases, groups, strict=True)):
@@ -83,20 +93,32 @@ class Gatherer:
                 )
             self._group.all_gather(memory, buffer.slices.sizes_within(start, stop))
 
-    def _plan(self, read: tuple[frozenset[str], ...]) -> list[_Phase]:
+    def _plan(self, read: tuple[frozenset[str], ...], before_gradients: int) -> list[_Phase]:
+        if (key := (read, before_gradients)) not in self._plans:
+            runs = [self._runs(names) for names in read]
+            places = self._places([sum(run.room for run in each) for each in runs], before_gradients)
+            self._plans[key] = list(map(self._placed, runs, places))
+        return self._plans[key]
+
+    def _places(self, sizes: Sequence[int], before_gradients: int) -> list[Tensor]:
         """Phases take the two ends of the window in turn, so it is as large as the largest pair of neighbours."""
-        if read not in self._plans:
-            runs, in_turns = [self._runs(names) for names in read], self._tasks.in_background
-            sizes = [sum(run.room for run in each) for each in runs]
-            needed = max(map(sum, itertools.pairwise([0, *sizes]))) if in_turns and sizes else max(sizes, default=0)
-            if needed > len(self.window):
-                self._plans.clear()
-                self.window = self.window.new_empty(needed)
-            self._plans[read] = [
-                self._placed(each, len(self.window) - size if in_turns and number % 2 else 0)
-                for number, (each, size) in enumerate(zip(runs, sizes, strict=True))
-            ]
-        return self._plans[read]
+        in_turns, padded = self._tasks.in_background, [0, *sizes, 0]
+        # Being larger than its neighbours, such a phase never shares the idle memory with one of them.
+        elsewhere = {
+            number
+            for number, size in enumerate(sizes[:before_gradients])
+            if max(padded[number], padded[number + 2]) < size <= len(self._idle)
+        }
+        here = [0, *(0 if number in elsewhere else size for number, size in enumerate(sizes)), 0]
+        if (needed := max(map(sum, itertools.pairwise(here)) if in_turns else here)) > len(self.window):
+            self._plans.clear()
+            self.window = self.window.new_empty(needed)
+        return [
+            self._idle
+            if number in elsewhere
+            else self.window.narrow(0, len(self.window) - size if in_turns and number % 2 else 0, size)
+            for number, size in enumerate(sizes)
+        ]
 
     def _runs(self, names: frozenset[str]) -> list[_Run]:
         runs: list[_Run] = []
@@ -109,10 +131,10 @@ class Gatherer:
             runs[-1] = runs[-1]._replace(stop=span.offset + span.length, tensors=runs[-1].tensors | {name: weight})
         return runs
 
-    def _placed(self, runs: Sequence[_Run], position: int) -> _Phase:
-        phase = _Phase([], {})
+    def _placed(self, runs: Sequence[_Run], place: Tensor) -> _Phase:
+        phase, position = _Phase([], {}), 0
         for run in runs:
-            memory, layout = self.window.narrow(0, position, run.nbytes).view(run.buffer.own.dtype), run.buffer.layout
+            memory, layout = place.narrow(0, position, run.nbytes).view(run.buffer.own.dtype), run.buffer.layout
             phase.messages.append((run, memory))
             for name, weight in run.tensors.items():
                 offset, length, _ = layout.spans[weight]

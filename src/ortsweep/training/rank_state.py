@@ -73,8 +73,6 @@ class RankState:
             sources |= {names.half_copy(name): (each, name) for name in each.layout.shapes}
         self.tensors = {key: each.view(name) for key, (each, name) in sources.items() if not each.is_sliced}
         """The weights and the state that need no gathering, by a graph's names for them."""
-        sliced = {key: source for key, source in sources.items() if key not in self.tensors}
-        self.gatherer = Gatherer(mesh.data, sliced, self.shards_weights and options.prefetches, device)
         # The backward pass may still read such state, so its next value waits beside it.
         self._next = {name: torch.zeros_like(self.tensors[name]) for name in program.carried}
 
@@ -91,6 +89,8 @@ class RankState:
             shapes={self._ids[name]: shape for name, shape in layout.shapes.items()},
             elements=layout.size,
         )
+        sliced = {key: source for key, source in sources.items() if key not in self.tensors}
+        self.gatherer = Gatherer(mesh.data, sliced, self.shards_weights and options.prefetches, device, replicas.idle)
         self.gradients = {name: replicas.gradient_of[self._ids[name]].view(self._shape(name)) for name in stage.trained}
         self.accumulated = [name for name in stage.trained if self._ids[name] in replicas.accumulated]
         self.optimizer = self._make_optimizer(optimizer_name, optimizer)

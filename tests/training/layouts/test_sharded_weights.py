@@ -51,6 +51,31 @@ def test_each_pass_gathers_a_weight_at_most_once_and_in_the_background(recompute
     assert all(name.startswith("communication") for name in threads)
 
 
+def bytes_of_model_state(state):
+    """Of all memory behind the weights, the gradients, the moments and the windows through which they travel."""
+    tensors = [*state.buffers().values(), state.gatherer.window]
+    for kind in ("weights", "gradients", "first_moments", "second_moments"):
+        tensors += [each.values for each in state.local(kind).values()]
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+
+
+@pytest.mark.slow
+def test_four_ranks_each_hold_at_most_35_percent_of_the_model_state(executor, monkeypatch):
+    """With GPT-2's proportions: 31% of the weights are an embedding, which is also the output layer."""
+    held, apply = [], Learner.apply_gradients
+
+    def counting(learner, update, stop):
+        held.append(bytes_of_model_state(learner.state))
+        return apply(learner, update, stop)
+
+    monkeypatch.setattr(Learner, "apply_gradients", counting)
+    model = {"factory": "support.factories:with_large_vocabulary"}
+    settings = {"model": model, "num_updates": 2, "batch_size": 1, "global_batch_size": 8, "test_data_dir": None}
+    reference = trained(settings)
+    assert_same_training(trained(settings | layout(dp=4, zero=3, minimum_parameter_group_size=1)), reference)
+    assert max(held[2:]) <= 0.35 * held[0]
+
+
 @pytest.mark.slow
 def test_mixed_precision_gives_the_bits_of_stage_2(executor):
     narrow = {"use_mixed_precision": True, "use_bfloat16": True, "num_updates": 3} | FROZEN

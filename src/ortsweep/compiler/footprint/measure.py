@@ -109,8 +109,11 @@ class _RunningGraph:
 
     def weight_bytes_of_blocks(self) -> list[int]:
         """Returns what ZeRO stage 3 gathers for each block."""
-        read = ({name for node in block.nodes for name in node.input} & self._weights for block in self._blocks)
-        return [sum(self._sizes[name].line()[0] for name in names) for names in read]
+        read = [{name for node in block.nodes for name in node.input} & self._weights for block in self._blocks]
+        # A trained embedding is gathered into the window that its gradient takes later.
+        embedding = {name for name in read[0] if gradient_of(name) in self._gradients} if read else set()
+        elsewhere = {*embedding, *map(half_copy, embedding)}
+        return [sum(self._sizes[name].line()[0] for name in names - elsewhere) for names in read]
 
     def chunked_logits(self) -> Line:
         """Counts the logits that only torch's fused loss ever has."""

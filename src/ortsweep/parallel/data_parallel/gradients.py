@@ -35,6 +35,7 @@ class WholeGradients:
         self.of = {span.tensor: self._flat.narrow(0, span.offset, span.length) for span in merge(buckets).ranges}
         self.accumulated = set(self.of)
         self.cuts = [len(buckets)]
+        self.idle: Tensor | None = None
         self._sent = 0
 
     def clear(self, accumulate: bool) -> None:
@@ -77,6 +78,7 @@ class SlicedGradients:
         self._turns = _turns(_neighbours(buckets, tied))
         longest = max((turn.length for turn in self._turns), default=0)
         windows = [weights.new_zeros(longest) for _ in self._turns[: 2 if tasks.in_background else 1]]
+        self.idle = windows[0] if windows else None
         self._memory = {turn: window[: turn.length] for turn, window in zip(self._turns, itertools.cycle(windows))}
         self._memory |= {bucket: weights.new_zeros(bucket.length) for bucket in buckets if bucket.tensors[0] in tied}
         self.of = {

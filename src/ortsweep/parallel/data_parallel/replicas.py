@@ -109,6 +109,8 @@ class Replicas:
         """The ids whose micro-batches the backward pass must add up in that memory. It overwrites the others."""
         self.cuts = self._gradients.cuts
         """Counts of buckets after which ZeRO-2 needs `ready`, before any later bucket is written."""
+        self.idle = self._gradients.idle
+        """Memory that others may use from the end of a backward pass until the next one writes its first gradient."""
         self.state = self._summing.state
         """The compression's, by name. It belongs to this one replica, and is restored by copying into it."""
         self.optimizer_view = OptimizerView(
