@@ -29,7 +29,10 @@ def fuse_rms_norms(model: ModelProto, facts: Facts) -> None:
 
 
 def fuse_swiglus(model: ModelProto, facts: Facts) -> None:
-    """Replaces each `silu(gate) * x`. The backward pass then needs only `gate` and `x`. Changes the model."""
+    """Replaces each `silu(gate) * x`. The backward pass then needs only `gate` and `x`. Changes the model.
+
+    Call it before any pass that sorts the nodes: only their order tells the forward product from the backward one.
+    """
     _replace(model, facts, ["QuickGelu"], _swiglu)
 
 
