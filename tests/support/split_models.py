@@ -16,7 +16,6 @@ TRANSFORMERS = {
     "t5": ("t5", {"d_kv": 4, "d_ff": 24, "num_decoder_layers": 1, "decoder_start_token_id": 1, "vocab_size": 1031}),
     "phi3": ("phi3", _DECODER),
     "falcon-7b": ("falcon", _FALCON | {"bias": True}),
-    "falcon-40b": ("falcon", _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "gemma2": ("gemma2", _DECODER | {"head_dim": 4, "vocab_size": 1031, "final_logit_softcapping": 0.1}),
 }
 

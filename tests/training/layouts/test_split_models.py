@@ -12,7 +12,7 @@ from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.runtime.torch.executor import TorchExecutor
 from ortsweep.training.rank_state import RankState
-from support import split_models
+from support import project, split_models
 from support.layouts import assert_same_training, layout, prepared, trained
 from support.project import metrics, record, table
 from support.split_models import config, write_text
@@ -153,3 +153,14 @@ def test_ranks_agree_on_what_a_model_draws_in_evaluation(monkeypatch):
     monkeypatch.setattr(TorchExecutor, "run", watched)
     evaluate(trial)
     assert sorted(Counter(losses).values()) == [2] * 4  # two ranks, and four batches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("loss", "keys"), [("cross_entropy", ["test_loss", "accuracy"]), ("mse", ["test_loss", "r2"])])
+def test_running_statistics_and_other_losses_in_stages(loss, keys):
+    for folder, count in (("train", 16), ("test", 7)):
+        data = project.classes(count, (1, 8, 8), seed=count)
+        project.write_shards(folder, **data | ({"labels": data["x"][:, 0, 0, :2]} if loss == "mse" else {}))
+    base = project.MLP | {"model": {"factory": "ortsweep.models.cnn:cnn", "args": {"channels": [3, 4]}}}
+    base |= {"loss": loss, "batch_size": 4, "num_updates": 2, "evaluation_period": 1}
+    assert_same_figures(trained(layout(pp=3), base), trained({}, base), keys=keys)

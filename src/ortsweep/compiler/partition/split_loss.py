@@ -15,6 +15,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 from ortsweep.compiler.partition.markers import PREFIX, STAND_IN
 from ortsweep.compiler.partition.share import spread
 from ortsweep.data.loader.feed import LABELS
+from ortsweep.ir.dims import Shape, Size
 from ortsweep.ir.edit import Nodes, declare, replace_all
 from ortsweep.ir.links import replace_writers
 from ortsweep.ir.program import RANKS_DOMAIN, TENSOR_RANK
@@ -36,6 +37,7 @@ class _Chunk(NamedTuple):
     """A few of a rank's classes. The tensors about labels are [rows, 1]."""
 
     first: int
+    classes: int
     weight: str
     logits: str
     tanhs: list[str]  # the result of each such step
@@ -47,6 +49,8 @@ class _Chunk(NamedTuple):
 class SplitLoss:
     """An output layer with `classes` classes, of which each rank has `run`, with padding on the last."""
 
+    rows: Size
+    features: int
     classes: int
     run: int
     ranks: int
@@ -75,13 +79,13 @@ class SplitLoss:
         for node in model.graph.node:
             if node.op_type == "Div" and node.input[1] in (*_OPERANDS, _RESULT):
                 marked[node.output[0] in forward_tensors][node.input[1]] = node
-        forward, backward, n = marked[True], marked[False], Nodes("ortsweep/split_loss")
-        operands = [forward[marker].input[0] for marker in _OPERANDS if marker in forward]
-        total, of_label, best = self._summarize(n, operands)
+        forward, backward = marked[True], marked[False]
+        builder = _Builder(self, model, [forward[marker].input[0] for marker in _OPERANDS if marker in forward])
+        n, (total, of_label, best) = builder.n, builder.summarize()
         results = {forward[_RESULT].output[0]: n.Sub(of_label, total)} | ({predicted: best} if predicted else {})
         if backward:
             wanted = [marker in backward for marker in _OPERANDS]
-            gradients = self._gradients(n, operands, total, backward[_RESULT].input[0], wanted)
+            gradients = builder.gradients(total, backward[_RESULT].input[0], wanted)
             results |= {backward[key].output[0]: each for key, each in zip(_OPERANDS, gradients, strict=True) if each}
         for name, tensor in results.items():
             n.Identity(tensor, output=name)
@@ -93,68 +97,99 @@ class SplitLoss:
         left = [node.name for node in graph.node if not {*_OPERANDS, _RESULT}.isdisjoint(node.input)]
         assert not left, f"the gradient builder changed the markers in {left}"
 
-    def _chunks(self, n: Nodes, operands: Sequence[str]) -> Iterator[_Chunk]:
-        x, weight, *bias = operands
-        width = _FEWEST_AT_ONCE * -(-self.run // (_FEWEST_AT_ONCE * _MOST_CHUNKS))
-        labels = n.Sub(n.Reshape(LABELS, [-1, 1]), n.Mul(TENSOR_RANK, self.run))
-        added = np.full(self.ranks * self.run, _IMPOSSIBLE, np.float32)
-        added[: self.classes] = 0 if self.offsets is None else np.maximum(self.offsets, _IMPOSSIBLE)
-        for first in range(0, self.run, width):
-            end = min(first + width, self.run)
-            part = n.Slice(weight, [first], [end], [self.class_axis])
-            logits = n.Gemm(x, part, *(n.Slice(name, [first], [end]) for name in bias), transB=1 - self.class_axis)
-            logits, tanhs = _wide(n, logits), []
-            for step in self.steps:
-                logits = n.Tanh(logits) if step.operator == "Tanh" else n.Mul(logits, np.float32(step.factor))
-                tanhs += [logits] * (step.operator == "Tanh")
-            if (by_rank := added.reshape(self.ranks, -1)[:, first:end]).any():
-                logits = n.Add(logits, n.Gather(by_rank, TENSOR_RANK))
-            has_label = n.And(n.Not(n.Less(labels, first)), n.Less(labels, end))
-            yield _Chunk(first, part, logits, tanhs, has_label, n.Where(has_label, n.Sub(labels, first), 0))
 
-    def _summarize(self, n: Nodes, operands: Sequence[str]) -> tuple[str, str, str]:
+class _Builder:
+    """Builds the real nodes. It declares the large tensors, whose sizes later passes and the memory prediction need."""
+
+    def __init__(self, loss: SplitLoss, model: ModelProto, operands: Sequence[str]) -> None:
+        self.n, self._loss, self._model, self._operands = Nodes("ortsweep/split_loss"), loss, model, operands
+
+    def summarize(self) -> tuple[str, str, str]:
         """Each row's log-sum-exp over all ranks' classes, the logit of its label, and its most likely class."""
-        summaries = []
-        for chunk in self._chunks(n, operands):
+        n, loss, summaries = self.n, self._loss, []
+        for chunk in self._chunks():
             total, highest, best = _log_sum_exp(n, chunk.logits)
             of_label = n.Where(chunk.has_label, n.GatherElements(chunk.logits, chunk.label, axis=1), np.float32(0))
-            best = n.Cast(n.Add(best, n.Add(n.Mul(TENSOR_RANK, self.run), chunk.first)), to=TensorProto.FLOAT)
+            best = n.Cast(n.Add(best, n.Add(n.Mul(TENSOR_RANK, loss.run), chunk.first)), to=TensorProto.FLOAT)
             summaries.append(n.Concat(total, of_label, highest, best, axis=1))
         own = n.Reshape(n.Concat(*summaries, axis=1), [-1, len(summaries), 4])
-        of_all = n.Transpose(n.AllReduce(spread(n, own, self.ranks, 3), domain=RANKS_DOMAIN), perm=[3, 1, 0, 2])
-        of_all = n.Reshape(of_all, [4, -1, self.ranks * len(summaries)])
+        of_all = n.AllReduce(spread(n, own, loss.ranks, 3), domain=RANKS_DOMAIN)
+        of_all = n.Transpose(self._declared(of_all, loss.ranks, loss.rows, len(summaries), 4), perm=[3, 1, 0, 2])
+        of_all = n.Reshape(of_all, [4, -1, loss.ranks * len(summaries)])
         totals, of_labels, highests, bests = (n.Gather(of_all, number) for number in range(4))
         total, _, _ = _log_sum_exp(n, totals)
         best = n.Cast(n.GatherElements(bests, n.ArgMax(highests, axis=1), axis=1), to=TensorProto.INT64)
         return total, n.ReduceSum(of_labels, [1]), best
 
-    def _gradients(
-        self, n: Nodes, operands: Sequence[str], total: str, incoming: str, wanted: Sequence[bool]
-    ) -> list[str]:
+    def gradients(self, total: str, incoming: str, wanted: Sequence[bool]) -> list[str]:
         """The gradients of the rows, the weight and the bias, or "" where none is wanted."""
-        x, of_x, of_weight, of_bias = operands[0], "", [], []
-        factors = n.Mul(incoming, np.float32(-np.prod([step.factor for step in self.steps])))
-        for chunk in self._chunks(n, operands):
+        n, loss, x = self.n, self._loss, self._operands[0]
+        of_x, of_weight, of_bias = "", [], []
+        factors = n.Mul(incoming, np.float32(-np.prod([step.factor for step in loss.steps])))
+        for chunk in self._chunks():
             one = n.Neg(n.Cast(chunk.has_label, to=TensorProto.FLOAT))
             errors = n.ScatterElements(n.Exp(n.Sub(chunk.logits, total)), chunk.label, one, axis=1, reduction="add")
-            errors = n.Mul(errors, factors)
+            errors = self._declared(n.Mul(errors, factors), loss.rows, chunk.classes)
             for tanh in chunk.tanhs:
-                errors = n.Mul(errors, n.Sub(np.float32(1), n.Mul(tanh, tanh)))
+                slope = n.Sub(np.float32(1), n.Mul(tanh, tanh))
+                errors = self._declared(n.Mul(errors, slope), loss.rows, chunk.classes)
             if wanted[0]:
-                term = _wide(n, n.Gemm(errors, chunk.weight, transB=self.class_axis))
-                of_x = n.Add(of_x, term) if of_x else term
-                total = _after(n, total, of_x)
+                term = self._product((loss.rows, loss.features), errors, chunk.weight, transB=loss.class_axis)
+                of_x = self._declared(n.Add(of_x, term), loss.rows, loss.features) if of_x else term
+                total = self._after(total, of_x)
             if wanted[1]:
-                of_weight.append(_wide(n, n.Gemm(*((x, errors) if self.class_axis else (errors, x)), transA=1)))
-                total = _after(n, total, of_weight[-1])
+                operands = (x, errors) if loss.class_axis else (errors, x)
+                of_weight.append(self._product(self._weight_shape(chunk.classes), *operands, transA=1))
+                total = self._after(total, of_weight[-1])
             if wanted[2]:
                 of_bias.append(n.ReduceSum(errors, [0], keepdims=0))
-                total = _after(n, total, of_bias[-1])
+                total = self._after(total, of_bias[-1])
         return [
             of_x and n.Add(of_x, n.Sub(total, total)),  # after the last chunk's other gradients too
-            n.Concat(*of_weight, axis=self.class_axis) if of_weight else "",
+            n.Concat(*of_weight, axis=loss.class_axis) if of_weight else "",
             n.Concat(*of_bias, axis=0) if of_bias else "",
         ]
+
+    def _chunks(self) -> Iterator[_Chunk]:
+        n, loss, (x, weight, *bias) = self.n, self._loss, self._operands
+        width = _FEWEST_AT_ONCE * -(-loss.run // (_FEWEST_AT_ONCE * _MOST_CHUNKS))
+        labels = n.Sub(n.Reshape(LABELS, [-1, 1]), n.Mul(TENSOR_RANK, loss.run))
+        added = np.full(loss.ranks * loss.run, _IMPOSSIBLE, np.float32)
+        added[: loss.classes] = 0 if loss.offsets is None else np.maximum(loss.offsets, _IMPOSSIBLE)
+        for first in range(0, loss.run, width):
+            end, tanhs = min(first + width, loss.run), list[str]()
+            part = self._declared(n.Slice(weight, [first], [end], [loss.class_axis]), *self._weight_shape(end - first))
+            of_bias = [self._declared(n.Slice(name, [first], [end]), end - first) for name in bias]
+            logits = self._product((loss.rows, end - first), x, part, *of_bias, transB=1 - loss.class_axis)
+            for step in loss.steps:
+                logits = n.Tanh(logits) if step.operator == "Tanh" else n.Mul(logits, np.float32(step.factor))
+                tanhs += [logits] * (step.operator == "Tanh")
+            if (by_rank := added.reshape(loss.ranks, -1)[:, first:end]).any():
+                logits = n.Add(logits, n.Gather(by_rank, TENSOR_RANK))
+            has_label = n.And(n.Not(n.Less(labels, first)), n.Less(labels, end))
+            label = n.Where(has_label, n.Sub(labels, first), 0)
+            yield _Chunk(first, end - first, part, logits, tanhs, has_label, label)
+
+    def _weight_shape(self, classes: int) -> Shape:
+        return (self._loss.features, classes) if self._loss.class_axis else (classes, self._loss.features)
+
+    def _declared(self, tensor: str, *shape: Size) -> str:
+        self._model.graph.value_info.append(declare(tensor, np.float32, shape))
+        return tensor
+
+    def _product(self, shape: Shape, *operands: str, **attributes: int) -> str:
+        """Under mixed precision, the Cast keeps what follows in float32. Otherwise it does nothing."""
+        product = self._declared(self.n.Gemm(*operands, **attributes), *shape)
+        return self._declared(self.n.Cast(product, to=TensorProto.FLOAT), *shape)
+
+    def _after(self, column: str, other: str) -> str:
+        """The same values for each row, but only once `other` exists.
+
+        Nodes run when an output first needs them. Without this, every chunk would wait in memory for the last output.
+        """
+        n = self.n
+        zero = n.Mul(self._declared(n.Slice(n.Reshape(other, [-1]), [0], [1]), 1), np.float32(0))
+        return self._declared(n.Add(column, zero), self._loss.rows, 1)
 
 
 def _log_sum_exp(n: Nodes, logits: str) -> tuple[str, str, str]:
@@ -162,16 +197,3 @@ def _log_sum_exp(n: Nodes, logits: str) -> tuple[str, str, str]:
     best = n.ArgMax(logits, axis=1)
     highest = n.GatherElements(logits, best, axis=1)
     return n.Sub(highest, n.GatherElements(n.LogSoftmax(logits, axis=1), best, axis=1)), highest, best
-
-
-def _wide(n: Nodes, product: str) -> str:
-    """Under mixed precision, this keeps what follows a product in float32. Otherwise it does nothing."""
-    return n.Cast(product, to=TensorProto.FLOAT)
-
-
-def _after(n: Nodes, tensor: str, other: str) -> str:
-    """The same values, but only once `other` exists.
-
-    Nodes run when an output first needs them. Without this, every chunk would wait in memory for the last output.
-    """
-    return n.Add(tensor, n.Mul(n.Slice(n.Reshape(other, [-1]), [0], [1]), np.float32(0)))

@@ -94,7 +94,8 @@ class OutputLayer(Share):
         if any(whole.facts[bias].shape != (classes,) for bias in weights[1:]):
             raise Unsplittable
         self.slicings |= zip(weights, (Slicing(class_axis, run), Slicing(0, run)), strict=False)
-        self.loss = SplitLoss(classes, run, ranks, class_axis, steps, offsets)
+        features = fixed_sizes(dense.shape(1))[1 - class_axis]
+        self.loss = SplitLoss(dense.output_shape[0], features, classes, run, ranks, class_axis, steps, offsets)
         x = self.n.Div(dense.x, INTO_BLOCK) if dense.x in whole.trained else dense.x
         self.loss.stand_in(self.n, [x, *weights], last.output[0])
 
