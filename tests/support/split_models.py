@@ -39,8 +39,11 @@ class Words(nn.Module):
         self.bias = nn.Parameter(torch.randn(words)) if bias else None
         self.transposed, self.other_branch, self.draws = transposed, other_branch, draws
 
+    def embed(self, input_ids):
+        return self.table(input_ids)
+
     def forward(self, input_ids):
-        x = self.drop(self.table(input_ids))
+        x = self.drop(self.embed(input_ids))
         for block in self.blocks:
             x = x + block(x)
         if self.other_branch and not self.training:
@@ -52,6 +55,20 @@ class Words(nn.Module):
         weight = self.table.weight if self.head is None else self.head
         logits = x / 4 @ (weight if self.transposed else weight.t())
         return logits if self.bias is None else logits + self.bias
+
+
+class MultiQuery(Words):
+    """With attention that picks its one key and value out of a fused layer by index, as Falcon's code once did."""
+
+    def __init__(self, words):
+        super().__init__(words)
+        self.fused, self.mixed = nn.Linear(WIDTH, 6 * 4, bias=False), nn.Linear(WIDTH, WIDTH)
+
+    def embed(self, input_ids):
+        x = self.table(input_ids)
+        parts = self.fused(x).view(-1, LENGTH, 6, 4)
+        q, k, v = (each.transpose(1, 2) for each in (parts[..., :-2, :], parts[..., [-2], :], parts[..., [-1], :]))
+        return x + self.mixed(((q @ k.transpose(2, 3)).softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
 def write_text(words, names=("input_ids",)):

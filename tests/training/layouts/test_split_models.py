@@ -164,3 +164,11 @@ def test_running_statistics_and_other_losses_in_stages(loss, keys):
     base = project.MLP | {"model": {"factory": "ortsweep.models.cnn:cnn", "args": {"channels": [3, 4]}}}
     base |= {"loss": loss, "batch_size": 4, "num_updates": 2, "evaluation_period": 1}
     assert_same_figures(trained(layout(pp=3), base), trained({}, base), keys=keys)
+
+
+def test_multi_query_attention_is_split_or_stays_whole_with_a_warning(caplog):
+    write_text(50)
+    base = config("MultiQuery", words=50)
+    assert compare(base, layout(tp=4), ["onnxruntime"]).splits["fused.weight"] == (0, [4, 1, 1])
+    assert "fused.weight" not in Program.load(prepared(layout(tp=3), base).inputs.artifacts).splits
+    assert "does not divide the attention block of fused.weight" in caplog.text
