@@ -102,3 +102,12 @@ def test_a_weight_that_was_trained_and_then_frozen_outlives_its_source(settings)
     assert same_bits(final_weights(trial), expected)
     grandchild = project.run(FROZEN | continuing(trial) | {"num_updates": 5})
     assert same_bits(first_layer(final_weights(grandchild)), trained)
+
+
+def test_initial_values_that_a_checkpoint_holds_are_referred_to_from_then_on():
+    """As after a checkpoint of the first format, which held all frozen weights."""
+    parent = project.run({"lr_params.initial_lr": 0, "num_updates": 2})
+    assert "weights/1.weight" in last_checkpoint(parent).tensors()
+    checkpoint = last_checkpoint(project.run(FROZEN | continuing(parent)))
+    assert "weights/1.weight" not in checkpoint.tensors()
+    assert checkpoint.reference()["weights"].keys() == set(FIRST_LAYER)
