@@ -79,7 +79,7 @@ def prepare_trial(trial: Any, samples: dict[str, np.ndarray], threads: int) -> N
     if not (trial.inputs.artifacts / "program.json").exists():
         if not trial.inputs.model.exists():
             export(trial)
-        build_artifacts(trial, threads)
+        build_artifacts(trial)
 
 
 def learner_for(trial: Any, threads: int, portable: bool = False, mesh: Any = None) -> Any:

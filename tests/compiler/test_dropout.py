@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from ortsweep.compiler.frontend.dropout import make_draws_reproducible
-from ortsweep.compiler.observe import observe
+from ortsweep.compiler.infer import infer_facts
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.ir.program import DROPOUT_KEYS
 from ortsweep.runtime.onnxruntime import sessions
@@ -19,7 +19,7 @@ g (float[batch, 4096] x) => (float[batch, 4096] y, float[batch, 4096] z, bool[ba
 
 def masks(positions, seed=0, update=1):
     model = onnx.parser.parse_model(TWO_NODES)
-    make_draws_reproducible(model, observe(model, [{"x": np.ones((size, 4096), np.float32)} for size in (2, 3)]))
+    make_draws_reproducible(model, infer_facts(model, [{"x": np.ones((size, 4096), np.float32)} for size in (2, 3)]))
     assert "Dropout" not in {node.op_type for node in model.graph.node}
     values = {"x": np.ones((len(positions), 4096), np.float32), DROPOUT_KEYS: dropout_keys(seed, update, positions)}
     return sessions.run(sessions.open_session(model, 1), values)

@@ -79,7 +79,7 @@ def exported(config, overrides=None):
 
 def trained(config, overrides=None, threads=1):
     trial = exported(config, overrides)
-    build_artifacts(trial, threads)
+    build_artifacts(trial)
     trial.freeze()
     train(trial, threads)
     return trial

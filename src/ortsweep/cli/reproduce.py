@@ -19,7 +19,7 @@ from ortsweep.store.sources import check_sources
 from ortsweep.sweep.trial import Trial
 
 _COMPARED = ("hashes", "packages", "code", "hardware")
-_WITHOUT_EFFECT = (f"hashes.{records.MODEL}", "hardware.host")
+_WITHOUT_EFFECT = (f"hashes.{records.MODEL}", f"hashes.{records.MODEL_DATA}", "hardware.host")
 
 
 def reproduce(folder: Path, destination: Path | None, threads: int) -> bool:
@@ -38,7 +38,7 @@ def reproduce(folder: Path, destination: Path | None, threads: int) -> bool:
         trial.freeze()
         train(trial, before["hardware"]["threads"] * trial.settings.ranks)
         after = records.read(trial.folder / records.PROVENANCE)
-        if before["hashes"][records.MODEL] == after["hashes"][records.MODEL]:
+        if all(before["hashes"].get(name) == after["hashes"].get(name) for name in (records.MODEL, records.MODEL_DATA)):
             terminal.info("The weights of %s are identical.", trial.name)
             return True
         terminal.info("The weights of %s differ%s.", trial.name, _by_how_much(folder, trial, program))

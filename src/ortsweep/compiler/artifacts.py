@@ -6,12 +6,13 @@ from dataclasses import asdict
 
 from ortsweep.compiler.compilation import Compilation, StageGraphs
 from ortsweep.compiler.footprint.measure import measure_stages
+from ortsweep.compiler.initial_weights import place_weights, write_checkpoint
 from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
 from ortsweep.ir import program
 from ortsweep.ir.dims import elements_per_sample, is_fixed
+from ortsweep.ir.edit import replace_all
 from ortsweep.ir.exported import CLASS_AXIS_KEY, OF_AN_EXPORT, write_metadata
-from ortsweep.ir.model_file import write_model
 from ortsweep.ir.program import Program, Stage, gradient_of, torch_obstacle
 from ortsweep.ir.schedule import outputs_by_depth
 from ortsweep.runtime.onnxruntime.cuda_kernels import nodes_without_cuda_kernel
@@ -28,14 +29,13 @@ def write_artifacts(c: Compilation) -> Program:
     if stages:
         (folder / program.TORCH_EVAL_MODEL).write_bytes(c.torch_evaluation.SerializeToString())
         (folder / program.JUDGE_MODEL).write_bytes(c.judge.SerializeToString())
-    # This replaces generate_artifacts' own eval model, in which our dropout would stay on.
     (folder / program.EVAL_MODEL).write_bytes(c.evaluation.SerializeToString())
     for each in [*c.inference.graph.input, *c.inference.graph.output]:
         each.CopyFrom(c.of_any_length.get(each.name, each))
     for key in OF_AN_EXPORT:  # a trained model may be trained further, as an ordinary file
         write_metadata(c.inference, key, None)
     write_metadata(c.inference, CLASS_AXIS_KEY, None if c.class_axis == -1 else c.class_axis)
-    offsets = write_model(c.inference, c.weights, folder / program.INFERENCE_MODEL)
+    _write_weights(c)
 
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
         return {name: list(c.weights[name].shape) for name in names}
@@ -55,7 +55,6 @@ def write_artifacts(c: Compilation) -> Program:
         splits=slicings,
         obstacle=c.obstacle,
         sizes=_measure(c, stages, slicings),
-        offsets=offsets,
         hashes={"data": sha256_of(*shard_files(c.paths.train_shards)), "model": c.model_hash},
         carried=c.carried,
         class_axis=c.class_axis,
@@ -68,6 +67,15 @@ def write_artifacts(c: Compilation) -> Program:
     logger.info("Nodes that ONNX Runtime would not run on a GPU: %s", ", ".join(missing) or "none")
     built.save(folder)
     return built
+
+
+def _write_weights(c: Compilation) -> None:
+    folder, graph = c.paths.artifacts, c.inference.graph
+    place_weights(c.initial, c.paths, c.options.is_exported)
+    write_checkpoint(c.initial, c.trainable, folder)
+    replace_all(graph.input, (each for each in graph.input if each.name not in c.initial))
+    graph.initializer.extend(c.initial.values())
+    (folder / program.INFERENCE_MODEL).write_bytes(c.inference.SerializeToString())
 
 
 def _write_stages(c: Compilation) -> list[Stage]:
@@ -107,7 +115,7 @@ def _measure(c: Compilation, stages: list[Stage], split_weights: Collection[str]
     ranks = c.options.tensor_parallel_size
     own = {name: each.size // (ranks if name in split_weights else 1) for name, each in c.weights.items()}
     activation_bytes = 0
-    for fact in (fact for name, fact in c.model_facts.items() if name not in c.weights and fact.value is None):
+    for fact in (fact for name, fact in c.model_facts.items() if name not in c.weights and not fact.is_constant):
         if c.fixed_batch_size or not is_fixed(fact.shape):
             activation_bytes += 4 * elements_per_sample(fact.shape) // (c.fixed_batch_size or 1)
     return {

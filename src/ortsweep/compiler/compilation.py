@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from ortsweep.compiler.frontend.specialize import specialize
-from ortsweep.compiler.observe import observe
+from ortsweep.compiler.infer import Memo, infer_facts
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.partition.split_loss import SplitLoss
 from ortsweep.compiler.partition.stages import StageCutter
@@ -53,6 +53,7 @@ class Compilation:
     options: CompileOptions
     paths: CompilePaths
     shards: Shards
+    memo: Memo = field(default_factory=dict)
 
     forward: ModelProto = field(default_factory=ModelProto)  # the graph that is trained
     is_our_export: bool = False  # a PyTorch module, traced in training mode
@@ -67,7 +68,8 @@ class Compilation:
     inputs: list[Input] = field(default_factory=list)
     label_feature: str = ""  # the tensor of the shards that holds the labels
     fixed_batch_size: int | None = None  # of a model that runs no other
-    weights: Batch = field(default_factory=dict)  # the initial values, which the graphs take as inputs
+    initial: dict[str, TensorProto] = field(default_factory=dict)  # the weights, of which the large ones are hollow
+    weights: Batch = field(default_factory=dict)  # blanks of their shapes. The graphs take the weights as inputs
     inference: ModelProto = field(default_factory=ModelProto)  # the user's model, in evaluation mode
     output: str = ""  # that the loss is taken of
     ends_in_probabilities: bool = False  # then `output` is what its Softmax or Sigmoid reads
@@ -99,17 +101,13 @@ class Compilation:
             for positions in map(np.arange, [self.fixed_batch_size] if self.fixed_batch_size else _SAMPLE_BATCH_SIZES)
         ]
 
-    def weights_for_a_run(self) -> Batch:
-        """Returns the weights with copies of the running statistics, since BatchNorm writes into its inputs."""
-        return self.weights | {name: self.weights[name].copy() for name in self.next_state}
-
     def fold_constants(self, graph: ModelProto, values: Mapping[str, np.ndarray]) -> Facts:
         """Replaces all that does not depend on the data by constants, and returns the facts of the graph's tensors.
 
         `values` are those of the graph's inputs that the sample batches lack.
         """
         runs = [{**batch, **values} for batch in self.sample_batches]
-        while specialize(graph, facts := observe(graph, runs, self.options.threads)):
+        while specialize(graph, facts := infer_facts(graph, runs, self.memo)):
             pass
         return facts
 

@@ -23,7 +23,7 @@ class CompileOptions:
     pipeline_parallel_size: int = 1
     pipeline_partition_cut_list: Sequence[Sequence[str]] = ()
     needs_torch: bool = False  # refuse a model that the torch executor cannot run
-    threads: int = 1  # for running the model on samples
+    length: int | None = None  # of the samples, for an export that was traced at another and takes any
 
     @property
     def is_partitioned(self) -> bool:
@@ -36,5 +36,6 @@ class CompilePaths:
     """The files that the compiler reads, and the folder that it writes."""
 
     model: Path  # an ONNX file
-    train_shards: Path  # a folder of .pb files, on whose first samples the model is run
+    train_shards: Path  # a folder of .pb files, whose samples give the shapes of the inputs
     artifacts: Path
+    output_dir: Path | None = None  # of the results with which the artifacts may share their weights

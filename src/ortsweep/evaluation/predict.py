@@ -76,7 +76,7 @@ class _Model:
         self._has_activation = ends_in_probabilities(model, self.loss)
         self._class_axis = read_metadata(model, CLASS_AXIS_KEY, -1)
         with failing_as(f"{path} does not load", "Copy it again"):
-            self._session = sessions.open_session(model, threads=0)
+            self._session = sessions.open_session(path, threads=0)
 
     def _feeds(self, batch: Batch, source: Path) -> Batch:
         features = {name: Feature(values.dtype, values.shape[1:]) for name, values in batch.items()}

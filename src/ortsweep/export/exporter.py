@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from onnx import ModelProto
-
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
 from ortsweep.export import huggingface
 from ortsweep.export.from_data import highest_value, pair_inputs
 from ortsweep.export.options import ExportOptions
-from ortsweep.export.pytorch import to_onnx
+from ortsweep.export.pytorch import Exported, to_onnx
 from ortsweep.export.source import blamed_on, build_source, culprit_of
+from ortsweep.runtime.torch.heap import returning_tensors_at_once
 
 
-def export_model(options: ExportOptions, train_shards: Path) -> ModelProto:
+@returning_tensors_at_once()
+def export_model(options: ExportOptions, train_shards: Path) -> Exported:
     """Builds or loads the model, and traces it on the first training samples."""
     shards = Shards(train_shards)
     source = build_source(options, shards)

@@ -18,7 +18,6 @@ from ortsweep.store.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_ONNX_FILE = 2**31
 _FIXED_ARGUMENTS = {
     "the labels decide the classes": ("num_labels", "id2label", "label2id"),
     "`loss` decides that": ("problem_type", "loss_type"),
@@ -38,12 +37,13 @@ class Logits(torch.nn.Module):
 
     pretrained: Any
 
-    def __init__(self, model: Any, settings_read: set[str]) -> None:
+    def __init__(self, model: Any, settings_read: set[str], fresh: set[str]) -> None:
         super().__init__()
         # As a child, the model would put its attribute's name before every weight's. So its children are adopted.
         self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
         self.__dict__["pretrained"] = model
         self.settings_read = settings_read
+        self.fresh = fresh  # the weights that come from the seed
 
     def train(self, mode: bool = True) -> "Logits":
         self.pretrained.train(mode)
@@ -104,12 +104,10 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
             output_loading_info=True,
         )
     model.config.use_cache, model.config.return_dict = False, True
-    if (size := 4 * model.num_parameters()) >= _LARGEST_ONNX_FILE:
-        raise UserError(f"{source} has {size / 2**30:.1f} GiB of weights, and the limit is 2. Choose a smaller model.")
     fresh = _report_fresh_weights(source, model, loading, new_head=settings.task != "causal_lm")
     if not fresh:
         _warn_of_other_classes(source, pretrained_classes, description.get("classes", []))
-    return Logits(model, read)
+    return Logits(model, read, set(fresh))
 
 
 def _config(transformers: ModuleType, source: Pretrained, arguments: Mapping[str, Any]) -> Any:
@@ -219,7 +217,8 @@ def check_fit(
         other_end = torch.cat([tokens[:, :-1], (tokens[:, -1:] + 1) % rows], 1)
         with torch.no_grad():
             after = module(**{**inputs, INPUT_IDS: other_end})
-        if not torch.allclose(logits[:, :-1], after[:, :-1], rtol=1e-5, atol=1e-6):
+        places = zip(logits[:, :-1].split(32, 1), after[:, :-1].split(32, 1), strict=True)  # to save memory
+        if not all(torch.allclose(*pair, rtol=1e-5, atol=1e-6) for pair in places):
             raise UserError(
                 f"{source} sees the tokens that it should predict, so it is no causal language model. "
                 "Choose a decoder such as distilbert/distilgpt2, or for a BERT set `model.args.is_decoder: true`."

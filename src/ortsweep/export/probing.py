@@ -103,7 +103,10 @@ def _observe(source: Source, seed: int = 0, misreading_at: str | None = None) ->
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True)
+    if one.shape != other.shape:
+        return False
+    # The second takes several times the memory of its operands, which may be a language model's logits.
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
 def _weight_norms(source: Source) -> dict[str, str]:

@@ -2,23 +2,36 @@
 
 import hashlib
 import logging
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from onnx import ModelProto
+from onnx import ModelProto, numpy_helper
 
 from ortsweep.errors import UserError, list_some
+from ortsweep.export.huggingface import Logits
 from ortsweep.export.probing import probe
 from ortsweep.export.sequence import free_sequence_axis
 from ortsweep.export.source import Source
 from ortsweep.export.tracing import trace
 from ortsweep.ir import exported
-from ortsweep.ir.edit import inputs_to_initializers, reads, replace_all, subgraphs
+from ortsweep.ir.edit import reads, replace_all, subgraphs
+from ortsweep.ir.hollow import FEWEST_ELEMENTS, hollow
 from ortsweep.ir.program import PARAMETERS_KEY
 
 logger = logging.getLogger(__name__)
 
+_LARGEST_HEAD_BYTES = 64 << 20
 
-def to_onnx(source: Source) -> ModelProto:
+
+class Exported(NamedTuple):
+    """A model with hollow initializers, and their values, which are the module's own memory."""
+
+    model: ModelProto
+    weights: dict[str, np.ndarray]
+
+
+def to_onnx(source: Source) -> Exported:
     """Traces the module in training and in evaluation mode, with the first axis of each input as a batch of any size.
 
     ir/exported.py describes the result. Its metadata also lists the weights that require a gradient.
@@ -38,7 +51,7 @@ def to_onnx(source: Source) -> ModelProto:
     has_two_modes = _fingerprint(model, as_in_evaluation=True) != _fingerprint(evaluation, as_in_evaluation=False)
     declared = {each.name: each for graph in (model.graph, evaluation.graph) for each in graph.input}
     stored = [*(name for name in declared if name not in source.inputs), *findings.state]
-    inputs_to_initializers(model, {name: tensors[name].detach().numpy() for name in stored})
+    weights = _add_initializers(model, {name: tensors[name].detach().numpy() for name in stored}, source)
     replace_all(model.graph.input, (declared[name] for name in source.inputs if name in declared))
     if has_two_modes:
         exported.store_evaluation_graph(model, evaluation)
@@ -51,7 +64,25 @@ def to_onnx(source: Source) -> ModelProto:
     if exported.read_metadata(evaluation, exported.SIZES_KEY):
         exported.write_metadata(model, exported.SIZES_KEY, True)
     free_sequence_axis(source, model, evaluation)
-    return model
+    return Exported(model, weights)
+
+
+def _add_initializers(model: ModelProto, arrays: dict[str, np.ndarray], source: Source) -> dict[str, np.ndarray]:
+    """Returns the values of those that it has made hollow.
+
+    A pretrained model's new head stays in the graph, so that the file of the other weights is the same for all seeds.
+    """
+    fresh = source.module.fresh if isinstance(source.module, Logits) else set()
+    if sum(arrays[name].nbytes for name in fresh & arrays.keys()) > _LARGEST_HEAD_BYTES:
+        fresh = set()
+    weights = {}
+    for name, values in arrays.items():
+        if values.dtype == np.float32 and values.size >= FEWEST_ELEMENTS and name not in fresh:
+            weights[name] = values
+        model.graph.initializer.append(
+            hollow(name, values.shape) if name in weights else numpy_helper.from_array(values, name)
+        )
+    return weights
 
 
 def _fingerprint(model: ModelProto, as_in_evaluation: bool) -> list[bytes]:

@@ -51,7 +51,7 @@ def _output_shapes_if_right(
     source: Source, evaluation: ModelProto, along: list[str], length: int
 ) -> dict[str, tuple[int, ...]]:
     """Raises an exception unless the graph gives the module's results at a shorter length, and at a longer one."""
-    session = sessions.open_session(with_neutral_draws(evaluation), threads=1, optimize=False)
+    graph = with_neutral_draws(evaluation)
     declared = {each.name for each in evaluation.graph.input}
     weights = {name: each.detach().numpy() for name, each in source.tensors().items() if name in declared}
     shapes = {}
@@ -65,9 +65,11 @@ def _output_shapes_if_right(
             if other < length:
                 raise
             break  # the samples already fill the model's positions
-        found = sessions.run(session, weights | {name: x.numpy() for name, x in inputs.items()})
+        values = weights | {name: x.numpy() for name, x in inputs.items()}
+        found = sessions.run(sessions.open_session(graph, torch.get_num_threads(), optimize=False), values)
         first = next(iter(found.values()))
         if first.shape != expected.shape or not np.linalg.norm(first - expected) <= 1e-3 * np.linalg.norm(expected):
             raise ValueError(f"the traced graph gives other results at {other}")
-        shapes = {name: values.shape for name, values in found.items()}
+        shapes = {name: each.shape for name, each in found.items()}
+        del found, first, expected  # with which the session's memory goes, before the next length takes its own
     return shapes

@@ -170,7 +170,7 @@ def _called_faithfully(
             owner._buffers[last] = owner.get_buffer(last).clone()  # the tracer follows writes only to its own tensors
         mode.state = {owner.get_buffer(last) for owner, last in places}
         try:
-            with mode, custom_gradients_kept():
+            with _saving_nothing(), mode, custom_gradients_kept():
                 result = original(*positional, **named)
         finally:
             module.training = True
@@ -193,6 +193,14 @@ def _called_faithfully(
             hidden = owner._non_persistent_buffers_set - {last}
             stack.enter_context(mock.patch.object(owner, "_non_persistent_buffers_set", hidden))
         yield
+
+
+def _saving_nothing() -> torch.autograd.graph.saved_tensors_hooks:
+    """A trace must see which tensors have a gradient, but takes none. So it need not keep a model's activations."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: None if torch._C._get_tracing_state() else x,  # an autograd.Function is tried outside the trace
+        lambda x: x,
+    )
 
 
 @contextmanager

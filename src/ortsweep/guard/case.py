@@ -46,10 +46,15 @@ class Case:
         """Returns a weight or a tensor of state. It is read from the file, so that no side keeps a second model."""
         values = read_weight(self.artifacts / INFERENCE_MODEL, self.program, name)
         if name in self.program.frozen:
-            return values
+            return np.array(values)
         random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        noise = np.float32(self.jitter) * random.standard_normal(values.shape, np.float32)
-        values = values + (noise * values if values.any() else noise if name in self.program.trainable else abs(noise))
+        noise = np.asarray(random.standard_normal(values.shape, np.float32))
+        noise *= np.float32(self.jitter)
+        if values.any():
+            noise *= values
+        elif name not in self.program.trainable:
+            np.abs(noise, out=noise)
+        values = np.add(values, noise, out=noise)
         if self.rounding:
             values = values + values * np.float32(self.rounding) * random.standard_normal(values.shape, np.float32)
         return np.asarray(values)
@@ -67,7 +72,7 @@ class Side(Protocol):
 
 def sample_batches(feed: Feed, program: Program, count: int) -> Iterator[Batch]:
     """Yields batches whose samples are spread over the data, and have labels."""
-    is_large = program.sizes["activation_bytes"] > LARGE_BYTES and not program.state
+    is_large = _SAMPLES * program.sizes["activation_bytes"] > 2 * LARGE_BYTES and not program.state
     size = program.fixed_batch_size or (_SAMPLES_IF_LARGE if is_large else _SAMPLES)
     return _batches(feed, program, size, count)
 

@@ -85,4 +85,5 @@ def _distances(expected: Mapping[str, np.ndarray], results: Results) -> dict[str
 
 
 def _norm(values: np.ndarray) -> float:
-    return math.sqrt(np.square(values, dtype=np.float64).sum())
+    flat = values.reshape(-1)
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))  # which makes no wide copy

@@ -1,5 +1,6 @@
 """The side that is judged: the graphs that will train, on their executor, and the `model.onnx` that users get."""
 
+import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,9 +13,13 @@ from ortsweep.compiler.frontend.dropout import NEUTRAL_KEY, with_neutral_draws
 from ortsweep.config.settings import Settings
 from ortsweep.data.shards.pb import Batch
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results, Stored
+from ortsweep.guard.limits import LARGE_BYTES
 from ortsweep.ir import program as names
+from ortsweep.ir.edit import initializers_to_inputs
 from ortsweep.ir.facts import RANDOM_OPERATORS
+from ortsweep.ir.hollow import fill
 from ortsweep.ir.model_file import write_with_weights
+from ortsweep.ir.reading import read_model
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.launcher.local import launch
 from ortsweep.parallel.mesh import Mesh
@@ -95,16 +100,31 @@ def neutral_keys(batch_size: int) -> Batch:
 
 
 def delivered_output(case: Case, open_session: Callable[[Path], onnxruntime.InferenceSession]) -> np.ndarray:
-    """Writes `model.onnx` as a trial would, with the case's weights, and returns its first output."""
+    """Writes `model.onnx` as a trial would, with the case's weights, and returns its first output.
+
+    A session copies the weights in its file several times over. So those of a large model are fed to it as inputs.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        path = write_delivered(case, Path(folder))
-        return next(iter(sessions.run(open_session(path), case.batch).values()))
+        path, inputs = Path(folder, "model.onnx"), case.batch
+        if 4 * sum(map(math.prod, case.program.shapes.values())) > LARGE_BYTES // 2:
+            path.write_bytes(delivered_graph(case).SerializeToString())
+            inputs = inputs | {name: case.weight(name) for name in case.program.shapes}
+        else:
+            _write_delivered(case, path)
+        return next(iter(sessions.run(open_session(path), inputs).values()))
 
 
-def write_delivered(case: Case, folder: Path) -> Path:
-    """Writes that file into the folder. Draws that the model also makes in evaluation are made neutral."""
+def delivered_graph(case: Case) -> onnx.ModelProto:
+    """Returns the graph of that file, with its weights as inputs. Draws that it makes in evaluation are neutral."""
+    model = read_model(case.artifacts / names.INFERENCE_MODEL)
+    initializers_to_inputs(model, case.program.shapes)
+    for constant in model.graph.initializer:
+        fill(constant)
+    return with_neutral_draws(model)
+
+
+def _write_delivered(case: Case, path: Path) -> None:
     weights = ((name, case.weight(name)) for name in case.program.trainable | case.program.state)
-    write_with_weights(case.artifacts / names.INFERENCE_MODEL, case.program, weights, path := folder / "model.onnx")
+    write_with_weights(case.artifacts / names.INFERENCE_MODEL, case.program, weights, path)
     if any(node.op_type in RANDOM_OPERATORS for node in onnx.load(case.artifacts / names.EVAL_MODEL).graph.node):
         onnx.save(with_neutral_draws(onnx.load(path)), path)
-    return path

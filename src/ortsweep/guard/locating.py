@@ -2,19 +2,16 @@
 
 import math
 import re
-import tempfile
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from onnx import TensorProto
 from torch.utils._pytree import tree_leaves
 
 from ortsweep.guard.case import Case
-from ortsweep.guard.compiled import write_delivered
+from ortsweep.guard.compiled import delivered_graph
 from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import element_types
@@ -46,8 +43,7 @@ def first_differing_module(judge: ModuleJudge, case: Case) -> str | None:
 
 def _norms_in_graph(case: Case) -> tuple[np.ndarray, set[str]]:
     """Also returns the scopes in the nodes' names. A module whose result nothing reads is in none."""
-    with tempfile.TemporaryDirectory() as folder:
-        model = onnx.load(write_delivered(case, Path(folder)))
+    model, weights = delivered_graph(case), {name: case.weight(name) for name in case.program.shapes}
     types, nodes, watched = element_types(model), Nodes("ortsweep/norms"), []
     scopes = {scope for node in model.graph.node for scope in node.name.split("/")}
     for node in model.graph.node:
@@ -57,5 +53,5 @@ def _norms_in_graph(case: Case) -> tuple[np.ndarray, set[str]]:
             watched.append(nodes.ReduceSum(nodes.Mul(wide, wide), keepdims=0))
     del model.graph.node[:]
     model.graph.node.extend(nodes.made)
-    squares = sessions.run(sessions.watching(model, watched, 1), case.batch)
+    squares = sessions.run(sessions.watching(model, watched, 1), case.batch | weights)
     return np.sqrt([each.item() for each in squares.values()]), scopes

@@ -30,9 +30,7 @@ class ModuleJudge:
         tensors = source.tensors()
         for name in case.program.shapes:
             tensors[name].data = torch.from_numpy(case.weight(name))
-        for name, tensor in tensors.items():
-            if name in case.program.trainable:
-                tensor.requires_grad_()
+            tensors[name].requires_grad_(name in case.program.trainable)
         inputs = source.inputs | {name: torch.tensor(x) for name, x in case.batch.items() if name in source.inputs}
         try:
             with blamed_on(self._culprit, "fails in PyTorch itself"), FixedDraws():

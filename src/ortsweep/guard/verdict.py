@@ -21,6 +21,7 @@ from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.exported import BRANCHES_KEY, SIZES_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL, INFERENCE_MODEL, Program
+from ortsweep.ir.reading import read_model
 
 _BATCHES_IF_VALUES_ARE_READ = 8  # so that an `if` on the data has a chance to go the other way
 
@@ -52,7 +53,7 @@ def judge_program(
     """Compares the compiled model in both modes with `module`, or without one with autograd through its graph."""
     program, compiled = Program.load(artifacts), Compiled(settings, threads)
     if program.ends_in_probabilities is None:
-        has_activation = ends_in_probabilities(onnx.load(artifacts / INFERENCE_MODEL), program.loss)
+        has_activation = ends_in_probabilities(read_model(artifacts / INFERENCE_MODEL), program.loss)
         program = replace(program, ends_in_probabilities=has_activation)
     judge = module or GraphJudge(threads)
     unchecked = None if module else GraphJudge.obstacle(artifacts)

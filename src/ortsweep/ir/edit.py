@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortsweep.ir.dims import Dim, Size
 
+NEWEST_IR_VERSION = 10  # that onnxruntime-training reads
 OPSET = 20  # every graph is brought to this one: the first with Gelu, and what torch exports
+_WITH_SUBGRAPHS = {"If", "Loop", "Scan", "SequenceMap"}
 
 
 def copy_of(model: ModelProto) -> ModelProto:
@@ -45,7 +47,7 @@ def optional_input(node: NodeProto, slot: int) -> str:
 
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
     """Returns the branches of an If, or the body of a Loop or Scan."""
-    return [each.g for each in node.attribute if each.HasField("g")]
+    return [each.g for each in node.attribute if each.HasField("g")] if node.op_type in _WITH_SUBGRAPHS else []
 
 
 def read_in_subgraphs(node: NodeProto) -> Iterator[str]:
@@ -57,8 +59,8 @@ def read_in_subgraphs(node: NodeProto) -> Iterator[str]:
 
 def reads(node: NodeProto) -> Iterator[str]:
     """Yields the node's inputs, and what its subgraphs read."""
-    yield from filter(None, node.input)
-    yield from read_in_subgraphs(node)
+    own = filter(None, node.input[:])  # a slice is much quicker to go through than the field
+    return itertools.chain(own, read_in_subgraphs(node)) if node.op_type in _WITH_SUBGRAPHS else own
 
 
 def producers(model: ModelProto) -> dict[str, NodeProto]:
@@ -77,22 +79,28 @@ def remove_unused(model: ModelProto) -> None:
     needed = {output.name for output in graph.output}
     kept = []
     for node in reversed(graph.node):
-        if needed.intersection(node.output):
+        if not needed.isdisjoint(node.output):
             kept.append(node)
             needed.update(reads(node))
-    replace_all(graph.node, reversed(kept))
+    if len(kept) < len(graph.node):
+        replace_all(graph.node, reversed(kept))
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in needed:
             del graph.initializer[index]
 
 
-def initializers_to_inputs(model: ModelProto, names: Collection[str]) -> dict[str, np.ndarray]:
-    """Turns the named initializers into inputs of the graph, and returns their values."""
+def initializers_to_inputs(model: ModelProto, names: Collection[str]) -> dict[str, TensorProto]:
+    """Turns the named initializers into inputs of the graph, and returns them."""
     graph = model.graph
-    moved = {each.name: numpy_helper.to_array(each) for each in graph.initializer if each.name in names}
-    graph.input.extend(declare(name, values.dtype, values.shape) for name, values in moved.items())
+    moved = {each.name: each for each in graph.initializer if each.name in names}
+    graph.input.extend(helper.make_tensor_value_info(name, each.data_type, each.dims) for name, each in moved.items())
     replace_all(graph.initializer, (each for each in graph.initializer if each.name not in names))
     return moved
+
+
+def blank(shape: Iterable[int], dtype: Any = np.float32) -> np.ndarray:
+    """Returns zeros that take no memory, to stand for a weight whose values do not matter."""
+    return np.broadcast_to(np.zeros((), dtype), tuple(shape))
 
 
 def inputs_to_initializers(model: ModelProto, values: Mapping[str, np.ndarray]) -> None:

@@ -1,8 +1,9 @@
 """What is known of each tensor of a graph: its type, its shape, its value if constant, and what it depends on."""
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper, shape_inference
@@ -22,11 +23,22 @@ RANDOM_OPERATORS = (
 
 @dataclass(frozen=True)
 class Fact:
-    """A tensor's type and shape, and its value if that does not depend on the data or the weights."""
+    """A tensor's type and shape, and its value if that does not depend on the data or the weights.
+
+    `known` is that value, or a function that computes it when it is first asked for.
+    """
 
     dtype: np.dtype
     shape: Shape
-    value: np.ndarray | None = None
+    known: np.ndarray | Callable[[], np.ndarray] | None = None
+
+    @property
+    def is_constant(self) -> bool:
+        return self.known is not None
+
+    @cached_property
+    def value(self) -> np.ndarray | None:
+        return self.known() if callable(self.known) else self.known
 
 
 Facts = dict[str, Fact]
@@ -36,7 +48,7 @@ def dependents(model: ModelProto, sources: Iterable[str]) -> set[str]:
     """The tensors whose values depend on the values of `sources`, and those themselves."""
     found = set(sources)
     for node in model.graph.node:
-        if node.op_type not in ("Shape", "Size") and found.intersection(reads(node)):
+        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(reads(node)):
             found.update(filter(None, node.output))
     return found
 
@@ -49,8 +61,12 @@ def data_dependent(model: ModelProto, sources: Collection[str]) -> set[str]:
 
 def initializer_facts(model: ModelProto) -> Facts:
     """Returns the type, shape and value of each initializer."""
-    arrays = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
-    return {name: Fact(values.dtype, values.shape, values) for name, values in arrays.items()}
+    return {
+        each.name: Fact(
+            helper.tensor_dtype_to_np_dtype(each.data_type), tuple(each.dims), partial(numpy_helper.to_array, each)
+        )
+        for each in model.graph.initializer
+    }
 
 
 def declare_facts(model: ModelProto, facts: Facts) -> None:

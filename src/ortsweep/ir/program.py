@@ -15,6 +15,9 @@ EVAL_MODEL = "eval_model.onnx"
 TORCH_EVAL_MODEL = "eval_torch.onnx"
 JUDGE_MODEL = "judge_torch.onnx"  # the forward graph with its loss, which the guard has autograd differentiate
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
+CHECKPOINT = "checkpoint"  # the same weights, for onnxruntime-training's own API
+CHECKPOINT_DATA = "checkpoint.data"  # the large ones of both, unless the model is small
+SHORT = "short"  # a folder, for a model of long texts: the same artifacts for short ones, and some such samples
 
 # Model metadata that lists the initializers that are parameters, where the exporter said so.
 PARAMETERS_KEY = "ortsweep.parameters"
@@ -97,7 +100,6 @@ class Program:
     sizes: dict[
         str, int
     ]  # of `samples`, `weights`, `largest_share` of them on a rank, and `activation_bytes` for a sample
-    offsets: dict[str, int]  # of each weight's bytes in INFERENCE_MODEL, and so in a trial's model
     hashes: dict[str, str]  # of the training data and of the model
     carried: list[str] = field(default_factory=list)  # the state that is not BatchNorm's
     class_axis: int = -1  # of the model's own output
@@ -119,6 +121,7 @@ class Program:
     @classmethod
     def load(cls, folder: Path) -> "Program":
         record = read_record(folder / PROGRAM, FORMAT_VERSION)
+        record.pop("offsets", None)  # of the weights in INFERENCE_MODEL, which the first release recorded
         record["inputs"] = [Input(**each) for each in record["inputs"]]
         record["stages"] = [Stage(**each) for each in record["stages"]]
         record["splits"] = {name: Slicing(*each) for name, each in record["splits"].items()}

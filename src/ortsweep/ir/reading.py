@@ -9,15 +9,22 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
 from ortsweep.errors import UserError
+from ortsweep.ir.hollow import bytes_of, can_be_hollow, is_hollow, set_place
+from ortsweep.ir.wire import parse_without_weights
+
+_WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
 
 
 def read_model(path: Path) -> ModelProto:
-    """Reads the model unchanged, with its external data, which must lie within the file's folder."""
+    """Reads the model unchanged, but that its large weights come hollow. External data must lie within its folder."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        for tensor in _tensors(model):
-            if tensor.data_location == TensorProto.EXTERNAL:
-                _load_external_data(tensor, path)
+        model, placed = parse_without_weights(path)
+        weights = {id(each): each for each in model.graph.initializer if can_be_hollow(each)}
+        for tensor in filter(is_hollow, _tensors(model)):
+            _confine(tensor, path)
+            (_place if id(tensor) in weights else _load)(tensor, path.parent.resolve())
+        for number, offset in placed.items():
+            set_place(model.graph.initializer[number], path.absolute(), offset)
     except (DecodeError, OSError, ValueError, onnx.checker.ValidationError) as error:
         raise UserError(f"{path} cannot be read as an ONNX model: {error}. Export or copy it again.") from None
     if not model.graph.node or not model.graph.output:
@@ -28,7 +35,7 @@ def read_model(path: Path) -> ModelProto:
 def external_files(path: Path) -> set[Path]:
     """Returns the files within the model's folder that hold its external data. An unreadable model has none."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model, _ = parse_without_weights(path)
     except (DecodeError, OSError):
         return set()
     entries = (entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location")
@@ -42,12 +49,12 @@ def _tensors(message: Message) -> Iterator[TensorProto]:
         yield message
         return
     for field, value in message.ListFields():
-        if field.message_type:
+        if field.message_type and field.message_type.name not in _WITHOUT_TENSORS:
             for each in [value] if isinstance(value, Message) else value:
                 yield from _tensors(each)
 
 
-def _load_external_data(tensor: TensorProto, path: Path) -> None:
+def _confine(tensor: TensorProto, path: Path) -> None:
     """A file from a stranger must not copy other files of this machine into its weights."""
     folder = path.parent.resolve()
     for entry in (each for each in tensor.external_data if each.key == "location"):
@@ -58,6 +65,17 @@ def _load_external_data(tensor: TensorProto, path: Path) -> None:
                 "folder. If you trust it, copy the model and its data into one folder, as files and not as links."
             )
         entry.value = str(target.relative_to(folder))  # onnx refuses links, also those that stay inside
+
+
+def _place(tensor: TensorProto, folder: Path) -> None:
+    entries, size = {each.key: each.value for each in tensor.external_data}, bytes_of(tensor)
+    file, offset = folder / entries.get("location", ""), int(entries.get("offset", 0))
+    if not file.is_file() or int(entries.get("length", size)) != size or not 0 <= offset <= file.stat().st_size - size:
+        raise ValueError(f"{file} does not hold the values of '{tensor.name}'")
+    set_place(tensor, file, offset)
+
+
+def _load(tensor: TensorProto, folder: Path) -> None:
     onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
     tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]

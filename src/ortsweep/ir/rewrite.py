@@ -99,16 +99,19 @@ def apply_rewrites(
     result: list[NodeProto] = []
     changed = False
     graph = model.graph
+    if not any(node.op_type in rewrites for node in graph.node):
+        return False
     names = [*(name for node in graph.node for name in node.output), *(each.name for each in graph.initializer)]
     taken = {name.rpartition("/")[0] for name in [*names, *(each.name for each in graph.value_info)]}
     for node in graph.node:
+        if node.op_type not in rewrites or (only is not None and not any(name in only for name in node.output)):
+            result.append(node)
+            continue
         prefix = f"{next(filter(None, node.output))}/{node.op_type}"
         while prefix in taken:  # by an earlier pass over the same node
             prefix += "_"
         nodes = Nodes(prefix)
-        applies = node.op_type in rewrites and (only is None or not set(node.output).isdisjoint(only))
-        made = rewrites[node.op_type](Op(node, facts), nodes) if applies else None
-        if made is None:
+        if (made := rewrites[node.op_type](Op(node, facts), nodes)) is None:
             result.append(node)
             continue
         changed = True
@@ -116,7 +119,8 @@ def apply_rewrites(
             if old and new:
                 nodes.rename(new, old)
         result += nodes.made
-    replace_all(model.graph.node, result)
+    if changed:
+        replace_all(model.graph.node, result)
     return changed
 
 

@@ -11,13 +11,17 @@ import onnx
 from ortsweep.compiler.frontend.batch_norm import has_frozen_batch_norm, moving_batch_norms
 from ortsweep.errors import UserError
 from ortsweep.export.exporter import export_model
+from ortsweep.export.pytorch import Exported
 from ortsweep.export.reads import files_read
-from ortsweep.files import atomically
 from ortsweep.ir.edit import copy_of
 from ortsweep.ir.exported import VERSION_KEY, fix_sequence_length, read_metadata
+from ortsweep.ir.hollow import is_hollow, values_of
+from ortsweep.ir.model_file import write_model
 from ortsweep.ir.reading import read_model
 from ortsweep.jobs.options import export_options, has_compiler
 from ortsweep.store import products
+from ortsweep.store.records import data_of
+from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 from ortsweep.store.sources import shard_files
 from ortsweep.sweep.trial import Trial
 
@@ -29,13 +33,13 @@ def export(trial: Trial) -> None:
     with (product := products.exported_model(trial)).making() as also_read:
         options = export_options(trial)
         with files_read() as read:
-            model = export_model(options, trial.inputs.data.train)
+            exported = export_model(options, trial.inputs.data.train)
         if options.model.factory:
             shards = {path.absolute() for path in shard_files(trial.inputs.data.train)}
             # A native library may have read a file among the arguments unseen.
             also_read |= product.hash_files({*read, *_files_named_in(options.model.args)} - shards)
             also_read |= dict.fromkeys(product.hash_files(path for path, has_changed in read.items() if has_changed))
-        _write(trial, model)
+        _write(trial, exported)
 
 
 def _files_named_in(value: object) -> Iterator[Path]:
@@ -46,9 +50,10 @@ def _files_named_in(value: object) -> Iterator[Path]:
         yield Path(value).absolute()
 
 
-def _write(trial: Trial, model: onnx.ModelProto) -> None:
+def _write(trial: Trial, exported: Exported) -> None:
     """Checkpoints belong to one export. So a file of the first release stays, as long as it is still the same model."""
-    if (earlier := _of_first_release(trial.inputs.model)) and _has_same_weights(earlier, model):
+    model, path = exported.model, trial.inputs.model
+    if (earlier := _of_first_release(path)) and _has_same_weights(earlier, exported):
         if has_frozen_batch_norm(earlier, moving_batch_norms(earlier, is_our_export=True)):
             _say_why("That release moved the statistics of a BatchNorm which the module keeps in evaluation mode.")
         elif not _is_same_graph(earlier, model):
@@ -56,8 +61,9 @@ def _write(trial: Trial, model: onnx.ModelProto) -> None:
                 logger.info("The export of an earlier release is the same model, so it stays, and so do its trials.")
                 return
             _say_why(fault)
-    with atomically(trial.inputs.model) as partial:
-        partial.write_bytes(model.SerializeToString())
+    write_model(model, path, exported.weights.items())
+    if (file := data_of(path) if data_of(path).exists() else path).stat().st_size > SHARED_FROM_BYTES:
+        share(file, Path(trial.settings.output_dir))
 
 
 def _of_first_release(path: Path) -> onnx.ModelProto | None:
@@ -68,15 +74,23 @@ def _of_first_release(path: Path) -> onnx.ModelProto | None:
     return None if read_metadata(model, VERSION_KEY) else model
 
 
-def _has_same_weights(earlier: onnx.ModelProto, model: onnx.ModelProto) -> bool:
+def _has_same_weights(earlier: onnx.ModelProto, exported: Exported) -> bool:
     """If not, the user has changed the model, and no release is to blame."""
     stored = {each.name: each for each in earlier.graph.initializer}
-    return all(stored.get(each.name, each) == each for each in model.graph.initializer)
+    for each in (each for each in exported.model.graph.initializer if each.name in stored):
+        old, new = values_of(stored[each.name]), exported.weights[each.name] if is_hollow(each) else values_of(each)
+        if (old.dtype, old.shape, old.tobytes()) != (new.dtype, new.shape, new.tobytes()):
+            return False
+    return True
 
 
 def _is_same_graph(earlier: onnx.ModelProto, model: onnx.ModelProto) -> bool:
-    fix_sequence_length(fixed := copy_of(model))
-    return not fixed.functions and bool(fixed.graph == earlier.graph)
+    """Their weights are known to be equal."""
+    old, new = copy_of(earlier), copy_of(model)
+    fix_sequence_length(new)
+    for each in (*old.graph.initializer, *new.graph.initializer):
+        each.CopyFrom(onnx.TensorProto(name=each.name))
+    return not new.functions and bool(new.graph == old.graph)
 
 
 def _fault_of_stored_export(trial: Trial) -> str | None:

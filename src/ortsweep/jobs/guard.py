@@ -7,17 +7,19 @@ from pathlib import Path
 import onnx
 import torch
 
+from ortsweep.config.settings import Settings
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.export.source import build_source, culprit_of
 from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.guard.verdict import Verdict, judge_program
 from ortsweep.ir.exported import VERSION_KEY, read_metadata
-from ortsweep.ir.program import EVAL_MODEL, Program
+from ortsweep.ir.program import EVAL_MODEL, SHORT, Program
 from ortsweep.jobs.options import export_options
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
+from ortsweep.runtime.torch.heap import returning_tensors_at_once
 from ortsweep.store import products, records
 from ortsweep.sweep.trial import Trial
 
@@ -57,10 +59,25 @@ def judge(trial: Trial, artifacts: Path, threads: int) -> Verdict:
     torch.set_num_threads(threads)
     with (
         failing_as("The compiled model does not run", "Replace the operator named there, or freeze the weights before"),
+        returning_tensors_at_once(),
         least_busy_gpus_first(settings),
         explaining_lack_of_memory("The comparison with the original", settings.gpu_mem_limit_in_gb),
     ):
-        verdict = judge_program(settings, artifacts, shards, module, threads)
+        verdict = _on_short_samples(settings, artifacts / SHORT, module, threads)
+        verdict = verdict or judge_program(settings, artifacts, shards, module, threads)
     if verdict.difference and module and not read_metadata(onnx.load(artifacts / EVAL_MODEL), VERSION_KEY):
         return verdict._replace(cause=f"An earlier release exported it. Delete {trial.inputs.model}, and run again.")
     return verdict
+
+
+def _on_short_samples(settings: Settings, folder: Path, module: ModuleJudge | None, threads: int) -> Verdict | None:
+    """Only agreement counts. A module may take another branch for short samples, which training will never need."""
+    if not folder.is_dir():
+        return None
+    try:
+        verdict = judge_program(settings, folder, folder, module, threads)
+    except UserError as error:
+        verdict = Verdict("", 0, difference=str(error))
+    if verdict.difference:
+        logger.info("The comparison is repeated at the full length, since on short samples: %s", verdict.difference)
+    return None if verdict.difference else verdict

@@ -30,7 +30,7 @@ def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
         convert(trial, threads)
     if not trial.settings.model_path and not trial.inputs.model.exists():
         export(trial)
-    return build_artifacts(trial, 1)  # as its rule does, so that folded constants get the same bits
+    return build_artifacts(trial)
 
 
 def _download(trial: Trial, real_output: Path) -> None:

@@ -8,7 +8,7 @@ from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.checkpoint.resuming import find_newest_usable, objection_to
 from ortsweep.config.data import Data
 from ortsweep.errors import Damaged, UserError
-from ortsweep.files import link, read_record, remove
+from ortsweep.files import link, mirror, read_record, remove
 from ortsweep.jobs.attempts import is_running
 from ortsweep.logs import terminal
 from ortsweep.store import hashes, products, records
@@ -65,7 +65,7 @@ def _take_checkpoint(twin: Trial, trial: Trial) -> bool:
         return False
     if (own := find_newest_usable(trial.paths, current)) and own.update >= theirs.update:
         return False
-    for model in (twin.folder / records.BEST_WEIGHTS).glob("[0-9]*.onnx"):
+    for model in (twin.folder / records.BEST_WEIGHTS).glob("[0-9]*.onnx*"):
         link(model, trial.folder / records.BEST_WEIGHTS / model.name)
     theirs.copy_for(trial.name, trial.paths.checkpoints)
     return True
@@ -84,10 +84,13 @@ def _take_results(twin: Trial, trial: Trial) -> bool:
             if output.name == records.PROVENANCE:
                 renamed = {"trial": trial.name, "config": trial.config, "taken_over_from": twin.name}
                 records.write(trial.paths.kept(own), records.read(copy) | renamed)
+            elif output.name == records.MODEL_DATA:
+                mirror(copy, own)
             else:
                 duplicate(copy, trial.paths.kept(own))
         model = twin.folder / records.STOPPED_MODEL
         if stop and model in products.training(twin, stop).outputs() and not lacks_stopped_model(twin, stop):
-            link(model, trial.folder / records.STOPPED_MODEL)
+            link(model, own := trial.folder / records.STOPPED_MODEL)
+            mirror(records.data_of(model), records.data_of(own))
         has_taken = True
     return has_taken

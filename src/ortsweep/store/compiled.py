@@ -6,7 +6,7 @@ from typing import Any
 from ortsweep.errors import Damaged
 from ortsweep.files import read_once, read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PROGRAM = "program.json"
 SHORT = "short"  # a folder, for a model of long texts: the same artifacts for short ones, and some such samples
 LAYOUT_CHECKED = "layout.checked"  # an empty file, by which Snakemake knows that `obstacle` can be read

@@ -41,7 +41,9 @@ class Digests:
     def _of_content(self, paths: Sequence[Path], states: list[os.stat_result]) -> str:
         if len(paths) <= 1 and sum(state.st_size for state in states) < _QUICKER_TO_READ:
             return sha256_of(*paths)
-        entry = self.folder / _of_value(list(map(str, paths)))[:32]
+        # Each new link to a file changes its state, so its names share one entry.
+        is_linked = len(paths) == 1 and states[0].st_nlink > 1
+        entry = self.folder / _of_value(states[0].st_ino if is_linked else list(map(str, paths)))[:32]
         # No program can set the inode's change time back, as `cp -p` and rsync do with the modification time.
         signature = _of_value([(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in states])
         with suppress(OSError, ValueError):

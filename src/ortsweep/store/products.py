@@ -18,7 +18,7 @@ from ortsweep.store.receipts import NOT_MADE, Product
 from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images
 
 FINAL_RESULTS = (records.MODEL, records.PERFORMANCE, records.TRAINING, records.PROVENANCE, *records.LOGS)
-OF_THE_WINNER = (records.MODEL, records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER)
+OF_THE_WINNER = (records.MODEL, records.MODEL_DATA, records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER)
 
 
 class StoredTrial(Protocol):
@@ -79,7 +79,9 @@ def exported_model(trial: StoredTrial) -> Product:
             found[f"source of {factory}"] = trial.inputs.data.digests.of_content(factory_file(factory))
         return found
 
-    return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: [model])
+    return Product(
+        Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: [model, records.data_of(model)]
+    )
 
 
 def artifacts(trial: StoredTrial) -> Product:
@@ -87,7 +89,8 @@ def artifacts(trial: StoredTrial) -> Product:
     inputs = trial.inputs
 
     def sources() -> Hashes:
-        return _of_training_data(inputs) | {"model": inputs.data.digests.of_content(inputs.model)}
+        own = {"model": inputs.data.digests.of_content(inputs.model)}
+        return _of_training_data(inputs) | own | ({} if trial.settings.model_path else _of_data(inputs, inputs.model))
 
     def outputs() -> list[Path]:
         receipt = product.receipt()
@@ -104,7 +107,7 @@ def verdict(trial: StoredTrial) -> Product:
     settings, inputs = trial.settings, trial.inputs
 
     def sources() -> Hashes:
-        graphs = [inputs.data.digests.of_content(path) for path in _compiled_files(inputs)]
+        graphs = [inputs.data.digests.of_path(path) for path in _compiled_files(inputs)]
         return {
             "compiled model": digest_of(graphs),
             "device": settings.device,
@@ -124,7 +127,7 @@ def training(trial: StoredTrial, stop: float | None = None) -> Product:
     def sources() -> Hashes:
         return hashes.of_weights(inputs) | _of_description(inputs)
 
-    outputs = [paths.folder / name for name in (*FINAL_RESULTS, DESCRIPTION, TOKENIZER)]
+    outputs = [paths.folder / name for name in (*FINAL_RESULTS, records.MODEL_DATA, DESCRIPTION, TOKENIZER)]
     return Product(output_dir, f"trials/{paths.name}/train", sources, lambda: outputs)
 
 
@@ -134,7 +137,7 @@ def evaluation(trial: StoredTrial) -> Product:
 
     def sources() -> Hashes:
         own = {f"trial's {name}": data.digests.of_content(folder / name) for name in (records.MODEL, records.TRAINING)}
-        return own | hashes.of_held_out_data(data)
+        return own | _of_data(trial.inputs, folder / records.MODEL) | hashes.of_held_out_data(data)
 
     key = f"trials/{trial.paths.name}/evaluate"
     return Product(Path(trial.settings.output_dir), key, sources, lambda: [folder / records.EVALUATION])
@@ -210,7 +213,8 @@ def _outputs_at(paths: TrialPaths, stop: float) -> list[Path]:
     metrics = paths.folder / records.METRICS
     size, size_at_stop = (x.stat().st_size if x.exists() else 0 for x in (metrics, paths.kept(metrics)))
     logs = [] if size > size_at_stop else records.LOGS
-    return [paths.stop_record(stop), *(paths.folder / name for name in (records.STOPPED_MODEL, *logs))]
+    model = paths.folder / records.STOPPED_MODEL
+    return [paths.stop_record(stop), model, records.data_of(model), *(paths.folder / name for name in logs)]
 
 
 def _compiled_files(inputs: Inputs) -> list[Path]:
@@ -220,6 +224,11 @@ def _compiled_files(inputs: Inputs) -> list[Path]:
 
 def _of_training_data(inputs: Inputs) -> Hashes:
     return hashes.of_training_data(inputs.data) | _of_description(inputs)
+
+
+def _of_data(inputs: Inputs, model: Path) -> Hashes:
+    digest = inputs.data.digests.of_path(records.data_of(model))
+    return {"model's external data": digest} if digest else {}
 
 
 def _of_description(inputs: Inputs) -> Hashes:

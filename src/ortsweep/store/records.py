@@ -13,6 +13,7 @@ from ortsweep.files import read_record, write_record
 FORMAT_VERSION = 1
 
 MODEL = "model.onnx"
+MODEL_DATA = "model.onnx.data"  # the weights of a model over 2 GB
 METRICS = "metrics.csv"
 EVALUATIONS = "evaluations.csv"
 TRAINING = "training.json"
@@ -30,6 +31,11 @@ def write(path: Path, record: Mapping[str, Any]) -> None:
     """Writes a JSON record atomically. JSON has no NaN or infinity, so those become null."""
     plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
     write_record(path, FORMAT_VERSION, plain)
+
+
+def data_of(model: Path) -> Path:
+    """Returns the file that holds the weights of a model that we wrote, if it is over 2 GB."""
+    return model.with_name(f"{model.name}.data")
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -84,6 +84,11 @@ def whole_results(trial: StoredTrial, stop: float | None, current: Hashes) -> di
         if not (whole := next((x for x in (output, paths.kept(output)) if is_whole(output, x)), None)):
             return None
         found[output] = whole
+    # Snakemake leaves this file alone, and onnx would refuse it if it had a second name.
+    if not stop and (digest := record["hashes"].get(records.MODEL_DATA)):
+        if digests.of_path(data := paths.folder / records.MODEL_DATA) != digest:
+            return None
+        found[data] = data
     return found
 
 
@@ -92,7 +97,8 @@ def remove_outdated(trial: StoredTrial) -> None:
     paths, inputs = trial.paths, trial.inputs
     for record in map(paths.stop_record, products.stops_reached(paths)):
         _remove_unless_made_from(hashes.of_stop(inputs), paths, record, [record])
-    finals = [paths.folder / name for name in (records.EVALUATION, *FINAL_RESULTS) if name not in records.LOGS]
+    names = (records.EVALUATION, records.MODEL_DATA, *FINAL_RESULTS)
+    finals = [paths.folder / name for name in names if name not in records.LOGS]
     _remove_unless_made_from(hashes.of_weights(inputs), paths, paths.folder / records.PROVENANCE, finals)
 
 
@@ -109,8 +115,9 @@ def lacks_stopped_model(trial: StoredTrial, stop: float) -> bool:
     product, model = products.training(trial, stop), trial.paths.folder / records.STOPPED_MODEL
     if model not in product.outputs():
         return False
-    found, receipt = trial.inputs.data.digests.of_path(model), product.receipt()
-    return not found or found != ((receipt and receipt.outputs.get(product.name_of(model))) or found)
+    recorded = receipt.outputs if (receipt := product.receipt()) else {}
+    found = {product.name_of(x): trial.inputs.data.digests.of_path(x) for x in (model, records.data_of(model))}
+    return not model.is_file() or any(digest != (recorded.get(name) or digest) for name, digest in found.items())
 
 
 def _is_kept(paths: TrialPaths, output: Path) -> bool:

@@ -29,7 +29,8 @@ def write_provenance(
 
     An earlier record of the same weights stays, since this run may only have copied them.
     """
-    path, hashes = paths.folder / records.PROVENANCE, hashes | {records.MODEL: sha256_of(paths.folder / records.MODEL)}
+    path, files = paths.folder / records.PROVENANCE, (paths.folder / x for x in (records.MODEL, records.MODEL_DATA))
+    hashes = hashes | {file.name: sha256_of(file) for file in files if file.exists()}
     if not records.read_if_whole(path):
         mirror(paths.kept(path), path)
     if not settings.is_perf_test and (earlier := records.read_if_whole(path)).get("hashes") == hashes:

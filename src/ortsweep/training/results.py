@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ortsweep.files import mirror, remove
+from ortsweep.files import remove
+from ortsweep.ir.model_file import copy_model
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store import records
 from ortsweep.store.reuse import copy_data_description
@@ -27,7 +28,7 @@ def write_results(trainer: Trainer) -> None:
         return
     outcome = read_outcome(trainer)
     if best:
-        mirror(best, folder / records.MODEL)
+        copy_model(best, folder / records.MODEL)
         trainer.validation.forget_models()
     if position.update < trainer.last_update and not position.divergence:
         outcome["reason"] = f"it stopped early, after update {position.update}"
@@ -36,7 +37,8 @@ def write_results(trainer: Trainer) -> None:
     machine |= {"graph": learner.runner.target, "device": learner.state.device.type}
     machine |= {"executor": learner.machine.executor}
     machine = write_provenance(trainer.settings, trainer.paths, trainer.checkpointer.hashes, machine)
-    remove(folder / records.STOPPED_MODEL)
+    remove(stopped := folder / records.STOPPED_MODEL)
+    remove(records.data_of(stopped))
     speed = learner.performance.summary(int(trainer.settings.global_batch_size or 0), ranks)
     records.write(folder / records.PERFORMANCE, speed | machine)
     exported = trainer.validation.best_update if best else position.update

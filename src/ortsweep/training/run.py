@@ -7,7 +7,8 @@ import torch
 
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.config.settings import Settings
-from ortsweep.files import mirror, remove
+from ortsweep.files import remove
+from ortsweep.ir.model_file import copy_model
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.parallel.mesh import Mesh
@@ -86,6 +87,6 @@ def _train_to_stop(trainer: Trainer) -> dict[str, Any] | None:
     trainer.learner.write_model(model)
     exported = {"exported_update": position.update, "has_ended": validation.is_out_of_patience}
     if trainer.world.rank == 0 and figures and validation.best_model and validation.best_beats(figures):
-        mirror(validation.best_model, model)
+        copy_model(validation.best_model, model)
         figures, exported["exported_update"] = validation.best_figures, int(validation.best_update or 0)
     return read_outcome(trainer) | figures | exported

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
 
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.config import metrics
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError
 from ortsweep.evaluation.evaluator import Evaluator
 from ortsweep.ir.model_file import read_weights
 from ortsweep.ir.program import Program
@@ -108,8 +108,8 @@ class Validation:
         """Whether the file with the best weights so far is missing or cut short. Only rank 0 looks."""
         if self._world.rank or not self.best_model:
             return False
-        with suppress(OSError, DecodeError):
-            return read_weights(self.best_model, self._learner.program).keys() != self._learner.program.offsets.keys()
+        with suppress(UserError):
+            return read_weights(self.best_model, self._learner.program).keys() != self._learner.program.shapes.keys()
         return True
 
     def forget_models(self) -> None:
@@ -121,3 +121,4 @@ class Validation:
         as_of = {max((each for each in saved if each <= limit), default=None) for limit in resumable_updates}
         for update in set(saved) - as_of - {self.best_update}:
             self._model_at(update).unlink()
+            records.data_of(self._model_at(update)).unlink(missing_ok=True)

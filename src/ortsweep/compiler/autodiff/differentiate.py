@@ -1,9 +1,7 @@
 """Builds the gradient graph. This is the only module that calls onnxruntime-training."""
 
-import contextlib
 import json
-import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,49 +10,75 @@ from onnx import ModelProto, helper, numpy_helper
 
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
 from ortsweep.compiler.autodiff.gradient_path import nodes_between
-from ortsweep.errors import UserError
+from ortsweep.errors import UserError, list_some
 from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, remove_unused, replace_all
 from ortsweep.ir.exported import stops_gradient
 from ortsweep.ir.links import sort_nodes
-from ortsweep.ir.program import TRAINING_MODEL, gradient_of
+from ortsweep.ir.program import gradient_of
 from ortsweep.logs import without_native_logging
+from ortsweep.runtime.onnxruntime.importing import onnxruntime
 
-try:
-    from onnxruntime.capi import _pybind_state as native
-    from onnxruntime.training.artifacts import generate_artifacts
-except ImportError:
+native = onnxruntime.capi._pybind_state
+if not hasattr(native, "GradientGraphBuilder"):
     raise UserError(
         "Building artifacts needs onnxruntime-training-cpu. Install it in place of this onnxruntime, "
         "or run Snakemake with `--sdm conda`."
-    ) from None
+    )
 
 _PLACEHOLDER = "ortsweep/placeholder"
 
 
 def differentiate(
-    model: ModelProto, trainable: Collection[str], weights: Mapping[str, np.ndarray], folder: Path
+    model: ModelProto, trainable: Collection[str], weights: Collection[str], training_model: Path | None = None
 ) -> ModelProto:
-    """Writes ONNX Runtime's artifacts, and returns the graph with each weight's gradient as a further output.
+    """Returns the graph with the gradient of its first output for each trainable weight, as further outputs.
 
-    The weights are inputs of `model`. The gradient is that of its first output.
+    The weights are inputs of `model`. `training_model` names a file for the graph as onnxruntime-training runs it.
     """
     _register_gradients()
-    whole, destination = copy_of(model), folder.resolve()
+    whole = copy_of(model)
     stops = _cut_at_stops(whole)
     _separate_untrained_operands(whole, trainable)
-    inputs_to_initializers(whole, weights)
-    untrained = [name for name in weights if name not in trainable]
-    # generate_artifacts deletes any temp.onnx in the working directory.
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), without_native_logging():
+    replace_all(whole.graph.input, sorted(whole.graph.input, key=lambda each: each.name in weights))
+    with without_native_logging():
         try:
-            generate_artifacts(whole, list(trainable), untrained, artifact_directory=destination)
+            built = _built(whole, set(trainable))
         except Exception as error:
             raise UserError(f"onnxruntime-training cannot differentiate the model: {error}") from None
-    built = onnx.load(folder / TRAINING_MODEL)
+    if training_model:
+        training_model.write_bytes(_with_accumulators(built, whole, set(trainable)).SerializeToString())
     built.graph.node.extend(stops)
     built.graph.value_info.extend(each for each in built.graph.input if any(each.name in n.output for n in stops))
     built.graph.value_info.extend(each for each in built.graph.output if any(each.name in n.input for n in stops))
     return _with_gradients_as_outputs(built, model, trainable)
+
+
+def _built(model: ModelProto, trainable: set[str]) -> ModelProto:
+    """Takes the steps of `generate_artifacts`, which itself wants the weights' values in the graph."""
+    loss, options = model.graph.output[0].name, onnxruntime.SessionOptions()
+    typed = onnx.shape_inference.infer_shapes(model).SerializeToString()
+    optimized = native.get_optimized_model(typed, trainable, options)
+    builder = native.GradientGraphBuilder(optimized, {loss}, trainable, loss, options)
+    builder.build()
+    built = onnx.load_from_string(builder.get_model())
+    if lacking := set(map(gradient_of, trainable)).difference(each.name for each in built.graph.output):
+        raise ValueError(f"it finds no {list_some(sorted(lacking))}")
+    return built
+
+
+def _with_accumulators(built: ModelProto, forward: ModelProto, trainable: set[str]) -> ModelProto:
+    """Returns a copy with the inputs and outputs that onnxruntime-training's `Module` expects."""
+    model, reset = copy_of(built), declare("lazy_reset_grad", bool, [1])
+    graph, outputs = model.graph, {each.name: each for each in built.graph.output}
+    replace_all(graph.output, (outputs[each.name] for each in forward.graph.output))
+    for gradient in (gradient_of(each.name) for each in built.graph.input if each.name in trainable):
+        buffer, done = f"{gradient}.accumulation.buffer", f"{gradient}.accumulation.out"
+        inputs = [buffer, gradient, reset.name]
+        graph.node.append(helper.make_node("InPlaceAccumulatorV2", inputs, [done], done, domain="com.microsoft"))
+        graph.input.append(helper.make_value_info(buffer, outputs[gradient].type))
+        graph.output.append(declare(done, bool, [1]))
+    graph.input.append(reset)
+    return model
 
 
 def _cut_at_stops(model: ModelProto) -> list[onnx.NodeProto]:

@@ -14,7 +14,7 @@ from ortsweep.compiler.compilation import Compilation
 from ortsweep.compiler.tidy import tidy
 from ortsweep.ir.edit import copy_of, remove_unused
 from ortsweep.ir.facts import declare_facts
-from ortsweep.ir.program import OBJECTIVE
+from ortsweep.ir.program import OBJECTIVE, TRAINING_MODEL
 from ortsweep.ir.rewrite import apply_rewrites
 
 # The gradient builder turns these into their training forms, even where they are frozen.
@@ -26,7 +26,7 @@ def expand_operators(c: Compilation) -> None:
     c.differentiable = model = copy_of(c.forward)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     while True:
-        c.differentiable_facts = c.fold_constants(model, c.weights_for_a_run())
+        c.differentiable_facts = c.fold_constants(model, c.weights)
         on_path = {name for node in nodes_between(model, c.trainable, OBJECTIVE) for name in node.output if name}
         rewrites = EXPANSIONS | {"ScatterElements": partial(scatter_elements, on_path | set(c.trainable))}
         on_path |= {name for node in model.graph.node if node.op_type in _TAKEN_FOR_TRAINED for name in node.output}
@@ -44,9 +44,9 @@ def fuse_dense_layers(c: Compilation) -> None:
 
 
 def build_gradients(c: Compilation) -> None:
-    """Has onnxruntime-training differentiate the graph, and write its own artifacts."""
-    model, weights = copy_of(c.differentiable), c.weights_for_a_run()
-    declare_facts(model, c.fold_constants(model, weights))
+    """Has onnxruntime-training differentiate the graph, and keeps its result as the training model."""
+    model = copy_of(c.differentiable)
+    declare_facts(model, c.fold_constants(model, c.weights))
     c.paths.artifacts.mkdir(parents=True, exist_ok=True)
-    c.gradients = differentiate(model, c.trainable, weights, c.paths.artifacts)
+    c.gradients = differentiate(model, c.trainable, c.weights, c.paths.artifacts / TRAINING_MODEL)
     tidy(c.gradients)

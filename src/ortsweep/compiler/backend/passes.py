@@ -79,7 +79,7 @@ def derive_judge(c: Compilation) -> None:
 def _fold_and_expand(c: Compilation, model: ModelProto) -> None:
     """An expansion can use operators that need one in turn."""
     while True:
-        declare_facts(model, c.fold_constants(model, c.weights_for_a_run()))
+        declare_facts(model, c.fold_constants(model, c.weights))
         if not expand_what_torch_lacks(model):
             return
         remove_unused(model)

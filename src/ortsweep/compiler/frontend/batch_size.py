@@ -10,7 +10,7 @@ import onnx
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from ortsweep.compiler.frontend.specialize import specialize
-from ortsweep.compiler.observe import observe
+from ortsweep.compiler.infer import infer_facts
 from ortsweep.errors import UserError
 from ortsweep.ir.dims import BATCH, fixed_sizes
 from ortsweep.ir.edit import Nodes, attribute, copy_of, declare, replace_all
@@ -56,7 +56,7 @@ def with_free_batch_size(
     candidate = copy_of(model)
     data = [each.name for each in model.graph.input if each.name not in weights]
     try:
-        while specialize(candidate, facts := observe(candidate, [{**batch_of(samples[:size]), **weights}])):
+        while specialize(candidate, facts := infer_facts(candidate, [{**batch_of(samples[:size]), **weights}])):
             pass
         _BatchTracer(candidate, facts, data, size).run()
         return candidate if agrees(candidate) else None
@@ -79,7 +79,7 @@ class _BatchTracer:
         self._model, self._size, self._data = model, size, data
         self._old = {name: fixed_sizes(fact.shape) for name, fact in facts.items()}
         self._types = {name: fact.dtype for name, fact in facts.items()}
-        self._values = {name: fact.value for name, fact in facts.items() if fact.value is not None}
+        self._values = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
         self._batch_axes = dict.fromkeys(data, _BatchAxis(0))
         self._nodes = Nodes("ortsweep/batch")
 

@@ -1,5 +1,8 @@
 """Reads a user's ONNX file, of any age, as one graph at one opset and IR version."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +12,13 @@ from onnx import ModelProto, TensorProto
 
 from ortsweep.compiler.frontend import repair
 from ortsweep.errors import UserError
-from ortsweep.ir.edit import OPSET, Nodes, label, remove_unused, replace_all
+from ortsweep.ir.edit import NEWEST_IR_VERSION, OPSET, Nodes, label, remove_unused, replace_all
 from ortsweep.ir.exported import STATE_KEY, read_metadata, take_evaluation_graph
+from ortsweep.ir.hollow import is_hollow
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.reading import read_model
 from ortsweep.ir.rewrite import Op, apply_rewrites
 
-NEWEST_IR_VERSION = 10  # that onnxruntime-training reads
 LARGEST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the gradient graph
 
 
@@ -25,10 +28,19 @@ def load_model(path: Path) -> tuple[ModelProto, ModelProto | None]:
     The second result is the graph of evaluation mode, if the file is our own export and has one.
     """
     model = read_model(path)
-    if sum(len(initializer.raw_data) for initializer in model.graph.initializer) > LARGEST_BYTES:
-        raise UserError(f"{path} is larger than 2 GB, which this version cannot train. Use a smaller model.")
+    refuse_large_constants([each for each in model.graph.initializer if not is_hollow(each)], path)
     evaluation = take_evaluation_graph(model)
     return _normalized(model, path), evaluation and _normalized(evaluation, path)
+
+
+def refuse_large_constants(constants: Sequence[TensorProto], path: Path) -> None:
+    """Raises UserError if these initializers, which must stay in the graph, are more than a graph can hold."""
+    sizes = (math.prod(each.dims) * onnx.helper.tensor_dtype_to_np_dtype(each.data_type).itemsize for each in constants)
+    if sum(sizes) > LARGEST_BYTES:
+        raise UserError(
+            f"{path} has more than 2 GB of initializers that are not float32 weights. Export the model in float32, "
+            "and name in `weights_to_train` any weight that is taken for a constant."
+        )
 
 
 def _normalized(model: ModelProto, path: Path) -> ModelProto:
@@ -39,7 +51,7 @@ def _normalized(model: ModelProto, path: Path) -> ModelProto:
         for axis in each.type.tensor_type.shape.dim:
             if axis.dim_value < 0:  # how some converters write "any size"
                 axis.ClearField("dim_value")
-    for initializer in model.graph.initializer:
+    for initializer in itertools.filterfalse(is_hollow, model.graph.initializer):
         initializer.data_location = TensorProto.DEFAULT
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)

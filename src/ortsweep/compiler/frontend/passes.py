@@ -1,4 +1,4 @@
-"""The passes that turn the user's file into a forward graph with a loss, tried on real samples."""
+"""The passes that turn the user's file into a forward graph with a loss."""
 
 import hashlib
 import logging
@@ -7,12 +7,13 @@ from copy import deepcopy
 from dataclasses import replace
 
 from onnx import ModelProto
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from ortsweep.compiler.compilation import Compilation
 from ortsweep.compiler.frontend import batch_norm, dropout
 from ortsweep.compiler.frontend.batch_size import declared_batch_size, with_free_batch_size
 from ortsweep.compiler.frontend.inputs import model_inputs
-from ortsweep.compiler.frontend.load import load_model
+from ortsweep.compiler.frontend.load import load_model, refuse_large_constants
 from ortsweep.compiler.frontend.loss import (
     attach_loss,
     attach_objective,
@@ -23,15 +24,17 @@ from ortsweep.compiler.frontend.loss import (
 )
 from ortsweep.compiler.frontend.optimizer_faults import avoid_faults
 from ortsweep.compiler.frontend.weights import choose_weights
-from ortsweep.compiler.observe import observe
+from ortsweep.compiler.infer import infer_facts
 from ortsweep.data.labels import check_minus_one
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.activation import choose_output, ends_in_probabilities
-from ortsweep.ir.edit import copy_of, initializers_to_inputs, label, remove_unused, replace_all
+from ortsweep.ir.edit import blank, copy_of, initializers_to_inputs, label, remove_unused, replace_all
 from ortsweep.ir.exported import LENGTH_KEY, STATE_KEY, VERSION_KEY, fix_sequence_length, next_value, read_metadata
 from ortsweep.ir.facts import RANDOM_OPERATORS
-from ortsweep.runtime.onnxruntime.sessions import failing_as
+from ortsweep.ir.hollow import fill, values_of_all
+from ortsweep.ir.model_file import hash_graph
+from ortsweep.runtime.onnxruntime.sessions import failing_as, open_session
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +53,14 @@ def load(c: Compilation) -> None:
     c.moving_batch_norms = batch_norm.moving_batch_norms(c.forward, c.is_our_export)
     c.carried = read_metadata(c.forward, STATE_KEY, [])
 
-    digest = hashlib.sha256()
-    for model in filter(None, [c.forward, c.evaluation_mode]):
-        fix_sequence_length(model)
+    models, digest = list(filter(None, [c.forward, c.evaluation_mode])), hashlib.sha256()
+    for model in models:
+        fix_sequence_length(model, c.options.length)
+    if c.options.length:  # such a program is never trained
+        return
+    for model in models:
         # Of the graph alone, so that another version of the exporter gives the same.
-        digest.update(model.graph.SerializeToString(deterministic=True))
+        hash_graph(model.graph, digest)
     if batch_norm.has_frozen_batch_norm(c.forward, c.moving_batch_norms):
         digest.update(b"frozen BatchNorm")  # the first release trained the same graph with batch statistics
     c.model_hash = digest.hexdigest()
@@ -74,21 +80,26 @@ def choose_weights_and_inputs(c: Compilation) -> None:
 
 
 def turn_weights_into_inputs(c: Compilation) -> None:
-    """Takes the weights' values out of the graph. From here on it is small, and cheap to copy and to open."""
-    c.weights = initializers_to_inputs(c.forward, {*c.trainable, *c.frozen, *c.statistics})
+    """Takes the weights out of the graph, and reads the constants into it."""
+    c.initial = initializers_to_inputs(c.forward, {*c.trainable, *c.frozen, *c.statistics})
+    c.weights = {name: blank(x.dims, tensor_dtype_to_np_dtype(x.data_type)) for name, x in c.initial.items()}
     batch_norm.use_running_statistics(c.forward)
     if c.evaluation_mode:
         initializers_to_inputs(c.evaluation_mode, c.weights)
+    for model in filter(None, [c.forward, c.evaluation_mode]):
+        refuse_large_constants(model.graph.initializer, c.paths.model)
+        for constant in model.graph.initializer:
+            fill(constant)
 
 
 def free_batch_size(c: Compilation) -> None:
     """Makes a model that was exported for one batch size take any, where that is possible."""
     if c.fixed_batch_size is None:
         return
-    feed = Feed(c.shards, c.inputs)
+    feed, weights = Feed(c.shards, c.inputs), values_of_all(c.initial.values())
     with _running_on_samples():
         free = with_free_batch_size(
-            c.forward, c.fixed_batch_size, c.weights, lambda numbers: feed.batch(numbers % len(feed)), _without_dropout
+            c.forward, c.fixed_batch_size, weights, lambda numbers: feed.batch(numbers % len(feed)), _without_dropout
         )
     if free:
         c.forward, c.fixed_batch_size = free, None
@@ -110,12 +121,13 @@ def derive_inference_graph(c: Compilation) -> None:
 
 
 def fit_labels(c: Compilation) -> None:
-    """Runs the model on samples, and adds to the inputs the labels that the loss needs for its output."""
+    """Finds the shape of the model's output, and adds to the inputs the labels that the loss needs for it."""
     loss, classes = c.options.loss, c.options.class_names
     c.output, c.ends_in_probabilities = scores_of(c.forward, loss), ends_in_probabilities(c.forward, loss)
     runs = [batch | c.weights for batch in c.read_sample_batches()]
     with _running_on_samples():
-        c.model_facts = observe(c.forward, runs, c.options.threads)
+        open_session(c.forward, 1, optimize=False)  # which refuses a malformed graph, or an operator without a kernel
+        c.model_facts = infer_facts(c.forward, runs, c.memo)
     scores = c.model_facts[c.output]
     if loss == "cross_entropy":
         stored = c.shards.features[c.label_feature]
@@ -146,10 +158,10 @@ def avoid_optimizer_faults(c: Compilation) -> None:
     has_fixed_sizes = all(axis.dim_value for axes in declared for axis in axes) and not c.of_any_length
     runs = [batch | c.weights for batch in c.sample_batches]
     with _running_on_samples():
-        facts = observe(c.inference, runs, c.options.threads) if c.evaluation_mode else c.model_facts
+        facts = infer_facts(c.inference, runs, c.memo) if c.evaluation_mode else c.model_facts
         avoid_faults(c.inference, facts, has_fixed_sizes)
         if avoid_faults(c.forward, c.model_facts, has_fixed_sizes=True):
-            c.model_facts = observe(c.forward, runs, c.options.threads)
+            c.model_facts = infer_facts(c.forward, runs, c.memo)
 
 
 def add_loss(c: Compilation) -> None:

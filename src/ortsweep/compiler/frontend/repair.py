@@ -13,6 +13,7 @@ from onnx import ModelProto, NodeProto, StringStringEntryProto, TensorProto, num
 from ortsweep.compiler.frontend.weights import listed_parameters
 from ortsweep.errors import list_some
 from ortsweep.ir.edit import Nodes, attribute, replace_all
+from ortsweep.ir.hollow import values_of_all
 from ortsweep.ir.program import PARAMETERS_KEY
 
 logger = logging.getLogger(__name__)
@@ -55,11 +56,13 @@ def _listed(entries: Iterable[StringStringEntryProto], key: str) -> list[str]:
 
 def _floats(model: ModelProto) -> dict[str, np.ndarray]:
     tensors = (each for each in model.graph.initializer if each.data_type == TensorProto.FLOAT)
-    return {each.name: numpy_helper.to_array(each) for each in tensors}
+    return values_of_all(tensors)
 
 
 def _is_uniform(values: np.ndarray) -> bool:
-    return values.ndim > 0 and values.size > 0 and bool(values.min() == values.max())
+    """Its two ends spare reading nearly any weight that is not."""
+    has_equal_ends = values.ndim > 0 and values.size > 0 and values.flat[0] == values.flat[-1]
+    return bool(has_equal_ends and values.min() == values.max())
 
 
 def _constants_to_initializers(model: ModelProto) -> None:
@@ -180,10 +183,15 @@ def _replace_initializer(model: ModelProto, name: str, nodes: Nodes, table: np.n
 
 def _tie_transposed_copies(model: ModelProto) -> None:
     """Folding the transpose of an embedding that is also the output layer makes two weights of one."""
-    floats = {name: values for name, values in _floats(model).items() if values.ndim == 2 and not _is_uniform(values)}
+    floats = {
+        name: values
+        for name, values in _floats(model).items()
+        if values.ndim == 2 and values.size and not _is_uniform(values)
+    }
     for table in {node.input[0] for node in model.graph.node if node.op_type == "Gather"} & floats.keys():
         for name, values in floats.items():
-            if name != table and values.shape == floats[table].shape[::-1] and np.array_equal(values, floats[table].T):
+            is_alike = values.shape == floats[table].shape[::-1] and values.flat[-1] == floats[table].flat[-1]
+            if name != table and is_alike and np.array_equal(values, floats[table].T):
                 nodes = Nodes(name)
                 nodes.Transpose(table, perm=[1, 0])
                 _replace_initializer(model, name, nodes)

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from ortsweep.ir.dims import Dim
-from ortsweep.ir.edit import Nodes, producers, remove_unused, replace_all
+from ortsweep.ir.dims import Dim, elements_per_sample
+from ortsweep.ir.edit import Nodes, producers, reads, remove_unused, replace_all
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.rewrite import Op, Rewrites, apply_rewrites, reshaped
 
@@ -27,15 +27,22 @@ def specialize(model: ModelProto, facts: Facts) -> bool:
 
 
 def _fold_constants(model: ModelProto, facts: Facts) -> None:
-    graph, kept = model.graph, []
+    graph, kept, folded = model.graph, [], []
     outputs = {each.name for each in graph.output}
+
+    def is_foldable(name: str) -> bool:
+        if name in outputs or not (fact := facts.get(name)) or not fact.is_constant:
+            return False
+        return elements_per_sample(fact.shape) * fact.dtype.itemsize <= _LARGEST_FOLDED_BYTES
+
     for node in graph.node:
-        values = {name: facts[name].value if name in facts else None for name in node.output if name}
-        small = {name: v for name, v in values.items() if v is not None and v.nbytes <= _LARGEST_FOLDED_BYTES}
-        if len(small) == len(values) and outputs.isdisjoint(values):
-            graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in small.items())
+        if all(map(is_foldable, names := list(filter(None, node.output)))):
+            folded += names
         else:
             kept.append(node)
+    needed = {name for node in kept for name in reads(node)}
+    values = ((name, facts[name].value) for name in folded if name in needed)
+    graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in values)
     replace_all(graph.node, kept)
 
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from ortsweep.compiler.autodiff.gradient_path import FLOAT_TYPES, influences
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.globs import matching
+from ortsweep.ir.hollow import values_of
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import PARAMETERS_KEY
 
@@ -76,7 +77,7 @@ def _guess_parameters(model: ModelProto, floats: dict[str, TensorProto]) -> set[
                 yield node, name
 
     from_data = data_dependent(model, [each.name for each in model.graph.input])
-    products = [name for node in model.graph.node if node.op_type in _PRODUCTS for name in node.output]
+    products = {name for node in model.graph.node if node.op_type in _PRODUCTS for name in node.output}
     from_layers = data_dependent(model, from_data.intersection(products))
 
     def is_parameter(name: str, values: np.ndarray) -> bool:
@@ -106,11 +107,11 @@ def _guess_parameters(model: ModelProto, floats: dict[str, TensorProto]) -> set[
                 return True
         return False
 
-    return {name for name, tensor in floats.items() if is_parameter(name, numpy_helper.to_array(tensor))}
+    return {name for name, tensor in floats.items() if is_parameter(name, values_of(tensor))}
 
 
 def _is_mask(values: np.ndarray) -> bool:
-    if not values.size or not np.abs(values).max() < 1e9:
+    if not values.size or not -1e9 < values.min() <= values.max() < 1e9:
         return True
     if values.ndim < 2 or values.shape[-1] != values.shape[-2] or values.shape[-1] < 2:
         return False

@@ -24,7 +24,7 @@ from ortsweep.compiler.partition.vocabulary import loss_of
 from ortsweep.compiler.tidy import remove_identities, shapes_from_batch_size, tidy
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError, list_some
-from ortsweep.ir.edit import copy_of, remove_unused
+from ortsweep.ir.edit import blank, copy_of, remove_unused
 from ortsweep.ir.facts import Facts, declare_facts
 from ortsweep.ir.program import OBJECTIVE, PREDICTED, RANKS_DOMAIN, TENSOR_RANK
 from ortsweep.ir.slicing import Slicing
@@ -52,7 +52,7 @@ def start_partition(c: Compilation) -> None:
     if not c.options.is_partitioned:
         c.stages = [StageGraphs(c.gradients)]
         return
-    model, weights = copy_of(c.differentiable), c.weights_for_a_run()
+    model, weights = copy_of(c.differentiable), dict(c.weights)
     shapes_from_batch_size(model, c.fold_constants(model, weights))
     facts = c.fold_constants(model, weights)
     c.partition = Partition(model, weights, list(c.trainable), {TENSOR_RANK: np.zeros((), np.int64)}, facts)
@@ -107,8 +107,7 @@ def build_partition_gradients(c: Compilation, part: Partition) -> None:
     """Differentiates the marked graph, and turns each marker into the communication that it stands for."""
     forward = part.graph
     declare_facts(forward, c.fold_constants(forward, part.weights | part.other_inputs))
-    with tempfile.TemporaryDirectory() as scratch:
-        part.graph = differentiate(forward, part.trainable, part.weights, Path(scratch))
+    part.graph = differentiate(forward, part.trainable, part.weights)
     tidy(part.graph)
     forward_tensors = {name for node in forward.graph.node for name in node.output}
     if part.loss:
@@ -130,7 +129,7 @@ def take_stages(c: Compilation, part: Partition) -> None:
 @_on_partition
 def take_evaluation_stages(c: Compilation, part: Partition) -> None:
     """Gives each stage its part of the evaluation graph, for the slices of the weights that it holds in training."""
-    model, weights = copy_of(c.evaluation), c.weights_for_a_run()
+    model, weights = copy_of(c.evaluation), dict(c.weights)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     while True:
         declare_facts(model, facts := c.fold_constants(model, weights))
@@ -148,7 +147,7 @@ def take_evaluation_stages(c: Compilation, part: Partition) -> None:
 
 
 def _split_evaluation(c: Compilation, part: Partition, model: ModelProto, facts: Facts) -> None:
-    ranks, weights = c.options.tensor_parallel_size, c.weights_for_a_run()
+    ranks, weights = c.options.tensor_parallel_size, dict(c.weights)
     fuse_linear_layers(model, facts)
     whole = WholeModel(model, c.fold_constants(model, weights), weights, ())
     loss = split_as_in_training(whole, part.slicings, ranks)

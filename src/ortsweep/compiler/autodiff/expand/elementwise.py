@@ -92,7 +92,7 @@ def _power(op: Op, n: Nodes) -> str | None:
 @REWRITES.of("Where")
 def _where(op: Op, n: Nodes) -> str | None:
     """The stock gradient does not sum over broadcast axes."""
-    narrow = [op.constant(slot) is None and op.shape(slot) != op.output_shape for slot in (1, 2)]
+    narrow = [not op.facts[op.inputs[slot]].is_constant and op.shape(slot) != op.output_shape for slot in (1, 2)]
     if not any(narrow):
         return None
     full = n.Shape(n.Where(*op.inputs))
