@@ -20,7 +20,6 @@ from ortsweep.ir.program import CHECKPOINT, CHECKPOINT_DATA
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 
-
 _CHECKPOINT_VERSION = 2  # that onnxruntime-training 1.19 reads
 
 

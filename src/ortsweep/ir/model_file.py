@@ -117,5 +117,5 @@ def _initializers(path: Path) -> dict[str, TensorProto]:
 
 def hash_graph(graph: GraphProto, digest: "hashlib._Hash") -> None:
     """Adds the bytes that the graph would have with all its values in it."""
-    for piece in graph_pieces(graph, states_location=True):
+    for piece in graph_pieces(graph):
         digest.update(piece if isinstance(piece, bytes) else values_of(piece).reshape(-1).view(np.uint8).data)

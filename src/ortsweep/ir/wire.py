@@ -17,6 +17,7 @@ _GRAPH = ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
 _NUMBER, _OF_ANY_LENGTH, _FIXED_LENGTHS = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_STATES_LOCATION = "states_location"
 
 # A message in pieces. A hollow tensor stands for its values.
 Pieces = list[bytes | TensorProto]
@@ -65,23 +66,28 @@ def model_pieces(model: ModelProto) -> Pieces:
     return [data[: graph.start], *_as_field(_GRAPH, graph_pieces(model.graph)), data[graph.stop :]]
 
 
-def graph_pieces(graph: GraphProto, states_location: bool = False) -> Pieces:
-    """The same for a graph. With `states_location`, each of those initializers also says that it is not external."""
+def graph_pieces(graph: GraphProto) -> Pieces:
+    """The same for a graph."""
     data, pieces, done = graph.SerializeToString(deterministic=True), Pieces(), 0
     fields = (each for each in _fields(data, 0, len(data)) if each.number == _INITIALIZER)
     for tensor, field in zip(graph.initializer, fields, strict=True):
         if is_hollow(tensor):
-            pieces += [data[done : field.start], *_as_field(_INITIALIZER, _tensor_pieces(tensor, states_location))]
+            pieces += [data[done : field.start], *_as_field(_INITIALIZER, _tensor_pieces(tensor))]
             done = field.stop
     return [*pieces, data[done:]]
 
 
-def _tensor_pieces(tensor: TensorProto, states_location: bool) -> Pieces:
+def state_location(tensor: TensorProto) -> None:
+    """Makes a hollow tensor's pieces say that it is not external, which protobuf otherwise leaves unsaid."""
+    tensor.external_data.add(key=_STATES_LOCATION)
+
+
+def _tensor_pieces(tensor: TensorProto) -> Pieces:
     plain = TensorProto()
     plain.CopyFrom(tensor)
     plain.raw_data, plain.data_location = b"", TensorProto.DEFAULT
     del plain.external_data[:]
-    if not states_location:
+    if all(each.key != _STATES_LOCATION for each in tensor.external_data):
         plain.ClearField("data_location")
     data = plain.SerializeToString(deterministic=True)
     (raw,) = (each for each in _fields(data, 0, len(data)) if each.number == _RAW_DATA)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.config import metrics
 from ortsweep.config.settings import Settings

@@ -18,6 +18,7 @@ from ortsweep.ir.hollow import is_hollow
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.reading import read_model
 from ortsweep.ir.rewrite import Op, apply_rewrites
+from ortsweep.ir.wire import state_location
 
 LARGEST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the gradient graph
 
@@ -92,6 +93,9 @@ def _at_our_opset(model: ModelProto, path: Path) -> ModelProto:
     try:
         if given < OPSET:
             model = onnx.version_converter.convert_version(model, OPSET)
+        else:  # the model's hash includes this field, which the converter drops
+            for each in filter(is_hollow, model.graph.initializer):
+                state_location(each)
         model = _without_composite_operators(model)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.checker.ValidationError) as error:
         raise UserError(

@@ -2,9 +2,7 @@
 
 import functools
 import logging
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, helper
@@ -77,7 +75,7 @@ def split_tensors(c: Compilation, part: Partition) -> None:
 def _slices(weights: Batch, slicings: Mapping[str, Slicing], ranks: int) -> Batch:
     """Only their shapes and types matter."""
     shapes = {name: slicing.shape(weights[name].shape, ranks) for name, slicing in slicings.items()}
-    return weights | {name: np.broadcast_to(np.zeros((), weights[name].dtype), each) for name, each in shapes.items()}
+    return weights | {name: blank(each, weights[name].dtype) for name, each in shapes.items()}
 
 
 @_on_partition
