@@ -8,7 +8,7 @@ from ortsweep.memory.footprint import Footprint, GraphFootprint, StageFootprint,
 
 MB, GB = 2**20, 2**30
 
-LIBRARIES = 330 * MB  # Python with torch, ONNX Runtime and Snakemake's wrapper of a script
+LIBRARIES = 270 * MB  # Python with torch, ONNX Runtime and Snakemake's wrapper of a script
 SNAKEMAKE = 800 * MB  # two of its processes wrap a cluster job on its first node
 HOST_BESIDE_A_GPU = 4000 * MB  # the same with CUDA's libraries and NCCL's buffers
 GPU_CONTEXT = 1024 * MB  # CUDA's kernels and NCCL's buffers on the card, which `gpu_mem_limit_in_gb` does not count
