@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def write_artifacts(c: Compilation) -> Program:
     """Writes what the passes have made. `program.json` comes last, and so stands for the whole folder."""
-    folder, stages = c.paths.artifacts, _write_stages(c)
+    folder, stages = c.paths.artifacts, write_stages(c)
     if c.options.needs_torch and (refusal := torch_obstacle(stages)):
         raise UserError(refusal)
     if stages:
@@ -59,7 +59,7 @@ def write_artifacts(c: Compilation) -> Program:
         carried=c.carried,
         class_axis=c.class_axis,
         ends_in_probabilities=c.ends_in_probabilities,
-        footprints=list(map(asdict, measure_stages(c, stages))),
+        footprints=None if c.options.length else list(map(asdict, measure_stages(c, stages))),
     )
     for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("State", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
@@ -78,7 +78,8 @@ def _write_weights(c: Compilation) -> None:
     (folder / program.INFERENCE_MODEL).write_bytes(c.inference.SerializeToString())
 
 
-def _write_stages(c: Compilation) -> list[Stage]:
+def write_stages(c: Compilation) -> list[Stage]:
+    """Writes the graphs of each stage, and returns their descriptions."""
     stages = [
         _write_stage(c, stage, "train" if len(c.stages) == 1 else f"train_stage{number}")
         for number, stage in enumerate(c.stages)

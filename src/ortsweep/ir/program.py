@@ -17,7 +17,6 @@ JUDGE_MODEL = "judge_torch.onnx"  # the forward graph with its loss, which the g
 INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial weights, in evaluation mode
 CHECKPOINT = "checkpoint"  # the same weights, for onnxruntime-training's own API
 CHECKPOINT_DATA = "checkpoint.data"  # the large ones of both, unless the model is small
-SHORT = "short"  # a folder, for a model of long texts: the same artifacts for short ones, and some such samples
 
 # Model metadata that lists the initializers that are parameters, where the exporter said so.
 PARAMETERS_KEY = "ortsweep.parameters"

@@ -16,9 +16,10 @@ from ortsweep.errors import UserError
 from ortsweep.files import remove
 from ortsweep.guard.limits import LARGE_BYTES
 from ortsweep.ir.exported import LENGTH_KEY, read_metadata
-from ortsweep.ir.program import EVAL_MODEL, SHORT, Program
+from ortsweep.ir.program import EVAL_MODEL, Program
 from ortsweep.ir.reading import external_files
 from ortsweep.store import products
+from ortsweep.store.compiled import SHORT
 from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial
 

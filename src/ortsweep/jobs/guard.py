@@ -14,13 +14,14 @@ from ortsweep.export.source import build_source, culprit_of
 from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.guard.verdict import Verdict, judge_program
 from ortsweep.ir.exported import VERSION_KEY, read_metadata
-from ortsweep.ir.program import EVAL_MODEL, SHORT, Program
+from ortsweep.ir.program import EVAL_MODEL, Program
 from ortsweep.jobs.options import export_options
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
 from ortsweep.runtime.torch.heap import returning_tensors_at_once
 from ortsweep.store import products, records
+from ortsweep.store.compiled import SHORT
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
