@@ -6,11 +6,11 @@ dependencies:
   - pip
   - pip:
       - filelock==4.7.0
+      - flatbuffers==26.12.11
       - ml_dtypes==0.6.0
       - ninja==1.13.2
       - numpy==2.4.6
       - onnx==1.24.0
-      - onnx-ir==1.2.0
       - onnxruntime-training-cpu==1.19.2
       - protobuf==7.37.1
       - pydantic==2.14.4

@@ -7,13 +7,13 @@ dependencies:
   - pip:
       - altair==6.4.0
       - filelock==4.7.0
+      - flatbuffers==26.12.11
       - Jinja2==3.1.6
       - ml_dtypes==0.6.0
       - mpi4py==4.1.2
       - ninja==1.13.2
       - numpy==2.4.6
       - onnx==1.24.0
-      - onnx-ir==1.2.0
       - onnxruntime==1.32.0
       - openpyxl==3.1.5
       - pandas==3.1.2

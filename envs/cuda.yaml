@@ -6,12 +6,12 @@ dependencies:
   - pip
   - pip:
       - filelock==4.7.0
+      - flatbuffers==26.12.11
       - ml_dtypes==0.6.0
       - mpi4py==4.1.2
       - ninja==1.13.2
       - numpy==2.4.6
       - onnx==1.24.0
-      - onnx-ir==1.2.0
       - onnxruntime-gpu[cuda,cudnn]==1.32.0
       - protobuf==7.37.1
       - psutil==7.2.2

@@ -65,7 +65,7 @@ def test_the_cpu_environment_has_all_that_a_job_needs():
 )
 def test_a_lean_environment_has_what_its_rules_import(name, modules):
     absent = {"pillow": "PIL", "scikit-learn": "sklearn", "altair": "altair", "pyarrow": "pyarrow", "psutil": "psutil"}
-    absent |= {"pandas": "pandas", "onnx-ir": "onnx_ir"}
+    absent |= {"pandas": "pandas"}
     blocked = [module for package, module in absent.items() if package not in environment(name)]
     program = f"import sys; sys.modules.update(dict.fromkeys({blocked}))"
     subprocess.run([sys.executable, "-c", "; import ortsweep.".join([program, *modules])], check=True)

@@ -26,7 +26,7 @@ def write_artifacts(c: Compilation) -> Program:
     folder, stages = c.paths.artifacts, write_stages(c)
     if c.options.needs_torch and (refusal := torch_obstacle(stages)):
         raise UserError(refusal)
-    if stages:
+    if stages and not c.options.is_for_the_guard:
         (folder / program.TORCH_EVAL_MODEL).write_bytes(c.torch_evaluation.SerializeToString())
         (folder / program.JUDGE_MODEL).write_bytes(c.judge.SerializeToString())
     (folder / program.EVAL_MODEL).write_bytes(c.evaluation.SerializeToString())
@@ -59,7 +59,7 @@ def write_artifacts(c: Compilation) -> Program:
         carried=c.carried,
         class_axis=c.class_axis,
         ends_in_probabilities=c.ends_in_probabilities,
-        footprints=None if c.options.length else list(map(asdict, measure_stages(c, stages))),
+        footprints=None if c.options.is_for_the_guard else list(map(asdict, measure_stages(c, stages))),
     )
     for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("State", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")

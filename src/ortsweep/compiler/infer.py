@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from ortsweep.compiler.single_nodes import NodeKey, Spec, Specs, inferred_results, key_of, run_nodes, spec_of, stand_in
 from ortsweep.errors import UserError
 from ortsweep.ir.dims import Dim, Size
-from ortsweep.ir.edit import label, reads
+from ortsweep.ir.edit import label, read_in_subgraphs
 from ortsweep.ir.facts import Fact, Facts, data_dependent
 
 # From this input on, values decide the shape of the result.
@@ -50,8 +50,8 @@ def infer_facts(model: ModelProto, batches: Sequence[Mapping[str, np.ndarray]], 
                 f"The shape of the result of {label(node)} depends on the data. "
                 "Keep shapes fixed: multiply by a mask, or use `where`, in place of selecting elements."
             )
-        key, results = key_of(node), [name for name in node.output if name]
-        inputs = list(node.input) + [name for name in reads(node) if name in first.specs][sum(key.inputs) :]
+        key, results = key_of(node), list(filter(None, node.output[:]))
+        inputs = node.input[:] + [name for name in read_in_subgraphs(node) if name in first.specs]
         for walk in walks:
             walk.visit(node, key, inputs, results)
         for name in (name for name in results if name not in varying):
@@ -79,7 +79,11 @@ def _is_small(shape: Sequence[int]) -> bool:
 
 def _stored_spec(tensor: TensorProto) -> Spec:
     spec = Spec(helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims))
-    return spec.holding(numpy_helper.to_array(tensor)) if _is_small(spec.shape) else spec
+    if not _is_small(spec.shape):
+        return spec
+    if len(content := tensor.raw_data) == spec.dtype.itemsize * math.prod(spec.shape):  # much quicker than decoding
+        return Spec(spec.dtype, spec.shape, content)
+    return spec.holding(numpy_helper.to_array(tensor))
 
 
 def _axis(size: int, other_size: int, batch: int, other_batch: int) -> Size:
@@ -109,10 +113,11 @@ class _Walk:
 
     def visit(self, node: NodeProto, key: NodeKey, inputs: list[str], results: list[str]) -> None:
         """Finds the specs of the node's results. `inputs` end with what its subgraphs read from outside."""
-        if missing := [name for name in inputs if name and name not in self.specs]:
-            raise ValueError(f"{label(node)} reads '{missing[0]}', which nothing before it writes")
         is_known = self._varying.isdisjoint(results)
-        case = key, is_known, tuple(self.specs[name] for name in inputs if name)
+        try:
+            case = key, is_known, tuple(map(self.specs.__getitem__, filter(None, inputs)))
+        except KeyError as missing:
+            raise ValueError(f"{label(node)} reads {missing}, which nothing before it writes") from None
         if (found := self._memo.get(case)) is None:
             found, is_repeatable = self._results(node, list(filter(None, inputs)), results, is_known)
             if is_repeatable:

@@ -26,6 +26,11 @@ class CompileOptions:
     length: int | None = None  # of the samples, for an export that was traced at another and takes any
 
     @property
+    def is_for_the_guard(self) -> bool:
+        """Whether this is the second program of a model of long texts, which is compared but never trained."""
+        return self.length is not None
+
+    @property
     def is_partitioned(self) -> bool:
         """Whether the model itself is spread over several ranks."""
         return self.tensor_parallel_size > 1 or self.pipeline_parallel_size > 1

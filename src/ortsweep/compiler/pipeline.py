@@ -1,8 +1,10 @@
 """The compiler's passes, in the order in which they run."""
 
+import gc
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ortsweep.compiler.artifacts import write_artifacts
@@ -50,6 +52,19 @@ PASSES: tuple[Callable[[Compilation], None], ...] = (
 )
 
 
+@contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """The passes make millions of small objects but hardly a cycle, and each search for cycles visits them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting_garbage()
 def compile_model(options: CompileOptions, paths: CompilePaths) -> Program:
     """Runs the passes, writes the artifacts, and returns the `Program` that describes them.
 

@@ -46,7 +46,8 @@ class NodeKey(NamedTuple):
 def key_of(node: NodeProto) -> NodeKey:
     """Returns what nodes that compute the same have in common."""
     attributes = tuple(each.SerializeToString() for each in node.attribute)
-    return NodeKey(node.domain, node.op_type, attributes, tuple(map(bool, node.input)), tuple(map(bool, node.output)))
+    inputs, outputs = tuple(map(bool, node.input[:])), tuple(map(bool, node.output[:]))
+    return NodeKey(node.domain, node.op_type, attributes, inputs, outputs)
 
 
 def spec_of(values: np.ndarray | list[np.ndarray]) -> Specs:

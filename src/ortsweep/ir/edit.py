@@ -79,7 +79,7 @@ def remove_unused(model: ModelProto) -> None:
     needed = {output.name for output in graph.output}
     kept = []
     for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
+        if not needed.isdisjoint(node.output[:]):
             kept.append(node)
             needed.update(reads(node))
     if len(kept) < len(graph.node):

@@ -1,10 +1,12 @@
 """Follows, sorts and renames a graph's tensors."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from onnx import GraphProto, ModelProto, NodeProto
 
+from ortsweep.errors import UserError
 from ortsweep.ir.edit import reads, remove_unused, replace_all, subgraphs
 
 
@@ -23,7 +25,7 @@ class Links:
             for name in dict.fromkeys(reads(node)):
                 self._readers[name].append(node)
             # A file in which two nodes write one tensor is left for ONNX Runtime to refuse, with a better message.
-            for name in filter(None, node.output):
+            for name in filter(None, node.output[:]):
                 self._writers.setdefault(name, node)
 
     def producer(self, tensor: str, *operators: str) -> NodeProto | None:
@@ -42,35 +44,31 @@ class Links:
 
 
 def sort_nodes(model: ModelProto) -> None:
-    """Puts each node after those that it reads from, and otherwise keeps their order."""
-    if not _is_sorted(model.graph):
-        replace_all(model.graph.node, _sorted_nodes(model))
+    """Puts each node after those that it reads from. One that stood too early waits for its inputs; no other moves."""
+    _write_sorted(model, list(model.graph.node), is_unchanged=True)
 
 
-def _sorted_nodes(model: ModelProto) -> list[NodeProto]:
-    """A node that stood too early waits for its inputs; no other moves."""
-    import onnx_ir  # which imports sympy, for which training and evaluation have no time
-
-    # onnx-ir's sort would move those inputs forward instead, which changes the model's hash and keeps tensors alive
-    # for longer. So it sorts the graph's mirror image, in which every edge points the other way.
-    nodes, links = list(model.graph.node), Links(model)
-    results = {id(node): onnx_ir.Value() for node in nodes}
-    mirror = {}
-    for node in reversed(nodes):
-        readers = dict.fromkeys(id(each) for name in node.output for each in links.consumers(name))
-        mirror[onnx_ir.Node("", "", map(results.get, readers), outputs=[results[id(node)]])] = node
-    graph = onnx_ir.Graph([], [], nodes=mirror)
-    graph.sort()
-    return [mirror[each] for each in reversed(graph)]
-
-
-def _is_sorted(graph: GraphProto) -> bool:
-    unwritten = {name for node in graph.node for name in node.output}
-    for node in graph.node:
-        if not unwritten.isdisjoint(reads(node)):
-            return False
-        unwritten.difference_update(node.output)
-    return True
+def _write_sorted(model: ModelProto, nodes: list[NodeProto], is_unchanged: bool = False) -> None:
+    """The order is part of a model's hash, and decides how long tensors live. So no general sort will do."""
+    unwritten = {name for node in nodes for name in node.output[:] if name}
+    waiting: dict[str, list[int]] = defaultdict(list)
+    order = []
+    for first in range(len(nodes)):
+        candidates = [first]
+        while candidates:
+            node = nodes[number := heapq.heappop(candidates)]
+            if lacking := next(filter(unwritten.__contains__, reads(node)), None):
+                waiting[lacking].append(number)
+                continue
+            order.append(number)
+            for name in node.output[:]:
+                unwritten.discard(name)
+                for other in waiting.pop(name, ()):
+                    heapq.heappush(candidates, other)
+    if waiting:
+        raise UserError(f"The graph has a cycle, on which '{min(waiting)}' depends. Export the model again.")
+    if not is_unchanged or order != sorted(order):
+        replace_all(model.graph.node, map(nodes.__getitem__, order))
 
 
 def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
@@ -90,6 +88,5 @@ def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
 def replace_writers(model: ModelProto, tensors: Collection[str], nodes: Iterable[NodeProto]) -> None:
     """Makes `nodes` write these tensors from now on, and drops what only their former writers needed."""
     replaced = set(tensors)
-    replace_all(model.graph.node, [*(node for node in model.graph.node if replaced.isdisjoint(node.output)), *nodes])
-    sort_nodes(model)
+    _write_sorted(model, [*(node for node in model.graph.node if replaced.isdisjoint(node.output[:])), *nodes])
     remove_unused(model)

@@ -53,6 +53,8 @@ def fit_to_torch(c: Compilation) -> None:
         if stage.evaluation:
             stage.evaluation["torch"], lacking = _for_torch(stage.evaluation["onnxruntime"])
             stage.not_in_torch.extend(node for node in lacking if node not in stage.not_in_torch)
+    if c.options.is_for_the_guard:
+        return
     evaluation = copy_of(c.evaluation)
     _fold_and_expand(c, evaluation)
     c.torch_evaluation, lacking = _for_torch(evaluation)
@@ -70,7 +72,7 @@ def order_nodes(c: Compilation) -> None:
 
 def derive_judge(c: Compilation) -> None:
     """Keeps the forward graph in the operators that torch has, with none of them fused."""
-    if c.stages:
+    if c.stages and not c.options.is_for_the_guard:
         c.judge = copy_of(c.forward)
         _fold_and_expand(c, c.judge)
         fit_to_autograd(c.judge)

@@ -56,7 +56,7 @@ def load(c: Compilation) -> None:
     models, digest = list(filter(None, [c.forward, c.evaluation_mode])), hashlib.sha256()
     for model in models:
         fix_sequence_length(model, c.options.length)
-    if c.options.length:  # such a program is never trained
+    if c.options.is_for_the_guard:
         return
     for model in models:
         # Of the graph alone, so that another version of the exporter gives the same.
@@ -126,7 +126,8 @@ def fit_labels(c: Compilation) -> None:
     c.output, c.ends_in_probabilities = scores_of(c.forward, loss), ends_in_probabilities(c.forward, loss)
     runs = [batch | c.weights for batch in c.read_sample_batches()]
     with _running_on_samples():
-        open_session(c.forward, 1, optimize=False)  # which refuses a malformed graph, or an operator without a kernel
+        if not c.options.is_exported:  # a file from elsewhere may be malformed in any way
+            open_session(c.forward, 1, optimize=False)
         c.model_facts = infer_facts(c.forward, runs, c.memo)
     scores = c.model_facts[c.output]
     if loss == "cross_entropy":
