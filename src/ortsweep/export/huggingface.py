@@ -3,9 +3,10 @@
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -92,7 +93,7 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
             f"{show('model.task', settings.task)}. Choose another model or task."
         )
 
-    with _recording_reads(config) as read:
+    with _recording_reads(config) as read, _reading_files_unmapped(transformers):
         model, loading = auto_class.from_pretrained(
             source.folder,
             config=config,
@@ -108,6 +109,16 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
     if not fresh:
         _warn_of_other_classes(source, pretrained_classes, description.get("classes", []))
     return Logits(model, read, set(fresh))
+
+
+def _reading_files_unmapped(transformers: ModuleType) -> AbstractContextManager[Any]:
+    """Mapped files of bfloat16 weights would stay in memory, beside their float32 copies, until the last is read."""
+    original = transformers.modeling_utils.safe_open
+
+    def safe_open(*arguments: Any, **options: Any) -> Any:
+        return original(*arguments, **options | ({"backend": "pread"} if "backend" in options else {}))
+
+    return mock.patch.object(transformers.modeling_utils, "safe_open", safe_open)
 
 
 def _config(transformers: ModuleType, source: Pretrained, arguments: Mapping[str, Any]) -> Any:
