@@ -10,7 +10,7 @@ from ortsweep.checkpoint.extent import Extent
 from ortsweep.checkpoint.fragments import Fragment
 from ortsweep.config.settings import Settings
 from ortsweep.evaluation.evaluator import held_out_figures
-from ortsweep.ir.model_file import read_weights
+from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import Program
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.mesh import Mesh
@@ -51,9 +51,8 @@ class _StoredWeights:
 
         layout = FlatLayout({name: extent(name).slice_shape for name in self.weight_names}, device=device)
         buffer = FlatBuffer(layout, torch.float32, *((mesh.data.rank, mesh.data.size) if self.shards_weights else ()))
-        whole = read_weights(model, program)
         for name, (first, values) in buffer.parts.items():
-            Fragment(extent(name, first, len(values)), values).load(whole[name])
+            Fragment(extent(name, first, len(values)), values).load(read_weight(model, program, name))
         self.tensors = {} if self.shards_weights else {name: buffer.view(name) for name in self.weight_names}
         sliced = {name: (buffer, name) for name in self.weight_names if self.shards_weights}
         self.gatherer = Gatherer(mesh.data, sliced, bool(sliced) and settings.sharding.overlap is not False, device)
