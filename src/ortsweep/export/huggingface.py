@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
@@ -38,13 +38,13 @@ class Logits(torch.nn.Module):
 
     pretrained: Any
 
-    def __init__(self, model: Any, settings_read: set[str], fresh: set[str]) -> None:
+    def __init__(self, model: Any, settings_read: set[str], fresh: Collection[str] = ()) -> None:
         super().__init__()
         # As a child, the model would put its attribute's name before every weight's. So its children are adopted.
         self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
         self.__dict__["pretrained"] = model
         self.settings_read = settings_read
-        self.fresh = fresh  # the weights that come from the seed
+        self.fresh = set(fresh)  # the weights that come from the seed
 
     def train(self, mode: bool = True) -> "Logits":
         self.pretrained.train(mode)
