@@ -114,14 +114,17 @@ def dropout_tables_in(trial):
     return [name for node in native_graph(trial).node for name in node.input if step_of_table(name) is not None]
 
 
-@pytest.mark.parametrize("largest_table", [0, 1 << 16])
+@pytest.mark.parametrize("largest_table", [8, 1 << 16])
 def test_dropout_draws_the_masks_of_the_portable_graph(largest_table, monkeypatch):
-    monkeypatch.setattr("ortsweep.compiler.backend.native.dropout._LARGEST_STORED_TABLE", largest_table)
+    monkeypatch.setattr("ortsweep.compiler.frontend.dropout.LARGEST_STORED_TABLE", largest_table)
     torch.manual_seed(0)
     arrays = export(gpt([101], TOKENS, width=34, layers=1, heads=2, dropout=0.3), text(101))
     trial, found = gradients_of("model.onnx", arrays, "cross_entropy", 2)
     assert {"MaskedDropout", "Attention"} <= kernels_in(trial)
-    assert bool(dropout_tables_in(trial)) == bool(largest_table)
+    assert bool(dropout_tables_in(trial)) == (largest_table > 8)
+    for path in trial.inputs.artifacts.glob("train*.onnx"):
+        stored = [each for each in onnx.load(path).graph.initializer if step_of_table(each.name) is not None]
+        assert bool(stored) == (largest_table > 8), path
     for key, expected in found["cpu"].items():
         for target in ("native", "torch"):
             assert relative_error(found[target][key], expected) < 1e-4, (target, key)
@@ -175,7 +178,7 @@ def test_tensor_parallel_ranks_compute_their_own_part_of_a_dropout_table(monkeyp
     project.write_data(project.tokens)
     short = {"num_updates": 3}
     stored = trained(short)
-    monkeypatch.setattr("ortsweep.compiler.backend.native.dropout._LARGEST_STORED_TABLE", 0)
+    monkeypatch.setattr("ortsweep.compiler.frontend.dropout.LARGEST_STORED_TABLE", 8)
     computed = trained(short | layout(tp=2))
     assert dropout_tables_in(stored) and not dropout_tables_in(computed)
     assert_same_training(computed, stored)

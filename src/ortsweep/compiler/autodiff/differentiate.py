@@ -10,9 +10,11 @@ from onnx import ModelProto, helper, numpy_helper
 
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
 from ortsweep.compiler.autodiff.gradient_path import nodes_between
+from ortsweep.compiler.frontend.dropout import is_part_of_large_table
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, remove_unused, replace_all
 from ortsweep.ir.exported import stops_gradient
+from ortsweep.ir.facts import declared_facts
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.program import gradient_of
 from ortsweep.logs import without_native_logging
@@ -38,6 +40,7 @@ def differentiate(
     _register_gradients()
     whole = copy_of(model)
     stops = _cut_at_stops(whole)
+    ranges = _hide_dropout_tables(whole)
     _separate_untrained_operands(whole, trainable)
     replace_all(whole.graph.input, sorted(whole.graph.input, key=lambda each: each.name in weights))
     with without_native_logging():
@@ -45,6 +48,7 @@ def differentiate(
             built = _built(whole, set(trainable))
         except Exception as error:
             raise UserError(f"onnxruntime-training cannot differentiate the model: {error}") from None
+    _restore(built, ranges)
     if training_model:
         training_model.write_bytes(_with_accumulators(built, whole, set(trainable)).SerializeToString())
     built.graph.node.extend(stops)
@@ -96,6 +100,32 @@ def _cut_at_stops(model: ModelProto) -> list[onnx.NodeProto]:
             joints.append(helper.make_node("Identity", node.output, [name]))
     replace_all(graph.value_info, declared.values())
     return joints
+
+
+def _hide_dropout_tables(model: ModelProto) -> list[onnx.NodeProto]:
+    """The builder would fold them into constants, which for attention grow with the square of the context.
+
+    So the Range from which each starts is an input, until it has built. Returns the nodes that compute those.
+    """
+    graph, facts, nodes = model.graph, declared_facts(model), Nodes("ortsweep/table_range")
+    hidden = set()
+    for node in graph.node:
+        if node.op_type == "Range" and is_part_of_large_table(name := node.output[0], facts):
+            hidden.add(nodes.Range(*(facts[each].value for each in node.input), output=name))
+            graph.input.append(declare(name, facts[name].dtype, facts[name].shape))
+    if hidden:
+        replace_all(graph.node, (node for node in graph.node if hidden.isdisjoint(node.output)))
+        replace_all(graph.value_info, (each for each in graph.value_info if each.name not in hidden))
+    return nodes.made
+
+
+def _restore(built: ModelProto, nodes: list[onnx.NodeProto]) -> None:
+    """Has these nodes compute what were inputs of the graph."""
+    graph, made = built.graph, {name for node in nodes for name in node.output}
+    graph.value_info.extend(each for each in graph.input if each.name in made)
+    replace_all(graph.input, (each for each in graph.input if each.name not in made))
+    for node in reversed(nodes):
+        graph.node.insert(0, node)
 
 
 def _register_gradients() -> None:

@@ -16,7 +16,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.errors import UserError
-from ortsweep.ir.dims import BATCH, Dim, Shape, fixed_sizes
+from ortsweep.ir.dims import BATCH, Dim, Shape, elements_per_sample, fixed_sizes
 from ortsweep.ir.edit import Nodes, copy_of, declare, label
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
@@ -29,6 +29,7 @@ NEUTRAL_UNIFORM = 0.5 + 0.5 / _STEPS
 NEUTRAL_NORMAL = math.sqrt(-2 * math.log(NEUTRAL_UNIFORM)) * math.cos(2 * math.pi * NEUTRAL_UNIFORM)
 _DRAWING = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli")
 _TABLE = "ortsweep/odd_numbers/"  # how a table's name begins. It ends in the number of its node
+LARGEST_STORED_TABLE = 1 << 16  # elements. A larger one stays the nodes that compute it, so that graphs stay small
 _FIRST_DRAW = 2**32  # numbered apart from the dropouts, whose masks then do not depend on them
 
 
@@ -153,12 +154,20 @@ def step_of_table(tensor: str) -> np.int64 | None:
     return _step(int(number)) if tensor.startswith(_TABLE) and number.isdecimal() else None
 
 
+def is_part_of_large_table(tensor: str, facts: Facts) -> bool:
+    """Whether this is a table of odd numbers, or a step towards one, that is too large to be folded into a constant."""
+    is_part = tensor.startswith(_TABLE) and tensor in facts
+    return is_part and elements_per_sample(facts[tensor].shape) > LARGEST_STORED_TABLE
+
+
 def _step(node_number: int) -> np.int64:
     return np.int64((hashed(Stream.NODE, node_number) | np.uint64(1)).view(np.int64).item())
 
 
-def _odd_numbers(nodes: Nodes, count: str, node_number: int) -> str:
+def _odd_numbers(outer: Nodes, count: str, node_number: int) -> str:
     """The middle-square method on a Weyl sequence. Division stands in for the shift. csrc/dropout.h does the same."""
+    nodes = Nodes(f"{_TABLE}{node_number}")
+    nodes.made = outer.made  # only the names differ
     weyl = state = nodes.Mul(nodes.Range(1, nodes.Add(count, 1), 1), _step(node_number))
     for _ in range(3):
         state = nodes.Div(nodes.Add(nodes.Mul(state, state), weyl), 2**32)

@@ -3,6 +3,7 @@
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
+from ortsweep.compiler.frontend.dropout import is_part_of_large_table
 from ortsweep.ir.dims import Dim, elements_per_sample
 from ortsweep.ir.edit import Nodes, producers, reads, remove_unused, replace_all
 from ortsweep.ir.facts import Facts
@@ -31,7 +32,12 @@ def _fold_constants(model: ModelProto, facts: Facts) -> None:
     outputs = {each.name for each in graph.output}
 
     def is_foldable(name: str) -> bool:
-        if name in outputs or not (fact := facts.get(name)) or not fact.is_constant:
+        if (
+            name in outputs
+            or not (fact := facts.get(name))
+            or not fact.is_constant
+            or is_part_of_large_table(name, facts)
+        ):
             return False
         return elements_per_sample(fact.shape) * fact.dtype.itemsize <= _LARGEST_FOLDED_BYTES
 

@@ -1,18 +1,14 @@
 """Has the native kernels compute the large tables of odd numbers behind dropout, so that no graph holds them."""
 
-import math
-
 import numpy as np
 from onnx import ModelProto
 
-from ortsweep.compiler.frontend.dropout import step_of_table
+from ortsweep.compiler.frontend.dropout import is_part_of_large_table, step_of_table
 from ortsweep.ir.dims import fixed_sizes, is_fixed
 from ortsweep.ir.edit import Nodes, attribute, replace_all
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TENSOR_RANK
-
-_LARGEST_STORED_TABLE = 1 << 16  # a smaller one stays in cache, and is faster to read than to compute
 
 
 def compute_tables_in_kernels(model: ModelProto, facts: Facts) -> None:
@@ -30,10 +26,9 @@ def _recipe(links: Links, facts: Facts, n: Nodes, table: str) -> str | None:
     """The bytes of `Recipe` in csrc/dropout.h."""
     if table not in facts or not is_fixed(facts[table].shape):
         return None
-    runs, _, per_run = sizes = fixed_sizes(facts[table].shape)
-    if math.prod(sizes) <= _LARGEST_STORED_TABLE:
-        return None
-    if (step := step_of_table(table)) is not None:
+    runs, _, per_run = fixed_sizes(facts[table].shape)
+    if is_part_of_large_table(table, facts):  # a small one stays in cache, and is faster to read than to compute
+        step = step_of_table(table)
         return n.constant(np.array([step, runs, per_run, 0], np.int64).view(np.int32))
 
     # A tensor-parallel rank picks its heads from the whole table.
@@ -42,7 +37,9 @@ def _recipe(links: Links, facts: Facts, n: Nodes, table: str) -> str | None:
     if not picking or not choice or choice.input[1] != TENSOR_RANK or attribute(picking, "axis") != 2 or runs != 1:
         return None
     step, known = step_of_table(picking.input[0]), facts.get(choice.input[0])
-    if step is None or not known or known.value is None or np.any(np.diff(known.value) != 1):
+    if not is_part_of_large_table(picking.input[0], facts):
+        return None
+    if not known or known.value is None or np.any(np.diff(known.value) != 1):
         return None
     by_rank = np.array([[step, runs, per_run, first] for first in known.value[:, 0]], np.int64)
     return n.Gather(by_rank.view(np.int32), TENSOR_RANK)
