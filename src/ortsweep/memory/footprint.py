@@ -1,5 +1,6 @@
 """What the compiler has measured of a model, for any batch size, optimizer and ZeRO stage. It is in `program.json`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,6 +63,8 @@ class Footprint:
     stages: Sequence[StageFootprint]
     weights: int  # of the whole model
     fixed_batch_size: int | None = None
+    largest_trained: int = 0  # tensor of the whole model
+    largest_frozen: int = 0
     is_rough: bool = False  # too much so to refuse a trial
 
     @classmethod
@@ -70,7 +73,8 @@ class Footprint:
         sizes = program.get("sizes", {})
         if (stored := program.get("footprints")) is None:
             return cls([_from_totals(sizes)], sizes.get("weights", 0), is_rough=True)
-        return cls(list(map(_stage, stored)), sizes["weights"], program["fixed_batch_size"])
+        largest = (max(map(math.prod, program.get(kind, {}).values()), default=0) for kind in ("trainable", "frozen"))
+        return cls(list(map(_stage, stored)), sizes["weights"], program["fixed_batch_size"], *largest)
 
 
 def read_footprint(artifacts: Path) -> Footprint:

@@ -19,12 +19,12 @@ _COPIES_OF_CONSTANTS = 2  # the graph's, and the executor's
 
 @dataclass(frozen=True)
 class RankMemory:
-    """The predicted peak of each rank of one pipeline stage, in bytes."""
+    """The predicted peak of the ranks of one pipeline stage, in bytes."""
 
     on_gpu: bool
     state: int  # weights, gradients and the optimizer's moments
     activations: int
-    process: int  # always on the host
+    process: int  # on the host, with what passes through it when the model is written
     saved: int  # the part of `state` that a checkpoint holds
 
     @property
@@ -52,6 +52,7 @@ def predict(settings: Settings, footprint: Footprint, on_gpu: bool, target: str 
             activations = max(activations, evaluation_activations(stage, target, batch_size))
         process = HOST_BESIDE_A_GPU if on_gpu else LIBRARIES
         process += _BYTES_OF_A_NODE * graph.nodes + _COPIES_OF_CONSTANTS * graph.constant_bytes
+        process += 0 if number else _for_writing_the_model(settings, footprint)
         predicted.append(RankMemory(on_gpu, state, activations, process, saved))
     return predicted
 
@@ -93,6 +94,13 @@ def _activations(settings: Settings, graph: GraphFootprint, batch_size: int, sta
     accumulates = micro_batches > 1 and settings.deepspeed_zero.stage < 2  # later stages add up outside the graph
     peak = bytes_at(live.peak_when_accumulating if accumulates else live.peak, batch_size)
     return peak + (min(stages_left, micro_batches) - 1) * bytes_at([live.kept], batch_size)
+
+
+def _for_writing_the_model(settings: Settings, footprint: Footprint) -> int:
+    """The first rank has one whole tensor at a time. It receives a trained one, in parts, and maps a frozen one."""
+    is_in_parts = settings.horizontal_parallel_size > 1 or settings.deepspeed_zero.stage == 3
+    copies = 2 if is_in_parts else int(settings.pipeline_parallel_size > 1)
+    return 4 * max(copies * footprint.largest_trained, footprint.largest_frozen)
 
 
 def evaluation_activations(stage: StageFootprint, target: str, batch_size: int) -> int:

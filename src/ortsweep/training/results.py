@@ -39,6 +39,7 @@ def write_results(trainer: Trainer) -> None:
     machine = write_provenance(trainer.settings, trainer.paths, trainer.checkpointer.hashes, machine)
     remove(stopped := folder / records.STOPPED_MODEL)
     remove(records.data_of(stopped))
+    ranks[0]["peak_memory_mb"] = learner.performance.peak_memory_mb  # writing the model can be the peak
     speed = learner.performance.summary(int(trainer.settings.global_batch_size or 0), ranks)
     records.write(folder / records.PERFORMANCE, speed | machine)
     exported = trainer.validation.best_update if best else position.update
