@@ -12,7 +12,7 @@ STOCK_RUNTIME := $(VENV)/stock-onnxruntime
 CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu bench-gpu test-installed soak lint reference coverage bench bench-parallel bench-workflow bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu test-installed soak lint reference coverage bench bench-memory bench-parallel bench-workflow bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete --quiet rules progress
@@ -51,6 +51,9 @@ coverage: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/training.py
+
+bench-memory: $(INSTALLED)
+	$(PYTHON) benchmarks/real_sizes.py
 
 bench-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/gpu.py

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def write_artifacts(c: Compilation) -> Program:
     """Writes what the passes have made. `program.json` comes last, and so stands for the whole folder."""
-    folder, stages = c.paths.artifacts, write_stages(c)
+    folder, stages = c.paths.artifacts, _write_stages(c)
     if c.options.needs_torch and (refusal := torch_obstacle(stages)):
         raise UserError(refusal)
     if stages and not c.options.is_for_the_guard:
@@ -78,8 +78,7 @@ def _write_weights(c: Compilation) -> None:
     (folder / program.INFERENCE_MODEL).write_bytes(c.inference.SerializeToString())
 
 
-def write_stages(c: Compilation) -> list[Stage]:
-    """Writes the graphs of each stage, and returns their descriptions."""
+def _write_stages(c: Compilation) -> list[Stage]:
     stages = [
         _write_stage(c, stage, "train" if len(c.stages) == 1 else f"train_stage{number}")
         for number, stage in enumerate(c.stages)

@@ -1,0 +1,69 @@
+"""Runs Snakemake, and watches the memory of all its processes from outside."""
+
+import itertools
+import re
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+_SCRIPT = re.compile(r"\.snakemake/scripts/\S+\.(\w+)\.py")
+
+
+@dataclass
+class Usage:
+    """Resident memory in MB, with mapped files. Pages that processes share count once for each."""
+
+    peak_mb: float = 0.0  # of all its processes together
+    largest_process_mb: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass
+class Watch:
+    whole: Usage = field(default_factory=Usage)
+    rules: dict[str, Usage] = field(default_factory=dict)
+    _peaks: dict[int, float] = field(default_factory=dict)
+
+    def look(self, root: psutil.Process, seconds: float) -> None:
+        found: dict[str | None, list[float]] = {}
+        rule_of: dict[int, str | None] = {}
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error, OSError, TypeError):  # it has just ended
+                script = _SCRIPT.search(" ".join(process.cmdline()))
+                rule_of[process.pid] = rule = script[1] if script else rule_of.get(process.ppid())
+                megabytes = self._megabytes(process.pid)
+                found.setdefault(rule, []).append(megabytes)
+        groups = [(self.rules.setdefault(rule, Usage()), sizes) for rule, sizes in found.items() if rule]
+        for usage, sizes in [*groups, (self.whole, list(itertools.chain(*found.values())))]:
+            usage.peak_mb = max(usage.peak_mb, sum(sizes))
+            usage.largest_process_mb = max([usage.largest_process_mb, *sizes])
+            usage.seconds += seconds
+
+    def _megabytes(self, pid: int) -> float:
+        """If the process has reached a new peak since the last look, that counts, so no short one is missed."""
+        now, peak = (status_mb(key, pid) for key in ("VmRSS", "VmHWM"))
+        is_new, self._peaks[pid] = peak > self._peaks.get(pid, 0), peak
+        return peak if is_new else now
+
+
+def status_mb(key: str, pid: int | str = "self") -> float:
+    return int(re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def watched(command: list[str], log: Path) -> Watch:
+    """Raises SystemExit with the end of the log if the command fails."""
+    watch, last = Watch(), time.perf_counter()
+    with log.open("w") as stream, psutil.Popen(command, stdout=stream, stderr=subprocess.STDOUT) as root:
+        while root.poll() is None:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            last, before = time.perf_counter(), last
+            with suppress(psutil.NoSuchProcess):
+                watch.look(root, last - before)
+    if root.returncode:
+        raise SystemExit(log.read_text()[-4000:])
+    return watch
