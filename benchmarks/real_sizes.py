@@ -127,7 +127,7 @@ def train_in_pytorch(case: Case, folder: Path, threads: int, batch_sizes: list[i
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa").train()
     model.config.use_cache = False
     if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     prefixes = tuple(glob.rstrip("*") for glob in case.settings.get("weights_to_train", [""]))
     for name, weight in model.named_parameters():
         weight.requires_grad_(name.startswith(prefixes))

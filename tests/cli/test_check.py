@@ -15,7 +15,8 @@ from support.project import MLP, write_shards
 
 
 @pytest.fixture
-def check(workdir, capsys, monkeypatch):
+def check(workdir, capsys, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch")))  # made on its first import
     project.write_data()
     Path("scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(workdir / "scratch"))

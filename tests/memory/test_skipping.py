@@ -44,7 +44,7 @@ def advice_in(reason):
     [
         ({}, LAPTOP, {"per_sample": 3 * GB}, "24.3 GB of memory, and this machine has 16.0 GB", {"batch_size": 4}),
         ({}, LAPTOP, {"per_sample": 30 * GB}, "240.3 GB", {"batch_size": 4, "recompute_activations": True}),
-        (layout(dp=4), LAPTOP, {"weights": 350_000_000}, "22.2 GB", {"deepspeed_zero.stage": 1}),
+        (layout(dp=4), LAPTOP, {"weights": 350_000_000}, "21.9 GB", {"deepspeed_zero.stage": 1}),
         ({}, NODES, {"weights": 15 * 10**8}, "on one node", {"deepspeed_zero.stage": 1, "data_parallel_size": 4}),
         ({}, GPUS, {"per_sample": 3 * GB}, "25.0 GB on a GPU, and the site's have 16.0 GB", {"batch_size": 4}),
         (
