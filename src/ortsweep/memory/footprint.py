@@ -73,8 +73,10 @@ class Footprint:
         sizes = program.get("sizes", {})
         if (stored := program.get("footprints")) is None:
             return cls([_from_totals(sizes)], sizes.get("weights", 0), is_rough=True)
-        largest = (max(map(math.prod, program.get(kind, {}).values()), default=0) for kind in ("trainable", "frozen"))
-        return cls(list(map(_stage, stored)), sizes["weights"], program["fixed_batch_size"], *largest)
+        trained, frozen = (
+            max(map(math.prod, program.get(kind, {}).values()), default=0) for kind in ("trainable", "frozen")
+        )
+        return cls(list(map(_stage, stored)), sizes["weights"], program["fixed_batch_size"], trained, frozen)
 
 
 def read_footprint(artifacts: Path) -> Footprint:
