@@ -17,15 +17,15 @@ _SAMPLES, _TRIED = 8, 256
 def short_samples(feed: Feed, program: Program, length: int) -> Batch | None:
     """Returns samples from all over the data, cut from `length` to LENGTH. Returns None if none keeps a label."""
     places = np.unique(np.linspace(0, len(feed) - 1, _TRIED).astype(int))
-    shortened = (_shortened(feed.batch(place[None]), length) for place in np.random.default_rng(0).permutation(places))
-    labelled = (each for each in shortened if LABELS not in each or (each[LABELS] != IGNORED_LABEL).any())
+    cut = (shortened(feed.batch(place[None]), length) for place in np.random.default_rng(0).permutation(places))
+    labelled = (each for each in cut if LABELS not in each or (each[LABELS] != IGNORED_LABEL).any())
     if not (samples := list(itertools.islice(labelled, _SAMPLES))):
         return None
     return {each.name: np.concatenate([sample[each.name] for sample in samples]) for each in program.inputs}
 
 
-def _shortened(sample: Batch, length: int) -> Batch:
-    """Keeps the text's beginning and its end. One that is short already keeps some of its padding."""
+def shortened(sample: Batch, length: int) -> Batch:
+    """Cuts a batch of one text to its beginning and its end. One that is short already keeps some padding."""
     is_text = sample[ATTENTION_MASK][0] != 0 if ATTENTION_MASK in sample else np.ones(length, bool)
     text = np.flatnonzero(is_text) if is_text.shape == (length,) else np.arange(length)
     if len(text) > LENGTH:

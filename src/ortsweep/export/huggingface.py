@@ -200,7 +200,7 @@ def _warn_of_other_classes(source: Pretrained, pretrained: list[str], given: lis
 def check_fit(
     source: Pretrained, settings: Model, module: Logits, inputs: Mapping[str, torch.Tensor], highest_token: int
 ) -> None:
-    """Refuses data that the model cannot take, arguments that it ignores, and a language model that looks ahead."""
+    """Refuses data that the model cannot take."""
     config, tokens = module.pretrained.config, inputs[INPUT_IDS]
     if highest_token >= (rows := module.pretrained.get_input_embeddings().num_embeddings):
         raise UserError(
@@ -213,6 +213,11 @@ def check_fit(
     if settings.task != "causal_lm" and ATTENTION_MASK not in inputs:
         logger.warning("The data has no tensor '%s', so the model attends to any padding.", ATTENTION_MASK)
 
+
+def check_behaviour(source: Pretrained, settings: Model, module: Logits, inputs: Mapping[str, torch.Tensor]) -> None:
+    """Runs the model, and refuses arguments that it ignores, and a language model that looks ahead."""
+    config, tokens = module.pretrained.config, inputs[INPUT_IDS]
+    rows = module.pretrained.get_input_embeddings().num_embeddings
     with torch.no_grad(), _recording_reads(config) as read:
         module.train()(**inputs)
         logits = module.eval()(**inputs)

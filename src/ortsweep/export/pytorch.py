@@ -36,7 +36,7 @@ def to_onnx(source: Source) -> Exported:
 
     ir/exported.py describes the result. Its metadata also lists the weights that require a gradient.
     """
-    module, findings = source.module, probe(source)
+    module, findings = source.module, probe(source.for_trial_runs())
     if findings.value_reads:
         logger.warning(
             "A tensor's value is read into Python at %s. If an `if` or a number of the model depends on it, every "

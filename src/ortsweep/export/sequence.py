@@ -9,6 +9,7 @@ from onnx import ModelProto, ValueInfoProto
 from ortsweep.compiler.frontend.dropout import with_neutral_draws
 from ortsweep.errors import first_line
 from ortsweep.export.draws import FixedDraws
+from ortsweep.export.huggingface import Logits
 from ortsweep.export.module_state import buffers_restored
 from ortsweep.export.source import Source
 from ortsweep.ir import exported
@@ -58,6 +59,8 @@ def _output_shapes_if_right(
     for other in (length - 1, length + 1):
         places = torch.arange(other).clamp(max=length - 1)
         inputs = {name: x[:, places] if name in along else x for name, x in source.inputs.items()}
+        if isinstance(source.module, Logits):  # a factory's model may not take a single sample
+            inputs = {name: x[:1] for name, x in inputs.items()}
         try:
             with torch.no_grad(), FixedDraws(), buffers_restored(source.module):
                 expected = source.run(inputs, training=False)[0].numpy()

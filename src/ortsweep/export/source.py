@@ -7,12 +7,13 @@ import random
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ortsweep.compiler.short_samples import LENGTH, shortened
 from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.readers.text import INPUT_IDS
@@ -53,6 +54,14 @@ class Source:
     def tensors(self) -> dict[str, Tensor]:
         """Returns the module's weights and buffers, under every name that each has."""
         return self.module.state_dict(keep_vars=True) | dict(self.module.named_buffers(remove_duplicate=False))
+
+    def for_trial_runs(self) -> "Source":
+        """Returns the source with shortened texts if it is a Hugging Face model, whose code is alike at all lengths."""
+        if not isinstance(self.module, huggingface.Logits) or (length := self.inputs[INPUT_IDS].shape[1]) < 2 * LENGTH:
+            return self
+        rows = range(len(self.inputs[INPUT_IDS]))
+        cut = [shortened({name: x[row, None].numpy() for name, x in self.inputs.items()}, length) for row in rows]
+        return replace(self, inputs={name: torch.cat([torch.tensor(x[name]) for x in cut]) for name in self.inputs})
 
     def as_arguments(self, inputs: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Passes the required inputs by position, as a hook on the module expects, and the others by name."""

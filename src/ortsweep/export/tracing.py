@@ -7,7 +7,7 @@ import logging
 import re
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -36,6 +36,7 @@ from ortsweep.logs import without_native_logging
 logger = logging.getLogger(__name__)
 
 OUTPUT = "output"  # the name of the graph's first output
+_LARGEST_INFERRED = 2**16  # elements
 
 
 class _Faithful(TorchFunctionMode):
@@ -102,6 +103,7 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
         stack.enter_context(attention_replaced())
         stack.enter_context(experts_run_densely(module))
         stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log"))  # which prints the whole graph on a failure
+        stack.enter_context(_inferring_shapes_without_weights())
         stack.enter_context(without_native_logging())
         stack.enter_context(_explaining_failures(mode))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
@@ -131,6 +133,17 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
             replace_all(node.attribute, [])
             mark_as_stop(node)
     return model
+
+
+def _inferring_shapes_without_weights() -> AbstractContextManager[Any]:
+    """torch's inference computes all that depends on weights alone, and so copies each one that is transposed."""
+    infer = torch._C._jit_pass_onnx_graph_shape_type_inference
+
+    def without_weights(graph: Any, values: dict[str, Any], opset: int) -> None:
+        large = {name for name, x in values.items() if isinstance(x, Tensor) and x.numel() > _LARGEST_INFERRED}
+        infer(graph, {name: x for name, x in values.items() if name not in large or not x.is_floating_point()}, opset)
+
+    return mock.patch.object(torch._C, "_jit_pass_onnx_graph_shape_type_inference", without_weights)
 
 
 @contextmanager
