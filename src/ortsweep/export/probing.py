@@ -103,10 +103,9 @@ def _observe(source: Source, seed: int = 0, misreading_at: str | None = None) ->
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
-    if one.shape != other.shape:
-        return False
-    # The second takes several times the memory of its operands, which may be a language model's logits.
-    return torch.equal(one, other) or torch.allclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True)
+    """Compares in pieces, since `allclose` takes several times the memory of its operands, which may be logits."""
+    pieces = zip(one.reshape(-1).split(2**20), other.reshape(-1).split(2**20), strict=True)
+    return one.shape == other.shape and all(torch.allclose(*x, rtol=1e-4, atol=1e-6, equal_nan=True) for x in pieces)
 
 
 def _weight_norms(source: Source) -> dict[str, str]:
