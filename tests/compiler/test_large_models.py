@@ -9,8 +9,11 @@ import onnx
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortsweep.errors import UserError
+from ortsweep.export.source import Source
+from ortsweep.export.tracing import trace
 from ortsweep.guard import verdict
 from ortsweep.ir.model_file import hash_graph, write_model
 from ortsweep.ir.program import Program
@@ -200,3 +203,19 @@ def test_a_difference_on_short_texts_alone_refuses_nothing_and_one_on_both_does(
     differing_up_to(100)
     with pytest.raises(UserError, match="the output differs"):
         guard(trial)
+
+
+def test_a_trace_keeps_no_activation_of_an_earlier_layer():
+    kept = []
+
+    class Chain(torch.nn.Linear):
+        def forward(self, x):
+            results = []
+            for _ in range(4):
+                x = super().forward(x).tanh()
+                results.append(StorageWeakRef(x.untyped_storage()))
+            kept[:] = [not each.expired() for each in results]
+            return x
+
+    trace(Source(Chain(3, 3), {"x": torch.ones(2, 3)}), True, [])
+    assert kept == [False, False, False, True]

@@ -7,7 +7,7 @@ import logging
 import re
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -94,6 +94,21 @@ def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelP
 
     The first output is the loss's. In training the last ones are the values that the buffers in `state` end with.
     """
+
+    def refuse(_: None) -> Tensor:
+        raise _TakesGradient
+
+    # A trace must see which tensors have a gradient. It need not keep all activations unless it takes one.
+    with suppress(_TakesGradient), torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse):
+        return _trace(source, training, state)
+    return _trace(source, training, state)
+
+
+class _TakesGradient(Exception):
+    """A backward pass ran during the trace, as it does to check an autograd.Function."""
+
+
+def _trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelProto:
     module, serialized, names, mode = source.module, io.BytesIO(), [OUTPUT], _Faithful()
     with ExitStack() as stack:
         stack.enter_context(buffers_restored(module))
@@ -183,7 +198,7 @@ def _called_faithfully(
             owner._buffers[last] = owner.get_buffer(last).clone()  # the tracer follows writes only to its own tensors
         mode.state = {owner.get_buffer(last) for owner, last in places}
         try:
-            with _saving_nothing(), mode, custom_gradients_kept():
+            with mode, custom_gradients_kept():
                 result = original(*positional, **named)
         finally:
             module.training = True
@@ -206,14 +221,6 @@ def _called_faithfully(
             hidden = owner._non_persistent_buffers_set - {last}
             stack.enter_context(mock.patch.object(owner, "_non_persistent_buffers_set", hidden))
         yield
-
-
-def _saving_nothing() -> torch.autograd.graph.saved_tensors_hooks:
-    """A trace must see which tensors have a gradient, but takes none. So it need not keep a model's activations."""
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda x: None if torch._C._get_tracing_state() else x,  # an autograd.Function is tried outside the trace
-        lambda x: x,
-    )
 
 
 @contextmanager
