@@ -14,6 +14,7 @@ from ortsweep.config import keys
 from ortsweep.errors import UserError
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.train import train
+from ortsweep.memory.capacity import Capacity
 from ortsweep.sweep.expand import plan_sweep
 from support import layouts, project, user_files
 from support.project import final_weights, metrics, prepare, record, run, same_bits, trial_of
@@ -114,6 +115,7 @@ def test_an_operator_that_torch_lacks_is_refused_when_the_model_is_compiled():
         check(
             plan_sweep(keys.overridden(project.MLP, user_files.SETTINGS | {"sweep.grid.executor": ["auto", "torch"]})),
             1,
+            Capacity.of_this_machine(),
         )
     assert executor_of(run(user_files.SETTINGS)) == "onnxruntime"
     with pytest.raises(UserError, match=refusal):  # the artifacts exist by now

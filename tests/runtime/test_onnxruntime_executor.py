@@ -4,7 +4,7 @@ import torch
 
 from ortsweep.runtime.onnxruntime.executor import OnnxRuntimeExecutor
 from ortsweep.runtime.torch.executor import TorchExecutor
-from ortsweep.training.flat import FlatLayout
+from ortsweep.training.flat import FlatBuffer, FlatLayout
 
 
 def segment(text):
@@ -15,8 +15,8 @@ def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on(executor):
     first = "g (float[n] x, float[1] w) => (float[1] total, float[n] y) { y = Mul(x, w) total = ReduceSum(y) }"
     second = "g (float[n] y, float[1] total) => (float[1] out) { z = Div(y, total) out = ReduceMax(z) }"
     layout = FlatLayout({"w": [1], "total": [1], "out": [1]})
-    flat = layout.zeros()
-    buffers = layout.views(flat)
+    held = FlatBuffer(layout, torch.float32)
+    flat, buffers = held.own, {name: held.view(name) for name in layout.shapes}
     segments = [segment(first), segment(second)]
     if executor == "torch":
         executor = TorchExecutor(segments, buffers, torch.device("cpu"))
@@ -36,7 +36,7 @@ def test_segments_work_on_the_buffers_in_place_and_pass_the_rest_on(executor):
 def test_a_layout_aligns_tensors_that_never_overlap():
     layout = FlatLayout({"a": [3, 7], "scalar": [], "b": [16], "c": [1]})
     assert [tuple(span) for span in layout.ranges] == [(0, 21, 0), (32, 1, 1), (48, 16, 2), (64, 1, 3)]
-    flat = layout.zeros()
-    for view in layout.views(flat).values():
+    flat = FlatBuffer(layout, torch.float32)
+    for view in map(flat.view, layout.shapes):
         view += 1
-    assert torch.bincount(flat.long()).tolist() == [80 - 39, 39]
+    assert torch.bincount(flat.own.long()).tolist() == [80 - 39, 39]
