@@ -108,7 +108,7 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
     fresh = _report_fresh_weights(source, model, loading, new_head=settings.task != "causal_lm")
     if not fresh:
         _warn_of_other_classes(source, pretrained_classes, description.get("classes", []))
-    return Logits(model, read, set(fresh))
+    return Logits(model, read, fresh)
 
 
 def _reading_files_unmapped(transformers: ModuleType) -> AbstractContextManager[Any]:

@@ -72,7 +72,7 @@ class Side(Protocol):
 
 def sample_batches(feed: Feed, program: Program, count: int) -> Iterator[Batch]:
     """Yields batches whose samples are spread over the data, and have labels."""
-    is_large = _SAMPLES * program.sizes["activation_bytes"] > 2 * LARGE_BYTES and not program.state
+    is_large = program.sizes["activation_bytes"] > LARGE_BYTES // 2 and not program.state
     size = program.fixed_batch_size or (_SAMPLES_IF_LARGE if is_large else _SAMPLES)
     return _batches(feed, program, size, count)
 

@@ -50,7 +50,7 @@ def start_partition(c: Compilation) -> None:
     if not c.options.is_partitioned:
         c.stages = [StageGraphs(c.gradients)]
         return
-    model, weights = copy_of(c.differentiable), dict(c.weights)
+    model, weights = copy_of(c.differentiable), c.weights
     shapes_from_batch_size(model, c.fold_constants(model, weights))
     facts = c.fold_constants(model, weights)
     c.partition = Partition(model, weights, list(c.trainable), {TENSOR_RANK: np.zeros((), np.int64)}, facts)
@@ -62,10 +62,8 @@ def split_tensors(c: Compilation, part: Partition) -> None:
     if (ranks := c.options.tensor_parallel_size) == 1:
         return
     shares = choose_shares(WholeModel(part.graph, part.facts, part.weights, part.trainable), ranks)
-    part.slicings, part.loss = (
-        {name: each for share in shares for name, each in share.slicings.items()},
-        loss_of(shares),
-    )
+    part.slicings = {name: each for share in shares for name, each in share.slicings.items()}
+    part.loss = loss_of(shares)
     apply_shares(part.graph, shares, part.slicings, ranks)
     part.weights = _slices(part.weights, part.slicings, ranks)
     part.other_inputs |= declare_markers(part.graph)
@@ -127,7 +125,7 @@ def take_stages(c: Compilation, part: Partition) -> None:
 @_on_partition
 def take_evaluation_stages(c: Compilation, part: Partition) -> None:
     """Gives each stage its part of the evaluation graph, for the slices of the weights that it holds in training."""
-    model, weights = copy_of(c.evaluation), dict(c.weights)
+    model, weights = copy_of(c.evaluation), c.weights
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     while True:
         declare_facts(model, facts := c.fold_constants(model, weights))
@@ -145,7 +143,7 @@ def take_evaluation_stages(c: Compilation, part: Partition) -> None:
 
 
 def _split_evaluation(c: Compilation, part: Partition, model: ModelProto, facts: Facts) -> None:
-    ranks, weights = c.options.tensor_parallel_size, dict(c.weights)
+    ranks, weights = c.options.tensor_parallel_size, c.weights
     fuse_linear_layers(model, facts)
     whole = WholeModel(model, c.fold_constants(model, weights), weights, ())
     loss = split_as_in_training(whole, part.slicings, ranks)
