@@ -211,14 +211,14 @@ def scrub(folder):
             assert word.encode() not in path.read_bytes(), f"{path} holds {word}"
 
 
-def pack(folder):
+def pack(folder, destination):
     start = min(path.stat().st_mtime for path in folder.rglob("*"))
 
     def anonymous(member):
         # The times keep their order, and lie in the past on any clock.
         return member.replace(uid=0, gid=0, uname="", gname="", mtime=member.mtime - start + LONG_AGO, deep=False)
 
-    with tarfile.open(HERE / "project.tar.xz", "w:xz") as archive:
+    with tarfile.open(destination, "w:xz") as archive:
         for path in sorted(folder.iterdir()):
             archive.add(path, path.name, filter=anonymous)
 
@@ -240,7 +240,7 @@ def main():
             (folder := Path(temporary, "project")).mkdir()
             make_project(folder, Path(temporary, "aside"))
             scrub(folder)
-            pack(folder)
+            pack(folder, HERE / "project.tar.xz")
 
 
 if __name__ == "__main__":

@@ -10,14 +10,14 @@ from pathlib import Path
 import ortsweep
 
 HERE = Path(__file__).parent
-ARCHIVE = HERE / "project.tar.xz"
+ARCHIVE, SECOND_ARCHIVE = HERE / "project.tar.xz", HERE / "second_project.tar.xz"
 EXTENSION = ["--updates", "4", "--warmup-mode", "Linear", "--initial-lr", "0.02", "--warmup-ratio", "0.25"]
 EXTENSION += ["--min-lr", "0.001", "--patience", "0", "--", "--cores", "1"]
 
 
-def unpack(folder):
+def unpack(folder, source=ARCHIVE):
     """Files keep their times, which Snakemake goes by, and their hard links."""
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(source) as archive:
         archive.extractall(folder, filter="data")
     return folder
 
