@@ -34,9 +34,12 @@ from ortsweep.sweep.plan import TRIES_VARIABLE, Plan
 from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_preprocessing
 from ortsweep.store.reuse import mend_kept_copies
 from ortsweep.store.sources import data_files, data_sources, factory_file, has_images, shard_files
-from ortsweep.sweep.expand import plan_sweep
+from ortsweep.sweep.expand import plan_sweep, safe_to_store
 from ortsweep.store.paths import CONFIG, DESCRIPTION
-from ortsweep.errors import UserError
+from ortsweep.errors import UserError, message_for
+from ortsweep.logs import printable
+from ortsweep.config.secrets import originals_of
+from ortsweep.store.reads import fix_surroundings
 from ortsweep.files import check_writable
 from ortsweep.machine import require_local_ranks
 from ortsweep.memory.capacity import Capacity
@@ -54,8 +57,10 @@ PREDICTED_MB = "predicted_mb"  # the resource by which a local run starts no mor
 def exiting_on_mistakes():
     try:
         yield
-    except UserError as error:
-        sys.exit(f"ortsweep: {error}")
+    except Exception as error:
+        if message := message_for(error):
+            sys.exit(f"ortsweep: {printable(message)}")
+        raise
 
 
 def load_plan():
@@ -66,19 +71,23 @@ def load_plan():
         read_yaml(Path(given))
     named = (workflow.resource_settings.default_resources or {}).get("site")
     site = read_site(find_site(named.raw, Path(workflow.workdir_init), sys.argv[1:])) if named else None
+    fix_surroundings(site.setup if site else [])
     return planned(site), site
 
 
-def planned(site):
-    plan = plan_sweep(config, workflow.config_settings.config, site and functools.partial(geometry.geometry_of, site))
-    return dataclasses.replace(plan, capacity=capacity_of(site))
+def planned(site, settled=()):
+    check = site and functools.partial(geometry.geometry_of, site)
+    return plan_sweep(config, workflow.config_settings.config, check, capacity_of(site), settled)
 
 
 def replan():
     """Adds the trials that TPE has just proposed."""
     global PLAN, TRIALS
+    before = PLAN.points_to_come
     with exiting_on_mistakes():
-        PLAN = planned(SITE)
+        PLAN = planned(SITE, settled=TRIALS)
+        if PLAN.points_to_come >= before:
+            raise UserError("A trial's results changed while TPE proposed the next round from them. Run again.")
     TRIALS = PLAN.trials
     plan_on_unknown_machines.cache_clear()
     artifacts_for_torch.cache_clear()
@@ -119,11 +128,12 @@ def freeze_plan(is_whole_sweep=True):
 
 
 with exiting_on_mistakes():
+    config = safe_to_store(config)  # Snakemake writes it into each job's script
     PLAN, SITE = load_plan()
     if not Path(".snakemake/locks").exists():
         check_writable(Path(".snakemake"), "Snakemake's own folder in the working directory")
 for warning in PLAN.warnings:
-    logger.warning(f"ortsweep: {warning}")
+    logger.warning(f"ortsweep: {printable(warning)}")
 if workflow.is_main_process and not workflow.modifier.is_main_snakefile():
     freeze_plan()  # a module's onstart never runs
 
@@ -212,6 +222,11 @@ def model_to_compile(wildcards):
 def url_of(wildcards):
     sources = (each for name in PLAN.sharing["data"].values() for each in data_sources(TRIALS[name].settings).values())
     return next(source for source, checksum in sources if checksum == wildcards.checksum)
+
+
+def urls_with_secrets(wildcards, input):
+    """It takes `input`, so that Snakemake neither stores nor tracks it."""
+    return originals_of(url_of(wildcards))
 
 
 def from_hub(field):

@@ -2,7 +2,8 @@ rule download:
     input:
         checked_download,
     output:
-        file=OUTPUT / "downloads/{checksum}",
+        # It stays if it is whole, since a URL's token may have expired.
+        file=update(OUTPUT / "downloads/{checksum}"),
     log:
         LOGS / "download/{checksum}.log",
     localrule: True
@@ -10,6 +11,7 @@ rule download:
         "../envs/cpu.yaml"
     params:
         url=url_of,
+        originals=urls_with_secrets,
     script:
         "../scripts/download.py"
 

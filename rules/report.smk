@@ -23,6 +23,7 @@ rule report:
     input:
         SUMMARIZED,
         every_trial_pruned,
+        extensions_evaluated,
         checked_for_sweep("report"),
     output:
         page=report(OUTPUT / "report.html", caption="../report/report.rst", category="Sweep"),

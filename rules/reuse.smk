@@ -23,12 +23,12 @@ def run_if(find_fault):
     try:
         fault, output = find_fault()
     except Exception as error:  # Snakemake would silently drop the job, with all above it, and keep their results
-        sys.exit(f"ortsweep: {error if isinstance(error, UserError) else first_line(error)}")
+        sys.exit(f"ortsweep: {printable(message_for(error) or first_line(error))}")
     if fault and str(output) not in workflow.dag.forcefiles:
         refuse_read_only_results()
         workflow.dag.forcefiles.add(str(output))
         if fault != NOT_MADE:
-            logger.info(f"ortsweep: {output} is made again, because {fault}.")
+            logger.info(f"ortsweep: {output} is made again, because {printable(fault)}.")
     return []
 
 

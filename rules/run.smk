@@ -3,13 +3,14 @@ import atexit
 
 from snakemake.settings.enums import Quietness
 
-from ortsweep.console.quieting import CONSOLE_VARIABLE, Quieting
+from ortsweep.console.quieting import CONSOLE_VARIABLE, Interruption, Quieting
 from ortsweep.jobs.forks.forking import FOR_PRUNING, FOR_TRAINING
 from ortsweep.logs import VIEW_VARIABLE
+from ortsweep.store.running import running_in
 
 FORKS_VARIABLE = "ORTSWEEP_FORKS"  # "0" starts each job as a process of its own
 SERVICES = contextlib.ExitStack()
-QUIETING = Quieting()
+QUIETING, INTERRUPTION = Quieting(), Interruption()
 OUTPUT_SETTINGS = workflow.output_settings
 IS_SILENT = Quietness.ALL in (OUTPUT_SETTINGS.quiet or ())
 IS_COMPACT = (
@@ -36,7 +37,10 @@ def start():
             mend_kept_copies(trial)
     if not workflow.touch:
         atexit.register(SERVICES.close)
-        start_services()
+        INTERRUPTION.listen(logger)
+        with exiting_on_mistakes():
+            SERVICES.enter_context(running_in(OUTPUT))
+            start_services()
 
 
 def refuse_too_many_ranks():
@@ -70,11 +74,11 @@ def start_services():
         follow(PLAN.file)
 
 
-def announce(outdated=()):
+def announce(due={}):
     from ortsweep.console.lines import leaderboard
 
     if QUIETING.has_started and not IS_SILENT:
-        print("", *leaderboard(plan_to_run(), outdated), sep="\n", file=sys.stderr)
+        print("", *leaderboard(plan_to_run(), due), sep="\n", file=sys.stderr)
     if (report := OUTPUT / "report.html").exists():
         logger.info(f"Report: {report.resolve()}")
 
@@ -87,15 +91,23 @@ def finish():
 
 def report_failures():
     from ortsweep.report.page import report_despite_failures
-    from ortsweep.report.results import outdated_trials
+    from ortsweep.report.results import due_trials
 
     SERVICES.close()
-    QUIETING.has_failed = True
-    if is_whole_sweep() and report_despite_failures(plan_to_run()):
-        SUMMARIZED.unlink(missing_ok=True)
-        announce(outdated_trials(plan_to_run()))
-        if PLAN.stops or PLAN.studies:
-            logger.warning(
-                "ortsweep: the search waits for a trial that failed. Run it again. If the trial then fails too, or is "
-                "named in `sweep.skip`, the search goes on without it."
-            )
+    QUIETING.has_failed = not INTERRUPTION.has_come
+    with exiting_on_mistakes():
+        due = due_trials(plan_to_run(), INTERRUPTION.has_come) if is_whole_sweep() else {}
+        if is_whole_sweep() and report_despite_failures(plan_to_run(), due, not INTERRUPTION.has_come):
+            SUMMARIZED.unlink(missing_ok=True)
+            announce(due)
+    if INTERRUPTION.has_come:
+        logger.warning("ortsweep: Interrupted. Run the same command again to go on.")
+    elif (
+        (PLAN.stops or PLAN.studies)
+        and due
+        and not any(job.rule.name == "summary" for job in workflow.scheduler.failed)
+    ):
+        logger.warning(
+            "ortsweep: the search waits for a trial that failed. Run it again. If the trial then fails too, or is "
+            "named in `sweep.skip`, the search goes on without it."
+        )

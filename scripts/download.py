@@ -1,7 +1,10 @@
 from pathlib import Path
 
-from ortsweep.data.download import download
 from ortsweep.logs import job
 
 with job(snakemake.log[0]):
-    download(snakemake.params.url, snakemake.wildcards.checksum, Path(snakemake.output.file))
+    from ortsweep.data.download import download
+
+    download(
+        snakemake.params.url, snakemake.params.originals, snakemake.wildcards.checksum, Path(snakemake.output.file)
+    )

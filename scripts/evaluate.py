@@ -1,3 +1,7 @@
 from ortsweep.jobs.forks.client import run_on_trial
 
-run_on_trial("ortsweep.jobs.evaluate:evaluate_rule", snakemake.log[0], snakemake.params.config, snakemake.threads)
+job = snakemake.log[0], snakemake.params.config, snakemake.threads
+if extension := snakemake.wildcards.get("extension"):
+    run_on_trial("ortsweep.jobs.evaluate:evaluate_extension_rule", *job, snakemake.params.plan, extension)
+else:
+    run_on_trial("ortsweep.jobs.evaluate:evaluate_rule", *job)

@@ -1,6 +1,7 @@
-from ortsweep.jobs.export import export
 from ortsweep.logs import job
-from ortsweep.sweep.trial import Trial
 
 with job(snakemake.log[0]):
+    from ortsweep.jobs.export import export
+    from ortsweep.sweep.trial import Trial
+
     export(Trial.from_shared_settings(snakemake.params.settings))

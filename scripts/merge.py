@@ -1,6 +1,7 @@
-from ortsweep.jobs.merge import merge
 from ortsweep.logs import job
-from ortsweep.sweep.trial import Trial
 
 with job(snakemake.log[0]):
+    from ortsweep.jobs.merge import merge
+    from ortsweep.sweep.trial import Trial
+
     merge(Trial.load(snakemake.params.config))

@@ -1,6 +1,7 @@
-from ortsweep.jobs.prune_sweep import prune_sweep
 from ortsweep.logs import job
-from ortsweep.sweep.plan import Plan
 
 with job(snakemake.log[0]):
+    from ortsweep.jobs.prune_sweep import prune_sweep
+    from ortsweep.sweep.plan import Plan
+
     prune_sweep(Plan.load(snakemake.params.plan))

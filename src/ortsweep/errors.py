@@ -2,8 +2,9 @@
 
 import difflib
 import errno
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UserError(Exception):
@@ -45,12 +46,26 @@ def list_some(names: Iterable[str], most: int = 12) -> str:
     return ", ".join(listed[:most]) + more
 
 
-def remedy_for_disk(error: BaseException) -> str | None:
-    """Says what to do about a full disk or a folder that may not be written. Returns None for other errors."""
-    number = error.errno if isinstance(error, OSError) else None
-    if number in (errno.ENOSPC, errno.EDQUOT):
-        return "Free some space, and run again."
-    return "Change its permissions, or use another folder." if number in (errno.EACCES, errno.EROFS) else None
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then each one in whose handling the last was raised."""
+    while error:
+        yield error
+        error = error.__context__
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether that caused the error. Native libraries and other ranks pass on only the system's words for it."""
+    return any(os.strerror(number) in str(each) for each in causes_of(error) for number in (errno.ENOSPC, errno.EDQUOT))
+
+
+def message_for(error: BaseException) -> str | None:
+    """Says what went wrong and what to do, if the user can mend it. Returns None for a fault of ours."""
+    if is_disk_full(error):
+        file = next((each.filename for each in causes_of(error) if isinstance(each, OSError) and each.filename), None)
+        return f"The disk{f' that holds {file}' * bool(file)} is full. Free some space, and run again."
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        return f"{error}. Change its permissions, or use another folder."
+    return str(error) if isinstance(error, UserError) else None
 
 
 def first_line(error: BaseException) -> str:

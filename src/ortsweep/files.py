@@ -25,13 +25,13 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yields a temporary name for a file or a flat folder. On success it is synced and renamed to `path`."""
+    """Yields a temporary name for a file or a folder. On success it is synced and renamed to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
     remove(partial)
     try:
         yield partial
-        for written in [*(partial.iterdir() if partial.is_dir() else []), partial]:
+        for written in [*partial.rglob("*"), partial]:
             sync(written)
         partial.replace(path)
         sync(path.parent)
@@ -63,7 +63,7 @@ def revising(folder: Path) -> Iterator[Path]:
 
 
 def mirror(source: Path | None, destination: Path) -> None:
-    """Copies a file or a flat folder. Where there is none, an earlier copy is removed."""
+    """Copies a file or a folder. Where there is none, an earlier copy is removed."""
     if not (source and source.is_file()):
         remove(destination)
     if source and source.exists():

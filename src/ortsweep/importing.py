@@ -1,14 +1,21 @@
 """Finds and imports a function that a config names as `module:function` or `file.py:function`."""
 
+import functools
 import importlib
 import importlib.util
 import sys
+import sysconfig
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from ortsweep.errors import UserError, suggest
+
+PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_LIBRARY = Path(__file__).parent
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -24,12 +31,19 @@ def find_source_file(name: str) -> Path | None:
     return next(filter(Path.is_file, candidates), None)
 
 
+@functools.cache
+def is_installed(file: Path) -> bool:
+    """Whether a file is one of Python, of ortsweep or of an installed package."""
+    return bool(PACKAGE_FOLDERS & set(file.parts)) or any(map(file.is_relative_to, (STANDARD_LIBRARY, _LIBRARY)))
+
+
 def import_function(name: str, setting: str) -> Callable[..., Any]:
     """Imports the named function. `setting` is where the name came from, for the message if there is no such function.
 
     Modules are also looked for in the working directory. Whatever the import itself raises passes through.
     """
     location, function = split_name(name)
+    _ignore_bytecode_of_the_user()
     callables = {key: value for key, value in vars(_import(location)).items() if callable(value)}
     if function not in callables:
         raise UserError(f"{setting}: there is no '{function}'. {suggest(function, callables)}")
@@ -60,6 +74,19 @@ def _import(location: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@functools.cache
+def _ignore_bytecode_of_the_user() -> None:
+    """From now on, compiles the user's modules from source. Python's cache goes by a file's size and time alone."""
+    cached = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        if is_installed(Path(loader.path).absolute()):
+            return cached(loader, name)
+        return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment]
 
 
 def _make_importable(folder: Path) -> None:

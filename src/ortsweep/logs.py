@@ -2,12 +2,13 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from ortsweep.errors import UserError, remedy_for_disk
+from ortsweep.errors import Stopped, causes_of, message_for
 
 # Records of this logger reach the terminal at any level; the others only as warnings and errors.
 terminal = logging.getLogger("ortsweep.terminal")
@@ -16,16 +17,53 @@ progress = logging.getLogger("ortsweep.progress")
 VIEW_VARIABLE = "ORTSWEEP_HAS_VIEW"
 
 
-def _file_handler(path: str | Path) -> logging.Handler:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    return handler
+def printable(text: str) -> str:
+    """Spells out the control characters that a terminal would obey. Line breaks and tabs stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+class PrintableFormatter(logging.Formatter):
+    """For messages, which quote the names and values in users' files."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+class _FileHandler(logging.FileHandler):
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path, encoding="utf-8")
+        self.setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a full disk is reported once, by the work that it stops
+            assert self.stream
+            self.stream.write(self.format(record) + self.terminator)
+            self.stream.flush()
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, found: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._found = found
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING and record.getMessage() not in self._found:
+            self._found.append(record.getMessage())
+
+
+def also_logging_to(path: Path) -> AbstractContextManager[logging.Handler]:
+    """Copies the library's log to a further file, within the `with` block."""
+    return _handled_by(_FileHandler(path))
+
+
+def noting_warnings(found: list[str]) -> AbstractContextManager[logging.Handler]:
+    """Adds each of the library's warnings to the list, once, within the `with` block."""
+    return _handled_by(_Warnings(found))
 
 
 @contextmanager
-def also_logging_to(path: Path) -> Iterator[logging.Handler]:
-    """Copies the library's log to a further file, within the `with` block."""
-    logger, handler = logging.getLogger("ortsweep"), _file_handler(path)
+def _handled_by(handler: logging.Handler) -> Iterator[logging.Handler]:
+    logger = logging.getLogger("ortsweep")
     logger.addHandler(handler)
     try:
         yield handler
@@ -37,23 +75,31 @@ def also_logging_to(path: Path) -> Iterator[logging.Handler]:
 
 @contextmanager
 def job(log_path: str | Path) -> Iterator[None]:
-    """Wraps a rule's script: logs to its file and the terminal, and ends with one message at a UserError."""
+    """Wraps a rule's script: logs to its file and the terminal, and ends with one message at a UserError.
+
+    Scripts import the library within it, since that takes seconds, in which Ctrl-C would end in a traceback.
+    """
     to_terminal = logging.StreamHandler()
+    to_terminal.setFormatter(PrintableFormatter())
     shown = [terminal.name] if os.environ.get(VIEW_VARIABLE) else [terminal.name, progress.name]
     to_terminal.addFilter(lambda record: record.levelno >= logging.WARNING or record.name in shown)
 
     logger = logging.getLogger("ortsweep")
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logger.handlers = [_file_handler(log_path), to_terminal]
+    logger.handlers = [to_terminal]
     try:
+        logger.addHandler(_FileHandler(log_path))
         yield
-    except UserError as error:
-        logger.error("ortsweep: %s", error)
+    except Stopped as error:
+        progress.info("%s", error)
         sys.exit(1)
-    except Exception as error:
-        if remedy := remedy_for_disk(error):
-            logger.error("ortsweep: %s. %s", error, remedy)
+    except (Exception, KeyboardInterrupt) as error:
+        if any(isinstance(each, KeyboardInterrupt) for each in causes_of(error)):
+            logger.info("Interrupted.")
+            sys.exit(130)
+        if message := message_for(error):
+            logger.error("ortsweep: %s", message)
         else:
             logger.exception("ortsweep failed unexpectedly:")
         sys.exit(1)

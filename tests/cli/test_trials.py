@@ -4,6 +4,7 @@ import functools
 import shutil
 import statistics
 import subprocess
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from ortsweep.files import sha256_of
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.train import train
 from ortsweep.store import records
+from ortsweep.store.running import running_in
 from ortsweep.sweep.trial import Trial
 from ortsweep.training.learner import Learner
 from support import project
@@ -133,7 +135,11 @@ def test_status_lists_extensions_and_follows_a_run_to_its_end(ortsweep, monkeypa
     (parent,) = swept({RATE: 0.1}).trials.values()
     (child := extension_of(parent, 2, {})).freeze()
     _, late = planned({"sweep.grid": {RATE: [0.1, 0.2]}}).trials.values()
-    monkeypatch.setattr("ortsweep.cli.status.time", SimpleNamespace(sleep=lambda _: run({RATE: 0.2})))
+    assert f"{late.name}: completed" not in ortsweep("status", "--follow")[1]  # no run is there to wait for
+    (snakemake := ExitStack()).enter_context(running_in(Path("results")))
+    monkeypatch.setattr(
+        "ortsweep.cli.status.time", SimpleNamespace(sleep=lambda _: (run({RATE: 0.2}), snakemake.close()))
+    )
     status, said = ortsweep("status", "--follow")
     assert (status, "1 done, 0 running, 1 waiting" in said, f"{late.name}: completed" in said) == (0, True, True)
     (row,) = (line for line in said.splitlines() if line.startswith(child.name))

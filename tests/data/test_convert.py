@@ -95,10 +95,10 @@ def test_a_download_is_kept_only_with_the_right_checksum(workdir):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         site = f"http://127.0.0.1:{server.server_port}"
         with pytest.raises(UserError, match="but the config says"):
-            download(f"{site}/a.csv", "f" * 64, Path("got/wrong"))
+            download("a", [f"{site}/a.csv"], "f" * 64, Path("got/wrong"))
         with pytest.raises(UserError, match="could not be downloaded: HTTP Error 404"):
-            download(f"{site}/b.csv", right, Path("got/absent"))
-        download(f"{site}/a.csv", right, Path("got/right"))
+            download("b", [f"{site}/b.csv"], right, Path("got/absent"))
+        download("a", [f"{site}/b.csv", f"{site}/a.csv"], right, Path("got/right"))
         server.shutdown()
     assert {path.name: path.read_bytes() for path in Path("got").iterdir()} == {"right": b"content"}
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from released.project import ARCHIVE, EXTENSION, snakemake, unpack
+from released.project import ARCHIVE, EXTENSION, SECOND_ARCHIVE, snakemake, unpack
 
 from ortsweep.cli import main
 
@@ -97,7 +97,7 @@ def assert_same_summary(path, expected):
     for name, row in theirs.items():
         assert row.keys() <= ours[name].keys()
         assert ours[name]["status"] == row["status"]
-        for figure in ("test_loss", "accuracy", "validation_loss", "train_loss"):
+        for figure in row.keys() & {"test_loss", "accuracy", "validation_loss", "train_loss"}:
             assert float(ours[name][figure] or "nan") == pytest.approx(float(row[figure] or "nan"), 1e-3, nan_ok=True)
 
 
@@ -106,9 +106,11 @@ def assert_reported(output):
     assert [name for name in names_in(output / "trials") if name not in page] == []
 
 
-def test_the_archive_holds_no_absolute_path_and_no_owner():
-    absolute = re.compile(rb"(?<![\w./-])/(?:tmp|home|root|usr|opt|var|mnt|srv|Users|[a-z]{3,}/[\w.-]+)/")
-    with tarfile.open(ARCHIVE) as archive:
+@pytest.mark.parametrize("file", [ARCHIVE, SECOND_ARCHIVE], ids=["first", "second"])
+def test_the_archive_holds_no_absolute_path_and_no_owner(file):
+    # The nodes of a language model have names such as /model/embed_tokens/Gather.
+    absolute = re.compile(rb"(?<![\w./-])/(?!model/)(?:tmp|home|root|usr|opt|var|mnt|srv|Users|[a-z]{3,}/[\w.-]+)/")
+    with tarfile.open(file) as archive:
         for member in archive:
             content = archive.extractfile(member).read() if member.isfile() else b""
             assert not absolute.search(content), member.name

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 from ortsweep.cli.extend import extension_of
+from ortsweep.files import read_record
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.train import train
 from ortsweep.report.findings import remarks_on_ranking
 from ortsweep.report.leaderboard import read_leaderboard
 from ortsweep.report.page import write_report
-from ortsweep.store import records
+from ortsweep.store import products, records
 from ortsweep.sweep.plan import Plan
 from support import project
 from support.layouts import layout
@@ -108,6 +109,8 @@ def test_findings_warnings_and_extensions(opened):
     (log := Path("results/logs/export", f"{best.inputs.model.parent.name}.log")).parent.mkdir(parents=True)
     stamp = "2026-01-01 10:00:00,000"
     log.write_text(f"{stamp} INFO All is well.\n{stamp} WARNING {MARKUP}\nin two lines\n{stamp} INFO Done.\n")
+    receipt = products.exported_model(best).file  # as of version 1, whose warnings are in the log
+    records.write(receipt, {key: x for key, x in read_record(receipt, 2).items() if key != "warnings"})
     page = opened(Plan.latest(Path("results")))
 
     of_config, of_model = page.locator("#warnings li:visible").all_text_contents()
@@ -148,7 +151,7 @@ def test_a_lead_that_chance_can_explain(workdir, sweep, losses, expected):
 
 def test_without_a_winner(opened):
     project.write_data()
-    assert "No trial completed." in opened(swept({RATE: 1e30})).locator(".winner").text_content()
+    assert "No trial completed," in opened(swept({RATE: 1e30})).locator(".winner").text_content()
 
 
 @pytest.mark.slow

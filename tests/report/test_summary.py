@@ -12,6 +12,7 @@ from ortsweep.report.summary import summarize
 from ortsweep.store import records
 from ortsweep.sweep.trial import Trial
 from support import project
+from support.editable import contents
 from support.project import crash_at, record, table
 from support.sweeps import RATE, planned, results_of, swept
 
@@ -86,7 +87,7 @@ def test_swept_text_is_no_spreadsheet_formula():
     assert {row["model_name"] for row in summary_of(plan)} == {"'=1+1", "-2"}
 
 
-def test_best_holds_the_winner_and_never_a_stale_one():
+def test_best_holds_the_winner_and_keeps_it_until_there_is_another():
     summarize(plan := swept({"sweep.grid": {RATE: [1e-4, 0.5]}}))
     best = results_of(plan)[0]
     assert best.swept == {RATE: "0.5"}
@@ -94,9 +95,10 @@ def test_best_holds_the_winner_and_never_a_stale_one():
         assert Path("results/best", name).read_bytes() == (best.trial.folder / name).read_bytes()
 
     Path("results/best/notes.txt").touch()
-    summarize(swept({RATE: 1e30}))
-    assert sorted(path.name for path in Path("results/best").iterdir()) == ["best.json", "notes.txt"]
-    assert json.loads(Path("results/best/best.json").read_text())["trial"] is None
+    before = contents(Path("results/best"))
+    with pytest.raises(UserError, match=r"no winner, and best/ stays as it was\. .* is diverged: the loss was nan"):
+        summarize(swept({RATE: 1e30}))
+    assert contents(Path("results/best")) == before
 
 
 def test_a_speed_tests_winner_is_ready_for_the_real_run():
@@ -118,9 +120,9 @@ def test_impossible_points_are_skipped_with_the_reason():
 
 
 def test_a_failed_trial_is_shown_with_its_log():
-    assert not report_despite_failures(swept({RATE: 0.1}))
+    assert not report_despite_failures(swept({RATE: 0.1}), {})
     crash_at(project.prepare({RATE: 0.2}), 2)
-    assert report_despite_failures(planned({"sweep.grid": {RATE: [0.1, 0.2]}}))
+    assert report_despite_failures(planned({"sweep.grid": {RATE: [0.1, 0.2]}}), {})
     completed, failed = table("results/summary.csv")
     assert (completed["status"], failed["status"]) == ("completed", "failed")
     assert "in until_then" in Path(failed["log"]).read_text()
@@ -131,4 +133,4 @@ def test_a_result_from_older_data_cannot_win():
     project.write_shards("more", **project.classes(4))
     Path("more/000000.pb").rename("train/000001.pb")
     project.prepare({RATE: 0.1})
-    assert [(each.status, each.score) for each in results_of(plan)] == [("failed", None)]
+    assert [(each.status, each.score) for each in results_of(plan)] == [("waiting", None)]

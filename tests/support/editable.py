@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass, field
@@ -27,6 +28,14 @@ def net():
     first.load_state_dict(safetensors.torch.load_file("first.safetensors"))
     return torch.nn.Sequential(torch.nn.Flatten(), first, parts.Activation(), torch.nn.Linear(3, 2))
 """
+METRIC = """\
+import scale
+
+def height(outputs, labels):
+    return scale.FACTOR * outputs.max()
+"""
+DIVERGING = ["--config", "training_optimizer_name=Adam", "lr_params={initial_lr: 1e30}", "optimizer={lambda: 1}"]
+BROKEN = 9  # the version of the metric's module that cannot be imported
 GRAPH = """<ir_version: 10, opset_import: ["": 17]>
 net (float[N, 4] x) => (float[N, 2] y) { y = Gemm(x, weight, bias) }"""
 MEASURED = ("samples_per_second", "peak_memory_mb")
@@ -73,6 +82,23 @@ def _onnx(version):
     return _written_by(lambda folder: onnx.save(model, folder / "model.onnx", **options))
 
 
+def _without_ids(content):
+    """A metric's id tells apart the versions that one folder has seen."""
+    return re.sub(rb'("height_id"|"metric height"): [^,\n]+', b"", content)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def extensions_in(results):
+    """The report's cells for each extension, by heading."""
+    found = re.search(r'id="extensions">(.*?)</table>', (results / "report.html").read_text(), re.DOTALL)
+    rows = [re.findall(r"<t[dh]\b[^>]*>(.*?)</t[dh]>", row) for row in found[1].split("</tr>")[:-1]] if found else [[]]
+    headings, *rows = ([re.sub("<.*?>", "", cell) for cell in row] for row in rows)
+    return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
 @dataclass
 class Project:
     """Two versions of a file have the same size. `data` is table, images or shards, and `model` factory or onnx."""
@@ -86,11 +112,13 @@ class Project:
     halves: bool = False
     stops: tuple = (0.5,)
     prunes: bool = False
+    proposes: bool = False  # then TPE chooses the rates
+    measures: bool = False  # with a metric of its own
     versions: dict = field(default_factory=dict)  # of `inputs`; 0 unless it is here
 
     @property
     def inputs(self):
-        return ["train", "test", "weights", *["module"] * (self.model == "factory")]
+        return ["train", "test", "weights", *["module"] * (self.model == "factory"), *["metric"] * self.measures]
 
     @property
     def results(self):
@@ -102,6 +130,8 @@ class Project:
             return write("train", version)
         if what == "test":
             return write("test", 10 + version) | write("other_test", 20 + version)
+        if what == "metric":
+            return {"metric.py": METRIC.encode(), "scale.py": f"FACTOR = 1 / ({BROKEN} - {version})".encode()}
         if what == "module":
             activation = ["Tanh", "ReLU", "SiLU"][version]
             return {"net.py": FACTORY.encode(), "parts.py": f"from torch.nn import {activation} as Activation".encode()}
@@ -117,6 +147,12 @@ class Project:
         config["sweep"] = {
             "grid": {RATE: list(self.rates)} | ({} if self.seeds == (0,) else {"seed": list(self.seeds)})
         }
+        if self.proposes:
+            del config["sweep"]["grid"][RATE]
+            space = {RATE: {"log_uniform": [0.01, 3]}}
+            config["sweep"]["sample"] = {"method": "tpe", "count": 6, "round_size": 2, "space": space}
+        if self.measures:
+            config["metrics"] = {"height": "metric.py:height"}
         if self.halves:
             config["sweep"] |= {"halving": {"stops": list(self.stops), "keep": 0.5}, "metric": "validation_loss"}
             if self.data == "shards":
@@ -146,6 +182,14 @@ class Project:
         shutil.copytree(self.folder, folder, copy_function=shutil.copy2 if keeps_times else shutil.copy)
         return Project(**vars(self) | {"folder": folder})
 
+    def extension_of(self, name):
+        """Writes a config that continues a trial for two updates, and returns the arguments that run it alone."""
+        config = yaml.safe_load((self.results / "trials" / name / "config.yaml").read_text())
+        config |= {"num_updates": 6, "num_train_steps": None}
+        config |= {"checkpoint_to_load_path": f"results/trials/{name}/checkpoints/checkpoint_4"}
+        (self.folder / "longer.yaml").write_text(yaml.safe_dump(config))
+        return "--configfile", "longer.yaml", "--until", "evaluate"
+
     def summary(self):
         return [{k: v for k, v in row.items() if k not in MEASURED} for row in table(self.results / "summary.csv")]
 
@@ -162,6 +206,6 @@ class Project:
             )
             files += [f"trials/{row['trial']}/{name}" for name in own]
         paths = {name: self.results / name for name in files}
-        found = {name: path.read_bytes() if path.exists() else None for name, path in paths.items()}
+        found = {name: _without_ids(path.read_bytes()) if path.exists() else None for name, path in paths.items()}
         losses = {x["trial"]: table(self.results / "trials" / x["trial"] / "metrics.csv") for x in rows}
         return found | {"summary": rows} | {name: [x["loss"] for x in each] for name, each in losses.items()}

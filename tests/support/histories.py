@@ -1,4 +1,4 @@
-"""Plays random histories of edits, damage and interruptions on the real workflow, beside a model of what must hold.
+"""Plays random histories of edits, damage, failures and interruptions on the real workflow, beside a model of it.
 
 After each, one more run must give what a fresh run gives, and no run may train a trial that was intact.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 import yaml
 
 from ortsweep.files import remove, sha256_of
-from support.editable import Project
+from support.editable import BROKEN, DIVERGING, Project, contents, extensions_in
 from support.forked import Interrupt, run
 
 RULES = ["convert", "export", "artifacts", "guard", "train", "train_to_stop", "evaluate", "prune", "summary", "report"]
@@ -35,16 +35,22 @@ class History:
         options = {name: self.random.random() < 0.3 for name in ("halves", "prunes")}
         if options["halves"] and self.random.random() < 0.5:
             options |= {"stops": (0.25, 0.5), "rates": (0.1, 0.5, 2.0)}
+        options |= {"proposes": self.random.random() < 0.2}
+        # A stopped trial without a checkpoint would have to train again, to be measured by an edited metric.
+        options |= {"measures": self.random.random() < 0.4 and not (options["halves"] and options["prunes"])}
         self.project = Project(scratch / "project", *self.random.choice(kinds), **options).write()
         self.points = {}  # by the trial's name
         self.intact = {}  # the versions of the inputs that each trial has its results for
         self.hits = Counter()  # the files of each that were damaged since
+        self.own_files = {}  # the content of each that the user has put among the results
+        self.extended_at = None  # the versions that an extension learnt from, while nothing else has happened to it
 
     def play(self):
         self.steps.append(repr(self.project))
         self.run_whole()
         actions = [self.edit, self.damage, self.interrupt] * 3 + [self.run_a_part, self.change_the_sweep] * 2
         actions += [self.restore, self.touch, self.move, self.run_whole]
+        actions += [self.fail_all, self.fail_one, self.extend, self.add_own_file] * 2
         for _ in range(self.random.randint(3, 7)):
             action = self.random.choice(actions)
             self.steps.append(action.__name__)
@@ -53,6 +59,16 @@ class History:
         ours, fresh = self.project.outcome(), self.fresh_outcome()
         assert not (names := [name for name in ours | fresh if ours.get(name) != fresh.get(name)]), names
         assert "Nothing to be done" in (output := run(self.project.folder, "--dry-run").output), output
+        assert self.own_files.items() <= contents(self.project.results).items()
+        self.check_extensions()
+
+    def check_extensions(self):
+        def held_out(folder):
+            return json.loads((self.project.results / folder / "evaluation.json").read_text())["hashes"]
+
+        shown = [row["trial"] for row in extensions_in(self.project.results) if row["test loss"]]
+        assert all(held_out(f"trials/{name}") == held_out("best") for name in shown)
+        assert shown or self.extended_at != self.learnt_from()
 
     def choose(self, choices):
         self.steps.append(f"  {(chosen := self.random.choice(choices))}")
@@ -60,6 +76,47 @@ class History:
 
     def edit(self):
         self.project.edit(self.choose(self.project.inputs), self.choose([0, 1, 2]), self.choose([None, 0, -1000]))
+
+    def fail_all(self):
+        before, retries = contents(self.project.results / "best"), self.choose([0, 1])
+        if self.project.measures:
+            if self.choose(["with new data", "without"]) != "without":
+                self.project.edit("train", self.choose([1, 2]))
+            self.project.edit("metric", BROKEN)
+            self.run("--keep-going", "--retries", retries, succeeds=False)
+            self.project.edit("metric", self.choose([0, 1]))
+        else:
+            self.run(*DIVERGING, succeeds=False)
+        # Snakemake may put back best.json from a run that was killed.
+        assert contents(self.project.results / "best") | {"best.json": 0} == before | {"best.json": 0}
+
+    def fail_one(self):
+        """For good, in a search. Under halving, the trial that went on in its place would count ever after."""
+        trials = sorted(self.project.results.glob("trials/*/config.yaml"))
+        if trials and not self.project.halves:
+            self.hits[self.point_of((folder := self.choose(trials).parent).name)] += 2
+            self.extended_at = None
+            remove(folder)
+            folder.mkdir()
+            (obstacle := folder / "checkpoints").write_text("in the way of a folder")
+            self.run("--keep-going", "--retries", 1, has_obstacle=True, succeeds=None)
+            obstacle.unlink()
+
+    def extend(self):
+        self.run_whole()
+        winner = self.project.summary()[0]["trial"]
+        if (
+            self.project.results / "trials" / winner / "checkpoints/checkpoint_4/index.json"
+        ).exists() and not self.hits:
+            self.run(*self.project.extension_of(winner))
+            self.extended_at = self.learnt_from()
+            self.project.edit("test", self.choose([0, 1, 2]))
+
+    def add_own_file(self):
+        name = self.choose(["best/README.md", "best/.git/HEAD", "best/huggingface/README.md", "notes.txt"])
+        (path := self.project.results / name).parent.mkdir(parents=True, exist_ok=True)
+        self.own_files[name] = str(self.steps).encode()
+        path.write_bytes(self.own_files[name])
 
     def restore(self):
         self.project.versions = {}
@@ -89,6 +146,7 @@ class History:
             os.truncate(path, path.stat().st_size // 2)
         else:
             remove(path if how == "delete" or path.parent == results else path.parent)
+        self.own_files, self.extended_at = dict(self.own_files.items() & contents(results).items()), None
 
     def interrupt(self):
         rule = self.choose(RULES)
@@ -113,17 +171,19 @@ class History:
             "seeds": [(0,), (0, 1)],
             "test_name": ["test", "other_test"],
         }
+        self.extended_at = self.extended_at if key == "test_name" else None
         setattr(self.project, key, self.choose(choices[key]))
         self.project.write()
 
     def run_whole(self):
         self.run()
-        for point in ((rate, seed) for rate in self.project.rates for seed in self.project.seeds):
-            self.intact[point] = self.learnt_from()
+        for row in self.project.summary():
+            self.intact[self.point_of(row["trial"])] = self.learnt_from()
 
-    def run(self, *arguments, **options):
+    def run(self, *arguments, has_obstacle=False, **options):
         done = run(self.project.folder, *arguments, **options)
-        assert "unexpectedly" not in done.output, done.output
+        assert "unexpectedly" not in done.output or has_obstacle, done.output
+        self.extended_at = self.extended_at if self.extended_at == self.learnt_from() else None
         for name in sorted(done.started):
             point = self.point_of(name)
             if self.intact.get(point) != self.learnt_from():
@@ -132,12 +192,12 @@ class History:
                 assert name not in done.trained, f"{name} was trained again:\n{done.output}"
 
     def learnt_from(self):
-        return [self.project.versions.get(what, 0) for what in self.project.inputs if what != "test"]
+        return [self.project.versions.get(what, 0) for what in self.project.inputs if what not in ("test", "metric")]
 
     def point_of(self, name):
         if name not in self.points:
             config = yaml.safe_load((self.project.results / "trials" / name / "config.yaml").read_text())
-            self.points[name] = config["lr_params"]["initial_lr"], config["seed"]
+            self.points[name] = config["lr_params"]["initial_lr"], config["seed"], config["num_updates"]
         return self.points[name]
 
     def files_in(self, folder):

@@ -1,6 +1,7 @@
 """The search by TPE: in this process, and through the workflow."""
 
 import math
+import shutil
 import statistics
 from pathlib import Path
 
@@ -52,11 +53,22 @@ def test_a_raised_count_and_a_rerun_repeat_the_proposals():
     assert list(short.trials) == list(fresh.trials)[:6]
     assert (len((raised := planned(search(11))).trials), raised.points_to_come) == (8, 3)
     assert list(swept(search(11)).trials) == list(fresh.trials)
-    for trial in fresh.trials.values():
-        (trial.folder / "evaluation.json").unlink()
     stored = planned(search(11) | {"output_dir": "fresh", "log_dir": "elsewhere"})
     assert (list(stored.trials), stored.points_to_come) == (list(fresh.trials), 0)
     assert planned(search(11) | {"num_updates": 7}).points_to_come == 7
+
+
+@pytest.mark.parametrize("halving", [{}, {"halving": {"stops": [0.5], "keep": 0.3}}])
+def test_new_data_gives_the_points_and_the_winner_of_a_fresh_search(halving):
+    settings = search(8, **halving)
+    former = list(swept(settings).trials)
+    shutil.rmtree("test")
+    project.write_shards("test", **(new := project.classes(21)) | {"labels": (new["labels"] + 1) % 3})
+    assert planned(settings).points_to_come == 4
+    ours, fresh = (swept(settings | {"output_dir": folder}) for folder in ("results", "fresh"))
+    assert list(ours.trials) == list(fresh.trials) != former
+    if not halving:  # under which the former winner counts too
+        assert [(x.name, x.score) for x in results_of(ours)] == [(x.name, x.score) for x in results_of(fresh)]
 
 
 def test_each_point_of_a_grid_has_its_own_search_over_all_seeds():
@@ -65,7 +77,10 @@ def test_each_point_of_a_grid_has_its_own_search_over_all_seeds():
     assert [[len(names) for names in study.trials] for study in plan.studies] == 2 * [8 * [2]]
     assert [each.status for each in results_of(plan)].count("completed") == 4
     wider = planned(keys.overridden(settings, {"sweep.seeds": [0, 1, 2]}))
-    assert (wider.points_to_come, set(plan.trials) < set(wider.trials)) == (0, True)
+    assert (wider.points_to_come, len(set(plan.trials) & set(wider.trials))) == (
+        8,
+        16,
+    )  # a third seed changes the means
 
 
 def test_a_pinned_key_leaves_the_space():
@@ -107,8 +122,9 @@ def test_the_workflow_goes_on_without_a_trial_that_fails_twice_and_tries_it_agai
 
     broken.paths.checkpoints.unlink()
     assert broken.name in (third := run(workdir)).started
-    assert "propose" not in third.jobs
-    assert {row["trial"] for row in table("results/summary.csv") if row["status"] != "failed"} == rows.keys()
+    fresh = swept({"output_dir": "fresh"}, config)
+    assert {row["trial"] for row in table("results/summary.csv") if row["status"] != "failed"} == fresh.trials.keys()
+    assert third.jobs.count("propose") == 1
     assert run(workdir).jobs == []
 
     Path("my.yaml").write_text(yaml.safe_dump(keys.overridden(config, {"sweep.sample.count": 7})))

@@ -7,13 +7,10 @@ import signal
 import pytest
 
 from ortsweep.cli import main
+from support.editable import contents
 from support.forked import Interrupt, run
 
 pytestmark = pytest.mark.slow
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def truncate(path):

@@ -155,7 +155,7 @@ def test_a_failed_run_ranks_no_trial_of_the_old_data(ran, fresh, rule):
     (project := ran(seeds=(0, 1))).edit("train")
     run(project.folder, interrupt=Interrupt(rule, write=1000), succeeds=False)
     new = {row["trial"]: row["test_loss"] for row in fresh(("train",), seeds=(0, 1)).summary()}
-    assert [x for x in project.summary() if x["status"] != "failed" and x["test_loss"] != new[x["trial"]]] == []
+    assert [x for x in project.summary() if x["test_loss"] and x["test_loss"] != new[x["trial"]]] == []
 
 
 @pytest.mark.parametrize("options", [{}, {"halves": True, "prunes": True}], ids=["grid", "pruned search"])

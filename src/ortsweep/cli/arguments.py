@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ortsweep.errors import UserError, first_line, remedy_for_disk
-from ortsweep.logs import progress, terminal
+from ortsweep.errors import UserError, first_line, message_for
+from ortsweep.logs import PrintableFormatter, progress, terminal
 
 if TYPE_CHECKING:
     from ortsweep.slurm.site import Site
@@ -34,18 +34,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with _printing_the_log(options.verbose):
         try:
             return 1 if options.run(options) is False else 0
-        except UserError as error:
-            logger.error("%s", error)
-            return 1
         except KeyboardInterrupt:
             return 130
         except BrokenPipeError:  # as after `| head`
             return 141
         except Exception as error:
-            logger.info("The traceback:", exc_info=True)
-            if remedy := remedy_for_disk(error):
-                logger.error("%s. %s", error, remedy)
+            if message := message_for(error):
+                logger.error("%s", message)
                 return 1
+            logger.info("The traceback:", exc_info=True)
             logger.error(
                 "The %s command failed unexpectedly with %s. --verbose shows where.", options.command, first_line(error)
             )
@@ -81,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_status)
     add("output_dir", type=Path, nargs="?", default=Path("results"), help="default: results")
-    add("--follow", action="store_true", help="watch until all trials have ended")
+    add("--follow", action="store_true", help="watch until the run has ended")
 
     command(_track)("output_dir", type=Path, nargs="?", default=Path("results"), help="default: results")
 
@@ -240,7 +237,8 @@ def _printing_the_log(verbose: bool) -> Iterator[None]:
     shown = terminal.name, progress.name
     summary.addFilter(lambda record: record.levelno < logging.WARNING and (verbose or record.name in shown))
     problems.setLevel(logging.WARNING)
-    problems.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    summary.setFormatter(PrintableFormatter())
+    problems.setFormatter(PrintableFormatter("%(levelname)s: %(message)s"))
     level, handlers, propagate = logger.level, logger.handlers, logger.propagate
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [summary, problems], False

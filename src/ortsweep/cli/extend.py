@@ -16,10 +16,10 @@ from ortsweep.config.parse import parse
 from ortsweep.console.lines import aligned, figure
 from ortsweep.errors import UserError
 from ortsweep.logs import terminal
-from ortsweep.report.extensions import extensions_of
-from ortsweep.store import records
+from ortsweep.store import products, records
 from ortsweep.store.compiled import is_language_model
 from ortsweep.sweep.expand import plan_sweep
+from ortsweep.sweep.extensions import extensions_of
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
@@ -62,10 +62,9 @@ def extend(folder: Path, updates: int, changes: dict[str, Any], snakemake_option
 
 
 def _figures_beside(parent: Trial, trial: Trial) -> list[str]:
-    before, after = (
-        records.read_if_whole(each.folder / records.TRAINING) | records.read_if_whole(each.folder / records.EVALUATION)
-        for each in (parent, trial)
-    )
+    before, after = records.read(parent.folder / records.TRAINING), records.final_records(trial.folder)
+    if not products.evaluation(parent).fault():  # or its figures are from other data or other code
+        before = records.final_records(parent.folder)
     names = shown_figures(trial.settings.figures, is_language_model(trial.inputs.artifacts, trial.settings.model.task))
     names = ["updates", *(name for name in names if after.get(name) is not None)]
     return aligned([["", "before", "after"], *([x, figure(before.get(x)), figure(after[x])] for x in names)])
@@ -76,7 +75,7 @@ def _add_to_report(trial: Trial) -> None:
 
     plan = Plan.latest(Path(trial.settings.output_dir))
     report = plan.output_dir / "report.html"
-    if report.exists() and any(result.name == trial.name for _, result in extensions_of(plan)):
+    if report.exists() and any(each.trial.name == trial.name for each in extensions_of(plan)):
         write_report(plan)
         terminal.info("Report: %s", report.resolve())
 

@@ -1,10 +1,11 @@
 """The lines of text that describe a sweep's trials."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 
 from ortsweep.console.states import ENDED, FAILED, State
+from ortsweep.logs import printable
 from ortsweep.sweep.plan import Plan
 
 _MOST_RANKED = 10
@@ -19,7 +20,7 @@ _SHORT_HEADINGS = {
 
 def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     """Pads the cells into columns."""
-    table = list(rows)
+    table = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
@@ -66,12 +67,12 @@ def headline(plan: Plan, states: Sequence[State], seconds_left: float | None) ->
     return line + f" About {duration(seconds_left)} left." * bool(seconds_left)
 
 
-def leaderboard(plan: Plan, outdated: Iterable[str] = ()) -> list[str]:
+def leaderboard(plan: Plan, due: Mapping[str, str] = {}) -> list[str]:
     """The best points with their swept values, and what limits the winner's lead."""
     from ortsweep.report.findings import remarks_on_ranking  # these import pandas
     from ortsweep.report.leaderboard import read_leaderboard
 
-    entries, keys = read_leaderboard(plan, set(outdated)), [key for key in plan.swept_keys if key != "seed"]
+    entries, keys = read_leaderboard(plan, due), [key for key in plan.swept_keys if key != "seed"]
     rows, metric = [["#", "trial", "status", plan.metric.name, *_headings(keys)]], plan.metric.name
     for place, entry in enumerate(entries[:_MOST_RANKED], 1):
         score = figure(entry.means.get(metric))

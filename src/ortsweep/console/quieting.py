@@ -1,12 +1,37 @@
 """Keeps Snakemake's account of each job off the console. Its log file still has all of it."""
 
 import logging
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 CONSOLE_VARIABLE = "ORTSWEEP_CONSOLE"  # "snakemake" brings that account back
 
 _EVENTS_AT_THE_START = ("workflow_started", "resources_info", "run_info")
 _AT_THE_START = ("Assuming unrestricted", "Building DAG", "Using shell", "Conda environments: ", "Updating checkpoint")
 _WORTH_SAYING = ("ortsweep: ", "Terminating ", "Will exit ", "Trying to restart", "Report: ")
+
+
+class Interruption(logging.Filter):
+    """Notices Ctrl-C and SIGTERM. As a filter, it then drops Snakemake's errors about the jobs that they ended."""
+
+    has_come = False
+
+    def listen(self, logger: logging.Logger) -> None:
+        """Takes Snakemake's logger. Its own handlers of the signals still run."""
+        logger.addFilter(self)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(handler := signal.getsignal(number)):
+                with suppress(ValueError):  # Snakemake may have been started in a thread
+                    signal.signal(number, partial(self._note, handler))
+
+    def _note(self, handler: Callable[..., object], *arguments: object) -> None:
+        self.has_come = True
+        handler(*arguments)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not (self.has_come and record.levelno >= logging.ERROR)
 
 
 class Quieting(logging.Filter):

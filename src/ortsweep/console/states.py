@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortsweep.jobs.attempts import is_running
-from ortsweep.report.results import OUTDATED, Result, evaluations_of, read_result
+from ortsweep.report.results import KILLED, OUTDATED, UNEVALUATED, Result, evaluations_of, read_result
 from ortsweep.slurm.commands import was_unfinished_lately
 from ortsweep.store import records
 from ortsweep.store.attempts import attempts_of
@@ -66,28 +66,23 @@ def _score_so_far(trial: Trial, seconds_per_update: float) -> float | None:
 
 
 def _word_and_remark(result: Result) -> tuple[str, str]:
-    """The summary calls every trial without a result failed. While a sweep runs, most of those are not."""
+    """Tells apart what the summary need not, since it is written when nothing runs."""
     reason = (result.reason or "").partition("\n")[0]
-    if not result.trial or result.status != "failed":
+    if result.has_ended or not result.trial:
         return result.status, reason
     if result.is_damaged:
         return "damaged", reason
-    if result.found:
-        return "failed", reason
-    attempts, is_trained = attempts_of(result.trial.paths), (result.trial.folder / records.TRAINING).exists()
-    if result.reason == OUTDATED:
-        return "waiting", "its data or its model changed"
-    if is_trained or not attempts or not read_program(result.trial.inputs.artifacts):
-        if result.log and " ERROR " in result.log.read_text(errors="replace"):
-            return "failed", f"{reason}: see {result.log}"
-        return "trained" if is_trained and not (result.trial.folder / records.EVALUATION).exists() else "waiting", ""
-    if not (last := attempts[-1]).outcome and last.slurm_job and was_unfinished_lately(last.slurm_job):
+    last = next(reversed(attempts_of(result.trial.paths)), None)
+    if last and not last.outcome and last.slurm_job and was_unfinished_lately(last.slurm_job):
         return "running", f"SLURM job {last.slurm_job}"
-    if not last.slurm_job and is_running(last):
+    if last and not last.slurm_job and is_running(last):
         return "running", ""
-    if last.outcome == "finished":
-        return "paused", "at a stop of the search"
-    return ("interrupted", "") if last.outcome in (None, "stopped") else ("failed", reason)
+    if reason == KILLED:
+        return "interrupted", ""
+    if result.status == "waiting":
+        return "trained" if reason == UNEVALUATED else "waiting", "its data or its model changed" * (reason == OUTDATED)
+    is_in_log = result.log and result.log.parent != result.trial.paths.attempts
+    return result.status, f"{reason}: see {result.log}" if is_in_log else reason
 
 
 def _length(trial: Trial) -> int:

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ortsweep.console.lines import figure, headline, table_of_states
 from ortsweep.console.pace import Pace
 from ortsweep.console.states import ENDED, FAILED, State, States
+from ortsweep.logs import printable
 from ortsweep.sweep.plan import Plan
 
 Show = Callable[[Plan, Sequence[State], float | None], None]
@@ -58,7 +59,7 @@ class _Events:
         for each in states if self._words is not None else ():
             if each.word != (self._words or {}).get(each.name) and each.word in ("running", "paused", *ENDED, *FAILED):
                 score = f", {plan.metric.name} {figure(each.score)}" * (each.score is not None)
-                lines.append(f"{each.name}: {each.word}{score}" + f" ({each.remark})" * bool(each.remark))
+                lines.append(f"{each.name}: {each.word}{score}" + f" ({printable(each.remark)})" * bool(each.remark))
         if self._words is None or now > self._last_headline + self._wait:
             lines.append(headline(plan, states, seconds_left))
             self._last_headline, self._wait = now, min(1.5 * self._wait, 3600)

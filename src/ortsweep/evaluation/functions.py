@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,13 @@ from ortsweep.config.values import show
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, cut_micro_batches
 from ortsweep.errors import UserError, first_line
 from ortsweep.evaluation import ranking_metrics
-from ortsweep.importing import import_function
+from ortsweep.importing import find_source_file, import_function
 from ortsweep.ir.program import Program
 from ortsweep.machine import require_memory
 from ortsweep.store.description import read_description
+from ortsweep.store.functions import record_reads
 from ortsweep.store.paths import Inputs
+from ortsweep.store.watching import Watcher
 
 _BYTES_OF_A_SCORE = 12  # in its batch, among all, and in the copy that a function gets
 
@@ -25,21 +27,38 @@ _BYTES_OF_A_SCORE = 12  # in its batch, among all, and in the copy that a functi
 class Function:
     """One entry of `metrics`, imported. Whatever goes wrong in it is an error that names the entry."""
 
-    def __init__(self, name: str, function: str) -> None:
-        self.setting = show(f"metrics.{name}", function)
-        with self._blamed("cannot be imported"):
-            is_built_in = function in ON_REQUEST
-            self._call: Callable[..., Any] = (
-                getattr(ranking_metrics, function) if is_built_in else import_function(function, self.setting)
-            )
+    def __init__(self, inputs: Inputs, name: str, watcher: Watcher) -> None:
+        self._inputs, self._name, self._watcher, function = inputs, name, watcher, inputs.metrics[name]
+        self.setting, self._file = show(f"metrics.{name}", function), find_source_file(function)
+        self._call: Callable[..., Any]
+        if function in ON_REQUEST:
+            self._call = getattr(ranking_metrics, function)
+            return
+        with self._recording_reads(), self._blamed("cannot be imported"):
+            self._call = import_function(function, self.setting)
+
+    @classmethod
+    def all_of(cls, inputs: Inputs) -> dict[str, "Function"]:
+        """They share a watcher, since one may use what a module has read and kept for another."""
+        watcher = Watcher()
+        return {name: cls(inputs, name, watcher) for name in inputs.metrics}
 
     def __call__(self, outputs: Any, labels: Any) -> float:
-        with self._blamed("failed"):
+        with self._recording_reads(), self._blamed("failed"):
             found = self._call(outputs, labels)
         value = found.item() if getattr(found, "shape", None) == () else found
         if not isinstance(value, numbers.Real):
             raise UserError(f"{self.setting} returned a {type(found).__name__}. Make it return one number.")
         return float(value)
+
+    @contextmanager
+    def _recording_reads(self) -> Iterator[None]:
+        with self._watcher.watching() if self._file else nullcontext():
+            yield
+        if self._file:
+            others = filter(None, map(find_source_file, self._inputs.metrics.values()))
+            found = self._watcher.found(self._inputs.output_dir, self._file, apart_from=others)
+            record_reads(self._inputs, self._name, found)
 
     @contextmanager
     def _blamed(self, problem: str) -> Iterator[None]:
@@ -63,7 +82,7 @@ class MetricFunctions:
     """A trial's functions, for the held-out data in `feed`. Raises UserError at once if they cannot be taken on it."""
 
     def __init__(self, inputs: Inputs, program: Program, feed: Feed) -> None:
-        self._functions = {name: Function(name, function) for name, function in inputs.metrics.items()}
+        self._functions = Function.all_of(inputs)
         self._loss, wanted = program.loss, next(each for each in program.inputs if each.name == LABELS)
         self._classes = wanted.choices
         self._scaling = read_description(inputs.data.converted).get("scaling", {}).get(wanted.feature)

@@ -29,7 +29,7 @@ class TextMetrics:
         for name in (name for name, function in inputs.metrics.items() if function in ON_REQUEST):
             setting = show(f"metrics.{name}", inputs.metrics[name])
             raise UserError(f"{setting} needs scores, but this task's metrics get generated texts. Remove it.")
-        self._functions = {name: Function(name, function) for name, function in inputs.metrics.items()}
+        self._functions = Function.all_of(inputs)
         assert inputs.data.converted
         self._folder, self._description = inputs.data.converted, read_description(inputs.data.converted)
 

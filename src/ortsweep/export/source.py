@@ -30,7 +30,6 @@ from ortsweep.export.from_data import (
 )
 from ortsweep.export.options import ExportOptions
 from ortsweep.export.outputs import arranged_outputs
-from ortsweep.export.reads import ignore_bytecode_of_the_user
 from ortsweep.importing import import_function
 from ortsweep.store.pretrained import Pretrained
 from ortsweep.tasks import task_named
@@ -104,7 +103,6 @@ def build_source(options: ExportOptions, shards: Shards) -> Source:
 
 def _from_factory(options: ExportOptions, shards: Shards) -> tuple[torch.nn.Module, dict[str, Tensor]]:
     culprit = culprit_of(options)
-    ignore_bytecode_of_the_user()
     with blamed_on(culprit, "could not be imported"):
         factory = import_function(str(options.model.factory), culprit)
     arguments = factory_arguments(factory, options, shards)

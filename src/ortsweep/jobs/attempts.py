@@ -2,24 +2,22 @@
 
 import json
 import logging
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
-import psutil
-
-from ortsweep.errors import OutOfMemory, Stopped, UserError, first_line
+from ortsweep.errors import OutOfMemory, Stopped, first_line, message_for
 from ortsweep.files import write_record
 from ortsweep.logs import also_logging_to, terminal
 from ortsweep.slurm import commands
 from ortsweep.store.attempts import FORMAT_VERSION, OUT_OF_MEMORY, Attempt, attempts_of
 from ortsweep.store.paths import TrialPaths
+from ortsweep.store.running import is_alive
 
 logger = logging.getLogger(__name__)
 
-_OUTCOMES: dict[type, str] = {Stopped: "stopped", OutOfMemory: OUT_OF_MEMORY}
+_OUTCOMES: dict[type, str] = {Stopped: "stopped", KeyboardInterrupt: "stopped", OutOfMemory: OUT_OF_MEMORY}
 _SECONDS_BETWEEN_LOOKS = 2
 
 
@@ -32,11 +30,7 @@ def is_running(attempt: Attempt) -> bool:
         return False
     if attempt.slurm_job:
         return commands.is_running(attempt.slurm_job)
-    with suppress(psutil.NoSuchProcess):
-        owner = psutil.Process(attempt.process[0])
-        is_same = attempt.host == socket.gethostname() and abs(owner.create_time() - attempt.process[1]) < 2
-        return is_same and owner.status() != psutil.STATUS_ZOMBIE
-    return False
+    return is_alive(attempt.host, attempt.process)
 
 
 @contextmanager
@@ -53,9 +47,9 @@ def next_attempt(paths: TrialPaths, job: commands.SlurmJob | None = None) -> Ite
             attempt.outcome = "finished"
         except BaseException as error:
             attempt.outcome = _OUTCOMES.get(type(error), "failed")
-            is_explained = isinstance(error, UserError)
-            attempt.reason = str(error) if is_explained else _in_one_line(error)
-            details = None if is_explained else (type(error), error, error.__traceback__)
+            message = "it was interrupted" if isinstance(error, KeyboardInterrupt) else message_for(error)
+            attempt.reason = message or _in_one_line(error)
+            details = None if message else (type(error), error, error.__traceback__)
             log.handle(logging.LogRecord(__name__, logging.ERROR, "", 0, "%s", (attempt.reason,), details))
             raise
         finally:

@@ -1,18 +1,17 @@
 """The export rule: turns a trial's PyTorch or Hugging Face model into an ONNX file."""
 
 import logging
-import os
 import tempfile
-from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import onnx
 
 from ortsweep.compiler.frontend.batch_norm import has_frozen_batch_norm, moving_batch_norms
+from ortsweep.config.values import show
 from ortsweep.errors import UserError
 from ortsweep.export.exporter import export_model
 from ortsweep.export.pytorch import Exported
-from ortsweep.export.reads import files_read
 from ortsweep.ir.edit import copy_of
 from ortsweep.ir.exported import VERSION_KEY, fix_sequence_length, read_metadata
 from ortsweep.ir.hollow import is_hollow, values_of
@@ -20,9 +19,11 @@ from ortsweep.ir.model_file import write_model
 from ortsweep.ir.reading import read_model
 from ortsweep.jobs.options import export_options, has_compiler
 from ortsweep.store import products
+from ortsweep.store.delivered import refuse_own_winner
 from ortsweep.store.records import data_of
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
-from ortsweep.store.sources import shard_files
+from ortsweep.store.sources import factory_file, shard_files
+from ortsweep.store.watching import Watcher
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -30,24 +31,19 @@ logger = logging.getLogger(__name__)
 
 def export(trial: Trial) -> None:
     """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed, and records what it read."""
-    with (product := products.exported_model(trial)).making() as also_read:
-        options = export_options(trial)
-        with files_read() as read:
-            exported = export_model(options, trial.inputs.data.train, trial.inputs.blueprint)
-        if options.model.factory:
-            shards = {path.absolute() for path in shard_files(trial.inputs.data.train)}
-            # A native library may have read a file among the arguments unseen.
-            also_read |= product.hash_files({*read, *_files_named_in(options.model.args)} - shards)
-            also_read |= dict.fromkeys(product.hash_files(path for path, has_changed in read.items() if has_changed))
+    with products.exported_model(trial).making() as also_read:
+        options, data, output_dir, watcher = (
+            export_options(trial),
+            trial.inputs.data,
+            trial.inputs.output_dir,
+            Watcher(),
+        )
+        with watcher.watching() if (factory := options.model.factory) else nullcontext():
+            exported = export_model(options, data.train, trial.inputs.blueprint)
+        if factory:
+            also_read |= watcher.found(output_dir, factory_file(factory), options.model.args, shard_files(data.train))
+            refuse_own_winner(output_dir, show("model.factory", factory), map(Path, also_read))
         _write(trial, exported)
-
-
-def _files_named_in(value: object) -> Iterator[Path]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _files_named_in(each)
-    elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (Path raises if a text is too long)
-        yield Path(value).absolute()
 
 
 def _write(trial: Trial, exported: Exported) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ortsweep.config.secrets import originals_of
 from ortsweep.config.values import is_remote
 from ortsweep.data.download import download
 from ortsweep.data.hub import fetch
@@ -40,7 +41,7 @@ def _download(trial: Trial, real_output: Path) -> None:
         if is_remote(source) and not _found(
             files[part][0], real_output / files[part][0].relative_to(Path(trial.settings.output_dir))
         ):
-            download(source, str(checksum), files[part][0])
+            download(source, originals_of(source), str(checksum), files[part][0])
     for pretrained in pretrained_of(trial.settings):
         if not pretrained.is_local and not _found(
             pretrained.folder, replace(pretrained, output_dir=real_output).folder

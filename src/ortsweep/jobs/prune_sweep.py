@@ -4,9 +4,9 @@ from typing import Any
 
 from ortsweep.files import remove
 from ortsweep.jobs.prune import checkpoints_of, remove_checkpoints
-from ortsweep.report.extensions import starting_checkpoints
 from ortsweep.report.leaderboard import all_results, read_leaderboard
 from ortsweep.store import records
+from ortsweep.sweep.extensions import starting_checkpoints
 from ortsweep.sweep.plan import Plan
 
 

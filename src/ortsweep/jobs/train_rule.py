@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 
-from ortsweep.errors import Stopped, first_line
+from ortsweep.errors import Stopped, first_line, is_disk_full
 from ortsweep.jobs.train import record_without_weights, train
 from ortsweep.jobs.train_on_slurm import train_in_job
 from ortsweep.slurm.site import site_of_this_job
@@ -27,7 +27,8 @@ def train_rule(trial: Trial, threads: int, stop: float | None) -> None:
         else:
             train(trial, threads, stop, outlives_ranks=is_last_try)
     except Exception as error:
-        if isinstance(error, Stopped) or not is_last_try:
+        # A full disk says nothing about the trial, and would fail all others too.
+        if isinstance(error, Stopped) or is_disk_full(error) or not is_last_try:
             raise
         _give_up(trial, stop, attempts_of(trial.paths)[-1].reason or first_line(error))
 

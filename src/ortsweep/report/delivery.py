@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ortsweep.export.to_peft import write_peft_folder
-from ortsweep.files import atomically, mirror, remove
+from ortsweep.files import mirror
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import write_merged
 from ortsweep.store import records
+from ortsweep.store.delivered import delivering
 from ortsweep.store.pretrained import pretrained_model
 from ortsweep.sweep.trial import Trial
 
@@ -44,8 +45,8 @@ def deliver(trial: Trial, weights: Path, tokenizer: Path | None, dtype: str, fol
 
 @contextmanager
 def _with_tokenizer(folder: Path, tokenizer: Path | None) -> Iterator[Path]:
-    """Yields a new folder that holds the tokenizer's files. On success it replaces `folder`."""
-    with atomically(folder) as partial:
-        shutil.copytree(tokenizer, partial) if tokenizer and tokenizer.is_dir() else partial.mkdir()
-        yield partial
-        remove(folder)
+    """Yields a new folder that holds the tokenizer's files. On success its files replace ours in `folder`."""
+    with delivering(folder) as new:
+        if tokenizer and tokenizer.is_dir():
+            shutil.copytree(tokenizer, new, dirs_exist_ok=True)
+        yield new

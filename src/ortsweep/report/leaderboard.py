@@ -1,15 +1,13 @@
 """The leaderboard: a sweep's points in order, each with its means over seeds."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
-from ortsweep.report.results import Result, read_results
+from ortsweep.report.results import STATUSES, Result, read_results
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.promotion import loss_for_ties, rank_over_seeds
-
-_STATUSES = ("completed", "stopped", "diverged", "failed", "skipped")  # best first
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,9 @@ class Entry:
         return self.results[0]
 
 
-def read_leaderboard(plan: Plan, outdated: Container[str] = ()) -> list[Entry]:
+def read_leaderboard(plan: Plan, due: Mapping[str, str] = {}) -> list[Entry]:
     """The sweep's points, best first: by how far they got, then by the metric's mean, then by the leader's loss."""
-    results = read_results(plan, outdated)
+    results = read_results(plan, due)
     trials = pd.DataFrame(map(_sort_keys, results)).astype({"score": float})
     trials["badness"] = trials["score"].map(plan.metric.badness)
     trials = trials.sort_values(["status", "stopped_early", "badness", "loss", "name"])
@@ -56,7 +54,7 @@ def _sort_keys(result: Result) -> dict[str, object]:
     return {
         "name": result.name,
         "point": result.trial.identity.point if result.trial else result.name,
-        "status": _STATUSES.index(result.status),
+        "status": STATUSES.index(result.status),
         "stopped_early": -result.found.get("stop", 0),
         "score": result.score,
         "loss": loss_for_ties(result.found) or 0.0,

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,16 @@ from ortsweep.errors import UserError
 from ortsweep.files import write_text
 from ortsweep.report import charts
 from ortsweep.report.answers import held_out_answers
-from ortsweep.report.extensions import extensions_of
 from ortsweep.report.findings import importances, remarks_on_ranking
 from ortsweep.report.layouts import compare_layouts
 from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
-from ortsweep.report.results import figures_of, outdated_trials
+from ortsweep.report.results import extension_results, figures_of
 from ortsweep.report.summary import write_best, write_summary
 from ortsweep.report.warnings import warnings_of
 from ortsweep.store import records
 from ortsweep.store.compiled import is_language_model
 from ortsweep.store.description import read_description
+from ortsweep.store.paths import CONFIG
 from ortsweep.sweep.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def write_report(plan: Plan) -> None:
         _write_page(entries, plan, held_out_answers(best.trial) if best and best.trial else {})
 
 
-def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any]) -> None:
+def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any], is_delivered: bool = True) -> None:
     metric, results, best = plan.metric, all_results(entries), winner(entries)
     layouts = compare_layouts(results)
     trials = [each.trial for each in results if each.trial and each.score is not None]
@@ -60,13 +61,14 @@ def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any]) -> 
         entries=entries,
         results=results,
         best=best,
+        is_delivered=is_delivered,
         keys=[key for key in plan.swept_keys if key != "seed"],
         figures=sorted(shown, key=lambda name: (name != metric.name, name not in leading)),
         doubts=_doubts(plan),
         warnings=warnings_of(plan),
         remarks=remarks_on_ranking(entries, plan),
         importances=importances(entries, plan),
-        extensions=extensions_of(plan),
+        extensions=extension_results(plan),
         generated=generated,
         conversations=description["rows"] if "conversations" in description else {},
         layouts=layouts,
@@ -86,22 +88,25 @@ def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any]) -> 
     write_text(plan.output_dir / "report.html", page)
 
 
-def report_despite_failures(plan: Plan) -> bool:
-    """If a trial failed, writes the summary, `best/` and the report, and returns True.
+def report_despite_failures(plan: Plan, due: Mapping[str, str], may_replace_best: bool = True) -> bool:
+    """If a trial has no result or none has won, writes the summary and the report, and returns True.
 
-    The rules for those never run then, since Snakemake runs nothing downstream of a failed job. Without a new winner,
-    `best/` stays as it is.
+    The rules for those do not run then, since Snakemake runs nothing downstream of a failed job. `due` is as from
+    `due_trials`. A winner so far fills `best/` if that is empty, or if all other trials have had their turn.
     """
-    entries = read_leaderboard(plan, outdated_trials(plan))
-    if has_failures := any(each.status == "failed" for each in all_results(entries)):
-        write_summary(entries, plan)
-        if winner(entries):
-            try:
-                write_best(entries, plan)
-            except UserError as error:  # with conda, this process may lack transformers
-                logger.warning("best/ stays as it was. %s", error)
-        _write_page(entries, plan, generated={})
-    return has_failures
+    entries = read_leaderboard(plan, due)
+    if winner(entries) and not plan.points_to_come and all(each.has_ended for each in all_results(entries)):
+        return False
+    write_summary(entries, plan)
+    may_replace_best &= not plan.points_to_come and "waiting" not in {each.status for each in all_results(entries)}
+    if is_delivered := bool(winner(entries)) and (may_replace_best or not (plan.output_dir / "best" / CONFIG).exists()):
+        try:
+            write_best(entries, plan)
+        except UserError as error:  # with conda, this process may lack transformers
+            is_delivered = False
+            logger.warning("best/ stays as it was. %s", error)
+    _write_page(entries, plan, {}, is_delivered)
+    return True
 
 
 def _doubts(plan: Plan) -> list[str]:

@@ -1,25 +1,33 @@
 """What the trials of a sweep came to, read from their folders. Each trial's pruning job imports this: no pandas."""
 
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ortsweep.config import keys
 from ortsweep.config.metrics import figures_with
 from ortsweep.errors import Damaged
+from ortsweep.files import read_once
 from ortsweep.store import hashes, products, records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.compiled import read_program
 from ortsweep.store.receipts import Faults, Product
+from ortsweep.store.sources import shard_files
+from ortsweep.sweep.extensions import extensions_of
 from ortsweep.sweep.halving import stopped_at
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
 _RESOLVED_INTO = {"sharding.learning_rate": "lr_params.initial_lr"}
+STATUSES = ("completed", "stopped", "diverged", "paused", "waiting", "failed", "skipped")  # best first
 OUTDATED = "its data or its model changed, and it has not run again"
+KILLED = "it was killed, or is still running"
+UNEVALUATED = "it was trained, but not evaluated"
+
+_Unfinished = tuple[str, str, Path | None]  # a status, its reason, and the log of a failure
 
 
 @dataclass(frozen=True)
@@ -29,11 +37,16 @@ class Result:
     name: str
     trial: Trial | None  # None where the plan skips it
     swept: dict[str, str]  # its value of each swept key, as text
-    status: str  # completed, stopped, diverged, failed or skipped
+    status: str  # one of STATUSES
     reason: str | None
     found: dict[str, Any] = field(default_factory=dict)  # its records, joined
     log: Path | None = None  # of a failure
     is_damaged: bool = False
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the sweep is done with it. That holds of a failed trial only if a search went on without it."""
+        return bool(self.found) or self.status == "skipped"
 
     @property
     def figures(self) -> dict[str, float | None]:
@@ -55,16 +68,20 @@ def figures_of(results: Iterable[Result]) -> tuple[str, ...]:
     return figures_with(dict.fromkeys(functions))
 
 
-def read_results(plan: Plan, outdated: Container[str] = ()) -> list[Result]:
+def read_results(plan: Plan, due: Mapping[str, str] = {}) -> list[Result]:
     """A result for each of the plan's trials and skipped points, in the plan's order.
 
-    The trials that `outdated` names count as failed, whatever their folders hold.
+    `due` is as from `due_trials`. Those trials have no figures, whatever their folders hold.
     """
     results = []
     for trial in plan.trials.values():
         result = read_result(plan, trial)
-        is_refused = result.found and result.status != "failed" and trial.name in outdated
-        results.append(Result(trial.name, trial, result.swept, "failed", OUTDATED) if is_refused else result)
+        if trial.name in due and result.found and result.status != "failed":
+            status, reason, log = _failed_preparation(trial) or ("waiting", OUTDATED, None)
+            result = Result(trial.name, trial, result.swept, status, reason, log=log)
+        elif trial.name in due and result.reason == KILLED and due[trial.name] == "paused":
+            result = Result(trial.name, trial, result.swept, "paused", "the run was interrupted")
+        results.append(result)
     for each in {each.name: each for each in plan.skipped}.values():
         swept = {key: _as_text(each.point.get(key)) for key in plan.swept_keys}
         results.append(Result(each.name, None, swept, "skipped", each.reason))
@@ -72,7 +89,7 @@ def read_results(plan: Plan, outdated: Container[str] = ()) -> list[Result]:
 
 
 def read_result(plan: Plan, trial: Trial) -> Result:
-    """Reads one trial's folder. A trial that has not ended counts as failed."""
+    """Reads one trial's folder."""
     swept = {key: _as_text(keys.get(trial.config, _RESOLVED_INTO.get(key, key))) for key in plan.swept_keys}
     try:
         return Result(trial.name, trial, swept, *_outcome(plan, trial))
@@ -80,8 +97,17 @@ def read_result(plan: Plan, trial: Trial) -> Result:
         return Result(trial.name, trial, swept, "failed", str(error), is_damaged=True)
 
 
-def outdated_trials(plan: Plan) -> set[str]:
-    """Names the trials for which a job is still due, as after a run that failed. It checks the user's files too."""
+def extension_results(plan: Plan) -> list[tuple[str, Result]]:
+    """The parent's name and the result of each trial that continues one of the plan's, or another such trial."""
+    without_search = replace(plan, stops=[], best_layouts=0)
+    return [(each.parent, read_result(without_search, each.trial)) for each in extensions_of(plan)]
+
+
+def due_trials(plan: Plan, was_interrupted: bool) -> dict[str, str]:
+    """Names the trials for which a job is still due after a run that ended early. It checks the user's files too.
+
+    Each has the status for a job that did not say how it ended: an interrupted run does not wait for a cluster's.
+    """
     faults = Faults()
 
     def made_for(trial: Trial) -> list[Product]:
@@ -90,7 +116,8 @@ def outdated_trials(plan: Plan) -> set[str]:
             stop = stopped_at(plan, trial)
         return [*products.shared_by(trial), products.training(trial, stop), *[products.evaluation(trial)] * (not stop)]
 
-    return {name for name, trial in plan.trials.items() if faults.first_of(made_for(trial))}
+    status = "paused" if was_interrupted else "failed"
+    return {name: status for name, trial in plan.trials.items() if faults.first_of(made_for(trial))}
 
 
 def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any], Path | None]:
@@ -101,46 +128,68 @@ def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any],
     if ending.get("status") == "failed":  # for good, and a search went on without it
         log = next((each.file(trial.paths, ".log") for each in attempts_of(trial.paths)[-1:]), None)
         return "failed", ending["reason"], ending, log if log and log.exists() else None
-    if _is_outdated(trial, trial.paths.stop_record(stop) if stop else trial.folder / records.PROVENANCE):
-        return "failed", OUTDATED, {}, None
+    if _is_outdated(trial, stop):
+        status, reason, log = _failed_preparation(trial) or ("waiting", OUTDATED, None)
+        return status, reason, {}, log
     if stop:
         found: dict[str, Any] = records.read(trial.paths.stop_record(stop)) | {"stop": stop}
         if found["status"] == "diverged":
             return "diverged", found["reason"], found, None
         return "stopped", f"it was not among the best after update {found['updates']}", found, None
-    paths = [trial.folder / name for name in (records.TRAINING, records.PERFORMANCE, records.EVALUATION)]
-    if all(path.exists() for path in paths):
-        found = {key: value for path in paths for key, value in records.read(path).items()}
+    with suppress(FileNotFoundError):
+        found = records.final_records(trial.folder)
         return found["status"], found["reason"], found, None
-    reason, log = _failure(trial)
-    return "failed", reason, {}, log if log and log.exists() else None
+    status, reason, log = _failed_preparation(trial) or _unfinished(plan, trial)
+    return status, reason, {}, log if log and log.exists() else None
 
 
-def _is_outdated(trial: Trial, record: Path) -> bool:
-    return record.exists() and not hashes.agree(
-        read_program(trial.inputs.artifacts).get("hashes", {}), records.read(record)
-    )
+def _is_outdated(trial: Trial, stop: float | None) -> bool:
+    """Whether its weights or its figures are from other shards or another model than those that are there now."""
+    data, at_stop = trial.inputs.data, [trial.paths.stop_record(stop)] * 2 if stop else None
+    origin, figures = at_stop or (trial.folder / records.PROVENANCE, trial.folder / records.EVALUATION)
+    learnt_from = read_program(trial.inputs.artifacts).get("hashes", {})
+    if origin.exists() and not hashes.agree(learnt_from, records.read(origin)):
+        return True
+    measured_on = records.read(figures).get("hashes") if figures.exists() else None
+    if not (measured_on and data.watched and shard_files(data.watched)):
+        return False
+    return bool(hashes.changes((hashes.of_watched_data if stop else hashes.of_held_out_data)(data), measured_on))
 
 
-def _failure(trial: Trial) -> tuple[str, Path | None]:
-    logs = Path(trial.settings.output_dir) / "logs"
+def _failed_preparation(trial: Trial) -> _Unfinished | None:
+    inputs = trial.inputs
+    ids = {"convert": inputs.data.converted, "export": inputs.model.parent, "artifacts": inputs.artifacts}
+    jobs = [*(f"{rule}/{folder.name}" for rule, folder in ids.items() if folder), f"guard/{inputs.verdict.stem}"]
+    log = next(filter(None, (_log_of_failure(trial, job) for job in jobs)), None)
+    return ("failed", "its data or its model could not be prepared", log) if log else None
+
+
+def _log_of_failure(trial: Trial, job: str) -> Path | None:
+    log = trial.inputs.output_dir / "logs" / f"{job}.log"
+    with suppress(FileNotFoundError):
+        return log if read_once(_has_an_error, log) else None
+    return None
+
+
+def _has_an_error(log: Path) -> bool:
+    return " ERROR " in log.read_text(errors="replace")
+
+
+def _unfinished(plan: Plan, trial: Trial) -> _Unfinished:
     if (trial.folder / records.TRAINING).exists():
-        return "it was trained, but not evaluated", logs / "evaluate" / f"{trial.name}.log"
-    if not read_program(trial.inputs.artifacts):
-        folders = {
-            "artifacts": trial.inputs.artifacts,
-            "export": trial.inputs.model.parent,
-            "convert": trial.inputs.data.converted,
-        }
-        begun = (logs / rule / f"{folder.name}.log" for rule, folder in folders.items() if folder)
-        return "its data or its model could not be prepared", next((log for log in begun if log.exists()), None)
-    if not (attempts := attempts_of(trial.paths)):
-        return "its training has not started", None
+        log = _log_of_failure(trial, f"evaluate/{trial.name}")
+        return "failed" if log else "waiting", UNEVALUATED, log
+    if not (attempts := attempts_of(trial.paths)) or not read_program(trial.inputs.artifacts):
+        return "waiting", "its training has not started", None
     last = attempts[-1]
+    if last.outcome == "finished" and any(trial.paths.stop_record(stop).exists() for stop in plan.stops):
+        return "paused", "at a stop of the search", None
     if last.outcome == "finished":
-        return "it waits for other trials to reach the search's stop, or to be left out", None
-    unrecorded = "it ran out of memory" if last.ran_out_of_memory() else "it was killed, or is still running"
-    return last.reason or unrecorded, last.file(trial.paths, ".log")
+        return "waiting", "its job has yet to run again", None
+    if last.outcome == "stopped" and not last.ran_out_of_memory():
+        return "paused", str(last.reason).removeprefix(f"{trial.name} "), None
+    unrecorded = "it ran out of memory" if last.ran_out_of_memory() else KILLED
+    return "failed", last.reason or unrecorded, last.file(trial.paths, ".log")
 
 
 def _as_text(value: Any) -> str:

@@ -1,6 +1,6 @@
 """`summary.csv` and the folder `best/`."""
 
-import logging
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,29 +8,27 @@ import pandas as pd
 
 from ortsweep.config import keys
 from ortsweep.errors import UserError
-from ortsweep.files import as_text_in_spreadsheets, mirror, remove, revising, write_text
+from ortsweep.files import as_text_in_spreadsheets, mirror, revising, write_text
 from ortsweep.logs import progress
 from ortsweep.report.delivery import deliver
 from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
-from ortsweep.report.results import figures_of
+from ortsweep.report.results import Result, figures_of
 from ortsweep.store import records
+from ortsweep.store.delivered import COPIED_FROM_THE_WINNER, IN_BEST, delivering, remove_own
 from ortsweep.store.paths import CONFIG, TOKENIZER
-from ortsweep.store.products import COPIED_FROM_THE_WINNER, MADE_FROM_THE_WINNER
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
-
-logger = logging.getLogger(__name__)
 
 _ALWAYS_SHOWN = ("test_loss", "train_loss", "samples_per_second", "peak_memory_mb")
 
 
 def summarize(plan: Plan) -> None:
-    """Writes `summary.csv` and `best/`. It refuses a sweep in which every point was skipped, or one has no result."""
+    """Writes `summary.csv` and `best/`. It refuses a sweep that has no winner, or in which a trial has no result."""
     with plan.product("summary").making():
         entries = read_leaderboard(plan)
         if all(entry.leader.status == "skipped" for entry in entries):
             raise UserError("No point of the sweep is possible. " * (len(entries) > 1) + str(entries[0].leader.reason))
-        for result in (each for each in all_results(entries) if each.status == "failed" and not each.found):
+        for result in (each for each in all_results(entries) if not each.has_ended):
             raise UserError(f"{result.name} has no result, and may be the best: {result.reason}. Run the sweep again.")
         write_summary(entries, plan)
         write_best(entries, plan)
@@ -63,23 +61,32 @@ def write_summary(entries: Sequence[Entry], plan: Plan) -> None:
 
 
 def write_best(entries: Sequence[Entry], plan: Plan) -> None:
-    """Replaces the former winner's files in `best/` by the present one's, all at once. Other files there stay."""
+    """Replaces the former winner's files in `best/` by the present one's, all at once. Other files there stay.
+
+    Without a winner it raises UserError, and changes nothing.
+    """
+    if not (best := winner(entries)):
+        leader, has_former = entries[0].leader, (plan.output_dir / "best" / CONFIG).exists()
+        reason = (leader.reason or f"it has no {plan.metric.name}").rstrip(".")
+        raise UserError(
+            f"No trial completed with a score, so there is no winner{', and best/ stays as it was' * has_former}. "
+            f"{leader.name} is {leader.status}: {reason}. summary.csv has every trial's reason."
+        )
     with revising(plan.output_dir / "best") as folder:
-        _copy_winner(entries, plan.metric.name, folder)
+        _copy_winner(best, entries, plan.metric.name, folder)
 
 
-def _copy_winner(entries: Sequence[Entry], metric: str, folder: Path) -> None:
-    best = winner(entries)
-    trial = best and best.trial
-    for name in MADE_FROM_THE_WINNER:
-        remove(folder / name)
+def _copy_winner(best: Result, entries: Sequence[Entry], metric: str, folder: Path) -> None:
+    trial = best.trial
+    assert trial
+    for name in IN_BEST:
+        remove_own(folder / name)
     for name in COPIED_FROM_THE_WINNER:
-        mirror(trial.folder / name if trial else None, folder / name)
-    if not best or not trial:
-        remove(folder / CONFIG)
-        logger.warning("No trial completed, so there is no best model. summary.csv says why.")
-        records.write(folder / "best.json", {"trial": None, "metric": metric})
-        return
+        if (source := trial.folder / name).is_dir():
+            with delivering(folder / name) as new:
+                shutil.copytree(source, new, dirs_exist_ok=True)
+        elif source.exists():
+            mirror(source, folder / name)
     deliver(trial, trial.paths.weights, trial.folder / TOKENIZER, trial.settings.export_dtype, folder)
     _for_the_real_run(trial).write(folder / CONFIG)
     record = {"trial": trial.name, "model_name": trial.settings.model_name, "metric": metric}

@@ -5,25 +5,41 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ortsweep.store import products
+from ortsweep.store.receipts import Product
 from ortsweep.sweep.plan import Plan
 
-_LOG_FOLDERS = {"data": "convert", "models": "export", "artifacts": "artifacts", "guards": "guard"}
 _STAMP = r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+ "
+_SHARED = {
+    "data": products.shards,
+    "models": products.exported_model,
+    "artifacts": products.artifacts,
+    "guards": products.verdict,
+}
 
 
 def warnings_of(plan: Plan) -> list[str]:
     """Each warning once: those of the config, of the jobs before training, and of training unless they name a trial."""
-    logs, found = plan.output_dir / "logs", list(plan.warnings)
-    for kind, rule in _LOG_FOLDERS.items():
-        found += [each for identifier in plan.sharing[kind] for each in _warnings_in(logs / rule / f"{identifier}.log")]
-    for name in plan.trials:
-        own = (each for rule in ("train", "evaluate") for each in _warnings_in(logs / rule / f"{name}.log"))
-        found += [each for each in own if name not in each and "back in the queue" not in each]
+    found = list(plan.warnings)
+    for kind, product_of in _SHARED.items():
+        for product in (product_of(plan.trials[name]) for name in plan.sharing[kind].values()):
+            found += _warnings_of(product, product.key)
+    for name, trial in plan.trials.items():
+        jobs = {f"train/{name}.{stop}": products.training(trial, stop) for stop in plan.stops}
+        jobs |= {f"train/{name}": products.training(trial), f"evaluate/{name}": products.evaluation(trial)}
+        found += [each for log, product in jobs.items() for each in _warnings_of(product, log) if name not in each]
     return list(dict.fromkeys(found))
+
+
+def _warnings_of(product: Product, log: str) -> list[str]:
+    """A receipt of version 1 has none, and only the job's log has them."""
+    if (receipt := product.receipt()) and receipt.warnings is not None:
+        return receipt.warnings
+    return list(_warnings_in(product.output_dir / "logs" / f"{log}.log"))
 
 
 def _warnings_in(log: Path) -> Iterator[str]:
     with suppress(OSError):
         for entry in re.split(_STAMP, log.read_text("utf-8", "replace"), flags=re.MULTILINE):
-            if entry.startswith("WARNING "):
+            if entry.startswith("WARNING ") and "back in the queue" not in entry:
                 yield entry.removeprefix("WARNING ").strip()

@@ -1,6 +1,5 @@
 """The record of each try at training a trial."""
 
-import os
 import re
 import socket
 import time
@@ -9,10 +8,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-import psutil
-
 from ortsweep.files import read_record
 from ortsweep.store.paths import TrialPaths
+from ortsweep.store.running import this_process
 
 FORMAT_VERSION = 1
 OUT_OF_MEMORY = "out of memory"
@@ -27,7 +25,7 @@ class Attempt:
     number: int
     started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     host: str = field(default_factory=socket.gethostname)
-    process: tuple[int, float] = field(default_factory=lambda: (os.getpid(), psutil.Process().create_time()))
+    process: tuple[int, float] = field(default_factory=this_process)
     slurm_job: str | None = None
     slurm_log: str | None = None
     memory_mb: int | None = None

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,9 +33,9 @@ class Digests:
         return _of_value((listing, self._of_content(paths, states)))
 
     def of_path(self, path: Path) -> str | None:
-        """Hashes a file, or the visible files directly within a folder. Returns None if there is neither."""
+        """Hashes a file, or the visible files below a folder. Returns None if there is neither."""
         if path.is_dir():
-            return self.of_files(sorted(each for each in path.glob("[!.]*") if each.is_file()), path)
+            return self.of_files(sorted(_files_below(path)), path)
         return self.of_content(path) if path.is_file() else None
 
     def _of_content(self, paths: Sequence[Path], states: list[os.stat_result]) -> str:
@@ -56,6 +56,14 @@ class Digests:
             self.folder.mkdir(parents=True, exist_ok=True)
             entry.write_text(f"{signature}\n{digest}\n")
         return digest
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    for each in folder.glob("[!.]*"):
+        if each.is_file():
+            yield each
+        elif each.is_dir() and not each.is_symlink() and each.name != "__pycache__":
+            yield from _files_below(each)
 
 
 def _await_next_tick(changed: int) -> None:

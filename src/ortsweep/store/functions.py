@@ -1,7 +1,8 @@
-"""The code of the functions under `metrics`. Nothing is imported, so the Snakefile can call this."""
+"""The code of the functions under `metrics`, and what it reads. Nothing is imported, so the Snakefile can call this."""
 
 import ast
 import importlib.util
+import json
 from pathlib import Path
 
 from ortsweep.config.identity import digest_of
@@ -10,9 +11,46 @@ from ortsweep.config.values import show
 from ortsweep.errors import UserError
 from ortsweep.files import read_once
 from ortsweep.importing import find_source_file, split_name
+from ortsweep.store import records
+from ortsweep.store.paths import Inputs
+from ortsweep.store.reads import Reads, state_of
 
 
-def digest_of_metric(name: str, function: str) -> str:
+def digest_of_metric(inputs: Inputs, name: str) -> str:
+    """Hashes all that a metric's figures depend on, beside its arguments.
+
+    What it reads is known only once it has run. So only that counts which has changed since it was first read, and
+    finding out about one more file outdates nothing.
+    """
+    code, folder = digest_of_code(name, inputs.metrics[name]), _folder_of(inputs, name)
+    first = read_once(_first_states, folder) if folder.is_dir() else {}
+    changed = {what: now for what, then in first.items() if (now := state_of(what, inputs.data.digests)) != then}
+    return digest_of([code, changed]) if changed else code
+
+
+def record_reads(inputs: Inputs, name: str, found: Reads) -> None:
+    """Stores the state of each thing that the metric has read for the first time. Many jobs may do so at once."""
+    folder = _folder_of(inputs, name)
+    for what, state in found.items():
+        if not records.read_if_whole(file := folder / f"{digest_of(what)}.json"):
+            folder.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps({"format_version": records.FORMAT_VERSION, "name": what, "state": state}))
+
+
+def records_of_reads(inputs: Inputs) -> list[Path]:
+    """Returns the files that `record_reads` has written for a trial's metrics."""
+    return [file for name in inputs.metrics for file in _folder_of(inputs, name).glob("*.json")]
+
+
+def _folder_of(inputs: Inputs, name: str) -> Path:
+    return inputs.output_dir / "metric_reads" / digest_of_code(name, inputs.metrics[name])
+
+
+def _first_states(folder: Path) -> Reads:
+    return {each["name"]: each["state"] for each in map(records.read_if_whole, folder.glob("*.json")) if each}
+
+
+def digest_of_code(name: str, function: str) -> str:
     """Hashes a metric's file, less the other functions there that it does not use. Raises UserError without one."""
     if function in ON_REQUEST:
         return digest_of(function)

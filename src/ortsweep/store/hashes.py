@@ -39,12 +39,12 @@ def _of_ranking(inputs: Inputs) -> Hashes:
 def of_metrics(inputs: Inputs, names: Iterable[str] | None = None) -> Hashes:
     """Hashes the code of some functions under `metrics`, or of all."""
     chosen = inputs.metrics if names is None else names
-    return {f"metric {name}": digest_of_metric(name, inputs.metrics[name]) for name in chosen}
+    return {f"metric {name}": digest_of_metric(inputs, name) for name in chosen}
 
 
 def metric_ids(inputs: Inputs) -> dict[str, int]:
     """Returns the same as numbers. They are stored beside the figures, and say which code measured each."""
-    return {f"{name}_id": int(digest_of_metric(name, function), 16) for name, function in inputs.metrics.items()}
+    return {f"{name}_id": int(digest_of_metric(inputs, name), 16) for name in inputs.metrics}
 
 
 def without_outdated_figures(row: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:

@@ -114,6 +114,7 @@ class Inputs:
     is_steered_by_validation: bool  # then its weights depend on the watched data too
     metrics: Mapping[str, str]  # the function for each name
     ranking_function: str | None  # the one of those names that ranks trials and evaluations
+    output_dir: Path
 
     @property
     def blueprint(self) -> Path:
@@ -141,4 +142,5 @@ class Inputs:
             settings.is_steered_by_validation,
             settings.metric_functions,
             settings.ranking_function,
+            Path(settings.output_dir),
         )

@@ -11,17 +11,17 @@ from ortsweep.config.settings import Settings
 from ortsweep.config.values import is_remote
 from ortsweep.store import blueprint, hashes, records
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM, SHORT
+from ortsweep.store.delivered import IN_BEST, digest_of_own
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
 from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_preprocessing
 from ortsweep.store.receipts import NOT_MADE, Product
 from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images
 
-COPIED_FROM_THE_WINNER = (records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER)
-MADE_FROM_THE_WINNER = (records.MODEL, records.MODEL_DATA, records.HUGGINGFACE, records.PEFT_ADAPTER)
-
 # Raised when the same Hugging Face files come to give other results, so that those are made again.
 _CONVENTIONS = "2"
+# Raised when more of what a user's function reads comes to be seen, so that it runs once under the better watch.
+_WATCH = {"way of watching your code": "2"}
 
 
 class StoredTrial(Protocol):
@@ -82,6 +82,7 @@ def exported_model(trial: StoredTrial) -> Product:
         found = _of_training_data(trial.inputs) | _of_pretrained(pretrained_model(settings))
         if factory := settings.model.factory:
             found[f"source of {factory}"] = trial.inputs.data.digests.of_content(factory_file(factory))
+            found |= {} if factory.startswith("ortsweep.") else _WATCH
         if settings.model.huggingface:
             found["format of the export"] = str(blueprint.FORMAT_VERSION)
         return found
@@ -129,7 +130,7 @@ def training(trial: StoredTrial, stop: float | None = None) -> Product:
     paths, inputs, output_dir = trial.paths, trial.inputs, Path(trial.settings.output_dir)
     if stop:
         key = f"trials/{paths.name}/train.{stop}"
-        return Product(output_dir, key, lambda: hashes_at(trial, stop), lambda: _outputs_at(paths, stop))
+        return Product(output_dir, key, lambda: hashes_at(trial, stop), lambda: _outputs_at(paths, stop), resumes=True)
 
     def sources() -> Hashes:
         return hashes.of_weights(inputs) | _of_description(inputs)
@@ -140,7 +141,7 @@ def training(trial: StoredTrial, stop: float | None = None) -> Product:
         paths.folder / DESCRIPTION,
         paths.folder / TOKENIZER,
     ]
-    return Product(output_dir, f"trials/{paths.name}/train", sources, lambda: outputs)
+    return Product(output_dir, f"trials/{paths.name}/train", sources, lambda: outputs, resumes=True)
 
 
 def hashes_at(trial: StoredTrial, stop: float | None) -> Hashes:
@@ -170,7 +171,8 @@ def evaluation(trial: StoredTrial) -> Product:
 
     def sources() -> Hashes:
         outcome = {f"trial's {records.TRAINING}": data.digests.of_content(folder / records.TRAINING)}
-        return _of_weights_file(trial) | outcome | hashes.of_held_out_data(data) | hashes.of_metrics(trial.inputs)
+        metrics = hashes.of_metrics(trial.inputs) | (_WATCH if trial.inputs.metrics else {})
+        return _of_weights_file(trial) | outcome | hashes.of_held_out_data(data) | metrics
 
     key = f"trials/{trial.paths.name}/evaluate"
     return Product(Path(trial.settings.output_dir), key, sources, lambda: [folder / records.EVALUATION])
@@ -220,10 +222,10 @@ def of_sweep(rule: str, plan_file: Path, trial_names: Collection[str]) -> Produc
             return [output_dir / {"report": "report.html", "prune_sweep": records.PRUNING}[rule]]
         # Every run that has a job to do writes the plan and the configs anew, so any job mends them.
         frozen = [plan_file, *(output_dir / "trials" / name / CONFIG for name in trial_names)]
-        best = [output_dir / "best" / x for x in (*MADE_FROM_THE_WINNER, *COPIED_FROM_THE_WINNER, CONFIG, "best.json")]
+        best = [output_dir / "best" / name for name in IN_BEST]
         return [output_dir / "summary.csv", *best, *frozen, plan_file.with_name("latest")]
 
-    return Product(output_dir, rule, sources, outputs)
+    return Product(output_dir, rule, sources, outputs, digest_of_own)
 
 
 def answers(winner: StoredTrial, folder: Path) -> Product:
@@ -231,7 +233,8 @@ def answers(winner: StoredTrial, folder: Path) -> Product:
     output_dir, inputs = Path(winner.settings.output_dir), winner.inputs
 
     def sources() -> Hashes:
-        models = {"pretrained model": _of_paths(output_dir, [inputs.model]), "winner": _of_paths(output_dir, [folder])}
+        models = {"pretrained model": _of_paths(output_dir, [inputs.model])}
+        models["winner"] = digest_of([digest_of_own(inputs.data.digests, folder)])
         return models | hashes.of_held_out_data(inputs.data)
 
     return Product(output_dir, "answers", sources, lambda: [output_dir / records.ANSWERS])

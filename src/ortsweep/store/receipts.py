@@ -8,20 +8,24 @@ from pathlib import Path
 
 from ortsweep.errors import Damaged, UserError
 from ortsweep.files import read_record, write_record
+from ortsweep.logs import noting_warnings
+from ortsweep.store.digests import Digests
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import RECEIPTS, digests_in
+from ortsweep.store.reads import Reads, in_words, state_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NOT_MADE = "it has no receipt"
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """The contents of a file in `receipts/`. Each value is a hash."""
+    """The contents of a file in `receipts/`. The mappings' values are hashes."""
 
     sources: Hashes  # of what the settings name, by a word for messages
-    also_read: dict[str, str | None]  # of files that only the job could know of, from the working directory
+    also_read: Reads  # of what only the job could know of
     outputs: dict[str, str | None]  # of files and folders, from the output folder
+    warnings: list[str] | None = None  # as the job logged them. Version 1 kept none
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Product:
     """Hashes what the product is made from. It may leave out a source that is allowed to be gone."""
     outputs: Callable[[], Iterable[Path]]
     """Lists the files and folders that count at present. The first is an output of the job's rule."""
+    digest_of_output: Callable[[Digests, Path], str | None] = Digests.of_path
+    resumes: bool = False
+    """Whether a repeated job builds on the last one's work, so that the warnings about that still hold."""
 
     @property
     def file(self) -> Path:
@@ -60,8 +67,8 @@ class Product:
                 if receipt.sources.get(what) != digest:
                     return f"the {what} changed"
             for name, recorded in receipt.also_read.items():
-                if digests.of_path(Path(name)) != recorded:
-                    return f"{name} changed"
+                if state_of(name, digests) != recorded:
+                    return f"{in_words(name)} changed"
             return self._damage(receipt)
         except (OSError, Damaged):
             return "something that it is made from is missing or damaged"
@@ -74,26 +81,29 @@ class Product:
         digests = digests_in(self.output_dir)
         for path in self.outputs():
             recorded = receipt.outputs.get(self.name_of(path))
-            if recorded and (found := digests.of_path(path)) != recorded:
+            if recorded and (found := self.digest_of_output(digests, path)) != recorded:
                 return f"{path} {'was altered or damaged' if found else 'is missing'}"
         return None
 
     @contextmanager
-    def making(self) -> Iterator[dict[str, str | None]]:
+    def making(self) -> Iterator[Reads]:
         """Wraps the job, and writes the receipt if it succeeds. The job may add to the `also_read` that this yields.
 
         The sources are hashed first, so that an edit while the job runs makes it run again.
         """
         try:
-            receipt = Receipt(self.sources(), {}, {})
+            sources = self.sources()
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}. Mend that, and run again.") from None
-        yield receipt.also_read
+        last, also_read = self.receipt() if self.resumes else None, Reads()
+        warnings = list(last.warnings or []) if last and sources.items() <= last.sources.items() else []
+        with noting_warnings(warnings):
+            yield also_read
         digests = digests_in(self.output_dir)
-        receipt.outputs.update({self.name_of(path): digests.of_path(path) for path in self.outputs()})
-        write_record(self.file, FORMAT_VERSION, asdict(receipt))
+        outputs = {self.name_of(path): self.digest_of_output(digests, path) for path in self.outputs()}
+        write_record(self.file, FORMAT_VERSION, asdict(Receipt(sources, also_read, outputs, warnings)))
 
-    def hash_files(self, paths: Iterable[Path]) -> dict[str, str | None]:
+    def hash_files(self, paths: Iterable[Path]) -> Reads:
         """Hashes files for `also_read`. Their names are relative, so that a copy of the project checks its own."""
         digests = digests_in(self.output_dir)
         return {name: digests.of_path(Path(name)) for name in sorted(set(map(os.path.relpath, paths)))}

@@ -53,6 +53,11 @@ def read_if_whole(path: Path) -> dict[str, Any]:
         return {}
 
 
+def final_records(folder: Path) -> dict[str, Any]:
+    """Joins the records of a trial that has been trained and evaluated."""
+    return read(folder / TRAINING) | read(folder / PERFORMANCE) | read(folder / EVALUATION)
+
+
 def append_row(path: Path, row: Mapping[str, float]) -> None:
     """Appends a row to a CSV file. A file without a header takes that of its first row."""
     with path.open("a+", newline="", encoding="utf-8") as stream:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ortsweep.files import link, mirror, remove
 from ortsweep.store import hashes, products, records
+from ortsweep.store.delivered import remove_own
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import DESCRIPTION, TOKENIZER, DataFolders, TrialPaths
 from ortsweep.store.products import StoredTrial, final_results
@@ -103,7 +104,7 @@ def remove_outdated(trial: StoredTrial) -> None:
     # The exports also hold the tokenizer and the classes' names, which can change while the weights stand.
     if (receipt := (training := products.training(trial)).receipt()) and receipt.sources != training.sources():
         for path in paths.exports_of(paths.weights):
-            remove(path)
+            remove_own(path)
 
 
 def _remove_unless_made_from(current: Hashes, paths: TrialPaths, origin: Path, outputs: list[Path]) -> None:

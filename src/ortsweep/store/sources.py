@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ortsweep.config.data import DIGITS, PARTS, SOURCES, checksum_key, template_file
 from ortsweep.config.settings import Settings
-from ortsweep.config.values import is_remote, show
+from ortsweep.config.values import flatten, is_remote, show
 from ortsweep.errors import UserError
 from ortsweep.importing import find_source_file
-from ortsweep.store.functions import digest_of_metric
+from ortsweep.store.delivered import refuse_own_winner
+from ortsweep.store.functions import digest_of_code
 from ortsweep.store.paths import CHECKPOINT_INDEX, TrialPaths
 from ortsweep.store.pretrained import pretrained_of
 
@@ -119,15 +120,17 @@ def factory_file(factory: str) -> Path:
 
 
 def check_sources(settings: Settings, paths: TrialPaths) -> None:
-    """Raises UserError if a file that the settings name is missing."""
+    """Raises UserError if a file that the settings name is missing, or will be replaced by the run's winner."""
+    for key, path in _named_paths(settings):
+        refuse_own_winner(Path(settings.output_dir), show(key, str(path)), [path])
     if settings.model.factory:
         factory_file(settings.model.factory)
     elif settings.model_path and not Path(settings.model_path).is_file():
         raise UserError(_not_found("model_path", settings.model_path, "is not a file"))
     for name, function in settings.metrics.items():
-        digest_of_metric(name, function)
+        digest_of_code(name, function)
     for pretrained in pretrained_of(settings):
-        pretrained.inputs()
+        refuse_own_winner(pretrained.output_dir, str(pretrained), pretrained.inputs())  # which may be links
     for key, (source, checksum) in data_sources(settings).items():
         _check_source(settings, key, source, checksum)
     if (template := template_file(settings.data)) and not template.is_file():
@@ -139,6 +142,13 @@ def check_sources(settings: Settings, paths: TrialPaths) -> None:
     start = settings.checkpoint_to_load_path
     if start and not Path(start, CHECKPOINT_INDEX).is_file() and not paths.checkpoints.exists():
         raise UserError(_not_found("checkpoint_to_load_path", start, "is not a checkpoint_<update> folder"))
+
+
+def _named_paths(settings: Settings) -> Iterator[tuple[str, Path]]:
+    named = {"model_path": settings.model_path, "model.huggingface": settings.model.huggingface}
+    named |= {"data.chat_template": str(template_file(settings.data) or "")}
+    named |= flatten(settings.model.args, "model.args.")
+    return ((key, Path(x)) for key, x in named.items() if isinstance(x, str) and os.path.exists(x))  # noqa: PTH110
 
 
 def _not_found(key: str, value: str | None, problem: str) -> str:

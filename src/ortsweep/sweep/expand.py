@@ -1,7 +1,8 @@
 """Expands a config into its trials, and checks every one."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,55 @@ from ortsweep.config.identity import digest_of
 from ortsweep.config.parse import parse
 from ortsweep.config.resolve import Idle, resolve
 from ortsweep.config.search import Sweep
+from ortsweep.config.secrets import hide_secrets
 from ortsweep.config.values import flatten, is_blank, show, typed
 from ortsweep.errors import Impossible, UserError
+from ortsweep.memory.capacity import Capacity
 from ortsweep.store.sources import check_sources
 from ortsweep.sweep.mixed_sources import keys_for_other_sources
 from ortsweep.sweep.plan import Plan, Skipped
 from ortsweep.sweep.points import points_of
+from ortsweep.sweep.rounds import sound_draws
 from ortsweep.sweep.space import Point
 from ortsweep.sweep.study import starting_count, studies_of
 from ortsweep.sweep.trial import Trial
 
 
 def plan_sweep(
-    config: Mapping[str, Any], overrides: Mapping[str, Any] = {}, check: Callable[[Trial], object] | None = None
+    config: Mapping[str, Any],
+    overrides: Mapping[str, Any] = {},
+    check: Callable[[Trial], object] | None = None,
+    capacity: Capacity | None = None,
+    settled: Container[str] = (),
 ) -> Plan:
     """Expands a config into its trials, and checks each.
 
     `overrides` is the part of `config` that was given on the command line. It overrides the sweep too.
 
-    `check` may raise Impossible for a trial that the machines cannot run.
+    `check` may raise Impossible for a trial that the machines cannot run. `settled` names the trials that this run has
+    finished with, from whose scores TPE goes on even if they failed.
     """
+    config = safe_to_store(config)
+    plan = replace(_expand(config, overrides, check, {}), capacity=capacity)
+    start = starting_count(parse({"sweep": config.get("sweep")}).sweep.sample) if plan.studies else 0
+    sound = {study.id: sound_draws(plan, study, start, settled) for study in plan.studies}
+    if all(sound[study.id] == len(study.draws) for study in plan.studies):
+        return plan
+    return replace(_expand(config, overrides, check, sound), capacity=capacity)
+
+
+def safe_to_store(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config less the secrets in its URLs."""
     check_extent(config, "The config")  # --config and an including workflow give values that no file has held
+    return hide_secrets(dict(config))
+
+
+def _expand(
+    config: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    check: Callable[[Trial], object] | None,
+    most_draws: Mapping[str, int],
+) -> Plan:
     sweep = parse({"sweep": config.get("sweep")}).sweep
     ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
     base = _ready_for_layouts({**config, "sweep": ranking}, sweep)
@@ -40,7 +69,7 @@ def plan_sweep(
     points, studies = points_of(sweep, pinned, with_stage_3), []
     if sweep.sample.method == "tpe":
         output_dir = Path(parse({"output_dir": config.get("output_dir")}).output_dir)
-        studies = studies_of(sweep, base, pinned, with_stage_3, output_dir)
+        studies = studies_of(sweep, base, pinned, with_stage_3, output_dir, most_draws)
         points = [point for _, draws in studies for seeds in draws for point in seeds] or points
 
     trials: dict[str, Trial] = {}

@@ -73,4 +73,4 @@ def rivals_at(plan: Plan, stop: float) -> list[Trial]:
     """The trials that compete at a stop: those that passed the one before, and that are not skipped."""
     earlier = [each for each in plan.stops if each < stop]
     names = promoted_at(plan, earlier[-1]) if earlier else plan.trials
-    return [plan.trials[name] for name in names if not plan.obstacle_of(plan.trials[name])]
+    return [plan.trials[name] for name in names if name in plan.trials and not plan.obstacle_of(plan.trials[name])]

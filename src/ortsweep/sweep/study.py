@@ -36,9 +36,9 @@ class Study:
         """How many points are still to be proposed."""
         return self.count - len(self.draws)
 
-    def next_file(self, output_dir: Path) -> Path:
-        """The record of the round that follows the draws so far."""
-        return output_dir / "search/tpe" / self.id / f"after_{len(self.draws)}.json"
+    def file_after(self, count: int, output_dir: Path) -> Path:
+        """The record of the round that follows so many draws."""
+        return output_dir / "search/tpe" / self.id / f"after_{count}.json"
 
 
 def starting_count(sample: Sample) -> int:
@@ -47,9 +47,17 @@ def starting_count(sample: Sample) -> int:
 
 
 def studies_of(
-    sweep: Sweep, base: Mapping[str, Any], pinned: Mapping[str, Any], with_stage_3: bool, output_dir: Path
+    sweep: Sweep,
+    base: Mapping[str, Any],
+    pinned: Mapping[str, Any],
+    with_stage_3: bool,
+    output_dir: Path,
+    most_draws: Mapping[str, int],
 ) -> list[tuple[Study, list[list[Point]]]]:
-    """Reads each study's proposals so far. Beside it are, for each of its draws, the points of all seeds."""
+    """Reads each study's stored proposals, up to its number in `most_draws`.
+
+    Beside a study are, for each of its draws, the points of all seeds.
+    """
     sample = sweep.sample
     space = {key: each for key, each in space_of(sample).items() if key not in pinned}
     start = [{key: each[key] for key in space} for each in blind_draws(sample, starting_count(sample))]
@@ -66,7 +74,9 @@ def studies_of(
         trained = [_point_id(base, point(draw)) for draw in start]
         identifier = digest_of([trained, typed(cell), ranges, sample.seed, sample.round_size, ranking])
         study = Study(identifier, space, sample.seed, sample.count, sample.round_size, list(start))
-        while study.missing > 0 and (stored := records.read_if_whole(study.next_file(output_dir)).get("draws")):
+        while (count := len(study.draws)) < most_draws.get(identifier, study.count):
+            if not (stored := records.read_if_whole(study.file_after(count, output_dir)).get("draws")):
+                break
             study.draws.extend(stored)
         del study.draws[study.count :]  # a round is stored whole, so that a higher count repeats it
         found[identifier] = study, [[point(draw) | seed for seed in seeds] for draw in study.draws]

@@ -1,7 +1,6 @@
 """Proposes a study's next round with Optuna's tree-structured Parzen estimator."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
 import optuna
@@ -10,6 +9,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from ortsweep.config.identity import digest_of
 from ortsweep.store import records
 from ortsweep.sweep.plan import Plan
+from ortsweep.sweep.rounds import basis_of, scores_of
 from ortsweep.sweep.space import Draw, rounded
 from ortsweep.sweep.study import Study
 
@@ -19,24 +19,11 @@ _MOST_REPEATS = 20  # of a proposal that was tried already, before it is accepte
 def propose(plan: Plan) -> None:
     """Stores the next round of each study that needs one. All of their trials must have a score, or have ended."""
     for study in (each for each in plan.studies if each.missing):
-        badness = [_badness(plan, names) for names in study.trials]
-        records.write(study.next_file(plan.output_dir), {"draws": next_round(study, badness)})
-
-
-def _badness(plan: Plan, names: Sequence[str]) -> float:
-    """A point that diverged, failed or is impossible counts as the worst, so the search turns away from it."""
-    scores = [_score(plan, name) for name in names]
-    found = [score for score in scores if score is not None]
-    return plan.metric.badness(statistics.fmean(found)) if found and found == scores else math.inf
-
-
-def _score(plan: Plan, name: str) -> float | None:
-    if not (trial := plan.trials.get(name)) or plan.obstacle_of(trial):
-        return None
-    final = [trial.folder / each for each in (records.TRAINING, records.PERFORMANCE, records.EVALUATION)]
-    paths = [trial.paths.stop_record(plan.stops[0])] if plan.stops else final
-    found = {key: value for path in paths for key, value in records.read(path).items()}
-    return found.get(plan.metric.name) if found["status"] == "completed" else None
+        scores, file = scores_of(plan, study), study.file_after(len(study.draws), plan.output_dir)
+        # A point without a score counts as the worst, so the search turns away from it.
+        badness = [math.inf if score is None else plan.metric.badness(score) for score in scores]
+        if records.read_if_whole(file).get("basis") != (basis := basis_of(study, scores)):
+            records.write(file, {"draws": next_round(study, badness), "basis": basis})
 
 
 def next_round(study: Study, badness: Sequence[float]) -> list[Draw]:

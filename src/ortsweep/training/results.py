@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ortsweep.files import remove
 from ortsweep.ir.model_file import copy_model
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store import records
+from ortsweep.store.delivered import remove_own
 from ortsweep.store.reuse import copy_data_description
 from ortsweep.training.provenance import write_provenance
 from ortsweep.training.trainer import Trainer
@@ -38,7 +38,7 @@ def write_results(trainer: Trainer) -> None:
     machine |= {"executor": learner.machine.executor}
     machine = write_provenance(trainer.settings, paths, trainer.checkpointer.hashes, machine)
     for path in (stopped := paths.stopped_weights, records.data_of(stopped), *paths.exports_of(stopped)):
-        remove(path)
+        remove_own(path)
     ranks[0]["peak_memory_mb"] = learner.performance.peak_memory_mb  # writing the model can be the peak
     speed = learner.performance.summary(int(trainer.settings.global_batch_size or 0), ranks)
     records.write(paths.folder / records.PERFORMANCE, speed | machine)

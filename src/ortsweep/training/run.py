@@ -13,6 +13,7 @@ from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.store import hashes, records
+from ortsweep.store.delivered import remove_own
 from ortsweep.store.paths import Inputs, TrialPaths
 from ortsweep.store.products import has_finished
 from ortsweep.training.results import read_outcome, write_results
@@ -85,7 +86,7 @@ def _train_to_stop(trainer: Trainer) -> dict[str, Any] | None:
     trainer.train()
     figures = validation.measure() if trainer.inputs.data.watched and not position.divergence else {}
     for outdated in trainer.paths.exports_of(model) if trainer.world.rank == 0 else ():
-        remove(outdated)
+        remove_own(outdated)
     trainer.learner.write_model(model)
     exported = {"exported_update": position.update, "has_ended": validation.is_out_of_patience}
     if trainer.world.rank == 0 and figures and validation.best_model and validation.best_beats(figures):

@@ -25,9 +25,10 @@ def run_here(function: str, log: str, config: str, *args: Any) -> None:
     import pkgutil
 
     from ortsweep.logs import job
-    from ortsweep.sweep.trial import Trial
 
     with job(log):
+        from ortsweep.sweep.trial import Trial
+
         pkgutil.resolve_name(function)(Trial.load(config), *args)
 
 
