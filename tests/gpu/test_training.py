@@ -17,15 +17,13 @@ from ortsweep.jobs.train import train
 from ortsweep.store import records
 from ortsweep.training.learner import Learner
 from support import families, layouts, project
+from support.devices import HAS_GPU, REFERENCE, TESTED
 from support.families import PRECISIONS
 from support.layouts import assert_same_training, layout
 from support.project import final_weights, metrics, record, same_bits
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
 
-HAS_GPU = torch.cuda.is_available()
-TESTED = {"device": "cuda" if HAS_GPU else "cpu", "executor": "torch"}
-REFERENCE = {"device": "cpu", "executor": "onnxruntime"}
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
 TRAIN = "import sys; from ortsweep.jobs.train import *; train(Trial.load(sys.argv[1]))"
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -89,11 +87,9 @@ def test_a_killed_trial_resumes_to_the_same_bits(name, dropout, precision):
     [{"dp": 2}, {"dp": 2, "zero": 2, "minimum_parameter_group_size": 1}, {"tp": 2, "pp": 2}],
     ids=["dp2", "zero2", "tp2-pp2"],
 )
-def test_layouts_give_the_weights_of_one_process(sizes):
-    """Ranks share a GPU if they must, which NCCL does not allow."""
+def test_layouts_over_gloo_give_the_weights_of_one_process(sizes):
     project.write_data(project.tokens)
-    has_enough = torch.cuda.device_count() >= sizes.get("dp", 1) * sizes.get("tp", 1) * sizes.get("pp", 1)
-    trial = layouts.trained(TESTED | layout(**sizes, backend="nccl" if has_enough else "gloo", timeout=200))
+    trial = layouts.trained(TESTED | layout(**sizes, backend="gloo", timeout=200))
     assert_same_training(trial, layouts.trained(TESTED))
     assert_same_training(trial, layouts.trained(REFERENCE))
 

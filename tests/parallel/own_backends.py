@@ -1,6 +1,8 @@
 """Backends as a user would write them."""
 
 import collections
+import dataclasses
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -9,10 +11,13 @@ import torch
 import torch.distributed as dist
 
 from ortsweep.parallel import Backend
+from ortsweep.parallel.backends import nccl
 from ortsweep.parallel.backends.base import Alone
 from ortsweep.parallel.backends.gloo import _Send
 from ortsweep.parallel.backends.meeting import open_store
 from ortsweep.parallel.backends.nccl import Nccl
+
+GROUPS_OF_THIS_PROCESS = []
 
 
 class Delivered:
@@ -69,8 +74,35 @@ class NcclOnGloo(Nccl):
         return _Send(super()._start_send(tensor, destination, tag), ThreadPoolExecutor(1))
 
 
-def nccl_on_gloo(seat):
-    return NcclOnGloo(open_store(seat), seat.rank, seat.size, torch.device("cpu"), timedelta(seconds=seat.timeout))
+def nccl_on_gloo(seat, kind=NcclOnGloo):
+    return kind(open_store(seat), seat.rank, seat.size, torch.device("cpu"), timedelta(seconds=seat.timeout))
+
+
+class OneAtATime(NcclOnGloo):
+    """Lets nothing start beside a send. gloo ends one only when it is received, so ranks in different orders jam."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        GROUPS_OF_THIS_PROCESS.append(self)
+
+    def _start_send(self, tensor, destination, tag):
+        assert not self._is_sending()
+        return super()._start_send(tensor, destination, tag)
+
+    def _run(self, operation, *arguments):
+        assert not self._is_sending()
+        super()._run(operation, *arguments)
+
+    def _is_sending(self):
+        return any(any(group._undelivered.values()) for group in GROUPS_OF_THIS_PROCESS)
+
+
+def nccl_on_any_gpus(seat):
+    """NCCL lets ranks share a GPU if it takes them for different hosts. Without a GPU, gloo carries its calls."""
+    if not torch.cuda.is_available():
+        return nccl_on_gloo(seat, OneAtATime)
+    os.environ.update(NCCL_HOSTID=f"host-of-rank-{seat.rank}", NCCL_IB_DISABLE="1")
+    return nccl.connect(dataclasses.replace(seat, local_rank=seat.local_rank % torch.cuda.device_count()))
 
 
 def always_alone(seat):

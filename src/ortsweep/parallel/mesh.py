@@ -45,6 +45,6 @@ def _connect_pairs(group: Backend) -> None:
     token = torch.zeros(1, dtype=torch.uint8)
     for source, destination in itertools.permutations(range(group.size), 2):
         if group.rank == source:
-            group.send(token, destination)
+            group.send_in_turn(token, destination)
         elif group.rank == destination:
             group.receive(token, source)

@@ -132,18 +132,23 @@ class Learner:
         self._loss.zero_()
 
         in_flight: dict[int, Values] = {}
-        for direction, number in one_forward_one_backward(self.mesh.stage, self.mesh.pipeline.size, len(planned)):
+        passes, hand_back = one_forward_one_backward(self.mesh.stage, self.mesh.pipeline.size, len(planned)), None
+        for (direction, number), following in zip(passes, [*passes[1:], None], strict=True):
             positions, share, length = planned[number]
             runner = self._runners[length]
             if direction == "forward":
                 with timing("data"):
                     in_flight[number] = self.batches.take(update, number)
                 with timing("compute"):
+                    if hand_back:
+                        runner.receive_inputs(in_flight[number], len(positions))
+                        hand_back()
                     runner.forward(in_flight[number], len(positions))
                 continue
             with timing("compute"):
                 torch.mul(self.loss_scale.value.view(()), share / count, out=self._loss_weight)
-                runner.backward(in_flight.pop(number), len(positions), is_last_micro_batch=number == len(planned) - 1)
+                is_last, forward_is_next = not following, bool(following and following.direction == "forward")
+                hand_back = runner.backward(in_flight.pop(number), len(positions), is_last, forward_is_next)
                 self._loss.add_(self._loss_sum, alpha=share / count)
         with timing("communication"):
             replicas.before_step()

@@ -92,7 +92,7 @@ class StageInference:
         """Unlike in training, a message may have any type and shape. So its shape goes first, and then its bytes."""
         header = torch.tensor([tensor.ndim, *tensor.shape, *[0] * (_MOST_AXES - tensor.ndim)])
         for part in (header, tensor.contiguous().view(-1).view(torch.uint8)):
-            self._mesh.pipeline.send(part, self._mesh.stage + 1)
+            self._mesh.pipeline.send_in_turn(part, self._mesh.stage + 1)
 
     def _receive(self, dtype: np.dtype) -> Tensor:
         pipeline, source = self._mesh.pipeline, self._mesh.stage - 1

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -133,19 +133,33 @@ class StageRunner:
             self._executors[samples] = self._make_executor()
         return self._executors.get(samples, self.executor)
 
+    def receive_inputs(self, values: Values, samples: int) -> None:
+        """Takes what the previous stage has sent for a micro-batch, unless `values` has it."""
+        if values.keys().isdisjoint(self._messages[names.FROM_PREVIOUS]):
+            self._receive(names.FROM_PREVIOUS, -1, values, samples)
+
     def forward(self, values: Values, samples: int) -> None:
         """Runs a micro-batch forward. The last stage turns round at once, so it leaves all its work to `backward`."""
-        self._receive(names.FROM_PREVIOUS, -1, values, samples)
+        self.receive_inputs(values, samples)
         self._run(self._executor_for(samples), values, is_backward=False, is_last_micro_batch=False)
         self._send(names.TO_NEXT, +1, values)
 
-    def backward(self, values: Values, samples: int, is_last_micro_batch: bool) -> None:
-        """Runs a micro-batch backward, which adds its gradients to the rank's and hands them to the replicas."""
+    def backward(
+        self, values: Values, samples: int, is_last_micro_batch: bool, forward_is_next: bool = False
+    ) -> Callable[[], None] | None:
+        """Runs a micro-batch backward, which adds its gradients to the rank's and hands them to the replicas.
+
+        The previous stage sends the next forward pass its inputs before it takes this pass's gradients. Where the
+        backend needs one order, this returns the function that sends them, to be called after `receive_inputs`.
+        """
         self._receive(names.FROM_NEXT, +1, values, samples)
         self._run(self._executor_for(samples), values, True, is_last_micro_batch)
         self._carry_state()
-        self._send(names.TO_PREVIOUS, -1, values)
+        hand_back = functools.partial(self._send, names.TO_PREVIOUS, -1, values)
+        if not (must_wait := forward_is_next and self._mesh.pipeline.needs_one_order):
+            hand_back()
         self._replicas.ready(len(self._replicas.buckets), last_micro_batch=is_last_micro_batch)
+        return hand_back if must_wait else None
 
     def _run(self, executor: Executor, values: Values, is_backward: bool, is_last_micro_batch: bool) -> None:
         due = {number: each for number, each in enumerate(self._segments) if each.is_backward == is_backward}
@@ -164,4 +178,4 @@ class StageRunner:
 
     def _send(self, prefix: str, direction: int, values: Values) -> None:
         for name in self._messages[prefix]:
-            self._mesh.pipeline.send(tensor_in(values, name), self._mesh.stage + direction)
+            self._mesh.pipeline.send_in_turn(tensor_in(values, name), self._mesh.stage + direction)

@@ -34,6 +34,8 @@ class Backend(ABC):
 
     device = torch.device("cpu")
     """Where a subclass is handed its tensors. Those that lie elsewhere are copied there and back."""
+    needs_one_order = False
+    """Whether messages and collectives are safe only one at a time, in an order that all ranks have in common."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -88,6 +90,12 @@ class Backend(ABC):
             if copy.numel():
                 self._undelivered[destination].append((self._start_send(copy, destination, 0), copy))
             self._release_delivered()
+
+    def send_in_turn(self, tensor: Tensor, destination: int) -> None:
+        """Sends to a rank that receives without waiting for anything that this one does later."""
+        self.send(tensor, destination)
+        if self.needs_one_order:
+            self.flush()
 
     def receive(self, tensor: Tensor, source: int) -> None:
         """Waits for the next tensor from `source`, and writes it into `tensor`, which must have its type and size."""

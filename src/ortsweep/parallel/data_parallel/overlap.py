@@ -14,12 +14,13 @@ class Tasks:
 
     On a GPU the background is a second stream. Only a backend that makes the host wait needs a thread as well.
 
-    NCCL only queues its work, and is not safe from two threads.
+    NCCL only queues its work. It is not safe from two threads, which would also call it in no fixed order.
     """
 
     def __init__(self, in_background: bool, group: Backend, device: torch.device) -> None:
         self.in_background, self._traffic = in_background, group.traffic
-        self._thread = ThreadPoolExecutor(1, "communication") if group.device.type != "cuda" else None
+        needs_thread = group.device.type != "cuda" and not group.needs_one_order
+        self._thread = ThreadPoolExecutor(1, "communication") if needs_thread else None
         self._stream = torch.cuda.Stream(device) if in_background and device.type == "cuda" else None
         self._running: deque[Future[torch.cuda.Event | None] | torch.cuda.Event | None] = deque()
 
