@@ -1,5 +1,6 @@
 import hashlib
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,8 @@ import pytest
 import yaml
 
 from ortsweep.cli import main
+from ortsweep.config import keys
+from ortsweep.errors import UserError
 from ortsweep.jobs import compile as artifacts
 from support import project
 from support.chats import chat_config, save_chat_model, turns, write_chats
@@ -63,6 +66,61 @@ def test_a_bad_label_in_any_trials_test_shards_is_found(check):
     status, _, err = check(MLP | {"sweep": {"trials": trials}})
     assert status == 1
     assert err.startswith("ERROR: other: 'labels' holds 3 in sample 4")
+
+
+PARENT = MLP | {"output_dir": "earlier", "weights_not_to_train": ["1.*"]}
+
+
+def damage(parent):
+    (parent.paths.checkpoints / "checkpoint_6/rank0.safetensors").write_bytes(b"cut short")
+
+
+def remove_artifacts(parent):
+    shutil.rmtree(parent.inputs.artifacts)
+
+
+@pytest.mark.parametrize(
+    ("change", "harm", "expected"),
+    [
+        ({"num_updates": 5}, None, "is at update 6, past this trial's 5"),
+        ({"num_updates": None, "num_epochs": 1}, None, "is at update 6, past this trial's 5"),
+        ({"num_updates": None, "num_train_steps": 8, "gradient_accumulation_steps": 2}, None, "past this trial's 4"),
+        ({"lr_params": {"start_update": 7, "warmup_mode": "Linear"}}, None, "is at update 6, before"),
+        ({"model.args.hidden": [4]}, None, r"has no '[14]\.\w+' of shape"),
+        ({}, damage, "rank0.safetensors does not match its checksum"),
+        ({"seed": 1}, remove_artifacts, "refers to the frozen weights"),
+        (
+            {"num_updates": None, "num_epochs": 2, "lr_params": {"warmup_mode": "Linear", "warmup_updates": 11}},
+            None,
+            "is more than the 10 updates",
+        ),
+        ({"optimizer.groups": [{"weights": ["1.*"], "lr_scale": 2}]}, None, "only weights that are not trained"),
+    ],
+)
+def test_a_start_that_training_refuses_is_refused_in_the_same_words(check, change, harm, expected):
+    parent = project.run(base=PARENT)
+    start = {"checkpoint_to_load_path": str(parent.paths.checkpoints / "checkpoint_6"), "output_dir": "results"}
+    config = keys.overridden(PARENT | start | {"num_updates": 8}, change)
+    if harm:
+        harm(parent)
+    status, _, err = check(config)
+    with pytest.raises(UserError, match=expected) as refusal:
+        project.run(base=config)
+    assert (status, err) == (1, f"ERROR: {refusal.value}\n")
+
+
+def test_each_trials_start_is_checked_unless_it_has_state_of_its_own(check):
+    parent = project.run(base=PARENT)
+    config = MLP | {"checkpoint_to_load_path": str(parent.paths.checkpoints / "checkpoint_6"), "num_updates": 8}
+    assert check(config | {"training_optimizer_name": "Adam"})[0] == 0
+    assert "past this trial's 5" in check(config | {"sweep": {"grid": {"num_updates": [8, 5, 9]}}})[2]
+    trial = project.run(base=config)
+    shutil.rmtree(parent.folder)
+    assert check(config)[0] == 0
+    (trial.folder / "provenance.json").unlink()
+    assert check(config)[0] == 0
+    shutil.rmtree(trial.paths.checkpoints / "checkpoint_8")
+    assert "is not a whole checkpoint" in check(config)[2]
 
 
 def test_an_earlier_download_is_used_and_the_conversions_warnings_are_shown(check):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ortsweep.cli.memory import describe_memory
 from ortsweep.cli.sample import describe_sample
-from ortsweep.data.loader.feed import Feed
+from ortsweep.cli.starts import check_starts
 from ortsweep.data.shards.pb import listing
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
@@ -48,10 +48,8 @@ def _check_group(group: list[Trial], scratch: Path, threads: int, capacity: Capa
     moved = [trial.moved(scratch) for trial in group]
     program = prepare(moved[0], Path(group[0].settings.output_dir), threads)
     tests = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.test)}
-    validations = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.validation)}
-    for shards in (tests | validations).values():
-        Feed(shards, program.inputs).check_whole_numbers()
-    _check_transforms(moved, program)
+    if not program.obstacle:
+        check_starts(group, moved, program)
     if lacking := torch_obstacle(program.stages):
         if any(trial.settings.is_bound_to_torch for trial in group):
             raise UserError(lacking)
@@ -69,14 +67,6 @@ def _check_group(group: list[Trial], scratch: Path, threads: int, capacity: Capa
         lines = _describe(moved[0], program, tests.values(), [trial.name for trial in group])
         terminal.info("\n".join([*lines, *describe_memory(group, footprint, capacity, too_large), ""]))
     return obstacles
-
-
-def _check_transforms(trials: list[Trial], program: Program) -> None:
-    from ortsweep.training.transforms import choose_transform
-
-    shards = Shards(trials[0].inputs.data.train)
-    for trial in {str(each.settings.data): each for each in trials}.values():
-        choose_transform(trial.settings, trial.inputs.data, shards, program)
 
 
 def _guard_here(trial: Trial, threads: int) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from ortsweep.config.checks import check_warmup
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import Stream, hashed
@@ -25,7 +24,7 @@ from ortsweep.store.compiled import graphs_for
 from ortsweep.store.paths import Inputs
 from ortsweep.training import micro_batches
 from ortsweep.training.batches import Batches
-from ortsweep.training.length import scheduled_updates
+from ortsweep.training.length import checked_updates
 from ortsweep.training.performance import Performance
 from ortsweep.training.rank_state import RankState, replica_options
 from ortsweep.training.stage_runner import StageRunner
@@ -63,8 +62,7 @@ class Learner:
         assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
         shards, at_once = Shards(inputs.data.train), program.fixed_batch_size or settings.batch_size
         require_room_for_batches(shards, program.inputs, at_once, settings.global_batch_size)
-        self.total_updates = scheduled_updates(settings, len(shards))
-        check_warmup(settings.lr_params, self.total_updates)
+        self.total_updates = checked_updates(settings, len(shards))
 
         self.machine = choose_machine(settings, program.stages, threads, local_rank)
         self.lengths = lengths = program.lengths_to_run(inputs.verdict)

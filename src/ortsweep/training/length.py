@@ -2,6 +2,7 @@
 
 import math
 
+from ortsweep.config.checks import check_warmup
 from ortsweep.config.settings import Settings
 
 
@@ -10,6 +11,12 @@ def scheduled_updates(settings: Settings, samples: int) -> int:
     assert settings.global_batch_size, "only for resolved settings"
     epochs_in_updates = (settings.num_epochs or 0) * samples / settings.global_batch_size
     return settings.num_updates or max(1, math.ceil(round(epochs_in_updates, 6)))
+
+
+def checked_updates(settings: Settings, samples: int) -> int:
+    """Returns `scheduled_updates`. Raises UserError if the warm-up is longer."""
+    check_warmup(settings.lr_params, total := scheduled_updates(settings, samples))
+    return total
 
 
 def last_update(settings: Settings, scheduled: int, stop: float | None = None, first: int = 0) -> int:
