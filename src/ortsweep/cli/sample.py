@@ -1,16 +1,15 @@
 """The lines in which `ortsweep check` shows a conversation as the model will see it."""
 
-import re
 import textwrap
 from pathlib import Path
 
 from ortsweep.data.shards.reader import Shards
 from ortsweep.data.stored_turns import runs_of
 from ortsweep.data.tokenizer import load_stored_tokenizer
+from ortsweep.logs import printable
 from ortsweep.store.description import read_description
 
 _MOST_CHARACTERS, _MOST_RUNS = 400, 8
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe_sample(converted: Path | None, train: Shards) -> list[tuple[str, str]]:
@@ -38,4 +37,4 @@ def describe_sample(converted: Path | None, train: Shards) -> list[tuple[str, st
 def _shortened(text: str) -> str:
     half = _MOST_CHARACTERS // 2
     text = text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
-    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+    return printable(text)

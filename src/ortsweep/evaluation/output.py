@@ -13,6 +13,7 @@ from ortsweep.config.data import IMAGE_ENDINGS
 from ortsweep.data.readers.source import length_of
 from ortsweep.data.readers.unlabelled import NewSamples
 from ortsweep.errors import UserError
+from ortsweep.logs import printable
 from ortsweep.store import records
 from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, TOKENIZER
 from ortsweep.store.sources import files_of, files_within
@@ -56,11 +57,22 @@ def open_output(output: Path | None) -> Iterator[IO[str]]:
         raise UserError(f"{output} cannot be written: {error.strerror}. Name another file.") from None
 
 
+class _Lines:
+    """Writes rows so that they stay text on a terminal. They come with CR LF, or `csv` would not quote a cell's CR."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream, self._is_terminal = stream, stream.isatty()
+
+    def write(self, row: str) -> None:
+        line = row.removesuffix("\r\n") + "\n"
+        self._stream.write(printable(line) if self._is_terminal else line)
+
+
 class RowWriter:
     """Writes a row for each row of the input. One that was dropped stays, without a prediction."""
 
     def __init__(self, stream: IO[str]) -> None:
-        self._writer = csv.writer(stream, lineterminator="\n")
+        self._writer = csv.writer(_Lines(stream))
         self.header: list[str] = []
         self._identifiers: list[str] = []  # its end
         self._waiting: list[NewSamples] = []  # dropped rows from before the first prediction, which names the columns
