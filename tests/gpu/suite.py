@@ -50,6 +50,10 @@ def steps(scratch):
             ("The demo's sweep", *demo, "--keep-going", "--config", "device=cuda"),
             ("The benchmark's artifacts", *benchmark, "--only-prepare", "--threads", workers),
         ],
+        [
+            ("Every layout over NCCL", *pytest, "tests/gpu/test_layouts.py"),
+            ("Each task, LoRA, ZeRO-3 and recomputation through Snakemake", *pytest, "tests/gpu/test_workflow.py"),
+        ],
         [("The optimizer's speed", "benchmarks/optimizer.py", "--device", "cuda")],
         [("The speed of whole updates", *benchmark)],
     ]
