@@ -109,9 +109,9 @@ def test_the_report_shows_answers_before_and_after_and_generates_them_once(plan,
 
 def test_a_long_prompt_loses_its_start_to_fit_the_models_positions(workdir):
     model = AutoModelForCausalLM.from_pretrained(save_chat_model(kind="gpt2", max_position_embeddings=16))
-    prompts = [list(range(20, 50)), [20, 21]]
+    prompts = [list(range(20, 50)), [20, 21], list(range(20, 33))]
     found = generate_with_transformers(model, Writing(str), prompts, 12)
-    for answer, start, count in zip(found, [prompts[0][-8:], prompts[1]], [8, 12], strict=True):
+    for answer, start, count in zip(found, [prompts[0][-8:], *prompts[1:]], [8, 12, 3], strict=True):
         expected = model.generate(torch.tensor([start]), max_new_tokens=count, eos_token_id=None)[0, len(start) :]
         assert answer == (str(expected.tolist()), False)
 

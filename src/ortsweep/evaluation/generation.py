@@ -60,10 +60,10 @@ def generate_from_scores(
 def generate_with_transformers(
     model: Any, writing: Writing, prompts: Sequence[Tokens], most: int, seconds: float | None = None
 ) -> list[Answer]:
-    """Keeps the keys and values of earlier tokens. A prompt that leaves the model too few positions loses its start."""
+    """Keeps the keys and values of earlier tokens. A prompt loses its start only if it leaves no position for more."""
     positions = getattr(model.config, "max_position_embeddings", 0)
     if positions > 0 and max(map(len, prompts)) + most > positions:
-        cut = (each[-max(positions - most, positions // 2) :] for each in prompts)
+        cut = (x if len(x) < positions else x[-max(positions - most, positions // 2) :] for x in prompts)
         return [_generate(model, writing, [each], min(most, positions - len(each)), seconds)[0] for each in cut]
     groups = (prompts[first : first + _PROMPTS_AT_ONCE] for first in range(0, len(prompts), _PROMPTS_AT_ONCE))
     return [answer for group in groups for answer in _generate(model, writing, group, most, seconds)]

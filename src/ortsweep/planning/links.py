@@ -46,11 +46,11 @@ def measure_link(backend: "Backend", on_gpu: bool = False) -> Link:
 
     def there_and_back(tensor: torch.Tensor) -> None:
         if backend.rank == 0:
-            backend.send(tensor, 1)
+            backend.send_in_turn(tensor, 1)
             backend.receive(tensor, 1)
         elif backend.rank == 1:
             backend.receive(tensor, 0)
-            backend.send(tensor, 0)
+            backend.send_in_turn(tensor, 0)
 
     def timed(exchange: Callable[[torch.Tensor], None], elements: int, repeats: int) -> float:
         tensor, times = torch.zeros(elements, device="cuda" if on_gpu else "cpu"), []
