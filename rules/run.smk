@@ -1,9 +1,10 @@
 # What happens around the jobs: the checks at the start, the processes that serve them, and the console.
 import atexit
+import logging
 
 from snakemake.settings.enums import Quietness
 
-from ortsweep.console.quieting import CONSOLE_VARIABLE, Interruption, Quieting
+from ortsweep.console.quieting import CONSOLE_VARIABLE, FullDisk, Interruption, Quieting
 from ortsweep.jobs.forks.forking import FOR_PRUNING, FOR_TRAINING
 from ortsweep.logs import VIEW_VARIABLE
 from ortsweep.store.running import running_in
@@ -19,6 +20,8 @@ IS_COMPACT = (
     and os.environ.get(CONSOLE_VARIABLE) != "snakemake"
     and not (OUTPUT_SETTINGS.dryrun or OUTPUT_SETTINGS.verbose or OUTPUT_SETTINGS.printshellcmds)
 )
+logger.addFilter(FullDisk())
+logging.raiseExceptions = False  # or each line that its log has no room for would get a traceback
 for handler in logger.handlers if IS_COMPACT else ():
     if handler.name == "DefaultStreamHandler":
         handler.addFilter(QUIETING)
@@ -55,6 +58,7 @@ def start_services():
     from ortsweep.console.view import watching
     from ortsweep.jobs.forks.server import serving
     from ortsweep.tracking.process import tracking
+    from ortsweep.tracking.tracker import URI_VARIABLE
 
     # The view knows nothing of rules that a user has added.
     QUIETING.has_started = IS_COMPACT and all(
@@ -69,7 +73,8 @@ def start_services():
     has_one_environment = not workflow.deployment_settings.deployment_method
     if has_one_environment and len(TRIALS) > 1 and os.environ.get(FORKS_VARIABLE) != "0":
         SERVICES.enter_context(serving(FOR_TRAINING if workflow.local_exec else FOR_PRUNING, environment))
-    if next(iter(TRIALS.values())).settings.tracking.is_on:
+    if (trackers := next(iter(TRIALS.values())).settings.tracking).is_on:
+        environment |= {URI_VARIABLE: each for each in originals_of(trackers.mlflow or "") if each}
         FOLLOWERS.append(follow := SERVICES.enter_context(tracking(LOGS / "tracking.log", environment)))
         follow(PLAN.file)
 

@@ -303,3 +303,21 @@ def test_mistakes(capsys):
         planned({"sweep.grid": {"tracking.wandb": ["online", "offline"]}})
     swept({})
     assert (main(["track"]), "names no tracker" in capsys.readouterr().err) == (1, True)
+
+
+def test_a_secret_in_the_uri_or_among_a_models_arguments_is_neither_stored_nor_sent(uri, monkeypatch):
+    import mlflow
+
+    whole = f"{uri}?check_same_thread=false"  # a parameter that could be a key
+    Path("net.py").write_text("import torch\ndef net(url):\n    return torch.nn.Linear(5, 3)\n")
+    model = {"factory": "net.py:net", "args": {"url": "https://example.org/weights?token=s3cret"}}
+    (trial,) = swept(
+        {"model": None, "tracking.mlflow": whole} | {f"model.{x}": model[x] for x in model}
+    ).trials.values()
+    assert "thread=false" not in trial.paths.config.read_text()
+    monkeypatch.setattr("ortsweep.config.secrets._originals", {})  # as in a new process
+    assert main(["track"]) == 1
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", whole)
+    assert main(["track"]) == 0
+    (sent,) = (client := mlflow.MlflowClient(uri)).search_runs([x.experiment_id for x in client.search_experiments()])
+    assert "weights?token=***" in str(sent.data.params)

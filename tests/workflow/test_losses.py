@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -107,3 +108,27 @@ def test_the_reports_warnings_need_no_logs(tmp_path):
     (project.results / "report.html").unlink()
     assert run(tmp_path).jobs == ["report"]
     assert "Mind the gap." in (project.results / "report.html").read_text()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_gets_one_message_and_changes_no_search(small_disk, fresh):
+    project, filler = Project(small_disk, proposes=True).write(), small_disk / "filler"
+    for free in (0, 300_000):  # for Snakemake's lock, and for the second trial
+        filler.write_bytes(b"")
+        filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - free))
+        said = run(small_disk, "--retries", 1, "--keep-going", succeeds=False).output
+        assert ("is full. Free some space" in said, "Traceback" in said, "goes on without" in said) == (
+            True,
+            False,
+            False,
+        )
+    filler.unlink()
+    run(small_disk)
+    assert project.outcome() == fresh(proposes=True).outcome()

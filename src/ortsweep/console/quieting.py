@@ -1,4 +1,4 @@
-"""Keeps Snakemake's account of each job off the console. Its log file still has all of it."""
+"""Keeps Snakemake's account of each job off the console, and its tracebacks where one line says more."""
 
 import logging
 import signal
@@ -6,11 +6,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from ortsweep.errors import is_disk_full, message_for
+
 CONSOLE_VARIABLE = "ORTSWEEP_CONSOLE"  # "snakemake" brings that account back
 
 _EVENTS_AT_THE_START = ("workflow_started", "resources_info", "run_info")
 _AT_THE_START = ("Assuming unrestricted", "Building DAG", "Using shell", "Conda environments: ", "Updating checkpoint")
 _WORTH_SAYING = ("ortsweep: ", "Terminating ", "Will exit ", "Trying to restart", "Report: ")
+
+
+class FullDisk(logging.Filter):
+    """Replaces Snakemake's traceback, when there is no room for its own records."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR and is_disk_full(error := OSError(record.getMessage())):
+            record.msg, record.args = f"ortsweep: {message_for(error)}", ()
+        return True
 
 
 class Interruption(logging.Filter):

@@ -6,6 +6,7 @@ tracker was last known to have stored all of it.
 
 import logging
 import math
+import os
 import re
 import threading
 import time
@@ -16,6 +17,7 @@ from typing import Any
 
 from ortsweep.config import keys
 from ortsweep.config.identity import digest_of
+from ortsweep.config.secrets import hide_secrets, lacks_its_secret, originals_of, without_secrets
 from ortsweep.errors import first_line
 from ortsweep.report.results import OUTDATED, evaluations_of, read_result
 from ortsweep.store import records
@@ -23,7 +25,7 @@ from ortsweep.store.compiled import read_program
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 from ortsweep.tracking.mlflow import Mlflow
-from ortsweep.tracking.tracker import Curves, Ending, Tracker
+from ortsweep.tracking.tracker import URI_VARIABLE, Curves, Ending, Tracker
 from ortsweep.tracking.wandb import Wandb
 
 logger = logging.getLogger(__name__)
@@ -133,11 +135,18 @@ def _curves_of(trial: Trial) -> Curves:
 
 def _settings_of(plan: Plan, trial: Trial) -> dict[str, Any]:
     values = keys.changed(trial.config) | {key: keys.get(trial.config, key) for key in plan.swept_keys}
-    return {key: value for key, value in values.items() if not key.startswith("tracking.")}
+    return {key: hide_secrets(value) for key, value in values.items() if not key.startswith("tracking.")}
 
 
 def _figures_in(row: dict[str, float]) -> dict[str, float]:
     return {key: value for key, value in row.items() if math.isfinite(value) and not key.endswith("_id")}
+
+
+def _mlflow(uri: str, project: str) -> Mlflow:
+    whole = os.environ.get(URI_VARIABLE, "")
+    for original in [whole] if without_secrets(whole) == uri else originals_of(uri):
+        return Mlflow(original, project)
+    raise lacks_its_secret(uri, f"Put the whole URI in {URI_VARIABLE}.")
 
 
 def senders_for(plan: Plan) -> list[Sender]:
@@ -146,7 +155,7 @@ def senders_for(plan: Plan) -> list[Sender]:
     given, project = settings.tracking, settings.tracking.project or str(settings.model_name)
     senders = []
     if given.mlflow:
-        senders.append(Sender("MLflow", f"{given.mlflow} {project}", partial(Mlflow, given.mlflow, project)))
+        senders.append(Sender("MLflow", f"{given.mlflow} {project}", partial(_mlflow, given.mlflow, project)))
     if given.wandb:
         connect = partial(Wandb, given.wandb, project, plan.output_dir)
         senders.append(Sender("Weights & Biases", f"wandb {given.wandb} {project}", connect))

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+URI_VARIABLE = "MLFLOW_TRACKING_URI"  # has the password, which no stored config keeps
+
 Rows = Sequence[Mapping[str, float]]  # in the order of their `update`
 
 SECONDS_FOR_AN_ANSWER = 30
