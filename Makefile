@@ -93,6 +93,8 @@ $(STOCK_RUNTIME): envs/constraints.txt | $(INSTALLED)
 	mv $@.partial $@
 
 $(PYTHON):
+	@[ "$$(uname -sm)" = "Linux x86_64" ] || { \
+		echo "ortsweep needs Linux on x86-64, and this is $$(uname -sm). See docs/environments.md." >&2; exit 1; }
 	@for python in $(PYTHONS); do \
 		if $$python -c '$(IS_SUPPORTED)' 2>/dev/null; then \
 			echo "Creating $(VENV) with $$python"; \

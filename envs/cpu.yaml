@@ -28,6 +28,7 @@ dependencies:
       - safetensors==0.8.0
       - scikit-learn==1.9.1
       - scipy==1.17.1
+      - sentencepiece==0.2.3
       - setuptools==84.2.1
       - tensorboard==2.22.0
       - tokenizers==0.23.3

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import tomllib
@@ -82,3 +83,19 @@ def test_an_unsupported_python_gets_a_clear_message(tmp_path):
     assert done.returncode != 0
     assert "ortsweep needs Python 3.11 or 3.12" in done.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_another_processor_gets_a_clear_message(tmp_path):
+    (uname := tmp_path / "uname").write_text("#!/bin/sh\necho Linux aarch64\n")
+    uname.chmod(0o755)
+    command = ["make", "-C", ROOT, "demo", f"VENV={tmp_path}/venv", "PYTHONS=false"]
+    done = subprocess.run(command, capture_output=True, text=True, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "ortsweep needs Linux on x86-64, and this is Linux aarch64" in done.stderr
+    assert done.returncode != 0
+
+
+@pytest.mark.parametrize("name", ["torch", "transformers"])
+def test_a_library_whose_private_names_are_used_ends_at_the_pinned_minor_version(name):
+    allowed = versions(PROJECT["dependencies"] + PROJECT["optional-dependencies"]["huggingface"])[name]
+    major, minor, _ = constraints()[name].removeprefix("==").split(".")
+    assert f"<{major}.{int(minor) + 1}" in allowed.split(",")
