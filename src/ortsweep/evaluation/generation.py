@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortsweep.data.model_config import most_tokens
 from ortsweep.data.readers.conversations.template import ChatTemplate
 
 _PROMPTS_AT_ONCE = 8
@@ -61,7 +62,7 @@ def generate_with_transformers(
     model: Any, writing: Writing, prompts: Sequence[Tokens], most: int, seconds: float | None = None
 ) -> list[Answer]:
     """Keeps the keys and values of earlier tokens. A prompt that leaves the model too few positions loses its start."""
-    positions = getattr(model.config, "max_position_embeddings", 0)
+    positions = most_tokens(model.config, "decoder")
     if positions > 0 and max(map(len, prompts)) + most > positions:
         cut = (each[-max(positions - most, positions // 2) :] for each in prompts)
         return [_generate(model, writing, [each], min(most, positions - len(each)), seconds)[0] for each in cut]

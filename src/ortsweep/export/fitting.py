@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ortsweep.data.model_config import set_setting, setting_of
 from ortsweep.data.pretrained_classes import pretrained_numbers
 from ortsweep.data.readers.names import key_of
 from ortsweep.data.tokenizer import load_tokenizer, sizes_of
@@ -27,18 +28,18 @@ def tokens_needed(source: Pretrained, config: Any, description: Mapping[str, Any
     return max(rows, size) if size - sizes.get("added_tokens", 0) <= rows else rows
 
 
-def take_added_padding(config: Any, rows: int) -> dict[str, int]:
-    """Removes and returns the setting of a padding token that the embedding has only once it has grown to `rows`."""
-    padding = getattr(config, "pad_token_id", None)
+def take_added_padding(config: Any, rows: int) -> int | None:
+    """Removes and returns a padding token that the embedding has only once it has grown to `rows`."""
+    padding = setting_of(config, "pad_token_id")
     if not isinstance(padding, int) or padding < config.get_text_config().vocab_size:
-        return {}
+        return None
     if padding >= rows:
         raise UserError(
             f"The padding token is {padding}, but the model knows only {rows} tokens. Use its own tokenizer, or set "
             "`model.args.pad_token_id` to a token that ends no text."
         )
-    config.pad_token_id = None
-    return {"pad_token_id": padding}
+    set_setting(config, "pad_token_id", None)
+    return padding
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from ortsweep.config.settings import Model
 from ortsweep.config.tasks import TASKS
 from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
+from ortsweep.data.model_config import most_tokens, set_setting, setting_of
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.export import fitting
@@ -95,7 +96,7 @@ class Logits(Wrapper):
             return super().forward(input_ids=input_ids, attention_mask=attention_mask, **others, **of_the_task)
 
     def optional_inputs(self) -> list[str]:
-        has_types = self._accepts(TOKEN_TYPE_IDS) and getattr(self.pretrained.config, "type_vocab_size", None)
+        has_types = self._accepts(TOKEN_TYPE_IDS) and setting_of(self.pretrained.config, "type_vocab_size")
         return [ATTENTION_MASK, *[TOKEN_TYPE_IDS] * bool(has_types), *[POSITION_IDS] * self.separates]
 
     def _accepts(self, name: str) -> bool:
@@ -146,7 +147,7 @@ def _from_files(source: Pretrained, task: Task, config: Any, description: Mappin
     """Returns the model, and the weights that the files lack."""
     transformers = import_transformers(source)
     rows = fitting.tokens_needed(source, config, description) if INPUT_IDS in task.inputs else None
-    postponed = fitting.take_added_padding(config, rows) if rows else {}
+    padding = fitting.take_added_padding(config, rows) if rows else None
     with _reading_files_unmapped(transformers):
         model, loading = getattr(transformers, task.auto_class).from_pretrained(
             source.folder,
@@ -159,7 +160,8 @@ def _from_files(source: Pretrained, task: Task, config: Any, description: Mappin
     fresh = _report_fresh_weights(source, model, loading, new_head=task.classifies)
     if rows:
         fitting.grow_embedding(source, model, rows)
-    model.config.update(postponed)
+    if padding is not None:
+        set_setting(model.config, "pad_token_id", padding)
     return model, fresh
 
 
@@ -186,13 +188,26 @@ def _config(transformers: ModuleType, source: Pretrained, arguments: Mapping[str
     config, unused = transformers.AutoConfig.from_pretrained(
         source.folder, local_files_only=True, trust_remote_code=False, return_unused_kwargs=True, **arguments
     )
-    known = {*config.to_dict(), *config.attribute_map}.difference(*_FIXED_ARGUMENTS.values(), ["_name_or_path"])
+    known = _settings_in(config).difference(*_FIXED_ARGUMENTS.values(), ["_name_or_path"])
     for key in arguments:
         if key in unused or key not in known:
-            rates = [name for name in sorted(known) if "drop" in name and "drop" in key]
-            advice = f"Its dropout rates are {list_some(rates)}." if rates else suggest(key, sorted(known))
-            raise UserError(f"{show(f'model.args.{key}', arguments[key])} is not a setting of {source}. {advice}")
+            raise _no_setting(source, key, arguments[key], known)
+        if key in config.sub_configs and isinstance(arguments[key], Mapping):
+            plain = transformers.AutoConfig.from_pretrained(source.folder, local_files_only=True)
+            inner = {f"{key}.{name}" for name in _settings_in(getattr(plain, key) or getattr(config, key))}
+            for name in (name for name in arguments[key] if f"{key}.{name}" not in inner):
+                raise _no_setting(source, f"{key}.{name}", arguments[key][name], inner)
     return config
+
+
+def _settings_in(config: Any) -> set[str]:
+    return {*config.to_dict(), *config.attribute_map}
+
+
+def _no_setting(source: Pretrained, key: str, value: Any, known: Collection[str]) -> UserError:
+    rates = [name for name in sorted(known) if "drop" in name and "drop" in key]
+    advice = f"Its dropout rates are {list_some(rates)}." if rates else suggest(key, sorted(known))
+    return UserError(f"{show(f'model.args.{key}', value)} is not a setting of {source}. {advice}")
 
 
 @contextmanager
@@ -246,7 +261,7 @@ def check_tokens(
         raise UserError(
             f"The data holds the token {highest_token}, but {source} knows only {rows} tokens. Use its own tokenizer."
         )
-    if 0 < (positions := getattr(config, "max_position_embeddings", 0)) < tokens.shape[-1]:
+    if 0 < (positions := most_tokens(config, "encoder")) < tokens.shape[-1]:
         raise UserError(
             f"The samples have {tokens.shape[-1]} tokens, but {source} takes {positions}. Lower `data.context`."
         )

@@ -10,6 +10,7 @@ from ortsweep.data.convert import Conversion
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.loader.transform import Transform
 from ortsweep.data.masking import FreshMasks, Masking, chosen_among
+from ortsweep.data.model_config import setting_of
 from ortsweep.data.readers.documents import Joints, joined_texts, rows_of_documents
 from ortsweep.data.readers.source import Source
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, windows_of
@@ -54,7 +55,7 @@ class MaskedLanguageModelling(TextTask):
                 f"Masks swap in any of the tokenizer's {own} tokens, but the model knows only {known}. "
                 "Use its own tokenizer."
             )
-        if getattr(config, "is_decoder", False):
+        if setting_of(config, "is_decoder"):
             raise UserError("The model cannot see the text after a mask. Set `model.args.is_decoder: false`.")
 
     def predict(self, prediction: Prediction) -> Predictions:

@@ -11,6 +11,7 @@ from ortsweep.config.values import show
 from ortsweep.data.convert import Conversion
 from ortsweep.data.hub import load_for_generating
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
+from ortsweep.data.model_config import most_tokens
 from ortsweep.data.readers.names import key_of, select
 from ortsweep.data.readers.source import Source, length_of
 from ortsweep.data.readers.tables.formats import open_table
@@ -77,7 +78,7 @@ class SequenceToSequence(TextTask):
                 "The model names no token for its decoder to start from. Set `decoder_start_token_id` in its "
                 "config.json, for a T5 to its padding token."
             )
-        if 0 < (positions := getattr(config, "max_position_embeddings", 0)) < description.get("target_context", 0):
+        if 0 < (positions := most_tokens(config, "decoder")) < description.get("target_context", 0):
             raise UserError(f"The decoder takes only {positions} tokens. Lower `data.target_context`.")
 
     def arguments(self, config: Any, inputs: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
@@ -122,7 +123,7 @@ class SequenceToSequence(TextTask):
             raise UserError(f"{folder} has no model to generate with. Make it with `ortsweep export {folder}`.")
         most = prediction.most_new_tokens(usual=description["target_context"])
         model, cut = load_for_generating(folder / records.HUGGINGFACE, self.auto_class), 0
-        most = min(most, getattr(model.config, "max_position_embeddings", most))
+        most = min(most, most_tokens(model.config, "decoder") or most)
         new = NewData(folder, description, LABELS, None)
         for samples in new.read(prediction.source, prediction.sheet):
             written = list(_written_by(model, samples.batch, most)) if samples.batch else []

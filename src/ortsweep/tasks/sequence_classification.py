@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ortsweep.data.model_config import set_setting, setting_of
 from ortsweep.errors import UserError
 from ortsweep.tasks.task import Description, Task
 
@@ -17,9 +18,9 @@ class SequenceClassification(Task):
         if "packed" in description:
             raise UserError("The data holds conversations and no labels. Set `model.task: causal_lm`, or `data.label`.")
         # A classifier on a causal model finds a text's end by the padding token.
-        candidates = [getattr(config, "pad_token_id", None), description.get("pad_token_id")]
-        candidates.append(getattr(config, "eos_token_id", None))
-        config.pad_token_id = next((token for token in candidates if isinstance(token, int)), None)
+        candidates = [setting_of(config, "pad_token_id"), description.get("pad_token_id")]
+        candidates.append(setting_of(config, "eos_token_id"))
+        set_setting(config, "pad_token_id", next((token for token in candidates if isinstance(token, int)), None))
         if config.pad_token_id is None:
             raise UserError(
                 "The model has no padding token. Set `model.args.pad_token_id` to a token that ends no text."
