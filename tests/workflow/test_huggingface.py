@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +42,9 @@ def test_a_hub_model_is_copied_once_and_later_jobs_need_no_cache():
     assert (
         jobs_run(config, "--until", "pretrained", "--", *folders, HF_HUB_CACHE="cache", **offline) == ["pretrained"] * 2
     )
-    assert jobs_run(config, HF_HUB_CACHE="empty", **offline) == ["convert", "export"]
+    # As an earlier release left them. They are to be completed, and must outlive a job that cannot do that.
+    shutil.rmtree("results/receipts/revisions")
+    assert jobs_run(config, HF_HUB_CACHE="empty", **offline) == ["convert", "export", "pretrained", "pretrained"]
     assert weights_in(trial.inputs.model)["score.weight"].shape == (3, 16)
 
 

@@ -1,16 +1,22 @@
 """The way to the optional `transformers` package, and the one place that contacts the Hugging Face Hub."""
 
+import filecmp
+import glob
 import importlib.util
 import logging
+import re
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ortsweep import files
 from ortsweep.errors import UserError, first_line
-from ortsweep.store.pretrained import CONFIG, EXTRAS, FORMATS, Pretrained, files_matching
+from ortsweep.store.hub_copies import COMMIT, HubCopy
+from ortsweep.store.pretrained import CONFIG, FILES, Pretrained, files_matching, names_of_weights, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -56,37 +62,93 @@ def load_for_generating(folder: Path, auto_class: str = "AutoModelForCausalLM") 
         raise UserError(f"{folder} does not load ({first_line(error)}). Copy or export it again.") from None
 
 
-def fetch(source: Pretrained) -> None:
+def fetch(source: Pretrained, earlier: HubCopy | None = None) -> None:
     """Downloads a model or tokenizer from the Hub into its folder among the results.
 
-    Copies the files out of the Hub's cache, which a compute node may not see. No code is among them.
+    Copies the files out of the Hub's cache, which a compute node may not see. No code is among them. An earlier copy,
+    by default the one in that folder, keeps its revision and its files, and gets those that it lacks.
     """
-    for patterns in FORMATS[source.kind]:
-        snapshot = _download(source, [CONFIG, *patterns, *EXTRAS[source.kind]])
-        if found := files_matching(snapshot, patterns):
-            break
-    config = files_matching(snapshot, [CONFIG])
-    if not found or (source.kind == "model" and not config):
-        raise source.incomplete()
-    logger.info("The %s of %s is at revision %s.", source.kind, source.name, snapshot.name)
-    files.remove(source.folder)
+    copy = HubCopy(source.folder)
+    earlier = earlier or copy
+    copy.set_aside()
+    kept, revision = earlier.undamaged(), earlier.revision
+    downloaded: dict[Path, Path] = {}
+    is_complete = True
+    if not (kept and earlier.is_complete):
+        try:
+            revision, downloaded = _download(source, revision, kept)
+        except UserError as error:
+            if not (kept and _is_usable(source, kept)):
+                raise
+            logger.warning("The earlier copy is used as it is, though it may lack a file. %s", error)
+            is_complete = False
+    own = _by_name(kept, files_matching(kept, ["**/[!.]*"])) if kept else {}
     with files.atomically(source.folder) as partial:
         partial.mkdir()
-        for path in config + found + files_matching(snapshot, EXTRAS[source.kind]):
-            shutil.copyfile(path, partial / path.name)
+        for name, path in (downloaded | own).items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            (files.link if name in own else shutil.copyfile)(path, partial / name)
+        source.files_in(partial)
+    logger.info("The %s of %s is at revision %s.", source.kind, source.name, revision)
+    copy.record(revision, is_complete)
 
 
-def _download(source: Pretrained, patterns: list[str]) -> Path:
+def _is_usable(source: Pretrained, folder: Path) -> bool:
+    with suppress(UserError):
+        return bool(source.files_in(folder))
+    return False
+
+
+def _by_name(folder: Path, paths: list[Path]) -> dict[Path, Path]:
+    return {path.relative_to(folder): path for path in paths if path.is_file()}
+
+
+def _download(source: Pretrained, revision: str | None, kept: Path | None) -> tuple[str | None, dict[Path, Path]]:
+    """Returns the commit, and each file's place in the Hub's cache. Weights that `kept` has are not downloaded."""
     hub = _import("huggingface_hub", source)
     _import("huggingface_hub.utils", source).disable_progress_bars()
-    name, _, revision = source.name.partition("@")
+    name, _, named = source.name.partition("@")
+
+    def get(at: str | None, patterns: list[str]) -> Path:
+        # The Hub's `*` also matches a slash, and so would reach the other formats that lie in folders.
+        for is_nested in sorted({"/" in each for each in patterns}):
+            allowed = [CONFIG, *(each for each in patterns if ("/" in each) == is_nested)]  # or it warns of no match
+            ignored = None if is_nested else ["*/*"]
+            snapshot = Path(hub.snapshot_download(name, revision=at, allow_patterns=allowed, ignore_patterns=ignored))
+            at = _commit_of(snapshot) or at
+        return snapshot
+
+    def snapshots() -> Iterator[Path]:
+        """If a copy's revision is unknown or gone, it is the newest that has the same files."""
+        if revision:
+            with suppress(_import("huggingface_hub.errors", source).RevisionNotFoundError):
+                yield get(revision, FILES[source.kind])
+        yield get(named or None, FILES[source.kind])
+        for commit in hub.list_repo_commits(name, revision=named or None)[1:]:
+            yield get(commit.commit_id, FILES[source.kind])
+        raise LookupError("no revision has the files of the earlier copy")
+
     try:
-        return Path(
-            hub.snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"])
-        )
+        snapshot = next(each for each in snapshots() if not kept or _has_files_of(each, kept, source))
+        revision, found = _commit_of(snapshot), files_matching(snapshot, FILES[source.kind])
+        if source.kind == "model" and not (kept and _is_usable(source, kept)):
+            at = revision or named or None
+            if any((get(at, [glob.escape(each)]) / each).is_file() for each in names_of_weights(snapshot)):
+                get(at, [glob.escape(str(path.relative_to(snapshot))) for path in weight_files(snapshot)])
+            found += weight_files(snapshot)
     except Exception as error:  # the HTTP client's errors share no base class with the Hub's
         logger.info("The download's traceback:", exc_info=True)
         raise UserError(
             f"{source} is no folder here, and could not be downloaded from the Hugging Face Hub "
             f"({first_line(error.__cause__ or error)}). Check the name and the network; a gated model needs HF_TOKEN."
         ) from None
+    return revision, _by_name(snapshot, found)
+
+
+def _commit_of(snapshot: Path) -> str | None:
+    return snapshot.name if re.fullmatch(COMMIT, snapshot.name) else None
+
+
+def _has_files_of(snapshot: Path, kept: Path, source: Pretrained) -> bool:
+    names = list(map(str, _by_name(kept, files_matching(kept, FILES[source.kind]))))
+    return filecmp.cmpfiles(snapshot, kept, names, shallow=False)[0] == names

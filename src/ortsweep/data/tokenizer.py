@@ -22,8 +22,14 @@ def load_tokenizer(source: Pretrained) -> Any:
     transformers = import_transformers(source)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.folder, local_files_only=True, trust_remote_code=False, padding_side="right"
+            source.folder,
+            local_files_only=True,
+            trust_remote_code=False,
+            padding_side="right",
+            mistral_format=False,  # or the tokens would depend on whether mistral-common is installed
         )
+    except ImportError as error:
+        raise UserError(f"{source} needs another package ({first_line(error)}). Install that with pip.") from None
     except Exception as error:
         logger.info("The tokenizer's traceback:", exc_info=True)
         raise UserError(

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from ortsweep.data.hub import import_transformers
+from ortsweep.data.model_config import setting_of
 from ortsweep.export.huggingface import Wrapper, is_in_body
 from ortsweep.export.options import ExportOptions
 from ortsweep.files import atomically, remove
@@ -47,13 +48,18 @@ def write_blueprint(module: Wrapper, in_graph: Collection[str], options: ExportO
         module.task.write_files(options.pretrained, options.description, partial)
         if "tokenizer" not in options.description:  # the data came tokenized
             for path in files_matching(source, TOKENIZER_FILES):
-                shutil.copyfile(path, partial / path.name)
+                (copied := partial / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copied)
 
 
 def _config_for_users(module: Wrapper, original: Any, options: ExportOptions) -> Any:
     """The model's config, without what only the export needed. Its `dtype` is that of the pretrained files."""
     config = copy.deepcopy(module.pretrained.config)
-    config.architectures, config.dtype = [type(module.pretrained).__name__], original.dtype or torch.float32
+    config.architectures, config.dtype = (
+        [type(module.pretrained).__name__],
+        setting_of(original, "dtype") or torch.float32,
+    )
+    vars(config).pop("configuration_files", None)  # which stay behind
     config.use_cache = getattr(original, "use_cache", True)
     if module.task.classifies:
         config.problem_type = _PROBLEM_TYPES[options.loss]

@@ -37,9 +37,8 @@ def write_transformers_folder(source: Pretrained, blueprint: Path, trained: Path
     stored = others | _tensors_in(trained, narrowed, weight_type)
     model.load_state_dict(_for_every_name(model, stored, trained), assign=True)
     model.save_pretrained(folder, max_shard_size=LARGEST_SHARD)
-    for path in blueprint.glob("[!.]*"):
-        if path.name not in (CONFIG, OTHER_TENSORS, ROLES):
-            shutil.copyfile(path, folder / path.name)
+    unwanted = shutil.ignore_patterns(".*", CONFIG, OTHER_TENSORS, ROLES)
+    shutil.copytree(blueprint, folder, ignore=unwanted, copy_function=shutil.copyfile, dirs_exist_ok=True)
     for path in folder.glob("*.safetensors"):  # which safetensors makes readable by their owner alone
         shutil.copymode(folder / CONFIG, path)
 

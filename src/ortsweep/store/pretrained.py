@@ -1,6 +1,8 @@
 """Where the files of a Hugging Face model or tokenizer are: in the user's folder, or where they are downloaded to."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,31 +10,31 @@ from typing import Literal
 from ortsweep.config.identity import digest_of
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import show
-from ortsweep.errors import UserError
+from ortsweep.errors import UserError, list_some
+from ortsweep.files import read_once
 
 Kind = Literal["model", "config", "tokenizer", "processor"]  # a config is a model without its weights
 
-CONFIG, GENERATION_CONFIG, _CHAT_TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
-# For each kind, the formats in which it comes. The first that is there is taken.
-FORMATS: dict[Kind, list[list[str]]] = {
-    "model": [
-        ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"],
-        ["pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"],
-    ],
-    "config": [[CONFIG]],
-    "processor": [[CONFIG]],
-    "tokenizer": [
-        ["tokenizer*.json", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json"]
-    ],
-}
-TOKENIZER_FILES = [*FORMATS["tokenizer"][0], _CHAT_TEMPLATE]
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+# Every name under which one of transformers' tokenizers looks for a file. A test compares them with its source.
+_VOCABULARY = [
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "vocab-*.json", "*_vocab.json"),
+    *("*.model", "tokenizer.model.*", "*.spm", "*.tokenizer", "tekken.json", "merges.txt", "bpe.codes", "dict.txt"),
+    *("byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json", "word_shape.json"),
+]
+TOKENIZER_FILES = [*_VOCABULARY, "chat_template.jinja", "additional_chat_templates/*.jinja"]
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]  # of images
-# What it may have besides, in any format. A model's own tokenizer goes with the result if the data came tokenized.
-EXTRAS: dict[Kind, list[str]] = {
-    "model": [GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES],
-    "tokenizer": [_CHAT_TEMPLATE],
+_CONFIGS = [CONFIG, "config.*.json"]  # it may name others, for later versions of transformers
+# All but the weights. A model's own tokenizer goes with the result if the data came tokenized.
+FILES: dict[Kind, list[str]] = {
+    "model": [*_CONFIGS, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES],
+    "config": [*_CONFIGS, *TOKENIZER_FILES, *PROCESSOR_FILES],
+    "tokenizer": [*_CONFIGS, *TOKENIZER_FILES],
+    "processor": [*_CONFIGS, *PROCESSOR_FILES],
 }
-EXTRAS |= {"config": [*TOKENIZER_FILES, *PROCESSOR_FILES], "processor": PROCESSOR_FILES}
+_INDEX = ".index.json"
+_WEIGHTS = [name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", _INDEX)]
+_ADAPTER = ["adapter_config.json", "adapter_model.*"]  # which transformers loads too, if it lies beside the weights
 # Weights in any form. A folder whose weights cannot be read must not pass for one that has none.
 _ANY_WEIGHTS = ["*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt*", "*.h5", "*.msgpack", "*.gguf", "*.onnx"]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
@@ -65,11 +67,21 @@ class Pretrained:
             return [self.folder]
         if not self.folder.is_dir():
             raise UserError(f"{self} is not a folder. Correct it; relative paths start at {Path.cwd()}.")
-        config = list(self.folder.glob(CONFIG))
-        for patterns in FORMATS[self.kind]:
-            if (found := files_matching(self.folder, patterns)) and (config or self.kind == "tokenizer"):
-                return list(dict.fromkeys(config + found + files_matching(self.folder, EXTRAS[self.kind])))
-        raise self.incomplete()
+        return self.files_in(self.folder)
+
+    def files_in(self, folder: Path) -> list[Path]:
+        """Returns the files there that transformers reads. Raises UserError if one that it needs is missing."""
+        config = files_matching(folder, [CONFIG])
+        if self.kind == "model":
+            needed = weight_files(folder)
+        else:
+            needed = files_matching(folder, _VOCABULARY) if self.kind == "tokenizer" else config
+        if not needed or not (config or self.kind == "tokenizer"):
+            raise self.incomplete()
+        if missing := [path.name for path in needed if not path.is_file()]:
+            raise UserError(f"{self} lacks {list_some(missing, 3)}, which its index of weights names. Copy it whole.")
+        others = files_matching(folder, FILES[self.kind] + _ADAPTER * (self.kind == "model"))
+        return list(dict.fromkeys(config + needed + others))
 
     def incomplete(self) -> UserError:
         if self.kind == "tokenizer":
@@ -85,11 +97,34 @@ def files_matching(folder: Path, patterns: list[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
+def names_of_weights(folder: Path) -> list[str]:
+    """Returns the files in which transformers looks for the weights or their index. It takes the first that exists."""
+    own = read_once(_named_weights, folder / CONFIG) if (folder / CONFIG).is_file() else []
+    return own or _WEIGHTS
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Returns that file and the shards that it names, which need not exist. Returns none if there is no such file."""
+    first = next(filter(Path.is_file, (folder / name for name in names_of_weights(folder))), None)
+    shards = read_once(_named_weights, first) if first and first.name.endswith(_INDEX) else []
+    return sorted({first, *(folder / name for name in shards)}) if first else []
+
+
+def _named_weights(file: Path) -> list[str]:
+    """Of a config or an index. transformers refuses a damaged one, and a name that leads out of the folder."""
+    with suppress(ValueError, LookupError, AttributeError, TypeError):
+        content = json.loads(file.read_bytes())
+        names = [content["transformers_weights"]] if file.name == CONFIG else set(content["weight_map"].values())
+        return [name for name in names if not Path(name).is_absolute() and ".." not in Path(name).parts]
+    return []
+
+
 def pretrained_model(settings: Settings) -> Pretrained | None:
     """Returns the Hugging Face model that the settings name, if any. A folder may hold its config alone."""
     if not (name := settings.model.huggingface):
         return None
-    lacks_weights = Path(name, CONFIG).is_file() and not files_matching(Path(name), _ANY_WEIGHTS)
+    folder = Path(name)
+    lacks_weights = (folder / CONFIG).is_file() and not (weight_files(folder) or files_matching(folder, _ANY_WEIGHTS))
     kind: Kind = "config" if settings.model.fresh_weights or lacks_weights else "model"
     return Pretrained(kind, name, Path(settings.output_dir))
 
