@@ -138,7 +138,18 @@ def test_a_long_conversion_shows_its_progress(monkeypatch, caplog):
     assert "a.csv: 3 of 3 samples written" in caplog.text
 
 
-def test_a_glob_that_takes_in_the_test_file_gets_a_warning(caplog):
+@pytest.mark.parametrize(("train", "test"), [("x?.npy", "x1.npy"), ("x?.npy", "./x[12].npy"), ("x0.npy", "x?.npy")])
+def test_no_file_is_both_trained_on_and_held_out(train, test):
+    for number in range(3):
+        np.save(f"x{number}.npy", [[float(number)]])
+        np.save(f"y{number}.npy", [number])
+    labels = {"train_labels": train.replace("x", "y"), "test_labels": test.replace("x", "y")}
+    parts = converted(train=train, test=test, **labels)[:2]
+    assert sorted(each for part in parts for each in part["features"].ravel()) == [0, 1, 2]
+    assert all((part["features"].ravel() == part["labels"].ravel()).all() for part in parts)
+
+
+def test_testing_on_the_only_training_file_gets_a_warning(caplog):
     from_csv(CSV, train="*.csv", test="a.csv", test_fraction=None)
     assert "a.csv is in `data.train` and in `data.test`" in caplog.text
 

@@ -78,3 +78,8 @@ def test_a_mistake_names_its_file_and_leaves_nothing(change, expected):
     with pytest.raises(UserError, match=expected):
         converted(train="pets", test_fraction=0)
     assert list(Path("results/data").iterdir()) == []
+
+
+def test_a_held_out_image_is_not_trained_on():
+    save("cat/held.png", 255 - GREY)
+    assert converted(train="pets", test="pets/*/held.png")[-1]["samples"] == {"train": 2, "validation": 0, "test": 1}

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from ortsweep.config.data import ARRAYS, MOST_SAMPLE_BYTES, PARTS, TABLES, Data,
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.arrays import read_arrays, read_digits
 from ortsweep.data.readers.images import read_images
+from ortsweep.data.readers.overlap import without_overlap
 from ortsweep.data.readers.source import Files, Source, Workers, length_of
 from ortsweep.data.readers.tables.survey import read_tables
 from ortsweep.data.readers.text import read_text
@@ -24,6 +26,7 @@ from ortsweep.machine import require_disk, require_memory
 from ortsweep.store.description import write_description
 from ortsweep.store.paths import DESCRIPTION, TOKENIZER
 from ortsweep.store.pretrained import Pretrained
+from ortsweep.store.template_days import USUAL_DAY
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +42,12 @@ class Conversion(NamedTuple):
     folder: Path  # for files that are to lie beside the shards
     tokenizer: Pretrained | None
     model: Pretrained | None
+    day: date  # that a chat template takes for today
 
 
 def read_by_format(conversion: Conversion) -> Source:
     """Reads the files with the usual reader for their format."""
-    paths, data, workers, folder, tokenizer, _ = conversion
+    paths, data, workers, folder, tokenizer, _, day = conversion
     readers: dict[str, Callable[[Files, Data, Workers], Source]] = {
         **dict.fromkeys(TABLES, read_tables),
         **dict.fromkeys(ARRAYS, read_arrays),
@@ -53,7 +57,7 @@ def read_by_format(conversion: Conversion) -> Source:
     }
     if tokenizer is None:
         return readers[str(data.format)](paths, data, workers)
-    return read_tokenized(paths, data, workers, tokenizer, folder / TOKENIZER)
+    return read_tokenized(paths, data, workers, tokenizer, folder / TOKENIZER, day)
 
 
 def convert(
@@ -64,19 +68,21 @@ def convert(
     threads: int = 1,
     model: Pretrained | None = None,
     read: Callable[[Conversion], Source] = read_by_format,
+    day: date = USUAL_DAY,
 ) -> None:
     """Reads the local files of each source, splits and scales the samples, and writes them into `folder` as shards.
 
     The description is written last, so a folder that has one is complete.
     """
-    _warn_of_overlap(paths, data)
+    if data.format != "images":  # whose reader lists its files itself
+        paths = without_overlap(paths)
 
     staging = files.partial_path(folder)
     files.remove(staging)
     try:
         (scratch := staging / "scratch").mkdir(parents=True)
         workers = Workers(data.train, threads, scratch)
-        source = read(Conversion(paths, data, workers, staging, tokenizer, model))
+        source = read(Conversion(paths, data, workers, staging, tokenizer, model, day))
         description = _write(source, data, workers, staging)
         files.remove(scratch)
         folder.mkdir(exist_ok=True)
@@ -91,12 +97,6 @@ def convert(
     finally:
         files.remove(staging)
     write_description(folder, description)
-
-
-def _warn_of_overlap(paths: Files, data: Data) -> None:
-    for part in PARTS[1:] if data.format != "images" else ():
-        for path in sorted(set(paths.get(part, ())) & set(paths.get("train", ())))[:1]:
-            logger.warning("%s is in `data.train` and in `data.%s`, whose figures will be too good.", path, part)
 
 
 def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[str, Any]:

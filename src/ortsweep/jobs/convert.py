@@ -1,5 +1,7 @@
 """The conversion rule: checks a trial's data files and turns them into shards."""
 
+from functools import partial
+
 from ortsweep.config.values import is_remote
 from ortsweep.data import convert as conversion
 from ortsweep.data.download import verify
@@ -7,6 +9,7 @@ from ortsweep.errors import UserError
 from ortsweep.store import products
 from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer
 from ortsweep.store.sources import data_files, data_sources
+from ortsweep.store.template_days import convert_on_one_day
 from ortsweep.sweep.trial import Trial
 from ortsweep.tasks import task_named
 
@@ -24,7 +27,10 @@ def convert(trial: Trial, threads: int = 1) -> None:
     try:
         with products.shards(trial).making():
             # Listed again, after they were hashed: a file that comes in between must not count as converted.
-            conversion.convert(data, data_files(trial.settings), folder, tokenizer, threads, model, read)
+            paths = data_files(trial.settings)
+            convert_on_one_day(
+                folder, partial(conversion.convert, data, paths, folder, tokenizer, threads, model, read)
+            )
     except UserError as error:
         # The user knows a download by its URL, not by the name of the local copy.
         message = str(error)

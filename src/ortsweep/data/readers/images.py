@@ -11,6 +11,7 @@ from ortsweep.config.data import IMAGE_ENDINGS, PARTS, Data
 from ortsweep.data.image_processor import ImageProcessor
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.names import in_order, tidied, unknown_class
+from ortsweep.data.readers.overlap import without_overlap
 from ortsweep.data.readers.pixels import has_colour, load_images, sample_shape
 from ortsweep.data.readers.source import IMAGES, Files, SampleRange, SampleSize, Source, Workers
 from ortsweep.data.shards.pb import Batch
@@ -36,11 +37,9 @@ def find_images(source: str) -> dict[Path, Path]:
 
 def read_images(files: Files, data: Data, workers: Workers, processor: ImageProcessor | None = None) -> Source:
     """The reader of image folders. An image's class is the name of its folder."""
-    names = {
-        part: {path: _class_of(path, root) for path, root in find_images(getattr(data, part)).items()}
-        for part in PARTS
-        if part in files
-    }
+    roots = {part: find_images(getattr(data, part)) for part in PARTS if part in files}
+    apart = without_overlap({part: list(each) for part, each in roots.items()})
+    names = {part: {path: _class_of(path, roots[part][path]) for path in each} for part, each in apart.items()}
     classes = in_order(names["train"].values(), "classes")
     if len(classes) < 2 or {"train", "test"} <= set(classes) or {"train", "val"} <= set(classes):
         raise UserError(

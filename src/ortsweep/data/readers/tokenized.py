@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from ortsweep.store.pretrained import Pretrained
 logger = logging.getLogger(__name__)
 
 
-def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretrained, copy: Path) -> Source:
+def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretrained, copy: Path, day: date) -> Source:
     """The reader of tables and text files with a tokenizer. It saves the tokenizer in the folder `copy`."""
     tokenizer, first = load_tokenizer(pretrained), files["train"][0]
     if is_chat := holds_conversations(first, data):
@@ -40,7 +41,7 @@ def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretr
         )
     tokenizer.save_pretrained(copy)  # before use, which leaves its truncation switched on
     if is_chat:
-        source = read_conversations(files, data, workers, tokenizer)
+        source = read_conversations(files, data, workers, tokenizer, day)
     elif data.format == "text" or data.pack is not None:
         source = read_documents(files, data, workers, tokenizer)
     else:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ortsweep.data.readers.sequences import Encoding, whole_sequences
 from ortsweep.data.readers.source import Files, SampleRange, Source, Workers
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
+from ortsweep.store.template_days import TEMPLATE_DATE
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +29,9 @@ _AT_ONCE = 1024  # conversations that are tokenized, and packed, together
 _CONVERSATION = "conversation"  # the key of a chunk
 
 
-def read_conversations(files: Files, data: Data, workers: Workers, tokenizer: Any) -> Source:
+def read_conversations(files: Files, data: Data, workers: Workers, tokenizer: Any, day: date) -> Source:
     """Makes a sample of each conversation, or packs several into one. The loss counts the assistant's turns."""
-    columns, template = Columns.of(data), ChatTemplate(tokenizer)
+    columns, template = Columns.of(data), ChatTemplate(tokenizer, day)
     packs = bool(data.pack if any(columns) else data.pack_conversations)
     if data.stride:
         raise UserError(f"{show('data.stride', data.stride)} has no effect on conversations. Remove it.")
@@ -73,4 +75,5 @@ def read_conversations(files: Files, data: Data, workers: Workers, tokenizer: An
         "end_token_ids": tokenizer.convert_tokens_to_ids(template.end_tokens),
         "missing": data.missing,
     }
+    facts |= {TEMPLATE_DATE: template.day.isoformat()} if template.day else {}
     return replace(source, facts=source.facts | facts)

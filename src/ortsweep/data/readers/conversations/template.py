@@ -9,16 +9,20 @@ counted from the mark before it. It runs through the end token that follows its 
 import logging
 import re
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from datetime import date
 from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
+from ortsweep.data.readers.conversations.calendar import on_day, reads_the_clock
 from ortsweep.data.readers.conversations.messages import ASSISTANT, Conversation
 from ortsweep.data.readers.flags import UNCOUNTED
 from ortsweep.data.tokenizer import TOKENIZING, end_token, own_start_tokens, tokens_of
 from ortsweep.errors import UserError, first_line
+from ortsweep.store.template_days import USUAL_DAY
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +47,10 @@ def plain_template(tokenizer: Any) -> str:
 class ChatTemplate:
     """Turns conversations into tokens, with the template that the tokenizer has."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, day: date = USUAL_DAY) -> None:
         self._tokenizer = tokenizer
+        self.day = day if reads_the_clock(tokenizer) else None
+        """The day that the template takes for today, if it asks."""
         special = {each.content for each in tokenizer.added_tokens_decoder.values() if each.special}
         self._special = _any_of(each for each in {*special, *tokenizer.all_special_tokens} if each.strip())
         self._warned: set[str] = set()
@@ -89,7 +95,8 @@ class ChatTemplate:
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
         try:
-            return self._tokenizer.apply_chat_template(conversation.messages, tools=conversation.tools, **options)
+            with on_day(self.day) if self.day else nullcontext():
+                return self._tokenizer.apply_chat_template(conversation.messages, tools=conversation.tools, **options)
         except Exception as error:  # a template is a program, and may fail in any way
             line = f" in its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise UserError(
