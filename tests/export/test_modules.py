@@ -1,5 +1,7 @@
 """A module trains as it does in PyTorch, or is refused."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -221,6 +223,18 @@ def test_where_both_axes_fit_the_labels_the_setting_is_asked_for():
         prepare({}, config("segmenter", classes=8))
     with pytest.raises(UserError, match="`class_axis: 4` is no axis of classes"):
         prepare({"class_axis": 4}, config("segmenter", classes=8))
+
+
+def test_the_axis_of_the_classes_is_not_guessed_after_a_transpose():
+    write_pixels(8)
+    Path("turned.py").write_text(
+        "from torch import nn\n"
+        "class Turned(nn.Linear):\n"
+        "    def __init__(self): super().__init__(8, 8)\n"
+        "    def forward(self, x): return super().forward(x).permute(0, 3, 1, 2)\n"
+    )
+    with pytest.raises(UserError, match="Set `class_axis` to 1 or to -1"):
+        prepare({"model.factory": "turned.py:Turned"}, config("Plain"))
 
 
 def test_batches_without_labels_do_not_count_in_the_training_loss():

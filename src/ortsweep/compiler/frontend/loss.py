@@ -57,12 +57,11 @@ def find_class_axis(model: ModelProto, scores: str, output: Fact, labels: Featur
         return -1
     if not fits(shape[1:-1], shape[-1]):
         return 1
-    question = f"The labels fit the model's output, {list(shape)}, with the classes on axis 1 and on the last axis"
-    remedy = "Set `class_axis` to 1 or to -1"
-    if (last := _last_layer(model, scores)) in ("Conv", "ConvTranspose", "Resize"):
-        raise UserError(f"{question}. {remedy}. PyTorch's own cross-entropy takes 1.")
-    if last not in ("MatMul", "Gemm"):
-        logger.warning("%s. The last is taken. %s.", question, remedy)
+    if _last_layer(model, scores) not in ("MatMul", "Gemm"):
+        raise UserError(
+            f"The labels fit the model's output, {list(shape)}, with the classes on axis 1 and on the last axis. "
+            "Set `class_axis` to 1 or to -1. PyTorch's own cross-entropy takes 1."
+        )
     return -1
 
 
