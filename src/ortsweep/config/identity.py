@@ -77,7 +77,7 @@ class Identity:
 
     @cached_property
     def recipe(self) -> str:
-        """An id that is the same for trials that should get the same weights, in any layout and micro-batch."""
+        """An id that is the same for trials that differ only in layout and micro-batch. See `sweep/recipes.py`."""
         return digest_of(self._affecting(Affects.WEIGHTS) | self._steering)
 
     @property

@@ -23,6 +23,7 @@ from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, PREDICTED, TORCH_EVAL_MODE
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
 from ortsweep.runtime.protocol import Inference
+from ortsweep.store import records
 from ortsweep.store.compiled import graphs_for
 from ortsweep.store.description import read_description
 from ortsweep.store.paths import DataFolders, Inputs
@@ -60,7 +61,9 @@ class Evaluator:
     """Measures weights on the shards in `folder`, with the whole model."""
 
     def __init__(self, inputs: Inputs, folder: Path, batch_size: int, program: Program, machine: Machine) -> None:
-        self._folder, self._program, self._batch_size, self._machine = folder, program, batch_size, machine
+        self._folder, self._program, self._machine = folder, program, machine
+        # Where a sample's result depends on its batch, trials can be compared only at one size.
+        self._batch_size = records.read_if_whole(inputs.verdict).get("held_out_batch_size") or batch_size
         self._artifacts, self._lengths = inputs.artifacts, program.lengths_to_run(inputs.verdict)
         self.feed = Feed(Shards(folder), program.inputs)
         self._metrics = self._choose_metrics(inputs.data.converted)

@@ -90,9 +90,14 @@ def sample_batches(feed: Feed, program: Program, count: int, length: int | None 
     full = program.lengths.full if program.lengths else 1
     is_large = program.sizes["activation_bytes"] * (length or full) // full > LARGE_BYTES // 2 and not program.state
     size = program.fixed_batch_size or (_SAMPLES_IF_LARGE if is_large else _SAMPLES)
-    if not length:
+    return batches_of(feed, program, size, count, length)
+
+
+def batches_of(feed: Feed, program: Program, size: int, count: int, length: int | None) -> Iterator[Batch]:
+    """Yields such batches of a given size."""
+    if not (length and program.lengths):
         return _batches(feed, program, size, count)
-    if (samples := short_samples(feed, full, length, size * count)) is None:
+    if (samples := short_samples(feed, program.lengths.full, length, size * count)) is None:
         raise UserError("no shortened text has a label")
     return ({name: x[number::count] for name, x in samples.items()} for number in range(count))
 

@@ -46,6 +46,8 @@ class Verdict(NamedTuple):
     cause: str | None = None  # the likely one, and the way out
     unchecked: str | None = None  # why the gradients could not be judged
     ignores_padding: bool = False  # so that texts may run without theirs
+    mixes_samples: bool = False  # so that the size of a micro-batch changes what is learnt
+    held_out_batch_size: int | None = None  # for all trials, if the size would change the held-out figures
 
 
 def judge_program(

@@ -1,7 +1,7 @@
 """The forecast rule, which picks `sweep.best_layouts`, and what it shares with `ortsweep plan`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from ortsweep.planning.links import Link, Network, measure_link
 from ortsweep.slurm.geometry import geometry_of, uses_gpus
 from ortsweep.slurm.site import Site
 from ortsweep.store import records
+from ortsweep.store.compiled import read_program
 from ortsweep.sweep.plan import Plan
+from ortsweep.sweep.recipes import rivals_for_speed
 from ortsweep.sweep.trial import Trial
 
 if TYPE_CHECKING:
@@ -33,14 +35,43 @@ def choose_layouts(plan: Plan, cores: int, site: Site | None) -> None:
         seating = partial(seating_on_site, site) if site else partial(seating_here, cores, True)
         found = forecast(trials, network, seating) if network else []
         record = {"seconds": {each.trial.name: each.seconds for each in found}}
-        records.write(plan.forecast_file, record | {"left_out": _left_out(found, plan.best_layouts)})
+        records.write(
+            plan.forecast_file, record | {"left_out": _left_out(found, plan.best_layouts, _mixing_of(trials, cores))}
+        )
 
 
-def _left_out(forecasts: Sequence[Forecast], kept: int) -> dict[str, str]:
+def _mixing_of(trials: Sequence[Trial], threads: int) -> dict[str, bool]:
+    """Whether the samples of each recipe affect each other. The guard says so only of the layouts that are chosen."""
+    recipes: dict[str, list[Trial]] = {}
+    for trial in trials:
+        recipes.setdefault(trial.identity.recipe, []).append(trial)
+    found: dict[Path, bool] = {}
+    for group in recipes.values():
+        matters = len({each.settings.batch_size for each in group}) > 1 and not group[0].settings.is_perf_test
+        if matters and group[0].inputs.verdict not in found:
+            found[group[0].inputs.verdict] = tried_for_mixing(group[0], threads)
+    return {recipe: found.get(group[0].inputs.verdict, False) for recipe, group in recipes.items()}
+
+
+def tried_for_mixing(trial: Trial, threads: int) -> bool:
+    """Runs the guard's test of whether the micro-batch's size changes what the trial learns.
+
+    A Hugging Face model may be too large for this job, and mixes its samples through its buffers if at all.
+    """
+    if trial.settings.model.huggingface:
+        return bool(read_program(trial.inputs.artifacts)["state"])
+    from ortsweep.guard.mixing import Mixing
+
+    settings = Trial.from_shared_settings(trial.shared_settings("guards")).settings
+    return Mixing(settings, trial.inputs.artifacts, trial.inputs.data.train, threads).in_training()
+
+
+def _left_out(forecasts: Sequence[Forecast], kept: int, mixing: Mapping[str, bool]) -> dict[str, str]:
     """All seeds of a point get the place of the first, so that they stay together."""
-    rivals: dict[tuple[str, int], list[Forecast]] = {}
+    rivals: dict[object, list[Forecast]] = {}
     for each in forecasts:
-        rivals.setdefault((each.trial.identity.recipe, each.trial.settings.ranks), []).append(each)
+        recipe = rivals_for_speed(each.trial, mixing[each.trial.identity.recipe])
+        rivals.setdefault((recipe, each.trial.settings.ranks), []).append(each)
     places: dict[str, tuple[int, float]] = {}
     for group in rivals.values():
         for place, each in enumerate(group, 1):

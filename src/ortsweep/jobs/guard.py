@@ -11,7 +11,8 @@ from ortsweep.config.settings import Settings
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.export.source import build_source, culprit_of
-from ortsweep.guard.limits import LARGE_BYTES
+from ortsweep.guard.limits import LARGE_BYTES, held_out_batch_size
+from ortsweep.guard.mixing import Mixing
 from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.guard.padding import ignores_padding
 from ortsweep.guard.verdict import Verdict, judge_program
@@ -69,8 +70,23 @@ def judge(trial: Trial, artifacts: Path, threads: int) -> Verdict:
         verdict = verdict or judge_program(settings, artifacts, shards, module, threads)
         if settings.allow_mismatch or not verdict.difference:
             verdict = verdict._replace(ignores_padding=ignores_padding(settings, artifacts, shards, threads))
+            verdict = _with_mixing(verdict, settings, artifacts, shards, threads)
     if verdict.difference and module and not read_metadata(onnx.load(artifacts / EVAL_MODEL), VERSION_KEY):
         return verdict._replace(cause=f"An earlier release exported it. Delete {trial.inputs.model}, and run again.")
+    return verdict
+
+
+def _with_mixing(verdict: Verdict, settings: Settings, artifacts: Path, shards: Path, threads: int) -> Verdict:
+    """The test of the padding has run texts together and apart. No model of transformers mixes only in evaluation."""
+    mixing = Mixing(settings, artifacts, shards, threads)
+    if not verdict.ignores_padding and mixing.in_training():
+        logger.info("The samples of a micro-batch affect each other, so `batch_size` changes what is learnt.")
+        verdict = verdict._replace(mixes_samples=True)
+    if (verdict.mixes_samples or not settings.model.huggingface) and mixing.in_evaluation():
+        program = Program.load(artifacts)
+        size = program.fixed_batch_size or held_out_batch_size(program.sizes["activation_bytes"])
+        logger.info("A sample's result depends on its batch, so every trial is evaluated in batches of %d.", size)
+        verdict = verdict._replace(held_out_batch_size=size)
     return verdict
 
 

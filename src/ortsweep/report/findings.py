@@ -8,8 +8,10 @@ import pandas as pd
 
 from ortsweep.config.metrics import OF_TRAINING
 from ortsweep.report.leaderboard import Entry
+from ortsweep.store import records
 from ortsweep.sweep.halving import scores_at, ties
 from ortsweep.sweep.plan import Plan
+from ortsweep.sweep.recipes import mixes_samples, recipe_of
 
 _LEAST_POINTS, _TREES = 4, 200
 
@@ -56,8 +58,21 @@ def _in_order(texts: pd.Series) -> pd.Series:
 
 
 def remarks_on_ranking(entries: Sequence[Entry], plan: Plan) -> list[str]:
-    """Sentences on ties, and on a lead that chance can explain."""
-    return [*filter(None, [_doubt_of_lead(entries, plan.metric.name)]), *ties(plan)]
+    """Sentences on ties, on a lead that chance can explain, and on samples that affect each other."""
+    remarks = [_doubt_of_lead(entries, plan.metric.name), _note_on_mixing(entries, plan.metric.name)]
+    return [*filter(None, remarks), *ties(plan)]
+
+
+def _note_on_mixing(entries: Sequence[Entry], metric: str) -> str | None:
+    trials = [trial for each in entries if (trial := each.leader.trial) and each.means and mixes_samples(trial)]
+    if len({trial.settings.batch_size for trial in trials}) < 2:
+        return None
+    note = "The samples of a micro-batch affect each other in this model, so `batch_size` changes what is learnt."
+    if metric == "train_loss":
+        return f"{note} It changes the training loss itself too, so rank by held-out data."
+    sizes = {records.read_if_whole(trial.inputs.verdict).get("held_out_batch_size") for trial in trials} - {None}
+    listed = " or ".join(sorted(map(str, sizes)))
+    return f"{note} Held-out figures are measured in batches of {listed}." if sizes else note
 
 
 def _doubt_of_lead(entries: Sequence[Entry], metric: str) -> str | None:
@@ -66,7 +81,7 @@ def _doubt_of_lead(entries: Sequence[Entry], metric: str) -> str | None:
     is_noise = metric == "train_loss" or metric not in OF_TRAINING
     recipes: dict[object, list[Entry]] = {}
     for entry in completed:
-        ids = frozenset(each.trial.identity.recipe for each in entry.results if each.trial)
+        ids = frozenset(recipe_of(each.trial) for each in entry.results if each.trial)
         recipes.setdefault(ids if is_noise else entry.leader.name, []).append(entry)
     if len(recipes) < 2:
         return "The points differ only in layout, so rounding decides their order." if len(completed) > 1 else None

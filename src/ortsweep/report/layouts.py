@@ -11,6 +11,7 @@ from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import Program
 from ortsweep.report.results import Result
 from ortsweep.report.tables import read_losses
+from ortsweep.sweep.recipes import recipe_of, rivals_for_speed
 from ortsweep.sweep.trial import Trial
 
 MOST_ROWS = 48
@@ -36,10 +37,10 @@ class Layout:
 
 def compare_layouts(results: Sequence[Result]) -> list[Layout]:
     """Compares the trials of the best recipe that ran under several layouts or micro-batch sizes, fastest first."""
-    recipes: dict[str, list[tuple[Trial, Result]]] = {}
+    recipes: dict[object, list[tuple[Trial, Result]]] = {}
     for result in results:
         if result.trial and result.status == "completed":
-            recipes.setdefault(result.trial.identity.recipe, []).append((result.trial, result))
+            recipes.setdefault(rivals_for_speed(result.trial), []).append((result.trial, result))
     compared = next((group for group in recipes.values() if len(group) > 1), [])
     compared.sort(key=lambda pair: -pair[1].found["samples_per_second"])
     single = next((pair for pair in compared if pair[0].settings.ranks == 1), None)
@@ -52,14 +53,15 @@ def compare_layouts(results: Sequence[Result]) -> list[Layout]:
         label = label_of(trial) + f", micro-batch {trial.settings.batch_size}" * varies
         if any(row.label == label for row in rows):
             label += f" ({trial.name[-4:]})"
-        distance = single and distance_between(_weights_of(trial), _weights_of(single[0]))
+        alike = single if single and recipe_of(trial) == recipe_of(single[0]) else None
+        distance = alike and distance_between(_weights_of(trial), _weights_of(alike[0]))
         rows.append(
             Layout(
                 label,
                 result,
                 trial.settings.ranks,
                 efficiency,
-                single and _agrees_until(trial, single[0]),
+                alike and _agrees_until(trial, alike[0]),
                 distance,
                 shares,
             )
