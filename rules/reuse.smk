@@ -2,6 +2,7 @@
 # file. Snakemake's own reasons can add jobs, whose results then come back without training.
 from ortsweep.errors import first_line
 from ortsweep.store import products
+from ortsweep.store.hub_copies import HubCopy
 from ortsweep.store.receipts import NOT_MADE, Faults, Product
 
 FAULTS = Faults()
@@ -65,4 +66,12 @@ def checked_download(wildcards):
 
 
 def checked_hub_copy(wildcards):
-    return run_if(lambda: (products.fault_of_hub_copy(OUTPUT, wildcards.id), OUTPUT / "pretrained" / wildcards.id))
+    copy, converted = HubCopy(OUTPUT / "pretrained" / wildcards.id), map(TRIALS.get, PLAN.sharing["data"].values())
+    gap = lambda: copy.gap(lambda: FAULTS.first_of(map(products.shards, converted)))
+    return run_if(lambda: (products.fault_of_hub_copy(OUTPUT, wildcards.id) or gap(), copy.folder))
+
+
+def set_hub_copies_aside():
+    for job in workflow.dag.needrun_jobs():
+        if job.rule.name == "pretrained":
+            HubCopy(Path(job.output[0])).set_aside()

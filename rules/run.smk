@@ -35,6 +35,7 @@ def start():
         for trial in TRIALS.values():
             mend_kept_copies(trial)
     if not workflow.touch:
+        set_hub_copies_aside()
         atexit.register(SERVICES.close)
         start_services()
 

@@ -11,7 +11,7 @@ from ortsweep.config import keys
 from ortsweep.config.search import MOST_RANKS
 from ortsweep.console.lines import aligned, figure
 from ortsweep.errors import UserError
-from ortsweep.jobs.forecast import measure_network, seating_here, seating_on_site
+from ortsweep.jobs.forecast import measure_network, seating_here, seating_on_site, tried_for_mixing
 from ortsweep.jobs.prepare import prepare
 from ortsweep.logs import progress, terminal
 from ortsweep.memory.capacity import Capacity
@@ -67,6 +67,8 @@ def plan(
             network = network if site else replace(network, near=network.far)
         found = forecast(fitting, network, seating_of)
         lines = _table(found if shows_all else found[:_MOST_ROWS], capacity)
+        if tried_for_mixing(found[0].trial, cores):
+            lines += ["This model's samples affect each other, so another micro-batch also gives other weights."]
     lines += [f"--all shows the {len(found) - _MOST_ROWS} slower ones."] * (len(found) > _MOST_ROWS and not shows_all)
     lines += [f"{len(possible) - len(fitting)} more do not fit in memory."] * (len(possible) > len(fitting))
     lines += [f"Impossible: {each}" for each in dict.fromkeys(obstacles.values())]

@@ -10,6 +10,7 @@ from ortsweep.errors import UserError
 from ortsweep.ir.program import Program
 from ortsweep.jobs.convert import convert
 from ortsweep.jobs.options import has_compiler
+from ortsweep.store.hub_copies import HubCopy
 from ortsweep.store.pretrained import pretrained_of
 from ortsweep.store.sources import data_files, data_sources
 from ortsweep.sweep.trial import Trial
@@ -42,10 +43,11 @@ def _download(trial: Trial, real_output: Path) -> None:
         ):
             download(source, str(checksum), files[part][0])
     for pretrained in pretrained_of(trial.settings):
-        if not pretrained.is_local and not _found(
-            pretrained.folder, replace(pretrained, output_dir=real_output).folder
-        ):
-            fetch(pretrained)
+        earlier = HubCopy(replace(pretrained, output_dir=real_output).folder)
+        if pretrained.is_local or pretrained.folder.exists():
+            continue
+        if not (earlier.is_complete and _found(pretrained.folder, earlier.folder)):
+            fetch(pretrained, earlier)
 
 
 def _found(wanted: Path, earlier: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ortsweep.config.settings import Settings
 from ortsweep.memory.footprint import Footprint
 from ortsweep.memory.prediction import HOST_BESIDE_A_GPU, LIBRARIES, MB, evaluation_activations, possible_targets
-from ortsweep.store.pretrained import CONFIG, FORMATS, files_matching, pretrained_model
+from ortsweep.store.pretrained import CONFIG, pretrained_model, weight_files
 
 PREPARING = 2500 * MB  # transformers or the compiler, with the graphs of a deep model
 _COPIES_OF_A_SMALL_MODEL = 8  # what is no weight stays in the graphs, and the compiler has several of those
@@ -18,8 +18,7 @@ def export_bytes(settings: Settings) -> int:
     """The module in float32, beside the files that it is loaded from. A factory's size is not known beforehand."""
     if not (pretrained := pretrained_model(settings)):
         return PREPARING
-    found = (files_matching(pretrained.folder, patterns) for patterns in FORMATS["model"])
-    stored, is_float32 = sum(file.stat().st_size for file in next(filter(None, found), [])), False
+    stored, is_float32 = sum(file.stat().st_size for file in weight_files(pretrained.folder) if file.is_file()), False
     with suppress(OSError, ValueError, AttributeError):  # the export says what is wrong with it
         config = json.loads((pretrained.folder / CONFIG).read_bytes())
         is_float32 = (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32"

@@ -22,6 +22,8 @@ MADE_FROM_THE_WINNER = (records.MODEL, records.MODEL_DATA, records.HUGGINGFACE, 
 
 # Raised when the same Hugging Face files come to give other results, so that those are made again.
 _CONVENTIONS = "2"
+_CONVERTING = "2"  # the same for any data
+_CHECKS = "2"  # raised when the guard comes to record more
 
 
 class StoredTrial(Protocol):
@@ -68,7 +70,7 @@ def shards(trial: StoredTrial) -> Product:
         found = {f"data in {source}": digests.of_files(files_in(source)) for source in local}
         if template := template_file(settings.data):
             found[f"chat template in {template}"] = digests.of_content(template)
-        return found | _of_pretrained(pretrained_preprocessing(settings))
+        return found | _of_pretrained(pretrained_preprocessing(settings)) | {"way of converting": _CONVERTING}
 
     outputs = [folder / name for name in (DESCRIPTION, *PARTS, TOKENIZER)]
     return Product(Path(settings.output_dir), f"convert/{folder.name}", sources, lambda: outputs)
@@ -118,6 +120,7 @@ def verdict(trial: StoredTrial) -> Product:
         return {
             "compiled model": digest_of(graphs),
             "device": settings.device,
+            "guard's list of checks": _CHECKS,
             "setting `allow_mismatch`": str(settings.allow_mismatch),
         }
 
@@ -170,6 +173,8 @@ def evaluation(trial: StoredTrial) -> Product:
 
     def sources() -> Hashes:
         outcome = {f"trial's {records.TRAINING}": data.digests.of_content(folder / records.TRAINING)}
+        size = records.read_if_whole(trial.inputs.verdict).get("held_out_batch_size")
+        outcome |= {"size of held-out batches": str(size)} if size else {}
         return _of_weights_file(trial) | outcome | hashes.of_held_out_data(data) | hashes.of_metrics(trial.inputs)
 
     key = f"trials/{trial.paths.name}/evaluate"
