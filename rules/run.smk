@@ -39,6 +39,7 @@ def start():
         for trial in TRIALS.values():
             mend_kept_copies(trial)
     if not workflow.touch:
+        set_hub_copies_aside()
         atexit.register(SERVICES.close)
         INTERRUPTION.listen(logger)
         with exiting_on_mistakes():
