@@ -32,7 +32,8 @@ def explaining_lack_of_memory(trial_name: str, gpu_mem_limit_in_gb: float) -> It
         within = f" within `gpu_mem_limit_in_gb: {gpu_mem_limit_in_gb:g}`" if gpu_mem_limit_in_gb > 0 else ""
         raise OutOfGpuMemory(
             f"{trial_name} ran out of GPU memory{within}. {LESS_MEMORY} "
-            "With `global_batch_size` set, a lower `batch_size` gives the same weights."
+            "With `global_batch_size` set, a lower `batch_size` gives the same weights, "
+            "unless the model's samples affect each other."
         ) from None
 
 

@@ -1,5 +1,6 @@
 """Tells ortsweep's files from the user's, in the folders that people take a model from and add to."""
 
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,21 +11,21 @@ from ortsweep.files import partial_path, remove, revising, sync
 from ortsweep.store import records
 from ortsweep.store.digests import Digests
 from ortsweep.store.paths import CONFIG, DESCRIPTION, TOKENIZER
+from ortsweep.store.pretrained import FILES
 
 COPIED_FROM_THE_WINNER = (records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER)
 _MADE_FROM_THE_WINNER = (records.MODEL, records.MODEL_DATA, records.HUGGINGFACE, records.PEFT_ADAPTER)
 IN_BEST = (*_MADE_FROM_THE_WINNER, *COPIED_FROM_THE_WINNER, CONFIG, "best.json")
 
 # What transformers and PEFT load from a folder. One of these left over from a former model would change the new one.
-_LOADED = (
-    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+# Wider patterns would take in the user's own files.
+_LOADED = {
+    *(name for name in FILES["model"] if not re.search(r"\*(?!\.jinja)", name)),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("adapter_config.json", "adapter_model.safetensors"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "target_vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "source.spm", "target.spm"),
-    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "target_vocab.json"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+}
 
 
 def own_files(path: Path) -> list[Path]:
