@@ -49,6 +49,7 @@ from ortsweep.sweep.halving import has_nothing_left_to_train, products_up_to, pr
 
 PLAN_VARIABLE = "ORTSWEEP_PLAN"
 USES_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+IS_MODULE = not workflow.modifier.is_main_snakefile()
 FOLLOWERS = []  # functions that are told the file of each new plan
 PREDICTED_MB = "predicted_mb"  # the resource by which a local run starts no more trials at once than fit
 
@@ -134,7 +135,7 @@ with exiting_on_mistakes():
         check_writable(Path(".snakemake"), "Snakemake's own folder in the working directory")
 for warning in PLAN.warnings:
     logger.warning(f"ortsweep: {printable(warning)}")
-if workflow.is_main_process and not workflow.modifier.is_main_snakefile():
+if workflow.is_main_process and IS_MODULE:
     freeze_plan()  # a module's onstart never runs
 
 # Snakemake has no other way to run the site's setup, or to set PYTHONPATH, before a job's script starts.

@@ -8,10 +8,14 @@ from ortsweep.store.receipts import NOT_MADE, Faults, Product
 FAULTS = Faults()
 
 
+def is_real_run():
+    return workflow.executor_plugin and not workflow.dryrun
+
+
 @functools.cache
 def refuse_read_only_results():
     """Before Snakemake calls them protected. A dry run or a report may read them."""
-    if workflow.executor_plugin and not workflow.dryrun:
+    if is_real_run():
         with exiting_on_mistakes():
             PLAN.check_folders()
 
@@ -68,7 +72,10 @@ def checked_download(wildcards):
 def checked_hub_copy(wildcards):
     copy, converted = HubCopy(OUTPUT / "pretrained" / wildcards.id), map(TRIALS.get, PLAN.sharing["data"].values())
     gap = lambda: copy.gap(lambda: FAULTS.first_of(map(products.shards, converted)))
-    return run_if(lambda: (products.fault_of_hub_copy(OUTPUT, wildcards.id) or gap(), copy.folder))
+    run_if(lambda: (products.fault_of_hub_copy(OUTPUT, wildcards.id) or gap(), copy.folder))
+    if IS_MODULE and is_real_run() and not workflow.touch and str(copy.folder) in workflow.dag.forcefiles:
+        copy.set_aside()  # a module's onstart never runs
+    return []
 
 
 def set_hub_copies_aside():

@@ -16,7 +16,7 @@ OUTPUT_SETTINGS = workflow.output_settings
 IS_SILENT = Quietness.ALL in (OUTPUT_SETTINGS.quiet or ())
 IS_COMPACT = (
     workflow.is_main_process
-    and workflow.modifier.is_main_snakefile()
+    and not IS_MODULE
     and os.environ.get(CONSOLE_VARIABLE) != "snakemake"
     and not (OUTPUT_SETTINGS.dryrun or OUTPUT_SETTINGS.verbose or OUTPUT_SETTINGS.printshellcmds)
 )

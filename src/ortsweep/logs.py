@@ -92,7 +92,7 @@ def job(log_path: str | Path) -> Iterator[None]:
         logger.addHandler(_FileHandler(log_path))
         yield
     except Stopped as error:
-        progress.info("%s", error)
+        terminal.info("%s", error)
         sys.exit(1)
     except (Exception, KeyboardInterrupt) as error:
         if any(isinstance(each, KeyboardInterrupt) for each in causes_of(error)):

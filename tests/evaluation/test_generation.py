@@ -102,7 +102,7 @@ def test_the_report_shows_answers_before_and_after_and_generates_them_once(plan,
     write_report(plan)
     page = Path("results/report.html").read_text()
     assert f"<td>{html.escape(ANSWERS[2])}</td></tr>" in page and "Train: 3 conversations" in page
-    Path("results/best/huggingface/README.md").write_text("another model")
+    (config := Path("results/best/huggingface/config.json")).write_text(config.read_text() + " ")  # another model
     write_report(plan)
     assert "No answers were generated. MemoryError: none is left." in Path("results/report.html").read_text()
 

@@ -1,5 +1,6 @@
 """Whatever a factory or a metric reads, a change in it is noticed, and nothing else is."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import pytest
 
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.export import export
-from ortsweep.store import products, reads
+from ortsweep.store import hashes, products, reads
+from ortsweep.store.functions import digest_of_code
 from support import project
 
 PACKAGES = "env/site-packages"
@@ -112,3 +114,44 @@ def test_a_job_with_other_variables_than_snakemake_is_judged_by_snakemakes(monke
     assert products.exported_model(trial).fault() is None
     reads.fix_surroundings(["export WIDTH=2"])
     assert products.exported_model(trial).fault() == "the site's setup changed"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "open('scores.log', 'a').write('1')",
+        "os.system(' '.join(['echo 1 >>', 'scores.log']))",
+        "os.path.exists('last.npy') and os.remove('last.npy'); numpy.save('last.npy', numpy.random.rand(1))",
+        "import PIL.Image; PIL.Image.new('L', (1, 1), os.urandom(1)[0]).save(f'plot.{\"png\"}')",
+        "import tempfile, shutil; os.listdir(tempfile.mkdtemp(dir='widths'))",
+        "import importlib.metadata, subprocess; importlib.metadata.version('numpy'); dict(os.environ)",
+        "import shutil; os.symlink('x', 'a'); shutil.copy2('a', 'b', follow_symlinks=False); os.system('rm a b')",
+    ],
+)
+def test_what_a_metric_writes_or_only_passes_on_is_no_change(monkeypatch, statement):
+    monkeypatch.setenv("UNREAD", "1")
+    write_function("outputs, labels", statement, "1")
+    trials = [project.run({"metrics": {"mine": "mine.py:mine"}, "num_updates": updates}) for updates in (1, 2)]
+    evaluate(trials[0])  # once more, if the first job took an output for a cache
+    ids = hashes.metric_ids(trials[0].inputs)
+    evaluate(trials[1])
+    assert_ignores_the_rest(products.evaluation(trials[0]), monkeypatch)
+    assert hashes.metric_ids(trials[0].inputs) == ids == {"mine_id": int(digest_of_code("mine", "mine.py:mine"), 16)}
+
+
+def test_a_variable_is_read_from_a_copy_of_the_environment(monkeypatch):
+    monkeypatch.setenv("WIDTH", "1")
+    write_function("", "dict(os.environ)['WIDTH']", "torch.nn.Linear(5, 3)")
+    export(trial := project.trial_of({"model": None, "model.factory": "mine.py:mine"}))
+    change("$WIDTH", monkeypatch)
+    assert products.exported_model(trial).fault() == "the variable WIDTH changed"
+
+
+def test_a_metric_stands_in_a_moved_project_and_not_in_another_folder(workdir, monkeypatch):
+    statement = f"import sklearn.metrics, own_part; open({str(workdir / '.hidden/width.txt')!r}).close()"
+    write_function("outputs, labels", statement, "1")
+    project.run(settings := {"metrics": {"mine": "mine.py:mine"}})
+    monkeypatch.chdir(shutil.copytree(".", workdir / "one/level/down"))
+    assert products.evaluation(project.trial_of(settings)).fault() is None
+    shutil.copy("mine.py", "widths")
+    assert products.evaluation(project.trial_of({"metrics": {"mine": "widths/mine.py:mine"}})).fault()

@@ -308,6 +308,7 @@ def test_mistakes(capsys):
 def test_a_secret_in_the_uri_or_among_a_models_arguments_is_neither_stored_nor_sent(uri, monkeypatch):
     import mlflow
 
+    monkeypatch.setenv("ORTSWEEP_SECRETS", "")
     whole = f"{uri}?check_same_thread=false"  # a parameter that could be a key
     Path("net.py").write_text("import torch\ndef net(url):\n    return torch.nn.Linear(5, 3)\n")
     model = {"factory": "net.py:net", "args": {"url": "https://example.org/weights?token=s3cret"}}

@@ -15,13 +15,14 @@ from ortsweep.jobs.export import export
 from ortsweep.store.pretrained import pretrained_of
 from support.pretrained import config_of, save_model, write_table
 from support.project import trial_of, weights_in
+from support.workflow import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
 
 
 def jobs_run(config, *arguments, **environment):
     Path("my.yaml").write_text(yaml.safe_dump(config))
-    command = [Path(sys.executable).with_name("snakemake"), "-s", Path(__file__).parents[2] / "Snakefile", "-c2"]
+    command = [Path(sys.executable).with_name("snakemake"), "-s", ROOT / "Snakefile", "-c2"]
     command += ["--configfile", "my.yaml", "--until", "export", *arguments]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -46,6 +47,13 @@ def test_a_hub_model_is_copied_once_and_later_jobs_need_no_cache():
     shutil.rmtree("results/receipts/revisions")
     assert jobs_run(config, HF_HUB_CACHE="empty", **offline) == ["convert", "export", "pretrained", "pretrained"]
     assert weights_in(trial.inputs.model)["score.weight"].shape == (3, 16)
+
+    shutil.rmtree("results/receipts/revisions")
+    Path("Outer.smk").write_text(
+        f'module sweep:\n    snakefile: "{ROOT}/Snakefile"\n    config: config\nuse rule * from sweep as sweep_*\n'
+    )
+    as_module = ["-s", "Outer.smk", "--until", "sweep_pretrained", "--", *folders]
+    assert jobs_run(config, *as_module, HF_HUB_CACHE="empty", **offline) == ["sweep_pretrained"] * 2
 
 
 def test_a_local_folders_files_count_by_their_content():

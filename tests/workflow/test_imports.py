@@ -23,8 +23,9 @@ def test_the_snakefile_imports_nothing_heavy():
 
 @pytest.mark.parametrize("rule", ["train", "evaluate", "prune"])
 def test_a_trials_job_does_not_import_pandas(rule):
-    (module,) = re.findall(r'"(ortsweep[\w.]+):\w+"', (ROOT / f"scripts/{rule}.py").read_text())
-    statements = [f"import {module}"]
+    modules = re.findall(r'"(ortsweep[\w.]+):\w+"', (ROOT / f"scripts/{rule}.py").read_text())
+    assert modules
+    statements = [f"import {module}" for module in modules]
     # The training job imports the loop only once it starts the ranks.
     statements += ["import ortsweep.training.run"] * (rule == "train")
     assert loads(statements, ["pandas"]) == []

@@ -86,6 +86,17 @@ def test_an_extension_gets_new_figures_or_none(ran, tmp_path):
     assert (shown()["test loss"], "changed" in shown()["status"], run(project.folder).jobs) == ("", True, [])
 
 
+def test_an_extension_on_data_of_its_own_shows_no_old_figures(ran):
+    project = ran(rates=(0.1,))
+    arguments = project.extension_of(project.summary()[0]["trial"])
+    shutil.copy(project.folder / "other_test.csv", project.folder / "more.csv")
+    (longer := project.folder / "longer.yaml").write_text(longer.read_text().replace("train.csv", "more.csv"))
+    run(project.folder, *arguments)
+    project.edit("test")
+    run(project.folder)
+    assert [(row["test loss"], "changed" in row["status"]) for row in extensions_in(project.results)] == [("", True)]
+
+
 def test_a_module_that_the_ranking_metric_imports_decides_the_winner(tmp_path):
     config = (project := Project(tmp_path, measures=True, halves=True)).config()
     config["sweep"] |= {"metric": "height", "direction": "max"}

@@ -52,7 +52,12 @@ def server(tmp_path):
         ("https://example.org/a.csv?sig=word&X-Key=word#word", "https://example.org/a.csv?sig=***&X-Key=***#***"),
         ("https://example.org/a.csv?word", "https://example.org/a.csv?***"),
         ("postgresql+psycopg://me:w@rd@db/runs?sslmode=require", "postgresql+psycopg://***@db/runs?sslmode=require"),
-        ("https://example.org/a.csv?download=true", None),
+        ("https://me:ab/c#d@example.org/a.csv", "https://***@example.org/a.csv"),
+        (
+            "https://example.org/a.csv?v=1;key=word&download=a_very_long_word",
+            "https://example.org/a.csv?v=1;key=***&download=***",
+        ),
+        ("https://example.org:8080/a@b.csv?download=true", None),
         ("sqlite:///mlflow.db", None),
         ("what?.csv", None),
     ],
@@ -80,6 +85,11 @@ def test_no_result_holds_the_secret_and_a_new_one_repeats_nothing(server, tmp_pa
         return run(tmp_path, *arguments)
 
     (site, requests), config = server, Project(tmp_path, rates=(0.1,)).write().config()
+    config["model"] = {"factory": "remote.py:net", "args": {"url": "https://example.org/w?id=3&token=s3cret"}}
+    (tmp_path / "remote.py").write_text(
+        "import torch\ndef net(url):\n"
+        "    assert url.endswith('id=3&token=s3' + 'cret')\n    return torch.nn.Linear(4, 2)\n"
+    )
     said = run_with("s3cret1", "--skip-script-cleanup").output + run(tmp_path, "--report", "report.zip").output
     stored = contents(tmp_path) | {"the console": said.encode()}
     with zipfile.ZipFile(tmp_path / "report.zip") as report:
@@ -88,5 +98,6 @@ def test_no_result_holds_the_secret_and_a_new_one_repeats_nothing(server, tmp_pa
     assert sorted(Path(name).name.split(".")[-2] for name, x in stored.items() if b"s3cret" in x) == ["download", "my"]
 
     assert run_with("s3cret2").jobs == []
-    assert not run(tmp_path, "--configfile", "results/best/config.yaml", "--forcerun", "download").trained
+    from_stored = ["--configfile", "results/best/config.yaml", "--forcerun", "download", "--until", "download"]
+    assert run(tmp_path, *from_stored).jobs == ["download"]
     assert requests == [("/train.csv?token=s3cret1", LOGIN)]

@@ -19,7 +19,7 @@ from ortsweep.machine import require_memory
 from ortsweep.store.description import read_description
 from ortsweep.store.functions import record_reads
 from ortsweep.store.paths import Inputs
-from ortsweep.store.watching import Watcher
+from ortsweep.store.watcher import Watcher
 
 _BYTES_OF_A_SCORE = 12  # in its batch, among all, and in the copy that a function gets
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ortsweep.compiler.short_samples import is_worth_shortening, shortened
+from ortsweep.config.secrets import revealed
 from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.readers.text import INPUT_IDS
@@ -111,7 +112,7 @@ def _from_factory(options: ExportOptions, shards: Shards) -> tuple[torch.nn.Modu
     np.random.seed(options.seed % 2**32)
     random.seed(options.seed)
     with blamed_on(culprit, f"failed with the arguments {arguments}"):
-        made = factory(**arguments)
+        made = factory(**revealed(arguments))
     module, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(module, torch.nn.Module):
         raise UserError(f"{culprit} returned {type(module).__name__}. Return a torch.nn.Module.")

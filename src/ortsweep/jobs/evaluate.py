@@ -3,11 +3,10 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from ortsweep.errors import OutOfGpuMemory, OutOfMemory, UserError
+from ortsweep.errors import OutOfGpuMemory, OutOfMemory
 from ortsweep.evaluation.evaluator import Evaluator, evaluates_in_layout, held_out_figures
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import read_trained
-from ortsweep.jobs.train import making_results
 from ortsweep.parallel.launcher.failures import RankKilled
 from ortsweep.parallel.launcher.local import launch
 from ortsweep.runtime.device import choose_machine
@@ -18,8 +17,6 @@ from ortsweep.slurm.site import Site, site_of_this_job
 from ortsweep.slurm.step import launch_step, remove_abandoned_steps
 from ortsweep.store import hashes, products, records
 from ortsweep.store.functions import records_of_reads
-from ortsweep.sweep.extensions import extensions_of
-from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
 if TYPE_CHECKING:
@@ -29,19 +26,6 @@ if TYPE_CHECKING:
 def evaluate_rule(trial: Trial, threads: int) -> None:
     """Evaluates here, or within the SLURM job that the workflow submitted."""
     evaluate(trial, threads, site_of_this_job())
-
-
-def evaluate_extension_rule(root: Trial, threads: int, plan_file: str, name: str) -> None:
-    """Brings an extension's figures up to date, if its weights still stand. Only `ortsweep extend` trains it."""
-    for each in extensions_of(Plan.load(plan_file)):
-        if each.trial.name == name and each.lacks_only_figures:
-            each.trial.freeze()
-            with making_results(each.trial, None) as must_train:
-                if must_train:
-                    raise UserError(
-                        f"The results of {name}, which extends {root.name}, are damaged. Delete its folder."
-                    )
-            evaluate_rule(each.trial, threads)
 
 
 def evaluate(trial: Trial, threads: int = 1, site: Site | None = None) -> None:

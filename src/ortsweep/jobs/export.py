@@ -20,10 +20,11 @@ from ortsweep.ir.reading import read_model
 from ortsweep.jobs.options import export_options, has_compiler
 from ortsweep.store import products
 from ortsweep.store.delivered import refuse_own_winner
+from ortsweep.store.reads import WRITTEN
 from ortsweep.store.records import data_of
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 from ortsweep.store.sources import factory_file, shard_files
-from ortsweep.store.watching import Watcher
+from ortsweep.store.watcher import Watcher
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ def export(trial: Trial) -> None:
         with watcher.watching() if (factory := options.model.factory) else nullcontext():
             exported = export_model(options, data.train, trial.inputs.blueprint)
         if factory:
-            also_read |= watcher.found(output_dir, factory_file(factory), options.model.args, shard_files(data.train))
+            found = watcher.found(output_dir, factory_file(factory), options.model.args, shard_files(data.train))
+            also_read |= {name: state for name, state in found.items() if state != WRITTEN}
             refuse_own_winner(output_dir, show("model.factory", factory), map(Path, also_read))
         _write(trial, exported)
 

@@ -68,7 +68,7 @@ def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any], is_
         warnings=warnings_of(plan),
         remarks=remarks_on_ranking(entries, plan),
         importances=importances(entries, plan),
-        extensions=extension_results(plan),
+        extensions=extension_results(plan, checks_sources=True),
         generated=generated,
         conversations=description["rows"] if "conversations" in description else {},
         layouts=layouts,

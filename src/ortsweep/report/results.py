@@ -9,7 +9,7 @@ from typing import Any
 
 from ortsweep.config import keys
 from ortsweep.config.metrics import figures_with
-from ortsweep.errors import Damaged
+from ortsweep.errors import Damaged, UserError
 from ortsweep.files import read_once
 from ortsweep.store import hashes, products, records
 from ortsweep.store.attempts import attempts_of
@@ -77,8 +77,7 @@ def read_results(plan: Plan, due: Mapping[str, str] = {}) -> list[Result]:
     for trial in plan.trials.values():
         result = read_result(plan, trial)
         if trial.name in due and result.found and result.status != "failed":
-            status, reason, log = _failed_preparation(trial) or ("waiting", OUTDATED, None)
-            result = Result(trial.name, trial, result.swept, status, reason, log=log)
+            result = Result(trial.name, trial, result.swept, *_outdated(trial))
         elif trial.name in due and result.reason == KILLED and due[trial.name] == "paused":
             result = Result(trial.name, trial, result.swept, "paused", "the run was interrupted")
         results.append(result)
@@ -97,10 +96,20 @@ def read_result(plan: Plan, trial: Trial) -> Result:
         return Result(trial.name, trial, swept, "failed", str(error), is_damaged=True)
 
 
-def extension_results(plan: Plan) -> list[tuple[str, Result]]:
-    """The parent's name and the result of each trial that continues one of the plan's, or another such trial."""
-    without_search = replace(plan, stops=[], best_layouts=0)
-    return [(each.parent, read_result(without_search, each.trial)) for each in extensions_of(plan)]
+def extension_results(plan: Plan, checks_sources: bool = False) -> list[tuple[str, Result]]:
+    """The parent's name and the result of each trial that continues one of the plan's, or another such trial.
+
+    A run does not train those again. With `checks_sources`, one has no figures if the user's files have changed.
+    """
+    without_search, faults, found = replace(plan, stops=[], best_layouts=0), Faults(), []
+    for each in extensions_of(plan):
+        result, is_current = read_result(without_search, each.trial), not checks_sources
+        with suppress(UserError):  # its metric's file may be gone
+            is_current = is_current or not (result.found and faults.first_of(products.needed_by(each.trial, None)))
+        found.append(
+            (each.parent, result if is_current else replace(result, status="waiting", reason=OUTDATED, found={}))
+        )
+    return found
 
 
 def due_trials(plan: Plan, was_interrupted: bool) -> dict[str, str]:
@@ -114,7 +123,7 @@ def due_trials(plan: Plan, was_interrupted: bool) -> dict[str, str]:
         stop = None
         with suppress(Damaged):
             stop = stopped_at(plan, trial)
-        return [*products.shared_by(trial), products.training(trial, stop), *[products.evaluation(trial)] * (not stop)]
+        return products.needed_by(trial, stop)
 
     status = "paused" if was_interrupted else "failed"
     return {name: status for name, trial in plan.trials.items() if faults.first_of(made_for(trial))}
@@ -129,8 +138,7 @@ def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any],
         log = next((each.file(trial.paths, ".log") for each in attempts_of(trial.paths)[-1:]), None)
         return "failed", ending["reason"], ending, log if log and log.exists() else None
     if _is_outdated(trial, stop):
-        status, reason, log = _failed_preparation(trial) or ("waiting", OUTDATED, None)
-        return status, reason, {}, log
+        return _outdated(trial)
     if stop:
         found: dict[str, Any] = records.read(trial.paths.stop_record(stop)) | {"stop": stop}
         if found["status"] == "diverged":
@@ -141,6 +149,11 @@ def _outcome(plan: Plan, trial: Trial) -> tuple[str, str | None, dict[str, Any],
         return found["status"], found["reason"], found, None
     status, reason, log = _failed_preparation(trial) or _unfinished(plan, trial)
     return status, reason, {}, log if log and log.exists() else None
+
+
+def _outdated(trial: Trial) -> tuple[str, str, dict[str, Any], Path | None]:
+    status, reason, log = _failed_preparation(trial) or ("waiting", OUTDATED, None)
+    return status, reason, {}, log
 
 
 def _is_outdated(trial: Trial, stop: float | None) -> bool:
@@ -187,7 +200,7 @@ def _unfinished(plan: Plan, trial: Trial) -> _Unfinished:
     if last.outcome == "finished":
         return "waiting", "its job has yet to run again", None
     if last.outcome == "stopped" and not last.ran_out_of_memory():
-        return "paused", str(last.reason).removeprefix(f"{trial.name} "), None
+        return "paused", str(last.reason).removeprefix(f"{trial.name} ").partition(". ")[0], None
     unrecorded = "it ran out of memory" if last.ran_out_of_memory() else KILLED
     return "failed", last.reason or unrecorded, last.file(trial.paths, ".log")
 

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import json
+import os
 from pathlib import Path
 
 from ortsweep.config.identity import digest_of
@@ -10,10 +11,12 @@ from ortsweep.config.metrics import ON_REQUEST
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
 from ortsweep.files import read_once
-from ortsweep.importing import find_source_file, split_name
+from ortsweep.importing import find_source_file, is_installed, split_name
 from ortsweep.store import records
 from ortsweep.store.paths import Inputs
-from ortsweep.store.reads import Reads, state_of
+from ortsweep.store.reads import WRITTEN, Reads, state_of
+
+_PLACE = "the folder of its file"  # the same code imports other modules in another
 
 
 def digest_of_metric(inputs: Inputs, name: str) -> str:
@@ -24,16 +27,19 @@ def digest_of_metric(inputs: Inputs, name: str) -> str:
     """
     code, folder = digest_of_code(name, inputs.metrics[name]), _folder_of(inputs, name)
     first = read_once(_first_states, folder) if folder.is_dir() else {}
-    changed = {what: now for what, then in first.items() if (now := state_of(what, inputs.data.digests)) != then}
+    now = {what: _place_of(inputs, name) if what == _PLACE else state_of(what, inputs.data.digests) for what in first}
+    changed = {what: now[what] for what, then in first.items() if now[what] != then}
     return digest_of([code, changed]) if changed else code
 
 
 def record_reads(inputs: Inputs, name: str, found: Reads) -> None:
     """Stores the state of each thing that the metric has read for the first time. Many jobs may do so at once."""
     folder = _folder_of(inputs, name)
-    for what, state in found.items():
-        if not records.read_if_whole(file := folder / f"{digest_of(what)}.json"):
+    for what, state in (found | {_PLACE: _place_of(inputs, name)}).items():
+        known = records.read_if_whole(file := folder / f"{digest_of(what)}.json")
+        if not known or known["state"] != state == WRITTEN:
             folder.mkdir(parents=True, exist_ok=True)
+            file.unlink(missing_ok=True)  # which changes the folder, for those who have read it
             file.write_text(json.dumps({"format_version": records.FORMAT_VERSION, "name": what, "state": state}))
 
 
@@ -47,7 +53,15 @@ def _folder_of(inputs: Inputs, name: str) -> Path:
 
 
 def _first_states(folder: Path) -> Reads:
-    return {each["name"]: each["state"] for each in map(records.read_if_whole, folder.glob("*.json")) if each}
+    found = filter(None, map(records.read_if_whole, folder.glob("*.json")))
+    return {each["name"]: each["state"] for each in found if each["state"] != WRITTEN}
+
+
+def _place_of(inputs: Inputs, name: str) -> str | None:
+    file = find_source_file(inputs.metrics[name])
+    if not file or is_installed(file.absolute()):
+        return None
+    return os.path.relpath(file.parent) if file.is_relative_to(Path.cwd()) else str(file.parent)
 
 
 def digest_of_code(name: str, function: str) -> str:

@@ -251,6 +251,11 @@ def shared_by(trial: StoredTrial) -> list[Product]:
     return [*converted, *([] if trial.settings.model_path else [exported_model(trial)]), artifacts(trial)]
 
 
+def needed_by(trial: StoredTrial, stop: float | None) -> list[Product]:
+    """All that a trial's figures rest on, at a stop or at its end, in the order in which they are made."""
+    return [*shared_by(trial), training(trial, stop), *[evaluation(trial)] * (not stop)]
+
+
 def final_results(paths: TrialPaths) -> list[Path]:
     """The files that training to the end leaves, and of which the trial keeps a second copy."""
     names = (records.PERFORMANCE, records.TRAINING, records.PROVENANCE, *records.LOGS)

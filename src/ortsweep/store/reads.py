@@ -1,6 +1,6 @@
 """What a user's function may read beside its arguments, and the present state of each such thing.
 
-A name is a file's path from the working directory, or has one of the prefixes below. watching.py finds the names.
+A name is a file's path from the working directory, or has one of the prefixes below. watcher.py finds the names.
 """
 
 import functools
@@ -16,12 +16,15 @@ from ortsweep.store.digests import Digests
 Reads = dict[str, str | None]  # a hash of each thing's state, or None if it was absent
 
 VARIABLE, PACKAGE, LISTING, PRESENCE = "variable:", "package:", "listing:", "presence:"
+MENTION = "mention:"  # a file that is not seen to be read, and may be
+WRITTEN = "written"  # the state of one that is an output instead
 SETUP = f"{VARIABLE}the site's setup"  # stands for the variables that a job has and Snakemake has not
 _WORDS = {
     VARIABLE: "the variable",
     PACKAGE: "the package",
     LISTING: "the list of files in",
     PRESENCE: "the presence of",
+    MENTION: "",
 }
 _SURROUNDINGS_VARIABLE = "ORTSWEEP_SURROUNDINGS"
 
@@ -33,7 +36,7 @@ def fix_surroundings(setup: list[str]) -> None:
     """
     os.environ.pop(_SURROUNDINGS_VARIABLE, None)
     surroundings = _surroundings()
-    surroundings["variables"][SETUP.removeprefix(VARIABLE)] = digest_of(setup)
+    surroundings["variables"] |= {SETUP.removeprefix(VARIABLE): digest_of(setup)} if setup else {}
     os.environ[_SURROUNDINGS_VARIABLE] = json.dumps(surroundings)
 
 
@@ -41,6 +44,12 @@ def _surroundings() -> dict[str, Any]:
     if fixed := os.environ.get(_SURROUNDINGS_VARIABLE):
         return json.loads(fixed)
     return {"variables": {name: digest_of(value) for name, value in os.environ.items()}, "path": sys.path}
+
+
+def is_set_for_this_job(variable: str) -> bool:
+    """Whether it has another value here than in Snakemake."""
+    here = digest_of(os.environ[variable]) if variable in os.environ else None
+    return _surroundings()["variables"].get(variable) != here
 
 
 def find_package(name: str) -> Path | None:
@@ -66,7 +75,7 @@ def state_of(name: str, digests: Digests) -> str | None:
 def in_words(name: str) -> str:
     """Names a thing within a message."""
     prefix, what = _split(name)
-    return what if name == SETUP or not prefix else f"{_WORDS[prefix]} {what}"
+    return what if name == SETUP else f"{_WORDS.get(prefix, '')} {what}".lstrip()
 
 
 def _split(name: str) -> tuple[str, str]:

@@ -39,11 +39,8 @@ def sound_draws(plan: Plan, study: Study, start: int, settled: Container[str]) -
 
 
 def _has_a_job_to_do(plan: Plan, trial: Trial, faults: Faults) -> bool:
-    if faults.first_of(products.shared_by(trial)):
-        return True
-    stop = min(plan.stops, default=None)
-    own = [products.training(trial, stop), *[products.evaluation(trial)] * (not stop)]
-    return not plan.obstacle_of(trial) and bool(faults.first_of(own))
+    is_skipped = not faults.first_of(products.shared_by(trial)) and plan.obstacle_of(trial)
+    return not is_skipped and bool(faults.first_of(products.needed_by(trial, min(plan.stops, default=None))))
 
 
 def _mean_score(plan: Plan, names: Sequence[str]) -> float | None:

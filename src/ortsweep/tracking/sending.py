@@ -135,7 +135,8 @@ def _curves_of(trial: Trial) -> Curves:
 
 def _settings_of(plan: Plan, trial: Trial) -> dict[str, Any]:
     values = keys.changed(trial.config) | {key: keys.get(trial.config, key) for key in plan.swept_keys}
-    return {key: hide_secrets(value) for key, value in values.items() if not key.startswith("tracking.")}
+    # A config that an earlier release stored may have secrets.
+    return hide_secrets({key: value for key, value in values.items() if not key.startswith("tracking.")})
 
 
 def _figures_in(row: dict[str, float]) -> dict[str, float]:
