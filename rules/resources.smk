@@ -1,9 +1,15 @@
+from snakemake.utils import available_cpu_count
+
+from ortsweep.machine import usable_cpus
 from ortsweep.memory.jobs import PREPARING, compilation_bytes, export_bytes
 
+IS_ON_THIS_MACHINE = not SITE and not workflow.remote_exec
 CORES = workflow.resource_settings.cores or 1
+# `--cores all` knows nothing of a container's quota, nor of an allocation that is not bound to its CPUs.
+if IS_ON_THIS_MACHINE and CORES == available_cpu_count() > usable_cpus():
+    workflow.register_resource("_cores", CORES := usable_cpus())
 # Trials side by side use the cores better than threads within one do.
 SHARE_OF_CORES = max(1, CORES // PLAN.side_by_side)
-IS_ON_THIS_MACHINE = not SITE and not workflow.remote_exec
 if IS_ON_THIS_MACHINE:
     workflow.register_resource(PREDICTED_MB, PLAN.capacity.host // MB)
 

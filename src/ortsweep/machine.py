@@ -1,10 +1,13 @@
 """What this machine has. Refuses work that it cannot hold, before the system would kill that without a word."""
 
+import fcntl
 import functools
+import math
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ortsweep.errors import OutOfMemory, UserError
@@ -13,20 +16,79 @@ MOST_LOCAL_RANKS = 1024
 FEWER_RANKS = "Lower the parallel sizes or `sweep.layouts`, or use a cluster with `--profile slurm`."
 
 
-def total_memory() -> int:
-    """Returns the bytes of memory that the machine has, free or not."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def total_memory(root: Path = Path("/")) -> int:
+    """Returns the bytes of memory, free or not, that the machine has for this process's container or SLURM job."""
+    limits = [each[0] for each in _limits(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits, *_memory_from_slurm()])
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """Returns the most bytes that this process and its children can have: with swap, and within a container's limit."""
-    memory, swap = total_memory(), 0
+    """Returns the most bytes that this process and its children can have: `total_memory`, and the swap open to them."""
+    swap = 0
     with suppress(OSError, IndexError):
         swap = 1024 * int((root / "proc/meminfo").read_text().partition("SwapTotal:")[2].split()[0])
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # in versions 2 and 1 of control groups
-        with suppress(OSError, ValueError):
-            memory = min(memory, int((root / "sys/fs/cgroup" / name).read_text()))
-    return memory + swap
+    swap = min([swap, *(each[0] for each in _limits(root, "memory", ["memory.swap.max"]))])
+    of_both = [each[0] for each in _limits(root, "memory", ["memory.memsw.limit_in_bytes"])]
+    return min([total_memory(root) + swap, *of_both, *_memory_from_slurm()])
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """Returns how many processors this process and its children can keep busy."""
+    quotas = _limits(root, "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    limits = [math.ceil(quota / period) for quota, period in quotas]
+    return min([len(os.sched_getaffinity(0)), *limits, *_cpus_from_slurm()])
+
+
+def _limits(root: Path, controller: str, *alternatives: list[str]) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group that has them. Version 1 and 2 name their files apart."""
+    for group in _control_groups(root, controller):
+        for names in alternatives:
+            with suppress(OSError, ValueError):  # "max" is no limit, and neither is -1
+                numbers = [int(word) for name in names for word in (group / name).read_text().split()]
+                if min(numbers) >= 0:
+                    yield numbers
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's groups, and of all above them, whose limits hold for it too."""
+    own = {}
+    with suppress(OSError):
+        lines = (line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines())
+        own = {name: Path(path).parts[1:] for _, names, path in lines for name in names.split(",")}
+    for name in ("", controller):  # version 2 has one tree, without a name
+        top, parts = root / "sys/fs/cgroup" / name, own.get(name, ())
+        while parts and not top.joinpath(*parts).is_dir():  # a container may see only its own part of the tree
+            parts = parts[1:]
+        yield from (top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
+
+
+def _memory_from_slurm() -> list[int]:
+    """A site without control groups enforces a job's memory by polling. 0 stands for a whole node's."""
+    for_cpus = [mb * cpus for mb in _from_slurm("MEM_PER_CPU") for cpus in _cpus_from_slurm()]
+    return [mb << 20 for mb in _from_slurm("MEM_PER_NODE") or for_cpus]
+
+
+def _cpus_from_slurm() -> list[int]:
+    return _from_slurm("CPUS_ON_NODE") or _from_slurm("JOB_CPUS_PER_NODE")
+
+
+def _from_slurm(name: str) -> list[int]:
+    """The number above 0 that the variable starts with, if there is one."""
+    return [int(number) for number in re.findall(r"^[1-9]\d*", os.environ.get(f"SLURM_{name}", ""))]
+
+
+@contextmanager
+def locking(path: Path) -> Iterator[bool]:
+    """Waits for a lock on the file, and yields whether the file system has granted one. Its holder's death frees it.
+
+    It may keep out only this machine's processes, as with Lustre's `localflock` and NFS's `local_lock`.
+    """
+    with path.open("a") as file:
+        is_granted = False
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+            is_granted = True
+        yield is_granted
 
 
 def has_gpu_driver() -> bool:
@@ -43,7 +105,7 @@ def cpu_has_bfloat16() -> bool:
 
 
 def require_memory(needed: int, what: str, remedy: str) -> None:
-    """Raises OutOfMemory if `what` needs more bytes than the machine has in all."""
+    """Raises OutOfMemory if `what` needs more bytes than `total_memory`."""
     if needed > (total := total_memory()):
         raise OutOfMemory(f"{what} would take {_size(needed)} of memory, and this machine has {_size(total)}. {remedy}")
 

@@ -1,6 +1,5 @@
 """How ranks find each other: the store that they share, and the address at which each can be reached."""
 
-import fcntl
 import ipaddress
 import os
 import socket
@@ -13,6 +12,7 @@ import psutil
 import torch.distributed as dist
 
 from ortsweep.files import write_text
+from ortsweep.machine import locking
 from ortsweep.parallel.backends.seat import Seat
 
 _LOOPBACK = "127.0.0.1"
@@ -25,10 +25,11 @@ def open_store(seat: Seat) -> dist.Store:
     Across machines a lock cannot be trusted even if it is granted, since it may hold on each alone.
     """
     timeout = timedelta(seconds=seat.timeout)
-    if seat.one_machine and _can_lock(seat.folder / f"lock{seat.rank}"):
-        store = dist.FileStore(str(seat.folder / "store"), -1)
-        store.set_timeout(timeout)
-        return store
+    with locking(seat.folder / f"lock{seat.rank}") as can_lock:
+        if seat.one_machine and can_lock:
+            store = dist.FileStore(str(seat.folder / "store"), -1)
+            store.set_timeout(timeout)
+            return store
     announcement = seat.folder / "store_address"
     if seat.rank:
         address, port = _awaited(announcement, seat.timeout).split()
@@ -39,13 +40,6 @@ def open_store(seat: Seat) -> dist.Store:
     return dist.TCPStore(
         address, number, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-
-
-def _can_lock(path: Path) -> bool:
-    with suppress(OSError), path.open("w") as stream:
-        fcntl.flock(stream, fcntl.LOCK_EX)
-        return True
-    return False
 
 
 def _awaited(path: Path, timeout: float) -> str:

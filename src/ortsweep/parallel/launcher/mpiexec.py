@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ortsweep.errors import UserError
+from ortsweep.machine import usable_cpus
 from ortsweep.parallel.backends.seat import Seat
 from ortsweep.parallel.launcher.call import Call
 from ortsweep.parallel.launcher.rank import rank_command
@@ -45,7 +46,7 @@ class MpiLink(SocketLink):
     """The link of a rank that mpiexec started. Creating it initializes MPI."""
 
     def __init__(self, call: Call, folder: Path) -> None:
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // call.size)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cpus() // call.size)))
         from mpi4py import MPI
 
         self._world_size = MPI.COMM_WORLD.size

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from ortsweep.machine import usable_cpus
 from ortsweep.parallel.launcher.call import Call
 from ortsweep.parallel.launcher.failures import portable_error
 from ortsweep.parallel.launcher.mpiexec import start_mpiexec
@@ -50,7 +51,7 @@ def _fork_ranks(call: Call, folder: Path, reporter: Reporter) -> None:
     import torch
 
     # OpenMP's threads do not survive a fork, so no import may start them.
-    threads = torch.get_num_threads()
+    threads = min(torch.get_num_threads(), usable_cpus())
     torch.set_num_threads(1)
     for module in call.preload:
         importlib.import_module(module)
