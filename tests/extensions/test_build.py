@@ -2,13 +2,16 @@
 
 import dataclasses
 import errno
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -74,23 +77,10 @@ def write_compiler(folder, first):
 
 @needs_compiler
 @pytest.mark.slow
-def test_concurrent_trials_build_once_and_later_ones_need_no_tools(tmp_path):
-    calls, cache = tmp_path / "calls", tmp_path / "a cache"
-    compiler = write_compiler(tmp_path, f'echo "$@" >> "{calls}"')
-    processes = [start(ORTSWEEP_CACHE_DIR=cache, CXX=compiler) for _ in range(3)]
-    results = [finish(process)[0] for process in processes]
-    assert [backend for backend, _ in results] == ["native"] * 3
-    assert calls.read_text().count("csrc/cpu.cpp") == 1
-    assert "-MMD" in calls.read_text()  # ninja ran, though it is not on PATH
-
-    script = TRIAL + "import sys; assert 'torch.utils.cpp_extension' not in sys.modules"
-    assert finish(start(script, ORTSWEEP_CACHE_DIR=cache, CXX="missing-compiler"))[0] == results[0]
-
-
-@needs_compiler
-@pytest.mark.slow
-def test_a_killed_build_and_a_damaged_library_are_replaced(tmp_path, monkeypatch):
-    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
+def test_after_a_killed_build_and_damage_concurrent_trials_build_once_and_later_ones_need_no_tools(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "a cache"))
     library, compiling = native.cpu_library().path, tmp_path / "compiling"
     # ninja puts the compiler in a process group of its own, which the kill misses, so this one ends by itself.
     stall = f'touch "{compiling}"; while kill -0 $VICTIM && [ -e "{compiling}" ]; do sleep 0.1; done; exit 1'
@@ -106,9 +96,18 @@ def test_a_killed_build_and_a_damaged_library_are_replaced(tmp_path, monkeypatch
     assert not library.exists()
 
     library.write_text("not a library")
-    assert finish(start())[0][0] == "native"
+    calls = tmp_path / "calls"
+    compiler = write_compiler(tmp_path, f'echo "$@" >> "{calls}"')
+    processes = [start(CXX=compiler) for _ in range(3)]
+    results = [finish(process)[0] for process in processes]
+    assert [backend for backend, _ in results] == ["native"] * 3
+    assert calls.read_text().count("csrc/cpu.cpp") == 1
+    assert "-MMD" in calls.read_text()  # ninja ran, though it is not on PATH
     assert not list(library.parent.glob("attempt-*"))
     assert library.stat().st_size > 10_000
+
+    script = TRIAL + "import sys; assert 'torch.utils.cpp_extension' not in sys.modules"
+    assert finish(start(script, CXX="missing-compiler"))[0] == results[0]
 
 
 @needs_compiler
@@ -136,13 +135,16 @@ def test_without_ninja_the_remedy_is_named(tmp_path, monkeypatch):
 
 
 @needs_compiler
-def test_a_failed_build_falls_back_and_names_its_log(tmp_path):
+def test_a_failed_build_falls_back_names_its_log_and_is_tried_again_by_a_later_trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
+    (log := native.cpu_library().path.with_name("build.log")).parent.mkdir(parents=True)
+    log.write_text("an earlier failure")
+    time.sleep(0.05)  # a process's start is known to 10 ms
     compiler = write_compiler(tmp_path, 'case "$*" in *.cpp*) echo "no such header" >&2; exit 1;; esac')
-    (backend, _), errors = finish(start(ORTSWEEP_CACHE_DIR=tmp_path / "cache", CXX=compiler))
-    (log,) = tmp_path.glob("cache/*/build.log")
+    (backend, _), errors = finish(start(CXX=compiler))
     assert backend == "torch"
     assert str(log) in errors
-    assert log.read_text().strip()
+    assert "no such header" in log.read_text()
 
 
 @needs_compiler
@@ -179,15 +181,54 @@ def test_the_package_and_the_reference_need_only_torch():
     ]
 
 
-@needs_compiler
-def test_without_flock_a_library_is_built_and_another_attempt_is_left_alone(tmp_path, monkeypatch):
-    def flock(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+def no_flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr("fcntl.flock", flock)
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
     monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (source := tmp_path / "empty.cpp").write_text("int nothing;\n")
-    library = build.Library("without_flock", (source,))
-    (of_another_node := library.path.with_name("attempt-1")).mkdir(parents=True)
-    build.load(library)
-    assert (library.path.exists(), of_another_node.exists()) == (True, True)
+    return build.Library(tmp_path.name, (source,))
+
+
+@needs_compiler
+@pytest.mark.parametrize("flock", [no_flock, lambda *_: None], ids=["no locks", "locks of each node"])
+def test_a_node_leaves_alone_what_another_is_building_and_has_built(tiny, monkeypatch, flock):
+    monkeypatch.setattr("fcntl.flock", flock)
+    (of_last_week := tiny.path.with_name("attempt-1")).mkdir(parents=True)
+    os.utime(of_last_week, (time.time() - 7 * 86400,) * 2)
+    compile_, of_the_other = build._compile, []
+
+    def while_another_node_builds(library, folder):
+        monkeypatch.setattr(build, "_compile", compile_)
+        monkeypatch.setattr("socket.gethostname", lambda: "another")
+        # No process here has the id of the first node's builder.
+        hidden = folder.rename(str(folder).replace(f"-{os.getpid()}-", "-99999999-"))
+        build.load(library)
+        of_the_other.append(library.path.stat().st_ino)
+        return Path(shutil.copy(library.path, hidden.rename(folder)))
+
+    monkeypatch.setattr(build, "_compile", while_another_node_builds)
+    build.load(tiny)
+    assert ([tiny.path.stat().st_ino], list(tiny.path.parent.glob("attempt-*"))) == (of_the_other, [])
+
+
+@needs_compiler
+@pytest.mark.parametrize("cache_has_locks", [True, False])
+def test_the_ranks_of_a_trial_fail_to_build_only_once(tiny, monkeypatch, cache_has_locks):
+    flock, builds = fcntl.flock, []
+
+    def failing(*_):
+        builds.append(time.sleep(0.1))
+        raise RuntimeError("no such header")
+
+    def only_elsewhere(file, operation):
+        (no_flock if Path(file.name).parent == tiny.path.parent else flock)(file, operation)
+
+    monkeypatch.setattr("fcntl.flock", flock if cache_has_locks else only_elsewhere)
+    monkeypatch.setattr(build, "_compile", failing)
+    with ThreadPoolExecutor(4) as pool:
+        ranks = [pool.submit(build.load, tiny) for _ in range(4)]
+    assert ({"build.log" in str(rank.exception()) for rank in ranks}, len(builds)) == ({True}, 1)

@@ -1,7 +1,6 @@
 """Compiles a C++ or CUDA library once, into a cache that concurrent and killed builds cannot damage."""
 
 import contextlib
-import fcntl
 import hashlib
 import logging
 import os
@@ -11,13 +10,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
+
+from ortsweep.extensions import attempts
+from ortsweep.files import sync
 
 logger = logging.getLogger(__name__)
 
@@ -96,36 +97,34 @@ def _build_once(library: Library, path: Path) -> None:
     if not shutil.which(compiler.partition(" ")[0]):
         raise BuildError(f"the C++ compiler '{compiler}' was not found. Install g++, or name a compiler in CXX.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    # The system releases this lock when its holder dies. torch's own lock file would stay, so each attempt gets a
-    # new folder, and only a finished library ever has the final name.
-    with (path.parent / "lock").open("a") as lock:
-        is_alone = _lock_if_possible(lock)
+    with attempts.taking_turns(path.parent):
+        is_there, log = path.exists(), path.with_name("build.log")
         if _try_loading(path):
             return
-        for abandoned in path.parent.glob("attempt-*") if is_alone else ():
-            shutil.rmtree(abandoned, ignore_errors=True)
+        failure = BuildError(f"the build failed; see {log}.")
+        # So a trial's ranks fail once between them, and the next trial tries again.
+        if attempts.is_newer_than_this_process(log):
+            raise failure
         logger.info("Compiling %s into %s", library.name, path.parent)
-        with tempfile.TemporaryDirectory(prefix="attempt-", dir=path.parent, ignore_cleanup_errors=True) as attempt:
+        with attempts.new_folder(path.parent) as folder:
             try:
-                built = _compile(library, Path(attempt))
+                built = _compile(library, folder)
             except BuildError:
                 raise
             except Exception as error:  # torch reports a failed build with many types
-                log = path.parent / "build.log"
                 log.write_text(f"{error}\n")
-                raise BuildError(f"the build failed; see {log}.") from error
-            with built.open("rb") as file:
-                os.fsync(file.fileno())
-            built.replace(path)
+                raise failure from error
+            _publish(built, path, is_there)
 
 
-def _lock_if_possible(file: IO[str]) -> bool:
-    """On a file system without locks, builds may run side by side, which only wastes time."""
+def _publish(built: Path, path: Path, replaces: bool) -> None:
+    """A library that another node has finished meanwhile stays: on NFS, replacing it would crash those who use it."""
+    sync(built)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX)
-    except OSError:
-        return False
-    return True
+        path.hardlink_to(built)
+    except OSError as error:  # some file systems have no links
+        if replaces or not isinstance(error, FileExistsError):
+            built.replace(path)
 
 
 def _compile(library: Library, folder: Path) -> Path:
