@@ -11,6 +11,7 @@ if not workflow.overwrite_configfiles and not workflow.configfiles:
 include: "rules/common.smk"
 include: "rules/reuse.smk"
 include: "rules/resources.smk"
+include: "rules/slurm.smk"
 include: "rules/run.smk"
 include: "rules/data.smk"
 include: "rules/artifacts.smk"

@@ -11,6 +11,5 @@ latency-wait: 60
 retries: 3
 slurm-requeue: true
 
-# squeue needs no accounting. If your cluster has that, sacct is the safer choice: it never forgets a job.
-slurm-status-command: squeue
+# The least time between two looks at the queue.
 slurm-init-seconds-before-status-checks: 10

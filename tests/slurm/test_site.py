@@ -76,10 +76,11 @@ def test_a_node_has_only_what_is_not_reserved(monkeypatch):
 
 @pytest.mark.parametrize(("uses_conda", "first"), [(True, "/env/bin"), (False, "/module")])
 def test_setup_hides_neither_the_environments_python_nor_slurm(uses_conda, first):
-    lines = setup_lines(["PATH=/usr/bin  # as /etc/profile does", "PATH=/module:$PATH; echo loaded"], uses_conda)
-    environment = {"PATH": f"/env/bin:/slurm:{os.defpath}", "CONDA_PREFIX": "/env"}
-    path = subprocess.check_output(["bash", "-c", "\n".join([*lines, "echo $PATH"])], env=environment, text=True)
-    assert (path.split(":")[0], "/slurm" in path.split(":")) == (first, True)
+    setup = ["PATH=/usr/bin  # as /etc/profile does", "unset SLURM_CONF", "PATH=/module:$PATH; echo loaded"]
+    script = "\n".join([*setup_lines(setup, uses_conda), "printenv PATH SLURM_CONF"])
+    environment = {"PATH": f"/env/bin:/slurm:{os.defpath}", "CONDA_PREFIX": "/env", "SLURM_CONF": "/ours"}
+    path, conf = subprocess.check_output(["bash", "-c", script], env=environment, text=True).splitlines()
+    assert (path.split(":")[0], "/slurm" in path.split(":"), conf) == (first, True, "/ours")
 
 
 def test_the_site_is_found_beside_the_profile(workdir, monkeypatch):

@@ -35,8 +35,11 @@ PROFILE += ["--seconds-between-status-checks", "1", "--latency-wait", "5"]
 SITE = {"cpus_per_node": 2, "gpus_per_node": 2, "time_limit": "0:30:00", "setup": ["export FROM_SETUP=${HOME}/yes"]}
 SITE["setup"].append("export PYTHONPATH=$PWD/stand_in")
 # The cluster's GPUs are placeholders. A process that does not learn of them trains on the CPU.
+# While the file `slow` exists, an update takes long without taking the processor: the trainer times each.
 STAND_IN = """
-import os
+import os, time
+if "SLURM_STEP_ID" in os.environ and os.path.exists("slow"):
+    time.perf_counter = lambda: time.sleep(0.03 * os.path.exists("slow")) or time.monotonic()
 for name in ("ORTSWEEP_HAS_GPUS", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
     os.environ.pop(name, None)
 """
@@ -63,6 +66,21 @@ def broken(seat):
         raise RuntimeError("no network at " + os.environ["FROM_SETUP"])
     return backend
 """
+JOBS_THAT_WAIT = f"""
+import sys
+sys.path.insert(0, "{ROOT}/src")
+LIBRARY = Path(sys.path[0])
+include: "{ROOT}/rules/slurm.smk"
+
+rule waits:
+    output: touch("{{partition}}.{{minutes}}")
+    resources: slurm_partition=lambda wildcards: wildcards.partition, runtime=lambda wildcards: int(wildcards.minutes)
+    shell: "srun sh -c 'echo $SLURM_JOB_ID >> {{output}}.starts; until [ -e go ]; do sleep 0.1; done'"
+"""
+BEFORE_SLURMS_COMMANDS = {
+    "squeue": "[ ! -e outage ] && exec setpriv --reuid=65534",  # no partition is hidden from root
+    "sbatch": "rm hiccup 2> /dev/null && echo Unable to contact slurm controller >&2 && exit 1; exec",
+}
 
 
 @pytest.fixture
@@ -160,6 +178,12 @@ def test_a_job_that_cannot_use_its_gpus_fails(cluster):
     assert attempts_of(trial.paths) == []
 
 
+def test_a_local_run_within_an_allocation_keeps_to_it(cluster):
+    output = inside("salloc", "--mem=3000", "--cpus-per-task=1", SNAKEMAKE, "--cores", "all", "shards")
+    assert "Provided cores: 1 " in output
+    assert re.search(r"Provided resources: .*predicted_mb\W+3000\b", output)
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 240
     while not (found := condition()):
@@ -172,9 +196,57 @@ def has_begun(trial):
     return (trial.folder / "metrics.csv").exists() and (trial.folder / "metrics.csv").read_text().count("\n") > 20
 
 
+def in_the_background(*command):
+    """The file `pid` has its id within the cluster."""
+    with Path("snakemake.log").open("w") as log:
+        start = ["sh", "-c", 'echo $$ > pid; exec env --default-signal=INT "$@"', "-", *command]
+        return subprocess.Popen([CLUSTER, "exec", *start], stdout=log, stderr=log)
+
+
+def preempt(*options):
+    inside("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", *options, "--wrap", "true")
+
+
+def test_snakemake_sees_each_end_of_a_job_and_spends_no_retry_on_preemption(cluster):
+    Path("Snakefile").write_text(JOBS_THAT_WAIT)
+    for name, start in BEFORE_SLURMS_COMMANDS.items():
+        Path("stand_in", name).write_text(f'#!/bin/sh\n{start} {shutil.which(name)} "$@"\n')
+        Path("stand_in", name).chmod(0o755)
+    # As from within an allocation, and with a profile that prefers sacct.
+    variables = [f"PATH={Path('stand_in').resolve()}:{os.environ['PATH']}", "SLURM_JOB_ID=99", "SLURM_NTASKS=99"]
+    command = [*variables, *PROFILE, "--retries", "0", "--slurm-status-command", "sacct", "--"]
+    running = in_the_background(*command, "grace.9", "spot.9", "spot.99", "main.9")
+
+    def starts(name):
+        return Path(f"{name}.starts").read_text().split() if Path(f"{name}.starts").exists() else []
+
+    inside("scancel", wait_for(lambda: starts("main.9"))[0])
+    for count in (1, 2, 3):
+        wait_for(lambda count=count: len(starts("grace.9")) == len(starts("spot.9")) == count)
+        if count < 3:
+            Path("hiccup").touch()
+            preempt()
+    Path("outage").touch()
+    wait_for(lambda: "Waiting for SLURM to answer" in Path("snakemake.log").read_text())
+    Path("outage").rename("go")
+    assert running.wait(120) == 1
+
+    assert sorted(path.name for path in Path().glob("*.9")) == ["grace.9", "spot.9"]
+    assert [len(set(starts(name))) for name in ("grace.9", "spot.9", "main.9", "spot.99")] == [1, 3, 1, 0]
+    said = Path("snakemake.log").read_text()
+    assert all(words in said for words in ("is CANCELLED", "(PartitionTimeLimit)", "takes no jobs"))
+
+    Path("go").unlink()
+    running = in_the_background(*command, "main.8")
+    wait_for(lambda: starts("main.8"))
+    inside("kill", "-INT", Path("pid").read_text().strip())
+    assert running.wait(60) == 1
+    assert inside("squeue", "--noheader", "--states=PENDING,RUNNING") == ""
+
+
 def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
     config = GPT | {
-        "num_updates": 2000,
+        "num_updates": 500,
         "data_parallel_size": 2,
         "sweep": {"grid": {"lr_params.initial_lr": [0.01, 0.02]}},
     }
@@ -182,20 +254,23 @@ def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
     # No retries: both must go on by being requeued.
     command = [*PROFILE, "--retries", "0", "--set-resources", "train:nodes=2", "--"]
     command += [trial.folder / "training.json" for trial in trials]
-    with Path("snakemake.log").open("w") as log:
-        start = ["sh", "-c", 'echo $$ > pid; exec "$@"', "-", *command]
-        first = subprocess.Popen([CLUSTER, "exec", *start], stdout=log, stderr=log)
-        signalled = wait_for(lambda: next(filter(has_begun, trials), None))
-        inside("scancel", "--signal=USR1", attempts_of(signalled.paths)[0].slurm_job)
-        (preempted,) = (trial for trial in trials if trial is not signalled)
-        wait_for(lambda: has_begun(preempted))
-        inside("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
-        wait_for(lambda: all(attempts_of(trial.paths)[0].outcome for trial in trials))
+    Path("slow").touch()
+    first = in_the_background(*command)
+    signalled = wait_for(lambda: next(filter(has_begun, trials), None))
+    inside("scancel", "--signal=USR1", attempts_of(signalled.paths)[0].slurm_job)
+    (preempted,) = (trial for trial in trials if trial is not signalled)
+    wait_for(lambda: has_begun(preempted))
+    preempt()
+    wait_for(lambda: all(attempts_of(trial.paths)[0].outcome for trial in trials))
 
-        inside("kill", "-KILL", Path("pid").read_text().strip())
-        first.wait()
+    inside("kill", "-KILL", Path("pid").read_text().strip())
+    first.wait()
     inside(*PROFILE, "--unlock")
-    output = inside(*command)
+    second = in_the_background(*command)
+    wait_for(lambda: Path("snakemake.log").read_text().count("has been submitted") >= 2)
+    Path("slow").unlink()
+    status, output = second.wait(300), Path("snakemake.log").read_text()
+    assert status == 0, output
 
     for trial, signal in [(signalled, "SIGUSR1"), (preempted, "SIGTERM")]:
         stopped, continued, of_second_snakemake = attempts_of(trial.paths)
@@ -209,28 +284,32 @@ def test_preemption_a_time_limit_and_a_lost_snakemake(cluster):
         assert_as_locally(trial)
 
 
-def test_trials_share_a_job_and_a_gpu_through_a_time_limit_and_a_failure(cluster):
+def test_trials_share_a_job_and_a_gpu_through_a_time_limit_a_grace_time_and_a_failure(cluster):
     site = {"gpu_type": "a100-80gb", "trials_per_gpu": 2, "sbatch_options": "-C 'ib|fast' --reservation=ours --nice=7"}
     Path("slurm").rename("elsewhere")
-    Path("elsewhere/site.yaml").write_text(yaml.safe_dump(SITE | site))
+    Path("elsewhere/site.yaml").write_text(yaml.safe_dump(SITE | site | {"partition": "grace"}))
     reservation = ["ReservationName=ours", "StartTime=now", "Duration=60", "Users=root", "Nodes=ALL"]
     inside("scontrol", "create", "reservation", *reservation)
-    grid = {"num_updates": [5, 6, 7, 2500, 2501]}
+    grid = {"num_updates": [5, 6, 7, 500, 501]}
     broken, *short, first, second = prepared(GPT | {"sweep": {"grid": grid}})
     broken.folder.mkdir(parents=True, exist_ok=True)
     broken.paths.checkpoints.write_text("in the way of a folder")
     command = [each if each != "slurm" else Path("elsewhere").resolve() for each in PROFILE]
-    with Path("snakemake.log").open("w") as log:
-        running = subprocess.Popen([CLUSTER, "exec", *command, "--retries", "0"], stdout=log, stderr=log)
-        wait_for(lambda: running.poll() is not None or (has_begun(first) and has_begun(second)))
-        inside("scancel", "--signal=USR1", shared := attempts_of(first.paths)[0].slurm_job)
-        assert running.wait(300) == 1
+    Path("slow").touch()
+    running = in_the_background(*command, "--retries", "0")
+    wait_for(lambda: running.poll() is not None or (has_begun(first) and has_begun(second)))
+    inside("scancel", "--signal=USR1", shared := attempts_of(first.paths)[0].slurm_job)
+    wait_for(lambda: all(len(attempts_of(trial.paths)) == 2 for trial in (first, second)))
+    preempt("--reservation=ours")
+    wait_for(lambda: all(attempts_of(trial.paths)[1].outcome for trial in (first, second)))
+    Path("slow").unlink()
+    assert running.wait(300) == 1
 
     job = job_record(shared)
     assert re.fullmatch("gres[:/]gpu:a100-80gb:1", job["TresPerNode"])
-    assert [job[key] for key in ("Features", "Reservation", "Nice", "Restarts")] == ["ib|fast", "ours", "7", "1"]
+    assert [job[key] for key in ("Features", "Reservation", "Nice", "Restarts")] == ["ib|fast", "ours", "7", "2"]
     for trial in [*short, first, second]:
-        outcomes = ["finished"] if trial in short else ["stopped", "finished"]
+        outcomes = ["finished"] if trial in short else ["stopped", "stopped", "finished"]
         assert [(each.slurm_job, each.outcome) for each in attempts_of(trial.paths)] == [(shared, x) for x in outcomes]
     assert [each.slurm_job == shared for each in attempts_of(broken.paths)] == [True, False]
     assert [row["status"] for row in table("results/summary.csv")] == 4 * ["completed"] + ["failed"]

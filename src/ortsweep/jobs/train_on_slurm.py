@@ -1,28 +1,22 @@
 """The training rule within a SLURM job. A job that made progress and then ended early puts itself back in the queue."""
 
-import logging
-import time
-
 from ortsweep.checkpoint.format import Checkpoint
-from ortsweep.errors import OutOfGpuMemory, OutOfMemory, Stopped, UserError
+from ortsweep.errors import OutOfGpuMemory, OutOfMemory, UserError
 from ortsweep.jobs.attempts import next_attempt
 from ortsweep.jobs.train import be_rank, making_results, skipping_what_does_not_fit
 from ortsweep.parallel.launcher.failures import RankError
 from ortsweep.parallel.launcher.signals import stop_requests
 from ortsweep.slurm import commands
+from ortsweep.slurm.batch import go_on_later
 from ortsweep.slurm.site import Site
 from ortsweep.slurm.step import launch_step, remove_abandoned_steps
 from ortsweep.sweep.trial import Trial
-
-logger = logging.getLogger(__name__)
-
-_SECONDS_TO_BE_ENDED = 60
 
 
 def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
     """Trains a trial on the nodes of the current SLURM job. With `stop`, only that share of the schedule is run."""
     job, before = commands.SlurmJob.current(), None
-    with stop_requests() as signals:
+    with stop_requests():
         try:
             with skipping_what_does_not_fit(trial), next_attempt(trial.paths, job):
                 before = newest_update(trial)
@@ -31,16 +25,9 @@ def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
                     if must_train:
                         _start_ranks(trial, job, site, stop)
         except (UserError, RankError) as error:
-            # TERM means that SLURM is ending the job. It requeues a preempted one itself, and a cancelled one must end.
-            is_being_ended = "SIGTERM" in signals or (isinstance(error, Stopped) and "SIGTERM" in str(error))
             needs_other_resources = isinstance(error, OutOfMemory | OutOfGpuMemory)
-            if (
-                before is not None
-                and newest_update(trial) > before
-                and not is_being_ended
-                and not needs_other_resources
-            ):
-                requeue(job, signals)
+            if before is not None and newest_update(trial) > before and not needs_other_resources:
+                go_on_later(job.id)
             raise
 
 
@@ -60,16 +47,3 @@ def _start_ranks(trial: Trial, job: commands.SlurmJob, site: Site, stop: float |
 def newest_update(trial: Trial) -> int:
     """The update of the trial's newest checkpoint, or 0."""
     return max((each.update for each in Checkpoint.all_in(*trial.paths.checkpoint_folders)), default=0)
-
-
-def requeue(job: commands.SlurmJob, signals: list[str]) -> None:
-    """Unlike a retry by Snakemake, this can be repeated for as long as the trial advances."""
-    try:
-        commands.ask("scontrol", "requeue", job.id)
-    except UserError as error:
-        logger.warning("%s Snakemake will submit it again, as one of its `--retries`.", error)
-        return
-    logger.warning("Job %s is back in the queue, and will continue from the newest checkpoint.", job.id)
-    deadline = time.monotonic() + _SECONDS_TO_BE_ENDED
-    while "SIGTERM" not in signals and time.monotonic() < deadline:
-        time.sleep(0.1)

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 from ortsweep.errors import OutOfMemory, Stopped
 from ortsweep.jobs.forks.forking import FOR_TRAINING, fork, preload
 from ortsweep.jobs.train import train
-from ortsweep.jobs.train_on_slurm import newest_update, requeue
+from ortsweep.jobs.train_on_slurm import newest_update
 from ortsweep.logs import job as logging_to
 from ortsweep.parallel.launcher.failures import RankError
 from ortsweep.parallel.launcher.signals import stop_requests
+from ortsweep.slurm.batch import go_on_later
 from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.sharing import SharedJob, is_due
 from ortsweep.slurm.site import Site
@@ -59,9 +60,8 @@ def train_together(plan: Plan, shared: SharedJob, site: Site) -> None:
             signals = []
         signals = [*signals, *own_signals]
         if signals and any(is_due(trial, shared.stop) for trial in trials):
-            # TERM means that SLURM is ending the job. It requeues a preempted one itself.
-            if "SIGTERM" not in signals and progress() != before:
-                requeue(job, own_signals)
+            if progress() != before:
+                go_on_later(job.id)
             raise Stopped(f"The job stopped on {signals[0]}. Run again to resume its trials.")
 
 

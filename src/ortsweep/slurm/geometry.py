@@ -129,7 +129,7 @@ def _with_own_srun(site: Site, geometry: Geometry, *options: str) -> Resources:
     return _resources(site, geometry, f"--ntasks-per-node={geometry.tasks_per_node}", *options) | {
         "tasks": tasks,
         "tasks_per_gpu": 0,  # or the plugin takes `tasks` for it
-        # With this key the plugin leaves srun to us. It refuses a true value for a single task.
+        # Without this key the plugin asks for no tasks beside GPUs. It refuses a true value for a single task.
         "mpi": "srun" if tasks > 1 else "",
     }
 

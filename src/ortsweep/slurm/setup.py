@@ -7,12 +7,16 @@ from pathlib import Path
 
 
 def setup_lines(setup: Sequence[str], uses_conda: bool) -> list[str]:
-    """Wraps the site's `setup`. Its lines run after a conda environment is activated, and /etc/profile resets PATH."""
+    """Wraps the site's `setup`. Its lines run after a conda environment is activated.
+
+    /etc/profile resets PATH, and `module purge` may take SLURM_CONF with it.
+    """
     if not setup:
         return []
     in_front = "${ortsweep_conda:+$ortsweep_conda/bin:}" * uses_conda
     # Snakemake reads the standard output of a job's Python, to learn its version.
-    lines = ["ortsweep_path=$PATH ortsweep_conda=${CONDA_PREFIX:-}", "{", ":", *setup, "} >&2"]
+    lines = ["ortsweep_path=$PATH ortsweep_conda=${CONDA_PREFIX:-} ortsweep_conf=${SLURM_CONF:-}"]
+    lines += ["{", ":", *setup, "} >&2", '[ -z "$ortsweep_conf" ] || export SLURM_CONF="${SLURM_CONF:-$ortsweep_conf}"']
     return [*lines, f'export PATH="{in_front}$PATH:$ortsweep_path"']
 
 

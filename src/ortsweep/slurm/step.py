@@ -12,13 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ortsweep.errors import OutOfMemory, UserError
+from ortsweep.errors import OutOfMemory, Stopped, UserError
 from ortsweep.files import remove
 from ortsweep.logs import terminal
 from ortsweep.parallel.backends.seat import Seat
 from ortsweep.parallel.launcher.call import Call
 from ortsweep.parallel.launcher.rank import Link, rank_command
 from ortsweep.parallel.launcher.reports import Report, Reports
+from ortsweep.parallel.launcher.signals import stop_requests
+from ortsweep.slurm.batch import is_preempted
 from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.site import Site
 from ortsweep.store.attempts import SLURM_ON_MEMORY
@@ -45,13 +47,15 @@ def launch_step(
 ) -> Any:
     """Calls `function(backend, *args, local_rank)` on every task of this job, and returns rank 0's result.
 
-    Failures are raised as by `launch`, or as OutOfMemory if SLURM reports that. All nodes must see `shared_folder`.
+    Failures are raised as by `launch`, or as OutOfMemory or Stopped if SLURM is the cause.
+    All nodes must see `shared_folder`.
     """
     command = _srun_command(ranks, job, site)
     with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=shared_folder, ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
         Call.of(_call_with_local_rank, (function, *args), ranks, backend, timeout).write(folder)
-        status, lacked_memory = _run_srun(command + rank_command(SrunLink, folder))
+        with stop_requests() as signals:
+            status, lacked_memory = _run_srun(command + rank_command(SrunLink, folder))
         reports = Reports()
         for path in filter(Path.exists, (folder / "first_result", folder / "first_error")):
             reports.add(pickle.loads(path.read_bytes()))
@@ -60,7 +64,11 @@ def launch_step(
     if lacked_memory:
         raise OutOfMemory(f"The job ran out of memory, of which it had {job.memory_mb} MB on each node.")
     how = "was killed" if status == _KILLED else f"ended with status {status}"
-    raise reports.first_cause(f"A rank {how} without a message. srun's lines in the log name it.")
+    cause = reports.first_cause(f"A rank {how} without a message. srun's lines in the log name it.")
+    # A rank that is still starting dies of SLURM's signal. That is no fault of the trial.
+    if not isinstance(cause, UserError) and ("SIGTERM" in signals or is_preempted(job.id)):
+        raise Stopped("SLURM stopped the job. Run again to resume.") from cause
+    raise cause
 
 
 def remove_abandoned_steps(shared_folder: Path) -> None:
@@ -75,7 +83,7 @@ def _srun_command(ranks: int, job: SlurmJob, site: Site) -> list[str]:
             f"The job has {job.tasks} tasks on {job.nodes} nodes, which does not fit {ranks} ranks. "
             "Leave the resource `tasks` as it is, and choose `nodes` that divide the ranks."
         )
-    # Snakemake's plugin removes the variables from which srun would take these.
+    # Which of these srun takes from the job depends on SLURM's version.
     geometry = {"nodes": job.nodes, "ntasks": ranks, "ntasks-per-node": ranks // job.nodes}
     geometry["cpus-per-task"] = job.cpus_per_task
     command = ["srun", *(f"--{key}={value}" for key, value in geometry.items()), "--distribution=block"]
