@@ -63,7 +63,7 @@ class Follower:
             return Finding(Fate.SUCCEEDED)
         if time.monotonic() - self._missing_since[job_id] < self.seconds_to_settle:
             return Finding(Fate.ALIVE)
-        return _of_ended(job_id, accounted or "unknown, since SLURM has forgotten it", was_preempted=False)
+        return _of_ended(job_id, accounted or "gone, and SLURM has forgotten why", was_preempted=False)
 
 
 def _of_listed(job_id: str, state: str, preempt_time: str, partitions: str, reason: str) -> Finding:
