@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ortsweep.errors import UserError, first_line, message_for
 from ortsweep.logs import PrintableFormatter, progress, terminal
+from ortsweep.machine import usable_cpus
 
 if TYPE_CHECKING:
     from ortsweep.slurm.site import Site
@@ -145,7 +145,7 @@ def _reproduce(options: argparse.Namespace) -> bool:
     """Train a finished trial again, and say whether the weights are identical. If not, the exit status is 1."""
     from ortsweep.cli.reproduce import reproduce
 
-    return reproduce(options.trial, options.output_dir, _cores())
+    return reproduce(options.trial, options.output_dir, usable_cpus())
 
 
 def _extend(options: argparse.Namespace) -> bool:
@@ -156,10 +156,6 @@ def _extend(options: argparse.Namespace) -> bool:
     return extend(options.trial, options.updates, changes, options.for_snakemake)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def _check(options: argparse.Namespace) -> None:
     """Convert the data, compile the model and run one batch, without training and without touching results."""
     from ortsweep.memory.capacity import Capacity
@@ -168,7 +164,7 @@ def _check(options: argparse.Namespace) -> None:
 
     from ortsweep.cli.check import check
 
-    count = check(plan, _cores(), site.capacity if site else Capacity.of_this_machine())
+    count = check(plan, usable_cpus(), site.capacity if site else Capacity.of_this_machine())
     to_come = f" TPE will propose {plan.points_to_come} more points." * bool(plan.points_to_come)
     terminal.info("%s is ready to train %d trial%s.%s", options.configfile, count, "s" * (count > 1), to_come)
 
@@ -184,7 +180,7 @@ def _plan(options: argparse.Namespace) -> None:
 
     from ortsweep.cli.plan import plan
 
-    recipe, cores = next(iter(sweep.trials.values())), options.cores or _cores()
+    recipe, cores = next(iter(sweep.trials.values())), options.cores or usable_cpus()
     plan(recipe, options.ranks, cores, bool(options.cores), site, options.link, options.all)
 
 

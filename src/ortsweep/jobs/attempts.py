@@ -68,7 +68,10 @@ def _claim(paths: TrialPaths, job: commands.SlurmJob | None) -> Attempt:
     while True:
         last = next(reversed(attempts_of(paths)), None)
         # A requeued job has the id of its earlier attempt.
-        if last and not (job and last.slurm_job == job.id) and is_running(last):
+        if last and job and last.slurm_job == job.id and not last.outcome:  # so that it counts as no failure
+            last.outcome, last.reason = "stopped", "its job was put back in the queue"
+            write_record(last.file(paths), FORMAT_VERSION, asdict(last))
+        if last and is_running(last):
             if awaited != last.number:
                 owner = f"SLURM job {last.slurm_job}" if last.slurm_job else f"process {last.process[0]}"
                 terminal.info("%s: waiting for %s, which is training it.", paths.name, owner)

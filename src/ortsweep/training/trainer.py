@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from contextlib import closing
+from pathlib import Path
 
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, Stopped
@@ -20,6 +21,10 @@ from ortsweep.training.recorder import Recorder
 from ortsweep.training.validation import Validation, check_evaluation_data
 
 logger = logging.getLogger(__name__)
+
+# A crash, or a job that is killed before it has saved, loses only the work since the last checkpoint.
+SECONDS_BETWEEN_SAVES = 600
+_MOST_SHARE_FOR_SAVING = 0.02
 
 
 class Trainer:
@@ -48,27 +53,34 @@ class Trainer:
         self.position = self.checkpointer.load(inputs.starting_checkpoint)
         self.validation.recall()
         self.last_update = last_update(settings, learner.total_updates, stop, self.checkpointer.first_update)
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def train(self) -> None:
         """Trains until the end, divergence or the end of patience. A signal saves the state, and raises Stopped."""
-        position, must_stop = self.position, False
+        position, signal_name = self.position, None
         updates = range(position.update + 1, self.last_update + 1)
         recorder = Recorder(self.settings, self.paths, self.inputs, self.learner, updates)
         with closing(recorder), stop_requests() as signals:
-            while not self._has_ended and not must_stop:
+            while not self._has_ended and not signal_name:
                 position.update += 1
-                step = self._step(position.update, recorder, is_asked_to_stop=bool(signals))
+                is_overdue = time.monotonic() >= self._next_save and not self.settings.is_perf_test
+                step = self._step(position.update, recorder, is_asked_to_stop=bool(signals) or is_overdue)
                 position.divergence = _divergence(step, position.update)
                 if not position.divergence:
                     self._evaluate_if_due(position.update, recorder)
                     self._save_if_due(position.update, recorder)
-                must_stop = step.stop if self.world.size > 1 else bool(signals)
+                # The ranks' clocks and signals differ, so they halt when any has asked, and then find out why.
+                if not self._has_ended and (step.stop if self.world.size > 1 else signals or is_overdue):
+                    signal_name = next((x for names in all_gather_json(self.world, signals) for x in names), None)
+                    if not signal_name:
+                        self._save(recorder, self.paths.checkpoints, 1)
             if not self.settings.is_perf_test:
                 self.checkpointer.save(position, self.paths.checkpoints, keep_last=1)
         if not self._has_ended:
-            # This also holds the other ranks back until rank 0 has finished the checkpoint.
-            name = next(name for names in all_gather_json(self.world, signals) for name in names)
-            raise Stopped(f"{self.paths.name} stopped on {name} after update {position.update}. Run again to resume.")
+            self.world.barrier()  # until rank 0 has finished the checkpoint
+            raise Stopped(
+                f"{self.paths.name} stopped on {signal_name} after update {position.update}. Run again to resume."
+            )
         if position.divergence and self.world.rank == 0:
             logger.warning("%s diverged: %s.", self.paths.name, position.divergence)
 
@@ -96,8 +108,13 @@ class Trainer:
         settings, parent = self.settings, self.paths.periodic_checkpoints
         period = 0 if settings.is_perf_test else settings.checkpoint_period
         if parent and period and update % period == 0:
-            recorder.flush()
-            self.checkpointer.save(self.position, parent, settings.max_num_checkpoints)
+            self._save(recorder, parent, settings.max_num_checkpoints)
+
+    def _save(self, recorder: Recorder, parent: Path, keep_last: int) -> None:
+        start = time.monotonic()
+        recorder.flush()
+        self.checkpointer.save(self.position, parent, keep_last)
+        self._next_save = start + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / _MOST_SHARE_FOR_SAVING)
 
     @property
     def _has_ended(self) -> bool:

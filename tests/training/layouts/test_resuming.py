@@ -1,5 +1,8 @@
 import os
 import signal
+import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,8 +10,9 @@ from ortsweep.errors import UserError
 from ortsweep.jobs.train import train
 from ortsweep.parallel import RankError
 from ortsweep.training.learner import Learner
+from ortsweep.training.trainer import SECONDS_BETWEEN_SAVES, Trainer
 from support.layouts import assert_same_training, layout, prepared, trained
-from support.project import final_weights, metrics, same_bits, updates_in
+from support.project import crash_at, final_weights, metrics, same_bits, updates_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("transformer", "executor")]
 
@@ -84,5 +88,24 @@ def test_on_a_signal_all_ranks_stop_at_one_update(monkeypatch):
         at_update(3, 2, lambda: os.kill(os.getpid(), signal.SIGUSR1), patch)
         train(trial)
     assert updates_in(trial.paths.checkpoints) == [len(metrics(trial, "loss"))]
+    train(trial)
+    assert same_bits(final_weights(trial), final_weights(trained(settings)))
+
+
+@pytest.mark.parametrize("settings", [{}, layout(dp=2, pp=2, zero=1)], ids=["alone", "dp2-pp2"])
+def test_a_crash_loses_only_the_time_since_the_last_save_with_no_setting_for_that(monkeypatch, settings):
+    step, seconds = Trainer._step, {}
+
+    def slow_step(trainer, update, *others, **named):
+        if trainer.world.rank == trainer.world.size - 1:  # whose clock alone says that it is time
+            seconds[threading.get_ident()] = update * SECONDS_BETWEEN_SAVES / 3.5
+        return step(trainer, update, *others, **named)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_step", slow_step)
+        clock = SimpleNamespace(monotonic=lambda: seconds.get(threading.get_ident(), 0), perf_counter=time.perf_counter)
+        patch.setattr("ortsweep.training.trainer.time", clock)
+        trial = crash_at(prepared(settings | {"output_dir": "crashing"}), 8)
+    assert updates_in(trial.paths.checkpoints) == [5]
     train(trial)
     assert same_bits(final_weights(trial), final_weights(trained(settings)))
