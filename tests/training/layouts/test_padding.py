@@ -161,6 +161,7 @@ class Pooling(torch.nn.Module):
 def test_a_model_that_would_train_otherwise_keeps_its_padding(how, shapes, caplog):
     write_texts(False)
     config = BASE | {"model": {"factory": f"{__file__}:Pooling", "args": {"how": how}}}
+    guard(guarded(config, {"skip_padding": False}))  # whose verdict sets the size of held-out batches
     assert assert_as_with_padding(config, {}, shapes) == {CONTEXT}
     assert "Every sample runs with all of its padding" in caplog.text
 
