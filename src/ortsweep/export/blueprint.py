@@ -12,8 +12,11 @@ from safetensors.torch import save_file
 
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.model_config import setting_of
+from ortsweep.data.shards.reader import Shards
+from ortsweep.export.from_data import label_feature
 from ortsweep.export.huggingface import Wrapper, is_in_body
 from ortsweep.export.options import ExportOptions
+from ortsweep.export.untrained_tokens import untrained_tokens
 from ortsweep.files import atomically, remove
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
 from ortsweep.store.pretrained import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, files_matching
@@ -27,7 +30,9 @@ _PROBLEM_TYPES = {
 }
 
 
-def write_blueprint(module: Wrapper, in_graph: Collection[str], options: ExportOptions, folder: Path) -> None:
+def write_blueprint(
+    module: Wrapper, in_graph: Collection[str], options: ExportOptions, shards: Shards, folder: Path
+) -> None:
     """`in_graph` names the initializers of the module's export."""
     assert options.pretrained
     model, source = module.pretrained, options.pretrained.folder
@@ -44,6 +49,10 @@ def write_blueprint(module: Wrapper, in_graph: Collection[str], options: ExportO
         save_file({name: each.detach().contiguous().clone() for name, each in others.items()}, partial / OTHER_TENSORS)
         roles = _roles(module, original, transformers.pytorch_utils.Conv1D)
         is_pretrained = options.pretrained.kind == "model"
+        if is_pretrained and not module.task.classifies and model.get_output_embeddings() is not None:
+            known, labels = original.get_text_config().vocab_size, label_feature(options, shards)
+            tokens = untrained_tokens(options.pretrained, model, known, shards, labels)
+            roles = replace(roles, untrained_tokens=tokens, tables=_tables(model))
         (roles if is_pretrained else replace(roles, resized=list(model.state_dict()))).save(partial)
         module.task.write_files(options.pretrained, options.description, partial)
         if "tokenizer" not in options.description:  # the data came tokenized
@@ -74,6 +83,13 @@ def _output_names(description: Mapping[str, Any], loss: str) -> list[str]:
     if loss == "cross_entropy":
         return classes
     return classes[1:] if classes and len(columns) <= 1 else columns  # a single output scores the second class
+
+
+def _tables(model: Any) -> dict[str, str]:
+    tables = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
+    first_names = {weight: name for name, weight in model.named_parameters() if any(weight is x for x in tables)}
+    every_name = model.named_parameters(remove_duplicate=False)
+    return {name: first_names[x].removesuffix(".weight") for name, x in every_name if x in first_names}
 
 
 def _roles(module: Wrapper, original: Any, conv1d: type) -> Roles:

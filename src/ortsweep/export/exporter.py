@@ -34,5 +34,5 @@ def export_model(options: ExportOptions, train_shards: Path, blueprint: Path | N
             huggingface.check_behaviour(options.pretrained, module, short)
         exported = to_onnx(source)
     if blueprint and options.pretrained and isinstance(module, huggingface.Wrapper):
-        write_blueprint(module, {each.name for each in exported.model.graph.initializer}, options, blueprint)
+        write_blueprint(module, {each.name for each in exported.model.graph.initializer}, options, shards, blueprint)
     return exported

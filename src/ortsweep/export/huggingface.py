@@ -19,6 +19,7 @@ from ortsweep.data.model_config import most_tokens, set_setting, setting_of
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.export import fitting
+from ortsweep.export.embedded_adapter import loading_no_adapter, merge_adapter
 from ortsweep.export.separation import attending_within_documents, keeps_documents_apart
 from ortsweep.store.pretrained import Pretrained
 from ortsweep.tasks import task_named
@@ -148,7 +149,7 @@ def _from_files(source: Pretrained, task: Task, config: Any, description: Mappin
     transformers = import_transformers(source)
     rows = fitting.tokens_needed(source, config, description) if INPUT_IDS in task.inputs else None
     padding = fitting.take_added_padding(config, rows) if rows else None
-    with _reading_files_unmapped(transformers):
+    with _reading_files_unmapped(transformers), loading_no_adapter(transformers):
         model, loading = getattr(transformers, task.auto_class).from_pretrained(
             source.folder,
             config=config,
@@ -157,6 +158,8 @@ def _from_files(source: Pretrained, task: Task, config: Any, description: Mappin
             output_loading_info=True,
             **_BUILDING,
         )
+    model, whole = merge_adapter(source, model)
+    loading["missing_keys"] = [name for name in loading["missing_keys"] if whole.isdisjoint(name.split("."))]
     fresh = _report_fresh_weights(source, model, loading, new_head=task.classifies)
     if rows:
         fitting.grow_embedding(source, model, rows)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save
 
 from ortsweep.config.settings import Lora, Settings
 from ortsweep.errors import UserError, list_some
+from ortsweep.ir.adapters import rows_of
 from ortsweep.ir.model_file import weight_names
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import read_trained_weight
@@ -27,10 +29,16 @@ def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, tr
     program, roles, changed = Program.load(inputs.artifacts), Roles.load(inputs.blueprint), weight_names(trained)
     if wrong := sorted((program.trainable.keys() - changed) | (changed - program.shapes.keys())):
         raise UserError(f"{trained} and the compiled model differ in {list_some(wrong, 4)}. Run the sweep again.")
-    wanted = {*changed, *roles.of_the_task, *roles.resized}
+    wanted = {*changed, *roles.of_the_task, *roles.resized}.difference(map(rows_of, program.adapters.tables))
+    read = partial(read_trained_weight, inputs.artifacts, program, trained)
     tensors = {name: each for name, each in load_file(inputs.blueprint / OTHER_TENSORS).items() if name in wanted}
     for name in wanted & program.shapes.keys():
-        tensors[name] = np.array(read_trained_weight(inputs.artifacts, program, trained, name))
+        tensors[name] = np.array(read(name) if name in program.adapters.layers else program.adapters.merged(name, read))
+    # PEFT stores the rows themselves. A table that has grown is stored whole.
+    with_rows = {roles.tables[name]: name for name in program.adapters.tables if name not in roles.resized}
+    for module, name in with_rows.items():
+        rows = read(name)[program.adapters.tokens] + read(rows_of(name))
+        tensors[f"{module}.token_adapter.trainable_tokens_delta"] = rows
     modules = [name.removesuffix(".weight") for name in program.adapters.layers]
     named = {_key(name, modules): each for name, each in tensors.items()}
     (folder / "adapter_model.safetensors").write_bytes(save(named, {"format": "pt"}))
@@ -40,6 +48,7 @@ def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, tr
     config = _base_model(source) | _hyperparameters(settings.lora)
     config |= {"task_type": task_named(settings.model.task).peft_type, "modules_to_save": sorted(heads) or None}
     config |= {"target_modules": modules, "fan_in_fan_out": not any(program.adapters.layers.values())}
+    config |= {"trainable_token_indices": dict.fromkeys(with_rows, program.adapters.tokens)} if with_rows else {}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 

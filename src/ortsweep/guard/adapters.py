@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from ortsweep.guard.case import Case
-from ortsweep.ir.adapters import adapter_of
+from ortsweep.ir.adapters import adapter_of, rows_of
 
 
 def merged_weight(case: Case, name: str, training: bool) -> Tensor:
     """Returns the case's weight or tensor of state, with its adapter added to it if it has one."""
     weight = torch.from_numpy(case.weight(name))
+    if name in case.program.adapters.tables:
+        weight[case.program.adapters.tokens] += torch.from_numpy(case.weight(rows_of(name)))
     if name in case.program.adapters.layers:
         a, b = _matrices(case, name)
         _outputs_first(case, name, weight).add_(b @ a, alpha=_scale(case, training))
@@ -35,6 +37,13 @@ def collect_gradients(case: Case, tensors: Mapping[str, Tensor]) -> dict[str, np
         for key, term in zip(adapter_of(name), (b.T @ whole, whole @ a.T), strict=True):
             gradients[key] += scale * term.numpy()
 
+    def select_rows(name: str, table: Tensor) -> None:
+        assert table.grad is not None
+        gradients[rows_of(name)] += table.grad[case.program.adapters.tokens].numpy()
+        table.grad = None
+
+    for name in case.program.adapters.tables:
+        tensors[name].requires_grad_().register_post_accumulate_grad_hook(partial(select_rows, name))
     for name in case.program.adapters.layers:
         tensors[name].requires_grad_().register_post_accumulate_grad_hook(partial(project, name))
     return gradients

@@ -16,6 +16,11 @@ def adapter_of(weight: str) -> tuple[str, str]:
     return a, b
 
 
+def rows_of(table: str) -> str:
+    """Returns the name of what is added to a table's rows for `Adapters.tokens`, of shape [tokens, width]."""
+    return f"{table.removesuffix('.weight')}.token_rows"
+
+
 def is_adapter(name: str) -> bool:
     """Whether a tensor is named as the A or the B of an adapter."""
     return name.endswith(_ENDINGS)
@@ -28,17 +33,23 @@ class Adapters:
     layers: dict[str, bool] = field(default_factory=dict)  # whether each weight is [outputs, inputs], or its transpose
     scale: float = 1.0
     dropout: float = 0.0
+    tokens: list[int] = field(default_factory=list)  # whose rows train too
+    tables: list[str] = field(default_factory=list)  # the embedding and the output layer that have those rows
 
     def __bool__(self) -> bool:
         return bool(self.layers)
 
     @property
     def names(self) -> list[str]:
-        """The A and the B of each layer."""
-        return [name for weight in self.layers for name in adapter_of(weight)]
+        """The A and the B of each layer, and the change in each table's rows."""
+        return [*(name for weight in self.layers for name in adapter_of(weight)), *map(rows_of, self.tables)]
 
     def merged(self, name: str, read: Read) -> np.ndarray:
         """Returns a weight of the user's model, with its adapter added to it if it has one."""
+        if name in self.tables:
+            table = np.array(read(name))
+            table[self.tokens] += read(rows_of(name))
+            return table
         if name not in self.layers:
             return read(name)
         a, b = map(read, adapter_of(name))

@@ -36,7 +36,8 @@ def deliver(trial: Trial, weights: Path, tokenizer: Path | None, dtype: str, fol
     with _with_tokenizer(folder / records.HUGGINGFACE, tokenizer) as partial:
         write_transformers_folder(source, trial.inputs.blueprint, folder / records.MODEL, dtype, partial)
     made.append(folder / records.HUGGINGFACE)
-    if trial.settings.lora:
+    # PEFT would put the new adapter in the place of one that the base model has, and not on top of it.
+    if trial.settings.lora and not source.has_adapter:
         with _with_tokenizer(folder / records.PEFT_ADAPTER, tokenizer) as partial:
             write_peft_folder(source, trial.settings, trial.inputs, weights, partial)
         made.append(folder / records.PEFT_ADAPTER)

@@ -1,12 +1,12 @@
 """The folder beside a Hugging Face model's export, with all of that model that its graph does not hold."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ortsweep.errors import Damaged
 from ortsweep.files import read_record, write_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROLES = "roles.json"
 OTHER_TENSORS = "others.safetensors"  # the buffers, and the weights that the graph does not read
 
@@ -19,6 +19,9 @@ class Roles:
     head: list[str]  # outside the base model
     of_the_task: list[str]  # a classifier's head, and what the pretrained files lack. These train under LoRA too
     resized: list[str]  # that have grown to fit the tokenizer, or all if there are no pretrained ones
+    # Version 1 had neither of these.
+    untrained_tokens: list[int] = field(default_factory=list)  # that the data counts. Their rows train under LoRA too
+    tables: dict[str, str] = field(default_factory=dict)  # the weights with those rows, and the first module of each
 
     def save(self, blueprint: Path) -> None:
         write_record(blueprint / ROLES, FORMAT_VERSION, asdict(self))

@@ -6,7 +6,7 @@ from typing import Any
 from ortsweep.errors import Damaged
 from ortsweep.files import read_once, read_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PROGRAM = "program.json"
 SHORT = "short"  # a folder, with one for each shorter length of a model of texts
 LAYOUT_CHECKED = "layout.checked"  # an empty file, by which Snakemake knows that `obstacle` can be read

@@ -22,7 +22,6 @@ IN_BEST = (*_MADE_FROM_THE_WINNER, *COPIED_FROM_THE_WINNER, CONFIG, "best.json")
 _LOADED = {
     *(name for name in FILES["model"] if not re.search(r"\*(?!\.jinja)", name)),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
-    *("adapter_config.json", "adapter_model.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "target_vocab.json"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
 }

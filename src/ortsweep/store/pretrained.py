@@ -25,16 +25,17 @@ _VOCABULARY = [
 TOKENIZER_FILES = [*_VOCABULARY, "chat_template.jinja", "additional_chat_templates/*.jinja"]
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]  # of images
 _CONFIGS = [CONFIG, "config.*.json"]  # it may name others, for later versions of transformers
+ADAPTER_CONFIG = "adapter_config.json"  # transformers loads an adapter too, if it lies beside the weights
+_ADAPTER = [ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"]
 # All but the weights. A model's own tokenizer goes with the result if the data came tokenized.
 FILES: dict[Kind, list[str]] = {
-    "model": [*_CONFIGS, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES],
+    "model": [*_CONFIGS, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *_ADAPTER],
     "config": [*_CONFIGS, *TOKENIZER_FILES, *PROCESSOR_FILES],
     "tokenizer": [*_CONFIGS, *TOKENIZER_FILES],
     "processor": [*_CONFIGS, *PROCESSOR_FILES],
 }
 _INDEX = ".index.json"
 _WEIGHTS = [name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", _INDEX)]
-_ADAPTER = ["adapter_config.json", "adapter_model.*"]  # which transformers loads too, if it lies beside the weights
 # Weights in any form. A folder whose weights cannot be read must not pass for one that has none.
 _ANY_WEIGHTS = ["*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt*", "*.h5", "*.msgpack", "*.gguf", "*.onnx"]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
@@ -61,6 +62,11 @@ class Pretrained:
             return Path(self.name)
         return self.output_dir / "pretrained" / digest_of({self.kind: self.name})
 
+    @property
+    def has_adapter(self) -> bool:
+        """Whether a PEFT adapter lies in the model's folder."""
+        return self.kind == "model" and (self.folder / ADAPTER_CONFIG).is_file()
+
     def inputs(self) -> list[Path]:
         """Returns the files that a rule which loads it depends on."""
         if not self.is_local:
@@ -80,10 +86,12 @@ class Pretrained:
             raise self.incomplete()
         if missing := [path.name for path in needed if not path.is_file()]:
             raise UserError(f"{self} lacks {list_some(missing, 3)}, which its index of weights names. Copy it whole.")
-        others = files_matching(folder, FILES[self.kind] + _ADAPTER * (self.kind == "model"))
+        others = files_matching(folder, FILES[self.kind])
         return list(dict.fromkeys(config + needed + others))
 
     def incomplete(self) -> UserError:
+        if self.has_adapter:
+            return UserError(f"{self} holds a PEFT adapter, and no whole model. Name a folder in which it is merged.")
         if self.kind == "tokenizer":
             return UserError(f"{self} has no vocabulary. Set `data.tokenizer` to a name or folder that has one.")
         return UserError(

@@ -36,6 +36,21 @@ def linear_weight(links: Links, name: str) -> LinearWeight | str:
     return LinearWeight(any(orientations), products)
 
 
+def uses_of_table(links: Links, name: str) -> list[NodeProto] | None:
+    """Returns the lookups in a table of tokens, and the products that score them. None if it has another use."""
+    uses = []
+    for node, operand, is_transposed in _readers(links, name, is_transposed=False):
+        slots = [slot for slot, each in enumerate(node.input) if each == operand]
+        is_lookup = node.op_type == "Gather" and slots == [0] and not (is_transposed or attribute(node, "axis"))
+        is_plain = (
+            node.op_type in ("MatMul", "Gemm") and not attribute(node, "transA") and attribute(node, "alpha", 1) == 1
+        )
+        if not (is_lookup or (is_plain and slots == [1] and is_transposed != bool(attribute(node, "transB")))):
+            return None
+        uses.append(node)
+    return uses
+
+
 def _readers(links: Links, tensor: str, is_transposed: bool) -> Iterator[tuple[NodeProto, str, bool]]:
     """Yields each node that reads the tensor's values, the name under which it does, and whether that is transposed."""
     for node in links.consumers(tensor):

@@ -2,17 +2,18 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from ortsweep.compiler.frontend.linear_weights import linear_weight, weight_behind
+from ortsweep.compiler.frontend.linear_weights import linear_weight, uses_of_table, weight_behind
 from ortsweep.compiler.frontend.load import LARGEST_BYTES
 from ortsweep.config.values import show
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.errors import UserError
-from ortsweep.ir.adapters import Adapters, adapter_of
+from ortsweep.ir.adapters import Adapters, adapter_of, rows_of
 from ortsweep.ir.edit import Nodes, declare, replace_all
 from ortsweep.ir.links import Links
 
@@ -35,6 +36,8 @@ def initial_adapters(
         bits = hashed(Stream.ADAPTERS, seed, zlib.crc32(a.encode()), np.arange(rank * inputs)) >> np.uint64(64 - _BITS)
         uniform = (bits.astype(np.float32) * np.float32(2 ** (1 - _BITS)) - 1).reshape(rank, inputs)
         values |= {a: uniform * np.float32(1 / math.sqrt(inputs)), b: np.zeros((outputs, rank), np.float32)}
+    for table in adapters.tables:
+        values[rows_of(table)] = np.zeros((len(adapters.tokens), weights[table].shape[1]), np.float32)
     return {name: numpy_helper.from_array(each, name) for name, each in values.items()}
 
 
@@ -44,20 +47,37 @@ def insert_adapters(model: ModelProto, adapters: Adapters, weights: Mapping[str,
     The graph takes `weights` as inputs, and from now on the adapters among them too.
     """
     links, additions = Links(model), dict[str, list[NodeProto]]()
+
+    def add_term(node: NodeProto, term: Callable[[Nodes], str]) -> None:
+        last = _bias_after(links, node, weights) or node
+        result, n = last.output[0], Nodes(f"{last.output[0]}/adapter")
+        last.output[0] = f"{result}/without_adapter"
+        n.Add(last.output[0], term(n), output=result)
+        additions[last.output[0]] = n.made
+
+    for table in adapters.tables:
+        model.graph.input.append(declare(rows_of(table), np.float32, weights[rows_of(table)].shape))
+        for use in uses_of_table(links, table) or ():
+            add_term(use, partial(_of_rows, use, table, len(weights[table]), adapters.tokens))
     for weight in adapters.layers:
         layer = linear_weight(links, weight)
         assert not isinstance(layer, str), f"'{weight}' is no linear layer any more, since {layer}"
         model.graph.input.extend(declare(name, np.float32, weights[name].shape) for name in adapter_of(weight))
         for product in layer.products:
-            last = _bias_after(links, product, weights) or product
-            result, n = last.output[0], Nodes(f"{last.output[0]}/adapter")
-            last.output[0] = f"{result}/without_adapter"
-            n.Add(last.output[0], _adapter(n, product.input[0], weight, adapters), output=result)
-            additions[last.output[0]] = n.made
+            add_term(product, partial(_adapter, product.input[0], weight, adapters))
     replace_all(model.graph.node, (x for node in model.graph.node for x in [node, *additions.get(node.output[0], ())]))
 
 
-def _adapter(n: Nodes, x: str, weight: str, adapters: Adapters) -> str:
+def _of_rows(use: NodeProto, table: str, size: int, tokens: list[int], n: Nodes) -> str:
+    """What the change in the tokens' rows adds to a lookup, or to the scores of all `size` tokens."""
+    if use.op_type == "Gather":
+        is_token = n.Equal(n.Unsqueeze(n.Cast(use.input[1], to=TensorProto.INT64), [-1]), np.array(tokens, np.int64))
+        return n.MatMul(n.Cast(is_token, to=TensorProto.FLOAT), rows_of(table))
+    places = np.equal.outer(tokens, np.arange(size)).astype(np.float32)
+    return n.MatMul(n.MatMul(use.input[0], n.Transpose(rows_of(table), perm=[1, 0])), places)
+
+
+def _adapter(x: str, weight: str, adapters: Adapters, n: Nodes) -> str:
     a, b = (n.Transpose(name, perm=[1, 0]) for name in adapter_of(weight))
     if adapters.dropout:
         x = n.Dropout(x, np.float32(adapters.dropout))

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from onnx import ModelProto
 
-from ortsweep.compiler.frontend.linear_weights import LinearWeight, last_layers, linear_weight
+from ortsweep.compiler.frontend.linear_weights import LinearWeight, last_layers, linear_weight, uses_of_table
 from ortsweep.compiler.frontend.weights import Initializers
 from ortsweep.compiler.options import CompileOptions
 from ortsweep.config.values import show
@@ -56,6 +56,25 @@ def choose_targets(
             list_some(sorted(undecided), 3),
         )
     return {name: each.has_outputs_first for name, each in layers.items() if name in targets}, trained
+
+
+def choose_tables(
+    models: Sequence[ModelProto], found: Initializers, options: CompileOptions, changing: Collection[str]
+) -> tuple[list[str], set[str]]:
+    """Returns the tables in which the rows of untrained tokens train, and those that must train in full for that.
+
+    The weights in `changing` train already, or have an adapter.
+    """
+    if not (options.roles and (tokens := options.roles.untrained_tokens)):
+        return [], set()
+    settled = {*changing, *found.named_to_freeze(options.weights_not_to_train)}
+    tables = [name for name in options.roles.tables if name in found.candidates and name not in settled]
+    if tables:
+        logger.info("These tokens are new or untrained, so their rows train too: %s.", list_some(map(str, tokens)))
+    # With more tokens than the table is wide, their scores would take longer than the whole output layer.
+    few = [name for name in tables if len(tokens) <= found.floats[name].dims[1]]
+    by_rows = [name for name in few if all(uses_of_table(Links(model), name) is not None for model in models)]
+    return by_rows, set(tables).difference(by_rows)
 
 
 def _linear_layers(

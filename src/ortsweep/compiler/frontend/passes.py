@@ -16,7 +16,7 @@ from ortsweep.compiler.frontend.cross_entropy import Targets, choose_class_weigh
 from ortsweep.compiler.frontend.few_labels import score_only_counted
 from ortsweep.compiler.frontend.inputs import model_inputs
 from ortsweep.compiler.frontend.load import load_model, refuse_large_constants
-from ortsweep.compiler.frontend.lora_targets import choose_targets
+from ortsweep.compiler.frontend.lora_targets import choose_tables, choose_targets
 from ortsweep.compiler.frontend.loss import (
     attach_loss,
     attach_objective,
@@ -77,11 +77,17 @@ def choose_weights_and_inputs(c: Compilation) -> None:
     """Decides which initializers are trained, adapted or frozen, and which tensor of the shards feeds each input."""
     options, found = c.options, Initializers.of(c.forward)
     if options.lora:
-        layers, trainable = choose_targets(list(filter(None, [c.forward, c.evaluation_mode])), found, options)
-        c.adapters = Adapters(layers, options.lora.alpha / options.lora.rank, options.lora.dropout)
+        models = list(filter(None, [c.forward, c.evaluation_mode]))
+        layers, trainable = choose_targets(models, found, options)
+        tables, whole_tables = choose_tables(models, found, options, {*layers, *trainable})
+        tokens = options.roles.untrained_tokens if options.roles and (tables or whole_tables) else []
+        c.adapters = Adapters(layers, options.lora.alpha / options.lora.rank, options.lora.dropout, tokens, tables)
+        trainable |= whole_tables
+        if tokens:  # then other tensors train, which earlier checkpoints of the same graph lack
+            c.model_hash = hashlib.sha256(f"{c.model_hash} {tokens}".encode()).hexdigest()
     else:
         trainable = choose_trainable(c.forward, found, options.weights_to_train, options.weights_not_to_train)
-    c.trainable, c.frozen, constants = found.divide(trainable, c.adapters.layers)
+    c.trainable, c.frozen, constants = found.divide(trainable, [*c.adapters.layers, *c.adapters.tables])
     c.statistics = batch_norm.running_statistics(c.forward, c.moving_batch_norms) + c.carried
     if both := set(c.trainable).intersection(c.carried):
         raise UserError(f"`weights_to_train` names {list_some(both)}, which `forward` itself changes. Leave it out.")
