@@ -25,8 +25,10 @@ def untrained_tokens(source: Pretrained, model: Any, known: int, shards: Shards,
     special = set[int]()
     with suppress(UserError):  # with tokenized data, the model need have no tokenizer
         special = set(load_tokenizer(source).added_tokens_decoder)
-    tables = (layer.weight.detach()[:known] for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
-    unseen = _unseen(*tables, suspects=sorted(token for token in counted & special if token < known))
+    inputs, outputs = (
+        layer.weight.detach()[:known] for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+    )
+    unseen = _unseen(inputs, outputs, sorted(token for token in counted & special if token < known))
     return sorted({*unseen, *(token for token in counted if token >= known)})
 
 
