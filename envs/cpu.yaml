@@ -6,6 +6,7 @@ dependencies:
   - pip
   - pip:
       - altair==6.4.0
+      - charset-normalizer==3.5.3
       - filelock==4.7.0
       - flatbuffers==26.12.11
       - Jinja2==3.1.6

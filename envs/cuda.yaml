@@ -5,6 +5,7 @@ dependencies:
   - python=3.11
   - pip
   - pip:
+      - charset-normalizer==3.5.3
       - filelock==4.7.0
       - flatbuffers==26.12.11
       - ml_dtypes==0.6.0

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from ortsweep.data.readers import opening
-from ortsweep.data.readers.opening import TextFile
+from ortsweep.data.readers.opening import TextFile, reading_as
 from ortsweep.errors import UserError
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -38,3 +38,39 @@ def test_the_first_accent_may_come_many_blocks_into_the_file(encoding, tmp_path,
 def test_mixed_encodings_are_refused_in_either_order(encodings, line, tmp_path):
     with pytest.raises(UserError, match=f"line {line} is not text in UTF-8"):
         read(tmp_path, b"".join("café\n".encode(each) for each in encodings))
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_a_block_may_end_within_a_letter(encoding, tmp_path, monkeypatch):
+    for size in range(8, 14):
+        monkeypatch.setattr(opening, "_BLOCK_BYTES", size)
+        assert read(tmp_path, (text := "text, label\n" + "a 😊 한국어 ok\n" * 9).encode(encoding)) == text
+
+
+@pytest.mark.parametrize("content", [b"a,b\n1\0,2\n3", b"a,b\n\xe9\0,2\n3"])
+def test_a_stray_nul_does_not_make_a_file_utf_16(content, tmp_path):
+    with pytest.raises(UserError, match="line 2 holds a NUL"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("stated", "text"),
+    [
+        ("cp1251", "Привет\n"),
+        ("shift_jis", "こんにちは\n"),
+        ("iso2022_jp", "今日\n"),
+        ("utf-16-be", "你好\n"),
+        ("utf-16", "é\n"),
+    ],
+)
+def test_a_stated_encoding_holds_for_the_files_that_are_not_unicode(stated, text, tmp_path, caplog):
+    with reading_as(stated):
+        assert [read(tmp_path, text.encode(each)) for each in (stated, "utf-8", "utf-16")] == [text] * 3
+    assert not caplog.records
+
+
+def test_a_file_that_does_not_fit_names_the_line_and_the_setting(tmp_path):
+    with pytest.raises(UserError, match=r"line 2 is not text in .*`data\.encoding`"):
+        read(tmp_path, "text\nこんにちは、世界\n".encode("shift_jis"))
+    with reading_as("ascii"), pytest.raises(UserError, match="line 2 is not text in UTF-8, UTF-16 or ascii"):
+        read(tmp_path, "text\ncafé\n".encode("cp1252"))

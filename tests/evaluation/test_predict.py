@@ -295,3 +295,15 @@ def test_a_classifier_of_texts():
     _, outputs = trained(data, **{"model": {}, "model.factory": "bag.py:Bag"})
     Path("new.jsonl").write_text('{"text": "a b"}\n{"text": "c d e f g"}\n')
     np.testing.assert_allclose(probabilities(predicted("new.jsonl")), softmax(outputs[:2]), atol=1e-6)
+
+
+def test_new_files_are_read_in_the_encoding_of_the_training_data_or_in_a_given_one():
+    rows = "размер,класс\n" + "1,да\n2,нет\n" * 20
+    Path("a.csv").write_text(rows, "cp1251")
+    trained({"train": "a.csv", "label": "класс", "encoding": "cp1251"})
+    expected = predicted("a.csv")["probability_да"].tolist()
+    Path("b.csv").write_text(rows, "koi8-r")
+    predict(Path("copy"), Path("b.csv"), Path("b_out.csv"), encoding="KOI8-R")
+    assert pd.read_csv("b_out.csv", dtype=str)["probability_да"].tolist() == expected
+    with pytest.raises(UserError, match="--encoding ansi is wrong"):
+        predict(Path("copy"), Path("b.csv"), None, encoding="ansi")

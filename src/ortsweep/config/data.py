@@ -1,12 +1,13 @@
 """The section `data`: its keys, what follows from them, and which apply to which source."""
 
+import codecs
 import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ortsweep.config.affects import CHECKSUM, DATA, setting
 from ortsweep.config.augment import Augment
@@ -66,6 +67,15 @@ Size = Annotated[
 ]
 
 
+def encoding_named(name: str) -> str:
+    """Returns Python's one name for an encoding, so that its spelling renames no trial."""
+    try:
+        "a".encode(name)  # refuses codecs such as base64
+    except (LookupError, ValueError):
+        raise ValueError("it must be the name of an encoding, such as cp1251, latin-1 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
 class Data(Section):
     """The source of the samples, and how they are converted to shards."""
 
@@ -78,6 +88,9 @@ class Data(Section):
     test_fraction: Fraction = setting(0.1, DATA, "Share of `train` that is held out for the test. 0: none.")
     split_seed: Count = setting(0, DATA, "Chooses the samples that are held out.")
     format: Format | None = setting(None, DATA, "Default: by the file's ending; `images` for a folder.")
+    encoding: Annotated[Text, AfterValidator(encoding_named)] | None = setting(
+        None, DATA, "Of text files that are not UTF-8 and have no byte-order mark, such as `cp1251`. Default: detected."
+    )
 
     train_labels: Location | None = setting(
         None, DATA, "The labels of an NPY or IDX file. Default for IDX: its name, with `labels` for `images`."
@@ -304,6 +317,7 @@ def without_effect(data: Data) -> Iterator[tuple[str, str]]:
         ("text",): (*TABLES, "conll"),
         ("missing", "pack", "sheet", *_OF_CONVERSATIONS): TABLES,
         ("decimal",): ("csv",),
+        ("encoding",): (*TABLES, "text", "conll"),
         ("standardize",): (*labelled, "images", "digits"),
         ("split_seed",): (*labelled, "images", "digits", "conll"),
         ("categorical", "standardize_labels"): labelled,

@@ -13,6 +13,7 @@ from ortsweep.config.data import ARRAYS, MOST_SAMPLE_BYTES, PARTS, TABLES, Data,
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.arrays import read_arrays, read_digits
 from ortsweep.data.readers.images import read_images
+from ortsweep.data.readers.opening import reading_as
 from ortsweep.data.readers.overlap import without_overlap
 from ortsweep.data.readers.source import Files, Source, Workers, length_of
 from ortsweep.data.readers.tables.survey import read_tables
@@ -82,8 +83,9 @@ def convert(
     try:
         (scratch := staging / "scratch").mkdir(parents=True)
         workers = Workers(data.train, threads, scratch)
-        source = read(Conversion(paths, data, workers, staging, tokenizer, model, day))
-        description = _write(source, data, workers, staging)
+        with reading_as(data.encoding):
+            source = read(Conversion(paths, data, workers, staging, tokenizer, model, day))
+            description = _write(source, data, workers, staging)
         files.remove(scratch)
         folder.mkdir(exist_ok=True)
         files.remove(folder / DESCRIPTION)  # it vouches for the shards
@@ -126,6 +128,7 @@ def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[
             logger.info("%s: %d samples of %s", part, writer.samples, listing(writer.features))
     return {
         "format": data.format,
+        **({"encoding": data.encoding} if data.encoding else {}),
         "samples": {part: writer.samples for part, writer in writers.items()},
         "shapes": {name: feature.shape for name, feature in writers["train"].features.items()},
         **facts,

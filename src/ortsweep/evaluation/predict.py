@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from ortsweep.config.data import encoding_named
 from ortsweep.config.parse import read_yaml
 from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
+from ortsweep.data.readers.opening import reading_as
 from ortsweep.data.readers.source import length_of
 from ortsweep.data.readers.unlabelled import NewData, NewSamples
 from ortsweep.data.scaling import Scaling
@@ -34,7 +36,12 @@ _MOST_PROBABILITIES = 100  # columns. With more classes, only the chosen one's i
 
 
 def predict(
-    folder: Path, source: Path, output: Path | None, sheet: str | None = None, max_new_tokens: int | None = None
+    folder: Path,
+    source: Path,
+    output: Path | None,
+    sheet: str | None = None,
+    max_new_tokens: int | None = None,
+    encoding: str | None = None,
 ) -> None:
     """Writes a CSV row for each sample of `source`, in its order. Without `output`, to the standard output.
 
@@ -54,7 +61,16 @@ def predict(
     model, task = _Model(folder / "model.onnx", config), (config.get("model") or {}).get("task")
     scores = partial(model.run, positions=None, source=source)
     asked = Prediction(folder, description, source, sheet, max_new_tokens, scores, model.has_free_length)
-    predictions = (task and description and task_named(task).predict(asked)) or _usual_predictions(asked, model)
+    try:
+        encoding = encoding_named(encoding) if encoding else description.get("encoding")
+    except ValueError as error:
+        raise UserError(f"--encoding {encoding} is wrong: {error}.") from None
+    with reading_as(encoding):
+        predictions = (task and description and task_named(task).predict(asked)) or _usual_predictions(asked, model)
+        _write(predictions, source, output)
+
+
+def _write(predictions: Predictions, source: Path, output: Path | None) -> None:
     with open_output(output) as stream:
         writer = RowWriter(stream)
         for samples, columns, identifiers in predictions:

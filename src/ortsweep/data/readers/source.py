@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -91,9 +92,10 @@ class Workers:
         Of several errors, that of the first item is raised.
         """
         self._activity, self._done, self._total = activity, 0, total
+        context = copy_context()  # a new thread would not know `data.encoding`
         with ThreadPoolExecutor(self._threads) as pool:
             try:
-                results = {part: pool.map(task, each) for part, each in items.items()}
+                results = {part: pool.map(lambda x: context.copy().run(task, x), each) for part, each in items.items()}
                 return {part: list(each) for part, each in results.items()}
             except BaseException:
                 self._failed = True
