@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,18 @@ _NUMBER = {
 def is_missing(text: str) -> bool:
     """Whether a cell's text is one of the ways to say that there is no value."""
     return text.lower() in _MISSING_IN_ANY_CASE
+
+
+def without_nan(value: Any, depth: int = 3) -> Any:
+    """Returns a row with None for NaN, which pandas writes for a gap: in its cells, their lists and their messages.
+
+    What lies deeper, such as a tool's result, is the user's own data.
+    """
+    if isinstance(value, dict) and depth:
+        return {key: without_nan(each, depth - 1) for key, each in value.items()}
+    if isinstance(value, list) and depth:
+        return [without_nan(each, depth - 1) for each in value]
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _spaced(cell: str) -> str:

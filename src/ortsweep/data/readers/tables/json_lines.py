@@ -29,7 +29,7 @@ class JsonLines(Table):
 
     def _records(self) -> Iterator[tuple[int, int, dict[str, str | None]]]:
         """Each line's number, length and cells. Numbers stay text, so that they are read as a CSV file's are."""
-        decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=tuple)
+        decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=_constant, object_pairs_hook=tuple)
         with self._file.open() as text:
             for number, line in enumerate(text, 1):
                 if not (line := line.strip(AROUND_A_LINE)):
@@ -57,6 +57,10 @@ class JsonLines(Table):
                 chunk, characters = {}, 0
         if chunk:
             yield _columns(chunk, keys)
+
+
+def _constant(name: str) -> str | None:
+    return None if name == "NaN" else name
 
 
 def _flattened(pairs: Iterable[tuple[Any, Any]], prefix: str, cells: dict[str, str | None]) -> dict[str, str | None]:

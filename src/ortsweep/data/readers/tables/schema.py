@@ -92,7 +92,8 @@ class Reader:
                 values[name] = np.array([Embedded(self.table.place(row, name), each) for row, each in contents], object)
                 is_missing = column.is_null().to_numpy(zero_copy_only=False)
             elif name in schema.texts:
-                texts = (unicodedata.normalize("NFC", text).strip() for text in cells.texts_in(column).to_pylist())
+                given = map(self.table.text_of, cells.texts_in(column).to_pylist())
+                texts = (unicodedata.normalize("NFC", text).strip() for text in given)
                 values[name] = np.array([text.replace("\r\n", "\n") for text in texts], object)
                 is_missing = values[name] == ""
             elif name in schema.categories:

@@ -15,6 +15,8 @@ from ortsweep.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
 
+# What a spreadsheet has in place of a value. Unlike NA or None, these are no words that a text could be.
+_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
 _ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")  # what pandas makes of one
 
 
@@ -63,7 +65,11 @@ class Table(ABC):
         """Yields each row's number, and its cells by name."""
         for rows in self.rows(self.names):
             for number, *cells in zip(rows.numbers.tolist(), *(each.to_pylist() for each in rows.cells), strict=True):
-                yield number, dict(zip(self.names, cells, strict=True))
+                yield number, dict(zip(self.names, map(self.text_of, cells), strict=True))
+
+    def text_of(self, cell: str) -> str:
+        """Returns a cell of text, which is empty if it is an error in a workbook or in a CSV file."""
+        return "" if self.has_header_row and cell.strip() in _ERRORS else cell
 
     def has(self, name: str) -> bool:
         return key_of(name) in self._places

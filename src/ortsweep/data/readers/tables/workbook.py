@@ -168,4 +168,6 @@ def _padded(record: Record, width: int) -> list[str]:
 
 
 def _arrays(records: list[Record], width: int) -> list[pa.Array]:
-    return [pa.array(column, pa.string()) for column in zip(*(_padded(each, width) for each in records), strict=True)]
+    """#N/A becomes empty only here, so that a row of those is not skipped as a blank one."""
+    columns = zip(*(_padded(each, width) for each in records), strict=True)
+    return [pa.array(["" if cell == "#N/A" else cell for cell in each], pa.string()) for each in columns]
