@@ -142,6 +142,10 @@ def test_predict_takes_other_files_and_names_mistakes(example, capsys):
         assert [(x["id"], x["word"], bool(x["tag"])) for x in rows] == [("7", word, True) for word in words]
         rows = predicted("new.txt", "Ada B-PER\nflies O\n\nOslo B-LOC\n")
         assert [(x["sentence"], x["word"]) for x in rows] == [("1", "Ada"), ("1", "flies"), ("2", "Oslo")]
+        rows = predicted("new.txt", "Tag Word\nB-PER Ada\nO flies\n")
+        assert [x["word"] for x in rows] == ["Ada", "flies"]
+        rows = predicted("new.txt", "Ada flies to Cafe\u0301 . " * 40)
+        assert [x["word"] for x in rows if x["tag"]] == ["Ada", "flies", "to", "Café", "."] * 40
     else:
         assert [list(x) for x in predicted("new.csv", "id,written\n7,3 May 2001")] == [["iso", "id"]]
     assert "--max-new-tokens" in predicted("new.txt", "[MASK]", "--max-new-tokens", "0")

@@ -41,6 +41,7 @@ def load_tokenizer(source: Pretrained) -> Any:
         raise source.incomplete()
     if tokenizer.pad_token is None and tokenizer.eos_token is not None:
         tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.truncation_side = "right"  # every task keeps a text's start, whatever the tokenizer was saved with
     return tokenizer
 
 

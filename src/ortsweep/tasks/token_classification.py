@@ -1,7 +1,7 @@
 """Giving each word of a sentence a tag, as for named entities or parts of speech."""
 
-import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from ortsweep.config.data import format_of
 from ortsweep.config.values import show
 from ortsweep.data.convert import Conversion
 from ortsweep.data.pretrained_classes import in_pretrained_order
+from ortsweep.data.readers.conll import is_tagged
+from ortsweep.data.readers.conll_columns import USUAL_WORDS, Wanted
 from ortsweep.data.readers.conversations.records import Record
 from ortsweep.data.readers.opening import TextFile
 from ortsweep.data.readers.rows import choose_column, files_to_predict_on, identifiers_in, ranges_of_rows
 from ortsweep.data.readers.source import Source
-from ortsweep.data.readers.tagged import USUAL_WORDS, TaggedFiles, encode_tagged, encode_words, list_in, records_in
+from ortsweep.data.readers.tagged import TaggedFiles, encode_tagged, encode_words, list_in, records_in
 from ortsweep.data.readers.tokenized import require_room_for_text
 from ortsweep.data.readers.unlabelled import NewSamples
 from ortsweep.data.tokenizer import load_stored_tokenizer
@@ -25,7 +27,6 @@ from ortsweep.tasks.entities import EntityScore
 from ortsweep.tasks.task import Columns, Description, Prediction, Predictions, Score, TextTask
 
 _WORD = re.compile(r"\w+(?:[-'\u2019.,]\w+)*|\S")  # of running text
-_LINES_JUDGED = 20
 
 
 class TokenClassification(TextTask):
@@ -77,25 +78,24 @@ class TokenClassification(TextTask):
 
 def _new_records(path: Path, description: Description) -> Iterable[Record]:
     """A text file has a sentence on each line, unless its lines have tags as in CoNLL."""
-    if format_of(path.name) != "text":
-        return records_in(path, description["format"])
+    if format_of(path.name) != "text" or is_tagged(path, description["classes"]):
+        return records_in(path, description["format"], Wanted(description["columns"], (), description["classes"]))
     with TextFile(path).open() as text:
-        lines = [(number, line) for number, line in enumerate(text, 1) if line.strip()]
-    fields = (line.split()[1:] for _, line in itertools.islice(lines, _LINES_JUDGED) if not line.startswith(("#", "-")))
-    if (tagged := [not set(each).isdisjoint(description["classes"]) for each in fields]) and all(tagged):
-        return records_in(path, "conll")
+        lines = [(number, unicodedata.normalize("NFC", line)) for number, line in enumerate(text, 1) if line.strip()]
     return (Record(f"{path}, line {number}", {"words": _WORD.findall(line)}) for number, line in lines)
 
 
 def _tags_of(words: list[str], tokenizer: Any, prediction: Prediction) -> Iterator[tuple[str, float | str]]:
     """Yields each word's tag and its probability. A sentence that is too long goes through the model in parts."""
     classes, context = prediction.description["classes"], prediction.description["context"]
-    while words:
-        batch, (places,) = encode_words([words], context, tokenizer)
+    done = 0
+    while done < len(words):
+        # No more words than that can fit, and tokenizing all the rest for each part would take quadratic time.
+        batch, (places,) = encode_words([words[done : done + context]], context, tokenizer)
         numbers, probabilities = prediction.likeliest({name: x[0] for name, x in batch.items()}, places)
         for place, number, probability in zip(places, numbers, probabilities.tolist(), strict=True):
             yield (classes[number], probability) if place >= 0 else ("", "")
-        words = words[len(places) :]
+        done += len(places)
 
 
 TASK = TokenClassification()

@@ -33,22 +33,25 @@ def ranges_of_rows(
     files: Files,
     workers: Workers,
     rows_in: Callable[[Path], Iterable[Row | None]],
-    encode: Callable[[list[Row]], tuple[Batch, int]],
+    encode: Callable[[list[Row]], tuple[Batch, Sequence[int]]],
     limit: str,
 ) -> dict[str, list[SampleRange]]:
     """Reads every file through, to check and count its rows. A row of None is one that is dropped.
 
-    `encode` is called later. It returns the samples, and how many of them were truncated to the setting `limit`.
+    `encode` is called later. It returns the samples, and how many words each has lost to the setting `limit`.
     """
 
     def chunks(path: Path, count: int) -> Iterator[Batch]:
-        truncated = 0
+        truncated = words = 0
         for group in in_groups(row for row in rows_in(path) if row is not None):
-            batch, too_long = encode(group)
-            truncated += too_long
+            batch, lost = encode(group)
+            truncated, words = truncated + sum(map(bool, lost)), words + sum(lost)
             yield batch
         if truncated:
-            logger.warning("%d of the %d rows in %s were truncated to %s.", truncated, count, path, limit)
+            logger.warning(
+                "%d of the %d rows in %s were truncated to %s. Training and metrics leave out %d of their words.",
+                *(truncated, count, path, limit, words),
+            )
 
     def surveyed(path: Path) -> SampleRange:
         kept = total = 0
@@ -86,9 +89,11 @@ def cell_of(record: Record, column: str) -> Any:
     return cell
 
 
-def lacking(record: Record, column: str) -> UserError:
-    """Returns the error for an empty cell."""
-    return UserError(f"{record.place}: the column '{column}' is empty. Fill it in, or set `data.missing: drop`.")
+class Lacking(UserError):
+    """A cell is empty, or has a gap."""
+
+    def __init__(self, record: Record, column: str, problem: str) -> None:
+        super().__init__(f"{record.place}: the column '{column}' {problem}. Fill it in, or set `data.missing: drop`.")
 
 
 def identifiers_in(records: Sequence[Record], names: Sequence[str] | None) -> dict[str, list[str]]:

@@ -11,9 +11,10 @@ import numpy as np
 from ortsweep.config.data import Data, format_of
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.readers.conll import sentences_in
+from ortsweep.data.readers.conll_columns import USUAL_TAGS, USUAL_WORDS, Wanted
 from ortsweep.data.readers.conversations.records import Record, Records
 from ortsweep.data.readers.names import in_order, unknown_class
-from ortsweep.data.readers.rows import cell_of, choose_column, lacking
+from ortsweep.data.readers.rows import Lacking, cell_of, choose_column
 from ortsweep.data.readers.tables.class_labels import stored_class_names
 from ortsweep.data.readers.tables.formats import kind_of_table
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS
@@ -24,24 +25,24 @@ from ortsweep.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-USUAL_WORDS = ("words", "tokens", "text", "sentence")
-_USUAL_TAGS = ("tags", "ner_tags", "labels", "label")
 _UNTAGGED = str(IGNORED_LABEL)
 
 Sentence = tuple[list[str], list[str]]  # its words and their tags
 
 
-def records_in(path: Path, usual_format: str | None) -> Iterable[Record]:
+def records_in(path: Path, usual_format: str | None, wanted: Wanted) -> Iterable[Record]:
     """Opens a file by its ending, or else in `usual_format`."""
-    named = format_of(path.name)
-    is_conll = named in ("conll", "text") or (usual_format == "conll" and (not named or ".tsv" in path.suffixes))
-    return sentences_in(path) if is_conll else Records(path, usual_format, (), None, keeps_spaces=True)
+    named, is_tsv = format_of(path.name), ".tsv" in map(str.lower, path.suffixes)
+    is_conll = named in ("conll", "text") or (usual_format == "conll" and (not named or is_tsv))
+    return sentences_in(path, wanted) if is_conll else Records(path, usual_format, (), None, keeps_spaces=True)
 
 
 def list_in(record: Record, column: str) -> list[str]:
     """Returns a cell's words or tags. A text is cut at its spaces."""
     cell = cell_of(record, column) or []
-    items = cell.split() if isinstance(cell, str) else cell
+    items: Any = cell.split() if isinstance(cell, str) else cell
+    if isinstance(items, list) and None in items:
+        raise Lacking(record, column, f"lacks its entry {items.index(None) + 1}")
     if not isinstance(items, list) or not all(isinstance(each, str | int | float) for each in items):
         raise UserError(f"{record.place}: the column '{column}' holds {str(cell)[:60]}. Give one entry for each word.")
     return [unicodedata.normalize("NFC", str(each)) for each in items]
@@ -59,15 +60,18 @@ class TaggedFiles:
     def sentences(self, path: Path) -> Iterable[Sentence | None]:
         """Yields None for a row that is dropped."""
         data, places = self._data, self._places.setdefault(path, {})
-        for record in records_in(path, data.format):
+        for record in records_in(path, data.format, Wanted(data.text, data.label)):
             if path not in self.columns:
                 of_words = choose_column(record, data.text, USUAL_WORDS, "data.text")
-                self.columns[path] = of_words, choose_column(record, data.label, _USUAL_TAGS, "data.label")
+                self.columns[path] = of_words, choose_column(record, data.label, USUAL_TAGS, "data.label")
                 self._declared[path] = data.tag_names or _names_in_parquet(path, self.columns[path][1], data)
-            words, tags = (list_in(record, column) for column in self.columns[path])
-            if not words or not tags:
+            try:
+                words, tags = (list_in(record, column) for column in self.columns[path])
+                if not words or not tags:
+                    raise Lacking(record, self.columns[path][bool(words)], "is empty")
+            except Lacking:
                 if data.missing != "drop":
-                    raise lacking(record, self.columns[path][bool(words)])
+                    raise
                 yield None
                 continue
             if len(words) != len(tags):
@@ -128,11 +132,13 @@ def encode_words(sentences: Sequence[list[str]], context: int, tokenizer: Any) -
     return batch | {ATTENTION_MASK: filled([[1] * len(each) for each in tokens], context, 0)}, firsts
 
 
-def encode_tagged(sentences: list[Sentence], classes: list[str], context: int, tokenizer: Any) -> tuple[Batch, int]:
-    """Returns samples in which each word's first token has its tag, and the number of sentences that lost words."""
+def encode_tagged(
+    sentences: list[Sentence], classes: list[str], context: int, tokenizer: Any
+) -> tuple[Batch, list[int]]:
+    """Returns samples in which each word's first token has its tag, and the number of words that each has lost."""
     batch, firsts = encode_words([words for words, _ in sentences], context, tokenizer)
     numbers = {name: number for number, name in enumerate(classes)} | {_UNTAGGED: IGNORED_LABEL}
     labels = np.full_like(batch[INPUT_IDS], IGNORED_LABEL)
     for row, (places, (_, tags)) in enumerate(zip(firsts, sentences, strict=True)):
         labels[row, places[places >= 0]] = np.array([numbers[tag] for tag in tags[: len(places)]])[places >= 0]
-    return batch | {LABELS: labels}, sum(len(x) < len(words) for x, (words, _) in zip(firsts, sentences, strict=True))
+    return batch | {LABELS: labels}, [len(words) - len(x) for x, (words, _) in zip(firsts, sentences, strict=True)]
