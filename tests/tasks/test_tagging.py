@@ -1,6 +1,7 @@
 """The files of token_classification, and its metric."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -65,6 +66,19 @@ def test_a_long_sentence_loses_its_last_words_with_a_warning(caplog):
     samples, _ = converted(write("a.conll"), context=5)
     assert samples["labels"].tolist() == [[-100, 1, 2, -100, -100], [-100, 3, 0, 3, -100]]
     assert "1 of the 2 rows in a.conll were truncated to `data.context: 5`" in caplog.text
+    assert "leave out 1 of their words" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_gap_among_the_words_or_tags_is_a_missing_value(name):
+    rows = [{"words": ["Ada", "flies"], "tags": [1.5, math.nan]}, {"words": ["Oslo"], "tags": [0.5]}]
+    if name == "a.jsonl":
+        Path(name).write_text("\n".join(map(json.dumps, rows)))
+    else:
+        pyarrow.parquet.write_table(pa.Table.from_pylist(rows), name)
+    with pytest.raises(UserError, match="1: the column 'tags' lacks its entry 2"):
+        converted(name)
+    assert converted(name, missing="drop")[1]["classes"] == ["0.5"]
 
 
 @pytest.mark.parametrize(

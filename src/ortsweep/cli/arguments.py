@@ -87,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     add("source", type=Path, help="a file like the training data, which needs no labels")
     add("--output", type=Path, help="a CSV file; default: the standard output")
     add("--sheet", help="of a workbook; default: the one with the model's columns")
+    add("--encoding", help="of text files that are not UTF-8; default: `data.encoding`")
     add("--max-new-tokens", type=int, help="the most that a language model generates; default: 256 in conversations")
 
     add = command(_export)
@@ -131,7 +132,7 @@ def _predict(options: argparse.Namespace) -> None:
     """Apply a trained model to new data, and write labels, probabilities, values or generated answers."""
     from ortsweep.evaluation.predict import predict
 
-    predict(options.folder, options.source, options.output, options.sheet, options.max_new_tokens)
+    predict(options.folder, options.source, options.output, options.sheet, options.max_new_tokens, options.encoding)
 
 
 def _export(options: argparse.Namespace) -> None:

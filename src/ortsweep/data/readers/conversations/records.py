@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from ortsweep.data.readers.names import key_of
 from ortsweep.data.readers.opening import TextFile
+from ortsweep.data.readers.tables.cells import without_nan
 from ortsweep.data.readers.tables.formats import kind_of_table, open_table
 from ortsweep.data.readers.tables.json_lines import AROUND_A_LINE
 from ortsweep.errors import UserError
@@ -50,13 +51,13 @@ class Records:
         if not isinstance(self._file, TextFile):
             for number, cells in self._file.records():
                 trimmed = {name: cell.strip() for name, cell in cells.items() if self._trims and isinstance(cell, str)}
-                yield Record(f"{self.path}, {self._file.unit} {number}", cells | trimmed)
+                yield Record(f"{self.path}, {self._file.unit} {number}", without_nan(cells | trimmed))
             return
         with self._file.open() as text:
             for place, value in self._json_values(text):
                 if not isinstance(value, dict):
                     raise UserError(f"{self.path}, {place} is no JSON object. {_REMEDY}")
-                yield Record(f"{self.path}, {place}", value)
+                yield Record(f"{self.path}, {place}", without_nan(value))
 
     def _json_values(self, text: IO[str]) -> Iterator[tuple[str, Any]]:
         lines = ((number, kept) for number, line in enumerate(text, 1) if (kept := line.strip(AROUND_A_LINE)))
