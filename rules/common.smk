@@ -89,6 +89,7 @@ def replan():
         PLAN = planned(SITE, settled=TRIALS)
         if PLAN.points_to_come >= before:
             raise UserError("A trial's results changed while TPE proposed the next round from them. Run again.")
+    repeat_killed_jobs(trial for name, trial in PLAN.trials.items() if name not in TRIALS)
     TRIALS = PLAN.trials
     plan_on_unknown_machines.cache_clear()
     artifacts_for_torch.cache_clear()

@@ -37,6 +37,14 @@ def run_if(find_fault):
     return []
 
 
+def repeat_killed_jobs(trials):
+    """Snakemake does that only for the jobs that it knows of at the start, and the next run would find the others."""
+    for trial in trials:
+        made = [*(products.training(trial, stop) for stop in (*PLAN.stops, None)), products.evaluation(trial)]
+        outputs = [str(next(iter(each.outputs()))) for each in (*made, products.pruning(trial))]
+        workflow.dag.forcefiles.update(filter(os.path.exists, workflow.persistence._filter_incomplete_keys(outputs)))
+
+
 def pending_and_forced(decision, **wildcards):
     """Like `pending`, for a checkpoint that must run even if its output, or the results below it, exist."""
     marker = pending(decision, **wildcards)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import signal
 import statistics
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.study import Study
 from ortsweep.sweep.tpe import next_round
 from support import project
-from support.forked import run
+from support.editable import Project
+from support.forked import Interrupt, run
 from support.project import table
 from support.sweeps import RATE, planned, results_of, swept
 
@@ -130,3 +132,15 @@ def test_the_workflow_goes_on_without_a_trial_that_fails_twice_and_tries_it_agai
     Path("my.yaml").write_text(yaml.safe_dump(keys.overridden(config, {"sweep.sample.count": 7})))
     assert run(workdir).jobs.count("propose") == 1
     assert len(table("results/summary.csv")) == len(Plan.latest(Path("results")).trials) == 7
+
+
+@pytest.mark.slow
+def test_a_killed_job_of_a_later_round_is_repeated_in_the_run_that_confirms_that_round(workdir):
+    results = Project(workdir / "ours", "shards", "onnx", proposes=True).write().results
+    run(results.parent)
+    first, *_, last = Plan.latest(results).trials
+    at_its_end = Interrupt("prune", 1000, signal.SIGKILL)
+    run(results.parent, "--force", "--", f"results/trials/{last}/pruning.json", interrupt=at_its_end, succeeds=False)
+    run(results.parent, "--unlock")
+    (results / "receipts/trials" / first / "evaluate.json").unlink()
+    assert (run(results.parent).jobs.count("prune"), run(results.parent).jobs) == (2, [])
