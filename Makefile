@@ -57,7 +57,7 @@ bench-memory: $(INSTALLED)
 	$(PYTHON) benchmarks/real_sizes.py
 
 bench-chat: $(INSTALLED)
-	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt trl==1.20.0
+	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt trl
 	$(PYTHON) benchmarks/chat.py
 
 bench-gpu:
@@ -85,6 +85,8 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml envs/constraints.txt | $(PYTHON)
 	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt --editable '.[dev]'
+	@# The tests read only its chat templates.
+	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt --no-deps trl
 	@touch $@
 
 $(STOCK_RUNTIME): envs/constraints.txt | $(INSTALLED)
