@@ -1,6 +1,7 @@
 """Writes a trial's adapters as a folder that PEFT loads. It needs neither PEFT nor torch."""
 
 import json
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import read_trained_weight
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
 from ortsweep.store.paths import Inputs
-from ortsweep.store.pretrained import Pretrained
+from ortsweep.store.pretrained import GENERATION_CONFIG, Pretrained
 from ortsweep.tasks import task_named
 
 _PREFIX = "base_model.model."
@@ -41,6 +42,8 @@ def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, tr
     config |= {"task_type": task_named(settings.model.task).peft_type, "modules_to_save": sorted(heads) or None}
     config |= {"target_modules": modules, "fan_in_fan_out": not any(program.adapters.layers.values())}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    if (inputs.blueprint / GENERATION_CONFIG).exists():  # the base model's may lack the tokens that end an answer
+        shutil.copyfile(inputs.blueprint / GENERATION_CONFIG, folder / GENERATION_CONFIG)
 
 
 def _key(name: str, adapted_modules: Collection[str]) -> str:
