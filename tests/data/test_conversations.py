@@ -23,6 +23,7 @@ from support.chats import (
     write_chats,
     write_rows,
 )
+from support.converted_chats import answers_in, converted, samples_of, save_empty_model
 from support.pretrained import everything_in
 from support.project import trial_of
 
@@ -40,30 +41,8 @@ WITH_TOOLS = [
 
 @pytest.fixture(autouse=True)
 def tokenizer(workdir):
-    Path("chatty").mkdir()
-    for name in ("config.json", "model.safetensors"):  # the conversion needs no model
-        Path("chatty", name).write_text('{"model_type": "llama"}')
+    save_empty_model()
     return save_chat_tokenizer("chatty", template_of("chatml"))
-
-
-def converted(**data):
-    convert(trial := trial_of(base=chat_config(**data)))
-    return trial
-
-
-def samples_of(trial, part="train"):
-    """Each sample's tokens, and for each of them the token if the loss counts it."""
-    batch = everything_in(trial.inputs.data.converted / part)
-    found = []
-    for tokens, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True):
-        length = mask.sum()
-        assert mask[:length].all() and (labels[length - 1 :] == -100).all()
-        found.append((tokens[:length].tolist(), [-100, *labels[: length - 1].tolist()]))
-    return found
-
-
-def answers_in(trial, tokenizer, part="train"):
-    return [tokenizer.decode([x for x in labels if x != -100]) for _, labels in samples_of(trial, part)]
 
 
 def by_transformers(tokenizer, chat, family, **options):
@@ -123,10 +102,10 @@ def test_where_the_next_header_ends_a_turn_the_last_answer_gets_one_too(tokenize
     write_chats([turns("a", "b", "c", "d"), WITH_TOOLS[:3]])
     like_glm = (
         "{% for m in messages %}<|{{ m.role | replace('tool', 'system') }}|>{{ m.content }}"
-        "{% for x in m.tool_calls %}<tool_call>{{ x.function.name }}()</tool_call>{% endfor %}{% endfor %}"
-        "{{ '<|assistant|><think>' if add_generation_prompt }}"
+        "{% for x in m.tool_calls %}<tool_call>{{ x.function.name }}({{ x.function.arguments.values() | join }})"
+        "</tool_call>{% endfor %}{% endfor %}{{ '<|assistant|><think>' if add_generation_prompt }}"
     )
-    expected = ["b<|user|>d<|user|>", "<tool_call>add()</tool_call><|system|>"]
+    expected = ["b<|user|>d<|user|>", "<tool_call>add(2)</tool_call><|system|>"]
     assert answers_in(converted(chat_template=like_glm), tokenizer) == expected
 
 
@@ -270,10 +249,14 @@ def test_packing_is_never_ignored_for_a_factory():
         build_artifacts(trial)
 
 
-def test_columns_that_are_left_out_unasked_get_a_warning(caplog):
-    write_rows([{"id": 1, "context": "a", "prompt": "b", "completion": "c"}])
-    converted()
-    assert "these columns are left out: context." in caplog.text
+def test_a_column_is_left_out_only_if_the_others_are_named(tokenizer):
+    write_rows([{"id": 1, "prompt": "b", "completion": "c"}, {"context": "a", "prompt": "b", "completion": "c"}])
+    with pytest.raises(UserError, match=r"line 2: these columns would be left out: context\. .* `data.prompt: prompt`"):
+        converted()
+    assert samples_of(converted(prompt="prompt")) == [by_transformers(tokenizer, turns("b", "c"), "chatml")] * 2
+
+
+def test_conversations_beside_texts_get_a_warning(caplog):
     write_rows([{"text": "Say yes. " * 4, "messages": CHATS[0]}])
     assert "conversations" not in read_description(converted(context=4).inputs.data.converted)
     assert "To learn from those instead, set `data.messages`" in caplog.text

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ortsweep.config.affects import CHECKSUM, DATA, setting
 from ortsweep.config.augment import Augment
@@ -50,7 +50,7 @@ _ENDINGS = {
     "text": (".txt",),
     "conll": (".conll", ".conllu", ".iob", ".iob2", ".bio"),
 }
-_OF_CONVERSATIONS = ("messages", "prompt", "completion", "chat_template", "pack_conversations")
+_OF_CONVERSATIONS = ("messages", "prompt", "completion", "chat_template", "chat_template_args", "pack_conversations")
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
 
 Format = Annotated[
@@ -63,6 +63,10 @@ Size = Annotated[
     list[Positive],
     Field(min_length=2, max_length=2),
     BeforeValidator(lambda value: value if isinstance(value, list) else [value, value]),
+]
+# `none` stays a word, since it is one of the values of `reasoning_effort`.
+TemplateArgs = Annotated[
+    dict[str, Any], AfterValidator(lambda args: {name: x if x == "none" else typed(x) for name, x in args.items()})
 ]
 
 
@@ -148,6 +152,9 @@ class Data(Section):
     )
     chat_template: Text | None = setting(
         None, DATA, "A Jinja template for conversations, a file with one, or `plain`. Default: the tokenizer's own."
+    )
+    chat_template_args: TemplateArgs = setting(
+        {}, DATA, "Variables for the template, such as `enable_thinking`. A row's `chat_template_kwargs` go first."
     )
     pack: bool | None = setting(
         None,
@@ -328,7 +335,7 @@ def without_effect(data: Data) -> Iterator[tuple[str, str]]:
         (is_table and bool(data.tokenizer), "on a table of text", ("columns", "drop_columns", "standardize")),
         (is_table and not data.pack, f"{kind} without `data.pack: true`", ("stride", "separate_documents")),
         (bool(data.messages or data.prompt), "on conversations", ("stride",)),
-        (bool(data.text), "beside `data.text`", ("chat_template",)),
+        (bool(data.text), "beside `data.text`", ("chat_template", "chat_template_args")),
         (not data.pack_conversations, "unless conversations are packed and found by name", ("pack_conversations",)),
         (
             data.pack is not None,

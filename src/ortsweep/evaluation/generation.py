@@ -1,13 +1,17 @@
 """Generating text, always with the likeliest next token: through transformers, or from a model's scores alone."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortsweep.data.model_config import most_tokens
+from ortsweep.data.readers.conversations.dialect import Dialect
 from ortsweep.data.readers.conversations.template import ChatTemplate
+from ortsweep.data.tokenizer import tokens_of
+from ortsweep.errors import UserError
 
 _PROMPTS_AT_ONCE = 8
 
@@ -35,9 +39,12 @@ class Writing:
         if tokenizer is None:
             return cls(lambda tokens: "".join(description["vocabulary"][each] for each in tokens))
         ends = description.get("end_token_ids", [])
-        text = ChatTemplate(tokenizer).end_text if "conversations" in description and not ends else ""
-        of_texts = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        return cls(lambda tokens: str(tokenizer.decode(tokens, skip_special_tokens=True)), [*ends, *of_texts], text)
+        all_ends = [*ends, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])]
+        if "conversations" in description:
+            with suppress(UserError):  # the template may need what only a row can give it
+                dialect = ChatTemplate.of(description, tokenizer).usual_dialect()
+                return cls(_decoder_for(dialect, tokenizer), all_ends, "" if dialect.end_tokens else dialect.end_text)
+        return cls(lambda tokens: str(tokenizer.decode(tokens, skip_special_tokens=True)), all_ends)
 
     def answer(self, tokens: Tokens) -> Answer:
         """Reads generated tokens up to their end."""
@@ -46,6 +53,22 @@ class Writing:
         if self.end_text and self.end_text in text:
             return Answer(text.partition(self.end_text)[0], has_ended=True)
         return Answer(text, has_ended=end is not None)
+
+
+def _decoder_for(dialect: Dialect, tokenizer: Any) -> Callable[[Tokens], str]:
+    """Keeps the special tokens that set off reasoning and calls, but not those that frame every plain answer."""
+    opening, closing = tokens_of([each if dialect.special.search(each) else "" for each in dialect.frame()], tokenizer)
+    tags = dialect.tags() - {tokenizer.bos_token}
+    idle = set(tokenizer.convert_tokens_to_ids(list(dialect.special_tokens - tags)))
+
+    def decode(tokens: Tokens) -> str:
+        if tokens[: len(opening)] == opening:
+            tokens = tokens[len(opening) :]
+        if closing and tokens[-len(closing) :] == closing:
+            tokens = tokens[: -len(closing)]
+        return str(tokenizer.decode([each for each in tokens if each not in idle]))
+
+    return decode
 
 
 def generate_from_scores(

@@ -20,7 +20,7 @@ from ortsweep.store.sources import data_sources, factory_file, files_of, files_w
 
 # Raised when the same Hugging Face files come to give other results, so that those are made again.
 _CONVENTIONS = "2"
-_CONVERTING = "2"  # the same for any data
+_CONVERTING = "3"  # the same for any data
 _CHECKS = "2"  # raised when the guard comes to record more
 # Raised when more of what a user's function reads comes to be seen, so that it runs once under the better watch.
 _WATCH = {"way of watching your code": "2"}

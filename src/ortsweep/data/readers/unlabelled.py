@@ -15,7 +15,6 @@ from ortsweep.data.loader.feed import Input, fitted_shape, pair_names
 from ortsweep.data.readers import tokenized
 from ortsweep.data.readers.array_files import arrays_in
 from ortsweep.data.readers.arrays import Arrays, chunks_of, only_array
-from ortsweep.data.readers.conversations.calendar import day_in
 from ortsweep.data.readers.conversations.prompts import Prompts
 from ortsweep.data.readers.conversations.template import ChatTemplate
 from ortsweep.data.readers.images import find_images
@@ -96,7 +95,7 @@ class NewData:
     def _conversations(self, source: Path, sheet: str | None) -> Iterator[NewSamples]:
         if source.is_dir():
             raise UserError(f"{source} is a folder. Give a file of prompts or conversations, or a glob in quotes.")
-        template = ChatTemplate(self.tokenizer, day_in(self._description))
+        template = ChatTemplate.of(self._description, self.tokenizer)
         prompts = Prompts(files_of(str(source)), self._description, template, sheet)
         self.identifiers, rows = prompts.identifiers, prompts.read()
         for group in in_groups(rows, _CONVERSATIONS_AT_ONCE):

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ortsweep.config.data import PLAIN, TABLES, USUAL_LABELS, Data, template_file
-from ortsweep.data.readers.conversations.messages import COMPLETION, PROMPT, USUAL_MESSAGES, Columns
+from ortsweep.data.readers.conversations.messages import USUAL_MESSAGES, USUAL_PAIRS, Columns
 from ortsweep.data.readers.conversations.records import Record, Records
 from ortsweep.data.readers.conversations.template import plain_template
-from ortsweep.data.readers.names import USUAL_TEXTS, is_identifier, key_of
+from ortsweep.data.readers.names import USUAL_TEXTS, key_of
 from ortsweep.data.readers.opening import TextFile
-from ortsweep.errors import UserError, list_some
+from ortsweep.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +27,12 @@ def holds_conversations(path: Path, data: Data) -> bool:
     is_prose = isinstance(turns, str) and not re.match(r"\s*\[\s*\{", turns)
     has_turns = not is_prose and not names.isdisjoint(USUAL_MESSAGES)
     is_labelled = data.pack is None and not names.isdisjoint(USUAL_LABELS)
-    if is_labelled or not (has_turns or {PROMPT, COMPLETION} <= names):
+    if is_labelled or not (has_turns or any(map(names.issuperset, USUAL_PAIRS))):
         return False
     if not names.isdisjoint(USUAL_TEXTS):
         keys = "`data.messages`" if has_turns else "`data.prompt` and `data.completion`"
         logger.warning("%s has conversations beside its texts. To learn from those instead, set %s.", path, keys)
         return False
-    read = (PROMPT, COMPLETION, "system", "tools")
-    if not has_turns and (others := [x for x in record.cells if key_of(x) not in read and not is_identifier(x)]):
-        logger.warning(
-            "%s: these columns are left out: %s. Set `data.prompt` to confirm that.", path, list_some(others)
-        )
     return True
 
 
@@ -62,7 +57,7 @@ def choose_template(tokenizer: Any, path: Path, data: Data) -> None:
 def _has_plain_prompts(path: Path, data: Data) -> bool:
     record, columns = _first_record(path, data), Columns.of(data)
     has_messages = columns.messages or columns.of_messages(record)
-    return not has_messages and not isinstance(record.get(columns.prompt or PROMPT), list | dict)
+    return not has_messages and not isinstance(record.get(columns.of_pair(record)[0]), list | dict)
 
 
 def _first_record(path: Path, data: Data) -> Record:

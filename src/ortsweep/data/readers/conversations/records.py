@@ -45,11 +45,14 @@ class Records:
         self.path, kind = path, kind_of_table(path, usual_format)
         self._file = TextFile(path) if kind == "jsonl" else open_table(path, usual_format, expected, sheet)
         self._trims = kind in ("csv", "xlsx") and not keeps_spaces
+        self._fills_in_nulls = kind == "parquet"
 
     def __iter__(self) -> Iterator[Record]:
         if not isinstance(self._file, TextFile):
             for number, cells in self._file.records():
                 trimmed = {name: cell.strip() for name, cell in cells.items() if self._trims and isinstance(cell, str)}
+                if self._fills_in_nulls:
+                    cells = {name: _without_nulls(cell) for name, cell in cells.items()}
                 yield Record(f"{self.path}, {self._file.unit} {number}", cells | trimmed)
             return
         with self._file.open() as text:
@@ -76,6 +79,13 @@ class Records:
         except (ValueError, RecursionError) as error:
             cause = f"line {line}{' or later' * text.startswith('[')}: {error}"
         raise UserError(f"{self.path}, {cause}. {_REMEDY}")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all others, so a call would get every tool's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
