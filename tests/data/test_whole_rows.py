@@ -10,6 +10,7 @@ import pytest
 
 from ortsweep.data.readers.unlabelled import NewData
 from ortsweep.errors import UserError
+from ortsweep.jobs.convert import convert
 from ortsweep.store.description import read_description
 from support.chats import chat_config, save_chat_tokenizer, template_of, turns, write_chats, write_rows
 from support.converted_chats import answers_in, converted, samples_of, save_empty_model
@@ -191,3 +192,10 @@ def test_alpacas_input_follows_its_instruction(file, named, tokenizer):
     assert answers_in(trial, tokenizer) == ["5<|im_end|>", "yes<|im_end|>", "Hi<|im_end|>"]
     expected = tokenizer.apply_chat_template([x[:1] for x in chats], tokenize=False, add_generation_prompt=True)
     assert prompts_for(trial, file, tokenizer) == expected
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "masked_lm"])
+def test_arguments_for_a_template_that_is_not_used_are_refused(task):
+    config = chat_config(train=write_rows([{"text": "a"}]), chat_template_args={"effort": 1})
+    with pytest.raises(UserError, match=r"data\.chat_template_args.* no effect"):
+        convert(trial_of({"model.task": task}, config))

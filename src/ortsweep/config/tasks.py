@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ortsweep.config.data import ARRAYS, TABLES
 
 _TOKENIZED = tuple(each for each in ARRAYS if each != "idx")
-_OF_LABELLED_TABLES = ("data.categorical", "data.decimal", "data.standardize_labels", "data.chat_template")
+_OF_TEMPLATES = ("data.chat_template", "data.chat_template_args")
+_OF_LABELLED_TABLES = ("data.categorical", "data.decimal", "data.standardize_labels", *_OF_TEMPLATES)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ _ALL = (
         formats=(*TABLES, "text"),
         wanted_data="text files, or a table with a column of texts",
         reads_documents=True,
-        idle_keys=("data.separate_documents", "data.chat_template", "class_weights"),
+        idle_keys=("data.separate_documents", *_OF_TEMPLATES, "class_weights"),
     ),
     TaskRules(
         "token_classification",

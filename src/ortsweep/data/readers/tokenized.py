@@ -34,9 +34,10 @@ def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretr
     tokenizer, first = load_tokenizer(pretrained), files["train"][0]
     if is_chat := holds_conversations(first, data):
         choose_template(tokenizer, first, data)
-    elif data.chat_template:
+    elif data.chat_template or data.chat_template_args:
+        key = "chat_template" if data.chat_template else "chat_template_args"
         raise UserError(
-            f"`data.chat_template` has no effect, since {first} is read as texts. Remove it, or name the "
+            f"`data.{key}` has no effect, since {first} is read as texts. Remove it, or name the "
             "conversations' column in `data.messages`."
         )
     tokenizer.save_pretrained(copy)  # before use, which leaves its truncation switched on
