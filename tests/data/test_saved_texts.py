@@ -23,15 +23,15 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 PAIRS = [("Is Ada in Málaga?", "No, in Zürich; for 5 €."), ('Say "Oslo"', "None")]
 TAGGED = [[("Ada", "B-PER"), ("flies", "O"), (",", "O"), ("Málaga", "B-LOC")], [("Oslo", "B-LOC"), (";", "O")]]
-COLUMNS = {"chat": ["prompt", "completion"], "seq2seq_lm": ["source", "target"]}
+COLUMNS = {"chat": ["prompt", "completion"], "alpaca": ["instruction", "output"], "seq2seq_lm": ["source", "target"]}
 
 
 def converter(task):
-    if task == "chat":
+    if is_chat := task in ("chat", "alpaca"):
         save_chat_tokenizer("chatty", template_of("chatml"))
         Path("chatty/config.json").write_text('{"model_type": "llama"}')
         Path("chatty/model.safetensors").touch()
-    base = chat_config() if task == "chat" else tiny_example(task) | {"sweep": {}}
+    base = chat_config() if is_chat else tiny_example(task) | {"sweep": {}}
 
     def samples(name, **data):
         convert(trial := trial_of(base=base | {"data": {"train": name, "test_fraction": 0, "context": 96} | data}))
@@ -46,6 +46,8 @@ def save(task, name, encoding="utf-8", line_end="\n", separator="\t", case=str.l
         rows = [[case("token"), case("tag")], *(row for sentence in TAGGED for row in (*sentence, ()))]
     else:
         rows = [list(map(case, COLUMNS[task])), *pairs]
+    if task == "alpaca":
+        rows = [[*row, given] for row, given in zip(rows, [case("input"), "Señor; 1,5", "", "", ""], strict=False)]
     text = io.StringIO()
     if name.endswith(".jsonl"):
         text.writelines(json.dumps(dict(zip(rows[0], x, strict=True)), ensure_ascii=False) + "\n" for x in rows[1:])
@@ -67,7 +69,7 @@ def test_the_samples_do_not_depend_on_how_the_file_was_saved(task):
         assert samples(save(task, encoding + draw(endings), *how), **stated) == clean, how
 
 
-@pytest.mark.parametrize("task", COLUMNS)
+@pytest.mark.parametrize("task", ["chat", "seq2seq_lm"])
 def test_a_gap_is_never_learnt_as_text(task):
     samples, book = converter(task), openpyxl.Workbook()
     clean = samples(save(task, "clean.jsonl"))
