@@ -65,6 +65,7 @@ def assert_as_in_pytorch(trial, module, test, output=lambda result: result):
         ("Packed", {"unpacks": True}),
         *(("all_scripted", {"kind": kind}) for kind in ("Plain", "Normalized")),
         *(("Attending", {"mask": mask}) for mask in ("boolean", "additive", "trained")),
+        *(("Blinded", {"mask": mask}) for mask in ("product", "choice", "two sums", "filled", "filled and added")),
     ],
     ids=str,
 )

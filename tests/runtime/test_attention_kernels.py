@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ortsweep.ir.attention import EVENLY, UNEVENLY
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention import attention, attention_gradient, attention_mask
 from ortsweep.runtime.torch.operators.registry import DTYPES, KernelOptions
@@ -77,6 +78,24 @@ def test_dropout_in_blocks_uses_the_counter_based_masks(dtype, monkeypatch):
     inputs, tables = operands(21, 2, dtype), [torch.tensor(each).to(DEVICE) for each in (elements, keys)]
     found = both_passes(*inputs, ("causal", None, None), True, tables, threshold=2**30, factor=1 / 0.75)
     assert_matches_autograd(found, *inputs, bias_for("causal", 21), kept)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(("absorbs", "same_widths"), [(EVENLY, 1), (UNEVENLY, 1), (UNEVENLY, 0)])
+def test_an_added_mask_passes_on_the_gradient_of_a_query_that_sees_no_key(absorbs, same_widths, dtype, deterministic):
+    q, k, v, dy = operands(21, 2, dtype)
+    bias = bias_for("left", 21).sign() * 1e9
+    bias = bias if absorbs == EVENLY else bias + bias_for("causal", 21).sign() * 1e9
+    masks = attention_mask(bias, rank=4, to=next(code for code, each in DTYPES.items() if each == dtype))
+    settings = {"scale": 0.3, "same_widths": same_widths, "options": KernelOptions(deterministic, GENERATION)}
+    saved = attention(q, k, v, *masks, None, None, **settings)
+    found = attention_gradient(q, k, v, *masks, None, None, dy, *saved, absorbs=absorbs, **settings)
+
+    leaves = [each.float().detach().requires_grad_() for each in (q, k, v)]  # float64 would not absorb the scores
+    keys, values = (each.repeat_interleave(2, 1) for each in leaves[1:])
+    result = (0.3 * leaves[0] @ keys.mT + bias).softmax(-1) @ values
+    for actual, expected in zip(found, torch.autograd.grad(result, leaves, dy.float()), strict=True):
+        assert (actual - expected).norm() < TOLERANCES[dtype] * expected.norm()
 
 
 def test_a_bias_reaches_the_kernels_with_contiguous_rows():

@@ -514,6 +514,23 @@ class Attending(nn.Module):
         return self.b(functional.scaled_dot_product_attention(q, k, v, mask).flatten(1))
 
 
+class Blinded(Attending):
+    """Some queries see no key, and the loss counts them all the same."""
+
+    def forward(self, x):
+        q, k, v = self.a(x.view(-1, 1, 4, 2)).chunk(3, -1)
+        scores, kept = q @ k.transpose(2, 3) / 8**0.5, (x[:, :4] > -0.3).view(-1, 1, 1, 4)
+        seen, future = kept & kept.transpose(2, 3), torch.ones(4, 4, dtype=torch.bool).triu(1)
+        scores = {
+            "product": lambda: scores + (1 - seen.float()) * -1e9,
+            "choice": lambda: scores + torch.where(seen, 0.0, torch.finfo(torch.float32).min),
+            "two sums": lambda: scores + future.float() * -1e9 + (1 - kept.float()) * -1e9,
+            "filled": lambda: scores.masked_fill(~seen, -1e9),
+            "filled and added": lambda: scores.masked_fill(future, -1e9) + (1 - kept.float()) * -1e9,
+        }[self.mask]()
+        return self.b((scores.softmax(-1) @ v).flatten(1))
+
+
 def segmenter(classes):
     return nn.Sequential(nn.Conv2d(classes, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, classes, 1))
 

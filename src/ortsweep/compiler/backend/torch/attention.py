@@ -7,7 +7,7 @@ from onnx import ModelProto
 
 from ortsweep.compiler.backend.attention_pattern import Attention, Mask, View, before_repeating, replace_attention
 from ortsweep.compiler.backend.torch.nodes import fused
-from ortsweep.ir.attention import ABSORBING
+from ortsweep.ir.attention import ABSORBING, EVENLY, UNEVENLY
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
@@ -31,8 +31,11 @@ class _Fusion:
         scale = found.scale * found.query.factor * found.key.factor
         if scale <= 0 or (len(found.masks) > 1 and any(map(self._fills_mildly, found.masks))):
             return []
+        absorbing = [mask for mask in found.masks if self._may_absorb(mask, is_alone=len(found.masks) == 1)]
+        if absorbing and found.gradients and any(mask.node.op_type == "Where" for mask in found.masks):
+            return []  # in one row some scores would have a gradient and others none, which no kernel can do
         widths = {self._facts[each.tensor].shape[each.axes[-1]] for each in views}
-        settings = {"scale": scale, "same_widths": int(len(widths) == 1)}
+        settings: dict[str, float | str] = {"scale": scale, "same_widths": int(len(widths) == 1)}
         if found.dropout:
             threshold, boost = (self._facts[name].value for name in found.dropout[2:])
             assert threshold is not None and boost is not None, "frontend/dropout.py makes them constants"
@@ -49,6 +52,9 @@ class _Fusion:
         saved = fused(n, "FusedAttention", 4, *shared, **settings)
         written = [self._restore(n, saved[0], found.result)]
         if incoming:
+            if absorbing:
+                is_even = len(found.masks) == 1 and self._has_one_filler(links, absorbing[0])
+                settings["absorbs"] = EVENLY if is_even else UNEVENLY
             made = fused(n, "FusedAttentionGrad", 3, *shared, self._arranged(n, incoming), *saved, **settings)
             for new, old, source, total in zip(made, wanted, views, sums, strict=True):
                 if old:
@@ -56,6 +62,22 @@ class _Fusion:
                     new = new if math.isclose(factor, 1, rel_tol=1e-6) else n.Mul(new, np.float32(factor))
                     written.append(n.Unsqueeze(new, [2], output=total) if total else self._restore(n, new, old))
         return written
+
+    def _may_absorb(self, mask: Mask, is_alone: bool) -> bool:
+        """Whether the mask is added, and may leave a query no key, by itself or with the others."""
+        if mask.node.op_type != "Add":
+            return False
+        bias = Op(mask.node, self._facts).constant(1 - mask.slot)
+        return bias is None or bool((np.atleast_1d(bias).max(-1) if is_alone else bias).min() <= ABSORBING)
+
+    def _has_one_filler(self, links: Links, mask: Mask) -> bool:
+        """Whether an added mask is a choice between zero and one number."""
+        bias = mask.node.input[1 - mask.slot]
+        while node := links.producer(bias, "Expand", "Identity", "Slice", "Cast"):
+            bias = node.input[0]
+        choice = links.producer(bias, "Where")
+        sides = [Op(choice, self._facts).constant(slot) for slot in (1, 2)] if choice else [None]
+        return all(x is not None and x.size == 1 for x in sides) and any(x == 0 for x in sides)
 
     def _fills_mildly(self, mask: Mask) -> bool:
         """To replace a score is to add a bias only if that absorbs it. A lone mask's filler can be lowered that far."""

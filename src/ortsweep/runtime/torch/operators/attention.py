@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.ir.attention import ABSORBING, MASKING
+from ortsweep.ir.attention import ABSORBING, EVENLY, MASKING
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention_blocks import Dropout
-from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, KernelOptions, operator
+from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, KernelOptions, operator, widened
 
 aten = torch.ops.aten
 
@@ -177,32 +177,58 @@ def attention_gradient(
     same_widths: int,
     threshold: int = 0,
     factor: float = 1.0,
+    absorbs: str = "",
     options: KernelOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """With `absorbs`, the scores of a query that sees no key have a gradient, although they change no weight."""
     ratio = 1 - 1 / factor
     kernel = _kernel(query, key, bias, ratio, same_widths, options)
     q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
     dy, lengths = _rows_contiguous(gradient if attends is None else gradient * attends), (q.shape[2], k.shape[2])
-    if kernel == "cpu":
-        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            dy, q, k, v, result, log_sum, 0.0, is_causal, attn_mask=mask, scale=scale
-        )
-    elif kernel == "cudnn":
-        dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
-            dy, q, k, v, result, log_sum, seed, offset, mask, None, None, *lengths, ratio, is_causal, scale=scale
-        )
-    elif kernel == "flash":
-        dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
-            dy, q, k, v, result, log_sum, None, None, *lengths, ratio, is_causal, seed, offset, scale=scale
-        )
-    elif kernel == "efficient":
-        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-            dy, q, k, v, mask, result, log_sum, seed, offset, ratio, [True, True, True, False], is_causal, scale=scale
-        )
-    else:
+
+    def fused(dy: Tensor, q: Tensor, k: Tensor, log_sum: Tensor) -> Sequence[Tensor]:
+        shared = dy, q, k, v
+        if kernel == "cpu":
+            return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *shared, result, log_sum, 0.0, is_causal, attn_mask=mask, scale=scale
+            )
+        if kernel == "cudnn":
+            return aten._scaled_dot_product_cudnn_attention_backward(
+                *shared, result, log_sum, seed, offset, mask, None, None, *lengths, ratio, is_causal, scale=scale
+            )
+        if kernel == "flash":
+            return aten._scaled_dot_product_flash_attention_backward(
+                *shared, result, log_sum, None, None, *lengths, ratio, is_causal, seed, offset, scale=scale
+            )
+        return aten._scaled_dot_product_efficient_attention_backward(
+            *shared, mask, result, log_sum, seed, offset, ratio, [True, True, True, False], is_causal, scale=scale
+        )[:3]
+
+    if kernel == "blocks":
+        operands = [q, k, v, dy, query] if absorbs else [q, k, v, dy]
         dropout = _dropout(elements, keys, threshold, factor)
-        dq, dk, dv = attention_blocks.backward([q, k, v, dy], mask, is_causal, scale, dropout)
-    return dq if scored is None else dq * scored, _for_each_group(dk, key.shape[1]), _for_each_group(dv, key.shape[1])
+        dq, dk, dv = attention_blocks.backward(operands, mask, is_causal, scale, dropout)
+    else:
+        dq, dk, dv = fused(dy, q, k, log_sum)
+    dk, dv = _for_each_group(dk, key.shape[1]), _for_each_group(dv, key.shape[1])
+    if scored is None or not absorbs:
+        return dq if scored is None else dq * scored, dk, dv
+    # The kernel had zeros for those queries, so the keys lack their share. Only a CPU can ask whether there are any.
+    if kernel == "blocks" or (kernel == "cpu" and not torch.compiler.is_compiling() and scored.all()):
+        return dq, dk, dv
+    of_absorbed = _rows_contiguous(dy * (1 - scored))
+    if absorbs == EVENLY and not ratio:
+        return dq, dk + _of_keys_weighed_alike(query, value, of_absorbed, scale), dv
+    # Keys of zeros give them the same weights. Their log-sums are not negative, and the others' must not overflow.
+    lacking = fused(of_absorbed, _rows_contiguous(query), k.new_zeros(k.shape), log_sum.clamp_min(0))[1]
+    return dq, dk + _for_each_group(lacking, key.shape[1]), dv
+
+
+def _of_keys_weighed_alike(query: Tensor, value: Tensor, gradient: Tensor, scale: float) -> Tensor:
+    """The keys' gradient if all weights are equal. The queries can then be summed first, which takes little time."""
+    summed = _for_each_group(widened(gradient).mT @ widened(query), value.shape[1])
+    centred = widened(value) - widened(value).mean(2, keepdim=True)
+    return (centred @ (summed * (scale / value.shape[2]))).to(value.dtype)
 
 
 def _dropout(elements: Tensor | None, keys: Tensor | None, threshold: int, factor: float) -> Dropout | None:

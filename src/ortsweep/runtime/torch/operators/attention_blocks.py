@@ -50,14 +50,17 @@ def forward(
 def backward(
     operands: list[Tensor], bias: Tensor | None, is_causal: bool, scale: float, dropout: Dropout | None
 ) -> list[Tensor]:
-    """`operands` are query, key, value and the result's gradient. Returns the gradients of the first three."""
+    """`operands` are query, key, value and the result's gradient. Returns the gradients of the first three.
+
+    A fifth is the query from which the key's gradient comes, where that is not the one that gives the weights.
+    """
     parts = []
     for block in _blocks(operands, bias, is_causal, scale, dropout):
-        query, key, value, gradient = block.operands
+        query, key, value, gradient, for_key = [*block.operands, block.operands[0]][:5]
         of_weights = block.dropped(_wide_scores(gradient, value))
         of_scores = aten._softmax_backward_data(of_weights, block.weights, -1, of_weights.dtype).to(query.dtype)
         of_value = block.dropped(block.weights.to(query.dtype)).mT @ gradient
-        parts.append(((of_scores @ key).mul_(scale), (of_scores.mT @ query).mul_(scale), of_value))
+        parts.append(((of_scores @ key).mul_(scale), (of_scores.mT @ for_key).mul_(scale), of_value))
     return [joined([each[which] for each in parts]) for which in range(3)]
 
 
