@@ -13,7 +13,7 @@ from ortsweep.data.loader.lengths import Lengths, best_lengths
 from ortsweep.data.readers.text import ATTENTION_MASK
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import copy_of
-from ortsweep.ir.exported import LENGTH_KEY, SEQUENCE, read_metadata
+from ortsweep.ir.exported import LENGTH_KEY, OWN_LOSS_KEY, SEQUENCE, read_metadata
 
 _SAMPLES_MEASURED = 4096
 _TOKENS_FOR_A_NODE = 0.5  # that a small language model trains on, on a CPU, while one node of it is compiled
@@ -57,6 +57,8 @@ def _signs_of_padding(c: Compilation, lengths: Lengths) -> dict[str, int]:
     """There are none where another grouping of the samples, or a cut of their labels, would change the result."""
     loss, batch = c.options.loss, c.sample_batches[0]
     if not c.options.skip_padding or c.statistics or c.fixed_batch_size or loss == "model":
+        return {}
+    if read_metadata(c.forward, OWN_LOSS_KEY):
         return {}
     signs = {each.name: 0 for each in c.inputs if ATTENTION_MASK in (each.name, each.feature)}
     if LABELS in lengths.inputs:

@@ -30,6 +30,8 @@ def export_model(options: ExportOptions, train_shards: Path, blueprint: Path | N
                 highest = highest_value(shards, pairs[INPUT_IDS])
                 huggingface.check_tokens(options.pretrained, options.model, module, source.inputs, highest)
             short = source.for_trial_runs().inputs
+            if isinstance(module, huggingface.Logits):
+                huggingface.keep_own_loss(module, short)
             huggingface.check_arguments(options.model, module, [short, source.inputs])
             huggingface.check_behaviour(options.pretrained, module, short)
         exported = to_onnx(source)

@@ -19,7 +19,10 @@ from ortsweep.data.model_config import most_tokens, set_setting, setting_of
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.export import fitting
+from ortsweep.export.module_state import buffers_restored
+from ortsweep.export.own_loss import logits_and_own_loss
 from ortsweep.export.separation import attending_within_documents, keeps_documents_apart
+from ortsweep.ir.exported import OWN_LOSS
 from ortsweep.store.pretrained import Pretrained
 from ortsweep.tasks import task_named
 from ortsweep.tasks.task import Task
@@ -46,6 +49,7 @@ class Wrapper(torch.nn.Module):
     """Wraps a Hugging Face model so that it returns only its logits, and its weights keep their names."""
 
     pretrained: Any
+    adds_to_loss = False  # then training mode also returns OWN_LOSS
 
     def __init__(
         self, model: Any, settings_read: set[str], fresh: Collection[str] = (), task: Task | None = None
@@ -62,8 +66,11 @@ class Wrapper(torch.nn.Module):
         self.pretrained.train(mode)
         return super().train(mode)
 
-    def forward(self, **inputs: torch.Tensor) -> torch.Tensor:
-        return self.pretrained(**self.task.arguments(self.pretrained.config, inputs)).logits
+    def forward(self, **inputs: torch.Tensor) -> Any:
+        arguments = self.task.arguments(self.pretrained.config, inputs)
+        if self.adds_to_loss and self.pretrained.training:
+            return dict(zip(("logits", OWN_LOSS), logits_and_own_loss(self.pretrained, arguments), strict=True))
+        return self.pretrained(**arguments).logits
 
     def optional_inputs(self) -> list[str]:
         """Those that the model takes if the data has them."""
@@ -82,7 +89,7 @@ class Logits(Wrapper):
         token_type_ids: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
         **of_the_task: torch.Tensor,
-    ) -> torch.Tensor:
+    ) -> Any:
         padding = getattr(self.pretrained.config, "pad_token_id", None)
         if attention_mask is None:
             # Without a mask, transformers searches for packed sequences with an operator that cannot be exported.
@@ -267,6 +274,14 @@ def check_tokens(
         )
     if not TASKS[str(settings.task)].predicts_next_token and ATTENTION_MASK not in inputs:
         logger.warning("The data has no tensor '%s', so the model attends to any padding.", ATTENTION_MASK)
+
+
+def keep_own_loss(module: Logits, inputs: Mapping[str, torch.Tensor]) -> None:
+    """Has a language model return what it adds to its loss in training, if it adds anything."""
+    if not module.task.classifies:
+        module.adds_to_loss = True
+        with torch.no_grad(), torch.random.fork_rng([]), buffers_restored(module):
+            module.adds_to_loss = bool(module.train()(**inputs)[OWN_LOSS])
 
 
 def check_arguments(settings: Model, module: Wrapper, batches: Iterable[Mapping[str, torch.Tensor]]) -> None:

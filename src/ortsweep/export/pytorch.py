@@ -70,6 +70,7 @@ def _traced(source: Source, whole: Source, findings: Findings) -> Exported:
     exported.write_metadata(model, exported.VERSION_KEY, exported.VERSION)
     exported.write_metadata(model, exported.STATE_KEY, findings.state or None)
     exported.write_metadata(model, exported.BRANCHES_KEY, len(findings.value_reads) or None)
+    exported.write_metadata(model, exported.OWN_LOSS_KEY, (isinstance(module, Wrapper) and module.adds_to_loss) or None)
     if exported.read_metadata(evaluation, exported.SIZES_KEY):
         exported.write_metadata(model, exported.SIZES_KEY, True)
     free_sequence_axis(source, whole, model, evaluation)

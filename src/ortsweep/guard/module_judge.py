@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.export.draws import FixedDraws
+from ortsweep.export.huggingface import Wrapper
 from ortsweep.export.source import Source, blamed_on
 from ortsweep.guard.adapters import collect_gradients, merged_weight
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
+from ortsweep.ir.exported import OWN_LOSS_KEY, read_metadata
+from ortsweep.ir.program import EVAL_MODEL
 
 
 class ModuleJudge:
@@ -43,7 +47,7 @@ class ModuleJudge:
     def training_pass(self, case: Case) -> Results:
         with self.loaded(case, training=True) as (source, inputs):
             of_adapters = collect_gradients(case, source.tensors())
-            loss = _mean_loss(source.run(inputs, training=True)[0], case)
+            loss = _loss(source, inputs, case)
             if loss.requires_grad:
                 loss.backward()
             tensors = source.tensors()
@@ -64,6 +68,15 @@ class ModuleJudge:
         with self.loaded(case, training=False) as (source, inputs):
             output = source.run(inputs, training=False)[0].detach()
         yield OUTPUT, output.numpy()
+
+
+def _loss(source: Source, inputs: dict[str, Tensor], case: Case) -> Tensor:
+    if not read_metadata(onnx.load(case.artifacts / EVAL_MODEL), OWN_LOSS_KEY):
+        return _mean_loss(source.run(inputs, training=True)[0], case)
+    assert isinstance(source.module, Wrapper), "no other export has the key"
+    source.module.adds_to_loss = True
+    logits, own_loss = source.run(inputs, training=True)
+    return _mean_loss(logits, case) + own_loss
 
 
 def _mean_loss(output: Tensor, case: Case) -> Tensor:

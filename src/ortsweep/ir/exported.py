@@ -16,11 +16,13 @@ STATE_KEY = "ortsweep.state"  # the buffers that `forward` changes. Each has the
 LENGTH_KEY = "ortsweep.traced_length"  # of the axis SEQUENCE
 BRANCHES_KEY = "ortsweep.value_reads"  # how often `forward` turns a tensor of the data into a Python value
 SIZES_KEY = "ortsweep.reads_sizes"  # set if the user's code turns a size into a Python value
-OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, LENGTH_KEY, BRANCHES_KEY, SIZES_KEY)
+OWN_LOSS_KEY = "ortsweep.adds_to_loss"  # set if training mode has the output OWN_LOSS
+OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, LENGTH_KEY, BRANCHES_KEY, SIZES_KEY, OWN_LOSS_KEY)
 CLASS_AXIS_KEY = "ortsweep.class_axis"  # in a trained model, unless it is the last
 
 VERSION = 2
 SEQUENCE = "sequence"
+OWN_LOSS = "own_loss"  # a number that the model adds to a micro-batch's mean loss
 _DOMAIN, _EVALUATION = "ortsweep", "evaluation_mode"
 _STOP = "ortsweep: no gradient flows back through this node"
 

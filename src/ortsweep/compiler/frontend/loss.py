@@ -16,6 +16,7 @@ from ortsweep.errors import UserError
 from ortsweep.ir.activation import final_activation
 from ortsweep.ir.dims import Dim, Size, fixed_sizes, is_fixed
 from ortsweep.ir.edit import Nodes, declare, label, producers, replace_all
+from ortsweep.ir.exported import OWN_LOSS
 from ortsweep.ir.facts import Fact
 from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 
@@ -152,6 +153,15 @@ def _binary_cross_entropy(nodes: Nodes, logit: str, target: str) -> str:
     softplus = nodes.Add(positive_part, nodes.Log(nodes.Add(nodes.Exp(nodes.Neg(size)), np.float32(1))))
     counted = nodes.Cast(nodes.Not(nodes.Equal(target, np.float32(IGNORED_LABEL))), to=TensorProto.FLOAT)
     return nodes.Mul(nodes.Sub(softplus, nodes.Mul(logit, target)), counted)
+
+
+def add_own_loss(model: ModelProto) -> None:
+    """Adds the output OWN_LOSS to LOSS_SUM once for each counted label, since that sum is divided by their number."""
+    graph, nodes, of_labels = model.graph, Nodes("ortsweep/own_loss"), f"{LOSS_SUM}/of_labels"
+    producers(model)[LOSS_SUM].output[0] = of_labels
+    counted = nodes.Cast(nodes.Not(nodes.Equal(LABELS, IGNORED_LABEL)), to=TensorProto.FLOAT)
+    nodes.Add(of_labels, nodes.Mul(OWN_LOSS, nodes.ReduceSum(counted, keepdims=0)), output=LOSS_SUM)
+    graph.node.extend(nodes.made)
 
 
 def attach_objective(model: ModelProto, further_outputs: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from onnx import ModelProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from ortsweep.compiler.autodiff.gradient_path import influences
 from ortsweep.compiler.compilation import Compilation
 from ortsweep.compiler.frontend import batch_norm, dropout, lora
 from ortsweep.compiler.frontend.batch_size import declared_batch_size, with_free_batch_size
@@ -18,6 +19,7 @@ from ortsweep.compiler.frontend.inputs import model_inputs
 from ortsweep.compiler.frontend.load import load_model, refuse_large_constants
 from ortsweep.compiler.frontend.lora_targets import choose_targets
 from ortsweep.compiler.frontend.loss import (
+    add_own_loss,
     attach_loss,
     attach_objective,
     find_class_axis,
@@ -36,7 +38,16 @@ from ortsweep.errors import UserError, list_some
 from ortsweep.ir.activation import choose_output, ends_in_probabilities
 from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.edit import blank, copy_of, initializers_to_inputs, label, remove_unused, replace_all
-from ortsweep.ir.exported import LENGTH_KEY, STATE_KEY, VERSION_KEY, fix_sequence_length, next_value, read_metadata
+from ortsweep.ir.exported import (
+    LENGTH_KEY,
+    OWN_LOSS,
+    OWN_LOSS_KEY,
+    STATE_KEY,
+    VERSION_KEY,
+    fix_sequence_length,
+    next_value,
+    read_metadata,
+)
 from ortsweep.ir.facts import RANDOM_OPERATORS
 from ortsweep.ir.hollow import fill, values_of_all
 from ortsweep.ir.model_file import hash_graph
@@ -218,8 +229,12 @@ def add_loss(c: Compilation) -> None:
     labels = None if loss == "model" else c.inputs[-1]
     scores = with_classes_last(c.forward, c.output, c.class_axis, rank)
     attach_loss(c.forward, loss, labels, scores, c.targets, kept=list(map(next_value, c.carried)))
+    if has_own_loss := read_metadata(c.forward, OWN_LOSS_KEY):
+        add_own_loss(c.forward)
     remove_unused(c.forward)
-    if c.options.tensor_parallel_size == 1:  # otherwise the ranks split the output layer, together with the loss
+    needs_all_scores = has_own_loss and c.output in influences(c.forward, OWN_LOSS)
+    # Under tensor parallelism the ranks split the output layer, together with the loss.
+    if c.options.tensor_parallel_size == 1 and not needs_all_scores:
         score_only_counted(c.forward, c.model_facts, scores, c.options.most_labels)
 
     c.evaluation = copy_of(c.inference)
