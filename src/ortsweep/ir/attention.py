@@ -3,6 +3,6 @@
 MASKING = -1e4  # a score this far below another gets no weight
 ABSORBING = -1e8  # added to this, all scores are equal in float32
 
-# An added mask lets the gradient through to the scores that it absorbs. The attribute `absorbs` says of what kind it is.
+# An added mask lets the gradient through to the scores that it absorbs. The attribute `absorbs` gives its kind.
 EVENLY = "evenly"  # it has one filler, so that a query which sees no key weighs them all alike
 UNEVENLY = "unevenly"

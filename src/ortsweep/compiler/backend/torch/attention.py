@@ -32,10 +32,11 @@ class _Fusion:
         if scale <= 0 or (len(found.masks) > 1 and any(map(self._fills_mildly, found.masks))):
             return []
         absorbing = [mask for mask in found.masks if self._may_absorb(mask, is_alone=len(found.masks) == 1)]
-        if absorbing and found.gradients and any(mask.node.op_type == "Where" for mask in found.masks):
-            return []  # in one row some scores would have a gradient and others none, which no kernel can do
+        filling = [mask for mask in found.masks if absorbing and found.gradients and mask.node.op_type == "Where"]
         widths = {self._facts[each.tensor].shape[each.axes[-1]] for each in views}
-        settings: dict[str, float | str] = {"scale": scale, "same_widths": int(len(widths) == 1)}
+        # The gradient of such masks may come from plain products, which cannot repeat a kernel's own dropout.
+        fits_kernels = len(widths) == 1 and not (filling and found.dropout)
+        settings: dict[str, float | str] = {"scale": scale, "same_widths": int(fits_kernels)}
         if found.dropout:
             threshold, boost = (self._facts[name].value for name in found.dropout[2:])
             assert threshold is not None and boost is not None, "frontend/dropout.py makes them constants"
@@ -52,6 +53,7 @@ class _Fusion:
         saved = fused(n, "FusedAttention", 4, *shared, **settings)
         written = [self._restore(n, saved[0], found.result)]
         if incoming:
+            saved += [self._unfilled(n, filling, len(found.shape))] if filling else []
             if absorbing:
                 is_even = len(found.masks) == 1 and self._has_one_filler(links, absorbing[0])
                 settings["absorbs"] = EVENLY if is_even else UNEVENLY
@@ -62,6 +64,13 @@ class _Fusion:
                     new = new if math.isclose(factor, 1, rel_tol=1e-6) else n.Mul(new, np.float32(factor))
                     written.append(n.Unsqueeze(new, [2], output=total) if total else self._restore(n, new, old))
         return written
+
+    @staticmethod
+    def _unfilled(n: Nodes, masks: list[Mask], rank: int) -> str:
+        kept = n.constant(np.ones([1] * rank, np.float32))
+        for node, slot in masks:
+            kept = n.Where(node.input[0], *[kept, np.float32(0)][:: 1 if slot == 1 else -1])
+        return kept if rank == 4 else n.Unsqueeze(kept, [1])
 
     def _may_absorb(self, mask: Mask, is_alone: bool) -> bool:
         """Whether the mask is added, and may leave a query no key, by itself or with the others."""

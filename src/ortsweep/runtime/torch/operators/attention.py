@@ -172,6 +172,7 @@ def attention_gradient(
     log_sum: Tensor,
     seed: Tensor,
     offset: Tensor,
+    unfilled: Tensor | None = None,
     *,
     scale: float,
     same_widths: int,
@@ -180,9 +181,16 @@ def attention_gradient(
     absorbs: str = "",
     options: KernelOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With `absorbs`, the scores of a query that sees no key have a gradient, although they change no weight."""
+    """With `absorbs`, the scores of a query that sees no key have a gradient, although they change no weight.
+
+    If another mask replaces some of them, `unfilled` is 0 for those, and 1 elsewhere. No fused kernel takes that.
+    """
     ratio = 1 - 1 / factor
     kernel = _kernel(query, key, bias, ratio, same_widths, options)
+    # Only a CPU can ask whether there is such a query, without waiting for the device.
+    if scored is None or (not query.is_cuda and not torch.compiler.is_compiling() and scored.all()):
+        absorbs = ""
+    kernel = "blocks" if absorbs and unfilled is not None else kernel
     q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
     dy, lengths = _rows_contiguous(gradient if attends is None else gradient * attends), (q.shape[2], k.shape[2])
 
@@ -205,7 +213,8 @@ def attention_gradient(
         )[:3]
 
     if kernel == "blocks":
-        operands = [q, k, v, dy, query] if absorbs else [q, k, v, dy]
+        factors = [] if unfilled is None else [unfilled.expand(q.shape[0], -1, -1, -1)]
+        operands = [q, k, v, dy, query, *factors] if absorbs else [q, k, v, dy]
         dropout = _dropout(elements, keys, threshold, factor)
         dq, dk, dv = attention_blocks.backward(operands, mask, is_causal, scale, dropout)
     else:
@@ -213,9 +222,9 @@ def attention_gradient(
     dk, dv = _for_each_group(dk, key.shape[1]), _for_each_group(dv, key.shape[1])
     if scored is None or not absorbs:
         return dq if scored is None else dq * scored, dk, dv
-    # The kernel had zeros for those queries, so the keys lack their share. Only a CPU can ask whether there are any.
-    if kernel == "blocks" or (kernel == "cpu" and not torch.compiler.is_compiling() and scored.all()):
+    if kernel == "blocks":
         return dq, dk, dv
+    # The kernel had zeros for those queries, so the keys lack their share.
     of_absorbed = _rows_contiguous(dy * (1 - scored))
     if absorbs == EVENLY and not ratio:
         return dq, dk + _of_keys_weighed_alike(query, value, of_absorbed, scale), dv

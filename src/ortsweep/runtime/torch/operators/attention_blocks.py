@@ -52,13 +52,16 @@ def backward(
 ) -> list[Tensor]:
     """`operands` are query, key, value and the result's gradient. Returns the gradients of the first three.
 
-    A fifth is the query from which the key's gradient comes, where that is not the one that gives the weights.
+    A fifth is the query from which the key's gradient comes, where that is not the one that gives the weights. A sixth
+    is a factor on the gradient of the scores.
     """
     parts = []
     for block in _blocks(operands, bias, is_causal, scale, dropout):
-        query, key, value, gradient, for_key = [*block.operands, block.operands[0]][:5]
+        query, key, value, gradient, *others = block.operands
+        for_key, *factors = others or [query]
         of_weights = block.dropped(_wide_scores(gradient, value))
         of_scores = aten._softmax_backward_data(of_weights, block.weights, -1, of_weights.dtype).to(query.dtype)
+        of_scores = of_scores * factors[0].to(query.dtype) if factors else of_scores
         of_value = block.dropped(block.weights.to(query.dtype)).mT @ gradient
         parts.append(((of_scores @ key).mul_(scale), (of_scores.mT @ for_key).mul_(scale), of_value))
     return [joined([each[which] for each in parts]) for which in range(3)]
