@@ -78,15 +78,14 @@ def test_a_wrong_running_statistic_is_named():
     assert "in: the buffer 'norm.running_var' (by 1%)." in message_of(trial)
 
 
-def test_a_branch_on_the_data_gets_a_warning_and_is_caught(caplog):
+def test_a_branch_on_the_data_is_traced_to_its_module():
     modules.write_data()
     message = message_of(prepare({}, config("Branching")))
     assert (
         "first in or just before the module 'b' (Linear). The likely cause is code that the export cannot follow"
         in message
     )
-    (warning,) = [each.message for each in caplog.records if each.levelname == "WARNING"]
-    assert "modules.py, line" in warning and "torch.where" in warning
+    assert "torch.where" in message
 
 
 @pytest.mark.parametrize("name", ["BySize", "GhostBatches"])

@@ -7,12 +7,13 @@ from dataclasses import asdict
 from ortsweep.compiler.compilation import Compilation, StageGraphs
 from ortsweep.compiler.footprint.measure import measure_stages
 from ortsweep.compiler.initial_weights import place_weights, write_checkpoint
+from ortsweep.compiler.length_limit import refuse_longer_texts
 from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
 from ortsweep.ir import program
 from ortsweep.ir.dims import elements_per_sample, is_fixed
 from ortsweep.ir.edit import replace_all
-from ortsweep.ir.exported import CLASS_AXIS_KEY, OF_AN_EXPORT, write_metadata
+from ortsweep.ir.exported import CLASS_AXIS_KEY, LIMIT_KEY, OF_AN_EXPORT, read_metadata, write_metadata
 from ortsweep.ir.program import Program, Stage, gradient_of, torch_obstacle
 from ortsweep.ir.schedule import outputs_by_depth
 from ortsweep.runtime.onnxruntime.cuda_kernels import nodes_without_cuda_kernel
@@ -42,6 +43,8 @@ def write_artifacts(c: Compilation) -> Program:
     stages = write_graphs(c)
     for each in [*c.inference.graph.input, *c.inference.graph.output]:
         each.CopyFrom(c.of_any_length.get(each.name, each))
+    if most := read_metadata(c.inference, LIMIT_KEY):
+        refuse_longer_texts(c.inference, most)
     for key in OF_AN_EXPORT:  # a trained model may be trained further, as an ordinary file
         write_metadata(c.inference, key, None)
     write_metadata(c.inference, CLASS_AXIS_KEY, None if c.class_axis == -1 else c.class_axis)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ortsweep.errors import UserError, list_some
 from ortsweep.export.draws import FixedDraws
 from ortsweep.export.module_state import Held, buffers_restored, held_values, weights_shaken
+from ortsweep.export.scratch import scratch_buffers
 from ortsweep.export.source import Source
 from ortsweep.export.watching import CHANCE, DATA, Read, Watcher
 
@@ -25,6 +26,7 @@ class Findings(NamedTuple):
 
     state: list[str]  # the buffers that `forward` changes, except for the statistics of an ordinary BatchNorm
     value_reads: list[str]  # the places in the user's code that turn data into Python values
+    scratch: list[str]  # the buffers that it fills anew in each call, and which so are no state
 
 
 class _Run(NamedTuple):
@@ -47,7 +49,8 @@ def _probe(source: Source) -> Findings:
     first = _observe(source)
     _refuse_writes_to_weights(source, first.watcher, norms)
     reads = first.watcher.reads
-    state = [name for name in first.written if first.watcher.batch_norm_updates[name] != 1]
+    scratch = [] if source.is_scripted else scratch_buffers(source, first.written)
+    state = [name for name in first.written if first.watcher.batch_norm_updates[name] != 1 and name not in scratch]
     if source.is_scripted and (state := [x for x in state if not x.endswith(("running_mean", "running_var"))]):
         raise UserError(
             f"TorchScript changes {list_some(state)}, which cannot be carried. Leave out `torch.jit.script`."
@@ -77,7 +80,7 @@ def _probe(source: Source) -> Findings:
                 f"{place} reads a number into Python that changes with the data or the weights, and the result "
                 "depends on it. The export would freeze it. Keep it a tensor, with `detach()` in place of `item()`."
             )
-    return Findings(state, list(dict.fromkeys(read.place for read in own)))
+    return Findings(state, list(dict.fromkeys(read.place for read in own)), scratch)
 
 
 def _observe(source: Source, seed: int = 0, misreading_at: str | None = None) -> _Run:
@@ -105,7 +108,8 @@ def _observe(source: Source, seed: int = 0, misreading_at: str | None = None) ->
 def _same(one: Tensor, other: Tensor) -> bool:
     """Compares in pieces, since `allclose` takes several times the memory of its operands, which may be logits."""
     pieces = zip(one.reshape(-1).split(2**20), other.reshape(-1).split(2**20), strict=True)
-    return one.shape == other.shape and all(torch.allclose(*x, rtol=1e-4, atol=1e-6, equal_nan=True) for x in pieces)
+    with torch._C.DisableTorchFunction():  # or a watcher would take this for a read of the module's
+        return one.shape == other.shape and all(torch.allclose(*x, 1e-4, 1e-6, equal_nan=True) for x in pieces)
 
 
 def _weight_norms(source: Source) -> dict[str, str]:

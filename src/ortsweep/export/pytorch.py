@@ -1,7 +1,5 @@
 """Turns a PyTorch module into one ONNX model that holds both of its modes, and keeps every weight's name."""
 
-import hashlib
-import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +7,16 @@ import torch
 from onnx import ModelProto, numpy_helper
 
 from ortsweep.errors import UserError, list_some
+from ortsweep.export.fingerprints import fingerprint
 from ortsweep.export.huggingface import Wrapper
 from ortsweep.export.probing import Findings, probe
 from ortsweep.export.sequence import free_sequence_axis
 from ortsweep.export.source import Source
 from ortsweep.export.tracing import trace
 from ortsweep.ir import exported
-from ortsweep.ir.edit import reads, replace_all, subgraphs
+from ortsweep.ir.edit import replace_all
 from ortsweep.ir.hollow import FEWEST_ELEMENTS, hollow
 from ortsweep.ir.program import PARAMETERS_KEY
-
-logger = logging.getLogger(__name__)
 
 _LARGEST_HEAD_BYTES = 64 << 20
 
@@ -37,12 +34,6 @@ def to_onnx(source: Source) -> Exported:
     ir/exported.py describes the result. Its metadata also lists the weights that require a gradient.
     """
     findings = probe(short := source.for_trial_runs())
-    if findings.value_reads:
-        logger.warning(
-            "A tensor's value is read into Python at %s. If an `if` or a number of the model depends on it, every "
-            "batch will take the outcome of the first samples: use `torch.where` instead. A mere check is harmless.",
-            list_some(findings.value_reads, 3),
-        )
     tensors = source.tensors()
     if wrong := [name for name in findings.state if tensors[name].dtype != torch.float32]:
         raise UserError(f"`forward` changes {list_some(wrong)}, which is not float32. Make it so.")
@@ -56,8 +47,8 @@ def to_onnx(source: Source) -> Exported:
 def _traced(source: Source, whole: Source, findings: Findings) -> Exported:
     """`whole` has the inputs that the model will train on, of which those of `source` may be shortened copies."""
     module, tensors = source.module, source.tensors()
-    model, evaluation = trace(source, True, findings.state), trace(source, False, findings.state)
-    has_two_modes = _fingerprint(model, as_in_evaluation=True) != _fingerprint(evaluation, as_in_evaluation=False)
+    model, evaluation = trace(source, True, findings), trace(source, False, findings)
+    has_two_modes = fingerprint(model, as_in_evaluation=True) != fingerprint(evaluation, as_in_evaluation=False)
     declared = {each.name: each for graph in (model.graph, evaluation.graph) for each in graph.input}
     stored = [*(name for name in declared if name not in source.inputs), *findings.state]
     weights = _add_initializers(model, {name: tensors[name].detach().numpy() for name in stored}, source)
@@ -73,7 +64,7 @@ def _traced(source: Source, whole: Source, findings: Findings) -> Exported:
     exported.write_metadata(model, exported.OWN_LOSS_KEY, (isinstance(module, Wrapper) and module.adds_to_loss) or None)
     if exported.read_metadata(evaluation, exported.SIZES_KEY):
         exported.write_metadata(model, exported.SIZES_KEY, True)
-    free_sequence_axis(source, whole, model, evaluation)
+    free_sequence_axis(source, whole, findings, model, evaluation)
     return Exported(model, weights)
 
 
@@ -93,25 +84,3 @@ def _add_initializers(model: ModelProto, arrays: dict[str, np.ndarray], source: 
             hollow(name, values.shape) if name in weights else numpy_helper.from_array(values, name)
         )
     return weights
-
-
-def _fingerprint(model: ModelProto, as_in_evaluation: bool) -> list[bytes]:
-    """A hash of how each output is computed, whatever its tensors are called.
-
-    With `as_in_evaluation`, that of the graph without dropout, and with BatchNorm on its running statistics.
-    """
-    hashes = {each.name: each.name.encode() for each in model.graph.input} | {"": b""}
-    for node in model.graph.node:
-        if node.op_type == "Identity" or (node.op_type == "Dropout" and as_in_evaluation):
-            hashes |= dict.fromkeys(node.output, hashes[node.input[0]])
-            continue
-        attributes = list(node.attribute)
-        if node.op_type == "BatchNormalization":
-            is_training = not as_in_evaluation and len(node.output) > 1
-            attributes = [each for each in attributes if each.name == "epsilon" or is_training]
-        parts = [node.op_type.encode(), *(hashes.get(name, b"") for name in reads(node))]
-        parts += [each.SerializeToString() for each in attributes if not each.HasField("g")]
-        parts += [inner.op_type.encode() for graph in subgraphs(node) for inner in graph.node]
-        digest = hashlib.sha256(b"\0".join(parts)).digest()
-        hashes |= {name: digest + str(slot).encode() for slot, name in enumerate(node.output) if name}
-    return [hashes[each.name] for each in model.graph.output]

@@ -6,16 +6,16 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import onnx
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ortsweep.errors import UserError
@@ -23,6 +23,7 @@ from ortsweep.export.experts import experts_run_densely
 from ortsweep.export.gradients import STOP_ATTRIBUTE, custom_gradients_kept, overwritten, stopped
 from ortsweep.export.module_state import buffers_restored, own_globals, owner_of
 from ortsweep.export.outputs import arranged_outputs
+from ortsweep.export.probing import Findings
 from ortsweep.export.replacements import REPLACEMENTS
 from ortsweep.export.replacements.chance import bernoulli_kept
 from ortsweep.export.replacements.layers import attention_replaced, batch_norm_in_plain_operators
@@ -35,6 +36,8 @@ from ortsweep.logs import without_native_logging
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 OUTPUT = "output"  # the name of the graph's first output
 _LARGEST_INFERRED = 2**16  # elements
 
@@ -45,6 +48,7 @@ class _Faithful(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.state = set[Tensor]()
+        self.scratch: dict[Tensor, Tensor] = {}  # what each such buffer holds. The exporter cannot write to one
         self.has_packed = False
         self.has_read = False  # whether the user's code took a Python value from a tensor, which a size is here too
         self._originals = WeakIdKeyDictionary()  # in PyTorch a detached tensor shares its memory, and here it is a copy
@@ -82,6 +86,11 @@ class _Faithful(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: Any, is_write: bool) -> Any:
         if not torch.is_grad_enabled() and getattr(func, "__name__", "") != "__get__":
             args, kwargs = (*args[:is_write], *tree_map(stopped, args[is_write:])), tree_map(stopped, kwargs)
+        if func is Tensor.copy_ and args[0] in self.scratch:
+            self.scratch[args[0]] = args[1].to(args[0].dtype).expand(args[0].shape).clone()
+            return args[0]
+        if self.scratch:
+            args, kwargs = tree_map_only(Tensor, lambda x: self.scratch.get(x, x), (args, kwargs))
         if func is torch.nn.functional.batch_norm and (args[1] is None or args[1] in self.state):
             return batch_norm_in_plain_operators(*args, **kwargs)
         if func in REPLACEMENTS and (result := REPLACEMENTS[func](*args, **kwargs)) is not None:
@@ -89,34 +98,57 @@ class _Faithful(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelProto:
+def trace(source: Source, training: bool, findings: Findings) -> onnx.ModelProto:
     """Returns the module's graph in that mode. Its weights and buffers are inputs, under their own names.
 
-    The first output is the loss's. In training the last ones are the values that the buffers in `state` end with.
+    The first output is the loss's. In training the last ones are the values that the module's state ends with.
     """
+    return _sparing_activations(lambda: _trace(source, training, findings))
 
+
+def run_in_tracer(source: Source, findings: Findings, modes: list[TorchFunctionMode]) -> list[Tensor]:
+    """Returns the outputs in evaluation mode, as a trace computes them under these modes, but makes no graph."""
+
+    def run() -> list[Tensor]:
+        with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+            stack.enter_context(_prepared(source, False, findings, [OUTPUT], _Faithful()))
+            for each in modes:
+                stack.enter_context(each)
+            return list(torch.jit._get_trace_graph(source.module, tuple(x.clone() for x in source.inputs.values()))[1])
+
+    return _sparing_activations(run)
+
+
+def _sparing_activations(run: Callable[[], T]) -> T:
     def refuse(_: None) -> Tensor:
         raise _TakesGradient
 
     # A trace must see which tensors have a gradient. It need not keep all activations unless it takes one.
     with suppress(_TakesGradient), torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse):
-        return _trace(source, training, state)
-    return _trace(source, training, state)
+        return run()
+    return run()
 
 
 class _TakesGradient(Exception):
     """A backward pass ran during the trace, as it does to check an autograd.Function."""
 
 
-def _trace(source: Source, training: bool, state: Collection[str]) -> onnx.ModelProto:
-    module, serialized, names, mode = source.module, io.BytesIO(), [OUTPUT], _Faithful()
+@contextmanager
+def _prepared(source: Source, training: bool, findings: Findings, names: list[str], mode: _Faithful) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(buffers_restored(module))
+        stack.enter_context(buffers_restored(source.module))
         if not source.is_scripted:
-            stack.enter_context(_called_faithfully(source, training, state, names, mode))
+            stack.enter_context(_called_faithfully(source, training, findings, names, mode))
         stack.enter_context(bernoulli_kept())
         stack.enter_context(attention_replaced())
-        stack.enter_context(experts_run_densely(module))
+        stack.enter_context(experts_run_densely(source.module))
+        yield
+
+
+def _trace(source: Source, training: bool, findings: Findings) -> onnx.ModelProto:
+    module, serialized, names, mode = source.module, io.BytesIO(), [OUTPUT], _Faithful()
+    with ExitStack() as stack:
+        stack.enter_context(_prepared(source, training, findings, names, mode))
         stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log"))  # which prints the whole graph on a failure
         stack.enter_context(_inferring_shapes_without_weights())
         stack.enter_context(without_native_logging())
@@ -185,10 +217,11 @@ def _explaining_failures(mode: _Faithful) -> Iterator[None]:
 
 @contextmanager
 def _called_faithfully(
-    source: Source, training: bool, state: Collection[str], names: list[str], mode: _Faithful
+    source: Source, training: bool, findings: Findings, names: list[str], mode: _Faithful
 ) -> Iterator[None]:
     """Wraps the call of the module itself, since a parent module would change every name. Fills in `names`."""
-    module, places = source.module, [owner_of(source.module, name) for name in state]
+    module, state = source.module, findings.state
+    places = [owner_of(module, name) for name in state]
     original = module._call_impl
 
     def call(*values: Tensor) -> tuple[Tensor, ...]:
@@ -197,6 +230,7 @@ def _called_faithfully(
         for owner, last in places:
             owner._buffers[last] = owner.get_buffer(last).clone()  # the tracer follows writes only to its own tensors
         mode.state = {owner.get_buffer(last) for owner, last in places}
+        mode.scratch = {buffer: buffer for buffer in map(module.get_buffer, findings.scratch)}
         try:
             with mode, custom_gradients_kept():
                 result = original(*positional, **named)

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 DATA, CHANCE = "data", "chance"  # a tensor's origins. Any other is the name of a buffer
 READING = {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy", "equal"}
+READING |= {"allclose", "is_nonzero", "__contains__"}
 _TAKING_ONLY_THE_SHAPE = ("new_", "uniform_", "normal_")
 _LIBRARIES = ("transformers.", "peft.", "ortsweep.", "torch.distributions")  # whose reads are checks and shortcuts
+
+Visit = tuple[str, int]  # a place in the code, and how often the run has been there before
 
 
 class Read(NamedTuple):
@@ -30,6 +34,11 @@ class Read(NamedTuple):
 def writes_in_place(name: str) -> bool:
     """Whether the function of that name changes the values of its first argument."""
     return name == "__setitem__" or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
+
+
+def takes_only_the_shape(name: str, args: Any) -> bool:
+    """Whether the result of that call is the same for any values in its first argument."""
+    return name.startswith(_TAKING_ONLY_THE_SHAPE) or name.endswith("_like") or (name, len(args)) == ("bernoulli_", 2)
 
 
 class Watcher(TorchFunctionMode):
@@ -59,7 +68,7 @@ class Watcher(TorchFunctionMode):
             self.reads.append(read := Read(*caller(), origins, repr(result), isinstance(result, float)))
             if read.is_float and read.place == self._misreading_at:
                 return 1.1 * result + 0.01
-        if name.startswith(_TAKING_ONLY_THE_SHAPE) or name.endswith("_like") or (name, len(args)) == ("bernoulli_", 2):
+        if takes_only_the_shape(name, args):
             origins = frozenset()
         if not torch.equal(generator, torch.get_rng_state()):
             origins |= {CHANCE}
@@ -76,12 +85,23 @@ def _address(tensor: Tensor) -> int:
     return -1 if tensor.is_sparse else tensor.untyped_storage().data_ptr()
 
 
+def calling_frame(frame: FrameType) -> FrameType:
+    """From within a mode, returns the frame that called the function which it is handling."""
+    while frame.f_back and frame.f_code.co_name != "__torch_function__":
+        frame = frame.f_back
+    while frame.f_back and _only_passes_on(frame):
+        frame = frame.f_back
+    return frame
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    owner = frame.f_globals.get("__name__", "")
+    is_torch = owner.startswith("torch.") and not owner.startswith(_LIBRARIES)
+    return is_torch or frame.f_code.co_name == "__torch_function__"
+
+
 def caller() -> tuple[str, bool]:
     """Returns the place that called the function which a mode is handling, and whether it is in a library."""
-    frame = sys._getframe(2)
-    while frame.f_back and (owner := frame.f_globals.get("__name__", "")).startswith("torch."):
-        if owner.startswith(_LIBRARIES):
-            break
-        frame = frame.f_back
+    frame = calling_frame(sys._getframe())
     is_in_library = frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}", is_in_library

@@ -14,10 +14,11 @@ from ortsweep.ir.edit import copy_of, remove_unused, replace_all
 VERSION_KEY = "ortsweep.export_version"  # absent in version 1
 STATE_KEY = "ortsweep.state"  # the buffers that `forward` changes. Each has the output `next_value(name)`
 LENGTH_KEY = "ortsweep.traced_length"  # of the axis SEQUENCE
+LIMIT_KEY = "ortsweep.most_tokens"  # set if the module treats longer texts in a way that the graph lacks
 BRANCHES_KEY = "ortsweep.value_reads"  # how often `forward` turns a tensor of the data into a Python value
 SIZES_KEY = "ortsweep.reads_sizes"  # set if the user's code turns a size into a Python value
 OWN_LOSS_KEY = "ortsweep.adds_to_loss"  # set if training mode has the output OWN_LOSS
-OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, LENGTH_KEY, BRANCHES_KEY, SIZES_KEY, OWN_LOSS_KEY)
+OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, LENGTH_KEY, LIMIT_KEY, BRANCHES_KEY, SIZES_KEY, OWN_LOSS_KEY)
 CLASS_AXIS_KEY = "ortsweep.class_axis"  # in a trained model, unless it is the last
 
 VERSION = 2

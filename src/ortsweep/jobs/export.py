@@ -11,6 +11,7 @@ from ortsweep.compiler.frontend.batch_norm import has_frozen_batch_norm, moving_
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
 from ortsweep.export.exporter import export_model
+from ortsweep.export.fingerprints import is_same_but_for_order
 from ortsweep.export.pytorch import Exported
 from ortsweep.ir.edit import copy_of
 from ortsweep.ir.exported import VERSION_KEY, fix_sequence_length, read_metadata
@@ -32,7 +33,9 @@ logger = logging.getLogger(__name__)
 
 def export(trial: Trial) -> None:
     """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed, and records what it read."""
-    with products.exported_model(trial).making() as also_read:
+    product = products.exported_model(trial)
+    is_whole = bool(product.receipt()) and not product.damage()
+    with product.making() as also_read:
         options, data, output_dir, watcher = (
             export_options(trial),
             trial.inputs.data,
@@ -45,7 +48,17 @@ def export(trial: Trial) -> None:
             found = watcher.found(output_dir, factory_file(factory), options.model.args, shard_files(data.train))
             also_read |= {name: state for name, state in found.items() if state != WRITTEN}
             refuse_own_winner(output_dir, show("model.factory", factory), map(Path, also_read))
-        _write(trial, exported)
+        if not (is_whole and _is_stored_already(trial.inputs.model, exported)):
+            _write(trial, exported)
+
+
+def _is_stored_already(path: Path, exported: Exported) -> bool:
+    """Code that loops over a set, as Gemma 3's does, gives its nodes in another order each time. That is no change."""
+    try:
+        earlier = read_model(path)
+    except UserError:
+        return False
+    return is_same_but_for_order(earlier, exported.model) and _has_same_weights(earlier, exported)
 
 
 def _write(trial: Trial, exported: Exported) -> None:

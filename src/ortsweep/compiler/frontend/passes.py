@@ -40,6 +40,7 @@ from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.edit import blank, copy_of, initializers_to_inputs, label, remove_unused, replace_all
 from ortsweep.ir.exported import (
     LENGTH_KEY,
+    LIMIT_KEY,
     OWN_LOSS,
     OWN_LOSS_KEY,
     STATE_KEY,
@@ -81,6 +82,8 @@ def hash_model(c: Compilation) -> None:
         hash_graph(model.graph, digest)
     if batch_norm.has_frozen_batch_norm(c.forward, c.moving_batch_norms):
         digest.update(b"frozen BatchNorm")  # the first release trained the same graph with batch statistics
+    if most := read_metadata(c.forward, LIMIT_KEY):
+        digest.update(f"at most {most} tokens".encode())  # it is part of each trial's `model.onnx`
     c.model_hash = digest.hexdigest()
 
 
