@@ -15,6 +15,7 @@ from ortsweep.export.draws import FixedDraws
 from ortsweep.export.huggingface import Wrapper
 from ortsweep.export.source import Source, blamed_on
 from ortsweep.guard.adapters import collect_gradients, merged_weight
+from ortsweep.guard.branches import frozen_choice
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
 from ortsweep.ir.exported import OWN_LOSS_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL
@@ -43,6 +44,11 @@ class ModuleJudge:
         finally:
             del source, tensors
             gc.collect()  # a module with hooks refers to itself
+
+    def frozen_choice(self, case: Case) -> str | None:
+        """Returns a place at which the user's own code chooses by the data, in a way that no graph follows."""
+        with self.loaded(case, training=False) as (source, _):
+            return frozen_choice(source)
 
     def training_pass(self, case: Case) -> Results:
         with self.loaded(case, training=True) as (source, inputs):

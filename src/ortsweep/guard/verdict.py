@@ -30,6 +30,9 @@ _TRACE_CAUSE = (
     "batch size, `.item()`, NumPy, or a write into a view of a tensor. Write it with torch's operators and "
     "`torch.where`."
 )
+_CHOICE_CAUSE = (
+    "The graph holds only what it does for the first samples. Keep the value a tensor, and choose with `torch.where`."
+)
 _BACKWARD_CAUSE = (
     "The forward pass agrees, so the likely cause is a gradient that the export cannot see: a hook on a tensor, a "
     "weight or a module, or a write through `.data` or under `no_grad`. Write it with `detach()`, or as an "
@@ -88,6 +91,9 @@ def judge_program(
         if found.mismatches:
             cause = _cause_in_training(found, module, compiled, precision, threads)
             return Verdict(judge.description, largest, _what_differs(found, judge.description), cause)
+    if module and settings.model.factory and (place := module.frozen_choice(case)):
+        difference = f"{place} reads a tensor into Python, and for other values the model computes something else."
+        return Verdict(judge.description, largest, difference, _CHOICE_CAUSE)
     return Verdict(judge.description, largest, unchecked=unchecked)
 
 
