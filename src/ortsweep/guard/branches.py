@@ -23,7 +23,7 @@ from ortsweep.export.watching import READING, Visit, caller, calling_frame, take
 _SELECTING = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}  # the data decides their size
 _MEASURING = {"__len__", "numel", "nelement", "size", "shape"}
 _MOST_VISITS = 48  # that are tried, of one place
-_MOST_NAMED_NUMBERS = 8
+_MOST_NAMED_NUMBERS = 12
 _FAR = 10**4  # a loop that is misled by as much still ends soon
 
 Answers = Mapping[Visit, Any]
@@ -124,7 +124,8 @@ def _other_answers(result: Any, tensor: Tensor, is_size: bool) -> Iterator[Any]:
         frame = calling_frame(sys._getframe())
         attributes = getattr(frame.f_locals.get("self"), "__dict__", {}).values()
         used = (frame.f_globals.get(name) for name in frame.f_code.co_names)
-        named = (x for x in (*frame.f_code.co_consts, *used, *attributes) if type(x) in (int, float))
+        within_reach = (*frame.f_code.co_consts, *used, *frame.f_locals.values(), *attributes)
+        named = (x for x in within_reach if isinstance(x, int | float) and not isinstance(x, bool))
         numbers = [0, 1, -1, 2, _FAR, -_FAR, *list(dict.fromkeys(named))[:_MOST_NAMED_NUMBERS]]
         if tensor.is_floating_point() and not is_size:
             yield from dict.fromkeys([*numbers, 1e30, -1e30, math.inf, math.nan])
