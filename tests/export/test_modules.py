@@ -65,7 +65,8 @@ def assert_as_in_pytorch(trial, module, test, output=lambda result: result):
         ("Packed", {"unpacks": True}),
         *(("all_scripted", {"kind": kind}) for kind in ("Plain", "Normalized")),
         *(("Attending", {"mask": mask}) for mask in ("boolean", "additive", "trained")),
-        *(("Blinded", {"mask": mask}) for mask in ("product", "choice", "two sums", "filled", "filled and added")),
+        *(("Blinded", {"mask": mask}) for mask in ("product", "keys", "choice", "two sums")),
+        *(("Blinded", {"mask": mask}) for mask in ("filled", "filled and added")),
     ],
     ids=str,
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ortsweep.ir.attention import EVENLY, UNEVENLY
+from ortsweep.ir.attention import EVENLY, SAMPLES, UNEVENLY
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention import attention, attention_gradient, attention_mask
 from ortsweep.runtime.torch.operators.registry import DTYPES, KernelOptions
@@ -81,11 +81,12 @@ def test_dropout_in_blocks_uses_the_counter_based_masks(dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize(("absorbs", "same_widths"), [(EVENLY, 1), (UNEVENLY, 1), (UNEVENLY, 0)])
+@pytest.mark.parametrize(("absorbs", "same_widths"), [(SAMPLES, 1), (EVENLY, 1), (UNEVENLY, 1), (UNEVENLY, 0)])
 def test_an_added_mask_passes_on_the_gradient_of_a_query_that_sees_no_key(absorbs, same_widths, dtype, deterministic):
     q, k, v, dy = operands(21, 2, dtype)
     bias = bias_for("left", 21).sign() * 1e9
-    bias = bias if absorbs == EVENLY else bias + bias_for("causal", 21).sign() * 1e9
+    others = {SAMPLES: bias.narrow(2, 12, 1), UNEVENLY: bias + bias_for("causal", 21).sign() * 1e9}
+    bias = others.get(absorbs, bias)
     masks = attention_mask(bias, rank=4, to=next(code for code, each in DTYPES.items() if each == dtype))
     settings = {"scale": 0.3, "same_widths": same_widths, "options": KernelOptions(deterministic, GENERATION)}
     saved = attention(q, k, v, *masks, None, None, **settings)

@@ -523,6 +523,7 @@ class Blinded(Attending):
         seen, future = kept & kept.transpose(2, 3), torch.ones(4, 4, dtype=torch.bool).triu(1)
         scores = {
             "product": lambda: scores + (1 - seen.float()) * -1e9,
+            "keys": lambda: scores + (1 - (kept & kept[..., :1]).float()) * -1e9,
             "choice": lambda: scores + torch.where(seen, 0.0, torch.finfo(torch.float32).min),
             "two sums": lambda: scores + future.float() * -1e9 + (1 - kept.float()) * -1e9,
             "filled": lambda: scores.masked_fill(~seen, -1e9),

@@ -4,5 +4,6 @@ MASKING = -1e4  # a score this far below another gets no weight
 ABSORBING = -1e8  # added to this, all scores are equal in float32
 
 # An added mask lets the gradient through to the scores that it absorbs. The attribute `absorbs` gives its kind.
+SAMPLES = "samples"  # it is alike for all queries, so that none of a sample's sees a key if one does not
 EVENLY = "evenly"  # it has one filler, so that a query which sees no key weighs them all alike
 UNEVENLY = "unevenly"

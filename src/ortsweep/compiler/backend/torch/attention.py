@@ -7,11 +7,13 @@ from onnx import ModelProto
 
 from ortsweep.compiler.backend.attention_pattern import Attention, Mask, View, before_repeating, replace_attention
 from ortsweep.compiler.backend.torch.nodes import fused
-from ortsweep.ir.attention import ABSORBING, EVENLY, UNEVENLY
+from ortsweep.ir.attention import ABSORBING, EVENLY, SAMPLES, UNEVENLY
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.rewrite import Op
+
+_BROADCASTING = ("Expand", "Identity", "Cast", "Where", "And", "Or", "Not", "Equal", "Add", "Sub", "Mul")
 
 
 def fuse_attention(model: ModelProto, facts: Facts) -> None:
@@ -55,8 +57,7 @@ class _Fusion:
         if incoming:
             saved += [self._unfilled(n, filling, len(found.shape))] if filling else []
             if absorbing:
-                is_even = len(found.masks) == 1 and self._has_one_filler(links, absorbing[0])
-                settings["absorbs"] = EVENLY if is_even else UNEVENLY
+                settings["absorbs"] = self._kind(links, absorbing[0]) if len(found.masks) == 1 else UNEVENLY
             made = fused(n, "FusedAttentionGrad", 3, *shared, self._arranged(n, incoming), *saved, **settings)
             for new, old, source, total in zip(made, wanted, views, sums, strict=True):
                 if old:
@@ -79,9 +80,27 @@ class _Fusion:
         bias = Op(mask.node, self._facts).constant(1 - mask.slot)
         return bias is None or bool((np.atleast_1d(bias).max(-1) if is_alone else bias).min() <= ABSORBING)
 
-    def _has_one_filler(self, links: Links, mask: Mask) -> bool:
-        """Whether an added mask is a choice between zero and one number."""
+    def _kind(self, links: Links, mask: Mask) -> str:
         bias = mask.node.input[1 - mask.slot]
+        if self._is_alike_for_all_queries(links, bias, len(self._facts[mask.node.output[0]].shape)):
+            return SAMPLES
+        return EVENLY if self._has_one_filler(links, bias) else UNEVENLY
+
+    def _is_alike_for_all_queries(self, links: Links, tensor: str, rank: int) -> bool:
+        """Those of all heads, in a sample."""
+        if (fact := self._facts.get(tensor)) is None:
+            return False
+        if all(size == 1 for size in fact.shape[1 - rank : -1]):
+            return True
+        if fact.value is not None:
+            return bool((fact.value == fact.value.reshape(-1, fact.value.shape[-1])[0]).all())
+        if (node := links.producer(tensor, *_BROADCASTING)) is None:
+            return False
+        operands = node.input[:1] if node.op_type == "Expand" else node.input
+        return all(self._is_alike_for_all_queries(links, name, rank) for name in operands)
+
+    def _has_one_filler(self, links: Links, bias: str) -> bool:
+        """Whether it is a choice between zero and one number."""
         while node := links.producer(bias, "Expand", "Identity", "Slice", "Cast"):
             bias = node.input[0]
         choice = links.producer(bias, "Where")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.ir.attention import ABSORBING, EVENLY, MASKING
+from ortsweep.ir.attention import ABSORBING, EVENLY, MASKING, SAMPLES
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention_blocks import Dropout
 from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, KernelOptions, operator, widened
@@ -217,12 +217,18 @@ def attention_gradient(
         operands = [q, k, v, dy, query, *factors] if absorbs else [q, k, v, dy]
         dropout = _dropout(elements, keys, threshold, factor)
         dq, dk, dv = attention_blocks.backward(operands, mask, is_causal, scale, dropout)
+    elif absorbs == SAMPLES and scored is not None:
+        # Tiny queries and keys give the same weights as zeros, and gradients that can be scaled back.
+        tiny = 2**-8 if query.dtype == torch.float16 else 2**-20
+        shrink = scored.narrow(1, 0, 1).narrow(2, 0, 1).clamp_min(tiny)
+        dq, dk, dv = fused(dy, _rows_contiguous(query * shrink), _rows_contiguous(k * shrink), log_sum)
+        dq, dk = dq / shrink, dk / shrink
     else:
         dq, dk, dv = fused(dy, q, k, log_sum)
     dk, dv = _for_each_group(dk, key.shape[1]), _for_each_group(dv, key.shape[1])
     if scored is None or not absorbs:
         return dq if scored is None else dq * scored, dk, dv
-    if kernel == "blocks":
+    if kernel == "blocks" or absorbs == SAMPLES:
         return dq, dk, dv
     # The kernel had zeros for those queries, so the keys lack their share.
     of_absorbed = _rows_contiguous(dy * (1 - scored))
