@@ -85,7 +85,8 @@ def test_a_check_is_no_choice(capsys, way):
     assert capsys.readouterr().out == ""
 
 
-def test_the_guard_refuses_the_one_and_passes_the_other(workdir, caplog):
+def test_the_guard_refuses_the_one_and_passes_the_other(workdir, caplog, monkeypatch):
+    monkeypatch.setattr("ortsweep.guard.verdict._BATCHES_IF_VALUES_ARE_READ", 1)  # none takes the branch anyway
     modules.write_data()
     base = modules.config("Plain") | {"model": {"factory": f"{__file__}:Prepared"}}
     with pytest.raises(UserError, match=r"test_branches.py, line \d+ reads a tensor into Python.*`torch.where`"):
