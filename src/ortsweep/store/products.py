@@ -21,7 +21,10 @@ from ortsweep.store.sources import data_sources, factory_file, files_of, files_w
 # Raised when the same Hugging Face files come to give other results, so that those are made again.
 _CONVENTIONS = "2"
 _CONVERTING = "2"  # the same for any data
-_CHECKS = "2"  # raised when the guard comes to record more
+# Raised when some models come to be exported or compiled otherwise. The others keep their hashes, and so their trials.
+_EXPORTING = {"way of exporting": "2"}
+_COMPILING = {"way of compiling": "2"}
+_CHECKS = "3"  # raised when the guard comes to check or record more
 # Raised when more of what a user's function reads comes to be seen, so that it runs once under the better watch.
 _WATCH = {"way of watching your code": "2"}
 
@@ -81,7 +84,7 @@ def exported_model(trial: StoredTrial) -> Product:
     settings, model = trial.settings, trial.inputs.model
 
     def sources() -> Hashes:
-        found = _of_training_data(trial.inputs) | _of_pretrained(pretrained_model(settings))
+        found = _of_training_data(trial.inputs) | _of_pretrained(pretrained_model(settings)) | _EXPORTING
         if factory := settings.model.factory:
             found[f"source of {factory}"] = trial.inputs.data.digests.of_content(factory_file(factory))
             found |= {} if factory.startswith("ortsweep.") else _WATCH
@@ -98,7 +101,7 @@ def artifacts(trial: StoredTrial) -> Product:
     inputs = trial.inputs
 
     def sources() -> Hashes:
-        own = {"model": inputs.data.digests.of_content(inputs.model)}
+        own = {"model": inputs.data.digests.of_content(inputs.model)} | _COMPILING
         own |= {"use of the labels": _CONVENTIONS} if trial.settings.model.task == "causal_lm" else {}
         return _of_training_data(inputs) | own | ({} if trial.settings.model_path else _of_data(inputs, inputs.model))
 
