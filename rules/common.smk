@@ -73,12 +73,12 @@ def load_plan():
     named = (workflow.resource_settings.default_resources or {}).get("site")
     site = read_site(find_site(named.raw, Path(workflow.workdir_init), sys.argv[1:])) if named else None
     fix_surroundings(site.setup if site else [])
-    return planned(site), site
+    return planned(site, capacity_of(site)), site
 
 
-def planned(site, settled=()):
+def planned(site, capacity, settled=()):
     check = site and functools.partial(geometry.geometry_of, site)
-    return plan_sweep(config, workflow.config_settings.config, check, capacity_of(site), settled)
+    return plan_sweep(config, workflow.config_settings.config, check, capacity, settled)
 
 
 def replan():
@@ -86,7 +86,7 @@ def replan():
     global PLAN, TRIALS
     before = PLAN.points_to_come
     with exiting_on_mistakes():
-        PLAN = planned(SITE, settled=TRIALS)
+        PLAN = planned(SITE, PLAN.capacity, settled=TRIALS)
         if PLAN.points_to_come >= before:
             raise UserError("A trial's results changed while TPE proposed the next round from them. Run again.")
     repeat_killed_jobs(trial for name, trial in PLAN.trials.items() if name not in TRIALS)

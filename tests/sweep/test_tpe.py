@@ -144,3 +144,5 @@ def test_a_killed_job_of_a_later_round_is_repeated_in_the_run_that_confirms_that
     run(results.parent, "--unlock")
     (results / "receipts/trials" / first / "evaluate.json").unlink()
     assert (run(results.parent).jobs.count("prune"), run(results.parent).jobs) == (2, [])
+    frozen = (plan := Plan.latest(results).file).read_bytes()  # as the last round left it
+    assert (run(results.parent, "--forcerun", "report").jobs, plan.read_bytes()) == (["report"], frozen)

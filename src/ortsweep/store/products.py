@@ -25,8 +25,8 @@ _CONVERTING = "3"  # the same for any data
 _EXPORTING = {"way of exporting": "2"}
 _COMPILING = {"way of compiling": "2"}
 _CHECKS = "3"  # raised when the guard comes to check or record more
-# Raised when more of what a user's function reads comes to be seen, so that it runs once under the better watch.
-_WATCH = {"way of watching your code": "2"}
+# Raised when more of what a metric reads comes to be seen, so that it runs once under the better watch.
+_WATCH = {"way of watching your metrics": "2"}
 
 
 class StoredTrial(Protocol):
@@ -87,7 +87,6 @@ def exported_model(trial: StoredTrial) -> Product:
         found = _of_training_data(trial.inputs) | _of_pretrained(pretrained_model(settings)) | _EXPORTING
         if factory := settings.model.factory:
             found[f"source of {factory}"] = trial.inputs.data.digests.of_content(factory_file(factory))
-            found |= {} if factory.startswith("ortsweep.") else _WATCH
         if settings.model.huggingface:
             found["format of the export"] = str(blueprint.FORMAT_VERSION)
         return found
