@@ -91,6 +91,13 @@ def locking(path: Path) -> Iterator[bool]:
         yield is_granted
 
 
+def cache_dir() -> Path:
+    """The folder of what is built once for all projects: ORTSWEEP_CACHE_DIR, or else `ortsweep` in the user's cache."""
+    if chosen := os.environ.get("ORTSWEEP_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortsweep"
+
+
 def has_gpu_driver() -> bool:
     """Whether a GPU may be there to use. The second file is how Windows' Linux subsystem shows one."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""

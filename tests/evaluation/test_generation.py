@@ -88,7 +88,6 @@ def test_an_answer_that_is_cut_off_and_a_mistake_are_reported(plan, caplog):
 
 
 def test_the_report_shows_answers_before_and_after_and_generates_them_once(plan, monkeypatch):
-    monkeypatch.setattr("vl_convert.javascript_bundle", lambda _: "")  # which takes seconds
     write_report(plan)
     rows = json.loads(Path("results/answers.json").read_text())["answers"]
     assert [(row["expected"], row["after"]) for row in rows] == [(each, each) for each in ANSWERS]

@@ -19,6 +19,7 @@ import torch
 
 from ortsweep.extensions import attempts
 from ortsweep.files import sync
+from ortsweep.machine import cache_dir
 
 logger = logging.getLogger(__name__)
 
@@ -64,13 +65,6 @@ class Library:
 def vector_flags() -> tuple[str, ...]:
     """The compiler's flags for the widest vector instructions that torch uses on this processor."""
     return _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
-
-
-def cache_dir() -> Path:
-    """The folder of built libraries: ORTSWEEP_CACHE_DIR, or else `ortsweep` in the user's cache."""
-    if chosen := os.environ.get("ORTSWEEP_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ortsweep"
 
 
 def load(library: Library) -> Any:

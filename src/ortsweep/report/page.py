@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import vl_convert
 
 from ortsweep.config.metrics import OF_TRAINING, on_validation_data, shown_figures
 from ortsweep.errors import UserError
 from ortsweep.files import write_text
 from ortsweep.report import charts
 from ortsweep.report.answers import held_out_answers
+from ortsweep.report.bundle import vega_bundle
 from ortsweep.report.findings import importances, remarks_on_ranking
 from ortsweep.report.layouts import compare_layouts
 from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
@@ -83,7 +83,7 @@ def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any], is_
             "layouts": charts.layout_bars(layouts),
             "ratios": charts.trust_ratios(with_lamb) if with_lamb else [],
         },
-        vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;"),
+        vega=vega_bundle(),
     )
     write_text(plan.output_dir / "report.html", page)
 
