@@ -120,7 +120,8 @@ def soak(kills: int, seed: int) -> None:
             ("weights", "metrics", "evaluations", "checkpoints"), outcome_of(trial), expected, strict=True
         ):
             if found != wanted:
-                sys.exit(f"Run {runs} of seed {seed} ended with other {name} than the undisturbed run.")
+                detail = f": {found}" if name == "checkpoints" else "."
+                sys.exit(f"Run {runs} of seed {seed} ended with other {name} than the undisturbed run{detail}")
     print(f"{runs} runs with {done.total()} kills all ended with the same bits: {dict(sorted(done.items()))}")
 
 

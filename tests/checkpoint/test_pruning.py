@@ -71,3 +71,11 @@ def test_files_of_others_stay():
     assert [path.read_text() for path in foreign] == ["{}"] * 3
     assert size_of(parent / "checkpoint_3.backup") == backup
     assert [path.name for path in (parent / "checkpoint_1").iterdir()] == ["notes.txt"]
+
+
+def test_a_removal_that_was_killed_after_its_last_file_is_ended():
+    trial = run(SAVING | {"retention.keep_last": 1})
+    for path in (trial.paths.periodic_checkpoints / "checkpoint_4").iterdir():
+        path.unlink()
+    prune(trial)
+    assert updates_in(trial.paths.periodic_checkpoints) == [2, 6]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ortsweep import files
 from ortsweep.checkpoint.format import Checkpoint
+from ortsweep.checkpoint.retention import remove_emptied
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
 from ortsweep.ir.adapters import is_adapter
@@ -36,8 +37,7 @@ def find_newest_usable(paths: TrialPaths, hashes: Hashes) -> Checkpoint | None:
     for parent in parents:
         for unfinished in parent.glob(files.partial_path(Path("checkpoint_*")).name):
             files.remove(unfinished)
-    for emptied in (each for each in Checkpoint.all_in(*parents) if not any(each.folder.iterdir())):
-        emptied.folder.rmdir()  # by a removal that was cut short
+    remove_emptied(*parents)
     # At equal updates the trial's own folder goes first, so that a finished trial saves nothing again.
     found = sorted(Checkpoint.all_in(*parents), key=lambda c: (-c.update, c.folder.parent != paths.checkpoints))
     for checkpoint in found:

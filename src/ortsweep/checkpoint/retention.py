@@ -16,6 +16,13 @@ def own_checkpoints(trial_name: str, *parents: Path) -> list[Checkpoint]:
     return [each for each in found if (each.index() or {}).get("trial") == trial_name]
 
 
+def remove_emptied(*parents: Path) -> None:
+    """Ends the removals that were cut short after their last file."""
+    for each in Checkpoint.all_in(*parents):
+        if not each.folder.is_symlink() and not any(each.folder.iterdir()):
+            each.folder.rmdir()
+
+
 def best_first(metric: Metric, checkpoints: list[Checkpoint], evaluations: list[dict[str, float]]) -> list[Checkpoint]:
     """Sorts the checkpoints at whose update there was an evaluation. Of equal scores, the later is better."""
     scores = {row["update"]: row[metric.name] for row in evaluations if math.isfinite(row.get(metric.name, math.nan))}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ortsweep.checkpoint.format import Checkpoint
-from ortsweep.checkpoint.retention import best_first, own_checkpoints, take_leading
+from ortsweep.checkpoint.retention import best_first, own_checkpoints, remove_emptied, take_leading
 from ortsweep.logs import terminal
 from ortsweep.report.results import evaluations_of
 from ortsweep.store import products, records
@@ -23,6 +23,7 @@ def prune(trial: Trial) -> None:
 
 def _apply_policy(trial: Trial) -> dict[str, Any]:
     policy = trial.settings.retention
+    remove_emptied(*trial.paths.checkpoint_folders)
     checkpoints = checkpoints_of(trial)
     best = best_first(trial.settings.watched_metric, checkpoints, evaluations_of(trial))
     kept = set(checkpoints)
