@@ -12,6 +12,7 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortsweep.errors import UserError
+from ortsweep.export.probing import probe
 from ortsweep.export.source import Source
 from ortsweep.export.tracing import trace
 from ortsweep.guard import verdict
@@ -227,5 +228,6 @@ def test_a_trace_keeps_no_activation_of_an_earlier_layer():
             kept[:] = [not each.expired() for each in results]
             return x
 
-    trace(Source(Chain(3, 3), {"x": torch.ones(2, 3)}), True, [])
+    source = Source(Chain(3, 3), {"x": torch.ones(2, 3)})
+    trace(source, True, probe(source))
     assert kept == [False, False, False, True]
