@@ -36,7 +36,7 @@ def quiet_transformers() -> Any:
 
 
 def minilm(num_outputs: int, attention: str = "eager") -> Any:
-    from ortsweep.export.huggingface import Logits
+    from ortsweep.capture.huggingface import Logits
 
     transformers = quiet_transformers()
     load = transformers.AutoModelForSequenceClassification.from_pretrained

@@ -60,7 +60,7 @@ def transformer(name: str, small: bool, attention: str, padded: bool = False) ->
 
 
 def factory(name: str, small: bool) -> Any:
-    from ortsweep.export.huggingface import Logits
+    from ortsweep.capture.huggingface import Logits
 
     return Logits(transformer(name, small, "eager"), set())
 

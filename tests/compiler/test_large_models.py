@@ -11,10 +11,10 @@ import torch
 import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ortsweep.capture.probing import probe
+from ortsweep.capture.source import Source
+from ortsweep.capture.tracing import trace
 from ortsweep.errors import UserError
-from ortsweep.export.probing import probe
-from ortsweep.export.source import Source
-from ortsweep.export.tracing import trace
 from ortsweep.guard import verdict
 from ortsweep.ir.model_file import hash_graph, write_model
 from ortsweep.ir.program import Program

@@ -42,7 +42,7 @@ def test_a_product_of_two_losses():
 
 def test_a_pass_that_fails_stops_only_the_torch_executor(monkeypatch):
     monkeypatch.setattr(
-        "ortsweep.compiler.backend.torch.torch_graph.replace_rms_norms", mock.Mock(side_effect=KeyError("k"))
+        "ortsweep.compiler.targets.torch.torch_graph.replace_rms_norms", mock.Mock(side_effect=KeyError("k"))
     )
     project.write_data()
     assert np.isfinite(project.metrics(project.run({"executor": "onnxruntime"}), "loss")).all()

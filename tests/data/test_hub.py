@@ -15,8 +15,8 @@ from huggingface_hub.utils import filter_repo_objects
 
 from ortsweep.data.hub import fetch
 from ortsweep.data.tokenizer import load_stored_tokenizer, load_tokenizer
+from ortsweep.delivery.to_transformers import write_transformers_folder
 from ortsweep.errors import UserError
-from ortsweep.export.to_transformers import write_transformers_folder
 from ortsweep.jobs.convert import convert
 from ortsweep.store import products
 from ortsweep.store.hub_copies import HubCopy

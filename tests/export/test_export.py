@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
+from ortsweep.capture import pytorch
+from ortsweep.capture.source import Source
 from ortsweep.errors import UserError
-from ortsweep.export import pytorch
-from ortsweep.export.source import Source
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.guard import guard
 from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
+from ortsweep.capture.source import build_source
 from ortsweep.data.model_config import most_tokens
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
-from ortsweep.export.source import build_source
 from ortsweep.jobs.convert import convert
 from ortsweep.jobs.options import export_options
 from support.pretrained import CONFIGS, config_of, exported, save_tokenizer, write_table

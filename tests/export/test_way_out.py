@@ -15,8 +15,8 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from ortsweep.cli import main
+from ortsweep.delivery.to_transformers import write_transformers_folder
 from ortsweep.errors import UserError
-from ortsweep.export.to_transformers import write_transformers_folder
 from ortsweep.ir.program import INFERENCE_MODEL
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
@@ -187,7 +187,7 @@ def test_any_trial_is_exported_in_shards_and_in_the_sources_type(monkeypatch, ca
     assert_same_logits(trial.folder, wide)
     assert transformers.pipeline("text-generation", str(trial.folder / "huggingface"))("a b", max_new_tokens=2)
 
-    monkeypatch.setattr("ortsweep.export.to_transformers.LARGEST_SHARD", 2000)
+    monkeypatch.setattr("ortsweep.delivery.to_transformers.LARGEST_SHARD", 2000)
     assert main(["export", str(trial.folder), "--dtype", "source", "--output", "out"]) == 0
     assert len(list(Path("out/huggingface").glob("model-*.safetensors"))) > 1
     narrow = loaded(AutoModelForCausalLM, "out/huggingface").state_dict()

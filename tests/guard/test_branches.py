@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from ortsweep.capture.source import Source
 from ortsweep.errors import UserError
-from ortsweep.export.source import Source
 from ortsweep.guard.branches import frozen_choice
 from ortsweep.jobs.guard import guard
 from support import modules

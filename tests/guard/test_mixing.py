@@ -5,11 +5,11 @@ import shutil
 import pytest
 import torch
 
+from ortsweep.forecasting.forecast import Forecast
 from ortsweep.jobs import forecast
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
-from ortsweep.planning.forecast import Forecast
 from ortsweep.report.findings import remarks_on_ranking
 from ortsweep.report.layouts import compare_layouts
 from ortsweep.report.leaderboard import read_leaderboard

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ortsweep.compiler.footprint.live_tensors import Step, highest_lines, live_bytes
+from ortsweep.compiler.footprint.live_tensors import NodeUse, highest_lines, live_bytes
 from ortsweep.compiler.footprint.tensor_sizes import Size
 from ortsweep.ir.program import Program
 from ortsweep.memory.footprint import Footprint, bytes_at
@@ -39,11 +39,11 @@ def shared(tmp_path_factory):
 def test_a_tensor_lives_until_its_last_view_is_read():
     sizes = dict.fromkeys(["x", "a", "view", "b", "c"], Size(1, 10, True)) | dict.fromkeys("wt", Size(1, 100, False))
     steps = [
-        Step(["x", "w"], ["a"], False),
-        Step(["a"], ["view"], True),
-        Step(["x"], ["b"], False),
-        Step(["view", "b"], ["c"], False),
-        Step(["w"], ["t"], False),
+        NodeUse(["x", "w"], ["a"], False),
+        NodeUse(["a"], ["view"], True),
+        NodeUse(["x"], ["b"], False),
+        NodeUse(["view", "b"], ["c"], False),
+        NodeUse(["w"], ["t"], False),
     ]
     live = live_bytes(steps, sizes, {"w"}, {"c"}, None)
     assert live.tolist() == [[0, 80], [0, 80], [0, 120], [0, 120], [400, 40]]

@@ -5,8 +5,8 @@ import pytest
 import torch
 from onnx import ValueInfoProto, helper
 
-from ortsweep.compiler.backend.lower import lower
-from ortsweep.compiler.backend.torch.coverage import untranslatable
+from ortsweep.compiler.targets.standard import lower
+from ortsweep.compiler.targets.torch.coverage import untranslatable
 from ortsweep.ir.edit import OPSET, Nodes, declare, remove_unused
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.runtime.torch.executor import TorchExecutor

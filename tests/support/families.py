@@ -3,7 +3,7 @@
 import numpy as np
 import transformers
 
-from ortsweep.export.huggingface import Logits
+from ortsweep.capture.huggingface import Logits
 from support import project, zoo
 
 NAMES = ["gpt2", "bert", "llama", "resnet"]

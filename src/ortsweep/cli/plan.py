@@ -11,13 +11,13 @@ from ortsweep.config import keys
 from ortsweep.config.search import MOST_RANKS
 from ortsweep.console.lines import aligned, figure
 from ortsweep.errors import UserError
+from ortsweep.forecasting.forecast import Forecast, forecast
+from ortsweep.forecasting.links import Link
 from ortsweep.jobs.forecast import measure_network, seating_here, seating_on_site, tried_for_mixing
 from ortsweep.jobs.prepare import prepare
 from ortsweep.logs import progress, terminal
 from ortsweep.memory.capacity import Capacity
 from ortsweep.memory.prediction import in_words, predict
-from ortsweep.planning.forecast import Forecast, forecast
-from ortsweep.planning.links import Link
 from ortsweep.report.layouts import label_of
 from ortsweep.slurm.geometry import geometry_of
 from ortsweep.slurm.site import Site

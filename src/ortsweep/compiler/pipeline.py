@@ -11,12 +11,13 @@ from pathlib import Path
 
 from ortsweep.compiler.artifacts import write_artifacts, write_graphs
 from ortsweep.compiler.autodiff import passes as autodiff
-from ortsweep.compiler.backend import passes as backend
 from ortsweep.compiler.compilation import Compilation, FullLength
+from ortsweep.compiler.frontend import loss_passes
 from ortsweep.compiler.frontend import passes as frontend
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.partition import passes as partition
 from ortsweep.compiler.shorter import choose_lengths, shortened
+from ortsweep.compiler.targets import passes as targets
 from ortsweep.data.loader.lengths import Lengths
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
@@ -41,14 +42,14 @@ _ONCE: tuple[Pass, ...] = (
     frontend.free_batch_size,
     frontend.derive_inference_graph,
     frontend.add_adapters,
-    frontend.fit_labels,
-    frontend.choose_targets_of_labels,
+    loss_passes.fit_labels,
+    loss_passes.choose_targets_of_labels,
 )
 # A model of texts goes through these again for each shorter length.
 _FOR_EACH_LENGTH: tuple[Pass, ...] = (
     # To a forward graph with a loss.
     frontend.avoid_optimizer_faults,
-    frontend.add_loss,
+    loss_passes.add_loss,
     frontend.add_adapters_to_evaluation,
     frontend.switch_to_training_mode,
     # From there to the gradient of the whole model.
@@ -63,13 +64,13 @@ _FOR_EACH_LENGTH: tuple[Pass, ...] = (
     partition.take_stages,
     partition.take_evaluation_stages,
     # Each stage's graph, for each executor and device.
-    backend.lower_to_standard_operators,
-    backend.apply_mixed_precision,
-    backend.use_native_kernels,
-    backend.fit_to_torch,
-    backend.order_nodes,
+    targets.lower_to_standard_operators,
+    targets.apply_mixed_precision,
+    targets.use_native_kernels,
+    targets.fit_to_torch,
+    targets.order_nodes,
     # What the guard compares those with.
-    backend.derive_judge,
+    targets.derive_judge,
 )
 PASSES = (*_ONCE, *_FOR_EACH_LENGTH)
 

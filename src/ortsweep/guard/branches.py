@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ortsweep.export.lineage import Lineage, Rejected, left_unchanged, misled
-from ortsweep.export.source import Source
-from ortsweep.export.watching import READING, Visit, caller, calling_frame, takes_only_the_shape
+from ortsweep.capture.lineage import Lineage, Rejected, left_unchanged, misled
+from ortsweep.capture.source import Source
+from ortsweep.capture.watching import READING, Visit, caller, calling_frame, takes_only_the_shape
 
 _SELECTING = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}  # the data decides their size
 _MEASURING = {"__len__", "numel", "nelement", "size", "shape"}

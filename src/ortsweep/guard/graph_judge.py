@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import torch
 
-from ortsweep.compiler.backend.torch.coverage import untranslatable
+from ortsweep.compiler.targets.torch.coverage import untranslatable
 from ortsweep.data.loader.augmentation.mixup import unmixed
 from ortsweep.errors import list_some
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results

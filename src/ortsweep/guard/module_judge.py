@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ortsweep.capture.draws import FixedDraws
+from ortsweep.capture.huggingface import Wrapper
+from ortsweep.capture.source import Source, blamed_on
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
-from ortsweep.export.draws import FixedDraws
-from ortsweep.export.huggingface import Wrapper
-from ortsweep.export.source import Source, blamed_on
 from ortsweep.guard.adapters import collect_gradients, merged_weight
 from ortsweep.guard.branches import frozen_choice
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results

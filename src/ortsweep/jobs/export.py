@@ -7,12 +7,12 @@ from pathlib import Path
 
 import onnx
 
+from ortsweep.capture.exporter import export_model
+from ortsweep.capture.fingerprints import is_same_but_for_order
+from ortsweep.capture.pytorch import Exported
 from ortsweep.compiler.frontend.batch_norm import has_frozen_batch_norm, moving_batch_norms
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
-from ortsweep.export.exporter import export_model
-from ortsweep.export.fingerprints import is_same_but_for_order
-from ortsweep.export.pytorch import Exported
 from ortsweep.ir.edit import copy_of
 from ortsweep.ir.exported import VERSION_KEY, fix_sequence_length, read_metadata
 from ortsweep.ir.hollow import is_hollow, values_of

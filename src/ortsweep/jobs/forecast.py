@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ortsweep.forecasting.forecast import Forecast, Seating, forecast
+from ortsweep.forecasting.links import Link, Network, measure_link
 from ortsweep.parallel.launcher.local import launch
-from ortsweep.planning.forecast import Forecast, Seating, forecast
-from ortsweep.planning.links import Link, Network, measure_link
 from ortsweep.slurm.geometry import geometry_of, uses_gpus
 from ortsweep.slurm.site import Site
 from ortsweep.store import records

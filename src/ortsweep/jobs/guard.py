@@ -7,10 +7,10 @@ from pathlib import Path
 import onnx
 import torch
 
+from ortsweep.capture.source import build_source, culprit_of
 from ortsweep.config.settings import Settings
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
-from ortsweep.export.source import build_source, culprit_of
 from ortsweep.guard.limits import LARGE_BYTES, held_out_batch_size
 from ortsweep.guard.mixing import Mixing
 from ortsweep.guard.module_judge import ModuleJudge

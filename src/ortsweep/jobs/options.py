@@ -3,7 +3,7 @@
 import importlib.util
 from pathlib import Path
 
-from ortsweep.export.options import ExportOptions
+from ortsweep.capture.options import ExportOptions
 from ortsweep.store.description import read_description
 from ortsweep.store.pretrained import pretrained_model
 from ortsweep.sweep.trial import Trial

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ortsweep.config.settings import Settings
 from ortsweep.errors import UserError
 from ortsweep.files import write_record
-from ortsweep.planning.links import measure_link
+from ortsweep.forecasting.links import measure_link
 from ortsweep.slurm.commands import SlurmJob
 from ortsweep.slurm.site import Site
 from ortsweep.slurm.step import launch_step

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ortsweep.models.transformer import Block
+from ortsweep.models.transformer import Layer
 
 
 class GPT(nn.Module):
@@ -13,7 +13,7 @@ class GPT(nn.Module):
 
     causal_mask: Tensor
 
-    def __init__(self, tokens: nn.Embedding, context: int, blocks: list[Block], dropout: float, bias: bool) -> None:
+    def __init__(self, tokens: nn.Embedding, context: int, blocks: list[Layer], dropout: float, bias: bool) -> None:
         super().__init__()
         self.tokens = tokens
         self.positions = nn.Parameter(torch.empty(context, tokens.embedding_dim))
@@ -42,7 +42,7 @@ def gpt(
 ) -> nn.Module:
     """Returns a GPT. `input_shape` is [context], and `num_outputs` the size of the vocabulary."""
     (context,) = input_shape
-    blocks = [Block(width, heads, dropout, bias) for _ in range(layers)]
+    blocks = [Layer(width, heads, dropout, bias) for _ in range(layers)]
     model = GPT(nn.Embedding(num_outputs, width), context, blocks, dropout, bias)
     for name, weight in model.named_parameters():
         if weight.ndim == 2:

@@ -27,7 +27,7 @@ class Attention(nn.Module):
         return self.output((weights @ value.transpose(1, 2)).transpose(1, 2).reshape(batch, length, -1))
 
 
-class Block(nn.Module):
+class Layer(nn.Module):
     """Attention and then an MLP, each with a LayerNorm before it and a residual connection around it."""
 
     def __init__(self, width: int, heads: int, dropout: float, bias: bool) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ortsweep.models.transformer import Block
+from ortsweep.models.transformer import Layer
 
 
 class VisionTransformer(nn.Module):
     """Maps images to `num_outputs` values each, from the mean over their patches."""
 
-    def __init__(self, embed: nn.Conv2d, patches: int, blocks: list[Block], num_outputs: int) -> None:
+    def __init__(self, embed: nn.Conv2d, patches: int, blocks: list[Layer], num_outputs: int) -> None:
         super().__init__()
         self.embed = embed
         self.positions = nn.Parameter(0.2 * torch.randn(patches, embed.out_channels))
@@ -38,5 +38,5 @@ def vit(
     if rows % patch or columns % patch:
         raise ValueError(f"patch {patch} must divide the image's size, {rows} x {columns}")
     embed = nn.Conv2d(channels, width, patch, stride=patch)
-    blocks = [Block(width, heads, dropout, bias=True) for _ in range(layers)]
+    blocks = [Layer(width, heads, dropout, bias=True) for _ in range(layers)]
     return VisionTransformer(embed, (rows // patch) * (columns // patch), blocks, num_outputs)

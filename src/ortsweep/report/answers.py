@@ -50,7 +50,7 @@ def held_out_answers(winner: Trial) -> dict[str, Any]:
 
 
 def _generate(winner: Trial, folder: Path, shards: Shards) -> list[dict[str, str]]:
-    from ortsweep.export import huggingface  # other reports need no torch
+    from ortsweep.capture import huggingface  # other reports need no torch
 
     converted, source = winner.inputs.data.converted, pretrained_model(winner.settings)
     assert converted and source

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ortsweep.export.to_peft import write_peft_folder
+from ortsweep.delivery.to_peft import write_peft_folder
 from ortsweep.files import mirror
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import write_merged
@@ -31,7 +31,7 @@ def deliver(trial: Trial, weights: Path, tokenizer: Path | None, dtype: str, fol
     made, source = [folder / records.MODEL], pretrained_model(trial.settings)
     if source is None or trial.settings.is_perf_test:
         return made
-    from ortsweep.export.to_transformers import write_transformers_folder  # other models need no torch here
+    from ortsweep.delivery.to_transformers import write_transformers_folder  # other models need no torch here
 
     with _with_tokenizer(folder / records.HUGGINGFACE, tokenizer) as partial:
         write_transformers_folder(source, trial.inputs.blueprint, folder / records.MODEL, dtype, partial)

@@ -31,7 +31,7 @@ from ortsweep.training.stage_runner import StageRunner
 from ortsweep.training.transforms import choose_transform, reading_ahead
 
 
-class Step(NamedTuple):
+class Outcome(NamedTuple):
     """What an update came to. It is the same on all ranks."""
 
     loss: float
@@ -156,7 +156,7 @@ class Learner:
         seed = hashed(Stream.KERNELS, self._seed, update, self.mesh.replica, self.mesh.stage).item()
         (torch.cuda if self.machine.gpu else torch.default_generator).manual_seed(seed)
 
-    def apply_gradients(self, update: int, stop: bool = False) -> Step:
+    def apply_gradients(self, update: int, stop: bool = False) -> Outcome:
         """Steps the optimizer at that update's learning rate. `stop` asks all ranks to stop after it."""
         schedule, state, scale = self._schedule, self.state, self.loss_scale
         rate = learning_rate(
@@ -187,7 +187,7 @@ class Learner:
             with timing("communication"):
                 self._settle_running_statistics(math.isfinite(norm))
         may_overflow, has_labels = scale.is_dynamic and can_halve(used_scale), self._counted_labels > 0
-        return Step(loss if has_labels else math.nan, rate, norm, used_scale, may_overflow, has_labels, requests > 0)
+        return Outcome(loss if has_labels else math.nan, rate, norm, used_scale, may_overflow, has_labels, requests > 0)
 
     def write_model(self, path: Path) -> None:
         """Writes the weights, or their average, as an ONNX file. All ranks bring their fragments, and rank 0 writes."""

@@ -9,7 +9,7 @@ from ortsweep.config.settings import Settings
 from ortsweep.store import hashes, records
 from ortsweep.store.compiled import is_language_model
 from ortsweep.store.paths import Inputs, TrialPaths
-from ortsweep.training.learner import Learner, Step
+from ortsweep.training.learner import Learner, Outcome
 from ortsweep.training.progress import Progress
 from ortsweep.training.tensorboard_log import TensorBoardLog
 
@@ -35,7 +35,7 @@ class Recorder:
         if self._tensorboard:
             self._tensorboard.add_histograms(update)
 
-    def record_update(self, update: int, step: Step, seconds: float) -> None:
+    def record_update(self, update: int, step: Outcome, seconds: float) -> None:
         self._learner.performance.count_update(seconds)
         if not self._leads:
             return

@@ -15,7 +15,7 @@ from ortsweep.parallel.mesh import Mesh
 from ortsweep.store import hashes
 from ortsweep.store.paths import Inputs, TrialPaths
 from ortsweep.training.checkpointer import Checkpointer
-from ortsweep.training.learner import Learner, Step
+from ortsweep.training.learner import Learner, Outcome
 from ortsweep.training.length import last_update
 from ortsweep.training.recorder import Recorder
 from ortsweep.training.validation import Validation, check_evaluation_data
@@ -84,7 +84,7 @@ class Trainer:
         if position.divergence and self.world.rank == 0:
             logger.warning("%s diverged: %s.", self.paths.name, position.divergence)
 
-    def _step(self, update: int, recorder: Recorder, is_asked_to_stop: bool) -> Step:
+    def _step(self, update: int, recorder: Recorder, is_asked_to_stop: bool) -> Outcome:
         start = time.perf_counter()
         self.learner.compute_gradients(update)
         seconds = time.perf_counter() - start
@@ -122,7 +122,7 @@ class Trainer:
         return position.update >= self.last_update or bool(position.divergence) or self.validation.is_out_of_patience
 
 
-def _divergence(step: Step, update: int) -> str | None:
+def _divergence(step: Outcome, update: int) -> str | None:
     for what, value in [("loss", step.loss if step.has_labels else 0), ("gradient norm", step.grad_norm)]:
         if not math.isfinite(value) and not step.may_overflow:
             return f"the {what} was {value} at update {update}"

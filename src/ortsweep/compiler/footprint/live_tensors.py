@@ -11,7 +11,7 @@ from ortsweep.memory.footprint import Line
 _BATCH_SIZES = np.unique(np.round(2 ** np.arange(0, 20, 0.5)).astype(np.int64))  # at which the peak is looked for
 
 
-class Step(NamedTuple):
+class NodeUse(NamedTuple):
     """One node, as far as memory goes."""
 
     reads: Sequence[str]
@@ -21,7 +21,7 @@ class Step(NamedTuple):
 
 
 def live_bytes(
-    steps: Sequence[Step],
+    steps: Sequence[NodeUse],
     sizes: Mapping[str, Size],
     elsewhere: Collection[str],
     held: Collection[str],

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.compiler.compilation import Compilation
-from ortsweep.compiler.footprint.live_tensors import Step, highest_lines, live_bytes
+from ortsweep.compiler.footprint.live_tensors import NodeUse, highest_lines, live_bytes
 from ortsweep.compiler.footprint.tensor_sizes import tensor_sizes
 from ortsweep.ir.edit import copy_of, reads, replace_all
 from ortsweep.ir.facts import data_dependent
@@ -152,9 +152,9 @@ class _RunningGraph:
         return LiveTensors(highest_lines(live), highest_lines(accumulating), live[self._turn].tolist())
 
 
-def _step(node: NodeProto, is_torch: bool) -> Step:
+def _step(node: NodeProto, is_torch: bool) -> NodeUse:
     is_view = node.op_type in (_VIEWS_IN_TORCH if is_torch else _VIEWS)
-    return Step(list(reads(node)), list(filter(None, node.output)), is_view)
+    return NodeUse(list(reads(node)), list(filter(None, node.output)), is_view)
 
 
 def _adds_in_place(node: NodeProto, gradient: str) -> bool:

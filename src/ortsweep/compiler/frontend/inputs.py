@@ -1,6 +1,7 @@
 """Fits the shards to the model, by running it on real samples."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from onnx import ModelProto, helper
@@ -8,6 +9,7 @@ from onnx import ModelProto, helper
 from ortsweep.data.loader.feed import LABELS, Input, pair_names
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir.edit import attribute
+from ortsweep.runtime.onnxruntime.sessions import failing_as
 
 
 def model_inputs(
@@ -38,3 +40,8 @@ def _with_vocabulary(given: Input, model: ModelProto) -> Input:
         if node.op_type == "Gather" and node.input[1] == given.name and node.input[0] in tables
     ]
     return replace(given, choices=min(sizes)) if sizes else given
+
+
+def running_on_samples() -> AbstractContextManager[None]:
+    """Blames any failure within on the model's fit to the data."""
+    return failing_as("The model does not run on the training data", "Check its inputs, and export it again")

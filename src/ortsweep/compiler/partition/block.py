@@ -35,10 +35,10 @@ def _sizes_of(shape: Shape) -> list[int]:
 
 
 # Takes the node and the split of one of its outputs. Returns a rank's slice of each output.
-Slicer = Callable[["Block", Op, Slicing], Sequence[str]]
+Slicer = Callable[["SplitBlock", Op, Slicing], Sequence[str]]
 
 
-class Block(Share):
+class SplitBlock(Share):
     """The nodes and weights of an attention or MLP block, as the tensor-parallel ranks would divide them.
 
     Raises Unsplittable unless `last`, a Gemm, ends a block that `ranks` can share. Changes nothing in the model.

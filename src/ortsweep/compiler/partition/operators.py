@@ -1,7 +1,7 @@
 """For each operator, the slices of its inputs from which a rank computes its slice of the result."""
 
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
-from ortsweep.compiler.partition.block import Block, Slicer
+from ortsweep.compiler.partition.block import Slicer, SplitBlock
 from ortsweep.compiler.partition.share import Unsplittable
 from ortsweep.ir.dims import Dim
 from ortsweep.ir.exported import mark_as_stop, stops_gradient
@@ -15,7 +15,7 @@ _ELEMENTWISE = [
 ]
 
 
-def _again(block: Block, op: Op, *inputs: object) -> list[str]:
+def _again(block: SplitBlock, op: Op, *inputs: object) -> list[str]:
     """The same node on other inputs."""
     made = block.n.several(op.type, len(op.node.output), *inputs, domain=op.node.domain)
     block.n.made[-1].attribute.extend(op.node.attribute)
@@ -29,16 +29,16 @@ def _require(holds: bool) -> None:
         raise Unsplittable
 
 
-def _elementwise(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _elementwise(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     return _again(block, op, *(name and block.broadcasting(name, len(op.output_shape), slicing) for name in op.inputs))
 
 
-def _batched_product(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _batched_product(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     _require(slicing.axis < len(op.output_shape) - 2)
     return _elementwise(block, op, slicing)
 
 
-def _dense(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _dense(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     x, weight, *bias = op.inputs
     _require(slicing.axis == 1 and weight in block.whole.weighted)
     columns = block.slice_of(weight, Slicing(1 - op.get("transB", 0), slicing.run))
@@ -47,32 +47,32 @@ def _dense(block: Block, op: Op, slicing: Slicing) -> list[str]:
     )
 
 
-def _reshape(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _reshape(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     source = block.slice_of(op.x, block.reshaped(slicing, op.output_shape, op.shape()))
     return [block.n.Reshape(source, block.shape_of_slice(op.output_shape, slicing))]
 
 
-def _expand(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _expand(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     source = block.broadcasting(op.x, len(op.output_shape), slicing)
     return [block.n.Expand(source, block.shape_of_slice(op.output_shape, slicing))]
 
 
-def _transpose(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _transpose(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     order = op.get("perm") or range(len(op.shape()))[::-1]
     return _again(block, op, block.slice_of(op.x, Slicing(order[slicing.axis], slicing.run)))
 
 
-def _softmax(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _softmax(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     _require(slicing.axis != op.axis(-1))
     return _again(block, op, block.slice_of(op.x, slicing))
 
 
-def _layer_norm(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _layer_norm(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     _require(slicing.axis < op.axis(-1))
     return _again(block, op, block.slice_of(op.x, slicing), *map(block.entering, op.inputs[1:]))
 
 
-def _sum(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _sum(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     axes, rank = op.constant(1), len(op.shape())
     if axes is None or not axes.size:
         raise Unsplittable
@@ -81,18 +81,18 @@ def _sum(block: Block, op: Op, slicing: Slicing) -> list[str]:
     return _again(block, op, block.slice_of(op.x, Slicing(kept[slicing.axis], slicing.run)), op.inputs[1])
 
 
-def _gather(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _gather(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     axis, inserted = op.axis(), len(op.shape(1))
     _require(not axis <= slicing.axis < axis + inserted)
     own = Slicing(slicing.axis if slicing.axis < axis else slicing.axis - inserted + 1, slicing.run)
     return _again(block, op, block.slice_of(op.x, own), op.inputs[1])
 
 
-def _concat(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _concat(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     return _again(block, op, *(block.slice_of(name, slicing) for name in op.inputs))
 
 
-def _split(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _split(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     """Along the split axis, as for fused query, key and value, a rank has its slice of each part."""
     source = block.slice_of(op.x, slicing)
     if op.axis() != slicing.axis:
@@ -101,7 +101,7 @@ def _split(block: Block, op: Op, slicing: Slicing) -> list[str]:
     return block.n.several("Split", len(sizes), source, sizes, axis=slicing.axis)
 
 
-def _slice(block: Block, op: Op, slicing: Slicing) -> list[str]:
+def _slice(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     starts, axes, steps = (op.constant(slot) for slot in (1, 3, 4))
     if starts is None or (axes is None and op.input(3)):
         raise Unsplittable

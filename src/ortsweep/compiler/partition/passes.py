@@ -10,7 +10,6 @@ from onnx import ModelProto, helper
 from ortsweep.compiler.autodiff.differentiate import differentiate
 from ortsweep.compiler.autodiff.gradient_path import influences
 from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
-from ortsweep.compiler.backend.torch.torch_graph import expand_what_torch_lacks
 from ortsweep.compiler.compilation import Compilation, Partition, StageGraphs
 from ortsweep.compiler.partition.cuts import Activations
 from ortsweep.compiler.partition.evaluation import cut_as_in_training, expand_as_in_training, split_as_in_training
@@ -19,6 +18,7 @@ from ortsweep.compiler.partition.share import WholeModel
 from ortsweep.compiler.partition.stages import StageCutter
 from ortsweep.compiler.partition.tensor import apply_shares, choose_shares
 from ortsweep.compiler.partition.vocabulary import loss_of
+from ortsweep.compiler.targets.torch.torch_graph import expand_what_torch_lacks
 from ortsweep.compiler.tidy import remove_identities, shapes_from_batch_size, tidy
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError, list_some

@@ -26,7 +26,7 @@ _OPERANDS = tuple(f"{PREFIX}loss/{role}" for role in ("input", "weight", "bias")
 _RESULT = f"{PREFIX}loss/result"
 
 
-class Step(NamedTuple):
+class Shaping(NamedTuple):
     """What a model does to all its logits: "Mul" by a factor, or "Tanh"."""
 
     operator: str
@@ -56,7 +56,7 @@ class SplitLoss:
     run: int
     ranks: int
     class_axis: int  # of the weight
-    steps: Sequence[Step]
+    steps: Sequence[Shaping]
     offsets: np.ndarray | None  # added to the logits after the steps
     floor: float  # with label smoothing, this multiple of the sum of a row's log-probabilities is added to its label's
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.compiler.partition.block import Block
+from ortsweep.compiler.partition.block import SplitBlock
 from ortsweep.compiler.partition.operators import SLICERS
 from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel
 from ortsweep.compiler.partition.vocabulary import vocabulary_shares
@@ -45,9 +45,9 @@ def choose_shares(whole: WholeModel, ranks: int) -> list[Share]:
     return shares
 
 
-def find_blocks(whole: WholeModel, ranks: int) -> list[Block]:
+def find_blocks(whole: WholeModel, ranks: int) -> list[SplitBlock]:
     """Returns each attention and MLP block that these ranks could share. No two have a dense layer in common."""
-    blocks, taken = list[Block](), set[str]()
+    blocks, taken = list[SplitBlock](), set[str]()
     for node in whole.model.graph.node:
         if whole.is_layer(node) and (block := _block_at(whole, node, ranks, taken)):
             blocks.append(block)
@@ -55,9 +55,9 @@ def find_blocks(whole: WholeModel, ranks: int) -> list[Block]:
     return blocks
 
 
-def _block_at(whole: WholeModel, last: NodeProto, ranks: int, taken: set[str]) -> Block | None:
+def _block_at(whole: WholeModel, last: NodeProto, ranks: int, taken: set[str]) -> SplitBlock | None:
     try:
-        block = Block(whole, last, ranks, SLICERS)
+        block = SplitBlock(whole, last, ranks, SLICERS)
     except Unsplittable:
         return None
     return None if any(name in taken and name in whole.after_layers for name in block.members) else block

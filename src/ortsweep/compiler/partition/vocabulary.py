@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 from ortsweep.compiler.frontend.cross_entropy import SCOPE, find_smoothing
 from ortsweep.compiler.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
 from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel
-from ortsweep.compiler.partition.split_loss import SplitLoss, Step
+from ortsweep.compiler.partition.split_loss import Shaping, SplitLoss
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.ir.dims import fixed_sizes
 from ortsweep.ir.edit import attribute
@@ -110,9 +110,9 @@ class OutputLayer(Share):
         is_ours = choice.output[0].startswith(f"{SCOPE}/") and attribute(choice, "axis", 0) == 1
         return bool(is_ours and rows and rows.input[0] == LABELS)
 
-    def _follow_back(self, logits: str, classes: int) -> tuple[Op, list[Step], np.ndarray | None]:
+    def _follow_back(self, logits: str, classes: int) -> tuple[Op, list[Shaping], np.ndarray | None]:
         """Returns the dense layer, the steps from it to the logits, and a constant that is added to them at the end."""
-        facts, steps, offsets = self.whole.facts, list[Step](), None
+        facts, steps, offsets = self.whole.facts, list[Shaping](), None
         while (node := self.whole.links.producer(logits)) and facts[logits].shape[-1:] == (classes,):
             op = Op(node, facts)
             if op.type == "Gemm":
@@ -120,9 +120,9 @@ class OutputLayer(Share):
             slot = int(op.type in ("Mul", "Add") and op.constant(0) is not None)
             logits, other = op.inputs[slot], op.constant(1 - slot)
             if op.type in ("Mul", "Div") and other is not None and other.size == 1:
-                steps.append(Step("Mul", float(other.item() if op.type == "Mul" else 1 / other.item())))
+                steps.append(Shaping("Mul", float(other.item() if op.type == "Mul" else 1 / other.item())))
             elif op.type == "Tanh":
-                steps.append(Step("Tanh"))
+                steps.append(Shaping("Tanh"))
             elif op.type == "Add" and other is not None and not steps and offsets is None:
                 if other.size != classes or other.shape[-1] != classes:
                     break

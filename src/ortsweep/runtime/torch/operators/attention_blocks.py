@@ -23,7 +23,7 @@ class Dropout(NamedTuple):
     factor: float
 
 
-class _Block(NamedTuple):
+class _Samples(NamedTuple):
     operands: list[Tensor]
     weights: Tensor  # float32
     kept: Tensor | None
@@ -76,7 +76,7 @@ def _wide_scores(a: Tensor, b: Tensor) -> Tensor:
 
 def _blocks(
     operands: list[Tensor], bias: Tensor | None, is_causal: bool, scale: float, dropout: Dropout | None
-) -> Iterator[_Block]:
+) -> Iterator[_Samples]:
     (rows, heads, queries, _), keys, device = operands[0].shape, operands[1].shape[2], operands[0].device
     # Heads may share the first axis with the samples. If anything comes before the samples, they are not cut.
     samples = rows if dropout is None else len(dropout.keys) if len(dropout.elements) == 1 else 1
@@ -94,9 +94,9 @@ def _blocks(
         scores = _wide_scores(own[0], own[1])
         scores = scores * scale if bias is None else torch.add(bias.narrow(0, *part), scores, alpha=scale)
         if dropout is None:
-            yield _Block(own, scores.softmax(-1), None, 1.0)
+            yield _Samples(own, scores.softmax(-1), None, 1.0)
         else:
             own_keys = dropout.keys if samples == 1 else dropout.keys.narrow(0, first, count)
-            yield _Block(
+            yield _Samples(
                 own, scores.softmax(-1), dropout_mask(dropout.elements, own_keys, dropout.threshold), dropout.factor
             )

@@ -1,0 +1,1 @@
+"""Turns a PyTorch or Hugging Face model into an ONNX file."""

@@ -1,0 +1,112 @@
+"""Writes the blueprint of a Hugging Face model: all that it takes to put trained weights back into transformers."""
+
+import copy
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from ortsweep.capture.from_data import label_feature
+from ortsweep.capture.huggingface import Wrapper, is_in_body
+from ortsweep.capture.options import ExportOptions
+from ortsweep.capture.untrained_tokens import untrained_tokens
+from ortsweep.data.hub import import_transformers
+from ortsweep.data.model_config import setting_of
+from ortsweep.data.shards.reader import Shards
+from ortsweep.files import atomically, remove
+from ortsweep.store.blueprint import OTHER_TENSORS, Roles
+from ortsweep.store.pretrained import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, files_matching
+
+# By which transformers chooses a classifier's loss, and its pipeline the function that makes scores of the logits.
+_PROBLEM_TYPES = {
+    "cross_entropy": "single_label_classification",
+    "bce_with_logits": "multi_label_classification",
+    "mse": "regression",
+    "l1": "regression",
+}
+
+
+def write_blueprint(
+    module: Wrapper, in_graph: Collection[str], options: ExportOptions, shards: Shards, folder: Path
+) -> None:
+    """`in_graph` names the initializers of the module's export."""
+    assert options.pretrained
+    model, source = module.pretrained, options.pretrained.folder
+    transformers = import_transformers(options.pretrained)
+    original = transformers.AutoConfig.from_pretrained(source, local_files_only=True, trust_remote_code=False)
+    exported = {weight for name, weight in model.named_parameters(remove_duplicate=False) if name in in_graph}
+    others = {name: each for name, each in model.state_dict(keep_vars=True).items() if each not in exported}
+    remove(folder)
+    with atomically(folder) as partial:
+        partial.mkdir()
+        _config_for_users(module, original, options).to_json_file(partial / CONFIG)
+        if model.can_generate():  # `save_pretrained` would refuse the idle settings that many of these files have
+            model.generation_config.to_json_file(partial / GENERATION_CONFIG)
+        save_file({name: each.detach().contiguous().clone() for name, each in others.items()}, partial / OTHER_TENSORS)
+        roles = _roles(module, original, transformers.pytorch_utils.Conv1D)
+        is_pretrained = options.pretrained.kind == "model"
+        if is_pretrained and not module.task.classifies and model.get_output_embeddings() is not None:
+            known, labels = original.get_text_config().vocab_size, label_feature(options, shards)
+            tokens = untrained_tokens(options.pretrained, model, known, shards, labels)
+            roles = replace(roles, untrained_tokens=tokens, tables=_tables(model))
+        (roles if is_pretrained else replace(roles, resized=list(model.state_dict()))).save(partial)
+        module.task.write_files(options.pretrained, options.description, partial)
+        if "tokenizer" not in options.description:  # the data came tokenized
+            for path in files_matching(source, TOKENIZER_FILES):
+                (copied := partial / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copied)
+
+
+def _config_for_users(module: Wrapper, original: Any, options: ExportOptions) -> Any:
+    """The model's config, without what only the export needed. Its `dtype` is that of the pretrained files."""
+    config = copy.deepcopy(module.pretrained.config)
+    config.architectures, config.dtype = (
+        [type(module.pretrained).__name__],
+        setting_of(original, "dtype") or torch.float32,
+    )
+    vars(config).pop("configuration_files", None)  # which stay behind
+    config.use_cache = getattr(original, "use_cache", True)
+    if module.task.classifies:
+        config.problem_type = _PROBLEM_TYPES[options.loss]
+        if len(names := _output_names(options.description, options.loss)) == config.num_labels:
+            config.id2label = dict(enumerate(names))
+            config.label2id = {name: number for number, name in enumerate(names)}
+    return config
+
+
+def _output_names(description: Mapping[str, Any], loss: str) -> list[str]:
+    classes, columns = list(description.get("classes", [])), list(description.get("label", []))
+    if loss == "cross_entropy":
+        return classes
+    return classes[1:] if classes and len(columns) <= 1 else columns  # a single output scores the second class
+
+
+def _tables(model: Any) -> dict[str, str]:
+    tables = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
+    first_names = {weight: name for name, weight in model.named_parameters() if any(weight is x for x in tables)}
+    every_name = model.named_parameters(remove_duplicate=False)
+    return {name: first_names[x].removesuffix(".weight") for name, x in every_name if x in first_names}
+
+
+def _roles(module: Wrapper, original: Any, conv1d: type) -> Roles:
+    model = module.pretrained
+    tensors, modules = model.state_dict(keep_vars=True), dict(model.named_modules(remove_duplicate=False))
+    linear = [name for name, each in modules.items() if isinstance(each, torch.nn.Linear | conv1d)]
+    # Mamba's GPU kernel reads this weight itself, and would pass over an adapter. So PEFT refuses one.
+    in_kernels = {f"{name}.out_proj" for name, each in modules.items() if hasattr(each, "A_log")}
+    head = [name for name in tensors if not is_in_body(model, name)]
+    resized = []
+    if len({getattr(each.get_text_config(), "vocab_size", None) for each in (model.config, original)}) > 1:
+        tables = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+        grown = {weight for table in tables for weight in table.parameters()}
+        resized = [name for name, each in tensors.items() if each in grown]
+    return Roles(
+        adaptable=[f"{name}.weight" for name in linear if name not in in_kernels],
+        head=head,
+        of_the_task=sorted(module.fresh.difference(resized).union(head if module.task.classifies else ())),
+        resized=resized,
+    )

@@ -1,1 +1,0 @@
-"""Passes that fit a graph to the torch executor."""

@@ -1,0 +1,139 @@
+"""Puts FusedAttention and its gradient in the place of attention."""
+
+import math
+
+import numpy as np
+from onnx import ModelProto
+
+from ortsweep.compiler.targets.attention_pattern import Attention, Mask, View, before_repeating, replace_attention
+from ortsweep.compiler.targets.torch.nodes import fused
+from ortsweep.ir.attention import ABSORBING, EVENLY, SAMPLES, UNEVENLY
+from ortsweep.ir.edit import Nodes
+from ortsweep.ir.facts import Facts
+from ortsweep.ir.links import Links
+from ortsweep.ir.rewrite import Op
+
+_BROADCASTING = ("Expand", "Identity", "Cast", "Where", "And", "Or", "Not", "Equal", "Add", "Sub", "Mul")
+
+
+def fuse_attention(model: ModelProto, facts: Facts) -> None:
+    """Replaces each attention that is recognized by FusedAttention and its gradient. Changes the model."""
+    replace_attention(model, facts, _Fusion(facts))
+
+
+class _Fusion:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._masks: dict[object, list[str]] = {}  # all layers usually have the same
+
+    def __call__(self, found: Attention, links: Links, n: Nodes) -> list[str]:
+        views = found.query, found.key, found.value
+        if any(each.tensor not in self._facts for each in views):
+            return []
+        scale = found.scale * found.query.factor * found.key.factor
+        if scale <= 0 or (len(found.masks) > 1 and any(map(self._fills_mildly, found.masks))):
+            return []
+        absorbing = [mask for mask in found.masks if self._may_absorb(mask, is_alone=len(found.masks) == 1)]
+        filling = [mask for mask in found.masks if absorbing and found.gradients and mask.node.op_type == "Where"]
+        widths = {self._facts[each.tensor].shape[each.axes[-1]] for each in views}
+        # The gradient of such masks may come from plain products, which cannot repeat a kernel's own dropout.
+        fits_kernels = len(widths) == 1 and not (filling and found.dropout)
+        settings: dict[str, float | str] = {"scale": scale, "same_widths": int(fits_kernels)}
+        if found.dropout:
+            threshold, boost = (self._facts[name].value for name in found.dropout[2:])
+            assert threshold is not None and boost is not None, "frontend/dropout.py makes them constants"
+            settings |= {"threshold": threshold.item(), "factor": boost.item()}
+
+        incoming, *wanted = found.gradients or (None, None, None, None)
+        operands = [self._arranged(n, each) for each in views]
+        groups = [before_repeating(links, self._facts, views[slot], wanted[slot]) for slot in (1, 2)]
+        sums: list[str | None] = [None] * 3
+        if groups[0] and groups[1] and self._facts[groups[0][0]].shape[1] == self._facts[groups[1][0]].shape[1]:
+            operands[1:] = n.Squeeze(groups[0][0], [2]), n.Squeeze(groups[1][0], [2])
+            sums[1:] = groups[0][1], groups[1][1]
+        shared = [*operands, *self._mask(n, found), *(found.dropout[:2] or ["", ""])]
+        saved = fused(n, "FusedAttention", 4, *shared, **settings)
+        written = [self._restore(n, saved[0], found.result)]
+        if incoming:
+            saved += [self._unfilled(n, filling, len(found.shape))] if filling else []
+            if absorbing:
+                settings["absorbs"] = self._kind(links, absorbing[0]) if len(found.masks) == 1 else UNEVENLY
+            made = fused(n, "FusedAttentionGrad", 3, *shared, self._arranged(n, incoming), *saved, **settings)
+            for new, old, source, total in zip(made, wanted, views, sums, strict=True):
+                if old:
+                    factor = old.factor / source.factor  # `scale` holds the source's already
+                    new = new if math.isclose(factor, 1, rel_tol=1e-6) else n.Mul(new, np.float32(factor))
+                    written.append(n.Unsqueeze(new, [2], output=total) if total else self._restore(n, new, old))
+        return written
+
+    @staticmethod
+    def _unfilled(n: Nodes, masks: list[Mask], rank: int) -> str:
+        kept = n.constant(np.ones([1] * rank, np.float32))
+        for node, slot in masks:
+            kept = n.Where(node.input[0], *[kept, np.float32(0)][:: 1 if slot == 1 else -1])
+        return kept if rank == 4 else n.Unsqueeze(kept, [1])
+
+    def _may_absorb(self, mask: Mask, is_alone: bool) -> bool:
+        """Whether the mask is added, and may leave a query no key, by itself or with the others."""
+        if mask.node.op_type != "Add":
+            return False
+        bias = Op(mask.node, self._facts).constant(1 - mask.slot)
+        return bias is None or bool((np.atleast_1d(bias).max(-1) if is_alone else bias).min() <= ABSORBING)
+
+    def _kind(self, links: Links, mask: Mask) -> str:
+        bias = mask.node.input[1 - mask.slot]
+        if self._is_alike_for_all_queries(links, bias, len(self._facts[mask.node.output[0]].shape)):
+            return SAMPLES
+        return EVENLY if self._has_one_filler(links, bias) else UNEVENLY
+
+    def _is_alike_for_all_queries(self, links: Links, tensor: str, rank: int) -> bool:
+        """Those of all heads, in a sample."""
+        if (fact := self._facts.get(tensor)) is None:
+            return False
+        if all(size == 1 for size in fact.shape[1 - rank : -1]):
+            return True
+        if fact.value is not None:
+            return bool((fact.value == fact.value.reshape(-1, fact.value.shape[-1])[0]).all())
+        if (node := links.producer(tensor, *_BROADCASTING)) is None:
+            return False
+        operands = node.input[:1] if node.op_type == "Expand" else node.input
+        return all(self._is_alike_for_all_queries(links, name, rank) for name in operands)
+
+    def _has_one_filler(self, links: Links, bias: str) -> bool:
+        """Whether it is a choice between zero and one number."""
+        while node := links.producer(bias, "Expand", "Identity", "Slice", "Cast"):
+            bias = node.input[0]
+        choice = links.producer(bias, "Where")
+        sides = [Op(choice, self._facts).constant(slot) for slot in (1, 2)] if choice else [None]
+        return all(x is not None and x.size == 1 for x in sides) and any(x == 0 for x in sides)
+
+    def _fills_mildly(self, mask: Mask) -> bool:
+        """To replace a score is to add a bias only if that absorbs it. A lone mask's filler can be lowered that far."""
+        filler = Op(mask.node, self._facts).constant(3 - mask.slot) if mask.node.op_type == "Where" else None
+        return filler is not None and filler.item() > ABSORBING
+
+    @staticmethod
+    def _arranged(n: Nodes, view: View) -> str:
+        """As [batch, heads, length, width]. All of this only makes views."""
+        tensor = view.tensor if view.axes == sorted(view.axes) else n.Transpose(view.tensor, perm=view.axes)
+        return tensor if len(view.axes) == 4 else n.Unsqueeze(tensor, [1])
+
+    @staticmethod
+    def _restore(n: Nodes, tensor: str, view: View) -> str:
+        tensor = tensor if len(view.axes) == 4 else n.Squeeze(tensor, [1])
+        return n.Transpose(tensor, perm=np.argsort(view.axes).tolist(), output=view.tensor)
+
+    def _mask(self, n: Nodes, found: Attention) -> list[str]:
+        if not found.masks:
+            return ["", "", ""]
+        key = found.shape, *((*node.input[:slot], "", *node.input[slot + 1 :]) for node, slot in found.masks)
+        if key not in self._masks:
+            bias = n.constant(np.zeros(found.shape[-1] if isinstance(found.shape[-1], int) else 1, np.float32))
+            for node, slot in found.masks:
+                inputs: list[object] = [*node.input[:slot], bias, *node.input[slot + 1 :]]
+                if self._fills_mildly(Mask(node, slot)):
+                    inputs[3 - slot] = np.finfo(np.float32).min
+                bias = getattr(n, node.op_type)(*inputs)
+            self._masks[key] = fused(n, "AttentionMask", 3, bias, rank=len(found.shape))
+        bias, scored, attends = self._masks[key]
+        return [bias, scored, attends if found.zeroes_empty_rows else ""]

@@ -1,0 +1,1 @@
+"""Trained weights, back in the forms of transformers and PEFT."""

@@ -1,1 +1,0 @@
-"""PyTorch and Hugging Face models to ONNX."""
