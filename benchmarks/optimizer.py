@@ -21,7 +21,8 @@ from pathlib import Path
 import torch
 
 from ortsweep.optim import Lamb, native
-from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
+from ortsweep.optim.flat import FlatOptimizer, Range
+from ortsweep.optim.rules import make_rule
 
 LEARNING_RATE, DECAY, MAX_NORM = 1e-3, 0.01, 1.0
 # The norm reads g. Stage one reads w, g, m and v, and writes m, v and d. Stage two reads w and d, and writes w.
@@ -79,7 +80,7 @@ def import_timm_lamb() -> type | None:
 
 def make_contenders(model: Model) -> list[Contender]:
     flat = FlatOptimizer(
-        UpdateRule("lamb", max_norm=MAX_NORM), model.weights, model.gradients, model.ranges, model.decays
+        make_rule("lamb", max_norm=MAX_NORM), model.weights, model.gradients, model.ranges, model.decays
     )
     adamw, scaling_adamw = (torch.optim.AdamW(model.groups(), LEARNING_RATE, fused=True) for _ in range(2))
 

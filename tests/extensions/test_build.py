@@ -20,15 +20,17 @@ from optim.harness import HAS_COMPILER, ROOT
 
 from ortsweep.extensions import build
 from ortsweep.optim import native
+from ortsweep.optim.rules import all_rules
 
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs a C++ compiler")
 
 # Prints the backend and a digest of the weights. Its inputs are exact, so they are the same on any processor.
 TRIAL = """
 import hashlib, torch
-from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
+from ortsweep.optim.flat import FlatOptimizer, Range
+from ortsweep.optim.rules import make_rule
 weights, gradients = ((torch.arange(40001) * prime % 1009 - 500) / 512 for prime in (7, 13))
-optimizer = FlatOptimizer(UpdateRule("lamb"), weights, gradients, [Range(0, 40001, 0)], [0.1])
+optimizer = FlatOptimizer(make_rule("lamb"), weights, gradients, [Range(0, 40001, 0)], [0.1])
 before = weights.clone()
 optimizer.step(0.1)
 assert abs((weights - before).norm() / before.norm() - 0.1) < 1e-4
@@ -174,6 +176,7 @@ def test_the_key_follows_source_torch_and_processor_but_not_the_checkout(tmp_pat
 def test_the_package_and_the_reference_need_only_torch():
     blocked = ["numpy", "onnx", "onnxruntime", "snakemake", "pydantic", "yaml"]
     modules = [f"ortsweep.optim.{path.stem}" for path in native.SOURCE_DIR.parent.glob("[a-z]*.py")]
+    modules += [f"ortsweep.optim.rules.{name}" for name in all_rules()]
     script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import support.reference, {', '.join(modules)}"
     script += TRIAL + "print(*ortsweep.optim.__all__)"
     assert finish(start(script, PYTHONPATH=os.pathsep.join(str(ROOT / part) for part in ("src", "tests"))))[0] == [

@@ -16,8 +16,9 @@ import torch
 from ortsweep.extensions import build
 from ortsweep.optim import native
 from ortsweep.optim.fallback import TorchKernels
-from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
+from ortsweep.optim.flat import FlatOptimizer, Range
 from ortsweep.optim.kernels import Kernels
+from ortsweep.optim.rules import make_rule
 from support.reference import ReferenceOptimizer, as_float64
 
 ROOT = Path(__file__).parents[2]
@@ -112,7 +113,7 @@ class Problem:
         self.randomize(self.gradients)
         self.decays = [0.0 if name == "sgd" or tensor % 3 == 1 else decay for tensor in range(len(sizes))]
         self.optimizer = FlatOptimizer(
-            UpdateRule(name, **rule_fields),
+            make_rule(name, **rule_fields),
             self.weights,
             self.gradients,
             self.ranges,

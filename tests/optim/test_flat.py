@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from ortsweep.optim.fallback import TorchKernels
-from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
+from ortsweep.optim.flat import FlatOptimizer, Range
 from ortsweep.optim.loss_scale import LossScale
+from ortsweep.optim.rules import make_rule
 from ortsweep.optim.table import CHUNK
 from support.reference import ReferenceOptimizer
 
@@ -40,7 +41,7 @@ def test_ranges_of_one_tensor_share_its_trust_ratio(backend):
     reference = ReferenceOptimizer("lamb", {tensor: weights[at] for tensor, at in indices.items()})
     reference.step({tensor: gradients[at] for tensor, at in indices.items()}, 0.1)
     ranges = [Range(3, 2, 1), Range(2, 1, 0), Range(0, 2, 1)]
-    FlatOptimizer(UpdateRule("lamb"), weights, gradients, ranges, [0, 0], kernels=backend.kernels).step(0.1)
+    FlatOptimizer(make_rule("lamb"), weights, gradients, ranges, [0, 0], kernels=backend.kernels).step(0.1)
     torch.testing.assert_close({tensor: weights[at].cpu() for tensor, at in indices.items()}, reference.weights)
 
 
@@ -54,7 +55,7 @@ class Ranks:
         self.barrier, self.offered = threading.Barrier(3, timeout=30), []
         start = torch.linspace(0.01, 3, 130) ** 3
         self.weights, self.gradients = [start.clone() for _ in range(4)], [start.clone() for _ in range(4)]
-        rule, decays = UpdateRule(name, max_norm=1.0), [0.0 if name == "sgd" else 0.1] * 3
+        rule, decays = make_rule(name, max_norm=1.0), [0.0 if name == "sgd" else 0.1] * 3
         options = [{"all_reduce": self.all_reduce, "counted_elsewhere": copies} for copies in ([], [2], [])] + [{}]
         *self.optimizers, self.whole = (
             FlatOptimizer(rule, weights, gradients, ranges, decays, kernels=kernels, **extra)
@@ -104,7 +105,7 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(position):
 def test_the_python_side_of_a_step_reads_no_value(name):
     """Tensors on the meta device raise when their values are asked for, which on a GPU would be a wait."""
     weights, gradients = torch.empty(2, 10, device="meta")
-    optimizer = FlatOptimizer(UpdateRule(name), weights, gradients, [Range(0, 10, 0)], [0.0], kernels=TorchKernels())
+    optimizer = FlatOptimizer(make_rule(name), weights, gradients, [Range(0, 10, 0)], [0.0], kernels=TorchKernels())
     scale = LossScale(0, "meta")
     optimizer.step(0.1, scale.value)
     scale.update(optimizer.grad_norm)
@@ -123,12 +124,12 @@ def test_the_python_side_of_a_step_reads_no_value(name):
         ({"decays": []}, "at least one tensor"),
         ({"decays": [0.0, -0.1]}, "decay must be finite and at least 0"),
         ({"rate_scales": [1.0]}, "one factor for each"),
-        ({"rule": UpdateRule("sgd"), "moment_dtype": torch.float16}, "sgd has no moments"),
+        ({"rule": make_rule("sgd"), "moment_dtype": torch.float16}, "sgd has no moments"),
         ({"counted_elsewhere": [0]}, "needs all_reduce"),
     ],
 )
 def test_bad_arguments_are_refused(change, message):
-    arguments = {"rule": UpdateRule("lamb"), "weights": torch.zeros(10), "gradients": torch.zeros(10)}
+    arguments = {"rule": make_rule("lamb"), "weights": torch.zeros(10), "gradients": torch.zeros(10)}
     with pytest.raises(ValueError, match=message):
         FlatOptimizer(**arguments | {"ranges": [Range(0, 10, 0)], "decays": [0.0, 0.0]} | change)
 
@@ -150,4 +151,4 @@ def test_bad_arguments_are_refused(change, message):
 )
 def test_a_bad_rule_is_refused(name, fields, message):
     with pytest.raises(ValueError, match=message):
-        UpdateRule(name, **fields)
+        make_rule(name, **fields)

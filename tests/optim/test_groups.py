@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from ortsweep.optim.average import WeightAverage
-from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
+from ortsweep.optim.flat import FlatOptimizer, Range
+from ortsweep.optim.rules import make_rule
 from support.reference import ReferenceOptimizer
 
 SIZES, SCALES, DECAYS = [700, 33, 5], [1, 0.25, 0], [0.1, 0.3, 0.2]
@@ -26,7 +27,7 @@ def trained(backend, rule):
 
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}])
 def test_sgd_is_that_of_torch(backend, options):
-    weights, gradients, final = trained(backend, UpdateRule("sgd", **options))
+    weights, gradients, final = trained(backend, make_rule("sgd", **options))
     groups = zip(weights, SCALES, DECAYS, strict=True)
     optimizer = torch.optim.SGD([{"params": [w], "lr": 0.1 * s, "weight_decay": d} for w, s, d in groups], **options)
     for step in gradients:
@@ -38,7 +39,7 @@ def test_sgd_is_that_of_torch(backend, options):
 
 @pytest.mark.parametrize(("name", "options"), [("adam", {}), ("adam", {"weight_decay_mode": 1}), ("lamb", {})])
 def test_each_tensor_steps_as_it_would_alone_at_its_rate(backend, name, options):
-    weights, gradients, final = trained(backend, UpdateRule(name, max_norm=None, **options))
+    weights, gradients, final = trained(backend, make_rule(name, max_norm=None, **options))
     for number, found in enumerate(final.split(SIZES)):
         alone = ReferenceOptimizer(name, {0: weights[number]}, decays={0: DECAYS[number]}, max_norm=None, **options)
         for step in gradients:

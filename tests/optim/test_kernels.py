@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from ortsweep.optim.kernels import Scalars
-from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.rules import make_rule
 from ortsweep.optim.table import CHUNK, TensorTable
 from support.reference import ReferenceOptimizer, as_float64
 
 from .harness import BACKENDS, NARROW, TYPES, assert_rounded, largest, load_backend, same_bits, type_names
 
-SGD = UpdateRule("sgd")
+SGD = make_rule("sgd")
 
 
 @pytest.mark.parametrize("types", TYPES, ids=type_names)
@@ -39,7 +39,7 @@ def test_lambs_three_functions_on_separate_tensors(backend, sizes, types):
 
     corrections = backend.tensor([1 - 0.9**3, 1 - 0.999**3])
     scalars = Scalars(backend.tensor([4], torch.float32), backend.tensor([scaled_norm]), corrections)
-    rule, decays = UpdateRule("lamb", max_norm=20.0), backend.tensor([0.1] * len(sizes))
+    rule, decays = make_rule("lamb", max_norm=20.0), backend.tensor([0.1] * len(sizes))
     sums, ratios = decays.new_full((len(sizes), 2), math.nan), torch.empty_like(decays)
     backend.kernels.lamb_direction(table, rule, scalars, decays)
     backend.kernels.lamb_reduction(table, sums)
@@ -117,7 +117,7 @@ def test_cpu_kernels_flush_subnormal_moments_and_restore_the_mode():
     columns = {name: torch.zeros(3) for name in ("weights", "gradients", "second_moments")}
     first_moments = torch.full((3,), 1e-40)
     table, decays = TensorTable(first_moments=first_moments, **columns), torch.zeros(1, dtype=torch.float64)
-    load_backend("native-cpu").kernels.adam_update(table, UpdateRule("adam"), Scalars(), 0.1, decays)
+    load_backend("native-cpu").kernels.adam_update(table, make_rule("adam"), Scalars(), 0.1, decays)
     assert not first_moments.view(torch.int32).any()
     assert (torch.tensor(1e-40) * 0.5).item() > 0
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ortsweep.optim.kernels import Scalars
-from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.rules import make_rule
 from ortsweep.optim.table import TensorTable
 from support.reference import ReferenceOptimizer, as_float64
 
@@ -37,7 +37,7 @@ def assert_matches(vector, results):
 
 
 def run_kernels(backend, vector):
-    inputs, rule, kernels = vector["inputs"], UpdateRule(vector["optimizer"], **rule_fields(vector)), backend.kernels
+    inputs, rule, kernels = vector["inputs"], make_rule(vector["optimizer"], **rule_fields(vector)), backend.kernels
     w, g, m, v = (backend.tensor(inputs.get(key, inputs["w"]), torch.float32) for key in "wgmv")
     delta, decays = torch.zeros_like(w), backend.tensor([vector["attributes"].get("lambda", 0)])
     table = TensorTable(weights=w, gradients=g, directions=g, first_moments=m, second_moments=v, deltas=delta)
@@ -46,13 +46,13 @@ def run_kernels(backend, vector):
     norm = inputs.get("grad_norm", 0.0) if inputs.get("do_update", True) else math.inf
     applied = backend.tensor([inputs.get("step", 1) - 1], torch.int64)
     loss_scale = backend.tensor([inputs["loss_scale"]], torch.float32) if "loss_scale" in inputs else None
-    scalars = Scalars(loss_scale, backend.tensor([0]), backend.tensor([1, 1]) if rule.do_bias_correction else None)
+    scalars = Scalars(loss_scale, backend.tensor([0]), backend.tensor([1, 1]) if any(rule.corrected_decays) else None)
     kernels.begin_step(rule, backend.tensor([norm**2]), scalars, applied, backend.tensor([0]))
-    if rule.name == "lamb":
+    if rule.name == "Lamb":
         sums = backend.tensor([[0, 0]])
         kernels.lamb_direction(table, rule, scalars, decays, sums)
         kernels.lamb_update(table, rule, scalars, inputs["lr"], sums, backend.tensor([0]))
-    elif rule.name == "adam":
+    elif rule.name == "Adam":
         kernels.adam_update(table, rule, scalars, inputs["lr"], decays)
     else:
         kernels.sgd_update(table, rule, scalars, inputs["lr"])

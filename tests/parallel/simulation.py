@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from ortsweep.optim.flat import FlatOptimizer, Range, UpdateRule
+from ortsweep.optim.flat import FlatOptimizer, Range
+from ortsweep.optim.rules import make_rule
 from ortsweep.parallel import launch
 from ortsweep.parallel.data_parallel.replicas import Replicas
 
@@ -56,7 +57,7 @@ class Trainer:
         optimizer_view = self.replicas.optimizer_view
         sums_over = sums_over or (group if self.replicas.is_sliced else None)
         self.optimizer = FlatOptimizer(
-            UpdateRule(rule),
+            make_rule(rule),
             optimizer_view.weights,
             optimizer_view.gradients,
             optimizer_view.ranges,

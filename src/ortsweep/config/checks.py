@@ -35,6 +35,21 @@ def check_warmup(schedule: LearningRate, total_updates: int | None) -> None:
         raise Impossible(f"{warmup} is more than the {scheduled} updates of the schedule. Lower it, or train longer.")
 
 
+def check_update_rule(settings: Settings) -> None:
+    """Raises Impossible if the optimizer refuses its hyperparameters or the layout. The settings must be resolved."""
+    optimizer = show("training_optimizer_name", settings.training_optimizer_name)
+    try:
+        rule = settings.update_rule
+    except ValueError as error:
+        raise Impossible(f"With {optimizer}, optimizer.{error}") from None
+    for key, value, is_splitting in (
+        ("deepspeed_zero.stage", settings.deepspeed_zero.stage, settings.deepspeed_zero.stage > 0),
+        ("horizontal_parallel_size", settings.horizontal_parallel_size, settings.horizontal_parallel_size > 1),
+    ):
+        if rule.needs_whole_matrices and is_splitting:
+            raise Impossible(f"{optimizer} needs whole matrices, and {show(key, value)} splits them. Change one.")
+
+
 def _check_layout(settings: Settings) -> None:
     if settings.ranks > MOST_RANKS:
         raise Impossible(

@@ -2,27 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ortsweep.config import keys, metrics
 from ortsweep.config.augment import check_mixup
-from ortsweep.config.checks import check, check_warmup
+from ortsweep.config.checks import check, check_update_rule, check_warmup
 from ortsweep.config.data import Data, resolve_data, without_effect
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Optimizer, Settings
 from ortsweep.config.tasks import TASKS
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
+from ortsweep.optim.rules import all_rules
 
-_OF_ALL: dict[str, Any] = {"groups": [], "ema_decay": 0.0}
-_MOMENTS = {"alpha": 0.9, "beta": 0.999, "lambda": 0.0, "max_norm": 1.0, "do_bias_correction": True, "no_decay": None}
-# Also says which keys apply to which optimizer.
-OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "SGD": _OF_ALL | {"max_norm": None, "momentum": 0.0, "nesterov": False},
-    "Adam": _OF_ALL | _MOMENTS | {"epsilon": 1e-8, "weight_decay_mode": 0},
-    "Lamb": _OF_ALL | _MOMENTS | {"epsilon": 1e-6, "ratio_min": None, "ratio_max": None},
-}
 _STAYING = {"checkpoints_dir", "checkpoint_period", "max_num_checkpoints", "log_dir", "scalar_names"}
 _STAYING |= {"histogram_names", "histogram_period"}
 
@@ -63,7 +57,8 @@ def resolve(given: Settings) -> Resolved:
     ]
     # Logging and checkpoint settings stay, so that a trial's config.yaml shows them; they are no part of its name.
     cleared = {key: keys.DEFAULTS[key] for key, _, switched_off in idle if not switched_off or key not in _STAYING}
-    return Resolved(parse(keys.overridden(config, derived | cleared)), idle)
+    check_update_rule(settings := parse(keys.overridden(config, derived | cleared)))
+    return Resolved(settings, idle)
 
 
 def _ranking(given: Settings) -> dict[str, Any]:
@@ -155,18 +150,26 @@ def _learning_rate(given: Settings) -> dict[str, Any]:
     return {"lr_params.initial_lr": rate, "sharding.learning_rate": None}
 
 
+def _optimizer_defaults(name: str) -> dict[str, Any]:
+    """Also says which keys apply to that optimizer."""
+    rule = all_rules()[name.lower()]
+    decay = {} if rule.default_decay is None else {"lambda": rule.default_decay, "no_decay": None}
+    return {"groups": [], "ema_decay": 0.0} | decay | {each.name: each.default for each in fields(rule)}
+
+
 def _optimizer(given: Settings) -> dict[str, Any]:
-    values = OPTIMIZER_DEFAULTS[given.training_optimizer_name] | given.optimizer.model_dump(exclude_unset=True)
+    values = _optimizer_defaults(given.training_optimizer_name) | given.optimizer.model_dump(exclude_unset=True)
     return {f"optimizer.{key}": value for key, value in values.items()}
 
 
 def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     optimizer = given.training_optimizer_name
+    applying = _optimizer_defaults(optimizer)
     for key in Optimizer.known_keys():
-        if key not in OPTIMIZER_DEFAULTS[optimizer]:
+        if key not in applying:
             instead = ", whose decay is set in `optimizer.groups`" * (key == "lambda")
             yield Idle(f"optimizer.{key}", f"with {show('training_optimizer_name', optimizer)}{instead}")
-    if not given.optimizer.momentum:
+    if not _optimizer(given).get("optimizer.momentum"):
         yield Idle("optimizer.nesterov", "without `optimizer.momentum`")
     if given.model_path:
         yield Idle("model.args", "without `model.factory` or `model.huggingface`")

@@ -1,8 +1,9 @@
 """Every setting, with its type, its default and what it affects. The schema and the reference are made from this."""
 
+from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, create_model
 
 from ortsweep.config.affects import (
     DATA,
@@ -40,20 +41,21 @@ from ortsweep.config.values import (
     one_of,
     typed,
 )
+from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.rules import all_rules, make_rule
 
 Loss = Literal["cross_entropy", "mse", "l1", "bce_with_logits", "model"]
-OptimizerName = Annotated[
-    Literal["SGD", "Adam", "Lamb"],
-    one_of("SGD", "Adam", "Lamb", SGDOptimizer="SGD", AdamOptimizer="Adam", LambOptimizer="Lamb"),
-]
 WarmupMode = Annotated[
     Literal["None", "Constant", "Cosine", "CosineAfterWarmup", "Linear", "Poly"],
     one_of("None", "Constant", "Cosine", "CosineAfterWarmup", "Linear", "Poly"),
 ]
 if TYPE_CHECKING:
     Task = str
+    OptimizerName = str
 else:
     Task = Annotated[Literal[*TASKS], one_of(**SPELLINGS)]
+    _RULES = [rule.name for rule in all_rules().values()]
+    OptimizerName = Annotated[Literal[*_RULES], one_of(*_RULES, **{f"{name}Optimizer": name for name in _RULES})]
 
 
 class Model(Section):
@@ -139,6 +141,22 @@ class Optimizer(Section):
     ema_decay: Fraction = setting(
         0.0, WEIGHTS, "Above 0, an exponential average of the weights is evaluated and exported in their place."
     )
+
+    def rule_of(self, name: str) -> UpdateRule:
+        """Returns the optimizer of that name with these hyperparameters. Raises ValueError if it refuses them."""
+        given = {each.name: getattr(self, each.name) for each in fields(all_rules()[name.lower()])}
+        return make_rule(name, **{key: x for key, x in given.items() if x is not None or key == "max_norm"})
+
+
+if not TYPE_CHECKING:  # the section also gets the keys that rules declare with `new_key`
+    _KINDS = {bool: bool, int: Whole, float: Real, str: Text}
+    _NEW_KEYS = {
+        each.name: (_KINDS[each.type] | None, setting(None, WEIGHTS, each.metadata["meaning"]))
+        for rule in all_rules().values()
+        for each in fields(rule)
+        if each.metadata
+    }
+    Optimizer = create_model("Optimizer", __base__=Optimizer, __doc__=Optimizer.__doc__, **_NEW_KEYS)
 
 
 class LearningRate(Section):
@@ -385,6 +403,10 @@ class Settings(Section):
         if self.data is None:
             return self.test_data_dir is not None
         return self.data.test is not None or self.data.test_fraction > 0
+
+    @property
+    def update_rule(self) -> UpdateRule:
+        return self.optimizer.rule_of(self.training_optimizer_name)
 
     @property
     def has_validation_data(self) -> bool:

@@ -72,8 +72,8 @@ def _model_state(settings: Settings, stage: StageFootprint, graph: GraphFootprin
     """Returns the bytes of all state, and of the part that is saved."""
     zero, replicas, sharding = settings.deepspeed_zero.stage, settings.data_parallel_size, settings.sharding
     own = -(-stage.trained // replicas) if zero else stage.trained
-    copies = bool(settings.optimizer.momentum) if settings.training_optimizer_name == "SGD" else 2
-    moments = 4 * own * (copies + bool(settings.optimizer.ema_decay))  # an average is held as a moment is
+    copies = len(settings.update_rule.moments) + bool(settings.optimizer.ema_decay)  # an average is held as a moment is
+    moments = 4 * own * copies
     weights = (4 + 2 * settings.use_mixed_precision) * stage.trained + stage.frozen_bytes
     if zero == 3:
         weights = weights // replicas + (graph.one_block if sharding.overlap is False else graph.two_blocks)

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ortsweep.optim.kernels import Scalars
-from ortsweep.optim.rule import UpdateRule
-from ortsweep.optim.table import TensorTable
+from ortsweep.optim.kernels import Piece, Rule, Scalars
+from ortsweep.optim.table import TensorTable, moment_columns
 
 # Long tensors are taken in chunks, to keep temporaries small.
 _CHUNK = 1 << 20
@@ -27,7 +26,7 @@ class TorchKernels:
 
     def begin_step(
         self,
-        rule: UpdateRule,
+        rule: Rule,
         gradient_squares: Tensor,
         scalars: Scalars,
         applied_updates: Tensor,
@@ -39,16 +38,17 @@ class TorchKernels:
         applied_updates += norm.isfinite()
         if scalars.corrections is not None:
             updates = applied_updates.double()
-            scalars.corrections.copy_(1 - torch.cat([rule.alpha**updates, rule.beta**updates]))
+            scalars.corrections.copy_(1 - torch.cat([decay**updates for decay in rule.corrected_decays]))
 
     def lamb_direction(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
+        self, table: TensorTable, rule: Rule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
     ) -> None:
         step = _Step(table, rule, scalars)
         totals = decays.new_zeros(table.tensor_count, 2)
         for tensor, chunk in _chunks(table):
-            first, second = step.moments(chunk)
-            direction = step.adam_direction(first, second) + decays[tensor] * chunk["weights"]
+            piece = step.piece(chunk, tensor, decays)
+            first, second = rule.next_moments(piece)
+            direction = rule.direction(piece, first, second)
             usable = direction.abs() <= torch.finfo(chunk["directions"].dtype).max
             direction = direction.where(usable, 0)
             step.write(chunk, directions=direction)
@@ -63,7 +63,7 @@ class TorchKernels:
             sums[tensor] += torch.stack([_squares(chunk["weights"]), _squares(chunk["directions"].to(table.dtype))])
 
     def lamb_update(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
+        self, table: TensorTable, rule: Rule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
     ) -> None:
         step = _Step(table, rule, scalars)
         found = (sums[:, 0] / sums[:, 1]).sqrt().clamp(*rule.ratio_bounds).where((sums != 0).all(dim=1), 1)
@@ -72,63 +72,40 @@ class TorchKernels:
             delta = -step.rate(learning_rate, tensor) * ratios[tensor] * chunk["directions"].to(table.dtype)
             step.move_weights(chunk, delta.where((chunk["weights"] + delta).isfinite(), 0))
 
-    def adam_update(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, decays: Tensor
+    def plain_update(
+        self, table: TensorTable, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor | None = None
     ) -> None:
         step = _Step(table, rule, scalars)
-        for tensor, chunk in _chunks(table):
-            first, second = step.moments(chunk)
-            rate = step.rate(learning_rate, tensor)
-            if rule.weight_decay_mode == 0:
-                direction = step.adam_direction(first, second)
-            else:
-                factor = (1 - rate * decays[tensor]) * step.corrections[1].sqrt() / step.corrections[0]
-                direction = factor * first / (second.sqrt() + rule.epsilon)
-            step.write(chunk, first_moments=first, second_moments=second)
-            step.move_weights(chunk, -rate * (direction + decays[tensor] * chunk["weights"]))
+        for tensor, chunk in _chunks(table, whole=rule.needs_whole_matrices):
+            delta, *moments = rule.update(step.piece(chunk, tensor, decays, learning_rate))
+            step.write(chunk, None, **dict(zip(step.moments, moments, strict=True)))
+            step.move_weights(chunk, delta)
 
-    def sgd_update(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, decays: Tensor | None = None
-    ) -> None:
-        step = _Step(table, rule, scalars)
-        for tensor, chunk in _chunks(table):
-            direction = step.gradients(chunk)
-            if decays is not None:
-                direction += decays[tensor] * chunk["weights"]
-            if rule.momentum:
-                velocity = rule.momentum * chunk["first_moments"].to(table.dtype) + direction
-                step.write(chunk, first_moments=velocity)
-                direction = direction + rule.momentum * velocity if rule.nesterov else velocity
-            step.move_weights(chunk, -step.rate(learning_rate, tensor) * direction)
+    adam_update = sgd_update = plain_update
 
 
 class _Step:
     """Scalars are kept as tensors without dimensions, which neither wait for the device nor widen a product."""
 
-    def __init__(self, table: TensorTable, rule: UpdateRule, scalars: Scalars) -> None:
-        self.rule, self.dtype = rule, table.dtype
+    def __init__(self, table: TensorTable, rule: Rule, scalars: Scalars) -> None:
+        self.moments, self.dtype = moment_columns(len(rule.moments)), table.dtype
         one = torch.ones((), dtype=torch.float64, device=table.device)
         scale = one if scalars.loss_scale is None else scalars.loss_scale.double().view(())
         norm = 0 * one if scalars.scaled_norm is None else scalars.scaled_norm.view(())
         self.applies = norm.isfinite()
         self.divisor = torch.where(norm > scale * rule.clipping_norm, norm / rule.clipping_norm, scale)
         self.corrections = one.expand(2) if scalars.corrections is None else scalars.corrections
+        self._update = one if scalars.applied_updates is None else scalars.applied_updates.double().view(())
         self._rate_scales = scalars.rate_scales
 
     def rate(self, learning_rate: float, tensor: int) -> Tensor | float:
         return learning_rate if self._rate_scales is None else learning_rate * self._rate_scales[tensor]
 
-    def gradients(self, chunk: Chunk) -> Tensor:
-        return chunk["gradients"].to(self.dtype) / self.divisor
-
-    def moments(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        gradients, alpha, beta = self.gradients(chunk), self.rule.alpha, self.rule.beta
-        first = (alpha * chunk["first_moments"].to(self.dtype)).add_(gradients, alpha=1 - alpha)
-        second = (beta * chunk["second_moments"].to(self.dtype)).addcmul_(gradients, gradients, value=1 - beta)
-        return first, second
-
-    def adam_direction(self, first: Tensor, second: Tensor) -> Tensor:
-        return (first / self.corrections[0]).div_((second / self.corrections[1]).sqrt_().add_(self.rule.epsilon))
+    def piece(self, chunk: Chunk, tensor: int, decays: Tensor | None, learning_rate: float = 0.0) -> Piece:
+        gradients = chunk["gradients"].to(self.dtype) / self.divisor
+        moments = [chunk[column].to(self.dtype) for column in self.moments]
+        rate, decay = self.rate(learning_rate, tensor), 0.0 if decays is None else decays[tensor]
+        return Piece(chunk["weights"], gradients, moments, rate, decay, self._update, self.corrections)
 
     def move_weights(self, chunk: Chunk, delta: Tensor) -> None:
         moved = chunk["weights"] + delta
@@ -141,11 +118,14 @@ class _Step:
                 torch.where(mask, value.to(target.dtype), target, out=target)
 
 
-def _chunks(table: TensorTable) -> Iterator[tuple[int, Chunk]]:
+def _chunks(table: TensorTable, whole: bool = False) -> Iterator[tuple[int, Chunk]]:
     for row, tensor in enumerate(table.tensor_ids):
-        flat = {column: tensors[row].detach().view(-1) for column, tensors in table.columns.items()}
-        for start in range(0, len(flat["weights"]), _CHUNK):
-            yield tensor, {column: whole[start : start + _CHUNK] for column, whole in flat.items()}
+        found = {column: tensors[row].detach() for column, tensors in table.columns.items()}
+        if whole and found["weights"].numel():
+            yield tensor, found
+            continue
+        for start in range(0, found["weights"].numel(), _CHUNK):
+            yield tensor, {column: each.view(-1)[start : start + _CHUNK] for column, each in found.items()}
 
 
 def _squares(values: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from torch.optim.optimizer import ParamsT
 
 from ortsweep.optim.kernels import Scalars
 from ortsweep.optim.native import kernels_for
-from ortsweep.optim.rule import UpdateRule, require_non_negative
+from ortsweep.optim.rule import require_non_negative
+from ortsweep.optim.rules.lamb import LambRule
 from ortsweep.optim.table import TensorTable
 
 Group = dict[str, Any]
@@ -118,7 +119,7 @@ class Lamb(torch.optim.Optimizer):
         return state[name]
 
 
-def _checked_rule(group: Group) -> UpdateRule:
+def _checked_rule(group: Group) -> LambRule:
     require_non_negative("lr", group["lr"])
     require_non_negative("weight_decay", group["weight_decay"])
     require_non_negative("eps", group["eps"])
@@ -126,9 +127,7 @@ def _checked_rule(group: Group) -> UpdateRule:
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {group['betas']!r}.")
     alpha, beta = group["betas"]
     bounds = {key: group[key] for key in ("max_norm", "ratio_min", "ratio_max")}
-    return UpdateRule(
-        "lamb", alpha=alpha, beta=beta, epsilon=group["eps"], do_bias_correction=group["bias_correction"], **bounds
-    )
+    return LambRule(alpha=alpha, beta=beta, epsilon=group["eps"], do_bias_correction=group["bias_correction"], **bounds)
 
 
 def _scratch_gradients(params: list[Tensor]) -> dict[int, Tensor]:

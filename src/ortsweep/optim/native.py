@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ortsweep.extensions import build
 from ortsweep.optim.fallback import TorchKernels
-from ortsweep.optim.kernels import Kernels, Scalars
-from ortsweep.optim.rule import UpdateRule
+from ortsweep.optim.kernels import Kernels, Rule, Scalars
 from ortsweep.optim.table import TensorTable
 
 logger = logging.getLogger(__name__)
@@ -79,6 +78,7 @@ class NativeKernels:
     """Calls the operators of `csrc/ops.cpp`. See `kernels.py` for what each does."""
 
     backend = "native"
+    plain_update = staticmethod(TorchKernels().plain_update)
 
     def __init__(self, operators: Any) -> None:
         self.operators = operators
@@ -94,18 +94,18 @@ class NativeKernels:
 
     def begin_step(
         self,
-        rule: UpdateRule,
+        rule: Rule,
         gradient_squares: Tensor,
         scalars: Scalars,
         applied_updates: Tensor,
         unscaled_norm: Tensor,
     ) -> None:
-        inputs = gradient_squares, scalars.loss_scale, rule.alpha, rule.beta
+        inputs = gradient_squares, scalars.loss_scale, *rule.corrected_decays
         outputs = applied_updates, scalars.scaled_norm, unscaled_norm, scalars.corrections
         self.operators.begin_step(self.stream(gradient_squares.device), *inputs, *outputs)
 
     def lamb_direction(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
+        self, table: TensorTable, rule: Rule, scalars: Scalars, decays: Tensor, sums: Tensor | None = None
     ) -> None:
         self.operators.lamb_direction(*self._table(table), *_moment_arguments(rule, scalars, decays), sums)
 
@@ -113,13 +113,13 @@ class NativeKernels:
         self.operators.lamb_reduction(*self._table(table), sums)
 
     def lamb_update(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
+        self, table: TensorTable, rule: Rule, scalars: Scalars, learning_rate: float, sums: Tensor, ratios: Tensor
     ) -> None:
         arguments = scalars.scaled_norm, learning_rate, scalars.rate_scales, *rule.ratio_bounds, sums, ratios
         self.operators.lamb_update(*self._table(table), *arguments)
 
     def adam_update(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, decays: Tensor
+        self, table: TensorTable, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor
     ) -> None:
         arguments = (
             *_moment_arguments(rule, scalars, decays),
@@ -130,15 +130,15 @@ class NativeKernels:
         self.operators.adam_update(*self._table(table), *arguments)
 
     def sgd_update(
-        self, table: TensorTable, rule: UpdateRule, scalars: Scalars, learning_rate: float, decays: Tensor | None = None
+        self, table: TensorTable, rule: Rule, scalars: Scalars, learning_rate: float, decays: Tensor | None = None
     ) -> None:
         arguments = learning_rate, scalars.rate_scales, decays, rule.momentum, rule.nesterov
         self.operators.sgd_update(*self._table(table), *_scaling_arguments(rule, scalars), *arguments)
 
 
-def _scaling_arguments(rule: UpdateRule, scalars: Scalars) -> tuple[Tensor | float | None, ...]:
+def _scaling_arguments(rule: Rule, scalars: Scalars) -> tuple[Tensor | float | None, ...]:
     return scalars.loss_scale, scalars.scaled_norm, rule.clipping_norm
 
 
-def _moment_arguments(rule: UpdateRule, scalars: Scalars, decays: Tensor) -> tuple[Tensor | float | None, ...]:
+def _moment_arguments(rule: Rule, scalars: Scalars, decays: Tensor) -> tuple[Tensor | float | None, ...]:
     return *_scaling_arguments(rule, scalars), decays, scalars.corrections, rule.alpha, rule.beta, rule.epsilon

@@ -1,78 +1,97 @@
-"""An optimizer's hyperparameters, apart from the learning rate and the per-tensor decay."""
+"""What an optimizer provides. Each module of `rules/` has one subclass of `UpdateRule`."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
 
-_BY_NAME: Any = object()
-_DEFAULTS_BY_NAME: dict[str, dict[str, float | None]] = {
-    "sgd": {"epsilon": 1e-8, "max_norm": None},
-    "adam": {"epsilon": 1e-8, "max_norm": 1.0},
-    "lamb": {"epsilon": 1e-6, "max_norm": 1.0},
-}
-_UNUSED_FIELDS = {
-    "sgd": ("alpha", "beta", "epsilon", "ratio_min", "ratio_max", "do_bias_correction", "weight_decay_mode"),
-    "adam": ("ratio_min", "ratio_max", "momentum", "nesterov"),
-    "lamb": ("weight_decay_mode", "momentum", "nesterov"),
-}
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ortsweep.optim.kernels import Kernels, Piece, StepInputs
 
 
-@dataclass(frozen=True)
+def new_key(default: bool | float | str, meaning: str) -> Any:
+    """Declares a hyperparameter that the config's section `optimizer` does not have yet."""
+    return field(default=default, metadata={"meaning": meaning})
+
+
+@dataclass(frozen=True, kw_only=True)
 class UpdateRule:
-    """Which optimizer to use, and its hyperparameters.
+    """An optimizer. Its fields are the keys of the section `optimizer` that apply to it, with their defaults."""
 
-    `epsilon` defaults to 1e-6 for LAMB and 1e-8 for Adam; `max_norm` to 1, except that SGD does not clip.
-    """
+    name: ClassVar[str]
+    """As `training_optimizer_name` spells it. In lower case it is the module's name."""
+    default_decay: ClassVar[float | None] = 0.0
+    """That of `optimizer.lambda`, or None if only groups of weights can have a decay."""
+    needs_whole_matrices: ClassVar[bool] = False
+    """Whether `update` must get each tensor whole and in its shape. Layouts that split tensors are then refused."""
+    has_trust_ratios: ClassVar[bool] = False
 
-    name: Literal["sgd", "adam", "lamb"]
-    _: KW_ONLY
-    alpha: float = 0.9
-    beta: float = 0.999
-    epsilon: float = _BY_NAME
-    max_norm: float | None = _BY_NAME
-    ratio_min: float | None = None
-    ratio_max: float | None = None
-    do_bias_correction: bool = True
-    weight_decay_mode: int = 0
-    momentum: float = 0.0
-    nesterov: bool = False
+    max_norm: float | None = 1.0
 
     def __post_init__(self) -> None:
-        self._require("name", self.name in _DEFAULTS_BY_NAME, "'sgd', 'adam' or 'lamb'")
-        defaults = _DEFAULTS_BY_NAME[self.name]
-        for field, default in defaults.items():
-            if getattr(self, field) is _BY_NAME:
-                object.__setattr__(self, field, default)
-        for field in _UNUSED_FIELDS[self.name]:
-            if getattr(self, field) != defaults.get(field, getattr(UpdateRule, field)):
-                raise ValueError(f"{field} has no effect on {self.name}: leave it out.")
-        self._require("alpha", 0 <= self.alpha < 1, "at least 0 and below 1")
-        self._require("beta", 0 <= self.beta < 1, "at least 0 and below 1")
-        self._require("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
-        self._require("nesterov", self.momentum > 0 or not self.nesterov, "False without momentum")
-        self._require("epsilon", 0 <= self.epsilon < math.inf, "finite and at least 0")
-        self._require("max_norm", self.clipping_norm > 0, "above 0, or None for no clipping")
-        self._require("weight_decay_mode", self.weight_decay_mode in (0, 1), "0 or 1")
-        lowest, highest = self.ratio_bounds
-        self._require("ratio_max", highest > 0, "above 0, or None")
-        self._require("ratio_min", 0 <= lowest <= highest, "between 0 and ratio_max, or None")
+        self.require("max_norm", self.clipping_norm > 0, "above 0, or None for no clipping")
 
-    def _require(self, field: str, holds: bool, wanted: str) -> None:
+    def require(self, key: str, holds: bool, wanted: str) -> None:
         if not holds:
-            raise ValueError(f"{field} must be {wanted}, not {getattr(self, field)!r}.")
+            raise ValueError(f"{key} must be {wanted}, not {getattr(self, key)!r}.")
 
     @property
-    def moment_count(self) -> int:
-        """How many numbers the optimizer keeps for each weight."""
-        return int(self.momentum > 0) if self.name == "sgd" else 2
+    def moments(self) -> tuple[str, ...]:
+        """Names the numbers that it keeps for each weight. They start at zero, and checkpoints use these names."""
+        return ()
+
+    def update(self, piece: "Piece") -> Sequence["Tensor"]:
+        """Returns what to add to the weights, and then each new moment. It changes nothing, and reads no value."""
+        raise NotImplementedError
+
+    def step(self, kernels: "Kernels", inputs: "StepInputs") -> None:
+        """Updates all tensors, once the gradients' norm is known. A rule with native kernels calls those instead."""
+        kernels.plain_update(inputs.table, self, inputs.scalars, inputs.learning_rate, inputs.decays)
 
     @property
     def clipping_norm(self) -> float:
         return math.inf if self.max_norm is None else self.max_norm
 
     @property
-    def ratio_bounds(self) -> tuple[float, float]:
-        return self.ratio_min or 0.0, math.inf if self.ratio_max is None else self.ratio_max
+    def corrected_decays(self) -> tuple[float, float]:
+        """The alpha and beta of the bias corrections 1 - alpha^t and 1 - beta^t."""
+        return 0.0, 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveRule(UpdateRule):
+    """A rule with Adam's two moments."""
+
+    alpha: float = 0.9
+    beta: float = 0.999
+    epsilon: float = 1e-8
+    do_bias_correction: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("alpha", 0 <= self.alpha < 1, "at least 0 and below 1")
+        self.require("beta", 0 <= self.beta < 1, "at least 0 and below 1")
+        self.require("epsilon", 0 <= self.epsilon < math.inf, "finite and at least 0")
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return "first_moments", "second_moments"
+
+    @property
+    def corrected_decays(self) -> tuple[float, float]:
+        return (self.alpha, self.beta) if self.do_bias_correction else (0.0, 0.0)
+
+    def next_moments(self, piece: "Piece") -> tuple["Tensor", "Tensor"]:
+        (first, second), gradients = piece.moments, piece.gradients
+        first = (self.alpha * first).add_(gradients, alpha=1 - self.alpha)
+        return first, (self.beta * second).addcmul_(gradients, gradients, value=1 - self.beta)
+
+    def direction(self, piece: "Piece", first: "Tensor", second: "Tensor") -> "Tensor":
+        """The corrected first moment over the root of the corrected second, plus the weight decay."""
+        root = (second / piece.corrections[1]).sqrt_().add_(self.epsilon)
+        return piece.with_decay((first / piece.corrections[0]).div_(root))
 
 
 def require_non_negative(name: str, value: float) -> None:

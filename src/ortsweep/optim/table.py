@@ -12,6 +12,12 @@ COLUMNS = ("weights", "gradients", "first_moments", "second_moments", "direction
 TYPES = (None, torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 _NARROW = (torch.float16, torch.bfloat16)
+_FURTHER_MOMENTS = "moments_"
+
+
+def moment_columns(count: int) -> list[str]:
+    """The columns for a rule's moments. Native kernels see only the first two."""
+    return ["first_moments", "second_moments", *(f"{_FURTHER_MOMENTS}{n + 1}" for n in range(2, count))][:count]
 
 
 class TensorTable:
@@ -49,7 +55,7 @@ class TensorTable:
         self.chunk_sums = torch.empty(chunk_count, 2, dtype=torch.float64, device=self.device)
 
     def _check_column(self, name: str, tensors: list[Tensor], lengths: list[int]) -> None:
-        if name not in COLUMNS:
+        if name not in COLUMNS and not name.startswith(_FURTHER_MOMENTS):
             raise ValueError(f"A table has no column '{name}'. Choose from: {', '.join(COLUMNS)}.")
         if [tensor.numel() for tensor in tensors] != lengths:
             raise ValueError(f"{name} must match the weights in number and size.")

@@ -43,7 +43,7 @@ def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any], is_
     metric, results, best = plan.metric, all_results(entries), winner(entries)
     layouts = compare_layouts(results)
     trials = [each.trial for each in results if each.trial and each.score is not None]
-    with_lamb = next((each for each in trials if each.settings.training_optimizer_name == "Lamb"), None)
+    with_lamb = next((each for each in trials if each.settings.update_rule.has_trust_ratios), None)
     measured = [name for name in figures_of(results) if any(each.found.get(name) is not None for each in results)]
     fitting = shown_figures(measured, any(is_language_model(x.inputs.artifacts, x.settings.model.task) for x in trials))
     shown = [name for name in measured if (name in fitting and name not in _SECONDARY) or name == metric.name]

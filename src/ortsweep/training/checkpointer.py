@@ -23,12 +23,8 @@ from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import TrialPaths
 from ortsweep.training.learner import Learner
-from ortsweep.training.rank_state import Kind
 
 logger = logging.getLogger(__name__)
-
-_BESIDE_THE_WEIGHTS: tuple[Kind, ...] = ("first_moments", "second_moments", "velocities", "averages")
-_KINDS: tuple[Kind, ...] = ("weights", *_BESIDE_THE_WEIGHTS)
 
 
 @dataclass
@@ -44,6 +40,7 @@ class Checkpointer:
 
     def __init__(self, settings: Settings, paths: TrialPaths, hashes: Hashes, learner: Learner) -> None:
         self._paths, self._learner, self._world = paths, learner, learner.mesh.world
+        self._kinds = ["weights", *learner.state.saved_kinds]
         self._layout = Identity(settings).layout
         self._replicas_differ = not settings.sharding.auto_sync_gradients
         self._keep_best, self._metric = settings.retention.keep_best, settings.watched_metric
@@ -58,7 +55,7 @@ class Checkpointer:
         learner, checkpoint = self._learner, Checkpoint.at(parent, position.update)
         with learner.performance.timing("checkpoints"):
             if checkpoint != self._on_disk:
-                own = {f"{kind}/{name}": each for kind in _KINDS for name, each in learner.state.own(kind).items()}
+                own = {f"{kind}/{name}": each for kind in self._kinds for name, each in learner.state.own(kind).items()}
                 state = {
                     "first_update": self.first_update,
                     "divergence": position.divergence,
@@ -95,7 +92,7 @@ class Checkpointer:
         """State in which replicas differ. It has no meaning in another layout."""
         state, tensors = self._learner.state, dict(self._learner.state.replicas.state)
         if self._learner.mesh.replica > 0 and self._replicas_differ:
-            local = ((kind, name, each) for kind in _KINDS for name, each in state.local(kind).items())
+            local = ((kind, name, each) for kind in self._kinds for name, each in state.local(kind).items())
             frozen = self._learner.program.frozen
             tensors |= {f"{kind}/{name}": each.values for kind, name, each in local if name not in frozen}
         return {
@@ -149,7 +146,7 @@ class Checkpointer:
         if own.average:  # a starting checkpoint may have none
             own.average.restart()
             own.average.count.fill_(state.get("averaged_updates", 0))
-        for kind in _BESIDE_THE_WEIGHTS:
+        for kind in own.saved_kinds:
             for name, fragment in own.local(kind).items():
                 if f"{kind}/{name}" in stored:
                     fragment.load(stored[f"{kind}/{name}"])

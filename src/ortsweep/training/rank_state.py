@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
@@ -18,7 +17,8 @@ from ortsweep.config.settings import Optimizer, Sharding
 from ortsweep.ir import program as names
 from ortsweep.ir.program import Program
 from ortsweep.optim.average import WeightAverage
-from ortsweep.optim.flat import FlatOptimizer, UpdateRule
+from ortsweep.optim.flat import FlatOptimizer
+from ortsweep.optim.rule import UpdateRule
 from ortsweep.parallel.data_parallel.replicas import ReplicaOptions, Replicas
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
@@ -26,7 +26,7 @@ from ortsweep.training.flat import FlatBuffer, FlatLayout
 from ortsweep.training.gathering import Gatherer
 from ortsweep.training.groups import per_weight
 
-Kind = Literal["weights", "gradients", "first_moments", "second_moments", "velocities", "averages"]
+Kind = str  # "weights", "gradients", "averages", or one of the moments that the rule names
 _MOST_CUTS_FOR_OVERLAP = 4  # each costs a call into ONNX Runtime and a round of messages
 
 
@@ -95,9 +95,8 @@ class RankState:
         self.gatherer = Gatherer(mesh.data, sliced, self.shards_weights and options.prefetches, device, replicas.idle)
         self.gradients = {name: replicas.gradient_of[self._ids[name]].view(self._shape(name)) for name in stage.trained}
         self.accumulated = [name for name in stage.trained if self._ids[name] in replicas.accumulated]
-        self.optimizer = self._make_optimizer(optimizer_name, optimizer)
-        kinds: Sequence[Kind] = ["velocities"] if optimizer.momentum else ["first_moments", "second_moments"]
-        self.moments = dict(zip(kinds, self.optimizer.moments, strict=False))
+        self.optimizer = self._make_optimizer(optimizer.rule_of(optimizer_name), optimizer)
+        self.moments = dict(zip(self.optimizer.rule.moments, self.optimizer.moments, strict=True))
         decay = optimizer.ema_decay
         self.average = WeightAverage(replicas.optimizer_view.weights, decay) if decay else None
 
@@ -115,10 +114,8 @@ class RankState:
         is_replicated = self._mesh.tensor_rank > 0 and name not in self._program.splits
         return is_replicated or self._stages_of[name][0] != self._mesh.stage
 
-    def _make_optimizer(self, optimizer_name: str, optimizer: Optimizer) -> FlatOptimizer:
+    def _make_optimizer(self, rule: UpdateRule, optimizer: Optimizer) -> FlatOptimizer:
         mesh, optimizer_view = self._mesh, self.replicas.optimizer_view
-        given = optimizer.model_dump(exclude={"weight_decay", "no_decay", "groups", "ema_decay"}, exclude_none=True)
-        given.update(name=optimizer_name.lower(), max_norm=optimizer.max_norm)
         decays, rate_scales = per_weight(optimizer, self._program)
         # The ranks among which one whole set of gradients is spread.
         sharers = mesh.world
@@ -126,12 +123,13 @@ class RankState:
             ranks, height = range(mesh.world.size), mesh.tensor.size
             sharers = mesh.world.subgroup(rank for rank in ranks if rank // height % mesh.data.size == mesh.replica)
         return FlatOptimizer(
-            UpdateRule(**given),
+            rule,
             optimizer_view.weights,
             optimizer_view.gradients,
             optimizer_view.ranges,
             decays,
             rate_scales=rate_scales,
+            shapes=list(self._program.trainable.values()),
             half_weights=optimizer_view.half_weights,
             all_reduce=sharers.all_reduce if sharers.size > 1 else None,
             counted_elsewhere=[self._ids[name] for name in self.stage.trained if self._is_copy(name)],
@@ -210,6 +208,11 @@ class RankState:
         self._exact |= on_disk(
             ((name, rounded[name].extent, read(name)) for name in frozen if name in rounded), scratch
         )
+
+    @property
+    def saved_kinds(self) -> list[Kind]:
+        """What a checkpoint holds beside the weights."""
+        return [*self.moments, "averages"]
 
     def local(self, kind: Kind) -> dict[str, Fragment]:
         """Returns all fragments of that kind on this rank. Gradients are there between their sum and the step."""

@@ -23,7 +23,7 @@ class Recorder:
         self._folder, self._data, self._learner = paths.folder, inputs.data, learner
         self._leads = learner.mesh.world.rank == 0
         self._shown = shown_figures(settings.figures, is_language_model(inputs.artifacts, settings.model.task))
-        self._has_trust_ratios = settings.training_optimizer_name == "Lamb"
+        self._has_trust_ratios = settings.update_rule.has_trust_ratios
         self._progress = Progress(paths.name, updates.stop - 1, int(settings.global_batch_size or 0))
         self._tensorboard = None
         if settings.log_dir and not settings.is_perf_test:
