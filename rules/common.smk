@@ -27,7 +27,6 @@ sys.path.insert(0, str(LIBRARY))
 from ortsweep.slurm import geometry
 from ortsweep.slurm import commands
 from ortsweep.slurm.site import SITE_VARIABLE, read_site, site_of_this_job
-from ortsweep.config.identity import NAME_UNDER_LORA
 from ortsweep.config.parse import read_yaml
 from ortsweep.slurm.setup import find_site, setup_lines
 from ortsweep.sweep.plan import TRIES_VARIABLE, Plan
@@ -168,6 +167,20 @@ wildcard_constraints:
 def sharer(kind, wildcards):
     """Trials that share shards or artifacts agree on all that those depend on, so any one can stand for the rest."""
     return TRIALS[PLAN.sharing[kind][wildcards.id]]
+
+
+def only_for_trials(producer, applies):
+    """Lets a trial's settings choose among rules with the same output.
+
+    A wildcard constraint could only list names, and would miss the trials that TPE adds later.
+    """
+    matches = producer.is_producer
+
+    def is_producer(path):
+        trial = TRIALS.get(os.path.basename(os.path.dirname(path))) if matches(path) else None
+        return bool(trial and applies(trial.settings))
+
+    producer.is_producer = is_producer
 
 
 def frozen_plan(wildcards):

@@ -30,8 +30,6 @@ rule train:
         performance=TRIAL / "perf.json",
     log:
         LOGS / "train/{trial}.log",
-    wildcard_constraints:
-        trial=f"(?!{NAME_UNDER_LORA}/)[^/]+",
     conda:
         runtime_environment()
     threads: training_threads
@@ -48,8 +46,6 @@ use rule train as train_adapters with:
         adapters=TRIAL / "adapters.onnx",
         outcome=TRIAL / "training.json",
         performance=TRIAL / "perf.json",
-    wildcard_constraints:
-        trial=NAME_UNDER_LORA,
 
 
 use rule train as train_to_stop with:
@@ -57,8 +53,6 @@ use rule train as train_to_stop with:
         TRIAL / "stops/{stop}.json",
     log:
         LOGS / "train/{trial}.{stop}.log",
-    wildcard_constraints:
-        trial="[^/]+",
 
 
 # Only on demand: a sweep under LoRA needs no trial's whole model but the winner's, which the summary makes.
@@ -70,8 +64,6 @@ rule merge:
         TRIAL / "model.onnx",
     log:
         LOGS / "merge/{trial}.log",
-    wildcard_constraints:
-        trial=NAME_UNDER_LORA,
     localrule: True
     conda:
         "../envs/cpu.yaml"
@@ -79,3 +71,8 @@ rule merge:
         config=FROZEN_CONFIG,
     script:
         "../scripts/merge.py"
+
+
+only_for_trials(rules.train.rule, lambda settings: not settings.lora)
+only_for_trials(rules.train_adapters.rule, lambda settings: settings.lora)
+only_for_trials(rules.merge.rule, lambda settings: settings.lora)

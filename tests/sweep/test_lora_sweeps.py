@@ -18,7 +18,7 @@ from ortsweep.report.summary import summarize
 from support import project
 from support.project import final_weights, run, same_bits, trial_of, updates_in, weights_in
 from support.sweeps import RATE, results_of, swept
-from support.workflow import jobs, snakemake
+from support.workflow import ROOT, jobs, snakemake
 
 LORA = {"model.args.hidden": [64, 32], "lora": {"alpha": 4}, RATE: 0.3}
 RANKS = {"grid": {"lora.rank": [1, 8]}}
@@ -122,3 +122,9 @@ def test_snakemake_merges_on_demand_and_tells_the_two_kinds_of_trial_apart(workd
     adapted.paths.weights.unlink()
     due = jobs(snakemake(workdir, "--dry-run", "--", model, trial_of({"lora": None}, config).paths.weights))
     assert [job for job in due if job.startswith(("merge", "train"))] == ["merge", "train", "train_adapters"]
+
+    Path("Outer.smk").write_text(
+        f'module sweep:\n    snakefile: "{ROOT}/Snakefile"\n    config: config\nuse rule * from sweep as sweep_*\n'
+    )
+    due = jobs(snakemake(workdir, "--dry-run", snakefile=workdir / "Outer.smk"))
+    assert [job for job in due if "train" in job or "merge" in job] == ["sweep_train", "sweep_train_adapters"]

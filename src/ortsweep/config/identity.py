@@ -16,8 +16,6 @@ from ortsweep.config.tasks import TASKS
 
 Shared = Literal["data", "models", "artifacts", "guards"]  # the kinds of result that several trials can share
 
-NAME_UNDER_LORA = r"[^/]*-lora[0-9]+-[^/]*"  # a regular expression for the names of those trials
-
 _UNORDERED = ("weights_to_train", "weights_not_to_train", "lora.targets", "optimizer.no_decay")
 _NAME = Affects.WEIGHTS | Affects.LAYOUT | Affects.SCHEDULING
 
