@@ -1,10 +1,9 @@
-"""The section `data`: its keys, what follows from them, and which apply to which source."""
+"""The section `data`: its keys, and which apply to which source."""
 
 import codecs
-import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -26,9 +25,6 @@ from ortsweep.config.values import (
     typed,
 )
 from ortsweep.errors import UserError
-
-if TYPE_CHECKING:
-    from ortsweep.config.tasks import TaskRules
 
 PLAIN = "plain"  # as a chat template
 DIGITS = "sklearn:digits"
@@ -210,77 +206,6 @@ def format_of(location: str) -> str | None:
     if name.endswith(_COMPRESSED):
         name = name.rpartition(".")[0]
     return next((kind for kind, endings in _ENDINGS.items() if name.endswith(endings)), None)
-
-
-def resolve_data(data: Data, huggingface: str | None, task: "TaskRules | None") -> Data:
-    """Returns the section with its format, tokenizer and other defaults filled in from the files and the model."""
-    data_format = format_for(data)
-    if task and data_format == "text":
-        data_format = task.text_files_are
-    if data_format == "conll" and not task:
-        raise UserError(f"{show('data.train', data.train)} is a CoNLL file. Set `model.task: token_classification`.")
-    if held_share(data, "test") + held_share(data, "validation") >= 1:
-        raise UserError(
-            f"{show('data.validation_fraction', data.validation_fraction)} and "
-            f"{show('data.test_fraction', data.test_fraction)} leave nothing to train on. Lower one."
-        )
-    if data_format == "npz" and len(data.label) > 1:
-        raise UserError(f"{show('data.label', data.label)} names several arrays. Save the targets as one.")
-    own_tokenizer = huggingface if task and task.reads_text else None
-    tokenizer = (data.tokenizer or own_tokenizer) if data_format in (*TABLES, "text", "conll") else None
-    is_text_table = bool(tokenizer) and data_format in TABLES
-    if is_text_table:
-        data = _with_columns_of_conversations(data, task)
-    packing = _packing(data, task, data_format) if is_text_table else {"pack": None, "pack_conversations": False}
-    is_for_language_model = packing["pack"] is not None
-
-    if task and data_format not in task.formats:
-        raise UserError(
-            f"{show('model.task', task.name)} cannot learn from {show('data.train', data.train)}. "
-            f"Give {task.wanted_data}."
-        )
-    if task and is_for_language_model and not task.reads_documents:
-        raise UserError(f"{show('data.pack', data.pack)} does not go with {show('model.task', task.name)}. Remove it.")
-    most_texts = task.most_texts if task else 1 if is_for_language_model else 2
-    if is_text_table and len(data.text) > most_texts:
-        most = "one column, or a pair" if most_texts > 1 else "one column" + " of documents" * is_for_language_model
-        raise UserError(f"{show('data.text', data.text)} names too many columns. Name {most}.")
-    if is_text_table and data.missing in ("mean", "zero"):
-        raise UserError(f"{show('data.missing', data.missing)} cannot fill in a text. Use `data.missing: drop`.")
-    if data.image_size and 4 * (data.image_channels or 1) * math.prod(data.image_size) >= MOST_SAMPLE_BYTES:
-        raise UserError(
-            f"{show('data.image_size', data.image_size)} makes each image larger than 2 GB, which is the limit for a "
-            "sample. Lower it."
-        )
-    stride = None if data.stride == data.context else data.stride
-    return data.model_copy(update={"format": data_format, "tokenizer": tokenizer, "stride": stride, **packing})
-
-
-def _with_columns_of_conversations(data: Data, task: "TaskRules | None") -> Data:
-    """Refuses columns that exclude each other. If only one of `prompt` and `completion` is named, names the other."""
-    of_pairs = "prompt" if data.prompt else "completion"
-    given = [show(f"data.{key}", value) for key in ("messages", of_pairs, "text") if (value := getattr(data, key))]
-    if len(given) > 1:
-        raise UserError(f"{given[0]} and {given[1]} exclude each other. Keep one.")
-    if given and not data.text and task and not task.predicts_next_token:
-        raise UserError(f"{given[0]} does not go with {show('model.task', task.name)}. Set `model.task: causal_lm`.")
-    if not getattr(data, of_pairs):
-        return data
-    return data.model_copy(update={"prompt": data.prompt or "prompt", "completion": data.completion or "completion"})
-
-
-def _packing(data: Data, task: "TaskRules | None", data_format: str) -> dict[str, bool | None]:
-    """Resolves `pack` and `pack_conversations` for a table of text. `pack` is None unless a language model is meant."""
-    names_conversations = bool(data.messages or data.prompt)
-    if (task and task.reads_documents) or names_conversations:
-        pack: bool | None = not names_conversations if data.pack is None else data.pack
-    else:
-        pack = data.pack or None
-    # A factory's packed CSV file has always shared its folder of shards with those that `causal_lm` packs unasked.
-    is_asked = bool(data.pack) and (task.predicts_next_token if task else data_format != "csv")
-    if "pack_conversations" in data.model_fields_set:
-        is_asked = data.pack_conversations
-    return {"pack": pack, "pack_conversations": is_asked and bool(pack) and not names_conversations and not data.text}
 
 
 def template_file(data: Data | None) -> Path | None:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from ortsweep.config import keys, metrics
 from ortsweep.config.augment import check_mixup
 from ortsweep.config.checks import check, check_update_rule, check_warmup
-from ortsweep.config.data import Data, resolve_data, without_effect
+from ortsweep.config.data import Data, without_effect
+from ortsweep.config.data_defaults import resolve_data
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Optimizer, Settings
 from ortsweep.config.tasks import TASKS

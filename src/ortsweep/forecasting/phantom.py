@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ortsweep.forecasting.links import Link, Network
-from ortsweep.parallel.backends.base import Backend, Delivery
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.backends.collectives import Delivery
 
 
 @dataclass

@@ -4,21 +4,13 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ortsweep.parallel.backends import collectives
+from ortsweep.parallel.backends.collectives import Delivery
 from ortsweep.parallel.backends.traffic import Traffic
-
-
-class Delivery(Protocol):
-    """A send that has been started."""
-
-    def is_completed(self) -> bool: ...
-
-    def wait(self) -> object: ...
 
 
 def equal_sizes(total: int, parts: int) -> list[int]:

@@ -15,7 +15,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ortsweep.parallel.backends.base import Alone, Backend, Delivery
+from ortsweep.parallel.backends.base import Alone, Backend
+from ortsweep.parallel.backends.collectives import Delivery
 from ortsweep.parallel.backends.meeting import open_store, own_address
 from ortsweep.parallel.backends.seat import Seat
 

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 
 from torch import Tensor
 
-from ortsweep.parallel.backends.base import Backend, Delivery
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.backends.collectives import Delivery
 
 
 class Mailboxes:

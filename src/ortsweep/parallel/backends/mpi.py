@@ -10,7 +10,8 @@ from mpi4py import MPI
 from torch import Tensor
 
 from ortsweep.errors import UserError
-from ortsweep.parallel.backends.base import Backend, Delivery
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.backends.collectives import Delivery
 from ortsweep.parallel.backends.seat import Seat
 
 _EAGER_SECONDS, _NAP_SECONDS = 2e-3, 1e-4

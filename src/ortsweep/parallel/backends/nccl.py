@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ortsweep.errors import UserError
-from ortsweep.parallel.backends.base import Backend, Delivery
+from ortsweep.parallel.backends.base import Backend
+from ortsweep.parallel.backends.collectives import Delivery
 from ortsweep.parallel.backends.meeting import open_store
 from ortsweep.parallel.backends.seat import Seat
 
