@@ -83,6 +83,7 @@ MISTAKES = [
     (CAUSAL | {"data.text": ["a", "b"]}, "Name one column of documents"),
     (CLASSIFIER | {"loss": "model"}, "`loss: model` does not go with"),
     (CLASSIFIER | {"data.text": ["a", "b", "c"]}, "Name one column, or a pair"),
+    (CAUSAL | {"data.pack": "all"}, "`data.pack: all` is not valid: it must be true or false"),
     (CLASSIFIER | {"data.pack": True}, "`data.pack: true` does not go with"),
     (CLASSIFIER | {"data.stride": 8}, "has no effect on csv data without `data.pack: true`"),
     (CLASSIFIER | {"data.max_length": 8}, "Did you mean 'context'?"),

@@ -235,11 +235,24 @@ def test_packing_keeps_conversations_whole_and_holds_out_the_same(named, tokeniz
         assert len(samples) <= 0.6 * len(expected)
 
 
-def test_a_frozen_config_of_the_first_release_keeps_its_folders():
-    trial = trial_of(base=chat_config(train=write_rows([{"text": "a"}])))
-    config = trial.config | {"data": {key: x for key, x in trial.config["data"].items() if key != "pack_conversations"}}
+@pytest.mark.parametrize(
+    ("given", "frozen", "absent"),
+    [
+        ({}, {"pack": True}, ("messages", "prompt", "completion", "chat_template", "chat_template_args")),
+        ({}, {"pack": True, "pack_conversations": False}, ()),
+        ({"pack": True}, {"pack_conversations": True}, ()),
+        ({"pack": True, "messages": "messages"}, {"pack_conversations": False}, ()),
+        ({"pack": True}, {}, ()),
+        ({}, {}, ()),
+    ],
+    ids=["first release", "second", "second, packed", "second, packed and named", "today, packed", "today"],
+)
+def test_a_frozen_config_keeps_its_name_folders_and_packing(given, frozen, absent):
+    trial = trial_of(base=chat_config(train=write_rows([{"text": "a"}]), **given))
+    config = trial.config | {"data": {key: x for key, x in trial.config["data"].items() if key not in absent} | frozen}
     Path("config.yaml").write_text(json.dumps(config))
-    assert Trial.load("config.yaml").inputs.artifacts == trial.inputs.artifacts
+    for read in [Trial.load("config.yaml"), *([] if absent else [trial_of(base=config)])]:
+        assert (read.name, read.inputs, read.settings.data) == (trial.name, trial.inputs, trial.settings.data)
 
 
 def test_packing_is_never_ignored_for_a_factory():

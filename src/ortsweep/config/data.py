@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from ortsweep.config.affects import CHECKSUM, DATA, setting
 from ortsweep.config.augment import Augment
@@ -47,7 +47,7 @@ _ENDINGS = {
     "text": (".txt",),
     "conll": (".conll", ".conllu", ".iob", ".iob2", ".bio"),
 }
-_OF_CONVERSATIONS = ("messages", "prompt", "completion", "chat_template", "chat_template_args", "pack_conversations")
+_OF_CONVERSATIONS = ("messages", "prompt", "completion", "chat_template", "chat_template_args")
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
 
 Format = Annotated[
@@ -60,6 +60,10 @@ Size = Annotated[
     list[Positive],
     Field(min_length=2, max_length=2),
     BeforeValidator(lambda value: value if isinstance(value, list) else [value, value]),
+]
+_TRUTH = TypeAdapter(bool)
+Packing = Annotated[
+    bool | Literal["texts"], BeforeValidator(lambda x: x if x == "texts" else _TRUTH.validate_python(x))
 ]
 # `none` stays a word, since it is one of the values of `reasoning_effort`.
 TemplateArgs = Annotated[
@@ -165,17 +169,11 @@ class Data(Section):
     chat_template_args: TemplateArgs = setting(
         {}, DATA, "Variables for the template, such as `enable_thinking`. A row's `chat_template_kwargs` go first."
     )
-    pack: bool | None = setting(
+    pack: Packing | None = setting(
         None,
         DATA,
-        "Fill each sample of a language model with several of the table's texts or conversations. "
-        "Default: true for texts under `causal_lm`, and false for conversations.",
-    )
-    # The first release filled in `pack: true` for all tables, and only the conversion sees which hold conversations.
-    pack_conversations: bool = setting(
-        False,
-        CHECKSUM,
-        "What `pack` comes to if conversations are found by their column's name. It is filled in for you: set `pack`.",
+        "Fill each sample of a language model with several of the table's rows: `true`, `false`, or `texts`, which "
+        "packs texts and no conversations. Default: `texts` under `causal_lm` and `masked_lm`.",
     )
     separate_documents: bool = setting(
         False, DATA, "Keep packed texts or conversations from attending to each other, and restart their positions."
@@ -275,7 +273,6 @@ def without_effect(data: Data) -> Iterator[tuple[str, str]]:
         (is_table and not data.pack, f"{kind} without `data.pack: true`", ("stride", "separate_documents")),
         (bool(data.messages or data.prompt), "on conversations", ("stride",)),
         (bool(data.text), "beside `data.text`", ("chat_template", "chat_template_args")),
-        (not data.pack_conversations, "unless conversations are packed and found by name", ("pack_conversations",)),
         (
             data.pack is not None,
             "on text for a language model",

@@ -27,8 +27,8 @@ def resolve_data(data: Data, huggingface: str | None, task: TaskRules | None) ->
     is_text_table = bool(tokenizer) and data_format in TABLES
     if is_text_table:
         data = _with_columns_of_conversations(data, task)
-    packing = _packing(data, task, data_format) if is_text_table else {"pack": None, "pack_conversations": False}
-    is_for_language_model = packing["pack"] is not None
+    pack = _packing(data, task, data_format) if is_text_table else None
+    is_for_language_model = pack is not None
 
     if task and data_format not in task.formats:
         raise UserError(
@@ -49,7 +49,7 @@ def resolve_data(data: Data, huggingface: str | None, task: TaskRules | None) ->
             "sample. Lower it."
         )
     stride = None if data.stride == data.context else data.stride
-    return data.model_copy(update={"format": data_format, "tokenizer": tokenizer, "stride": stride, **packing})
+    return data.model_copy(update={"format": data_format, "tokenizer": tokenizer, "stride": stride, "pack": pack})
 
 
 def _with_columns_of_conversations(data: Data, task: TaskRules | None) -> Data:
@@ -65,15 +65,17 @@ def _with_columns_of_conversations(data: Data, task: TaskRules | None) -> Data:
     return data.model_copy(update={"prompt": data.prompt or "prompt", "completion": data.completion or "completion"})
 
 
-def _packing(data: Data, task: TaskRules | None, data_format: str) -> dict[str, bool | None]:
-    """Resolves `pack` and `pack_conversations` for a table of text. `pack` is None unless a language model is meant."""
-    names_conversations = bool(data.messages or data.prompt)
-    if (task and task.reads_documents) or names_conversations:
-        pack: bool | None = not names_conversations if data.pack is None else data.pack
-    else:
-        pack = data.pack or None
+def _packing(data: Data, task: TaskRules | None, data_format: str) -> bool | str | None:
+    """Resolves `pack` for a table of text. It is None unless a language model is meant.
+
+    Only the conversion sees whether a table holds conversations, unless their columns are named.
+    """
+    if data.messages or data.prompt:
+        return data.pack is True
+    if not data.pack and not (task and task.reads_documents):
+        return None
+    if data.pack is False:
+        return False
     # A factory's packed CSV file has always shared its folder of shards with those that `causal_lm` packs unasked.
-    is_asked = bool(data.pack) and (task.predicts_next_token if task else data_format != "csv")
-    if "pack_conversations" in data.model_fields_set:
-        is_asked = data.pack_conversations
-    return {"pack": pack, "pack_conversations": is_asked and bool(pack) and not names_conversations and not data.text}
+    may_hold_conversations = not data.text and (task.predicts_next_token if task else data_format != "csv")
+    return (data.pack is True and may_hold_conversations) or "texts"

@@ -33,6 +33,8 @@ class Identity:
         changed = keys.changed(settings.model_dump())
         if settings.lora:  # which differs from no LoRA even if all its keys have their defaults
             changed["lora.rank"] = settings.lora.rank
+        if changed.get("data.pack"):  # `texts` gives the name that `true` gives
+            changed["data.pack"] = True
         self._changed = changed | {key: sorted(set(changed[key])) for key in _UNORDERED if key in changed}
 
     def _affecting(self, what: Affects) -> dict[str, Any]:
@@ -97,8 +99,13 @@ class Identity:
         # By the task alone, since the conversion is not told the model unless it depends on it.
         task = TASKS.get(self._settings.model.task or "") if kind == "data" else None
         of_task = {key: self._changed[key] for key in (task.shards_depend_on if task else ()) if key in self._changed}
-        return self._affecting(kinds[kind]) | of_task
+        values = self._affecting(kinds[kind]) | of_task
+        return values | {"data.pack": data.pack} if "data.pack" in values and (data := self._settings.data) else values
 
     def id_of(self, kind: Shared) -> str:
         """Returns the name of a shared result's folder."""
-        return digest_of(self.values_for(kind))
+        values, data = self.values_for(kind), self._settings.data
+        if values.get("data.pack") and data:  # spelt as in the ids of stored folders
+            is_left_to_find = data.pack is True and not (data.messages or data.prompt)
+            values |= {"data.pack": True} | ({"data.pack_conversations": True} if is_left_to_find else {})
+        return digest_of(values)

@@ -20,8 +20,9 @@ def build_artifacts(trial: Trial, *, for_torch: bool = False, folder: Path | Non
     `for_torch` says that a trial which shares these artifacts will run on the torch executor.
     """
     settings, description = trial.settings, read_description(trial.inputs.data.converted)
-    # The one case that the conversion cannot tell from the default of `causal_lm`: see `_packing` in config/data.py.
-    if settings.data and settings.data.pack and not settings.model.task and not description.get("packed"):
+    # The one case that the conversion cannot tell from the default of `causal_lm`: see config/data_defaults.py.
+    is_packed_csv = settings.data and settings.data.pack and settings.data.format == "csv"
+    if is_packed_csv and not settings.model.task and not description.get("packed"):
         raise UserError(
             "To pack the conversations in a CSV file, name their column in `data.messages` or `data.prompt`."
         )

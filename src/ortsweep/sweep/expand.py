@@ -16,6 +16,7 @@ from ortsweep.config.secrets import hide_secrets
 from ortsweep.config.values import flatten, is_blank, show, typed
 from ortsweep.errors import Impossible, UserError
 from ortsweep.memory.capacity import Capacity
+from ortsweep.store.migrate import current_config
 from ortsweep.store.sources import check_sources
 from ortsweep.sweep.mixed_sources import keys_for_other_sources
 from ortsweep.sweep.plan import Plan, Skipped
@@ -40,7 +41,7 @@ def plan_sweep(
     `check` may raise Impossible for a trial that the machines cannot run. `settled` names the trials that this run has
     finished with, from whose scores TPE goes on even if they failed.
     """
-    config = safe_to_store(config)
+    config = current_config(safe_to_store(config))
     plan = replace(_expand(config, overrides, check, {}), capacity=capacity)
     start = starting_count(parse({"sweep": config.get("sweep")}).sweep.sample) if plan.studies else 0
     sound = {study.id: sound_draws(plan, study, start, settled) for study in plan.studies}

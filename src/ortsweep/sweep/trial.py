@@ -17,6 +17,7 @@ from ortsweep.errors import UserError
 from ortsweep.files import write_text
 from ortsweep.memory.footprint import Footprint, read_footprint
 from ortsweep.store.compiled import read_program
+from ortsweep.store.migrate import current_config
 from ortsweep.store.paths import Inputs, TrialPaths
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -33,9 +34,7 @@ class Trial:
         """Reads the `config.yaml` in a trial's folder."""
         if not isinstance(config := read_yaml(Path(frozen_config)), dict):
             raise UserError(f"{frozen_config} holds no settings. Run the sweep again, which rewrites it.")
-        if isinstance(config.get("data"), dict):  # the first release filled in `pack`, and knew no conversations
-            config["data"].setdefault("pack_conversations", False)
-        return cls.from_config(config)
+        return cls.from_config(current_config(config, is_frozen=True))
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Trial":

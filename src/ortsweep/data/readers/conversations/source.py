@@ -33,7 +33,7 @@ _CONVERSATION = "conversation"  # the key of a chunk
 def read_conversations(files: Files, data: Data, workers: Workers, tokenizer: Any, day: date) -> Source:
     """Makes a sample of each conversation, or packs several into one. The loss counts the assistant's turns."""
     columns, template = Columns.of(data), ChatTemplate(tokenizer, day, data.chat_template_args)
-    packs = bool(data.pack if any(columns) else data.pack_conversations)
+    packs = data.pack is True
     if data.stride:
         raise UserError(f"{show('data.stride', data.stride)} has no effect on conversations. Remove it.")
     if data.separate_documents and not packs:
