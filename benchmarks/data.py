@@ -25,6 +25,7 @@ from ortsweep.data.loader.updates import Updates
 from ortsweep.data.shards.pb import ShardWriter
 from ortsweep.data.shards.reader import Shards
 from ortsweep.jobs.convert import convert
+from ortsweep.objectives import objective_named
 from ortsweep.sweep.trial import Trial
 
 ROWS_AT_ONCE = 50_000
@@ -87,8 +88,9 @@ def read_batches(options: argparse.Namespace) -> None:
             for _ in range(updates):
                 writer.write({"images": images, LABELS: random.integers(10, size=options.batch)})
             inputs = [Input("x", "images", "float32", shape), Input(LABELS, LABELS, "int64", (), choices=10)]
+            divisor = objective_named("cross_entropy").divisor
             order = SampleOrder(writer.samples, options.batch, 0, shuffle=True)
-            reader = Updates(Shards(folder), inputs, "cross_entropy", order, 0, [MicroBatch(np.arange(options.batch))])
+            reader = Updates(Shards(folder), inputs, divisor, order, 0, [MicroBatch(np.arange(options.batch))])
             speeds = []
             for epoch in range(2):
                 start, used = time.perf_counter(), time.process_time()

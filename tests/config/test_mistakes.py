@@ -39,7 +39,7 @@ MISTAKES = [
     ({"shuffle_data": "maybe"}, "it must be true or false"),
     ({"data.label": False}, "unless they are quoted"),
     ({"training_optimizer_name": "Lam"}, "`training_optimizer_name: Lam` is not valid. Did you mean 'Lamb'?"),
-    ({"loss": "hinge"}, "Choose from: cross_entropy, mse, l1, bce_with_logits, model."),
+    ({"loss": "hinge"}, "Choose from: cross_entropy, bce_with_logits, l1, model, mse."),
     ({"batch_size": None}, "`batch_size` is missing"),
     ({"num_updates": None}, "Set `num_updates`, `num_epochs` or `num_train_steps`"),
     (

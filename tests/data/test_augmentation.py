@@ -11,6 +11,7 @@ from ortsweep.data.loader.augmentation.mixup import PARTNER_LABELS, PARTNER_SHAR
 from ortsweep.data.loader.feed import Feed, Input
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
+from ortsweep.objectives import objective_named
 from support.project import trial_of, write_shards
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 3, 9, 12)).astype(np.uint8)
@@ -28,7 +29,9 @@ def made(tmp_path_factory):
         arrays = write_shards(folder, **{"labels": LABELS} | (arrays or {"images": IMAGES}))
         types = {name: "int64" if x.dtype == np.int64 else "float32" for name, x in arrays.items()}
         shards, inputs = Shards(folder), [Input(name, name, types[name], x.shape[1:]) for name, x in arrays.items()]
-        transform = augmentation(Augment(**augment), shards, description or {}, inputs, loss, 8, seed)
+        transform = augmentation(
+            Augment(**augment), shards, description or {}, inputs, objective_named(loss).mixed_labels, 8, seed
+        )
         return transform, lambda update=1, places=LABELS: transform(
             Feed(shards, inputs).batch, update, np.array(places)
         )

@@ -89,7 +89,7 @@ def test_no_labels_get_more_outputs_than_memory_holds():
 )
 def test_minus_one_is_not_left_out_where_it_may_be_a_class(labels, loss):
     with pytest.raises(UserError, match=r"may be a class.*`data.categorical`"):
-        check_minus_one(shards_with(labels), "labels", loss)
+        check_minus_one(shards_with(labels), "labels", has_classes=loss == "cross_entropy")
 
 
 def test_minus_one_is_left_out_only_on_request_and_never_of_a_regression():

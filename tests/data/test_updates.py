@@ -10,6 +10,7 @@ from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.data.loader.regrouping import MicroBatch
 from ortsweep.data.shards.reader import Shards
+from ortsweep.objectives import objective_named
 from support.project import tokens, write_shards
 
 
@@ -20,7 +21,9 @@ def test_reading_ahead_changes_nothing(tmp_path, monkeypatch, bytes_at_once, pos
     data, order = write_shards(tmp_path / "train", **tokens(30)), SampleOrder(30, 4, 5, shuffle=True)
     inputs = [Input(name, name, "int64", [6]) for name in data]
     planned = [MicroBatch(np.array(each)) for each in positions]
-    reader = updates.Updates(Shards(tmp_path / "train"), inputs, "cross_entropy", order, 5, planned)
+    reader = updates.Updates(
+        Shards(tmp_path / "train"), inputs, objective_named("cross_entropy").divisor, order, 5, planned
+    )
     for number in [*range(7, 20), 2]:
         update, samples = reader[number], order.indices(number)
         assert update.counted_labels == (data["labels"][samples] != -100).sum()
@@ -43,7 +46,7 @@ def test_other_threads_transform_each_micro_batch_once_and_ahead(tmp_path, posit
         return read(places) | {"input_ids": read((places + 1) % 4)["input_ids"] + update}
 
     inputs, planned = [Input(name, name, "int64", [6]) for name in data], [MicroBatch(np.array(x)) for x in positions]
-    of_any = Shards(tmp_path / "train"), inputs, "cross_entropy", order, 5, planned
+    of_any = Shards(tmp_path / "train"), inputs, objective_named("cross_entropy").divisor, order, 5, planned
     reader = UpdatesAhead(updates.Updates(*of_any, transform=from_the_neighbour), 12, threads)
     for number in range(7, 12):
         update, samples = reader[number], order.indices(number)

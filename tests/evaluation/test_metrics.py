@@ -3,10 +3,10 @@ import onnxruntime
 import pytest
 from sklearn import metrics as reference
 
-from ortsweep.evaluation import metrics
 from ortsweep.evaluation.evaluator import Evaluator
 from ortsweep.ir.model_file import read_weights
 from ortsweep.ir.program import Program
+from ortsweep.objectives import metrics
 from ortsweep.runtime.device import choose_machine
 from support import project
 

@@ -18,16 +18,9 @@ from ortsweep.data.hub import import_transformers
 from ortsweep.data.model_config import setting_of
 from ortsweep.data.shards.reader import Shards
 from ortsweep.files import atomically, remove
+from ortsweep.objectives import objective_named
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
 from ortsweep.store.pretrained import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, files_matching
-
-# By which transformers chooses a classifier's loss, and its pipeline the function that makes scores of the logits.
-_PROBLEM_TYPES = {
-    "cross_entropy": "single_label_classification",
-    "bce_with_logits": "multi_label_classification",
-    "mse": "regression",
-    "l1": "regression",
-}
 
 
 def write_blueprint(
@@ -71,16 +64,17 @@ def _config_for_users(module: Wrapper, original: Any, options: ExportOptions) ->
     vars(config).pop("configuration_files", None)  # which stay behind
     config.use_cache = getattr(original, "use_cache", True)
     if module.task.classifies:
-        config.problem_type = _PROBLEM_TYPES[options.loss]
-        if len(names := _output_names(options.description, options.loss)) == config.num_labels:
+        objective = objective_named(options.loss)
+        config.problem_type = objective.problem_type
+        if len(names := _output_names(options.description, objective.has_classes)) == config.num_labels:
             config.id2label = dict(enumerate(names))
             config.label2id = {name: number for number, name in enumerate(names)}
     return config
 
 
-def _output_names(description: Mapping[str, Any], loss: str) -> list[str]:
+def _output_names(description: Mapping[str, Any], has_classes: bool) -> list[str]:
     classes, columns = list(description.get("classes", [])), list(description.get("label", []))
-    if loss == "cross_entropy":
+    if has_classes:
         return classes
     return classes[1:] if classes and len(columns) <= 1 else columns  # a single output scores the second class
 

@@ -15,6 +15,7 @@ from ortsweep.data.loader.feed import LABELS, pair_names
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, suggest
+from ortsweep.objectives import objective_named
 
 
 def factory_arguments(factory: Callable[..., Any], options: ExportOptions, shards: Shards) -> dict[str, Any]:
@@ -54,7 +55,8 @@ def label_feature(options: ExportOptions, shards: Shards) -> str:
 
 def count_outputs(options: ExportOptions, shards: Shards, labels: str) -> int:
     """Returns how many numbers the model must predict: one for each class or token, or for each target value."""
-    if options.loss not in ("cross_entropy", "model"):
+    objective = objective_named(options.loss)
+    if not (objective.has_classes or objective.output_is_loss):
         return math.prod(shards.features[labels].shape)
     description = options.description
     if names := description.get("vocabulary") or description.get("classes"):

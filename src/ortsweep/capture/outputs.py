@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ortsweep.errors import UserError
 from ortsweep.ir.activation import choose_output
+from ortsweep.objectives import objective_named
 
 
 def arranged_outputs(result: Any, wanted: str | None, loss: str) -> dict[str, Tensor]:
@@ -15,7 +16,7 @@ def arranged_outputs(result: Any, wanted: str | None, loss: str) -> dict[str, Te
     named = dict(_tensors(result, ""))
     if not named:
         raise UserError(f"`forward` returned {type(result).__name__}. Return a tensor, or a tuple or dict of them.")
-    first = choose_output(list(named), wanted, loss)
+    first = choose_output(list(named), wanted, objective_named(loss).output_is_loss)
     return {first: named[first]} | named
 
 

@@ -32,6 +32,7 @@ from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, first_line
 from ortsweep.importing import import_function
+from ortsweep.objectives import objective_named
 from ortsweep.store.pretrained import Pretrained
 from ortsweep.tasks import task_named
 
@@ -120,7 +121,8 @@ def _from_factory(options: ExportOptions, shards: Shards) -> tuple[torch.nn.Modu
     if len({isinstance(each, torch.jit.ScriptModule) for each in module.modules()}) > 1:
         raise UserError(f"{culprit} returned a module that is partly TorchScript. Leave out `torch.jit.script`.")
     huggingface.switch_off_caches(module)
-    return module, example_inputs(module, examples, shards, options.input_name_map, options.loss == "model")
+    takes_labels = objective_named(options.loss).output_is_loss
+    return module, example_inputs(module, examples, shards, options.input_name_map, takes_labels)
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
@@ -135,7 +137,7 @@ def _from_pretrained(
     outputs, task = None, task_named(str(options.model.task))
     if task.classifies:
         outputs = count_outputs(options, shards, label_feature(options, shards))
-        if outputs == 1 and options.loss == "cross_entropy":
+        if outputs == 1 and objective_named(options.loss).has_classes:
             raise UserError("The training labels name only one class. Give samples of at least two.")
     with blamed_on(str(source), "could not be loaded"):
         import_transformers(source)  # first, in case an import draws random numbers

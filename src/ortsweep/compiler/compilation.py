@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from ortsweep.compiler.frontend.cross_entropy import Targets
 from ortsweep.compiler.frontend.specialize import specialize
 from ortsweep.compiler.infer import Memo, infer_facts
 from ortsweep.compiler.options import CompileOptions, CompilePaths
@@ -21,6 +20,8 @@ from ortsweep.ir import program
 from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.facts import Fact, Facts
 from ortsweep.ir.slicing import Slicing
+from ortsweep.objectives import objective_named
+from ortsweep.objectives.objective import Objective
 
 _SAMPLE_BATCH_SIZES = (2, 3)
 
@@ -90,7 +91,7 @@ class Compilation:
     ends_in_probabilities: bool = False  # then `output` is what its Softmax or Sigmoid reads
     class_axis: int = -1  # of the user's output
     model_facts: Facts = field(default_factory=dict)  # of the user's model, before the loss is attached
-    targets: Targets = field(default_factory=Targets)  # of the cross-entropy that trains
+    class_weights: list[float] = field(default_factory=list)
     evaluation: ModelProto = field(default_factory=ModelProto)  # the user's model with its loss
     next_state: dict[str, str] = field(default_factory=dict)  # the output that replaces each running statistic
     sample_batches: list[Batch] = field(default_factory=list)  # values for all inputs of `forward` but the weights
@@ -103,6 +104,11 @@ class Compilation:
     stages: list[StageGraphs] = field(default_factory=list)
     torch_evaluation: ModelProto = field(default_factory=ModelProto)
     judge: ModelProto = field(default_factory=ModelProto)  # `forward`, for torch's autograd
+
+    @property
+    def objective(self) -> Objective:
+        """The one that trains."""
+        return objective_named(self.options.loss, self.options.label_smoothing, self.class_weights, self.options.mixup)
 
     def scores(self) -> Fact:
         """Returns what is known of `output`, once its classes are on the last axis."""

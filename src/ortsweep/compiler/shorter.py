@@ -39,7 +39,8 @@ def choose_lengths(c: Compilation, activation_bytes: int) -> Lengths | None:
 
 def _text_axis(c: Compilation) -> Lengths | None:
     """Our export has proved its graph for any length. A user's file declares that."""
-    own, batch = [each for each in c.inputs if each.name != LABELS or c.options.loss == "model"], c.sample_batches[0]
+    has_labels, batch = c.objective.rules.has_labels, c.sample_batches[0]
+    own = [each for each in c.inputs if each.name != LABELS or not has_labels]
     if full := read_metadata(c.forward, LENGTH_KEY):
         axes = {name: value.type.tensor_type.shape.dim[1:2] for name, value in c.of_any_length.items()}
         along = [each.name for each in own if any(axis.dim_param == SEQUENCE for axis in axes.get(each.name, ()))]
@@ -48,21 +49,21 @@ def _text_axis(c: Compilation) -> Lengths | None:
         along = [name for name in free if batch[name].shape[1] == full]
     else:
         return None
-    if c.options.loss != "model" and batch[LABELS].shape[1:2] == (full,):
+    if has_labels and batch[LABELS].shape[1:2] == (full,):
         along.append(LABELS)
     return Lengths(full, along, {})
 
 
 def _signs_of_padding(c: Compilation, lengths: Lengths) -> dict[str, int]:
     """There are none where another grouping of the samples, or a cut of their labels, would change the result."""
-    loss, batch = c.options.loss, c.sample_batches[0]
-    if not c.options.skip_padding or c.statistics or c.fixed_batch_size or loss == "model":
+    objective, batch = c.objective, c.sample_batches[0]
+    if not c.options.skip_padding or c.statistics or c.fixed_batch_size or objective.output_is_loss:
         return {}
     if read_metadata(c.forward, OWN_LOSS_KEY):
         return {}
     signs = {each.name: 0 for each in c.inputs if ATTENTION_MASK in (each.name, each.feature)}
     if LABELS in lengths.inputs:
-        if loss != "cross_entropy":
+        if not objective.has_classes:
             return {}
         signs[LABELS] = IGNORED_LABEL
     return signs if all(name in lengths.inputs and batch[name].ndim == 2 for name in signs) else {}
@@ -84,7 +85,7 @@ def shortened(c: Compilation, lengths: Lengths, length: int, full: FullLength) -
     c.inputs = [replace(x, shape=[length, *x.shape[1:]]) if x.name in lengths.inputs else x for x in c.inputs]
     c.sample_batches = [lengths.cut(batch, length) for batch in c.sample_batches]
     c.model_facts = infer_facts(c.forward, [batch | c.weights for batch in c.sample_batches], c.memo)
-    labels = labels_for(c.options.loss, c.label_feature, c.scores(), c.fixed_batch_size)
+    labels = labels_for(c.objective, c.label_feature, c.scores(), c.fixed_batch_size)
     if labels and list(labels.shape) != list(c.inputs[-1].shape):
         raise UserError("its output would no longer fit the labels")
     return c

@@ -2,6 +2,7 @@
 
 from ortsweep.config import metrics
 from ortsweep.config.backends import check_backend_name
+from ortsweep.config.losses import losses
 from ortsweep.config.search import MOST_RANKS
 from ortsweep.config.settings import LearningRate, Settings
 from ortsweep.config.tasks import TASK_OF_FIGURE, TASKS
@@ -125,9 +126,10 @@ def _check_model(settings: Settings) -> None:
 def _check_task(settings: Settings) -> None:
     if (task := settings.model.task_rules) is None:
         raise UserError(f"`model.task` is missing. Set it to one of {', '.join(TASKS)}.")
-    if settings.loss not in task.losses:
+    fitting = [name for name, rules in losses().items() if rules.tasks is None or task.name in rules.tasks]
+    if settings.loss not in fitting:
         raise UserError(
-            f"{show('loss', settings.loss)} does not go with {show('model.task', task.name)}. Use {task.losses[0]}."
+            f"{show('loss', settings.loss)} does not go with {show('model.task', task.name)}. Use {fitting[0]}."
         )
 
 
@@ -146,7 +148,7 @@ def _check_metric_functions(settings: Settings) -> None:
     for name, function in settings.metric_functions.items():
         setting = show(f"metrics.{name}", function) if name in settings.metrics else show("sweep.metric", name)
         is_built_in = function in metrics.ON_REQUEST
-        if name == function and name in metrics.ON_TEST_DATA:
+        if name == function and name in metrics.on_test_data():
             raise UserError(f"{setting} is measured without asking, wherever it fits the loss. Remove it.")
         if not is_built_in and not all(function.rpartition(":")):
             raise UserError(
@@ -157,7 +159,7 @@ def _check_metric_functions(settings: Settings) -> None:
                 f"{setting} cannot have that name. Choose one of letters, digits and _ that the results do not use "
                 "yet, and that neither starts with validation_ or test_ nor ends with _id."
             )
-        if settings.loss == "model" or not metrics.is_measured(function, settings.loss):
+        if not losses()[settings.loss].has_labels or not metrics.is_measured(function, settings.loss):
             raise UserError(f"{setting} cannot be measured with `loss: {settings.loss}`. Remove it.")
         if name == settings.ranking_function and not is_built_in and not settings.sweep.direction:
             raise UserError(f"{show('sweep.metric', name)} needs `sweep.direction`. Set it to max or min.")

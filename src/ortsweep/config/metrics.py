@@ -4,18 +4,24 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ortsweep.config.losses import losses
 from ortsweep.config.tasks import TASK_OF_FIGURE
 
-ON_TEST_DATA = ("test_loss", "accuracy", "perplexity", "macro_f1", "rmse", "mae", "r2", *TASK_OF_FIGURE)
 OF_TRAINING = ("train_loss", "samples_per_second", "peak_memory_mb")
 ON_REQUEST = ("roc_auc", "top5_accuracy")  # these need all scores at once, as the functions of users do
-_HIGHER_IS_BETTER = ("accuracy", "macro_f1", "r2", "samples_per_second", *ON_REQUEST, *TASK_OF_FIGURE)
-_LOSSES_OF: dict[str, tuple[str, ...]] = dict.fromkeys(("perplexity", "top5_accuracy"), ("cross_entropy",))
-_LOSSES_OF |= dict.fromkeys(("accuracy", "macro_f1", "roc_auc"), ("cross_entropy", "bce_with_logits"))
-_LOSSES_OF |= dict.fromkeys(("rmse", "mae", "r2"), ("mse", "l1"))
+_HIGHER_IS_BETTER = ("samples_per_second", *ON_REQUEST, *TASK_OF_FIGURE)
 # What else a trial's records and the summary hold.
 _TAKEN = {"trial", "status", "reason", "log", "loss", "update", "updates", "exported_update", "stop", "has_ended"}
 _TAKEN |= {"samples", "confusion", "hashes", "seed", "seeds", "metric", "checkpoints", "format_version"}
+
+
+def _of_losses() -> dict[str, str]:
+    return {name: direction for rules in losses().values() for name, direction in rules.figures.items()}
+
+
+def on_test_data() -> tuple[str, ...]:
+    """Returns the names of the figures that are measured without asking, wherever they fit the loss and the task."""
+    return ("test_loss", *_of_losses(), *TASK_OF_FIGURE)
 
 
 def on_validation_data(name: str) -> str:
@@ -25,8 +31,8 @@ def on_validation_data(name: str) -> str:
 
 def figures_with(functions: Iterable[str]) -> tuple[str, ...]:
     """Returns the names of all figures, with those of these metrics, in the order of the summary's columns."""
-    on_test_data = (*ON_TEST_DATA, *functions)
-    return (*map(on_validation_data, on_test_data), *on_test_data, *OF_TRAINING)
+    held_out = (*on_test_data(), *functions)
+    return (*map(on_validation_data, held_out), *held_out, *OF_TRAINING)
 
 
 def shown_figures(names: Iterable[str], of_language_model: bool) -> list[str]:
@@ -42,12 +48,14 @@ def is_free(name: str) -> bool:
 
 def is_measured(name: str, loss: str) -> bool:
     """Whether trials with this loss have the metric `name`."""
-    return loss in _LOSSES_OF.get(name.removeprefix("validation_"), (loss,))
+    name, rules = name.removeprefix("validation_"), losses()[loss]
+    return name in (*rules.figures, *rules.on_request) or name not in (*_of_losses(), *ON_REQUEST)
 
 
 def usual_direction(name: str) -> str:
     """Returns "max" for a metric of which more is better, and otherwise "min"."""
-    return "max" if name.removeprefix("validation_") in _HIGHER_IS_BETTER else "min"
+    name = name.removeprefix("validation_")
+    return "max" if name in _HIGHER_IS_BETTER else _of_losses().get(name, "min")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from ortsweep.config import keys
 from ortsweep.config.settings import Settings
@@ -28,7 +28,8 @@ def table() -> str:
     for key, field in keys.declared():
         default = keys.DEFAULTS[key]
         shown = "" if default is None else f"`{default if isinstance(default, str) else json.dumps(default)}`"
-        choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+        extra: Any = field.json_schema_extra or {}
+        choices = ", ".join(f"`{choice}`" for choice in extra.get("enum") or _choices(field.annotation))
         rows.append(f"| `{key}` | {shown} | {choices and f'{choices}. '}{field.description} |")
     return "\n".join(rows) + "\n"
 

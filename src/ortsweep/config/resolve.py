@@ -11,6 +11,7 @@ from ortsweep.config.augment import check_mixup
 from ortsweep.config.checks import check, check_update_rule, check_warmup
 from ortsweep.config.data import Data, without_effect
 from ortsweep.config.data_defaults import resolve_data
+from ortsweep.config.losses import losses
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Optimizer, Settings
 from ortsweep.config.tasks import TASKS
@@ -66,7 +67,7 @@ def _ranking(given: Settings) -> dict[str, Any]:
     metric = given.sweep.metric
     if given.is_perf_test and "metric" not in given.sweep.model_fields_set:
         metric = "samples_per_second"
-    elif given.has_validation_data and metric in (*metrics.ON_TEST_DATA, *given.metric_functions):
+    elif given.has_validation_data and metric in (*metrics.on_test_data(), *given.metric_functions):
         metric = metrics.on_validation_data(metric)
     elif not given.has_test_data and metric == "test_loss":
         metric = "train_loss"
@@ -184,9 +185,9 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
         yield from (Idle(key, f"with {show('model.task', task.name)}") for key in present)
     for other in (each for each in TASKS.values() if each is not task):
         yield from (Idle(key, f"without {show('model.task', other.name)}") for key in other.own_keys if data)
-    if given.loss != "cross_entropy":
-        for key in ("class_axis", "label_smoothing", "class_weights"):
-            yield Idle(key, "without `loss: cross_entropy`")
+    for loss, rules in losses().items():
+        of_others = (key for key in rules.own_keys if key not in losses()[given.loss].own_keys)
+        yield from (Idle(key, f"without `loss: {loss}`") for key in of_others)
     if not given.has_test_data and not given.has_validation_data:
         yield Idle("metrics", "without test or validation data")
     if not given.use_mixed_precision:

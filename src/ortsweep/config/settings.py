@@ -20,6 +20,7 @@ from ortsweep.config.affects import (
     setting,
 )
 from ortsweep.config.data import Data
+from ortsweep.config.losses import USUAL_LOSS, Loss
 from ortsweep.config.metrics import OF_TRAINING, ON_REQUEST, Metric, figures_with, usual_direction
 from ortsweep.config.search import Sweep
 from ortsweep.config.tasks import SPELLINGS, TASKS, TaskRules
@@ -44,7 +45,6 @@ from ortsweep.config.values import (
 from ortsweep.optim.rule import UpdateRule
 from ortsweep.optim.rules import all_rules, make_rule
 
-Loss = Literal["cross_entropy", "mse", "l1", "bce_with_logits", "model"]
 WarmupMode = Annotated[
     Literal["None", "Constant", "Cosine", "CosineAfterWarmup", "Linear", "Poly"],
     one_of("None", "Constant", "Cosine", "CosineAfterWarmup", "Linear", "Poly"),
@@ -255,7 +255,7 @@ class Settings(Section):
     model_path: Location | None = setting(None, GRAPH, "An ONNX file. Give this or `model`.")
     model: Model = Model()
     loss: Loss = setting(
-        "cross_entropy",
+        USUAL_LOSS,
         EXPORT | GRAPH,
         "Compares the model's output with `labels`. With `model`, the output is itself the loss.",
     )

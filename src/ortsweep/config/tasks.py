@@ -20,7 +20,6 @@ class TaskRules:
     spellings: tuple[str, ...]  # other names. A hyphen or a space may stand for each underscore
     formats: tuple[str, ...]  # of the files that it learns from
     wanted_data: str  # the same in words, to follow "Give"
-    losses: tuple[str, ...] = ("cross_entropy",)
     reads_text: bool = True  # through a tokenizer
     reads_documents: bool = False  # texts without labels, which can be packed
     predicts_next_token: bool = False  # then it takes conversations, and labels that repeat the tokens are shifted
@@ -48,7 +47,6 @@ _ALL = (
         spellings=("seq_cls", "text_classification", "classification"),
         formats=(*TABLES, *_TOKENIZED),
         wanted_data="a CSV file with a column of text and one of labels",
-        losses=("cross_entropy", "mse", "l1", "bce_with_logits"),
         most_texts=2,
         shards_depend_on=(),
     ),
@@ -84,7 +82,6 @@ _ALL = (
         spellings=(),
         formats=("images", "parquet"),
         wanted_data="a folder with a folder of images for each class, or a Parquet file with images and labels",
-        losses=("cross_entropy", "mse", "l1", "bce_with_logits"),
         reads_text=False,
         shards_depend_on=("model.task", "model.huggingface", "model.fresh_weights"),
         idle_keys=("data.standardize", "data.tokenizer"),

@@ -4,11 +4,11 @@ The conversion cannot do this: its shards also serve a regression, for which 902
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ortsweep.data.loader.feed import IGNORED_LABEL
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, Input, cut_micro_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
 
@@ -47,7 +47,7 @@ def count_classes(shards: Shards, feature: str) -> int:
     return outputs
 
 
-def check_minus_one(shards: Shards, feature: str, loss: str) -> None:
+def check_minus_one(shards: Shards, feature: str, has_classes: bool) -> None:
     """Counts the labels of -1, which are to be left out. Raises UserError if -1 may be a class instead."""
     counts = np.zeros(4, np.int64)
     for chunk in values_of(shards, feature):
@@ -55,7 +55,7 @@ def check_minus_one(shards: Shards, feature: str, loss: str) -> None:
     missing, zeros, above_one, total = counts.tolist()
     if not missing:
         return
-    may_be_third = loss == "cross_entropy" and not above_one and missing >= _SHARE_OF_A_CLASS * total
+    may_be_third = has_classes and not above_one and missing >= _SHARE_OF_A_CLASS * total
     if may_be_third or not zeros:
         raise UserError(
             f"{shards.folder}: {missing:,} of {total:,} labels are -1, which may be a class or mean "
@@ -66,3 +66,26 @@ def check_minus_one(shards: Shards, feature: str, loss: str) -> None:
         "If it is a class, name the label in `data.categorical`.",
         *(missing, total),
     )
+
+
+def choose_class_weights(given: Sequence[float] | str, shards: Shards, labels: Input) -> list[float]:
+    """Returns a weight for each class, or none. `given` is the key `class_weights`."""
+    classes = int(labels.choices or 0)
+    if isinstance(given, str):
+        return _balanced(Feed(shards, [labels]), classes)
+    if given and len(given) != classes:
+        raise UserError(
+            f"`class_weights` has {len(given)} numbers, but the model has {classes} classes. Give one for each, in the "
+            "order of `classes` in dataset.json, or write `balanced`."
+        )
+    return list(given)
+
+
+def _balanced(feed: Feed, classes: int) -> list[float]:
+    """scikit-learn's, over the classes that occur. The others get 0."""
+    counts = np.zeros(classes, np.int64)
+    for indices, _ in cut_micro_batches(len(feed), 1024, None):
+        labels = feed.batch(indices)[LABELS]
+        counts += np.bincount(labels[labels != IGNORED_LABEL], minlength=classes)
+    mean = int(counts.sum()) / np.count_nonzero(counts)
+    return [float(mean / count) if count else 0.0 for count in counts]

@@ -57,7 +57,7 @@ def chunk_output_layer(model: ModelProto, scores: str, classes: int, most_labels
 
 
 def _chooses_labels(made_by: dict[str, NodeProto], node: NodeProto, scores: str) -> bool:
-    """Whether this is the GatherElements of `frontend/loss.py`."""
+    """Whether this is the GatherElements of `objectives/cross_entropy.py`."""
     logs = made_by.get(node.input[0]) if node.op_type == "GatherElements" else None
     rows = made_by.get(logs.input[0]) if logs and logs.op_type == "LogSoftmax" else None
     return rows is not None and rows.op_type == "Reshape" and rows.input[0] == scores

@@ -9,17 +9,17 @@ import numpy as np
 import onnx
 
 from ortsweep.config.metrics import on_validation_data
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, cut_micro_batches
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, cut_micro_batches
 from ortsweep.data.loader.lengths import cut_if_short
 from ortsweep.data.loader.regrouping import MicroBatch
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
-from ortsweep.evaluation import metrics
 from ortsweep.evaluation.chunks import chunk_output_layer
 from ortsweep.evaluation.functions import MetricFunctions, Rows
 from ortsweep.evaluation.text_metrics import TextMetrics, has_text_metrics
 from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, PREDICTED, TORCH_EVAL_MODEL, Program
+from ortsweep.objectives import objective_named
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
 from ortsweep.runtime.protocol import Inference
@@ -27,7 +27,6 @@ from ortsweep.store import records
 from ortsweep.store.compiled import graphs_for
 from ortsweep.store.description import read_description
 from ortsweep.store.paths import DataFolders, Inputs
-from ortsweep.tasks import task_that_made
 
 
 def evaluates_in_layout(inputs: Inputs, program: Program) -> bool:
@@ -66,7 +65,11 @@ class Evaluator:
         self._batch_size = records.read_if_whole(inputs.verdict).get("held_out_batch_size") or batch_size
         self._artifacts, self._lengths = inputs.artifacts, program.lengths_to_run(inputs.verdict)
         self.feed = Feed(Shards(folder), program.inputs)
-        self._metrics = self._choose_metrics(inputs.data.converted)
+        self._objective = objective = objective_named(program.loss)
+        labels = next((each for each in program.inputs if each.name == LABELS), None)
+        self._metrics = objective.metrics(
+            labels, self.feed.batch(np.arange(1)), read_description(inputs.data.converted)
+        )
         self._of_texts = TextMetrics(inputs) if has_text_metrics(inputs) else None
         self._text_figures: dict[str, float] = {}  # from `totals` until `figures`
         self._functions = MetricFunctions(inputs, program, self.feed) if inputs.metrics and not self._of_texts else None
@@ -121,7 +124,7 @@ class Evaluator:
 
     def _sum_over(self, batches: Sequence[MicroBatch], weights: Mapping[str, Any]) -> np.ndarray:
         totals, resident = np.zeros(2 + self._metrics.size), None
-        scores = self._program.output if self._program.loss == "cross_entropy" else None
+        scores = self._program.output if self._objective.has_classes else None
         for indices, share, length in batches:
             batch, inference = self.feed.batch(indices), self._inference_at(length)
             batch = cut_if_short(self._lengths, batch, length)
@@ -129,7 +132,7 @@ class Evaluator:
             outputs = inference.run({**resident, **batch}, len(indices), None if self._functions else scores)
             if not outputs or not share:  # another rank counts these samples
                 continue
-            totals[:2] += share * outputs[LOSS_SUM].item(), share * counted_labels(self._program.loss, batch)
+            totals[:2] += share * outputs[LOSS_SUM].item(), share * self._objective.count(batch)
             if self._functions:
                 self._rows.append(self._functions.rows_of(indices, outputs[self._program.output], batch[LABELS]))
                 outputs |= {scores: outputs[scores].argmax(-1)} if scores else {}
@@ -144,8 +147,7 @@ class Evaluator:
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
         figures = {"test_loss": total / count, **self._metrics.figures(totals[2:]), **self._text_figures}
-        if self._program.loss == "cross_entropy":
-            figures["perplexity"] = metrics.perplexity(total / count)
+        figures |= self._objective.figures_from_loss(total / count)
         rows, self._rows = self._rows, []
         return figures | (self._of_functions(self._functions, rows) if self._functions else {})
 
@@ -155,21 +157,6 @@ class Evaluator:
     def confusion(self, totals: np.ndarray) -> list[list[int]] | None:
         """A row for each true class and a column for each predicted one. None without classes, or with too many."""
         return self._metrics.confusion(totals[2:])
-
-    def _choose_metrics(self, converted: Path | None) -> metrics.Metrics:
-        loss = self._program.loss
-        if loss == "model":
-            return metrics.Metrics()
-        wanted = next(each for each in self._program.inputs if each.name == LABELS)
-        if wanted.choices:
-            task = task_that_made(description := read_description(converted))
-            score = task.score(description) if task else None
-            return metrics.ClassesAndScore(wanted.choices, score) if score else metrics.Classes(wanted.choices)
-        labels = self.feed.batch(np.arange(1))[LABELS]
-        if loss == "bce_with_logits":
-            return metrics.TwoClasses() if labels.size == 1 else metrics.Tags(labels.size)
-        scaling = read_description(converted).get("scaling", {}).get(wanted.feature, {})
-        return metrics.Regression(labels, np.ravel(scaling.get("std", 1.0)).tolist())
 
 
 def held_out_figures(

@@ -10,12 +10,13 @@ import numpy as np
 
 from ortsweep.config.metrics import ON_REQUEST
 from ortsweep.config.values import show
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, counted_labels, cut_micro_batches
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, cut_micro_batches
 from ortsweep.errors import UserError, first_line
 from ortsweep.evaluation import ranking_metrics
 from ortsweep.importing import find_source_file, import_function
 from ortsweep.ir.program import Program
 from ortsweep.machine import require_memory
+from ortsweep.objectives import objective_named
 from ortsweep.store.description import read_description
 from ortsweep.store.functions import record_reads
 from ortsweep.store.paths import Inputs
@@ -83,12 +84,13 @@ class MetricFunctions:
 
     def __init__(self, inputs: Inputs, program: Program, feed: Feed) -> None:
         self._functions = Function.all_of(inputs)
-        self._loss, wanted = program.loss, next(each for each in program.inputs if each.name == LABELS)
+        self._objective = objective_named(program.loss)
+        wanted = next(each for each in program.inputs if each.name == LABELS)
         self._classes = wanted.choices
         self._scaling = read_description(inputs.data.converted).get("scaling", {}).get(wanted.feature)
         if "top5_accuracy" in inputs.metrics.values() and (self._classes or 0) <= ranking_metrics.TOP:
             raise UserError(f"top5_accuracy is always 1 for a model with {self._classes} classes. Use accuracy.")
-        labels = sum(counted_labels(self._loss, feed.batch(x)) for x, _ in cut_micro_batches(len(feed), 256, None))
+        labels = sum(self._objective.count(feed.batch(x)) for x, _ in cut_micro_batches(len(feed), 256, None))
         require_memory(
             _BYTES_OF_A_SCORE * labels * (self._classes or 1),
             f"Holding the outputs for {labels:,} labels, as `metrics` needs,",
@@ -100,7 +102,7 @@ class MetricFunctions:
         once = np.unique(samples, return_index=True)[1]  # a model with a fixed batch size may have run copies
         outputs = outputs.reshape(*labels.shape, *filter(None, [self._classes]))[once]
         samples, labels = samples[once], labels[once]
-        if self._classes or (self._loss == "bce_with_logits" and labels[0].size == 1):
+        if self._classes or (self._objective.ignores_labels and labels[0].size == 1):
             counted = labels != IGNORED_LABEL
             return Rows(samples[counted.nonzero()[0]], outputs[counted], labels[counted])
         if self._scaling:

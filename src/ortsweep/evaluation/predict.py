@@ -10,6 +10,7 @@ import numpy as np
 from onnx import helper
 
 from ortsweep.config.data import encoding_named
+from ortsweep.config.losses import USUAL_LOSS
 from ortsweep.config.parse import read_yaml
 from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
 from ortsweep.data.readers.opening import reading_as
@@ -23,6 +24,8 @@ from ortsweep.evaluation.output import RowWriter, check_output, open_output
 from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.exported import CLASS_AXIS_KEY, read_metadata
 from ortsweep.ir.reading import read_model
+from ortsweep.objectives import objective_named
+from ortsweep.objectives.objective import Predicted
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 from ortsweep.store import records
@@ -32,7 +35,6 @@ from ortsweep.tasks import task_named
 from ortsweep.tasks.task import Columns, Prediction, Predictions
 
 _BATCH_SIZE = 32
-_MOST_PROBABILITIES = 100  # columns. With more classes, only the chosen one's is written
 
 
 def predict(
@@ -94,12 +96,10 @@ def _usual_predictions(asked: Prediction, model: "_Model") -> Predictions:
         if answering:
             return {"answer": answering.answers(samples, source)}
         outputs = model.run(scaling.apply(samples.batch), samples.positions, source)
-        if model.loss == "cross_entropy":
-            return _classes(model.probabilities(outputs), new, description)
-        if model.loss == "bce_with_logits":
-            return _tags(model.probabilities(outputs).reshape(len(outputs), -1), description)
-        values = scaling.undo(model.labels, outputs.reshape(len(outputs), -1))
-        return dict(zip(_label_names(description, values.shape[1]), values.T, strict=True))
+        in_units = partial(scaling.undo, model.labels)
+        return model.objective.columns(
+            Predicted(outputs, model.has_activation, description, in_units, new.class_name, new.continues_text)
+        )
 
     for samples in new.read(source, asked.sheet):
         yield samples, columns_for(samples) if samples.batch else {}, new.identifiers
@@ -109,9 +109,9 @@ def _usual_predictions(asked: Prediction, model: "_Model") -> Predictions:
 
 class _Model:
     def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
-        self.loss: str = config.get("loss", "cross_entropy")
-        if self.loss == "model":
-            raise UserError(f"With `loss: model`, {path} returns its loss and no prediction. Run it with onnxruntime.")
+        self.objective = objective_named(loss := config.get("loss", USUAL_LOSS))
+        if self.objective.output_is_loss:
+            raise UserError(f"With `loss: {loss}`, {path} returns its loss and no prediction. Run it with onnxruntime.")
         model = read_model(path)
         self._inputs = {each.name: each.type.tensor_type for each in model.graph.input}
         self._name_map = dict(config.get("input_name_map") or {})
@@ -122,7 +122,7 @@ class _Model:
         sizes = [math.prod(size.dim_value for size in each.shape.dim[1:]) for each in self._inputs.values()]
         self.width = sum(sizes) if all(sizes) else None  # how many values a sample has, unless any number will do
         self.has_free_length = self.width is None
-        self._has_activation = ends_in_probabilities(model, self.loss)
+        self.has_activation = ends_in_probabilities(model, self.objective.activation)
         self._class_axis = read_metadata(model, CLASS_AXIS_KEY, -1)
         self._path = path
 
@@ -170,41 +170,3 @@ class _Model:
         """A language model's scores for the token after these. They are padded only if it takes no other length."""
         samples = new.as_inputs([tokens], is_padded=not self.has_free_length)
         return np.asarray(self.run(samples.batch, samples.positions, source)[0, 0])
-
-    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
-        if self._has_activation:
-            return outputs
-        if self.loss == "bce_with_logits":
-            return np.exp(-np.logaddexp(0, -outputs))
-        return np.exp(outputs - np.logaddexp.reduce(outputs, axis=-1, keepdims=True))
-
-
-def _label_names(description: Mapping[str, Any], count: int) -> list[str]:
-    if len(names := description.get("label", ["label"])) == count:
-        return list(names)
-    return [f"{names[0]}_{number}" for number in range(count)]
-
-
-def _classes(probabilities: np.ndarray, new: NewData, description: Mapping[str, Any]) -> Columns:
-    _, places, classes = probabilities.shape
-    columns: Columns = {}
-    for place, label in enumerate(["next"] if new.continues_text else _label_names(description, places)):
-        each = probabilities[:, place]
-        columns[label] = [new.class_name(number) for number in each.argmax(1).tolist()]
-        if places == 1 and classes <= _MOST_PROBABILITIES and not new.continues_text:
-            columns |= {f"probability_{new.class_name(number)}": each[:, number] for number in range(classes)}
-        else:
-            columns[f"probability_{label}"] = each.max(1)
-    return columns
-
-
-def _tags(probabilities: np.ndarray, description: Mapping[str, Any]) -> Columns:
-    labels = _label_names(description, probabilities.shape[1])
-    names = dict(enumerate(description.get("classes", [])))
-    columns: Columns = {
-        label: [names.get(number, number) for number in (each > 0.5).astype(int).tolist()]
-        for label, each in zip(labels, probabilities.T, strict=True)
-    }
-    if len(labels) == 1:
-        labels, probabilities = [names.get(0, 0), names.get(1, 1)], np.hstack([1 - probabilities, probabilities])
-    return columns | {f"probability_{label}": each for label, each in zip(labels, probabilities.T, strict=True)}

@@ -10,12 +10,13 @@ from typing import Protocol
 import numpy as np
 
 from ortsweep.compiler.short_samples import short_samples
-from ortsweep.data.loader.feed import LABELS, Feed, counted_labels
+from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
 from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
 from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
+from ortsweep.objectives import objective_of
 from ortsweep.store.compiled import graphs_for
 
 # The names of a pass's results. Each weight's gradient, and each tensor of state, has that tensor's name.
@@ -49,7 +50,7 @@ class Case:
 
     @property
     def counted_labels(self) -> int:
-        return counted_labels(self.program.loss, self.batch)
+        return objective_of(self.program).count(self.batch)
 
     def weight(self, name: str) -> np.ndarray:
         """Returns a weight or a tensor of state. It is read from the file, so that no side keeps a second model."""
@@ -111,8 +112,7 @@ def large_batches(feed: Feed, program: Program) -> Iterator[Batch]:
 
 def _batches(feed: Feed, program: Program, size: int, count: int) -> Iterator[Batch]:
     places = np.linspace(len(feed) - 1, 0, size * count, endpoint=False).astype(int).tolist()
-    if program.loss != "model" and any(each.name == LABELS for each in program.inputs):
-        places = [next(feed.labelled_samples(program.loss, first)) for first in places]
+    places = [next(feed.labelled_samples(objective_of(program).ignores_labels, first)) for first in places]
     for number in range(count):
         yield feed.batch(np.array(list(itertools.islice(places, number, None, count))))
 

@@ -18,6 +18,7 @@ from ortsweep.guard.comparison import FLOAT32, Pass, Precision, compare, precisi
 from ortsweep.guard.compiled import Compiled
 from ortsweep.guard.limits import LARGE_BYTES
 from ortsweep.ir.program import Program
+from ortsweep.objectives import objective_of
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
 
 logger = logging.getLogger(__name__)
@@ -33,13 +34,14 @@ class Mixing:
     def __init__(self, settings: Settings, artifacts: Path, shards: Path, threads: int) -> None:
         self._settings, self._compiled = settings, Compiled(settings, threads)
         self._program = program = Program.load(artifacts)
+        self._objective = objective_of(program)
         per_sample = max(1, program.sizes["activation_bytes"])
         if fixed := program.fixed_batch_size:
             rows = np.arange(2 * fixed)
             self._ways = [np.split(rows, 2), [rows[::2], rows[1::2]]]
         else:
             rows = np.arange(
-                np.clip(LARGE_BYTES // 8 // per_sample, 3 if program.loss == "model" else 2, _MOST_SAMPLES)
+                np.clip(LARGE_BYTES // 8 // per_sample, 3 if self._objective.output_is_loss else 2, _MOST_SAMPLES)
             )
             self._ways = [[rows], np.split(rows, [max(1, len(rows) // 3)])]
         feed, is_long = Feed(Shards(shards), program.inputs), per_sample > LARGE_BYTES // _MOST_SAMPLES
@@ -59,7 +61,7 @@ class Mixing:
 
     def in_evaluation(self) -> bool:
         """Whether the output does."""
-        joined = _mean_over if self._program.loss == "model" else _rows_of
+        joined = _mean_over if self._objective.output_is_loss else _rows_of
         return self._differs(partial(joined, self._compiled.evaluation_pass), FLOAT32)
 
     def _differs(self, run: Callable[[Parts, Case], Results], precision: Precision) -> bool:

@@ -4,21 +4,19 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ortsweep.capture.draws import FixedDraws
 from ortsweep.capture.huggingface import Wrapper
 from ortsweep.capture.source import Source, blamed_on
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.guard.adapters import collect_gradients, merged_weight
 from ortsweep.guard.branches import frozen_choice
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
 from ortsweep.ir.exported import OWN_LOSS_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL
+from ortsweep.objectives import objective_of
 
 
 class ModuleJudge:
@@ -86,28 +84,7 @@ def _loss(source: Source, inputs: dict[str, Tensor], case: Case) -> Tensor:
 
 
 def _mean_loss(output: Tensor, case: Case) -> Tensor:
-    program = case.program
-    if program.loss == "model":
-        return output.reshape(())
-    labels = torch.tensor(np.ravel(case.batch[LABELS]))
-    if program.loss == "cross_entropy":
-        scores = output.movedim(program.class_axis, -1).reshape(len(labels), -1)
-        if program.ends_in_probabilities:
-            scores = scores.clamp_min(torch.finfo(torch.float32).tiny).log()
-        weights = torch.tensor(program.class_weights) if program.class_weights else None
-        total = functional.cross_entropy(
-            scores,
-            labels,
-            weights,
-            ignore_index=IGNORED_LABEL,
-            reduction="sum",
-            label_smoothing=program.label_smoothing,
-        )
-        # Both sides divide by the plain count, since the few labels here may all weigh 0.
-        return total / case.counted_labels
-    values = output.reshape(-1)
-    if program.loss == "bce_with_logits":
-        counted, is_activated = labels != IGNORED_LABEL, program.ends_in_probabilities
-        function = functional.binary_cross_entropy if is_activated else functional.binary_cross_entropy_with_logits
-        return function(values[counted], labels[counted])
-    return (functional.l1_loss if program.loss == "l1" else functional.mse_loss)(values, labels)
+    program, batch = case.program, {name: torch.tensor(values) for name, values in case.batch.items()}
+    scores = output if program.class_axis == -1 else output.movedim(program.class_axis, -1)
+    # Both sides divide by the plain count, since the few labels here may all weigh 0.
+    return objective_of(program).reference(scores, batch, bool(program.ends_in_probabilities)) / case.counted_labels

@@ -19,6 +19,7 @@ from ortsweep.guard.case import Case, Results, Stored
 from ortsweep.guard.comparison import compare, precision_of
 from ortsweep.guard.compiled import Compiled
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY, Program
+from ortsweep.objectives import objective_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ def ignores_padding(settings: Settings, artifacts: Path, shards: Path, threads: 
 
 
 def _two_short_texts(artifacts: Path, program: Program, lengths: Lengths, feed: Feed) -> Case | None:
-    labelled = np.array(list(itertools.islice(feed.labelled_samples(program.loss), _SAMPLES_TRIED)))
+    samples = feed.labelled_samples(objective_of(program).ignores_labels)
+    labelled = np.array(list(itertools.islice(samples, _SAMPLES_TRIED)))
     needed = np.concatenate([lengths.needed_by(feed.batch(sample[None])) for sample in labelled])
     shortest = np.argsort(needed, kind="stable")[:2]
     if len(shortest) < 2 or (length := int(needed[shortest].max())) == lengths.full:

@@ -22,6 +22,7 @@ from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.exported import BRANCHES_KEY, SIZES_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL, INFERENCE_MODEL, Program
 from ortsweep.ir.reading import read_model
+from ortsweep.objectives import objective_of
 
 _BATCHES_IF_VALUES_ARE_READ = 8  # so that an `if` on the data has a chance to go the other way
 
@@ -67,7 +68,9 @@ def judge_program(
     """
     program, compiled = Program.load(artifacts), Compiled(settings, threads)
     if program.ends_in_probabilities is None:
-        has_activation = ends_in_probabilities(read_model(artifacts / INFERENCE_MODEL), program.loss)
+        has_activation = ends_in_probabilities(
+            read_model(artifacts / INFERENCE_MODEL), objective_of(program).activation
+        )
         program = replace(program, ends_in_probabilities=has_activation)
     judge = module or GraphJudge(threads)
     unchecked = None if module else GraphJudge.obstacle(artifacts)

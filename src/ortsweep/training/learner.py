@@ -14,6 +14,7 @@ from ortsweep.data.shards.reader import Shards
 from ortsweep.ir import program as names
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import write_trained
+from ortsweep.objectives import objective_of
 from ortsweep.optim.loss_scale import LossScale, can_halve
 from ortsweep.optim.schedule import learning_rate
 from ortsweep.parallel.mesh import Mesh
@@ -70,17 +71,8 @@ class Learner:
         regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths) if lengths else None
         order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
         transform = choose_transform(settings, inputs.data, shards, program)
-        updates = Updates(
-            shards,
-            program.inputs,
-            program.loss,
-            order,
-            settings.seed,
-            in_order,
-            regrouping,
-            program.class_weights,
-            transform,
-        )
+        divisor = objective_of(program).divisor
+        updates = Updates(shards, program.inputs, divisor, order, settings.seed, in_order, regrouping, transform)
         self._accumulates = len(in_order) > 1 or bool(regrouping)
 
         device = torch.device("cuda", gpu.index) if (gpu := self.machine.gpu) else torch.device("cpu")

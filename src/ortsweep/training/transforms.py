@@ -7,6 +7,7 @@ from ortsweep.data.loader.transform import Transform
 from ortsweep.data.loader.updates import Updates
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir.program import Program
+from ortsweep.objectives import objective_of
 from ortsweep.runtime.device import Machine
 from ortsweep.store.description import read_description
 from ortsweep.store.paths import DataFolders
@@ -22,8 +23,9 @@ def choose_transform(settings: Settings, data: DataFolders, shards: Shards, prog
     description, samples = read_description(data.converted), int(settings.global_batch_size or 0)
     if (task := task_that_made(description)) and (own := task.transform(description, settings.seed)):
         return own
+    mixed_labels = objective_of(program).mixed_labels
     return augmentation(
-        settings.data.augment, shards, description, program.inputs, program.loss, samples, settings.seed
+        settings.data.augment, shards, description, program.inputs, mixed_labels, samples, settings.seed
     )
 
 

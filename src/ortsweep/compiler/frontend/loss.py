@@ -2,13 +2,10 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from functools import partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from ortsweep.compiler.frontend.cross_entropy import SCOPE, Targets
-from ortsweep.compiler.frontend.mixup import declare_partner, shared_losses
 from ortsweep.config.values import show
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input, fitted_shape
 from ortsweep.data.shards.pb import Feature
@@ -19,6 +16,7 @@ from ortsweep.ir.edit import Nodes, declare, label, producers, replace_all
 from ortsweep.ir.exported import OWN_LOSS
 from ortsweep.ir.facts import Fact
 from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
+from ortsweep.objectives.objective import SCOPE, Objective
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +24,9 @@ _KEEPING_THE_AXES = {"Add", "Sub", "Mul", "Div", "Identity", "Cast", "Dropout", 
 _KEEPING_THE_AXES |= {"Relu", "Tanh", "Sigmoid", "LogSoftmax"}
 
 
-def scores_of(model: ModelProto, loss: str) -> str:
+def scores_of(model: ModelProto, objective: Objective) -> str:
     """The first output; or, if that is probabilities, the logits in the same arrangement, which the loss takes."""
-    node, after = final_activation(model, loss)
+    node, after = final_activation(model, objective.activation)
     if node is None:
         return str(model.graph.output[0].name)
     logger.info("The model ends in %s, so the loss is taken of that node's input.", label(node))
@@ -84,12 +82,12 @@ def with_classes_last(model: ModelProto, scores: str, axis: int, rank: int) -> s
     return moved
 
 
-def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | None) -> Input | None:
-    """The labels that `loss` needs for this output."""
-    problem = f"{show('loss', loss)} does not fit the model's output, {output.dtype} {list(output.shape)}"
+def labels_for(objective: Objective, feature: str, output: Fact, fixed_batch_size: int | None) -> Input | None:
+    """The labels that the objective needs for this output."""
+    problem = f"{show('loss', objective.name)} does not fit the model's output, {output.dtype} {list(output.shape)}"
     if output.dtype != np.float32:
         raise UserError(f"{problem}. Export the model so that it is float32.")
-    if loss == "model":
+    if objective.output_is_loss:
         if set(output.shape) - {1}:
             raise UserError(f"{problem}. Return one number, or choose another loss.")
         return None
@@ -102,57 +100,24 @@ def labels_for(loss: str, feature: str, output: Fact, fixed_batch_size: int | No
     if not per_sample or per_sample % 1 or not is_fixed(rest):
         raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
     shape = ([int(per_sample)] if per_sample > 1 else []) + fixed_sizes(rest)
-    if loss != "cross_entropy":
-        return Input(LABELS, feature, "float32", shape, is_probability=loss == "bce_with_logits")
-    if not shape or shape[-1] < 2:
-        raise UserError(f"{problem}. It needs a score for each class; for one logit use `loss: bce_with_logits`.")
-    return Input(LABELS, feature, "int64", shape[:-1], choices=shape[-1])
+    try:
+        return objective.labels(feature, shape) if objective.rules.has_labels else None
+    except UserError as error:
+        raise UserError(f"{problem}. {error}") from None
 
 
 def attach_loss(
-    model: ModelProto, loss: str, labels: Input | None, output: str, targets: Targets, kept: Collection[str] = ()
+    model: ModelProto, objective: Objective, labels: Input | None, output: str, kept: Collection[str] = ()
 ) -> None:
-    """Makes LOSS_SUM, `output` and those in `kept` the only outputs.
-
-    The loss is summed and not averaged, because the count to divide by is that of the whole global batch.
-    """
+    """Makes LOSS_SUM, `output` and those in `kept` the only outputs."""
     graph, nodes = model.graph, Nodes(SCOPE)
-    if labels is None:
-        samples = nodes.Cast(nodes.Gather(nodes.Shape(graph.input[0].name), 0), to=TensorProto.FLOAT)
-        nodes.Mul(nodes.Reshape(output, np.array([], np.int64)), samples, output=LOSS_SUM)
-    else:
-        if all(each.name != LABELS for each in graph.input):
-            graph.input.append(declare(LABELS, labels.dtype, [None, *labels.shape]))
-        if targets.mixup:
-            declare_partner(graph, labels)
-        nodes.ReduceSum(_losses(nodes, loss, output, labels, targets), output=LOSS_SUM, keepdims=0)
+    if labels and all(each.name != LABELS for each in graph.input):
+        graph.input.append(declare(LABELS, labels.dtype, [None, *labels.shape]))
+    objective.attach(graph, nodes, output, labels)
     graph.node.extend(nodes.made)
     scores = helper.make_tensor_value_info(output, TensorProto.FLOAT, None)
     others = [each for each in graph.output if each.name in kept]
     replace_all(graph.output, [declare(LOSS_SUM, np.float32, []), scores, *others])
-
-
-def _losses(nodes: Nodes, loss: str, output: str, labels: Input, targets: Targets) -> str:
-    # Both sides are flattened, so that [batch] never broadcasts against [batch, 1].
-    target = nodes.Reshape(LABELS, [-1, 1])
-    if loss == "cross_entropy":
-        logs = nodes.LogSoftmax(nodes.Reshape(output, [-1, labels.choices]), axis=-1)
-        losses_for = partial(targets.losses, nodes, logs, classes=int(labels.choices or 0))
-        return shared_losses(nodes, target, losses_for) if targets.mixup else losses_for(target)
-    value = nodes.Reshape(output, [-1, 1])
-    if loss == "bce_with_logits":
-        return _binary_cross_entropy(nodes, value, target)
-    error = nodes.Sub(value, target)
-    return nodes.Abs(error) if loss == "l1" else nodes.Mul(error, error)
-
-
-def _binary_cross_entropy(nodes: Nodes, logit: str, target: str) -> str:
-    # max(x, 0) is written (x + |x|) / 2, which has the right gradient at a logit of exactly 0.
-    size = nodes.Abs(logit)
-    positive_part = nodes.Mul(nodes.Add(logit, size), np.float32(0.5))
-    softplus = nodes.Add(positive_part, nodes.Log(nodes.Add(nodes.Exp(nodes.Neg(size)), np.float32(1))))
-    counted = nodes.Cast(nodes.Not(nodes.Equal(target, np.float32(IGNORED_LABEL))), to=TensorProto.FLOAT)
-    return nodes.Mul(nodes.Sub(softplus, nodes.Mul(logit, target)), counted)
 
 
 def add_own_loss(model: ModelProto) -> None:

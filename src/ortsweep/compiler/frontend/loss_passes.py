@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from ortsweep.compiler.autodiff.gradient_path import influences
 from ortsweep.compiler.compilation import Compilation
-from ortsweep.compiler.frontend.cross_entropy import Targets, choose_class_weights
 from ortsweep.compiler.frontend.few_labels import score_only_counted
 from ortsweep.compiler.frontend.inputs import running_on_samples
 from ortsweep.compiler.frontend.loss import (
@@ -18,7 +17,7 @@ from ortsweep.compiler.frontend.loss import (
     with_classes_last,
 )
 from ortsweep.compiler.infer import infer_facts
-from ortsweep.data.labels import check_minus_one
+from ortsweep.data.labels import check_minus_one, choose_class_weights
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, Input
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shifting import are_unshifted
@@ -31,6 +30,7 @@ from ortsweep.ir.exported import (
     next_value,
     read_metadata,
 )
+from ortsweep.objectives import objective_named
 from ortsweep.runtime.onnxruntime.sessions import open_session
 
 logger = logging.getLogger(__name__)
@@ -38,32 +38,35 @@ logger = logging.getLogger(__name__)
 
 def fit_labels(c: Compilation) -> None:
     """Finds the shape of the model's output, and adds to the inputs the labels that the loss needs for it."""
-    loss, classes = c.options.loss, c.options.class_names
-    c.output, c.ends_in_probabilities = scores_of(c.forward, loss), ends_in_probabilities(c.forward, loss)
+    objective, classes = c.objective, c.options.class_names
+    c.output = scores_of(c.forward, objective)
+    c.ends_in_probabilities = ends_in_probabilities(c.forward, objective.activation)
     runs = [batch | c.weights for batch in c.read_sample_batches()]
     with running_on_samples():
         if not c.options.is_exported:  # a file from elsewhere may be malformed in any way
             open_session(c.forward, 1, optimize=False)
         c.model_facts = infer_facts(c.forward, runs, c.memo)
-    if loss == "cross_entropy":
+    if objective.has_classes:
         stored = c.shards.features[c.label_feature]
         c.class_axis = find_class_axis(c.forward, c.output, c.model_facts[c.output], stored, c.options.class_axis)
-    if labels := labels_for(loss, c.label_feature, c.scores(), c.fixed_batch_size):
-        if c.options.drops_missing and not classes and loss in ("cross_entropy", "bce_with_logits"):
-            check_minus_one(c.shards, c.label_feature, loss)
+    if labels := labels_for(objective, c.label_feature, c.scores(), c.fixed_batch_size):
+        if c.options.drops_missing and not classes and objective.ignores_labels:
+            check_minus_one(c.shards, c.label_feature, objective.has_classes)
             labels = replace(labels, ignores_minus_one=True)
         if tokens := next((each.feature for each in c.inputs if INPUT_IDS in (each.name, each.feature)), None):
             labels = _as_labels_of_tokens(c, labels, tokens)
         c.inputs = [*(each for each in c.inputs if each.name != LABELS), labels]
-    if classes and (loss in ("mse", "l1") or (loss == "bce_with_logits" and len(classes) > 2)):
-        raise UserError(f"`loss: {loss}` does not fit labels that name {len(classes)} classes. Use cross_entropy.")
+    if labels and len(classes) > objective.most_named_classes:
+        raise UserError(
+            f"`loss: {objective.name}` does not fit labels that name {len(classes)} classes. Use cross_entropy."
+        )
     # Every label and token is read now, so that one out of range does not end a trial after hours.
     feed = Feed(c.shards, c.inputs)
     feed.check_whole_numbers()
     if feed.shifts_labels:
         logger.info("The labels equal the tokens, so they are shifted by one position, as transformers does.")
         c.model_hash = hashlib.sha256(f"{c.model_hash} shifted".encode()).hexdigest()  # the first release did not
-    if labels and next(feed.labelled_samples(loss), None) is None:
+    if labels and next(feed.labelled_samples(objective.ignores_labels), None) is None:
         raise UserError(
             f"{c.shards.folder}: every label is {IGNORED_LABEL}, and so ignored. There is nothing to learn from. "
             "If texts were cut before their labels, raise `data.context`."
@@ -75,7 +78,7 @@ def _as_labels_of_tokens(c: Compilation, labels: Input, tokens: str) -> Input:
     """Only a known causal model has its labels shifted, since another may be meant to restore its input."""
     if c.options.is_causal_lm:
         return replace(labels, continues=tokens)
-    if c.options.loss == "cross_entropy" and are_unshifted(c.shards, labels.feature, tokens):
+    if c.objective.has_classes and are_unshifted(c.shards, labels.feature, tokens):
         logger.warning(
             "The labels equal '%s'. If the model is to predict the next token, shift them by one position.", tokens
         )
@@ -83,18 +86,17 @@ def _as_labels_of_tokens(c: Compilation, labels: Input, tokens: str) -> Input:
 
 
 def choose_targets_of_labels(c: Compilation) -> None:
-    """Settles the label smoothing and the classes' weights, which may follow from the training labels."""
-    if c.options.loss == "cross_entropy":
-        weights = choose_class_weights(c.options.class_weights, c.shards, c.inputs[-1])
-        c.targets = Targets(c.options.label_smoothing, weights, c.options.mixup)
+    """Settles the classes' weights, which may follow from the training labels."""
+    if c.objective.has_classes:
+        c.class_weights = choose_class_weights(c.options.class_weights, c.shards, c.inputs[-1])
 
 
 def add_loss(c: Compilation) -> None:
     """Makes the summed loss the first output, and keeps the graph that evaluates."""
-    loss, rank = c.options.loss, len(c.model_facts[c.output].shape)
-    labels = None if loss == "model" else c.inputs[-1]
+    plain, rank = objective_named(c.options.loss), len(c.model_facts[c.output].shape)
+    labels = c.inputs[-1] if plain.rules.has_labels else None
     scores = with_classes_last(c.forward, c.output, c.class_axis, rank)
-    attach_loss(c.forward, loss, labels, scores, c.targets, kept=list(map(next_value, c.carried)))
+    attach_loss(c.forward, c.objective, labels, scores, kept=list(map(next_value, c.carried)))
     if has_own_loss := read_metadata(c.forward, OWN_LOSS_KEY):
         add_own_loss(c.forward)
     remove_unused(c.forward)
@@ -104,6 +106,6 @@ def add_loss(c: Compilation) -> None:
         score_only_counted(c.forward, c.model_facts, scores, c.options.most_labels)
 
     c.evaluation = copy_of(c.inference)
-    c.output = with_classes_last(c.evaluation, scores_of(c.evaluation, loss), c.class_axis, rank)
-    attach_loss(c.evaluation, loss, labels, c.output, Targets())
+    c.output = with_classes_last(c.evaluation, scores_of(c.evaluation, plain), c.class_axis, rank)
+    attach_loss(c.evaluation, plain, labels, c.output)
     remove_unused(c.evaluation)

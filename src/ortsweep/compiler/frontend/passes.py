@@ -48,7 +48,7 @@ def load(c: Compilation) -> None:
     c.is_our_export = c.options.is_exported or bool(read_metadata(c.forward, VERSION_KEY))
     outputs = {each.name: each for each in c.forward.graph.output}
     if not c.is_our_export or c.options.output:
-        first = choose_output(list(outputs), c.options.output, c.options.loss)
+        first = choose_output(list(outputs), c.options.output, c.objective.output_is_loss)
         replace_all(c.forward.graph.output, ({first: outputs[first]} | outputs).values())
     if read_metadata(c.forward, LENGTH_KEY):
         delivered = (c.evaluation_mode or c.forward).graph
@@ -92,7 +92,7 @@ def choose_weights_and_inputs(c: Compilation) -> None:
         raise UserError(f"`weights_to_train` names {list_some(both)}, which `forward` itself changes. Leave it out.")
     constants = [name for name in constants if name not in c.carried]
     logger.info("Constants, which `weights_to_train` can name: %s", ", ".join(constants) or "none")
-    c.inputs, c.label_feature = model_inputs(c.forward, c.shards, options.input_name_map, options.loss != "model")
+    c.inputs, c.label_feature = model_inputs(c.forward, c.shards, options.input_name_map, c.objective.rules.has_labels)
     if options.separate_documents and all(each.feature != POSITION_IDS for each in c.inputs):
         raise UserError(
             f"`data.separate_documents: true` needs a model that takes '{POSITION_IDS}', and masks its attention by "

@@ -6,7 +6,6 @@ from contextlib import suppress
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from ortsweep.compiler.frontend.cross_entropy import SCOPE, find_smoothing
 from ortsweep.compiler.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
 from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel
 from ortsweep.compiler.partition.split_loss import Shaping, SplitLoss
@@ -17,6 +16,8 @@ from ortsweep.ir.exported import stops_gradient
 from ortsweep.ir.program import TENSOR_RANK
 from ortsweep.ir.rewrite import Op
 from ortsweep.ir.slicing import Slicing
+from ortsweep.objectives.cross_entropy import find_smoothing
+from ortsweep.objectives.objective import SCOPE
 
 _FEWEST_TOKENS = 1024  # a smaller table is not worth a message
 _ALIGNMENT = 8  # of a slice that needs padding anyway. A GPU's 16-bit products are several times slower without it
@@ -104,7 +105,7 @@ class OutputLayer(Share):
         self.loss.stand_in(self.n, [x, *weights], result)
 
     def _chooses_by_the_labels(self, choice: NodeProto) -> bool:
-        """Whether this is the node of `frontend/loss.py`, and not a loss that the model has made itself."""
+        """Whether this is the node of `objectives/cross_entropy.py`, and not a loss that the model has made itself."""
         counted = self.whole.links.producer(choice.input[1], "Where")
         rows = counted and self.whole.links.producer(counted.input[1], "Reshape")
         is_ours = choice.output[0].startswith(f"{SCOPE}/") and attribute(choice, "axis", 0) == 1

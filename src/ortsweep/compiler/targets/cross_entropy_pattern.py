@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.compiler.frontend.cross_entropy import find_smoothing
 from ortsweep.ir.edit import Nodes, attribute
 from ortsweep.ir.facts import Facts, dependents
 from ortsweep.ir.links import Links, replace_writers
 from ortsweep.ir.rewrite import Op
+from ortsweep.objectives.cross_entropy import find_smoothing
 
 
 class OutputLayer(NamedTuple):

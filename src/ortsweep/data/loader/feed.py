@@ -14,7 +14,6 @@ from ortsweep.errors import UserError, suggest
 
 LABELS = "labels"
 IGNORED_LABEL = -100
-_IGNORING = ("cross_entropy", "bce_with_logits")  # the losses that leave such a label out
 
 
 @dataclass(frozen=True)
@@ -110,12 +109,12 @@ class Feed:
             for indices, _ in cut_micro_batches(len(self), 1024, None):
                 feed.batch(indices)
 
-    def labelled_samples(self, loss: str, first: int = 0) -> Iterator[int]:
+    def labelled_samples(self, ignores_labels: bool, first: int = 0) -> Iterator[int]:
         """Yields the samples that have a label which is not ignored, from sample `first` on and wrapping around."""
         labels = Feed(self._shards, [each for each, _ in self._inputs if each.name == LABELS])
         for places, _ in cut_micro_batches(len(self), 256, None):
             indices = (places + first) % len(self)
-            if loss in _IGNORING:
+            if ignores_labels:
                 indices = indices[(labels.batch(indices)[LABELS].reshape(len(indices), -1) != IGNORED_LABEL).any(1)]
             yield from indices.tolist()
 
@@ -155,22 +154,6 @@ class Feed:
                 f"but the model takes {allowed} as '{wanted.name}'. Change the data, the model or `loss`."
                 + "".join(hints)
             )
-
-
-def counted_labels(loss: str, batch: Batch) -> int:
-    """Returns what the summed loss of `batch` is divided by. A model's own loss counts once for each sample."""
-    if loss == "model":
-        return len(next(iter(batch.values())))
-    if loss in _IGNORING:
-        return int(np.count_nonzero(batch[LABELS] != IGNORED_LABEL))
-    return batch[LABELS].size
-
-
-def weighted_labels(loss: str, batch: Batch, class_weights: np.ndarray) -> float:
-    """Returns the same for training, where each label counts with its class's weight, if there are any."""
-    if not class_weights.size:
-        return counted_labels(loss, batch)
-    return float(class_weights[batch[LABELS][batch[LABELS] != IGNORED_LABEL]].sum())
 
 
 def cut_micro_batches(samples: int, batch_size: int, fixed_size: int | None) -> Iterator[tuple[np.ndarray, float]]:

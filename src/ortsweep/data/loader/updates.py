@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ortsweep.data.loader.feed import LABELS, Feed, Input, weighted_labels
+from ortsweep.data.loader.feed import LABELS, Feed, Input
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.data.loader.regrouping import MicroBatch, Regrouping
@@ -38,17 +38,15 @@ class Updates:
         self,
         shards: Shards,
         inputs: Sequence[Input],
-        loss: str,
+        divisor: Callable[[Batch], float],
         order: SampleOrder,
         seed: int,
         micro_batches: Sequence[MicroBatch],
         regrouping: Regrouping | None = None,
-        class_weights: Sequence[float] = (),
         transform: Transform | None = None,
     ) -> None:
         """This rank has the same `micro_batches` in every update, unless a `regrouping` plans them anew."""
-        self._loss, self._order, self._seed = loss, order, seed
-        self._class_weights = np.array(class_weights)
+        self._divisor, self._order, self._seed = divisor, order, seed
         self._micro_batches, self._regrouping, self._transform = micro_batches, regrouping, transform
         self._feed = Feed(shards, inputs)
         for_planning = {LABELS, *(regrouping.lengths.padding if regrouping else ())}
@@ -82,7 +80,7 @@ class Updates:
         keys = dropout_keys(self._seed, np.array(updates)[:, np.newaxis], np.arange(samples.shape[1]))
         feed = self._feed if self._at_once else self._planning_feed
         whole = _cut(feed.batch(samples.ravel()), map(len, samples))
-        counts = [weighted_labels(self._loss, batch, self._class_weights) for batch in whole]
+        counts = map(self._divisor, whole)
         plans = [self._regrouping.plan(batch) if self._regrouping else self._micro_batches for batch in whole]
         return list(map(Update, updates, samples, counts, keys, plans, map(self._own, whole, plans)))
 

@@ -8,7 +8,7 @@ import numpy as np
 from ortsweep.config.augment import Augment
 from ortsweep.data.loader.augmentation.effects import ColourJitter, Crop, Effect, Effects, Flip
 from ortsweep.data.loader.augmentation.images import ImageInput, black_and_white, find_image_input
-from ortsweep.data.loader.augmentation.mixup import Mixup
+from ortsweep.data.loader.augmentation.mixup import MixedLabels, Mixup
 from ortsweep.data.loader.feed import LABELS, Input
 from ortsweep.data.loader.transform import Transform
 from ortsweep.data.shards.reader import Shards
@@ -20,7 +20,7 @@ def augmentation(
     shards: Shards,
     description: Mapping[str, Any],
     inputs: Sequence[Input],
-    loss: str,
+    mixed_labels: MixedLabels,
     global_batch_size: int,
     seed: int,
 ) -> Transform | None:
@@ -41,7 +41,7 @@ def augmentation(
         return each_alone
     for each in (each for each in inputs if each.name != LABELS and np.dtype(each.dtype).kind != "f"):
         raise UserError(f"`data.augment.mixup` cannot blend the input '{each.name}', which is {each.dtype}. Remove it.")
-    return Mixup(each_alone, augment.mixup, loss, global_batch_size, seed)
+    return Mixup(each_alone, augment.mixup, mixed_labels, global_batch_size, seed)
 
 
 def _refuse_maps(key: str, image: ImageInput, shards: Shards, inputs: Sequence[Input]) -> None:

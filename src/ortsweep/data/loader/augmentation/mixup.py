@@ -4,17 +4,20 @@ One share holds for a whole update. Every label then counts once in all, partly 
 next, so the global batch's count of labels stays what it was, with class weights too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
+from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.loader.randomness import Stream, uniform
 from ortsweep.data.loader.transform import Read, Transform
 from ortsweep.data.shards.pb import Batch
 
 # Classes cannot be blended, so the graph that trains on them takes these too. Both have the shape of the labels.
 PARTNER_LABELS, PARTNER_SHARE = "ortsweep/partner_labels", "ortsweep/partner_share"
+# Takes a batch's labels, the partners' and their share, and returns the inputs that the objective needs for them.
+MixedLabels = Callable[[np.ndarray, np.ndarray, float], Batch]
 
 
 def partner_inputs(labels: np.ndarray, share: float) -> Batch:
@@ -33,7 +36,7 @@ class Mixup:
 
     first: Transform
     alpha: float
-    loss: str
+    mixed_labels: MixedLabels
     global_batch_size: int
     seed: int
 
@@ -48,18 +51,12 @@ class Mixup:
         (own, partners), share = rows.reshape(2, -1), self.share(update)
         inputs = self.first(read, update, needed)
         labels = inputs.pop(LABELS)
-        batch = {name: _blend(values[own], values[partners], share) for name, values in inputs.items()}
-        return batch | self._labels(labels[own], labels[partners], share)
-
-    def _labels(self, own: np.ndarray, partners: np.ndarray, share: float) -> Batch:
-        if self.loss == "cross_entropy":
-            return {LABELS: own} | partner_inputs(partners, share)
-        is_unknown = ((own == IGNORED_LABEL) | (partners == IGNORED_LABEL)) & (self.loss == "bce_with_logits")
-        return {LABELS: np.where(is_unknown, own, _blend(own.copy(), partners, share))}
+        batch = {name: blend(values[own], values[partners], share) for name, values in inputs.items()}
+        return batch | self.mixed_labels(labels[own], labels[partners], share)
 
 
-def _blend(own: np.ndarray, partners: np.ndarray, share: float) -> np.ndarray:
-    """Overwrites both."""
+def blend(own: np.ndarray, partners: np.ndarray, share: float) -> np.ndarray:
+    """Returns the mixture, and overwrites both."""
     own *= 1 - share
     partners *= share
     own += partners

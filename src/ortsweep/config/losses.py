@@ -1,0 +1,59 @@
+"""What the config must know of each loss, which its module in `objectives/` states as RULES.
+
+The Snakefile checks configs, and must not import what a loss needs for its work. So RULES is read from the module's
+text, and its arguments must be literals.
+"""
+
+import ast
+import functools
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+from pydantic_core import PydanticKnownError
+
+USUAL_LOSS = "cross_entropy"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossRules:
+    """The settings that go with a loss."""
+
+    figures: Mapping[str, str] = field(default_factory=dict)  # its metrics, and whether their "min" or "max" is best
+    on_request: tuple[str, ...] = ()  # the built-in functions that `metrics` may name
+    tasks: tuple[str, ...] | None = ()  # the values of `model.task` that it goes with. None for all
+    own_keys: tuple[str, ...] = ()  # that have no effect under a loss that does not list them
+    has_labels: bool = True
+    takes_mixup: bool = False
+
+
+def losses() -> Mapping[str, LossRules]:
+    """Returns the rules of each loss by its name, the usual one first."""
+    return _losses_in(tuple(importlib.import_module("ortsweep.objectives").__path__))
+
+
+@functools.cache
+def _losses_in(folders: tuple[str, ...]) -> dict[str, LossRules]:
+    paths = [path for folder in folders for path in Path(folder).glob("*.py")]
+    paths.sort(key=lambda path: (path.stem != USUAL_LOSS, path.stem))
+    return {path.stem: rules for path in paths if (rules := _rules_in(path))}
+
+
+def _rules_in(path: Path) -> LossRules | None:
+    for statement in ast.parse(path.read_bytes(), path).body:
+        match statement:
+            case ast.Assign(targets=[ast.Name("RULES")], value=ast.Call(keywords=keywords)):
+                return LossRules(**{str(each.arg): ast.literal_eval(each.value) for each in keywords})
+    return None
+
+
+def _known(name: object) -> object:
+    if name not in list(losses()):
+        raise PydanticKnownError("literal_error", {"expected": ", ".join(losses())})
+    return name
+
+
+Loss = Annotated[str, BeforeValidator(_known), Field(json_schema_extra={"enum": [*losses()]})]
