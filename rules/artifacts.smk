@@ -4,7 +4,7 @@ rule export:
         training_shards("models"),
         checked_shared("models", products.exported_model),
     output:
-        # The job reads the file that an earlier release left, to see whether its trials can stand.
+        # The job compares the new file with the last one, to see whether its trials can stand.
         update(OUTPUT / "models/{id}/model.onnx"),
     log:
         LOGS / "export/{id}.log",

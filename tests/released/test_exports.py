@@ -1,5 +1,6 @@
-"""What becomes of a model that the release exported, and so of the trials that were trained from it."""
+"""What becomes of a model that the first release exported, and so of the trials that were trained from it."""
 
+import hashlib
 import io
 import json
 
@@ -7,14 +8,17 @@ import onnx
 import pytest
 import torch
 
+from ortsweep.compiler.frontend.load import load_model
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.export import export
+from ortsweep.store import records
 from support import modules, project
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def export_as_released(trial, module):
+    """Returns the hash that its trials got."""
     options = {"dynamo": False, "do_constant_folding": False, "training": torch.onnx.TrainingMode.TRAINING}
     names = {"input_names": ["x"], "output_names": ["output"], "dynamic_axes": {"x": {0: "batch"}}}
     x = torch.zeros(2, 8)
@@ -24,27 +28,27 @@ def export_as_released(trial, module):
     model.metadata_props.add(key="ortsweep.parameters", value=json.dumps(trained))
     trial.inputs.model.parent.mkdir(parents=True)
     onnx.save(model, trial.inputs.model)
+    return hashlib.sha256(load_model(trial.inputs.model)[0].graph.SerializeToString()).hexdigest()
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "why"),
+    ("name", "arguments", "stands", "why"),
     [
-        ("Plain", {}, None),
-        ("Outputs", {"kind": "scores"}, None),  # whose second output has another name now
-        ("StraightThrough", {}, "the gradient of 'a."),
-        ("DropPath", {}, "In evaluation mode, the output differs"),
-        ("FrozenNorm", {}, "moved the statistics of a BatchNorm"),
+        ("Plain", {}, True, None),
+        ("Outputs", {"kind": "scores"}, True, None),  # whose second output has another name now
+        ("StraightThrough", {}, False, "in training mode"),
+        ("DropPath", {}, False, "in evaluation mode"),
+        ("FrozenNorm", {}, False, None),  # the file was right, but that release moved the statistics
     ],
 )
-@pytest.mark.slow
-def test_it_stays_if_it_is_right_and_is_otherwise_replaced_with_the_reason(workdir, caplog, name, arguments, why):
+def test_its_trials_stand_if_it_was_right_and_else_restart(workdir, caplog, name, arguments, stands, why):
     modules.write_data()
     trial = project.trial_of({}, modules.config(name, **arguments))
     torch.manual_seed(0)
-    export_as_released(trial, getattr(modules, name)(**arguments))
-    before = build_artifacts(trial).hashes["model"]
-    export(trial)
+    before = export_as_released(trial, getattr(modules, name)(**arguments))
+    records.write(trial.folder / records.PROVENANCE, {"hashes": {"model": before}})
+    for _ in range(2):
+        export(trial)
+        assert (build_artifacts(trial).hashes["model"] == before) == stands
     warnings = [each.message for each in caplog.records if each.levelname == "WARNING"]
-    assert [why in each and "its trials restart" in each for each in warnings] == [True] * bool(why)
-    if name != "FrozenNorm":  # the file is the same, and today's compiler hashes it differently from the release's
-        assert (build_artifacts(trial).hashes["model"] == before) == (why is None)
+    assert [why in each and "trials restart" in each for each in warnings] == [True] * bool(why)

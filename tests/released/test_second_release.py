@@ -1,7 +1,5 @@
 """What the second release left on disk opens whole: a chat sweep under LoRA, a search by TPE, and paused trials."""
 
-import json
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -69,9 +67,6 @@ def test_an_export_is_that_of_the_release(project, rate, exported):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["chat", "tpe"])
 def test_a_finished_sweep_keeps_its_trials_and_trains_nothing(stored, project, name):
-    exporter = json.loads((stored / name / "best/provenance.json").read_text())["packages"]["torch"]
-    if exporter.partition("+")[0] != metadata.version("torch").partition("+")[0]:
-        pytest.skip(f"its model may be exported again, and only torch {exporter} gives the same graph")
     assert not run_again(project, name).trained
     before, after = stored / name, project / name
     assert names_in(after / "trials") == names_in(before / "trials")

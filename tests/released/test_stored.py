@@ -5,10 +5,8 @@ Training times are in metrics.csv, so a row that is unchanged was not trained ag
 
 import csv
 import io
-import json
 import re
 import tarfile
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -164,10 +162,6 @@ def test_a_finished_sweep_is_reported_from_its_stored_records(project):
 @pytest.mark.slow
 def test_running_every_rule_again_trains_nothing(stored, forced, name):
     trial = Path("finished/trials", name)
-    if name == PRUNED:
-        exporter = json.loads((stored / trial / "provenance.json").read_text())["packages"]["torch"]
-        if exporter.partition("+")[0] != metadata.version("torch").partition("+")[0]:
-            pytest.skip(f"its model is exported again, and only torch {exporter} gives the same graph")
     before = contents(stored / trial, "*.csv", "model.onnx", "provenance.json", "checkpoints/*/*")
     assert changed(before, forced / trial) == []
     assert list((forced / trial).rglob("set_aside")) == []

@@ -3,6 +3,7 @@
 import copy
 import shutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,30 +11,30 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ortsweep.capture.from_data import label_feature
 from ortsweep.capture.huggingface import Wrapper, is_in_body
 from ortsweep.capture.options import ExportOptions
-from ortsweep.capture.untrained_tokens import untrained_tokens
+from ortsweep.capture.untrained_tokens import Vocabulary
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.model_config import setting_of
-from ortsweep.data.shards.reader import Shards
-from ortsweep.files import atomically, remove
+from ortsweep.data.tokenizer import load_tokenizer
+from ortsweep.errors import UserError
+from ortsweep.files import atomically
 from ortsweep.objectives import objective_named
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
-from ortsweep.store.pretrained import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, files_matching
+from ortsweep.store.pretrained import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, Pretrained, files_matching
 
 
 def write_blueprint(
-    module: Wrapper, in_graph: Collection[str], options: ExportOptions, shards: Shards, folder: Path
-) -> None:
-    """`in_graph` names the initializers of the module's export."""
+    module: Wrapper, in_graph: Collection[str], options: ExportOptions, folder: Path
+) -> Vocabulary | None:
+    """`in_graph` names the initializers of the module's export. Returns what a pretrained language model has seen."""
     assert options.pretrained
     model, source = module.pretrained, options.pretrained.folder
     transformers = import_transformers(options.pretrained)
     original = transformers.AutoConfig.from_pretrained(source, local_files_only=True, trust_remote_code=False)
     exported = {weight for name, weight in model.named_parameters(remove_duplicate=False) if name in in_graph}
     others = {name: each for name, each in model.state_dict(keep_vars=True).items() if each not in exported}
-    remove(folder)
+    vocabulary = None
     with atomically(folder) as partial:
         partial.mkdir()
         _config_for_users(module, original, options).to_json_file(partial / CONFIG)
@@ -43,15 +44,24 @@ def write_blueprint(
         roles = _roles(module, original, transformers.pytorch_utils.Conv1D)
         is_pretrained = options.pretrained.kind == "model"
         if is_pretrained and not module.task.classifies and model.get_output_embeddings() is not None:
-            known, labels = original.get_text_config().vocab_size, label_feature(options, shards)
-            tokens = untrained_tokens(options.pretrained, model, known, shards, labels)
-            roles = replace(roles, untrained_tokens=tokens, tables=_tables(model))
+            roles = replace(roles, tables=_tables(model))
+            vocabulary = _vocabulary(options.pretrained, model, original.get_text_config().vocab_size, in_graph)
         (roles if is_pretrained else replace(roles, resized=list(model.state_dict()))).save(partial)
         module.task.write_files(options.pretrained, options.description, partial)
         if "tokenizer" not in options.description:  # the data came tokenized
             for path in files_matching(source, TOKENIZER_FILES):
                 (copied := partial / path.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copied)
+    return vocabulary
+
+
+def _vocabulary(source: Pretrained, model: Any, known: int, in_graph: Collection[str]) -> Vocabulary:
+    special = []
+    with suppress(UserError):  # with tokenized data, the model need have no tokenizer
+        special = sorted(load_tokenizer(source).added_tokens_decoder)
+    names = {x: name for name, x in model.named_parameters(remove_duplicate=False) if name in in_graph}
+    inputs, outputs = (names[layer.weight] for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
+    return Vocabulary(known, special, inputs, outputs)
 
 
 def _config_for_users(module: Wrapper, original: Any, options: ExportOptions) -> Any:

@@ -1,40 +1,64 @@
-"""Turns a PyTorch factory or a Hugging Face model into an ONNX file."""
+"""Turns a PyTorch factory or a Hugging Face model into an ONNX model."""
 
+import logging
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ortsweep.capture import huggingface
 from ortsweep.capture.blueprint import write_blueprint
-from ortsweep.capture.from_data import highest_value, pair_inputs
+from ortsweep.capture.from_data import pair_inputs
 from ortsweep.capture.options import ExportOptions
 from ortsweep.capture.pytorch import Exported, to_onnx
-from ortsweep.capture.source import blamed_on, build_source, culprit_of
-from ortsweep.data.readers.text import INPUT_IDS
+from ortsweep.capture.reusing import Terms
+from ortsweep.capture.source import Source, blamed_on, build_source, culprit_of
+from ortsweep.capture.token_limits import TokenLimits
+from ortsweep.config.tasks import TASKS
+from ortsweep.data.model_config import most_tokens
+from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS
 from ortsweep.data.shards.reader import Shards
 from ortsweep.runtime.torch.heap import returning_tensors_at_once
 
+logger = logging.getLogger(__name__)
+
 
 @returning_tensors_at_once()
-def export_model(options: ExportOptions, train_shards: Path, blueprint: Path | None = None) -> Exported:
-    """Builds or loads the model, and traces it on the first training samples.
-
-    A Hugging Face model also leaves its blueprint in the folder of that name.
-    """
-    shards = Shards(train_shards)
+def export_factory(options: ExportOptions, shards: Shards) -> Exported:
+    """Builds the model, and traces it on the first training samples."""
     source = build_source(options, shards)
+    with _exporting(options, source):
+        return to_onnx(source)
+
+
+@returning_tensors_at_once()
+def export_pretrained(options: ExportOptions, shards: Shards, blueprint: Path) -> tuple[Exported, Terms]:
+    """The same for a Hugging Face model, which also leaves its blueprint in the folder of that name."""
+    source, limits = build_source(options, shards), None
     module = source.module
-    outline = {key: f"{value.dtype} {list(value.shape)}" for key, value in source.inputs.items()}
-    with blamed_on(culprit_of(options), f"could not be exported with the inputs {outline}"):
-        if options.pretrained and isinstance(module, huggingface.Wrapper):
-            if isinstance(module, huggingface.Logits):
-                pairs = pair_inputs([*module.task.inputs], module.optional_inputs(), shards, options.input_name_map)
-                highest = highest_value(shards, pairs[INPUT_IDS])
-                huggingface.check_tokens(options.pretrained, options.model, module, source.inputs, highest)
-            short = source.for_trial_runs().inputs
-            if isinstance(module, huggingface.Logits):
-                huggingface.keep_own_loss(module, short)
-            huggingface.check_arguments(options.model, module, [short, source.inputs])
-            huggingface.check_behaviour(options.pretrained, module, short)
+    assert options.pretrained and isinstance(module, huggingface.Wrapper)
+    with _exporting(options, source):
+        if isinstance(module, huggingface.Logits):
+            limits = _limits_of(module, options, shards)
+            limits.check(options.pretrained, shards)
+            if not TASKS[str(options.model.task)].predicts_next_token and ATTENTION_MASK not in source.inputs:
+                logger.warning("The data has no tensor '%s', so the model attends to any padding.", ATTENTION_MASK)
+        short = source.for_trial_runs().inputs
+        if isinstance(module, huggingface.Logits):
+            huggingface.keep_own_loss(module, short)
+        huggingface.check_arguments(options.model, module, [short, source.inputs])
+        huggingface.check_behaviour(options.pretrained, module, short)
         exported = to_onnx(source)
-    if blueprint and options.pretrained and isinstance(module, huggingface.Wrapper):
-        write_blueprint(module, {each.name for each in exported.model.graph.initializer}, options, shards, blueprint)
-    return exported
+    vocabulary = write_blueprint(module, {each.name for each in exported.model.graph.initializer}, options, blueprint)
+    return exported, Terms(module.is_seeded, limits, vocabulary)
+
+
+def _limits_of(module: huggingface.Logits, options: ExportOptions, shards: Shards) -> TokenLimits:
+    pairs = pair_inputs([*module.task.inputs], module.optional_inputs(), shards, options.input_name_map)
+    model = module.pretrained
+    return TokenLimits(
+        pairs[INPUT_IDS], model.get_input_embeddings().num_embeddings, most_tokens(model.config, "encoder")
+    )
+
+
+def _exporting(options: ExportOptions, source: Source) -> AbstractContextManager[None]:
+    outline = {key: f"{value.dtype} {list(value.shape)}" for key, value in source.inputs.items()}
+    return blamed_on(culprit_of(options), f"could not be exported with the inputs {outline}")

@@ -1,21 +1,26 @@
-"""What an export takes from the training data: the model's sizes, and example inputs to trace it with."""
+"""What an export takes from the training data: the model's sizes, and example inputs to trace it with.
+
+A job that reuses an export reads the sizes too, so only the functions that make tensors import torch.
+"""
 
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from ortsweep.capture.options import ExportOptions
 from ortsweep.config.values import show
-from ortsweep.data.labels import count_classes, values_of
+from ortsweep.data.labels import count_classes
 from ortsweep.data.loader.feed import LABELS, pair_names
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, suggest
 from ortsweep.objectives import objective_named
+
+if TYPE_CHECKING:
+    import torch
 
 
 def factory_arguments(factory: Callable[..., Any], options: ExportOptions, shards: Shards) -> dict[str, Any]:
@@ -66,15 +71,12 @@ def count_outputs(options: ExportOptions, shards: Shards, labels: str) -> int:
     return count_classes(shards, labels)
 
 
-def highest_value(shards: Shards, feature: str) -> int:
-    """Reads all samples, and returns the highest value in this tensor of whole numbers, or 0 if that is higher."""
-    return max(0, *(int(chunk.max()) for chunk in values_of(shards, feature)))
-
-
 def example_inputs(
-    module: torch.nn.Module, examples: Any, shards: Shards, name_map: Mapping[str, str], has_own_loss: bool = False
-) -> dict[str, torch.Tensor]:
+    module: "torch.nn.Module", examples: Any, shards: Shards, name_map: Mapping[str, str], has_own_loss: bool = False
+) -> dict[str, "torch.Tensor"]:
     """Returns the arguments of `module.forward` by name: the factory's own `examples`, or else two samples."""
+    import torch
+
     parameters = _named_parameters(module.forward)
     if not parameters and hasattr(module, "get_base_model"):  # PEFT's wrapper hands its arguments on
         parameters = _named_parameters(module.get_base_model().forward)  # type: ignore[operator]
@@ -112,8 +114,10 @@ def pair_inputs(
     return pair_names(names, features, relevant)
 
 
-def read_samples(shards: Shards, pairs: dict[str, str], indices: np.ndarray) -> dict[str, torch.Tensor]:
+def read_samples(shards: Shards, pairs: dict[str, str], indices: np.ndarray) -> dict[str, "torch.Tensor"]:
     """Reads these samples as the model's inputs, in float32, int64 or bool. The indices wrap around."""
+    import torch
+
     batch = shards.read(indices % len(shards), pairs.values())
     return {
         name: torch.from_numpy(batch[feature].astype(_model_type(batch[feature]))) for name, feature in pairs.items()

@@ -17,10 +17,9 @@ from ortsweep.capture.module_state import buffers_restored
 from ortsweep.capture.own_loss import logits_and_own_loss
 from ortsweep.capture.separation import attending_within_documents, keeps_documents_apart
 from ortsweep.config.settings import Model
-from ortsweep.config.tasks import TASKS
 from ortsweep.config.values import show
 from ortsweep.data.hub import import_transformers
-from ortsweep.data.model_config import most_tokens, set_setting, setting_of
+from ortsweep.data.model_config import set_setting, setting_of
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.ir.exported import OWN_LOSS
@@ -51,6 +50,7 @@ class Wrapper(torch.nn.Module):
 
     pretrained: Any
     adds_to_loss = False  # then training mode also returns OWN_LOSS
+    is_seeded = True  # unless no value of it is drawn at random
 
     def __init__(
         self, model: Any, settings_read: set[str], fresh: Collection[str] = (), task: Task | None = None
@@ -134,9 +134,10 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
         logger.warning("%s has no weights, so all start at random. Set `model.fresh_weights: true` to confirm.", source)
     with _recording_reads(config) as read:
         if source.kind == "config":  # no weight is newer than another, so none counts as fresh
-            model, fresh = getattr(transformers, task.auto_class).from_config(config, **_BUILDING), list[str]()
+            model = getattr(transformers, task.auto_class).from_config(config, **_BUILDING)
+            fresh, is_seeded = list[str](), True
         else:
-            model, fresh = _from_files(source, task, config, description)
+            model, fresh, is_seeded = _from_files(source, task, config, description)
     model.config.use_cache, model.config.return_dict = False, True
     fitting.stop_after_answers(model, description)
     if task.classifies and source.kind == "model":
@@ -144,18 +145,21 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
             fitting.warn_of_lost_head(source, classes, description)
         else:
             fitting.arrange_head(source, model, classes, description)
-    if INPUT_IDS not in task.inputs:
-        return Wrapper(model, read, fresh, task)
-    module = Logits(model, read, fresh, task)
-    module.separates = description.get("separate_documents", False)
+    module = (Logits if INPUT_IDS in task.inputs else Wrapper)(model, read, fresh, task)
+    module.is_seeded = is_seeded
+    if isinstance(module, Logits):
+        module.separates = description.get("separate_documents", False)
     return module
 
 
-def _from_files(source: Pretrained, task: Task, config: Any, description: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """Returns the model, and the weights that the files lack."""
+def _from_files(
+    source: Pretrained, task: Task, config: Any, description: Mapping[str, Any]
+) -> tuple[Any, list[str], bool]:
+    """Returns the model, the weights that the files lack, and whether loading it drew random numbers."""
     transformers = import_transformers(source)
     rows = fitting.tokens_needed(source, config, description) if INPUT_IDS in task.inputs else None
     padding = fitting.take_added_padding(config, rows) if rows else None
+    chance = torch.get_rng_state()
     with _reading_files_unmapped(transformers), loading_no_adapter(transformers):
         model, loading = getattr(transformers, task.auto_class).from_pretrained(
             source.folder,
@@ -165,6 +169,7 @@ def _from_files(source: Pretrained, task: Task, config: Any, description: Mappin
             output_loading_info=True,
             **_BUILDING,
         )
+    is_seeded = not torch.equal(chance, torch.get_rng_state())
     model, whole = merge_adapter(source, model)
     loading["missing_keys"] = [name for name in loading["missing_keys"] if whole.isdisjoint(name.split("."))]
     fresh = _report_fresh_weights(source, model, loading, new_head=task.classifies)
@@ -172,7 +177,7 @@ def _from_files(source: Pretrained, task: Task, config: Any, description: Mappin
         fitting.grow_embedding(source, model, rows)
     if padding is not None:
         set_setting(model.config, "pad_token_id", padding)
-    return model, fresh
+    return model, fresh, is_seeded
 
 
 def _reading_files_unmapped(transformers: ModuleType) -> AbstractContextManager[Any]:
@@ -260,23 +265,6 @@ def _report_fresh_weights(source: Pretrained, model: Any, loading: Mapping[str, 
         level = logging.INFO if new_head and not in_body else logging.WARNING
         logger.log(level, "These weights are not from %s, and start at random: %s.", source, list_some(fresh))
     return fresh
-
-
-def check_tokens(
-    source: Pretrained, settings: Model, module: Logits, inputs: Mapping[str, torch.Tensor], highest_token: int
-) -> None:
-    """Refuses texts that the model cannot take."""
-    config, tokens = module.pretrained.config, inputs[INPUT_IDS]
-    if highest_token >= (rows := module.pretrained.get_input_embeddings().num_embeddings):
-        raise UserError(
-            f"The data holds the token {highest_token}, but {source} knows only {rows} tokens. Use its own tokenizer."
-        )
-    if 0 < (positions := most_tokens(config, "encoder")) < tokens.shape[-1]:
-        raise UserError(
-            f"The samples have {tokens.shape[-1]} tokens, but {source} takes {positions}. Lower `data.context`."
-        )
-    if not TASKS[str(settings.task)].predicts_next_token and ATTENTION_MASK not in inputs:
-        logger.warning("The data has no tensor '%s', so the model attends to any padding.", ATTENTION_MASK)
 
 
 def keep_own_loss(module: Logits, inputs: Mapping[str, torch.Tensor]) -> None:

@@ -18,3 +18,4 @@ class ExportOptions:
     loss: str
     input_name_map: Mapping[str, str]
     description: Mapping[str, Any]  # the data's dataset.json, which is empty for ready shards
+    outputs: int | None = None  # of a pretrained classifier, if they have been counted already

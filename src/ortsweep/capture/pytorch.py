@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from onnx import ModelProto, numpy_helper
 
-from ortsweep.capture.fingerprints import fingerprint
 from ortsweep.capture.huggingface import Wrapper
 from ortsweep.capture.probing import Findings, probe
 from ortsweep.capture.sequence import free_sequence_axis
 from ortsweep.capture.source import Source
 from ortsweep.capture.tracing import trace
+from ortsweep.compiler.fingerprints import fingerprint
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir import exported
 from ortsweep.ir.edit import replace_all
@@ -48,7 +48,7 @@ def _traced(source: Source, whole: Source, findings: Findings) -> Exported:
     """`whole` has the inputs that the model will train on, of which those of `source` may be shortened copies."""
     module, tensors = source.module, source.tensors()
     model, evaluation = trace(source, True, findings), trace(source, False, findings)
-    has_two_modes = fingerprint(model, as_in_evaluation=True) != fingerprint(evaluation, as_in_evaluation=False)
+    has_two_modes = fingerprint(model.graph, as_in_evaluation=True) != fingerprint(evaluation.graph)
     declared = {each.name: each for graph in (model.graph, evaluation.graph) for each in graph.input}
     stored = [*(name for name in declared if name not in source.inputs), *findings.state]
     weights = _add_initializers(model, {name: tensors[name].detach().numpy() for name in stored}, source)

@@ -134,9 +134,9 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 def _from_pretrained(
     source: Pretrained, options: ExportOptions, shards: Shards
 ) -> tuple[torch.nn.Module, dict[str, Tensor]]:
-    outputs, task = None, task_named(str(options.model.task))
+    outputs, task = options.outputs, task_named(str(options.model.task))
     if task.classifies:
-        outputs = count_outputs(options, shards, label_feature(options, shards))
+        outputs = outputs or count_outputs(options, shards, label_feature(options, shards))
         if outputs == 1 and objective_named(options.loss).has_classes:
             raise UserError("The training labels name only one class. Give samples of at least two.")
     with blamed_on(str(source), "could not be loaded"):

@@ -8,6 +8,7 @@ from ortsweep.compiler.compilation import Compilation, StageGraphs
 from ortsweep.compiler.footprint.measure import measure_stages
 from ortsweep.compiler.initial_weights import place_weights, write_checkpoint
 from ortsweep.compiler.length_limit import refuse_longer_texts
+from ortsweep.data.loader.feed import Feed
 from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
 from ortsweep.ir import program
@@ -54,6 +55,8 @@ def write_artifacts(c: Compilation) -> Program:
         return {name: list(c.weights[name].shape) for name in names}
 
     slicings = c.partition.slicings if c.partition else {}
+    assert c.identity
+    model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels)
     built = Program(
         loss=c.options.loss,
         inputs=c.inputs,
@@ -68,7 +71,7 @@ def write_artifacts(c: Compilation) -> Program:
         splits=slicings,
         obstacle=c.obstacle,
         sizes=_measure(c, stages, slicings),
-        hashes={"data": sha256_of(*shard_files(c.paths.train_shards)), "model": c.model_hash},
+        hashes={"data": sha256_of(*shard_files(c.paths.train_shards)), "model": model_hash},
         carried=c.carried,
         adapters=c.adapters,
         class_axis=c.class_axis,

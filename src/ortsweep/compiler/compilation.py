@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from ortsweep.compiler.frontend.specialize import specialize
+from ortsweep.compiler.identity import ModelIdentity
 from ortsweep.compiler.infer import Memo, infer_facts
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.partition.split_loss import SplitLoss
@@ -76,7 +77,7 @@ class Compilation:
     of_any_length: dict[str, ValueInfoProto] = field(default_factory=dict)  # the inputs and outputs of `model.onnx`
     moving_batch_norms: set[str] = field(default_factory=set)  # their results
     carried: list[str] = field(default_factory=list)  # the other buffers that the module changes
-    model_hash: str = ""
+    identity: ModelIdentity | None = None
     trainable: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
     adapters: Adapters = field(default_factory=Adapters)

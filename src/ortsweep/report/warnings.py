@@ -1,15 +1,9 @@
 """The warnings about a sweep's config, data and model, which would otherwise scroll out of sight."""
 
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
-
-from ortsweep.store import products
+from ortsweep.store import migrate, products
 from ortsweep.store.receipts import Product
 from ortsweep.sweep.plan import Plan
 
-_STAMP = r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+ "
 _SHARED = {
     "data": products.shards,
     "models": products.exported_model,
@@ -32,14 +26,6 @@ def warnings_of(plan: Plan) -> list[str]:
 
 
 def _warnings_of(product: Product, log: str) -> list[str]:
-    """A receipt of version 1 has none, and only the job's log has them."""
     if (receipt := product.receipt()) and receipt.warnings is not None:
         return receipt.warnings
-    return list(_warnings_in(product.output_dir / "logs" / f"{log}.log"))
-
-
-def _warnings_in(log: Path) -> Iterator[str]:
-    with suppress(OSError):
-        for entry in re.split(_STAMP, log.read_text("utf-8", "replace"), flags=re.MULTILINE):
-            if entry.startswith("WARNING ") and "back in the queue" not in entry:
-                yield entry.removeprefix("WARNING ").strip()
+    return list(migrate.warnings_in_log(product.output_dir / "logs" / f"{log}.log"))

@@ -19,7 +19,6 @@ class Roles:
     head: list[str]  # outside the base model
     of_the_task: list[str]  # a classifier's head, and what the pretrained files lack. These train under LoRA too
     resized: list[str]  # that have grown to fit the tokenizer, or all if there are no pretrained ones
-    # Version 1 had neither of these.
     untrained_tokens: list[int] = field(default_factory=list)  # that the data counts. Their rows train under LoRA too
     tables: dict[str, str] = field(default_factory=dict)  # the weights with those rows, and the first module of each
 

@@ -11,11 +11,11 @@ from ortsweep.files import read_once, sha256_of
 from ortsweep.store.compiled import PROGRAM, read_program
 from ortsweep.store.description import read_description
 from ortsweep.store.functions import digest_of_metric
+from ortsweep.store.migrate import LABEL_SCALE, was_not_hashed
 from ortsweep.store.paths import CHECKPOINT_INDEX, DESCRIPTION, DataFolders, Inputs
 from ortsweep.store.sources import shard_files
 
 Hashes = dict[str, str]  # what was hashed, in a word for messages: its SHA-256
-_LABEL_SCALE = "scale of the labels"
 
 
 def of_weights(inputs: Inputs) -> Hashes:
@@ -71,7 +71,7 @@ def of_watched_data(data: DataFolders) -> Hashes:
 
 def watched_data_id(data: DataFolders, with_scale: bool = True) -> int:
     """Returns the start of the watched shards' hash as a number, which fits into `evaluations.csv`."""
-    scale = _of_label_scale(data).get(_LABEL_SCALE, "0") if with_scale else "0"
+    scale = _of_label_scale(data).get(LABEL_SCALE, "0") if with_scale else "0"
     return int(_of_shards(data, data.watched)[:8], 16) ^ int(scale[:8], 16) if data.watched else 0
 
 
@@ -81,9 +81,9 @@ def agree(current: Hashes, record: Mapping[str, Hashes]) -> bool:
 
 
 def changes(current: Hashes, recorded: Hashes) -> list[str]:
-    """Names what differs from the recorded hashes. The first release did not record the labels' scale."""
+    """Names what differs from the recorded hashes."""
     differing = (what for what, digest in current.items() if recorded.get(what) != digest)
-    return [what for what in differing if what != _LABEL_SCALE or what in recorded]
+    return [what for what in differing if not was_not_hashed(what, recorded)]
 
 
 def _of_label_scale(data: DataFolders) -> Hashes:
@@ -91,7 +91,7 @@ def _of_label_scale(data: DataFolders) -> Hashes:
     if not data.converted or not (description := data.converted / DESCRIPTION).is_file():
         return {}
     scale = read_once(_read_label_scale, description)
-    return {_LABEL_SCALE: digest_of(scale)} if scale else {}
+    return {LABEL_SCALE: digest_of(scale)} if scale else {}
 
 
 def _read_label_scale(description: Path) -> object:

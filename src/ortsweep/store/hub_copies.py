@@ -1,13 +1,12 @@
 """A copy from the Hugging Face Hub keeps its revision and its files, however often the job that fetches it runs."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ortsweep.config.identity import digest_of
 from ortsweep.files import remove
-from ortsweep.store import products, records
+from ortsweep.store import migrate, products, records
 from ortsweep.store.paths import RECEIPTS, digests_in
 from ortsweep.store.pretrained import FILES
 
@@ -28,12 +27,10 @@ class HubCopy:
 
     @property
     def revision(self) -> str | None:
-        """The commit that it was fetched from. Earlier releases wrote that only into the job's log."""
+        """The commit that it was fetched from."""
         if revision := records.read_if_whole(self._origin).get("revision"):
             return str(revision)
-        log = self._output_dir / "logs/pretrained" / f"{self.folder.name}.log"
-        found = log.is_file() and re.search(f"is at revision ({COMMIT})", log.read_text("utf-8", "replace"))
-        return found[1] if found else None
+        return migrate.revision_in_log(self._output_dir / "logs/pretrained" / f"{self.folder.name}.log")
 
     @property
     def is_complete(self) -> bool:

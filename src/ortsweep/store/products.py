@@ -9,7 +9,7 @@ from ortsweep.config.data import IMAGE_ENDINGS, PARTS, template_file
 from ortsweep.config.identity import digest_of
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import is_remote
-from ortsweep.store import blueprint, hashes, records
+from ortsweep.store import hashes, records
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM, SHORT
 from ortsweep.store.delivered import IN_BEST, digest_of_own
 from ortsweep.store.hashes import Hashes
@@ -84,15 +84,17 @@ def exported_model(trial: StoredTrial) -> Product:
     settings, model = trial.settings, trial.inputs.model
 
     def sources() -> Hashes:
-        found = _of_training_data(trial.inputs) | _of_pretrained(pretrained_model(settings)) | _EXPORTING
-        if factory := settings.model.factory:
-            found[f"source of {factory}"] = trial.inputs.data.digests.of_content(factory_file(factory))
-        if settings.model.huggingface:
-            found["format of the export"] = str(blueprint.FORMAT_VERSION)
-        return found
+        return _of_training_data(trial.inputs) | of_module(trial) | _EXPORTING
 
     outputs = [model, records.data_of(model), trial.inputs.blueprint]
     return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: outputs)
+
+
+def of_module(trial: StoredTrial) -> Hashes:
+    """Hashes the file of a model's factory, or its Hugging Face files."""
+    if factory := trial.settings.model.factory:
+        return {f"source of {factory}": trial.inputs.data.digests.of_content(factory_file(factory))}
+    return _of_pretrained(pretrained_model(trial.settings))
 
 
 def artifacts(trial: StoredTrial) -> Product:

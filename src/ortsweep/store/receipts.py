@@ -47,7 +47,7 @@ class Product:
         return self.output_dir / RECEIPTS / f"{self.key}.json"
 
     def receipt(self) -> Receipt | None:
-        """Reads the receipt. The first release wrote none, and a damaged one counts as none."""
+        """Reads the receipt. A damaged one counts as none."""
         try:
             return Receipt(**read_record(self.file, FORMAT_VERSION))
         except (FileNotFoundError, Damaged, TypeError):

@@ -8,7 +8,7 @@ that it has passed, nor after `retention.keep_trials`.
 from pathlib import Path
 
 from ortsweep.files import link, mirror, remove
-from ortsweep.store import hashes, products, records
+from ortsweep.store import hashes, migrate, products, records
 from ortsweep.store.delivered import remove_own
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import DESCRIPTION, TOKENIZER, DataFolders, TrialPaths
@@ -75,8 +75,7 @@ def whole_results(trial: StoredTrial, stop: float | None, current: Hashes) -> di
     expected = receipt.outputs if receipt and current.items() <= receipt.sources.items() else {}
 
     def is_whole(output: Path, copy: Path) -> bool:
-        # The first release wrote no receipts, and knew only the model's hash.
-        if digest := expected.get(product.name_of(output)) or record["hashes"].get(output.name):
+        if digest := expected.get(product.name_of(output)) or migrate.hash_of_result(record, output):
             return digests.of_path(copy) == digest
         return bool(records.read_if_whole(copy)) if copy.suffix == ".json" else copy.is_file()
 

@@ -1,6 +1,5 @@
 """The passes that fit an objective to the model and the labels, and attach it."""
 
-import hashlib
 import logging
 from dataclasses import replace
 
@@ -65,7 +64,6 @@ def fit_labels(c: Compilation) -> None:
     feed.check_whole_numbers()
     if feed.shifts_labels:
         logger.info("The labels equal the tokens, so they are shifted by one position, as transformers does.")
-        c.model_hash = hashlib.sha256(f"{c.model_hash} shifted".encode()).hexdigest()  # the first release did not
     if labels and next(feed.labelled_samples(objective.ignores_labels), None) is None:
         raise UserError(
             f"{c.shards.folder}: every label is {IGNORED_LABEL}, and so ignored. There is nothing to learn from. "

@@ -1,6 +1,5 @@
 """The passes that turn the user's file into a forward graph with a loss."""
 
-import hashlib
 import logging
 from copy import deepcopy
 from dataclasses import replace
@@ -19,6 +18,7 @@ from ortsweep.compiler.frontend.loss import (
 )
 from ortsweep.compiler.frontend.optimizer_faults import avoid_faults
 from ortsweep.compiler.frontend.weights import Initializers, choose_trainable
+from ortsweep.compiler.identity import identify
 from ortsweep.compiler.infer import infer_facts
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.readers.text import POSITION_IDS
@@ -28,7 +28,6 @@ from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.edit import blank, copy_of, initializers_to_inputs, label, remove_unused, replace_all
 from ortsweep.ir.exported import (
     LENGTH_KEY,
-    LIMIT_KEY,
     STATE_KEY,
     VERSION_KEY,
     fix_sequence_length,
@@ -37,7 +36,6 @@ from ortsweep.ir.exported import (
 )
 from ortsweep.ir.facts import RANDOM_OPERATORS
 from ortsweep.ir.hollow import fill, values_of_all
-from ortsweep.ir.model_file import hash_graph
 
 logger = logging.getLogger(__name__)
 
@@ -61,15 +59,7 @@ def load(c: Compilation) -> None:
 
 def hash_model(c: Compilation) -> None:
     """Takes the hash by which checkpoints know their model."""
-    digest = hashlib.sha256()
-    for model in filter(None, [c.forward, c.evaluation_mode]):
-        # Of the graph alone, so that another version of the exporter gives the same.
-        hash_graph(model.graph, digest)
-    if batch_norm.has_frozen_batch_norm(c.forward, c.moving_batch_norms):
-        digest.update(b"frozen BatchNorm")  # the first release trained the same graph with batch statistics
-    if most := read_metadata(c.forward, LIMIT_KEY):
-        digest.update(f"at most {most} tokens".encode())  # it is part of each trial's `model.onnx`
-    c.model_hash = digest.hexdigest()
+    c.identity = identify(c.paths.model, c.forward, c.evaluation_mode, c.is_our_export, c.paths.output_dir)
 
 
 def choose_weights_and_inputs(c: Compilation) -> None:
@@ -82,8 +72,6 @@ def choose_weights_and_inputs(c: Compilation) -> None:
         tokens = options.roles.untrained_tokens if options.roles and (tables or whole_tables) else []
         c.adapters = Adapters(layers, options.lora.alpha / options.lora.rank, options.lora.dropout, tokens, tables)
         trainable |= whole_tables
-        if tokens:  # then other tensors train, which earlier checkpoints of the same graph lack
-            c.model_hash = hashlib.sha256(f"{c.model_hash} {tokens}".encode()).hexdigest()
     else:
         trainable = choose_trainable(c.forward, found, options.weights_to_train, options.weights_not_to_train)
     c.trainable, c.frozen, constants = found.divide(trainable, [*c.adapters.layers, *c.adapters.tables])

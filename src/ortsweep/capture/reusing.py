@@ -1,0 +1,111 @@
+"""What a Hugging Face model's export was made from, and how it is fitted to other data. Nothing here imports torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from ortsweep.capture.from_data import label_feature
+from ortsweep.capture.options import ExportOptions
+from ortsweep.capture.token_limits import TokenLimits
+from ortsweep.capture.untrained_tokens import Vocabulary, untrained_tokens
+from ortsweep.data.readers.text import INPUT_IDS
+from ortsweep.data.shards.reader import Shards
+from ortsweep.files import atomically
+from ortsweep.ir.exported import BRANCHES_KEY, LENGTH_KEY, LIMIT_KEY, read_metadata, write_metadata
+from ortsweep.ir.model_file import write_model
+from ortsweep.ir.reading import read_model
+from ortsweep.store import records
+from ortsweep.store.blueprint import Roles
+
+_TERMS = "terms.json"  # beside the export
+_FEWEST_FREE_TOKENS = 3
+
+
+class Terms(NamedTuple):
+    """What only the loaded model can tell about the data and the seeds that its export serves."""
+
+    is_seeded: bool
+    limits: TokenLimits | None
+    vocabulary: Vocabulary | None
+
+    def save(self, folder: Path) -> None:
+        records.write(folder / _TERMS, self._asdict())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Terms":
+        found = records.read(folder / _TERMS)
+        limits, vocabulary = found["limits"], found["vocabulary"]
+        return cls(found["is_seeded"], limits and TokenLimits(*limits), vocabulary and Vocabulary(*vocabulary))
+
+
+class WatchedDescription(Mapping[str, Any]):
+    """The data's description, which notes the keys that the export asks for. Only those tie it to the data."""
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        self._description = description
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return self._description[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._description)
+
+    def __len__(self) -> int:
+        return len(self._description)
+
+
+def text_length(shards: Shards, name_map: Mapping[str, str]) -> int | None:
+    """Returns how many tokens each sample has, if the samples are texts."""
+    named = next((feature for feature, name in name_map.items() if name == INPUT_IDS), INPUT_IDS)
+    shape = shards.features[named].shape if named in shards.features else ()
+    return shape[0] if len(shape) == 1 and shape[0] >= _FEWEST_FREE_TOKENS else None
+
+
+def outline_of(shards: Shards, length: int | None) -> dict[str, Any]:
+    """Returns the type and the shape of each of the shards' tensors, with None for that length."""
+    return {
+        name: [
+            str(each.dtype),
+            *(None if (axis, size) == (0, length) else size for axis, size in enumerate(each.shape)),
+        ]
+        for name, each in shards.features.items()
+    }
+
+
+def depends_on(model: onnx.ModelProto, terms: Terms) -> list[str]:
+    """Names which of "seed", "length" and "samples" another export must share with this one to be the same."""
+    holds_for_any_length = read_metadata(model, LENGTH_KEY) and not read_metadata(model, LIMIT_KEY)
+    found = {"seed": terms.is_seeded, "length": not holds_for_any_length, "samples": read_metadata(model, BRANCHES_KEY)}
+    return [name for name, does in found.items() if does]
+
+
+def fit_to_data(model: Path, blueprint: Path, options: ExportOptions, shards: Shards) -> None:
+    """Checks the data as a new export would, and records in the stored one what it says."""
+    assert options.pretrained
+    terms = Terms.load(model.parent)
+    if terms.limits:
+        terms.limits.check(options.pretrained, shards)
+    if length := text_length(shards, options.input_name_map):
+        _state_length(model, length)
+    if terms.vocabulary:
+        tokens = untrained_tokens(terms.vocabulary, model, shards, label_feature(options, shards))
+        replace(Roles.load(blueprint), untrained_tokens=tokens).save(blueprint)
+
+
+def _state_length(path: Path, length: int) -> None:
+    """A file of external data is left alone."""
+    has_data = records.data_of(path).exists()
+    model = onnx.load(path, load_external_data=False) if has_data else read_model(path)
+    if read_metadata(model, LENGTH_KEY, length) == length:
+        return
+    write_metadata(model, LENGTH_KEY, length)
+    if has_data:
+        with atomically(path) as partial:
+            partial.write_bytes(model.SerializeToString())
+    else:
+        write_model(model, path)

@@ -1,0 +1,69 @@
+"""Lets trials stand when their model's export is replaced by one of the same model."""
+
+import filecmp
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError
+from ortsweep.files import atomically, link, remove
+from ortsweep.store import products
+from ortsweep.store.records import data_of
+from ortsweep.sweep.trial import Trial
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def replacing_export(trial: Trial) -> Iterator[None]:
+    """Wraps the writing of `trial.inputs.model`. The file before it is kept aside until the two have been compared."""
+    product, model = products.exported_model(trial), trial.inputs.model
+    earlier = model.with_name(".earlier") / model.name
+    if model.exists() and not earlier.parent.exists() and not product.damage():  # a killed job may have left one
+        with atomically(earlier.parent) as partial:
+            for file in _files_of(model):
+                link(file, partial / file.name)
+    of_module = replace(product, sources=lambda: products.of_module(trial), outputs=list)
+    is_unedited = not (product.receipt() and of_module.fault())
+    yield
+    if earlier.exists() and not _has_same_bytes(earlier, model):
+        with suppress(UserError):  # the earlier file is damaged
+            _succeed(trial, earlier, is_unedited)
+    remove(earlier.parent)
+
+
+def _files_of(model: Path) -> list[Path]:
+    return [*filter(Path.exists, (data_of(model), model))]
+
+
+def _has_same_bytes(one: Path, other: Path) -> bool:
+    first, second = _files_of(one), _files_of(other)
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in pairs)
+
+
+def _succeed(trial: Trial, earlier: Path, is_unedited: bool) -> None:
+    from ortsweep.capture.equivalence import difference, has_same_weights
+    from ortsweep.compiler.frontend.load import load_model
+    from ortsweep.compiler.identity import identify
+
+    model = trial.inputs.model
+    before, after = load_model(earlier), load_model(model)
+    old, new = (identify(model, *modes, True, trial.inputs.output_dir) for modes in (before, after))
+    if old.own == new.own and before[0].metadata_props == after[0].metadata_props:
+        # Code that loops over a set, as Gemma 3's does, gives its nodes in another order each time. Dropout's masks
+        # follow that order, so the earlier file stays, and a resume is exact.
+        remove(data_of(model))
+        for file in _files_of(earlier):
+            link(file, model.with_name(file.name))
+    elif old.own == new.own:
+        old.pass_on(new, model)
+    elif is_unedited and has_same_weights(before, after):
+        if found := difference(before, after, Shards(trial.inputs.data.train), trial.settings.input_name_map):
+            logger.warning("This export and the one before it differ in %s, so the model's trials restart.", found)
+        else:
+            logger.info("This export computes what the one before it did, so the model's trials stand.")
+            old.pass_on(new, model)
