@@ -16,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 def summed(measure, outputs, labels):
     sums = np.zeros(measure.size)
     for part in np.array_split(np.arange(len(labels)), 4):
-        measure.add(sums, outputs[part], labels[part], 1.0)
+        measure.add(sums, outputs[part], {"labels": labels[part]}, 1.0)
     return sums
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ortsweep.compiler.compilation import Compilation, FullLength
-from ortsweep.compiler.frontend.loss import labels_for
+from ortsweep.compiler.frontend.loss import inputs_for
 from ortsweep.compiler.infer import infer_facts
 from ortsweep.compiler.short_samples import LENGTH, is_worth_shortening
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, cut_micro_batches
@@ -85,7 +85,8 @@ def shortened(c: Compilation, lengths: Lengths, length: int, full: FullLength) -
     c.inputs = [replace(x, shape=[length, *x.shape[1:]]) if x.name in lengths.inputs else x for x in c.inputs]
     c.sample_batches = [lengths.cut(batch, length) for batch in c.sample_batches]
     c.model_facts = infer_facts(c.forward, [batch | c.weights for batch in c.sample_batches], c.memo)
-    labels = labels_for(c.objective, c.label_feature, c.scores(), c.fixed_batch_size)
-    if labels and list(labels.shape) != list(c.inputs[-1].shape):
+    needed = inputs_for(c.objective, c.label_feature, c.scores(), c.fixed_batch_size)
+    shapes = {x.name: x.shape for x in c.inputs}
+    if any(list(each.shape) != list(shapes[each.name]) for each in needed):
         raise UserError("its output would no longer fit the labels")
     return c

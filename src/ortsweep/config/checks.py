@@ -2,6 +2,7 @@
 
 from ortsweep.config import metrics
 from ortsweep.config.backends import check_backend_name
+from ortsweep.config.data import Data, held_share
 from ortsweep.config.losses import losses
 from ortsweep.config.search import MOST_RANKS
 from ortsweep.config.settings import LearningRate, Settings
@@ -212,3 +213,16 @@ def _check_logging(settings: Settings) -> None:
         raise UserError(
             f"{show('output_dir', settings.output_dir)}: Snakemake takes braces for wildcards. Remove them."
         )
+
+
+def check_groups(loss: str, batch_size: int, data: Data | None) -> None:
+    """Refuses what would part the samples that the loss keeps together."""
+    if (together := losses()[loss].together) == 1:
+        return
+    keeps = f"{show('loss', loss)} keeps groups of {together} samples together"
+    if batch_size % together:
+        raise Impossible(f"{keeps}, which {show('batch_size', batch_size)} would part. Use a multiple of {together}.")
+    for part in (part for part in ("validation", "test") if data and held_share(data, part)):
+        raise UserError(f"{keeps}, which `data.{part}_fraction` would part. Set it to 0, or give `data.{part}`.")
+    if data and data.missing == "drop":
+        raise UserError(f"{keeps}, which `data.missing: drop` would part. Remove the incomplete groups instead.")

@@ -28,6 +28,7 @@ class LossRules:
     own_keys: tuple[str, ...] = ()  # that have no effect under a loss that does not list them
     has_labels: bool = True
     takes_mixup: bool = False
+    together: int = 1  # so many consecutive samples are a group, which stays in order in one micro-batch
 
 
 def losses() -> Mapping[str, LossRules]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ortsweep.config import keys, metrics
 from ortsweep.config.augment import check_mixup
-from ortsweep.config.checks import check, check_update_rule, check_warmup
+from ortsweep.config.checks import check, check_groups, check_update_rule, check_warmup
 from ortsweep.config.data import Data, without_effect
 from ortsweep.config.data_defaults import resolve_data
 from ortsweep.config.losses import losses
@@ -52,6 +52,7 @@ def resolve(given: Settings) -> Resolved:
     if data:
         check_mixup(data.augment, given.loss, derived["global_batch_size"])
         derived |= {"data": data.model_dump()}
+    check_groups(given.loss, derived["batch_size"], data)
     derived |= _ranking(given)
 
     idle = [

@@ -11,15 +11,18 @@ import onnx
 from ortsweep.config.metrics import on_validation_data
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, cut_micro_batches
 from ortsweep.data.loader.lengths import cut_if_short
+from ortsweep.data.loader.order import members_of
 from ortsweep.data.loader.regrouping import MicroBatch
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.evaluation.chunks import chunk_output_layer
-from ortsweep.evaluation.functions import MetricFunctions, Rows
+from ortsweep.evaluation.functions import MetricFunctions, OfAllRows, Rows
+from ortsweep.evaluation.gathered_loss import GatheredLoss
 from ortsweep.evaluation.text_metrics import TextMetrics, has_text_metrics
 from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, PREDICTED, TORCH_EVAL_MODEL, Program
 from ortsweep.objectives import objective_named
+from ortsweep.objectives.two_passes import TwoPasses
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
 from ortsweep.runtime.protocol import Inference
@@ -52,7 +55,8 @@ def load_graph(
     model = onnx.load(graphs / files.get(machine.executor, whole))
     classes = next((each.choices for each in program.inputs if each.name == LABELS), None)
     if classes and not keeps_scores and any(each.name == program.output for each in model.graph.output):
-        chunk_output_layer(model, program.output, classes, program.most_labels)
+        most_labels = program.most_labels if objective_named(program.loss).is_sum_over_labels else None
+        chunk_output_layer(model, program.output, classes, most_labels)
     return model
 
 
@@ -64,8 +68,12 @@ class Evaluator:
         # Where a sample's result depends on its batch, trials can be compared only at one size.
         self._batch_size = records.read_if_whole(inputs.verdict).get("held_out_batch_size") or batch_size
         self._artifacts, self._lengths = inputs.artifacts, program.lengths_to_run(inputs.verdict)
-        self.feed = Feed(Shards(folder), program.inputs)
+        self.feed = Feed(shards := Shards(folder), program.inputs)
         self._objective = objective = objective_named(program.loss)
+        self.feed.check_groups(objective.rules.together)
+        self._batch_size += -self._batch_size % objective.rules.together
+        self._gathered = GatheredLoss(objective, program.inputs, shards) if isinstance(objective, TwoPasses) else None
+        self._gathered_rows: list[Rows] = []
         labels = next((each for each in program.inputs if each.name == LABELS), None)
         self._metrics = objective.metrics(
             labels, self.feed.batch(np.arange(1)), read_description(inputs.data.converted)
@@ -73,12 +81,13 @@ class Evaluator:
         self._of_texts = TextMetrics(inputs) if has_text_metrics(inputs) else None
         self._text_figures: dict[str, float] = {}  # from `totals` until `figures`
         self._functions = MetricFunctions(inputs, program, self.feed) if inputs.metrics and not self._of_texts else None
+        self._keeps_scores = bool(self._functions or self._gathered)
         self._rows: list[Rows] = []  # for the functions, from `totals` until `figures`
         self._inferences: dict[int | None, Inference] = {}
 
     def _open(self, graphs: Path) -> Inference:
         machine = self._machine
-        model = load_graph(graphs, self._program, machine, keeps_scores=bool(self._functions))
+        model = load_graph(graphs, self._program, machine, keeps_scores=self._keeps_scores)
         if machine.executor == "onnxruntime":
             return OnnxRuntimeInference(model, machine.threads, machine.gpu)
         from ortsweep.runtime.torch.inference import TorchInference  # the other does without torch
@@ -119,7 +128,8 @@ class Evaluator:
         if not (lengths := self._lengths):
             return [MicroBatch(*each) for each in parts]
         needed = np.concatenate([lengths.needed_by(self.feed.batch(indices)) for indices, _ in parts])
-        order = np.argsort(-needed, kind="stable")
+        of_groups = needed.reshape(-1, together := self._objective.rules.together).max(1)
+        order, needed = members_of(np.argsort(-of_groups, kind="stable"), together), of_groups.repeat(together)
         return [MicroBatch(order[places], length=lengths.if_short(needed[order[places[0]]])) for places, _ in parts]
 
     def _sum_over(self, batches: Sequence[MicroBatch], weights: Mapping[str, Any]) -> np.ndarray:
@@ -129,16 +139,19 @@ class Evaluator:
             batch, inference = self.feed.batch(indices), self._inference_at(length)
             batch = cut_if_short(self._lengths, batch, length)
             resident = resident or inference.resident(weights)
-            outputs = inference.run({**resident, **batch}, len(indices), None if self._functions else scores)
+            outputs = inference.run({**resident, **batch}, len(indices), None if self._keeps_scores else scores)
             if not outputs or not share:  # another rank counts these samples
                 continue
             totals[:2] += share * outputs[LOSS_SUM].item(), share * self._objective.count(batch)
+            if self._gathered:
+                self._gathered_rows.append(self._gathered.rows_of(indices, outputs[self._program.output]))
             if self._functions:
                 self._rows.append(self._functions.rows_of(indices, outputs[self._program.output], batch[LABELS]))
-                outputs |= {scores: outputs[scores].argmax(-1)} if scores else {}
+            if self._keeps_scores and scores:
+                outputs |= {scores: outputs[scores].argmax(-1)}
             if self._metrics.size:
                 found = outputs[PREDICTED if PREDICTED in outputs else self._program.output]
-                self._metrics.add(totals[2:], found, batch[LABELS], share)
+                self._metrics.add(totals[2:], found, batch, share)
         return totals
 
     def figures(self, totals: np.ndarray) -> dict[str, float]:
@@ -146,12 +159,15 @@ class Evaluator:
         total, count = totals[:2].tolist()
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
+        if self._gathered:
+            gathered, self._gathered_rows = self._gathered_rows, []
+            total = self._of_functions(self._gathered, gathered)[LOSS_SUM]
         figures = {"test_loss": total / count, **self._metrics.figures(totals[2:]), **self._text_figures}
         figures |= self._objective.figures_from_loss(total / count)
         rows, self._rows = self._rows, []
         return figures | (self._of_functions(self._functions, rows) if self._functions else {})
 
-    def _of_functions(self, functions: MetricFunctions, rows: list[Rows]) -> dict[str, float]:
+    def _of_functions(self, functions: OfAllRows, rows: list[Rows]) -> dict[str, float]:
         return functions.figures(rows)
 
     def confusion(self, totals: np.ndarray) -> list[list[int]] | None:

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -77,6 +77,12 @@ class Rows(NamedTuple):
     samples: np.ndarray
     outputs: np.ndarray
     labels: np.ndarray
+
+
+class OfAllRows(Protocol):
+    """What needs the rows of all batches and ranks at once."""
+
+    def figures(self, parts: Sequence[Rows]) -> dict[str, float]: ...
 
 
 class MetricFunctions:

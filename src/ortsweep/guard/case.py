@@ -95,7 +95,8 @@ def sample_batches(feed: Feed, program: Program, count: int, length: int | None 
 
 
 def batches_of(feed: Feed, program: Program, size: int, count: int, length: int | None) -> Iterator[Batch]:
-    """Yields such batches of a given size."""
+    """Yields such batches of a given size, or of the next that the objective's groups fill."""
+    size += -size % objective_of(program).rules.together
     if not (length and program.lengths):
         return _batches(feed, program, size, count)
     if (samples := short_samples(feed, program.lengths.full, length, size * count)) is None:
@@ -107,7 +108,7 @@ def large_batches(feed: Feed, program: Program) -> Iterator[Batch]:
     """Yields a batch that takes the other way at `if len(x) > 8`, or none if that would take much memory."""
     size = min(MOST_SAMPLES, LARGE_BYTES // max(1, program.sizes["activation_bytes"]))
     if size > 2 * _SAMPLES and not program.fixed_batch_size:
-        yield from _batches(feed, program, size, 1)
+        yield from batches_of(feed, program, size, 1, None)
 
 
 def _batches(feed: Feed, program: Program, size: int, count: int) -> Iterator[Batch]:

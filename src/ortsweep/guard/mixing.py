@@ -40,10 +40,10 @@ class Mixing:
             rows = np.arange(2 * fixed)
             self._ways = [np.split(rows, 2), [rows[::2], rows[1::2]]]
         else:
-            rows = np.arange(
-                np.clip(LARGE_BYTES // 8 // per_sample, 3 if self._objective.output_is_loss else 2, _MOST_SAMPLES)
-            )
-            self._ways = [[rows], np.split(rows, [max(1, len(rows) // 3)])]
+            together, fewest = self._objective.rules.together, 3 if self._objective.output_is_loss else 2
+            groups = int(np.clip(LARGE_BYTES // 8 // per_sample // together, fewest, _MOST_SAMPLES))
+            rows = np.arange(groups * together)
+            self._ways = [[rows], np.split(rows, [max(1, groups // 3) * together])]
         feed, is_long = Feed(Shards(shards), program.inputs), per_sample > LARGE_BYTES // _MOST_SAMPLES
         length = program.lengths.short[0] if program.lengths and is_long else None
         try:

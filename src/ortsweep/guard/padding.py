@@ -49,17 +49,17 @@ def _two_short_texts(artifacts: Path, program: Program, lengths: Lengths, feed: 
     samples = feed.labelled_samples(objective_of(program).ignores_labels)
     labelled = np.array(list(itertools.islice(samples, _SAMPLES_TRIED)))
     needed = np.concatenate([lengths.needed_by(feed.batch(sample[None])) for sample in labelled])
-    shortest = np.argsort(needed, kind="stable")[:2]
-    if len(shortest) < 2 or (length := int(needed[shortest].max())) == lengths.full:
+    shortest = np.argsort(needed, kind="stable")[: (size := 2 * objective_of(program).rules.together)]
+    if len(shortest) < size or (length := int(needed[shortest].max())) == lengths.full:
         return None
-    keys = dropout_keys(0, 1, np.arange(2))  # the masks must be the same too
+    keys = dropout_keys(0, 1, np.arange(size))  # the masks must be the same too
     batch = feed.batch(labelled[shortest]) | {DROPOUT_KEYS: keys, UPDATE_KEY: keys[:1]}
     return Case(artifacts, program, batch, length=length)
 
 
 def _apart(compiled: Compiled, case: Case) -> Results:
-    def alone(row: int, length: int | None) -> Results:
-        batch = {name: x if name == UPDATE_KEY else x[row, None] for name, x in case.batch.items()}
+    def alone(half: int, length: int | None) -> Results:
+        batch = {name: x if name == UPDATE_KEY else np.split(x, 2)[half] for name, x in case.batch.items()}
         part = replace(case, batch=batch, length=length)
         share = np.float32(part.counted_labels / case.counted_labels)
         return ((name, share * values) for name, values in compiled.training_pass(part))

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ortsweep.data.loader.feed import IGNORED_LABEL
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
+from ortsweep.data.shards.pb import Batch
 
 if TYPE_CHECKING:
     from ortsweep.tasks.task import Score
@@ -15,12 +16,12 @@ MOST_CLASSES_IN_CONFUSION = 100
 
 
 class Metrics:
-    """Turns a model's outputs into sums, and sums into figures. This base has none, for a model with its own loss."""
+    """Turns a model's outputs into sums, and sums into figures. This base has none."""
 
     size = 0  # of the sums
 
-    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
-        pass
+    def add(self, sums: np.ndarray, outputs: np.ndarray, batch: Batch, share: float) -> None:
+        """Counts a batch with the factor `share`. Of outputs with classes, it gets only the likeliest class."""
 
     def figures(self, sums: np.ndarray) -> dict[str, float]:
         return {}
@@ -43,8 +44,8 @@ class Classes(Metrics):
     def _choices(self, outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return outputs, labels
 
-    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
-        counted = labels.ravel() != IGNORED_LABEL
+    def add(self, sums: np.ndarray, outputs: np.ndarray, batch: Batch, share: float) -> None:
+        counted = (labels := batch[LABELS]).ravel() != IGNORED_LABEL
         predicted, true = (each.ravel()[counted].astype(np.int64) for each in self._choices(outputs, labels))
         table = sums.reshape(-1, self._classes)
         for row, classes in enumerate([true[true == predicted], true, predicted]):
@@ -71,9 +72,9 @@ class ClassesAndScore(Metrics):
         self._classes, self._score = Classes(classes), score
         self.size = score.size + self._classes.size
 
-    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
-        self._score.add(sums[: self._score.size], outputs, labels, share)
-        self._classes.add(sums[self._score.size :], outputs, labels, share)
+    def add(self, sums: np.ndarray, outputs: np.ndarray, batch: Batch, share: float) -> None:
+        self._score.add(sums[: self._score.size], outputs, batch[LABELS], share)
+        self._classes.add(sums[self._score.size :], outputs, batch, share)
 
     def figures(self, sums: np.ndarray) -> dict[str, float]:
         return self._classes.figures(sums[self._score.size :]) | self._score.figures(sums[: self._score.size])
@@ -99,8 +100,8 @@ class Tags(Metrics):
         self._tags = tags
         self.size = 4 * tags
 
-    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
-        labels = labels.reshape(-1, self._tags)
+    def add(self, sums: np.ndarray, outputs: np.ndarray, batch: Batch, share: float) -> None:
+        labels = batch[LABELS].reshape(-1, self._tags)
         counted = labels != IGNORED_LABEL
         true, predicted = labels > 0.5, (outputs.reshape(labels.shape) > 0) & counted
         sums += share * np.concatenate([each.sum(0) for each in (true & predicted, true, predicted, counted)])
@@ -123,8 +124,8 @@ class Regression(Metrics):
         self._units = np.asarray(units)
         self.size = 5 * len(self._origin)
 
-    def add(self, sums: np.ndarray, outputs: np.ndarray, labels: np.ndarray, share: float) -> None:
-        true = labels.reshape(-1, len(self._origin)).astype(np.float64)
+    def add(self, sums: np.ndarray, outputs: np.ndarray, batch: Batch, share: float) -> None:
+        true = batch[LABELS].reshape(-1, len(self._origin)).astype(np.float64)
         errors, moved = outputs.reshape(true.shape) - true, true - self._origin
         terms = (np.ones_like(true), errors**2, np.abs(errors), moved, moved**2)
         sums += share * np.concatenate([term.sum(0) for term in terms])

@@ -65,10 +65,21 @@ class Objective:
     ignores_labels: ClassVar[bool] = False  # it leaves out those that are IGNORED_LABEL
     output_is_loss: ClassVar[bool] = False  # the model reads any labels itself, and returns its mean loss
     problem_type: ClassVar[str] = "regression"  # by which transformers' pipeline makes scores of a classifier's logits
+    # The tensors of the shards that it reads besides the labels, and the shape that each has for a sample.
+    stored_scores: ClassVar[Mapping[str, Sequence[int]]] = {}
+
+    @property
+    def is_sum_over_labels(self) -> bool:
+        """Whether a term reads only one label and its scores. The rows may then be picked and arranged in any way."""
+        return self.rules.has_labels and self.rules.together == 1 and not self.stored_scores
 
     def labels(self, feature: str, shape: Sequence[int]) -> Input:
         """Returns the labels for an output of this shape for each sample. A UserError says what it needs instead."""
         return Input(LABELS, feature, "float32", list(shape))
+
+    def further_inputs(self, shape: Sequence[int]) -> list[Input]:
+        """Returns the inputs that its graph reads besides the labels, for an output of this shape for each sample."""
+        return [Input(name, name, "float32", list(each)) for name, each in self.stored_scores.items()]
 
     def attach(self, graph: GraphProto, n: Nodes, output: str, labels: Input | None) -> None:
         """Makes the nodes that lead from the model's `output` to LOSS_SUM."""
@@ -77,6 +88,14 @@ class Objective:
     def losses(self, n: Nodes, output: str, labels: Input | None) -> str:
         """Returns a tensor whose sum is the loss. The labels are the input LABELS, and their sizes may be None."""
         raise NotImplementedError
+
+    def member(self, n: Nodes, tensor: str, place: int) -> str:
+        """Returns, for each sample, the row of `tensor` that belongs to the sample at that `place` of its group.
+
+        So a group's term stands once for each of its samples, and the first axis remains the batch.
+        """
+        samples, together = n.Range(0, n.Gather(n.Shape(tensor), 0), 1), self.rules.together
+        return n.Gather(tensor, n.Add(n.Mul(n.Div(samples, together), together), place))
 
     def reference(self, output: "Tensor", batch: Mapping[str, "Tensor"], is_activated: bool) -> "Tensor":
         """Returns the same sum in PyTorch, for the guard. Any classes are on the output's last axis."""

@@ -1,6 +1,7 @@
 """One rank's part in an update of the weights."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import Stream, hashed
-from ortsweep.data.loader.updates import Updates, require_room_for_batches
+from ortsweep.data.loader.updates import Update, Updates, require_room_for_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir import program as names
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import write_trained
 from ortsweep.objectives import objective_of
+from ortsweep.objectives.two_passes import TwoPasses
 from ortsweep.optim.loss_scale import LossScale, can_halve
 from ortsweep.optim.schedule import learning_rate
 from ortsweep.parallel.mesh import Mesh
@@ -25,6 +27,7 @@ from ortsweep.store.compiled import graphs_for
 from ortsweep.store.paths import Inputs
 from ortsweep.training import micro_batches
 from ortsweep.training.batches import Batches
+from ortsweep.training.first_pass import FirstPass
 from ortsweep.training.length import checked_updates
 from ortsweep.training.performance import Performance
 from ortsweep.training.rank_state import RankState, replica_options
@@ -67,12 +70,15 @@ class Learner:
 
         self.machine = choose_machine(settings, program.stages, threads, local_rank)
         self.lengths = lengths = program.lengths_to_run(inputs.verdict)
+        objective = objective_of(program)
+        together = objective.rules.together
         in_order = micro_batches.in_order(settings, mesh, program.fixed_batch_size)
-        regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths) if lengths else None
-        order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data)
+        regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths, together) if lengths else None
+        order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data, together)
         transform = choose_transform(settings, inputs.data, shards, program)
-        divisor = objective_of(program).divisor
-        updates = Updates(shards, program.inputs, divisor, order, settings.seed, in_order, regrouping, transform)
+        updates = Updates(
+            shards, program.inputs, objective.divisor, order, settings.seed, in_order, regrouping, transform
+        )
         self._accumulates = len(in_order) > 1 or bool(regrouping)
 
         device = torch.device("cuda", gpu.index) if (gpu := self.machine.gpu) else torch.device("cpu")
@@ -84,8 +90,9 @@ class Learner:
         self._loss_sum, self._loss_weight = torch.zeros((), device=device), torch.zeros((), device=device)
         self._loss = torch.zeros(1, dtype=torch.float64, device=device)
         scalars = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight}
-        self._runners = {
-            length: StageRunner(
+
+        def runner(length: int | None, only_forward: bool = False) -> StageRunner:
+            return StageRunner(
                 graphs_for(inputs.artifacts, length),
                 state,
                 mesh,
@@ -98,11 +105,16 @@ class Learner:
                 are_threads=settings.backend == "in_memory",
                 recomputes=settings.recompute_activations,
                 shapes_vary=bool(regrouping),
+                only_forward=only_forward,
             )
-            for length in [None, *(lengths.short if lengths else ())]
-        }
+
+        self._runners = {length: runner(length) for length in [None, *(lengths.short if lengths else ())]}
         self.runner = self._runners[None]
         """That of whole samples. The others share its memory."""
+        self._first_pass = None
+        if isinstance(objective, TwoPasses):
+            self._first_pass = FirstPass(objective, program, shards, mesh, device)
+            self._first_runners = {length: runner(length, only_forward=True) for length in self._runners}
         self._counted_labels = 0.0
         ahead = reading_ahead(updates, self.total_updates, self.machine) if transform else updates
         self.batches = Batches(ahead, lengths, self.runner.has_dropout, device)
@@ -114,12 +126,16 @@ class Learner:
             data = self.batches.of(update)
         self._counted_labels, planned = data.counted_labels, data.micro_batches
         count = self._counted_labels or math.inf  # labels whose classes weigh 0 may still have a smoothed loss
-        if self.runner.uses_torchs_generator:
-            self._seed_torch(update)
+        self._seed_torch(update)
         if len(self.state.running_statistics):
             self._statistics_before_update.copy_(self.state.running_statistics)
         replicas.begin(self.loss_scale.value, accumulate=self._accumulates)
         self._loss.zero_()
+        if first_pass := self._first_pass:
+            with timing("compute"):
+                total = first_pass.run(data, partial(self._only_forward, data))
+            self._loss.add_(total, alpha=(self.mesh.world.rank == 0) / count)
+            self._seed_torch(update)  # for the same draws again
 
         in_flight: dict[int, Values] = {}
         passes, hand_back = one_forward_one_backward(self.mesh.stage, self.mesh.pipeline.size, len(planned)), None
@@ -129,6 +145,7 @@ class Learner:
             if direction == "forward":
                 with timing("data"):
                     in_flight[number] = self.batches.take(update, number)
+                    in_flight[number] |= first_pass.inputs_for_second(positions) if first_pass else {}
                 with timing("compute"):
                     if hand_back:
                         runner.receive_inputs(in_flight[number], len(positions))
@@ -139,12 +156,20 @@ class Learner:
                 torch.mul(self.loss_scale.value.view(()), share / count, out=self._loss_weight)
                 is_last, forward_is_next = not following, bool(following and following.direction == "forward")
                 hand_back = runner.backward(in_flight.pop(number), len(positions), is_last, forward_is_next)
-                self._loss.add_(self._loss_sum, alpha=share / count)
+                if not first_pass:
+                    self._loss.add_(self._loss_sum, alpha=share / count)
         with timing("communication"):
             replicas.before_step()
 
+    def _only_forward(self, data: Update, number: int) -> Values:
+        positions, _, length = data.micro_batches[number]
+        self._first_runners[length].forward(values := self.batches.take(data.number, number), len(positions))
+        return values
+
     def _seed_torch(self, update: int) -> None:
         """Tensor-parallel ranks draw alike, or the weights that each has a copy of would drift apart."""
+        if not self.runner.uses_torchs_generator:
+            return
         seed = hashed(Stream.KERNELS, self._seed, update, self.mesh.replica, self.mesh.stage).item()
         (torch.cuda if self.machine.gpu else torch.default_generator).manual_seed(seed)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ortsweep.evaluation.evaluator import Evaluator, load_graph
-from ortsweep.evaluation.functions import MetricFunctions, Rows
+from ortsweep.evaluation.functions import OfAllRows, Rows
 from ortsweep.ir.program import Program
 from ortsweep.parallel.exchange import all_gather_json, gather_arrays
 from ortsweep.parallel.mesh import Mesh
@@ -39,7 +39,7 @@ class MeshEvaluator(Evaluator):
         self._mesh, self._held, self._replicas = mesh, held, 1 if replicas_differ else mesh.data.size
 
     def _open(self, graphs: Path) -> Inference:
-        model = load_graph(graphs, self._program, self._machine, self._mesh.stage, bool(self._functions))
+        model = load_graph(graphs, self._program, self._machine, self._mesh.stage, self._keeps_scores)
         return StageInference(model, self._held, self._mesh, self._machine)
 
     def totals(self, weights: Mapping[str, Any]) -> np.ndarray:
@@ -52,7 +52,7 @@ class MeshEvaluator(Evaluator):
         self._mesh.world.all_reduce(torch.from_numpy(totals))
         return totals
 
-    def _of_functions(self, functions: MetricFunctions, rows: list[Rows]) -> dict[str, float]:
+    def _of_functions(self, functions: OfAllRows, rows: list[Rows]) -> dict[str, float]:
         """Only rank 0 gets all rows, and calls the functions."""
         world = self._mesh.world
         columns = [gather_arrays(world, [each[column] for each in rows]) for column in range(len(Rows._fields))]

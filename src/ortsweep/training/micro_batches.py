@@ -19,9 +19,9 @@ def in_order(settings: Settings, mesh: Mesh, fixed_batch_size: int | None) -> li
     return [MicroBatch(positions + mesh.replica * per_replica, share) for positions, share in own]
 
 
-def by_length(settings: Settings, mesh: Mesh, machine: Machine, lengths: Lengths) -> Regrouping:
+def by_length(settings: Settings, mesh: Mesh, machine: Machine, lengths: Lengths, together: int) -> Regrouping:
     """Returns what plans each update's micro-batches, for texts whose padding is skipped."""
-    largest, sharding = int(settings.batch_size or 0), settings.sharding
+    largest, sharding = int(settings.batch_size or 0) // together, settings.sharding
     if settings.torch_compile or settings.deepspeed_zero.stage > 1:
         sizes = [largest]  # each shape would be compiled, or each further micro-batch would send all gradients
     elif machine.executor == "torch":
@@ -30,4 +30,4 @@ def by_length(settings: Settings, mesh: Mesh, machine: Machine, lengths: Lengths
         sizes = list(range(largest, 0, -1))
     cost = _COST_OF_A_RUN_ON_A_GPU if machine.gpu else _COST_OF_A_RUN_ON_A_CPU
     sums_exactly = sharding.auto_sync_gradients and not sharding.enable_gradient_compression
-    return Regrouping(lengths, sizes, cost, mesh.replica, mesh.data.size, across_replicas=sums_exactly)
+    return Regrouping(lengths, sizes, cost, mesh.replica, mesh.data.size, sums_exactly, together)

@@ -13,9 +13,10 @@ from torch import Tensor
 from ortsweep.errors import Impossible, list_some
 from ortsweep.ir import program as names
 from ortsweep.ir.dims import sizes_at
-from ortsweep.ir.edit import copy_of, inputs_to_initializers
+from ortsweep.ir.edit import copy_of, inputs_to_initializers, reads, remove_unused, replace_all
 from ortsweep.ir.facts import RANDOM_OPERATORS, declared_facts, fix_batch_size
 from ortsweep.ir.program import Stage
+from ortsweep.objectives.two_passes import OUTPUT
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.cuda_limits import refuse_what_would_go_wrong
@@ -36,11 +37,20 @@ def _target(machine: Machine, stage: Stage) -> str:
     return "native" if "native" in stage.graphs and native_library() else "cpu"
 
 
+def _keep_only_forward(model: onnx.ModelProto) -> None:
+    graph = model.graph
+    replace_all(graph.output, (each for each in graph.output if each.name.startswith((names.TO_NEXT, OUTPUT))))
+    remove_unused(model)
+    read = {name for node in graph.node for name in reads(node)}
+    replace_all(graph.input, (x for x in graph.input if x.name in read or x.name.startswith(names.FROM_PREVIOUS)))
+
+
 class StageRunner:
     """Runs this rank's pipeline stage on an executor, and sends and receives the tensors between its segments.
 
     `scalars` are further buffers of the graph. `are_threads` says that the ranks are threads of one process. With
-    `shapes_vary`, micro-batches may be smaller than `batch_size`, and take turns with those of other runners.
+    `shapes_vary`, micro-batches may be smaller than `batch_size`, and take turns with those of other runners. With
+    `only_forward`, it is an objective's first pass, and `forward` leaves OUTPUT among the values.
     """
 
     def __init__(
@@ -58,6 +68,7 @@ class StageRunner:
         are_threads: bool,
         recomputes: bool = False,
         shapes_vary: bool = False,
+        only_forward: bool = False,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
         self._carry_state, self._gatherer = state.carry_state, state.gatherer
@@ -68,7 +79,9 @@ class StageRunner:
             fix_batch_size(model, batch_size)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.tensor_rank)})
         state.fit(model)
-        if accumulates:
+        if only_forward:
+            _keep_only_forward(model)
+        elif accumulates:
             accumulate(model, state.accumulated)
         if self.target == "native":
             write_tied_terms_in_place(model, state.accumulated)
@@ -93,13 +106,14 @@ class StageRunner:
             prefix: [name for name in ends if name.startswith(prefix)]
             for prefix in (names.FROM_PREVIOUS, names.TO_NEXT, names.FROM_NEXT, names.TO_PREVIOUS)
         }
-        self._buckets_after = {names.gradient_of(name): count for name, count in state.cuts.items()}
+        self._buckets_after = {names.gradient_of(name): count for name, count in state.cuts.items() if not only_forward}
         self._is_last = mesh.stage == mesh.pipeline.size - 1
-        gradients = [names.gradient_of(name) for name in stage.trained]
-        options = {"recomputes": recomputes, "deterministic": deterministic or not machine.gpu}
+        gradients = [names.gradient_of(name) for name in stage.trained if not only_forward]
+        options = {"recomputes": recomputes and not only_forward, "deterministic": deterministic or not machine.gpu}
         options["gathers"] = state.shards_weights
-        segments = cut(model, gradients, self._buckets_after, not self._is_last, state.weight_names, **options)
-        sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS]
+        forward_apart = only_forward or not self._is_last
+        segments = cut(model, gradients, self._buckets_after, forward_apart, state.weight_names, **options)
+        sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS] + [OUTPUT] * (OUTPUT in ends)
         models = [each.model for each in segments]
         if machine.executor == "torch":
             from ortsweep.runtime.torch.executor import TorchExecutor

@@ -17,6 +17,7 @@ from ortsweep.ir.exported import OWN_LOSS
 from ortsweep.ir.facts import Fact
 from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 from ortsweep.objectives.objective import SCOPE, Objective
+from ortsweep.objectives.two_passes import OUTPUT
 
 logger = logging.getLogger(__name__)
 
@@ -82,15 +83,17 @@ def with_classes_last(model: ModelProto, scores: str, axis: int, rank: int) -> s
     return moved
 
 
-def labels_for(objective: Objective, feature: str, output: Fact, fixed_batch_size: int | None) -> Input | None:
-    """The labels that the objective needs for this output."""
+def inputs_for(objective: Objective, feature: str, output: Fact, fixed_batch_size: int | None) -> list[Input]:
+    """What the objective reads besides this output, with any labels last. `feature` holds those in the shards."""
     problem = f"{show('loss', objective.name)} does not fit the model's output, {output.dtype} {list(output.shape)}"
     if output.dtype != np.float32:
         raise UserError(f"{problem}. Export the model so that it is float32.")
     if objective.output_is_loss:
         if set(output.shape) - {1}:
             raise UserError(f"{problem}. Return one number, or choose another loss.")
-        return None
+        return []
+    if fixed_batch_size and objective.rules.together > 1:
+        raise UserError(f"{problem}. It keeps samples together, so export the model with a dynamic batch size.")
     # The first axis is the batch, or the batch merged with what follows it.
     rows, *rest = output.shape or (0,)
     if isinstance(rows, Dim):
@@ -101,19 +104,20 @@ def labels_for(objective: Objective, feature: str, output: Fact, fixed_batch_siz
         raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
     shape = ([int(per_sample)] if per_sample > 1 else []) + fixed_sizes(rest)
     try:
-        return objective.labels(feature, shape) if objective.rules.has_labels else None
+        labels = [objective.labels(feature, shape)] if objective.rules.has_labels else []
     except UserError as error:
         raise UserError(f"{problem}. {error}") from None
+    return [*objective.further_inputs(shape), *labels]
 
 
 def attach_loss(
-    model: ModelProto, objective: Objective, labels: Input | None, output: str, kept: Collection[str] = ()
+    model: ModelProto, objective: Objective, inputs: Sequence[Input], output: str, kept: Collection[str] = ()
 ) -> None:
-    """Makes LOSS_SUM, `output` and those in `kept` the only outputs."""
+    """Makes LOSS_SUM, `output` and those in `kept` the only outputs. `inputs` are the model's and the objective's."""
     graph, nodes = model.graph, Nodes(SCOPE)
-    if labels and all(each.name != LABELS for each in graph.input):
-        graph.input.append(declare(LABELS, labels.dtype, [None, *labels.shape]))
-    objective.attach(graph, nodes, output, labels)
+    declared = {each.name for each in graph.input}
+    graph.input.extend(declare(x.name, x.dtype, [None, *x.shape]) for x in inputs if x.name not in declared)
+    objective.attach(graph, nodes, output, inputs[-1] if objective.rules.has_labels else None)
     graph.node.extend(nodes.made)
     scores = helper.make_tensor_value_info(output, TensorProto.FLOAT, None)
     others = [each for each in graph.output if each.name in kept]
@@ -135,5 +139,6 @@ def attach_objective(model: ModelProto, further_outputs: Sequence[str]) -> None:
     nodes.Mul(LOSS_SUM, LOSS_WEIGHT, output=OBJECTIVE)
     graph.node.extend(nodes.made)
     graph.input.append(declare(LOSS_WEIGHT, np.float32, []))
-    further = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in further_outputs]
+    names = [*further_outputs, *producers(model).keys() & {OUTPUT}]
+    further = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
     replace_all(graph.output, [declare(OBJECTIVE, np.float32, []), declare(LOSS_SUM, np.float32, []), *further])

@@ -11,7 +11,7 @@ from ortsweep.compiler.frontend.loss import (
     add_own_loss,
     attach_loss,
     find_class_axis,
-    labels_for,
+    inputs_for,
     scores_of,
     with_classes_last,
 )
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def fit_labels(c: Compilation) -> None:
-    """Finds the shape of the model's output, and adds to the inputs the labels that the loss needs for it."""
+    """Finds the shape of the model's output, and adds to the inputs what the loss needs for it."""
     objective, classes = c.objective, c.options.class_names
     c.output = scores_of(c.forward, objective)
     c.ends_in_probabilities = ends_in_probabilities(c.forward, objective.activation)
@@ -48,7 +48,10 @@ def fit_labels(c: Compilation) -> None:
     if objective.has_classes:
         stored = c.shards.features[c.label_feature]
         c.class_axis = find_class_axis(c.forward, c.output, c.model_facts[c.output], stored, c.options.class_axis)
-    if labels := labels_for(objective, c.label_feature, c.scores(), c.fixed_batch_size):
+    needed = inputs_for(objective, c.label_feature, c.scores(), c.fixed_batch_size)
+    labels = needed.pop() if objective.rules.has_labels else None
+    c.inputs = [*c.inputs, *(each for each in needed if all(each.name != own.name for own in c.inputs))]
+    if labels:
         if c.options.drops_missing and not classes and objective.ignores_labels:
             check_minus_one(c.shards, c.label_feature, objective.has_classes)
             labels = replace(labels, ignores_minus_one=True)
@@ -62,6 +65,7 @@ def fit_labels(c: Compilation) -> None:
     # Every label and token is read now, so that one out of range does not end a trial after hours.
     feed = Feed(c.shards, c.inputs)
     feed.check_whole_numbers()
+    feed.check_groups(objective.rules.together)
     if feed.shifts_labels:
         logger.info("The labels equal the tokens, so they are shifted by one position, as transformers does.")
     if labels and next(feed.labelled_samples(objective.ignores_labels), None) is None:
@@ -92,18 +96,17 @@ def choose_targets_of_labels(c: Compilation) -> None:
 def add_loss(c: Compilation) -> None:
     """Makes the summed loss the first output, and keeps the graph that evaluates."""
     plain, rank = objective_named(c.options.loss), len(c.model_facts[c.output].shape)
-    labels = c.inputs[-1] if plain.rules.has_labels else None
     scores = with_classes_last(c.forward, c.output, c.class_axis, rank)
-    attach_loss(c.forward, c.objective, labels, scores, kept=list(map(next_value, c.carried)))
+    attach_loss(c.forward, c.objective, c.inputs, scores, kept=list(map(next_value, c.carried)))
     if has_own_loss := read_metadata(c.forward, OWN_LOSS_KEY):
         add_own_loss(c.forward)
     remove_unused(c.forward)
     needs_all_scores = has_own_loss and c.output in influences(c.forward, OWN_LOSS)
     # Under tensor parallelism the ranks split the output layer, together with the loss.
-    if c.options.tensor_parallel_size == 1 and not needs_all_scores:
+    if c.options.tensor_parallel_size == 1 and plain.is_sum_over_labels and not needs_all_scores:
         score_only_counted(c.forward, c.model_facts, scores, c.options.most_labels)
 
     c.evaluation = copy_of(c.inference)
     c.output = with_classes_last(c.evaluation, scores_of(c.evaluation, plain), c.class_axis, rank)
-    attach_loss(c.evaluation, plain, labels, c.output)
+    attach_loss(c.evaluation, plain, c.inputs, c.output)
     remove_unused(c.evaluation)

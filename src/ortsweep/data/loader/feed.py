@@ -21,7 +21,7 @@ class Input:
     """One input of a graph, less its batch dimension."""
 
     name: str
-    feature: str
+    feature: str  # of the shards. Empty if training computes it, and a feed only has a stand-in
     dtype: str
     shape: Sequence[int | None]  # None where any size will do
     choices: int | None = None  # for classes and tokens: values lie in range(choices)
@@ -72,8 +72,9 @@ class Feed:
 
     def __init__(self, shards: Shards, inputs: Collection[Input]) -> None:
         self._shards = shards
-        self._inputs = [(wanted, self._shape_for(wanted)) for wanted in inputs]
-        self._features = tuple(wanted.feature for wanted in inputs)
+        self._inputs = [(wanted, self._shape_for(wanted)) for wanted in inputs if wanted.feature]
+        self._computed = [wanted for wanted in inputs if not wanted.feature]
+        self._features = tuple(wanted.feature for wanted, _ in self._inputs)
         self.shifts_labels = any(x.continues and are_unshifted(shards, x.feature, x.continues) for x in inputs)
 
     def __len__(self) -> int:
@@ -100,7 +101,15 @@ class Feed:
         return {
             wanted.name: self._converted(stored[wanted.feature], wanted, indices).reshape(len(indices), *shape)
             for wanted, shape in self._inputs
-        }
+        } | {wanted.name: _stand_in(wanted, indices) for wanted in self._computed}
+
+    def check_groups(self, together: int) -> None:
+        """Refuses shards that do not hold whole groups of that many samples."""
+        if len(self) % together:
+            raise UserError(
+                f"{self._shards.folder} has {len(self):,} samples, but the loss takes groups of {together}. "
+                "Complete the last group, or remove it."
+            )
 
     def check_whole_numbers(self) -> None:
         """Reads every class, yes-or-no label and token, and refuses one that is out of range."""
@@ -154,6 +163,12 @@ class Feed:
                 f"but the model takes {allowed} as '{wanted.name}'. Change the data, the model or `loss`."
                 + "".join(hints)
             )
+
+
+def _stand_in(wanted: Input, indices: np.ndarray) -> np.ndarray:
+    """Its values differ from place to place, so that the guard notices one that is read for another."""
+    size = math.prod(shape := [size or 1 for size in wanted.shape])
+    return np.cos(indices[:, np.newaxis] * size + np.arange(size)).astype(wanted.dtype).reshape(len(indices), *shape)
 
 
 def cut_micro_batches(samples: int, batch_size: int, fixed_size: int | None) -> Iterator[tuple[np.ndarray, float]]:

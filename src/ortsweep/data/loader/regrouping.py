@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortsweep.data.loader.lengths import Lengths
+from ortsweep.data.loader.order import members_of
 from ortsweep.data.shards.pb import Batch
 
 
@@ -23,16 +24,17 @@ class Regrouping:
     """Plans one replica's micro-batches. Those of all replicas have the same shapes, so they stay in step."""
 
     lengths: Lengths
-    sizes: Sequence[int]  # that a micro-batch may have. They must add up to a replica's share of the batch
+    sizes: Sequence[int]  # in groups, that a micro-batch may have. They must add up to a replica's share of the batch
     cost_of_a_run: int  # in tokens: what a micro-batch costs whatever its size
     replica: int = 0
     replicas: int = 1
     across_replicas: bool = True  # if not, each replica keeps the samples that it would have had
+    together: int = 1  # the samples of a group
 
     def plan(self, global_batch: Batch) -> list[MicroBatch]:
         """Returns the micro-batches that cost least, the longest first."""
-        needed = self.lengths.needed_by(global_batch)
-        # A column for each replica, with its samples by falling length.
+        needed = self.lengths.needed_by(global_batch).reshape(-1, self.together).max(1)
+        # A column for each replica, with its groups by falling length.
         if self.across_replicas:
             rows = np.argsort(-needed, kind="stable").reshape(-1, self.replicas)
         else:
@@ -42,7 +44,7 @@ class Regrouping:
         best_size = self._best_sizes(longest)
         while first < len(rows):
             own = rows[first : first + best_size[first], self.replica]
-            planned.append(MicroBatch(own, length=self.lengths.if_short(longest[first])))
+            planned.append(MicroBatch(members_of(own, self.together), length=self.lengths.if_short(longest[first])))
             first += len(own)
         return planned
 
@@ -52,6 +54,6 @@ class Regrouping:
         cost_from = np.full(len(longest) + sizes.max(), np.inf)
         cost_from[len(longest)] = 0
         for first in reversed(range(len(longest))):
-            costs = self.cost_of_a_run + sizes * longest[first] + cost_from[first + sizes]
+            costs = self.cost_of_a_run + sizes * self.together * longest[first] + cost_from[first + sizes]
             cost_from[first], best[first] = costs.min(), int(sizes[costs.argmin()])
         return best

@@ -102,7 +102,7 @@ def require_room_for_batches(shards: Shards, inputs: Sequence[Input], batch_size
 
 
 def _sample_bytes(shards: Shards, inputs: Sequence[Input]) -> int:
-    features = (shards.features[each.feature] for each in inputs)
+    features = (shards.features[each.feature] for each in inputs if each.feature)
     return sum(math.prod(each.shape) * each.dtype.itemsize for each in features)
 
 

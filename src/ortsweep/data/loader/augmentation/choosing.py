@@ -46,7 +46,7 @@ def augmentation(
 
 def _refuse_maps(key: str, image: ImageInput, shards: Shards, inputs: Sequence[Input]) -> None:
     """A segmentation's labels, for one, would no longer lie over their pixels."""
-    for each in inputs:
+    for each in (each for each in inputs if each.feature):
         feature = shards.features[each.feature]
         if each.name != image.name and sum(size > 1 for size in feature.shape) > 1:
             raise UserError(

@@ -37,7 +37,7 @@ def find_image_input(shards: Shards, inputs: Sequence[Input]) -> ImageInput:
     possible = [
         ImageInput(each.name, each.feature, tuple(shape))
         for each in inputs
-        if each.name != LABELS and len(shape := shards.features[each.feature].shape) in (2, 3)
+        if each.feature and each.name != LABELS and len(shape := shards.features[each.feature].shape) in (2, 3)
         if np.dtype(each.dtype).kind == "f"
     ]
     found = [each for each in possible if each.feature == IMAGES] or possible
