@@ -39,7 +39,7 @@ def added(monkeypatch):
 
 
 def with_outputs(count):
-    return {"model.args": {"input_shape": [5], "num_outputs": count, "hidden": [8]}}
+    return {"model.args": {"input_shape": [5], "num_outputs": count, "hidden": [8]}, "input_name_map": {"x": "input"}}
 
 
 def write_data(**makers):
@@ -171,7 +171,7 @@ def texts(monkeypatch):
 
 def on_texts(loss, outputs):
     model = {"factory": f"{__file__}:Pooled", "args": {"outputs": outputs}}
-    trial = project.prepare(SIZES | {"model": model, "loss": loss} | layout(dp=2))
+    trial = project.prepare(SIZES | {"loss": loss} | layout(dp=2), project.MLP | {"model": model})
     return trial, (module := Pooled(outputs)), lambda batch: module(batch["input_ids"], batch["attention_mask"])
 
 

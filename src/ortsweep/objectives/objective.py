@@ -94,8 +94,9 @@ class Objective:
 
         So a group's term stands once for each of its samples, and the first axis remains the batch.
         """
-        samples, together = n.Range(0, n.Gather(n.Shape(tensor), 0), 1), self.rules.together
-        return n.Gather(tensor, n.Add(n.Mul(n.Div(samples, together), together), place))
+        samples, together = n.Gather(n.Shape(tensor), 0), self.rules.together
+        rows = n.Add(n.Mul(n.Div(n.Range(0, samples, 1), together), together), place)
+        return n.Gather(tensor, n.Min(rows, n.Sub(samples, 1)))  # the compiler tries sizes that are no whole groups
 
     def reference(self, output: "Tensor", batch: Mapping[str, "Tensor"], is_activated: bool) -> "Tensor":
         """Returns the same sum in PyTorch, for the guard. Any classes are on the output's last axis."""
