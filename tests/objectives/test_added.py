@@ -78,7 +78,7 @@ def assert_trains_as_pytorch(trial, module, mean_loss, data, together=1):
         np.testing.assert_allclose(final_weights(trial)[name], weight.detach(), rtol=1e-5, atol=1e-6, err_msg=name)
 
 
-def test_a_loss_trains_and_predicts():
+def test_a_loss_trains_and_predicts(monkeypatch):
     (data, test), module = write_data(x=normal(5), labels=normal(2)), mlp([5], 2, [8])
     trial = project.prepare(SIZES | {"loss": "huber"})
 
@@ -90,6 +90,9 @@ def test_a_loss_trains_and_predicts():
     predict(trial.folder, Path("test"), Path("predicted.csv"))
     predicted = [list(map(float, row.values())) for row in project.table("predicted.csv")]
     assert relative_error(np.array(predicted), module(in_float64(test)["x"]).detach().numpy()) < 1e-5
+    monkeypatch.setattr(objectives, "__path__", objectives.__path__[:-1])
+    with pytest.raises(UserError, match="has the unknown `loss: huber`"):
+        predict(trial.folder, Path("test"), None)
 
 
 def test_the_guard_refuses_a_graph_that_differs_from_its_reference(monkeypatch):
@@ -218,6 +221,17 @@ def test_both_passes_have_the_same_dropout(others):
         evaluate(trial)
     for figure in ("test_loss", "accuracy", "perplexity"):
         assert record(twice, "evaluation.json")[figure] == pytest.approx(record(once, "evaluation.json")[figure], 1e-4)
+
+
+def test_two_passes_in_mixed_precision_resume_to_the_same_bits(executor):
+    write_data(x=normal(5))
+    settings = SIZES | with_outputs(3) | {"loss": "in_batch", "lr_params.initial_lr": 0.05}
+    exact = trained(settings, project.MLP)
+    settings |= {"use_mixed_precision": True, "loss_scale": 64, "checkpoint_period": 2}
+    guard(whole := trained(settings, project.MLP))
+    assert_same_training(whole, exact, tolerance=1e-2)  # float16 has three digits
+    train(resumed := project.crash_at(project.prepare(settings | {"output_dir": "resumed"}), 4))
+    assert project.same_bits(final_weights(resumed), final_weights(whole))
 
 
 TABLE = {"train_data_dir": None, "test_data_dir": None, "data.train": "pairs.csv"}

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper
 
 from ortsweep.config.data import encoding_named
-from ortsweep.config.losses import USUAL_LOSS
+from ortsweep.config.losses import USUAL_LOSS, losses
 from ortsweep.config.parse import read_yaml
 from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
 from ortsweep.data.readers.opening import reading_as
@@ -109,7 +109,9 @@ def _usual_predictions(asked: Prediction, model: "_Model") -> Predictions:
 
 class _Model:
     def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
-        self.objective = objective_named(loss := config.get("loss", USUAL_LOSS))
+        if (loss := config.get("loss", USUAL_LOSS)) not in list(losses()):
+            raise UserError(f"{path} has the unknown `loss: {loss}`. Use the version of ortsweep that trained it.")
+        self.objective = objective_named(loss)
         if self.objective.output_is_loss:
             raise UserError(f"With `loss: {loss}`, {path} returns its loss and no prediction. Run it with onnxruntime.")
         model = read_model(path)
