@@ -26,8 +26,8 @@ from watching import status_mb, watched
 
 from ortsweep import SNAKEFILE
 from ortsweep.data.shards.reader import Shards
-from ortsweep.ir.program import Program
 from ortsweep.store.pretrained import pretrained_model
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
 
 BATCH, RANK, ALPHA, RATE = 8, 16, 16, 1e-4
@@ -148,7 +148,7 @@ def take_turns(rounds: int, threads: int) -> float:
     print(
         f"  Conversations of {sizes.min()} to {sizes.max()} tokens, {np.median(sizes):.0f} in the median: "
         f"{sizes.sum():,} tokens, of which {counted:,} count. Dynamic padding makes {BATCH * sizes.max(1).sum():,}.\n"
-        f"  {Program.load(trial.inputs.artifacts).lengths}"
+        f"  {load_program(trial.inputs.artifacts).lengths}"
     )
     contenders = {}
     for label, make in [("ortsweep", ours), ("TRL", theirs)]:

@@ -1,9 +1,11 @@
 """The benchmarks' models, and one update of each in ortsweep and in PyTorch. A process imports only what it runs."""
 
+import contextlib
 import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -97,14 +99,13 @@ def learner_for(trial: Any, threads: int, portable: bool = False, mesh: Any = No
     importlib.import_module("ortsweep.runtime")  # before torch, as in a training job
     import torch
 
-    from ortsweep.ir.program import Program
+    from ortsweep.store.programs import load_program
     from ortsweep.training.learner import Learner
 
     torch.set_num_threads(threads)
-    program = Program.load(trial.inputs.artifacts)
-    if portable:
-        program.stages[0].graphs.pop("native")
-    return Learner(trial.settings, trial.inputs, program, threads, mesh)
+    program = load_program(trial.inputs.artifacts)
+    with mock.patch("ortsweep.training.stage_runner.native_library", list) if portable else contextlib.nullcontext():
+        return Learner(trial.settings, trial.inputs, program, threads, mesh)
 
 
 def update_of(learner: Any) -> Callable[[int], float]:

@@ -18,12 +18,13 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from ortsweep.data.loader.feed import LABELS, Input
+from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.regrouping import MicroBatch
 from ortsweep.data.loader.updates import Updates
 from ortsweep.data.shards.pb import ShardWriter
 from ortsweep.data.shards.reader import Shards
+from ortsweep.ir.inputs import Input
 from ortsweep.jobs.convert import convert
 from ortsweep.objectives import objective_named
 from ortsweep.sweep.trial import Trial

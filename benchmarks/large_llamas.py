@@ -7,26 +7,21 @@ are then given their real shapes, in a file that is one hole.
 import argparse
 import contextlib
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 
-from ortsweep.compiler.compilation import Compilation
-from ortsweep.compiler.footprint.measure import measure_stages
 from ortsweep.compiler.options import CompileOptions, CompilePaths
-from ortsweep.compiler.pipeline import PASSES
+from ortsweep.compiler.pipeline import compile_model
 from ortsweep.data.shards.pb import ShardWriter
-from ortsweep.data.shards.reader import Shards
 from ortsweep.ir.hollow import bytes_of, set_place
-from ortsweep.ir.program import Stage, gradient_of
 from ortsweep.ir.reading import read_model
-from ortsweep.ir.schedule import outputs_by_depth
 from ortsweep.jobs.export import export
-from ortsweep.memory.footprint import Footprint
+from ortsweep.memory.footprint import Footprint, read_footprint
 from ortsweep.memory.prediction import GB, GPU_CONTEXT, predict
 from ortsweep.sweep.trial import Trial
 
@@ -38,8 +33,6 @@ LAYOUTS = {
     "7B": {(1, 1): [(1, 0, False), (8, 1, False), (8, 1, True), (8, 3, False), (8, 3, True)]},
     "70B": {(1, 1): [(16, 3, True), (32, 3, True), (64, 3, True)], (8, 4): [(2, 1, False), (2, 1, True)]},
 }
-NOT_FOR_TRAINING_ON_TORCH = {"lower_to_standard_operators", "apply_mixed_precision", "use_native_kernels"}
-NOT_FOR_TRAINING_ON_TORCH |= {"hash_model", "take_evaluation_stages", "derive_judge"}
 CONFIG = {
     "model": {"huggingface": "./narrow", "task": "causal_lm"},
     "train_data_dir": "short",
@@ -78,23 +71,18 @@ def write_without_weights(sizes: dict[str, int], path: Path) -> None:
 
 
 def footprint_of(model: Path, tensor: int, pipeline: int) -> Footprint:
-    """Runs the compiler's passes, and stores no weights."""
     options = CompileOptions(
         is_exported=True,
         narrow_type="bfloat16",
         tensor_parallel_size=tensor,
         pipeline_parallel_size=pipeline,
+        targets=["torch"],
     )
-    c = Compilation(options, CompilePaths(model, Path("train"), Path()), Shards(Path("train")))
-    for run_pass in (each for each in PASSES if each.__name__ not in NOT_FOR_TRAINING_ON_TORCH):
-        run_pass(c)
-    if c.obstacle:
-        raise SystemExit(c.obstacle)
-    weight_of = {gradient_of(name): name for name in c.trainable}
-    trained = [[weight_of[name] for name in outputs_by_depth(x.gradients) if name in weight_of] for x in c.stages]
-    stages = list(map(asdict, measure_stages(c, [Stage(names, [], {}, []) for names in trained])))
-    weights = sum(each.size for each in c.weights.values())
-    return Footprint.of({"footprints": stages, "sizes": {"weights": weights}, "fixed_batch_size": None})
+    paths = CompilePaths(model, Path("train"), Path(f"tp{tensor}-pp{pipeline}"))
+    with mock.patch("ortsweep.compiler.identity.hash_of_tensor", repr):  # which would read the whole hole
+        if obstacle := compile_model(options, paths).obstacle:
+            raise SystemExit(obstacle)
+    return read_footprint(paths.artifacts)
 
 
 def print_rows(name: str, model: Path) -> None:

@@ -17,11 +17,11 @@ import numpy as np
 
 from ortsweep.cli.plan import plan
 from ortsweep.data.shards.pb import ShardWriter
-from ortsweep.ir.program import Program
 from ortsweep.jobs.prepare import prepare
 from ortsweep.parallel import Backend, launch
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.report.layouts import label_of
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
 from ortsweep.training.learner import Learner
 
@@ -44,7 +44,7 @@ def seconds_of(backend: Backend, trial: Trial, threads: int) -> float:
     mesh = Mesh(
         backend, settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
     )
-    learner = Learner(settings, trial.inputs, Program.load(trial.inputs.artifacts), threads, mesh)
+    learner = Learner(settings, trial.inputs, load_program(trial.inputs.artifacts), threads, mesh)
     for update in range(1, 2 + UPDATES):
         start = time.perf_counter()
         learner.compute_gradients(update)

@@ -16,18 +16,18 @@ def dense_operations(trial: Any, share_of_labels: float) -> int:
 
     The output layer runs only for the `share_of_labels` that are not ignored.
     """
-    import onnx
-
-    from ortsweep.ir.dims import sizes_at
+    from ortsweep.compiler.targets.on_demand import Targets
+    from ortsweep.ir.dims import BATCH_SIZE, LENGTH, sizes_at
     from ortsweep.ir.facts import declared_facts
-    from ortsweep.ir.program import Program
+    from ortsweep.store.programs import load_program
 
-    (stage,) = Program.load(trial.inputs.artifacts).stages
-    model = onnx.load(trial.inputs.artifacts / stage.graphs["native"])
+    program = load_program(trial.inputs.artifacts)
+    model = Targets(trial.inputs.artifacts, program).training("native")
+    sizes = {BATCH_SIZE: trial.settings.batch_size, LENGTH: program.lengths.full if program.lengths else 0}
     facts, total = declared_facts(model), 0
 
     def elements(*tensors: str) -> int:
-        return math.prod(size for name in tensors for size in sizes_at(facts[name].shape, trial.settings.batch_size))
+        return math.prod(size for name in tensors for size in sizes_at(facts[name].shape, sizes))
 
     for node in model.graph.node:
         if node.op_type in ("Gemm", "MatrixProduct") and {*node.input[:2], *node.output} <= facts.keys():

@@ -34,6 +34,7 @@ rule artifacts:
     params:
         settings=shared_settings("artifacts"),
         for_torch=is_for_torch,
+        targets=targets_to_build,
     script:
         "../scripts/artifacts.py"
 

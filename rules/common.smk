@@ -41,7 +41,7 @@ from ortsweep.config.secrets import originals_of
 from ortsweep.store.reads import fix_surroundings
 from ortsweep.files import check_writable
 from ortsweep.machine import require_local_ranks
-from ortsweep.memory.capacity import Capacity
+from ortsweep.memory.capacity import Capacity, expected_targets
 from ortsweep.memory.prediction import MB
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, products_up_to, promoted_at, promotion_file, rivals_at

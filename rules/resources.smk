@@ -137,6 +137,12 @@ def is_for_torch(wildcards, input):
     return wildcards.id in artifacts_for_torch()
 
 
+def targets_to_build(wildcards, input):
+    """Any other is built when a trial needs it."""
+    sharing = (each.settings for each in TRIALS.values() if each.inputs.artifacts.name == wildcards.id)
+    return expected_targets(sharing, PLAN.capacity or Capacity.of_this_machine())
+
+
 def preflight_environment(wildcards):
     return environment_for(TRIALS.values())
 

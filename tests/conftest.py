@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 import os
@@ -13,6 +14,11 @@ os.environ["ORTSWEEP_CONSOLE"] = "snakemake"
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "workflow")
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would walk through all of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -18,6 +18,11 @@ PARTIAL_SUFFIX = ".partial"
 Result = TypeVar("Result")
 
 
+def data_of(model: Path) -> Path:
+    """Returns the file that holds the weights of a model that we wrote, if it is over 2 GB."""
+    return model.with_name(f"{model.name}.data")
+
+
 def partial_path(path: Path) -> Path:
     """Returns the hidden name under which `path` is written until it is whole."""
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")

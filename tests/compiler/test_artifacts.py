@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
+from ortsweep.store.programs import load_program
 from support import project
 from support.project import final_weights, prepare, run, weights_in, write_shards
 
@@ -91,7 +91,7 @@ def test_several_inputs_and_outputs_through_the_name_map(data):
     with pytest.raises(UserError, match="no tensor for the input 'first'"):
         prepare(settings)
     trial = run(settings | {"input_name_map": {"a": "first", "kind": "labels"}})
-    inputs = Program.load(trial.inputs.artifacts).inputs
+    inputs = load_program(trial.inputs.artifacts).inputs
     assert {each.name: each.feature for each in inputs} == {"first": "a", "second": "second", "labels": "kind"}
     assert len(onnxruntime.InferenceSession(trial.folder / "model.onnx").get_outputs()) == 2
 

@@ -1,7 +1,6 @@
 """Every graph computes a large output layer and its loss in chunks, also where the logits are scaled or capped."""
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
@@ -10,6 +9,7 @@ from ortsweep.ir.dims import Dim
 from ortsweep.ir.facts import declared_facts
 from support.gradients import gradients_of, learner_on
 from support.project import relative_error
+from support.targets import training_graph
 
 pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
 
@@ -38,9 +38,9 @@ def exported(module, unlabelled=0, smoothing=0.0):
     return {"tokens": tokens, "labels": labels}
 
 
-def most_logits_at_once(path):
+def most_logits_at_once(trial, target):
     """For each sample, in the order in which the graph's nodes run."""
-    model = onnx.load(path)
+    model = training_graph(trial, target)
     facts, live, most = declared_facts(model), {}, 0
     last_reader = {name: number for number, node in enumerate(model.graph.node) for name in node.input}
     for number, node in enumerate(model.graph.node):
@@ -72,10 +72,9 @@ def test_gradients_against_float64_autograd(shaping, is_tied, trained):
         assert len(found[target]) == len(trained or list(module.parameters()))
         for name, gradient in found[target].items():
             assert relative_error(gradient, expected[name].grad.numpy()) < 1e-5, (target, name)
-    folder = trial.inputs.artifacts
-    assert most_logits_at_once(folder / "train_native.onnx") == most_logits_at_once(folder / "train_torch.onnx") == 0
+    assert most_logits_at_once(trial, "native") == most_logits_at_once(trial, "torch") == 0
     # Of three chunks, one is held. A cap needs a few tensors of that size.
-    assert most_logits_at_once(folder / "train_cpu.onnx") <= 34 * (2 if len(expected) == 3 and not trained else 1)
+    assert most_logits_at_once(trial, "cpu") <= 34 * (2 if len(expected) == 3 and not trained else 1)
 
 
 @pytest.mark.parametrize("shaping", [lambda z: z, lambda z: (z / 1.5).tanh() * 1.5], ids=["plain", "capped"])
@@ -89,7 +88,7 @@ def test_label_smoothing_keeps_the_chunks(shaping):
     for target in ("cpu", "native", "torch"):
         for name, weight in module.named_parameters():
             assert relative_error(found[target][name], weight.grad.numpy()) < 1e-5, (target, name)
-        assert most_logits_at_once(trial.inputs.artifacts / f"train_{target}.onnx") <= 3 * 34 * (target == "cpu")
+        assert most_logits_at_once(trial, target) <= 3 * 34 * (target == "cpu")
         learner = learner_on(trial, target)
         learner.compute_gradients(1)
         assert learner.apply_gradients(1).loss == pytest.approx(loss, rel=1e-5), target

@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from ortsweep.ir.program import Program
+from ortsweep.store.programs import load_program
 from support import zoo
 from support.gradients import gradients_of, torch_operators
 from support.portable import training_only_operators
 from support.project import relative_error, weights_in
+from support.targets import not_on_cuda, targets_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -58,7 +59,7 @@ def assert_gradients_match(module, inputs, caplog, fused=frozenset(), **settings
                 assert relative_error(actual, expected) < 1e-4, (target, name)
         assert by_value == {}, "constants are trained"
     assert "finite differences" not in caplog.text
-    return Program.load(trial.inputs.artifacts)
+    return trial
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
@@ -67,9 +68,9 @@ def test_default_export(workdir, caplog, name, dynamo):
     module, inputs = zoo.build(name, SAMPLES)
     make_batch_norm_neutral(module)
     export(module.eval(), inputs, 2, dynamo=dynamo)
-    program = assert_gradients_match(module, inputs, caplog, FUSED.get(name, set()))
-    assert program.fixed_batch_size is None or name in MAY_STAY_FIXED
-    assert program.stages[0].not_on_cuda == program.stages[0].not_in_torch == []
+    trial = assert_gradients_match(module, inputs, caplog, FUSED.get(name, set()))
+    assert load_program(trial.inputs.artifacts).fixed_batch_size is None or name in MAY_STAY_FIXED
+    assert not_on_cuda(trial) == [] and targets_of(trial).torch_obstacle() is None
 
 
 @pytest.mark.parametrize("name", ["resnet", "mobilenet", "lstm", "bert", "llama"])
@@ -77,7 +78,7 @@ def test_training_mode_with_a_dynamic_batch(workdir, caplog, name):
     module, inputs = zoo.build(name, SAMPLES)
     options = {"training": torch.onnx.TrainingMode.TRAINING, "dynamic_axes": {key: {0: "n"} for key in inputs}}
     export(module.train(), inputs, 2, dynamo=False, do_constant_folding=False, **options)
-    assert assert_gradients_match(module, inputs, caplog).fixed_batch_size is None
+    assert load_program(assert_gradients_match(module, inputs, caplog).inputs.artifacts).fixed_batch_size is None
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "unet", "lstm", "vit", "gpt2", "t5"])

@@ -1,7 +1,6 @@
 """The ways in which people write attention: each must be fused for both executors, and keep its gradient."""
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
@@ -10,6 +9,7 @@ from torch.nn import functional
 from support import zoo
 from support.gradients import gradients_of, torch_operators
 from support.project import relative_error
+from support.targets import training_graph
 
 pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
 
@@ -88,7 +88,7 @@ def checked_against_autograd(form, dynamo=False, **settings):
     for target in ("torch", "native"):
         for name, gradient in found[target].items():
             assert relative_error(gradient, expected[name].grad.numpy()) < 1e-4, (target, name)
-    native = onnx.load(trial.inputs.artifacts / "train_native.onnx").graph.node
+    native = training_graph(trial, "native").graph.node
     return torch_operators(trial) | {f"native {node.op_type}" for node in native}, found["torch"]
 
 
@@ -141,7 +141,7 @@ def test_a_bias_that_is_trained_keeps_the_plain_operators():
 
 def test_grouped_keys_and_values_are_not_repeated():
     trial, _ = gradients_of("model.onnx", exported(*zoo.build("llama", SAMPLES)), "cross_entropy")
-    nodes = onnx.load(trial.inputs.artifacts / "train_torch.onnx").graph.node
+    nodes = training_graph(trial, "torch").graph.node
     made_by = {name: node.op_type for node in nodes for name in node.output}
     sources = [[made_by[name] for name in node.input[1:3]] for node in nodes if node.op_type == "FusedAttention"]
     assert sources == 2 * [["Squeeze", "Squeeze"]]

@@ -15,11 +15,9 @@ from ortsweep.capture.probing import probe
 from ortsweep.capture.source import Source
 from ortsweep.capture.tracing import trace
 from ortsweep.errors import UserError
-from ortsweep.guard import verdict
+from ortsweep.guard import judging, verdict
 from ortsweep.ir.model_file import hash_graph, write_model
-from ortsweep.ir.program import Program
 from ortsweep.ir.reading import read_model
-from ortsweep.jobs import guard as guard_job
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
@@ -27,6 +25,7 @@ from ortsweep.jobs.train import train
 from ortsweep.report.summary import summarize
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.store import products
+from ortsweep.store.programs import load_program
 from support import pretrained, project, sweeps
 
 WIDE = {"model.args.hidden": [64, 64]}
@@ -81,7 +80,7 @@ def test_external_data_gives_the_same_hash_and_weights_and_loads_in_onnx_and_its
     summarize(plan := sweeps.swept(WIDE))
     (large,) = plan.trials.values()
     assert guard(large).largest_error < 1e-4
-    assert Program.load(large.inputs.artifacts).hashes == Program.load(small.inputs.artifacts).hashes
+    assert load_program(large.inputs.artifacts).hashes == load_program(small.inputs.artifacts).hashes
     assert not (small.folder / "model.onnx.data").exists()
     shutil.move("results/best", "moved")
     for path in (large.folder / "model.onnx", Path("moved/model.onnx")):
@@ -118,7 +117,7 @@ def test_seeds_and_layouts_share_one_file_of_pretrained_weights(lower_limits):
         build_artifacts(trial)
     files = [x for t in trials for x in (t.inputs.artifacts / "checkpoint.data", Path(f"{t.inputs.model}.data"))]
     assert len({file.stat().st_ino for file in files}) == 1
-    assert Program.load(trials[0].inputs.artifacts).hashes != Program.load(trials[1].inputs.artifacts).hashes
+    assert load_program(trials[0].inputs.artifacts).hashes != load_program(trials[1].inputs.artifacts).hashes
 
     original = files[0].read_bytes()
     files[0].write_bytes(bytes(len(original)))
@@ -158,16 +157,15 @@ def test_external_weights_that_are_cut_short_are_explained():
 def test_the_hash_does_not_depend_on_which_weights_are_mapped(monkeypatch, opset):
     torch.onnx.export(torch.nn.Linear(5, 300), (torch.ones(2, 5),), "old.onnx", dynamo=False, opset_version=opset)
     mine = {"model": None, "model_path": "old.onnx"}
-    mapped = Program.load(project.prepare(mine).inputs.artifacts).hashes
+    mapped = load_program(project.prepare(mine).inputs.artifacts).hashes
     monkeypatch.setattr("ortsweep.ir.hollow.FEWEST_ELEMENTS", 10**9)
-    assert Program.load(project.prepare(mine).inputs.artifacts).hashes == mapped
+    assert load_program(project.prepare(mine).inputs.artifacts).hashes == mapped
 
 
 @pytest.fixture
 def long_texts(monkeypatch):
     """A sharded Llama in bfloat16, and the length of the samples in each comparison of the guard."""
-    for module in ("jobs.compile", "jobs.guard"):
-        monkeypatch.setattr(f"ortsweep.{module}.LARGE_BYTES", 0)
+    monkeypatch.setattr("ortsweep.guard.judging.LARGE_BYTES", 0)
     torch.manual_seed(0)
     sizes = pretrained.CONFIGS["llama"] | {"max_position_embeddings": 128, "hidden_size": 64}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
@@ -202,16 +200,17 @@ def test_a_difference_on_short_texts_alone_refuses_nothing_and_one_on_both_does(
     trial, lengths = long_texts
 
     def differing_up_to(length):
-        def build(*arguments, original=guard_job.build_source):
+        def build(*arguments, original=judging.build_source):
             source = original(*arguments)
             source.module.register_forward_hook(lambda _, __, y: 2 * y if y.shape[1] <= length else y)
             return source
 
-        monkeypatch.setattr(guard_job, "build_source", build)
+        monkeypatch.setattr(judging, "build_source", build)
 
     differing_up_to(48)
     assert guard(trial).difference is None and (lengths[0], lengths[-1]) == (48, 100)
     differing_up_to(100)
+    shutil.rmtree("results/verdicts")
     with pytest.raises(UserError, match="the output differs"):
         guard(trial)
 

@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from ortsweep.errors import UserError
-from ortsweep.ir.program import INFERENCE_MODEL, NATIVE_DOMAIN, Program
+from ortsweep.ir.program import INFERENCE_MODEL, NATIVE_DOMAIN
 from ortsweep.jobs.guard import guard
 from ortsweep.report.delivery import write_onnx_model
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
+from ortsweep.store.programs import load_program
 from support import project, split_models, user_files
 from support.project import metrics, prepare, same_bits, weights_in
-from support.sabotage import spoil, training_graphs
+from support.sabotage import spoil
+from support.targets import training_graph
 
 pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
 
@@ -23,7 +25,7 @@ MLP = {"model.args.hidden": [40, 8], "lora": {}}
 
 
 def program_of(trial):
-    return Program.load(trial.inputs.artifacts)
+    return load_program(trial.inputs.artifacts)
 
 
 def initial_weights(trial):
@@ -153,8 +155,7 @@ def test_dropout_acts_on_the_adapters_alone_and_only_in_training():
 def test_the_guard_finds_a_wrong_gradient_of_either_matrix_though_b_starts_at_zero(matrix):
     project.write_data()
     trial, wrong = prepare(MLP), f"1.lora_{matrix}.weight"
-    for path in training_graphs(trial).values():
-        spoil(path, lambda node: node.output[0] == f"{wrong}_grad")
+    spoil(trial, lambda node: node.output[0] == f"{wrong}_grad")
     with pytest.raises(UserError, match=f"the gradient of '{wrong}' \\(by 1%\\)"):
         guard(trial)
 
@@ -170,7 +171,7 @@ def test_adapters_keep_the_fused_kernels_and_no_frozen_weight_gets_a_gradient():
     split_models.write_text(1031)
     base = split_models.config("") | {"model": {"factory": f"{__name__}:llama"}}
     full, adapted = prepare({}, base), prepare({"lora.rank": 3}, base)
-    whole, graph = (onnx.load(training_graphs(x)["native"]).graph for x in (full, adapted))
+    whole, graph = (training_graph(x, "native").graph for x in (full, adapted))
     before, after = (Counter(x.op_type for x in each.node if x.domain == NATIVE_DOMAIN) for each in (whole, graph))
     # With a frozen embedding, the first norm needs no gradient.
     del before["MatrixProduct"], before["EmbeddingGrad"]

@@ -13,7 +13,7 @@ from torch import nn
 
 from ortsweep.compiler.frontend.dropout import Table
 from ortsweep.ir.facts import declared_facts
-from ortsweep.ir.program import NATIVE_DOMAIN, Program
+from ortsweep.ir.program import NATIVE_DOMAIN
 from ortsweep.models.cnn import cnn
 from ortsweep.models.gpt import gpt
 from ortsweep.runtime import onnxruntime
@@ -22,6 +22,7 @@ from support import project, zoo
 from support.gradients import gradients_of, torch_operators
 from support.layouts import assert_same_training, layout, trained
 from support.project import record, relative_error
+from support.targets import training_graph
 
 pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ignore")]
 
@@ -80,8 +81,7 @@ def export(module, inputs):
 
 
 def native_graph(trial):
-    (stage,) = Program.load(trial.inputs.artifacts).stages
-    return onnx.load(trial.inputs.artifacts / stage.graphs["native"]).graph
+    return training_graph(trial, "native").graph
 
 
 def kernels_in(trial):

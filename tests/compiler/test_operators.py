@@ -9,16 +9,17 @@ import torch
 
 from ortsweep.compiler.autodiff.expand import EXPANSIONS
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
-from ortsweep.compiler.autodiff.gradient_path import BUILT_IN
 from ortsweep.evaluation.evaluator import Evaluator
+from ortsweep.ir.gradient_path import BUILT_IN
 from ortsweep.ir.model_file import read_weights
-from ortsweep.ir.program import Program
 from ortsweep.runtime.device import Machine
+from ortsweep.store.programs import load_program
 from support import operator_cases
 from support.gradients import gradients_of
 from support.operator_cases import CASES, SHAPE
 from support.portable import training_only_operators
 from support.project import relative_error
+from support.targets import targets_of
 
 SAMPLES = 5  # not one of the batch sizes that the compiler tries
 
@@ -47,8 +48,8 @@ def test_gradient(workdir, caplog, case):
     assert "finite differences" not in caplog.text
 
     # The graph that evaluates is translated by itself, with the operator as the user wrote it.
-    program = Program.load(trial.inputs.artifacts)
-    assert program.stages[0].not_in_torch == []
+    program = load_program(trial.inputs.artifacts)
+    assert targets_of(trial).torch_obstacle() is None
     machines = (Machine(name, None, 1) for name in ("torch", "onnxruntime"))
     actual, expected = (
         Evaluator(trial.inputs, trial.inputs.data.train, trial.settings.batch_size, program, each).measure(

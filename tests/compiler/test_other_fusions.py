@@ -41,9 +41,7 @@ def test_a_product_of_two_losses():
 
 
 def test_a_pass_that_fails_stops_only_the_torch_executor(monkeypatch):
-    monkeypatch.setattr(
-        "ortsweep.compiler.targets.torch.torch_graph.replace_rms_norms", mock.Mock(side_effect=KeyError("k"))
-    )
+    monkeypatch.setattr("ortsweep.compiler.targets.building.finish_for_torch", mock.Mock(side_effect=KeyError("k")))
     project.write_data()
     assert np.isfinite(project.metrics(project.run({"executor": "onnxruntime"}), "loss")).all()
     with pytest.raises(UserError, match="its compiler failed with KeyError"):

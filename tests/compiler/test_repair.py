@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
+from ortsweep.store.programs import load_program
 from support import project, user_files
 from support.project import final_weights, prepare, record, relative_error, run, weights_in, write_shards
 from support.user_files import PATH, SETTINGS, after_sgd, as_tensor, parsed, predictions, random_weights
@@ -34,7 +34,7 @@ def layers(x, u, b, v):
 
 
 def assert_trained_to(trial, expected, initial=WEIGHTS):
-    assert Program.load(trial.inputs.artifacts).trainable.keys() == expected.keys()
+    assert load_program(trial.inputs.artifacts).trainable.keys() == expected.keys()
     found = final_weights(trial)
     for name in expected:
         assert relative_error(found[name] - initial[name], expected[name] - initial[name]) < 1e-4, name
@@ -241,5 +241,5 @@ def test_batch_norm_that_an_exporter_folded_away_gets_a_warning(caplog, dynamo, 
     between = nn.Identity() if folded else nn.Tanh()
     module = nn.Sequential(nn.Conv1d(1, 3, 5, bias=False), between, nn.BatchNorm1d(3), nn.Flatten())
     user_files.export(module.eval(), torch.zeros(2, 1, 5), dynamo=dynamo)
-    assert bool(Program.load(prepare(SETTINGS).inputs.artifacts).state) != folded
+    assert bool(load_program(prepare(SETTINGS).inputs.artifacts).state) != folded
     assert ("The exporter folded BatchNorm" in caplog.text) == folded

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ortsweep.ir.program import Program
 from ortsweep.jobs.train import train
+from ortsweep.store.programs import load_program
 from support import project, user_files
 from support.project import crash_at, final_weights, metrics, prepare, record, relative_error, run, same_bits
 from support.user_files import BATCH, PATH, SETTINGS, UPDATES, after_sgd, as_tensor, parsed, predictions, random_weights
@@ -75,7 +75,7 @@ def test_batch_norms_statistics_move_reach_the_model_and_survive_a_resume(data, 
     for norm, variance in zip(norms, variances, strict=True):  # ONNX averages the biased one, PyTorch the unbiased
         left = 0.9**UPDATES * variance
         norm.running_var = (norm.running_var - left) * (BATCH - 1) / BATCH + left
-    assert len(Program.load(trial.inputs.artifacts).state) == 4
+    assert len(load_program(trial.inputs.artifacts).state) == 4
     expected = module.eval()(as_tensor(data[1]["x"])).detach().numpy()
     assert relative_error(predictions(trial, data[1]), expected) < 1e-5
     assert_resumes_exactly(trial)
@@ -86,7 +86,7 @@ def test_a_model_that_is_bound_to_its_batch_size_counts_every_sample_once(data, 
     rows = "<int64[5] rows = {0, 1, 2, 3, 4}> { h = MatMul(x, u) g = Gather(h, rows) y = MatMul(g, v) }"
     onnx.save(parsed(rows, WEIGHTS, inputs="float[5, 5] x", output="float[5, 3] y"), PATH)
     trial = run(SETTINGS)
-    assert Program.load(trial.inputs.artifacts).fixed_batch_size == 5
+    assert load_program(trial.inputs.artifacts).fixed_batch_size == 5
     assert "only runs batches of 5" in caplog.text
 
     expected, test = after_sgd(lambda x, u, v: x @ u @ v, WEIGHTS, data[0]), data[1]

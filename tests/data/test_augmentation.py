@@ -8,9 +8,10 @@ from ortsweep.config.augment import Augment
 from ortsweep.data.loader.augmentation.choosing import augmentation
 from ortsweep.data.loader.augmentation.effects import ColourJitter, Crop
 from ortsweep.data.loader.augmentation.mixup import PARTNER_LABELS, PARTNER_SHARE
-from ortsweep.data.loader.feed import Feed, Input
+from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
+from ortsweep.ir.inputs import Input
 from ortsweep.objectives import objective_named
 from support.project import trial_of, write_shards
 

@@ -8,9 +8,9 @@ from ortsweep.data.labels import check_minus_one, count_classes
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
 from ortsweep.jobs.convert import convert
 from ortsweep.jobs.export import export
+from ortsweep.store.programs import load_program
 from support import project
 from support.sources import converted
 
@@ -98,5 +98,5 @@ def test_minus_one_is_left_out_only_on_request_and_never_of_a_regression():
     with pytest.raises(UserError, match=r"holds -1 in sample 3.*set `data.missing: drop`"):
         project.build(trial_on(data))
     trial = project.build(trial_on(data | {"missing": "drop"}, loss="mse"))
-    feed = Feed(Shards(trial.inputs.data.train), Program.load(trial.inputs.artifacts).inputs)
+    feed = Feed(Shards(trial.inputs.data.train), load_program(trial.inputs.artifacts).inputs)
     assert feed.batch(np.arange(4))["labels"].ravel().tolist() == [0, 1, 2, -1]

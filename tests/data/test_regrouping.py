@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from ortsweep.data.loader.lengths import Lengths, best_lengths
 from ortsweep.data.loader.regrouping import Regrouping
+from ortsweep.ir.lengths import Lengths, best_lengths
 
 LENGTHS = Lengths(64, ["mask", "labels"], {"mask": 0, "labels": -100}, [16, 32])
 

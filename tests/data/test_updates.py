@@ -5,11 +5,11 @@ import pytest
 
 from ortsweep.data.loader import updates
 from ortsweep.data.loader.ahead import UpdatesAhead
-from ortsweep.data.loader.feed import Input
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.data.loader.regrouping import MicroBatch
 from ortsweep.data.shards.reader import Shards
+from ortsweep.ir.inputs import Input
 from ortsweep.objectives import objective_named
 from support.project import tokens, write_shards
 

@@ -5,10 +5,11 @@ from sklearn import metrics as reference
 
 from ortsweep.evaluation.evaluator import Evaluator
 from ortsweep.ir.model_file import read_weights
-from ortsweep.ir.program import Program
 from ortsweep.objectives import metrics
 from ortsweep.runtime.device import choose_machine
+from ortsweep.store.programs import load_program
 from support import project
+from support.targets import targets_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -68,13 +69,13 @@ def test_regression_in_original_units(spread, offset):
 def test_the_shares_of_ranks_add_up_to_the_models_confusion(workdir, executor):
     inputs, labels = project.write_data()[1].values()
     trial = project.run()
-    program = Program.load(trial.inputs.artifacts)
+    program = load_program(trial.inputs.artifacts)
     evaluator = Evaluator(
         trial.inputs,
         trial.inputs.data.test,
         trial.settings.batch_size,
         program,
-        choose_machine(trial.settings, program.stages, 1),
+        choose_machine(trial.settings, targets_of(trial).torch_obstacle, 1),
     )
     weights = read_weights(trial.folder / "model.onnx", program)
     totals = sum(evaluator._sum_over(evaluator._batches[part::2], weights) for part in range(2))

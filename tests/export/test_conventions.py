@@ -15,10 +15,10 @@ from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.evaluation.predict import predict
-from ortsweep.ir.program import Program
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.store.description import read_description
+from ortsweep.store.programs import load_program
 from support import project
 from support.chats import CHATS, chat_config, save_chat_model, template_of, write_chats, write_rows
 from support.pretrained import NO_DROPOUT, ROWS, config_of, everything_in, exported, save_model, trained, write_table
@@ -87,7 +87,7 @@ def test_a_factorys_labels_that_equal_its_tokens_stay_and_get_a_warning(caplog):
     write_shards("train", input_ids=tokens, labels=tokens)
     settings = {"model": {}, "model.factory": "ortsweep.models.gpt:gpt", "test_data_dir": None}
     trial = project.prepare(settings | {"model.args": {"width": 16, "layers": 1}})
-    feed = Feed(Shards(Path("train")), Program.load(trial.inputs.artifacts).inputs)
+    feed = Feed(Shards(Path("train")), load_program(trial.inputs.artifacts).inputs)
     assert (feed.batch(np.arange(8))["labels"] == tokens).all()
     assert "If the model is to predict the next token, shift them" in caplog.text
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -211,6 +212,7 @@ def test_long_texts_are_traced_short_and_give_the_same_file(kind, task, monkeypa
     )
     short = exported(config, {"data.context": 100}).inputs.model.read_bytes()
     monkeypatch.setattr(Source, "for_trial_runs", lambda source: source)
+    shutil.rmtree("results")
     assert exported(config, {"data.context": 100}).inputs.model.read_bytes() == short
     assert lengths == [48, 48, 100, 100]
 

@@ -1,5 +1,6 @@
 """Whole trials against transformers' own models in PyTorch, on the same batches."""
 
+import os
 from pathlib import Path
 
 import huggingface_hub
@@ -64,6 +65,8 @@ def skip_if_unreachable(name):
     try:
         huggingface_hub.hf_hub_download(name, "config.json")
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"the Hugging Face Hub cannot be reached: {error}")
 
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from ortsweep.cli import main
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
+from ortsweep.store.programs import load_program
 from support import layouts, modules, project
 from support.modules import config
 from support.project import crash_at, final_weights, metrics, prepare, record, relative_error, run, same_bits
@@ -132,7 +132,7 @@ def test_draws_and_custom_gradients_are_the_same_in_every_layout(name, layout):
 
 def test_state_rules_out_a_pipeline():
     modules.write_data()
-    program = Program.load(prepare(layouts.layout(pp=2), config("Centred")).inputs.artifacts)
+    program = load_program(prepare(layouts.layout(pp=2), config("Centred")).inputs.artifacts)
     assert "`forward` changes centre, peak" in program.obstacle
 
 
@@ -186,7 +186,7 @@ def test_wrappers_and_a_librarys_own_checks_are_no_obstacle(caplog, name):
     modules.write_data()
     trial = prepare({}, config(name))
     assert guard(trial).largest_error < 1e-4
-    assert set(Program.load(trial.inputs.artifacts).trainable) == set(modules.Plain().state_dict())
+    assert set(load_program(trial.inputs.artifacts).trainable) == set(modules.Plain().state_dict())
     assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
 
 
@@ -257,7 +257,7 @@ def test_a_peft_model_trains_its_adapters_and_takes_any_length():
     project.write_data(project.tokens)
     trial = run({"num_updates": 3}, config("fine_tuned_llama"))
     assert guard(trial).largest_error < 1e-4
-    trained = Program.load(trial.inputs.artifacts).trainable
+    trained = load_program(trial.inputs.artifacts).trainable
     assert [".lora_" in name for name in trained] == [True] * 4
     module, longer = (
         project.load_into(modules.fine_tuned_llama(), final_weights(trial)),
@@ -271,4 +271,4 @@ def test_a_trained_model_trains_on_as_an_ordinary_file():
     for name, state in [("Normalized", ["norm.running_mean", "norm.running_var"]), ("Centred", [])]:
         path = run({"num_updates": 2}, config(name)).folder / "model.onnx"
         again = run({"model": {}, "model_path": str(path), "num_updates": 2}, config(name))
-        assert list(Program.load(again.inputs.artifacts).state) == state
+        assert list(load_program(again.inputs.artifacts).state) == state

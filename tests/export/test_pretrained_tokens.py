@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
 from ortsweep.jobs.guard import guard
 from ortsweep.report.delivery import deliver
+from ortsweep.store.programs import load_program
 from support import chats, project
 from support.layouts import assert_same_training, layout
 from support.pretrained import trained
@@ -72,7 +72,7 @@ def test_a_token_that_the_tokenizer_adds_is_learnt():
     chats.write_chats([chats.turns("Say yes.", "<this>"), chats.turns("Hello", "<that>")])
     trial = trained(LORA, {"num_updates": 60, "lr_params.initial_lr": 0.02})
     model, tokens, this = delivered(trial), answered(""), tokenizer.convert_tokens_to_ids("<this>")
-    assert Program.load(trial.inputs.artifacts).adapters.tokens == [this, this + 1]
+    assert load_program(trial.inputs.artifacts).adapters.tokens == [this, this + 1]
     assert model(tokens).logits[0, -1].softmax(-1)[this] > 0.9
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter")
     torch.testing.assert_close(adapted(tokens).logits, model(tokens).logits, atol=1e-4, rtol=1e-4)
@@ -80,7 +80,7 @@ def test_a_token_that_the_tokenizer_adds_is_learnt():
 
 def test_trained_tokens_and_tables_that_are_named_get_no_rows():
     def tables(overrides):
-        return Program.load(trained(LORA, overrides).inputs.artifacts).adapters.tables
+        return load_program(trained(LORA, overrides).inputs.artifacts).adapters.tables
 
     chats.save_chat_model()
     assert tables({"output_dir": "instructed"}) == []

@@ -62,7 +62,7 @@ def test_a_pipeline_pays_for_its_bubble_unless_its_stages_share_a_core(monkeypat
 @pytest.mark.slow
 def test_the_command_ranks_layouts_that_are_not_at_hand_and_its_advice_is_a_config(capsys, monkeypatch):
     Path("my.yaml").write_text(yaml.safe_dump(GPT | {"batch_size": 4, "global_batch_size": 4}))
-    monkeypatch.setattr("ortsweep.cli.arguments._cores", lambda: 1)
+    monkeypatch.setattr("ortsweep.cli.arguments.usable_cpus", lambda: 1)
     assert main(["plan", "my.yaml", "--ranks", "4", "--link", "0.001"]) == 0
     said = capsys.readouterr().out
     assert ("Impossible: " in said, "as fast as it is alone" in said, Path("results").exists()) == (True, True, False)

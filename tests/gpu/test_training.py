@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from ortsweep.errors import OutOfGpuMemory
-from ortsweep.ir.program import Program
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.train import train
 from ortsweep.store import records
+from ortsweep.store.programs import load_program
 from ortsweep.training.learner import Learner
 from support import families, layouts, project
 from support.devices import HAS_GPU, REFERENCE, TESTED
@@ -98,7 +98,7 @@ def test_layouts_over_gloo_give_the_weights_of_one_process(sizes):
 @pytest.mark.parametrize("name", ["bert", "resnet"])
 def test_an_update_waits_for_the_gpu_once(name):
     trial = project.prepare(TESTED | PRECISIONS["float16"] | {"loss_scale": 0}, families.config(name, dropout=0.1))
-    learner = Learner(trial.settings, trial.inputs, Program.load(trial.inputs.artifacts), 1)
+    learner = Learner(trial.settings, trial.inputs, load_program(trial.inputs.artifacts), 1)
     for update in (1, 2, 3):
         with warnings.catch_warnings(record=True) as waits:
             warnings.simplefilter("always")

@@ -15,7 +15,7 @@ from ortsweep.sweep.expand import plan_sweep
 from support import layouts, modules, project, user_files
 from support.modules import config
 from support.project import prepare
-from support.sabotage import spoil, training_graphs
+from support.sabotage import spoil
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -35,8 +35,7 @@ def test_a_wrong_gradient_is_named(executor, source, factor):
     modules.write_data()
     user_files.export(modules.Plain(), torch.zeros(2, 8), dynamo=False)
     trial = prepare({"model": {}, "model_path": user_files.PATH} if source == "file" else {}, config("Plain"))
-    for path in training_graphs(trial).values():
-        spoil(path, lambda node: node.output[0] == "a.bias_grad", factor)
+    spoil(trial, lambda node: node.output[0] == "a.bias_grad", factor)
     message = message_of(trial)
     assert "in: the gradient of 'a.bias' (" in message
     assert f"as run by `executor: {executor}`" in message
@@ -45,7 +44,7 @@ def test_a_wrong_gradient_is_named(executor, source, factor):
 def test_a_wrong_native_kernel_is_found_only_where_it_runs():
     project.write_data(project.tokens)
     trial = prepare(GPT)
-    spoil(training_graphs(trial)["native"], lambda node: node.domain == NATIVE_DOMAIN and "GeluGrad" in node.op_type)
+    spoil(trial, lambda node: node.domain == NATIVE_DOMAIN and "GeluGrad" in node.op_type, targets=["native"])
     message = message_of(trial)
     assert "the gradient of 'blocks.1." in message
     assert "with ortsweep's native kernels, on the CPU. Try the other `executor`" in message
@@ -58,7 +57,12 @@ def test_the_partitioned_stages_are_what_is_judged(layout):
     project.write_data(project.tokens)
     trial = prepare(GPT | layouts.layout(**layout))
     assert guard(trial).largest_error < 1e-4
-    spoil(training_graphs(trial, -1)["native"], lambda node: "GeluGrad" in node.op_type)
+    spoil(
+        trial,
+        lambda node: "GeluGrad" in node.op_type,
+        targets=["native"],
+        stage=trial.settings.pipeline_parallel_size - 1,
+    )
     assert "a layout without tensor or pipeline parallelism" in message_of(trial)
 
 
@@ -74,7 +78,7 @@ def test_a_wrong_output_in_evaluation_mode_is_traced_to_its_module(monkeypatch):
 def test_a_wrong_running_statistic_is_named():
     modules.write_data()
     trial = prepare({}, config("Normalized"))
-    spoil(training_graphs(trial)["native"], lambda node: node.output[0] == "norm.running_var/next")
+    spoil(trial, lambda node: node.output[0] == "norm.running_var/next", targets=["native"])
     assert "in: the buffer 'norm.running_var' (by 1%)." in message_of(trial)
 
 
@@ -139,8 +143,7 @@ def test_mixed_precision_passes_and_a_fault_still_shows(executor, narrow):
     project.write_data(project.tokens)
     trial = prepare(GPT | {"use_mixed_precision": True} | narrow)
     assert guard(trial).difference is None
-    for path in training_graphs(trial).values():
-        spoil(path, lambda node: node.output[0].endswith("blocks.0.expand.weight_grad"), 0.5)
+    spoil(trial, lambda node: node.output[0].endswith("blocks.0.expand.weight_grad"), 0.5)
     assert "the gradient of 'blocks.0.expand.weight'" in message_of(trial)
 
 

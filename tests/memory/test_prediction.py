@@ -8,11 +8,11 @@ import torch
 
 from ortsweep.compiler.footprint.live_tensors import NodeUse, highest_lines, live_bytes
 from ortsweep.compiler.footprint.tensor_sizes import Size
-from ortsweep.ir.program import Program
 from ortsweep.memory.footprint import Footprint, bytes_at
 from ortsweep.memory.prediction import predict
 from ortsweep.parallel import launch
 from ortsweep.parallel.mesh import Mesh
+from ortsweep.store.programs import load_program
 from ortsweep.training.learner import Learner
 from support import project
 from support.footprints import program_of
@@ -56,7 +56,7 @@ def learner_of(trial, backend=None):
     mesh = Mesh(
         backend, settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
     )
-    return Learner(settings, trial.inputs, Program.load(trial.inputs.artifacts), 1, mesh)
+    return Learner(settings, trial.inputs, load_program(trial.inputs.artifacts), 1, mesh)
 
 
 def peak_of_allocations(work):

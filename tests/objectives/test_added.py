@@ -157,13 +157,12 @@ def texts(monkeypatch):
     """Data of uneven length. Afterwards it checks that micro-batches ran at several lengths."""
     seen, forward = set(), StageRunner.forward
 
-    def watching(runner, values, samples):
+    def watching(runner, values):
         seen.add(values["input_ids"].shape[1])
-        forward(runner, values, samples)
+        forward(runner, values)
 
     monkeypatch.setattr(StageRunner, "forward", watching)
     monkeypatch.setattr("ortsweep.training.micro_batches._COST_OF_A_RUN_ON_A_CPU", 8)
-    monkeypatch.setattr("ortsweep.compiler.shorter._TOKENS_FOR_A_NODE", 0)
     yield write_data(
         input_ids=lambda random, count: random.integers(1, 11, (count, LENGTH)),
         attention_mask=lambda random, count: (np.arange(LENGTH) < random.choice([5, 9, 14, 30, 48], (count, 1))) * 1,
@@ -181,7 +180,7 @@ def on_texts(loss, outputs):
 def test_pairs_stay_together_when_padding_is_skipped(texts):
     trial, module, run = on_texts("paired", 1)
     assert_trains_on_pairs(trial, module, run, *texts)
-    assert json.loads(trial.inputs.verdict.read_text())["ignores_padding"]
+    assert json.loads(trial.inputs.verdict.read_text())["runs_unpadded"]
 
 
 def assert_trains_in_batch(trial, module, run, data, test):

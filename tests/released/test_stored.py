@@ -26,7 +26,8 @@ ZERO = "lamb-lr0.05-b8-dp2-zero2-200d524652"
 TENSOR = "lamb-lr0.05-b8-tp2-9f8957d33e"
 # The release wrote no receipts, so every other rule would run again too. The fixture `forced` covers that.
 REPORTING = ["--allowed-rules", "all", "summary", "report"]
-TRAINING = [*REPORTING, "guard", "layout", "train_to_stop", "promote", "train", "evaluate", "prune", "prune_sweep"]
+TRAINING = [*REPORTING, "artifacts", "guard", "layout", "train_to_stop", "promote", "train", "evaluate"]
+TRAINING += ["prune", "prune_sweep"]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def project(workdir):
 
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
-    """Trains on from the stored shards, artifacts and checkpoints."""
+    """Trains on from the stored shards, model and checkpoints."""
     snakemake(folder := unpack(tmp_path_factory.mktemp("resumed")), "search.yaml", *TRAINING)
     return folder
 

@@ -1,9 +1,5 @@
 """Choosing an executor, and moving between them."""
 
-import json
-import shutil
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -120,25 +116,3 @@ def test_an_operator_that_torch_lacks_is_refused_when_the_model_is_compiled():
     assert executor_of(run(user_files.SETTINGS)) == "onnxruntime"
     with pytest.raises(UserError, match=refusal):  # the artifacts exist by now
         train(trial_of(user_files.SETTINGS | {"executor": "torch"}))
-
-
-def test_results_from_before_the_torch_executor_still_serve(monkeypatch, caplog):
-    monkeypatch.setattr("ortsweep.runtime.device.cpu_has_bfloat16", lambda: False)
-    project.write_data()
-    weights = final_weights(trial := run(BFLOAT16))
-    program = json.loads((path := trial.inputs.artifacts / "program.json").read_text())
-    del program["stages"][0]["graphs"]["torch"], program["stages"][0]["not_in_torch"]
-    path.write_text(json.dumps(program))
-    provenance = record(trial, "provenance.json")
-    del provenance["hardware"]["executor"]
-    Path(trial.folder, "provenance.json").write_text(json.dumps(provenance))
-    for later_addition in (trial.folder / "kept", "results/receipts"):
-        shutil.rmtree(later_addition)
-    (trial.folder / "model.onnx").unlink()  # as Snakemake does before the job
-
-    monkeypatch.setattr("ortsweep.runtime.device.cpu_has_bfloat16", lambda: True)
-    train(trial)
-    assert executor_of(trial) == "onnxruntime"
-    assert same_bits(final_weights(trial), weights)
-    assert "--forcerun artifacts" in caplog.text
-    assert np.isfinite(metrics(trial, "loss")).all()

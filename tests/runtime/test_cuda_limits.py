@@ -5,10 +5,12 @@ import onnx
 import pytest
 
 from ortsweep.errors import UserError
-from ortsweep.ir.facts import fix_batch_size
-from ortsweep.ir.program import Program
+from ortsweep.ir.dims import BATCH_SIZE
+from ortsweep.ir.sizes import bind
 from ortsweep.runtime.onnxruntime.cuda_limits import refuse_what_would_go_wrong
+from ortsweep.store.programs import load_program
 from support import project, user_files
+from support.targets import training_graph
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +26,9 @@ def check(strides, batch_size=2):
     for name, shape in {"u": (2, 1, 1, 1), "v": (3, 2, 3, 3)}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.random.default_rng(0).random(shape, "f"), name))
     onnx.save(model, user_files.PATH)
-    folder = project.prepare(user_files.SETTINGS).inputs.artifacts
-    fix_batch_size(graph := onnx.load(folder / "train_cuda.onnx"), batch_size)
-    refuse_what_would_go_wrong(graph, Program.load(folder).shapes)
+    trial = project.prepare(user_files.SETTINGS)
+    bind(graph := training_graph(trial, "cuda"), {BATCH_SIZE: batch_size})
+    refuse_what_would_go_wrong(graph, load_program(trial.inputs.artifacts).shapes)
 
 
 def test_a_weight_that_a_cpu_node_would_read():

@@ -1,6 +1,7 @@
 """All of the CUDA path that a machine without a GPU can check."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import onnx
 import pytest
@@ -8,10 +9,10 @@ import torch
 from torch import nn
 
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
 from ortsweep.runtime.device import choose_gpu, choose_machine
 from ortsweep.runtime.onnxruntime import sessions
 from support import project
+from support.targets import not_on_cuda, targets_of
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -82,16 +83,16 @@ def test_ranks_share_gpus_that_are_too_few_but_not_in_a_speed_test(machine, capl
 
 
 def test_torch_is_the_default_on_a_gpu_and_needs_no_cuda_provider(machine, monkeypatch):
-    stages = Program.load(project.prepare().inputs.artifacts).stages
-    assert choose_machine(settings(executor="onnxruntime"), stages, 1).gpu
+    obstacle = targets_of(project.prepare()).torch_obstacle
+    assert choose_machine(settings(executor="onnxruntime"), obstacle, 1).gpu
     monkeypatch.setattr("onnxruntime.get_available_providers", list)
-    assert choose_machine(settings(), stages, 1) == ("torch", sessions.Gpu(0, 77, None), 1)
+    assert choose_machine(settings(), obstacle, 1) == ("torch", sessions.Gpu(0, 77, None), 1)
     with pytest.raises(UserError, match="no CUDA provider"):
-        choose_machine(settings(executor="onnxruntime", device="cuda"), stages, 1)
-    stages[0].not_in_torch.append("node 'h' (Hardmax)")
-    assert choose_machine(settings(), stages, 1) == ("onnxruntime", None, 1)
+        choose_machine(settings(executor="onnxruntime", device="cuda"), obstacle, 1)
+    obstacle = mock.Mock(return_value="The torch executor cannot run node 'h' (Hardmax).")
+    assert choose_machine(settings(), obstacle, 1) == ("onnxruntime", None, 1)
     with pytest.raises(UserError, match="Hardmax"):
-        choose_machine(settings(device="cuda"), stages, 1)
+        choose_machine(settings(device="cuda"), obstacle, 1)
 
 
 @pytest.mark.parametrize("variable", ["ORTSWEEP_HAS_GPUS", "SLURM_JOB_GPUS"])
@@ -124,7 +125,7 @@ def test_cuda_has_a_kernel_for_every_node_of_the_examples(name, narrow):
     project.write_data(**({"make": project.tokens} if name == "gpt" else {"shape": (1, 8, 8)}))
     sizes = {"channels": [3]} if name == "cnn" else {"width": 8, "layers": 1}
     model = {"model": {}, "model.factory": f"ortsweep.models.{name}:{name}", "model.args": sizes | {"dropout": 0.1}}
-    assert Program.load(project.prepare(model | narrow).inputs.artifacts).stages[0].not_on_cuda == []
+    assert not_on_cuda(project.prepare(model | narrow)) == []
 
 
 class WithTangent(nn.Linear):
@@ -132,10 +133,9 @@ class WithTangent(nn.Linear):
         return super().forward(x).tan()
 
 
-def test_a_node_without_a_cuda_kernel_is_named(caplog):
+def test_a_node_without_a_cuda_kernel_is_named():
     project.write_data()
     torch.onnx.export(WithTangent(5, 3), (torch.zeros(2, 5),), "model.onnx", dynamo=False)
     trial = project.prepare({"model": {}, "model_path": "model.onnx"})
-    (missing,) = Program.load(trial.inputs.artifacts).stages[0].not_on_cuda
+    (missing,) = not_on_cuda(trial)
     assert "Tan" in missing
-    assert missing in caplog.text

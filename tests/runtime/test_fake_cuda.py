@@ -14,11 +14,11 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ortsweep.ir.program import Program
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.onnxruntime.sessions import Gpu
 from ortsweep.runtime.torch.cuda_graphs import Recordings
+from ortsweep.store.programs import load_program
 from ortsweep.training.learner import Learner
 from support import families, project
 from support.families import LAYERS, PRECISIONS
@@ -87,7 +87,7 @@ def fake_gpu(monkeypatch):
 
 def second_update(trial, seen, mesh=lambda: None):
     with FakeTensorMode():
-        learner = Learner(trial.settings, trial.inputs, Program.load(trial.inputs.artifacts), 1, mesh())
+        learner = Learner(trial.settings, trial.inputs, load_program(trial.inputs.artifacts), 1, mesh())
         assert learner.machine.executor == "torch"
         learner.compute_gradients(1)
         learner.apply_gradients(1)

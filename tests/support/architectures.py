@@ -38,8 +38,9 @@ def normal(random, *shape):
 
 
 def padded(random, left=False):
+    """With `left`, every other text has its padding there."""
     mask = np.arange(LENGTH) < random.integers(4, LENGTH + 1, (SAMPLES, 1))
-    mask = (mask[:, ::-1] if left else mask).astype(np.int64)
+    mask = np.where(left & (np.arange(SAMPLES) % 2 == 0)[:, None], mask[:, ::-1], mask).astype(np.int64)
     return {"input_ids": random.integers(3, WORDS, mask.shape) * mask, "attention_mask": mask}
 
 

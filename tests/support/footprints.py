@@ -13,7 +13,13 @@ def program_of(weights, stages=1, ranks=1, per_sample=0):
     graphs = dict.fromkeys(("native", "cpu", "cuda", "torch"), GraphFootprint(0, 0, 0, 0, [], plain, recomputing))
     stage = StageFootprint(share, 0, share // 100, 0, graphs)
     sizes = {"weights": weights, "largest_share": share, "activation_bytes": per_sample}
-    return {"format_version": 1, "sizes": sizes, "fixed_batch_size": None, "footprints": stages * [asdict(stage)]}
+    return {
+        "format_version": 3,
+        "key": "",
+        "sizes": sizes,
+        "fixed_batch_size": None,
+        "footprints": stages * [asdict(stage)],
+    }
 
 
 def write_program(trial, program):

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as fn
 
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
-from ortsweep.compiler.autodiff.gradient_path import BUILT_IN
+from ortsweep.ir.gradient_path import BUILT_IN
 
 SHAPE = (4, 6, 5)
 

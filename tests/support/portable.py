@@ -2,15 +2,14 @@
 
 import onnx
 
-from ortsweep.ir.program import Program
+from support.targets import targets_of, training_graph
 
 IN_EVERY_STOCK_BUILD = {("com.microsoft", "FusedMatMul")}
 
 
 def training_only_operators(trial):
-    (stage,) = Program.load(trial.inputs.artifacts).stages
-    files = [stage.graphs["cpu"], stage.graphs["cuda"], "eval_model.onnx"]
-    nodes = [node for file in files for node in onnx.load(trial.inputs.artifacts / file).graph.node]
+    graphs = [training_graph(trial, "cpu"), training_graph(trial, "cuda"), targets_of(trial).evaluation("onnxruntime")]
+    nodes = [node for graph in graphs for node in graph.graph.node]
     return {(each.domain, each.op_type) for each in nodes if not onnx.defs.has(each.op_type, each.domain)}.difference(
         IN_EVERY_STOCK_BUILD
     )

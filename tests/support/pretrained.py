@@ -28,6 +28,10 @@ CONFIGS = {
     "llama": _COMMON | {"intermediate_size": 24, "num_key_value_heads": 1, "bos_token_id": 0, "eos_token_id": 0},
     "bert": _COMMON | {"intermediate_size": 24, "pad_token_id": 1},
 }
+_ALTERNATING = {"intermediate_size": 24, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS["gemma3_text"] = CONFIGS["llama"] | _ALTERNATING | {"head_dim": 8, "sliding_window": 6, "pad_token_id": 1}
+CONFIGS["modernbert"] = CONFIGS["bert"] | _ALTERNATING | {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3}
+CONFIGS["modernbert"] |= {"bos_token_id": 2, "eos_token_id": 3}
 NO_DROPOUT = {
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "llama": {},

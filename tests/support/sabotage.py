@@ -1,22 +1,22 @@
 """Plants faults in compiled graphs, for the guard to find."""
 
+import shutil
+
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper
 
-from ortsweep.ir.program import Program
+from ortsweep.compiler.targets.on_demand import BUILT, keep
+from ortsweep.compiler.targets.wanted import Wanted
+from support.targets import targets_on_a_cpu, training_graph
 
 
-def spoil(path, is_chosen, factor=1.01):
-    """Scales the first result of the first node that is chosen."""
-    model = onnx.load(path)
-    place, node = next((place, node) for place, node in enumerate(model.graph.node) if is_chosen(node))
-    name, node.output[0] = node.output[0], "right"
-    model.graph.node.insert(place + 1, helper.make_node("Mul", ["right", "factor"], [name]))
-    model.graph.initializer.append(numpy_helper.from_array(np.array(factor, np.float32), "factor"))
-    onnx.save(model, path)
-
-
-def training_graphs(trial, stage=0):
-    graphs = Program.load(trial.inputs.artifacts).stages[stage].graphs
-    return {target: trial.inputs.artifacts / file for target, file in graphs.items()}
+def spoil(trial, is_chosen, factor=1.01, targets=None, stage=0):
+    """Scales the first result of the first node that is chosen, in the graphs that train."""
+    shutil.rmtree(trial.inputs.output_dir / "verdicts", ignore_errors=True)
+    for target in targets or targets_on_a_cpu(trial):
+        model = training_graph(trial, target, stage)
+        place, node = next((place, node) for place, node in enumerate(model.graph.node) if is_chosen(node))
+        name, node.output[0] = node.output[0], "right"
+        model.graph.node.insert(place + 1, helper.make_node("Mul", ["right", "factor"], [name]))
+        model.graph.initializer.append(numpy_helper.from_array(np.array(factor, np.float32), "factor"))
+        keep(model, trial.inputs.artifacts / BUILT / str(Wanted("train", target, stage)))

@@ -7,7 +7,7 @@ for it, the case returns a pair: the node's outputs, and the same in standard op
 import numpy as np
 from onnx import TensorProto
 
-from ortsweep.compiler.targets.torch.nodes import fused
+from ortsweep.compiler.fusions.fusion import fused
 
 CASES = {}
 MS = {"domain": "com.microsoft"}

@@ -5,16 +5,16 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 import peft
 import pytest
 import torch
 import transformers
 
 from ortsweep.cli import main
-from ortsweep.ir.dims import Dim
+from ortsweep.compiler.targets.building import build
+from ortsweep.compiler.targets.wanted import Wanted
+from ortsweep.ir.dims import COUNTED, symbol
 from ortsweep.ir.facts import declared_facts
-from ortsweep.ir.program import Program
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
@@ -202,11 +202,8 @@ def test_training_resumes_to_the_same_bits(example):
     assert project.same_bits(final_weights(trial), expected)
 
 
-def test_the_output_layer_has_rows_only_for_labels_that_may_count(example):
-    _, trial = example
-    program = Program.load(trial.inputs.artifacts)
-    (length,), classes = program.inputs[-1].shape, program.inputs[-1].choices
-    rows = round(0.15 * length) if trial.settings.model.task == "masked_lm" else length
-    facts = declared_facts(onnx.load(trial.inputs.artifacts / program.stages[0].graphs["cpu"]))
-    of_logits = {each.shape[0] for each in facts.values() if each.shape[1:] == (classes,)}
-    assert {each for each in of_logits if isinstance(each, Dim)} == {Dim.of_batch(rows)}
+def test_the_output_layer_has_rows_only_for_labels_that_count(example, monkeypatch):
+    monkeypatch.setattr("ortsweep.compiler.fusions.cross_entropy.pattern.FEWEST_CLASSES", 2)
+    graph = build(example[1].inputs.artifacts / "graphs", Wanted("train", "torch", 0))
+    (loss,) = (node for node in graph.graph.node if node.op_type == "DenseCrossEntropy")
+    assert declared_facts(graph)[loss.input[0]].shape[0] == symbol(COUNTED)

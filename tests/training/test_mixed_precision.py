@@ -12,6 +12,7 @@ from ortsweep.jobs.train import train
 from ortsweep.optim import loss_scale
 from support import project, user_files
 from support.project import crash_at, final_weights, metrics, prepare, record, run, same_bits, weights_in
+from support.targets import training_graph
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -47,7 +48,7 @@ def test_values_and_gradients_are_rounded_where_autocast_rounds_them(settings, d
 )
 def test_the_cuda_graph_has_narrow_products_on_half_copies_and_a_float32_loss(settings, narrow):
     project.write_data(project.tokens)
-    model = onnx.load(prepare(GPT | settings).inputs.artifacts / "train_cuda.onnx")
+    model = training_graph(prepare(GPT | settings), "cuda")
     inputs = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
     assert inputs["blocks.0.expand.weight/half"] == inputs["tokens.weight/half"] == narrow
     assert "norm.weight/half" not in inputs

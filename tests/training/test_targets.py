@@ -7,11 +7,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.models.mlp import mlp
 from ortsweep.runtime.torch.operators.loss import cross_entropy
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.expand import plan_sweep
 from support import project, split_models
 from support.layouts import layout, trained
@@ -94,7 +94,7 @@ def test_a_split_vocabulary(smoothing, is_weighted):
     trial = trained(given | layout(tp=2), base)
     options = {"label_smoothing": smoothing, "weight": torch.tensor(weights) if is_weighted else None}
     assert_trains_as_pytorch(trial, undropped(words), torch.tensor(tokens), torch.tensor(labels), **options)
-    assert ("head" in Program.load(trial.inputs.artifacts).splits) == (not (smoothing and is_weighted))
+    assert ("head" in load_program(trial.inputs.artifacts).splits) == (not (smoothing and is_weighted))
 
 
 def test_mistakes():

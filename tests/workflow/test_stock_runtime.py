@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ortsweep.ir.program import Program
+from ortsweep.store.programs import load_program
 from support import project
 from support.project import final_weights, metrics, record, relative_error, weights_in
 
@@ -66,7 +66,7 @@ def test_the_same_weights_as_on_the_compilers_runtime(workdir, name):
     on_stock_runtime(trials)
 
     for trial, reference, (_, tolerance) in zip(trials, references, PRECISIONS, strict=True):
-        program = Program.load(trial.inputs.artifacts)
+        program = load_program(trial.inputs.artifacts)
         initial, found, expected = weights_in(reference.inputs.model), final_weights(trial), final_weights(reference)
         for key in program.trainable | program.state:
             assert relative_error(found[key] - initial[key], expected[key] - initial[key]) < tolerance, key

@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
+from ortsweep.adapters.embedded import loading_no_adapter, merge_adapter
 from ortsweep.capture import fitting
-from ortsweep.capture.embedded_adapter import loading_no_adapter, merge_adapter
 from ortsweep.capture.module_state import buffers_restored
 from ortsweep.capture.own_loss import logits_and_own_loss
 from ortsweep.capture.separation import attending_within_documents, keeps_documents_apart

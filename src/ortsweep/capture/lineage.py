@@ -69,12 +69,14 @@ class Rejected(Exception):
 
 @contextmanager
 def left_unchanged(module: torch.nn.Module) -> Iterator[None]:
-    """For a run that may take an unusual way: puts back the attributes and buffers of all submodules."""
+    """For a run that may take an unusual way: puts back the attributes, buffers and hooks of all submodules."""
     with ExitStack() as stack:
         stack.enter_context(buffers_restored(module))
         for part in module.modules():
             stack.enter_context(mock.patch.dict(vars(part)))
-            stack.enter_context(mock.patch.dict(part._buffers))
+            # transformers adds hooks in a first call, and notes that in an attribute.
+            for held in (part._buffers, part._forward_hooks, part._forward_pre_hooks):
+                stack.enter_context(mock.patch.dict(held))
         yield
 
 

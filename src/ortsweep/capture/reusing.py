@@ -13,7 +13,7 @@ from ortsweep.capture.token_limits import TokenLimits
 from ortsweep.capture.untrained_tokens import Vocabulary, untrained_tokens
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
-from ortsweep.files import atomically
+from ortsweep.files import atomically, data_of
 from ortsweep.ir.exported import BRANCHES_KEY, LENGTH_KEY, LIMIT_KEY, read_metadata, write_metadata
 from ortsweep.ir.model_file import write_model
 from ortsweep.ir.reading import read_model
@@ -99,7 +99,7 @@ def fit_to_data(model: Path, blueprint: Path, options: ExportOptions, shards: Sh
 
 def _state_length(path: Path, length: int) -> None:
     """A file of external data is left alone."""
-    has_data = records.data_of(path).exists()
+    has_data = data_of(path).exists()
     model = onnx.load(path, load_external_data=False) if has_data else read_model(path)
     if read_metadata(model, LENGTH_KEY, length) == length:
         return

@@ -15,6 +15,7 @@ from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.exchange import all_gather_json
+from ortsweep.store.programs import load_program
 
 
 class InitialWeights:
@@ -57,7 +58,7 @@ class InitialWeights:
             return {}
         for folder in (checkpoint.folder.resolve() / path for path in reference["artifacts"]):
             try:
-                origin = InitialWeights(folder, Program.load(folder), self._world)
+                origin = InitialWeights(folder, load_program(folder), self._world)
             except (OSError, UserError):
                 origin = None
             if all(all_gather_json(self._world, bool(origin))) and origin and not origin._lacking(differing):

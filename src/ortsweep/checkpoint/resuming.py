@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 
 from ortsweep import files
+from ortsweep.adapters.starting import check_stored_adapters
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.checkpoint.retention import remove_emptied
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
-from ortsweep.ir.adapters import is_adapter
 from ortsweep.ir.program import Program
 from ortsweep.store import records
 from ortsweep.store.hashes import Hashes, changes
@@ -79,21 +79,6 @@ def check_starting_checkpoint(checkpoint: Checkpoint, program: Program, start_up
     for name, shape in program.shapes.items():
         if referred_to.get(name, tensors.shape(f"weights/{name}")) != shape and 0 not in shape:
             raise UserError(f"{setting} has no '{name}' of shape {shape}. Name one of this model.")
-    _check_adapters(checkpoint, program, setting)
-
-
-def _check_adapters(checkpoint: Checkpoint, program: Program, setting: str) -> None:
-    """Adapters that are left out, or are scaled otherwise, would silently make another model of the checkpoint."""
-    if (scale := checkpoint.state().get("adapter_scale")) is None:
-        return
-    stored = (key.removeprefix("weights/") for key in checkpoint.tensors() if key.startswith("weights/"))
-    if lost := [name for name in stored if is_adapter(name) and name not in program.trainable]:
-        raise UserError(
-            f"{setting} has adapters that this trial would lose, such as '{lost[0]}'. Give it the same `lora`. "
-            "To go on from the merged weights instead, run `ortsweep export`, and name what that makes as the model."
-        )
-    if scale != program.adapters.scale:
-        raise UserError(
-            f"{setting} has adapters with the scale {scale:g}, and this trial's `lora.alpha` over `lora.rank` makes it "
-            f"{program.adapters.scale:g}. Give it the same `lora`."
-        )
+    if (scale := checkpoint.state().get("adapter_scale")) is not None:
+        stored = (key.removeprefix("weights/") for key in checkpoint.tensors() if key.startswith("weights/"))
+        check_stored_adapters(stored, scale, program, setting)

@@ -8,16 +8,18 @@ from pathlib import Path
 from ortsweep.cli.memory import describe_memory
 from ortsweep.cli.sample import describe_sample
 from ortsweep.cli.starts import check_starts
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.data.shards.pb import listing
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
 from ortsweep.files import remove
-from ortsweep.ir.program import Program, torch_obstacle
+from ortsweep.ir.program import Program
 from ortsweep.jobs.prepare import prepare
 from ortsweep.logs import terminal
-from ortsweep.memory.capacity import Capacity
+from ortsweep.memory.capacity import Capacity, expected_targets
 from ortsweep.memory.remedies import memory_obstacle
 from ortsweep.store.description import read_description
+from ortsweep.store.programs import lengths_to_run, runs_unpadded
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
@@ -46,11 +48,13 @@ def check(plan: Plan, threads: int, capacity: Capacity) -> int:
 def _check_group(group: list[Trial], scratch: Path, threads: int, capacity: Capacity) -> list[str | None]:
     """Returns each trial's obstacle. They share their artifacts, but need not share their test shards."""
     moved = [trial.moved(scratch) for trial in group]
-    program = prepare(moved[0], Path(group[0].settings.output_dir), threads)
+    settings = [each.settings for each in group]
+    program = prepare(moved[0], Path(group[0].settings.output_dir), threads, expected_targets(settings, capacity))
     tests = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.test)}
     if not program.obstacle:
         check_starts(group, moved, program)
-    if lacking := torch_obstacle(program.stages):
+    may_use_torch = any(each.settings.executor != "onnxruntime" or each.settings.is_bound_to_torch for each in group)
+    if may_use_torch and (lacking := Targets(moved[0].inputs.artifacts, program).torch_obstacle()):
         if any(trial.settings.is_bound_to_torch for trial in group):
             raise UserError(lacking)
         if any(trial.settings.executor == "auto" and trial.settings.device != "cpu" for trial in group):
@@ -96,8 +100,8 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], names: li
 
 
 def _describe_padding(program: Program, verdict: Path) -> str | None:
-    if lengths := program.lengths_to_run(verdict):
-        return f"skipped: texts run at {', '.join(map(str, lengths.short))} or {lengths.full} tokens"
+    if lengths_to_run(program, verdict):
+        return f"skipped: texts run {'unpadded' if runs_unpadded(verdict) else 'in groups of similar length'}"
     if program.lengths and program.lengths.padding and verdict.exists():
         return "kept, since the guard could not confirm that the model trains alike without it"
     return None

@@ -9,6 +9,7 @@ from ortsweep.cli.finished import finished_trial
 from ortsweep.config import keys
 from ortsweep.config.values import flatten
 from ortsweep.errors import UserError
+from ortsweep.files import data_of
 from ortsweep.ir.program import Program
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.prepare import prepare
@@ -40,7 +41,7 @@ def reproduce(folder: Path, destination: Path | None, threads: int) -> bool:
         trial.freeze()
         train(trial, before["hardware"]["threads"] * trial.settings.ranks)
         after = records.read(trial.folder / records.PROVENANCE)
-        of_weights = [trial.paths.weights.name, records.data_of(trial.paths.weights).name]
+        of_weights = [trial.paths.weights.name, data_of(trial.paths.weights).name]
         if all(before["hashes"].get(name) == after["hashes"].get(name) for name in of_weights):
             terminal.info("The weights of %s are identical.", trial.name)
             return True

@@ -1,13 +1,19 @@
-"""Writes the compiled graphs, and describes them for `program.json`."""
+"""Binds compiled graphs to one model's weights, data and adapters, and describes the result for `program.json`."""
 
 import logging
+import os
 from collections.abc import Collection, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from ortsweep.compiler.compilation import Compilation, StageGraphs
+import onnx
+
+from ortsweep.compiler import graph_files
+from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.footprint.measure import measure_stages
+from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.initial_weights import place_weights, write_checkpoint
 from ortsweep.compiler.length_limit import refuse_longer_texts
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.data.loader.feed import Feed
 from ortsweep.errors import UserError
 from ortsweep.files import sha256_of
@@ -15,33 +21,16 @@ from ortsweep.ir import program
 from ortsweep.ir.dims import elements_per_sample, is_fixed
 from ortsweep.ir.edit import replace_all
 from ortsweep.ir.exported import CLASS_AXIS_KEY, LIMIT_KEY, OF_AN_EXPORT, read_metadata, write_metadata
-from ortsweep.ir.program import Program, Stage, gradient_of, torch_obstacle
-from ortsweep.ir.schedule import outputs_by_depth
-from ortsweep.runtime.onnxruntime.cuda_kernels import nodes_without_cuda_kernel
+from ortsweep.ir.lengths import Lengths
+from ortsweep.ir.program import Program, Stage
 from ortsweep.store.sources import shard_files
 
 logger = logging.getLogger(__name__)
 
 
-def write_graphs(c: Compilation) -> list[Stage]:
-    """Writes the graphs that train and evaluate at one length, and returns the stages that they make."""
-    folder, stages = c.paths.artifacts, _write_stages(c)
-    if c.options.needs_torch and (refusal := torch_obstacle(stages)):
-        raise UserError(refusal)
-    graphs = {
-        program.EVAL_MODEL: c.evaluation,
-        program.TORCH_EVAL_MODEL: c.torch_evaluation,
-        program.JUDGE_MODEL: c.judge,
-    }
-    for name, graph in graphs.items():
-        if graph.HasField("graph"):
-            (folder / name).write_bytes(graph.SerializeToString())
-    return stages
-
-
-def write_artifacts(c: Compilation) -> Program:
-    """Writes the graphs and the initial weights, and returns the `Program` that describes them."""
-    stages = write_graphs(c)
+def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Program:
+    """Writes the initial weights and the whole graphs beside the compiled ones, and returns their `Program`."""
+    stages, slicings, folder = graphs.stages, graphs.splits, c.paths.artifacts
     for each in [*c.inference.graph.input, *c.inference.graph.output]:
         each.CopyFrom(c.of_any_length.get(each.name, each))
     if most := read_metadata(c.inference, LIMIT_KEY):
@@ -54,22 +43,24 @@ def write_artifacts(c: Compilation) -> Program:
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
         return {name: list(c.weights[name].shape) for name in names}
 
-    slicings = c.partition.slicings if c.partition else {}
     assert c.identity
     model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels)
     built = Program(
         loss=c.options.loss,
         inputs=c.inputs,
-        output=c.output,
+        output=graphs.output,
         fixed_batch_size=c.fixed_batch_size,
         trainable=shapes(c.trainable),
         frozen=shapes(c.frozen),
         state=shapes(name for name in c.statistics if name in c.weights),
-        next_state=c.next_state,
+        next_state=graphs.next_state,
         narrow_type=c.options.narrow_type,
         stages=stages,
         splits=slicings,
-        obstacle=c.obstacle,
+        obstacle=graphs.obstacle,
+        key=sha256_of(*sorted((folder / graph_files.FOLDER).iterdir())),
+        results=os.path.relpath(c.paths.output_dir, folder) if c.paths.output_dir else ".shared",
+        lengths=lengths,
         sizes=_measure(c, stages, slicings),
         hashes={"data": sha256_of(*shard_files(c.paths.train_shards)), "model": model_hash},
         carried=c.carried,
@@ -79,16 +70,22 @@ def write_artifacts(c: Compilation) -> Program:
         class_weights=c.class_weights,
         most_labels=c.options.most_labels,
         ends_in_probabilities=c.ends_in_probabilities,
-        footprints=list(map(asdict, measure_stages(c, stages))),
     )
+    targets = Targets(folder, built)
+    if c.options.needs_torch and (refusal := targets.torch_obstacle()):
+        raise UserError(refusal)
+    whole = {
+        program.TRAINING_MODEL: graph_files.FOR_THE_TRAINING_API,
+        program.EVAL_MODEL: graph_files.of_evaluation(None),
+    }
+    for name, source in whole.items():
+        (folder / name).write_bytes(targets.bound(onnx.load(folder / graph_files.FOLDER / source)).SerializeToString())
     for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("State", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
-    missing = [node for stage in stages for node in stage.not_on_cuda]
-    logger.info("Nodes that ONNX Runtime would not run on a GPU: %s", ", ".join(missing) or "none")
-    return built
+    return replace(built, footprints=list(map(asdict, measure_stages(c, built, targets))))
 
 
-def _write_weights(c: Compilation) -> None:
+def _write_weights(c: Fitting) -> None:
     folder, graph = c.paths.artifacts, c.inference.graph
     place_weights(c.initial, c.paths, c.options.is_exported)
     write_checkpoint(c.initial, c.trainable, folder)
@@ -97,39 +94,7 @@ def _write_weights(c: Compilation) -> None:
     (folder / program.INFERENCE_MODEL).write_bytes(c.inference.SerializeToString())
 
 
-def _write_stages(c: Compilation) -> list[Stage]:
-    stages = [
-        _write_stage(c, stage, "train" if len(c.stages) == 1 else f"train_stage{number}")
-        for number, stage in enumerate(c.stages)
-    ]
-    if stages:
-        # Such as those of a second output. Checkpoints hold them all the same, whatever the layout.
-        unread = set(c.weights).difference(*(stage.trained + stage.untrained for stage in stages))
-        stages[0].untrained.extend(sorted(unread))
-    return stages
-
-
-def _write_stage(c: Compilation, stage: StageGraphs, stem: str) -> Stage:
-    files = {target: f"{stem}_{target}.onnx" for target in stage.targets}
-    for target, graph in stage.targets.items():
-        (c.paths.artifacts / files[target]).write_bytes(graph.SerializeToString())
-    evaluation = {executor: f"{stem.replace('train', 'eval')}_part_{executor}.onnx" for executor in stage.evaluation}
-    for executor, graph in stage.evaluation.items():
-        (c.paths.artifacts / evaluation[executor]).write_bytes(graph.SerializeToString())
-    weight_of = {gradient_of(name): name for name in c.trainable}
-    trained = [weight_of[name] for name in outputs_by_depth(stage.gradients) if name in weight_of]
-    read = [each.name for each in stage.gradients.graph.input if each.name in c.weights]
-    return Stage(
-        trained=trained,
-        untrained=[name for name in read if name not in trained],
-        graphs=files,
-        not_on_cuda=nodes_without_cuda_kernel(stage.targets["cuda"]),
-        not_in_torch=stage.not_in_torch,
-        evaluation=evaluation,
-    )
-
-
-def _measure(c: Compilation, stages: list[Stage], split_weights: Collection[str]) -> dict[str, int]:
+def _measure(c: Fitting, stages: list[Stage], split_weights: Collection[str]) -> dict[str, int]:
     """Returns the sizes from which a cluster job's memory is estimated."""
     ranks = c.options.tensor_parallel_size
     own = {name: each.size // (ranks if name in split_weights else 1) for name, each in c.weights.items()}

@@ -6,20 +6,21 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from ortsweep.compiler.frontend.specialize import specialize
+from ortsweep.compiler.frontend.specialize import fold_constants
 from ortsweep.compiler.identity import ModelIdentity
-from ortsweep.compiler.infer import Memo, infer_facts
+from ortsweep.compiler.infer import Memo
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.partition.split_loss import SplitLoss
 from ortsweep.compiler.partition.stages import StageCutter
 from ortsweep.data.loader.augmentation.mixup import unmixed
-from ortsweep.data.loader.feed import Feed, Input
+from ortsweep.data.loader.feed import Feed
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir import program
 from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.facts import Fact, Facts
+from ortsweep.ir.inputs import Input
 from ortsweep.ir.slicing import Slicing
 from ortsweep.objectives import objective_named
 from ortsweep.objectives.objective import Objective
@@ -38,73 +39,52 @@ class Partition:
     facts: Facts
     slicings: dict[str, Slicing] = field(default_factory=dict)
     loss: SplitLoss | None = None  # if the output layer is split
-    stage_of_activations: list[int] = field(default_factory=list)
     cutter: StageCutter | None = None
 
 
 @dataclass
 class StageGraphs:
-    """A pipeline stage's gradient graph, and its form for each target: "cuda", "cpu", "native" and "torch"."""
+    """The graphs of one rank of a pipeline stage."""
 
     gradients: ModelProto
-    targets: dict[str, ModelProto] = field(default_factory=dict)
-    not_in_torch: list[str] = field(default_factory=list)
-    evaluation: dict[str, ModelProto] = field(default_factory=dict)  # for each executor, if the model is partitioned
-
-
-@dataclass(frozen=True)
-class FullLength:
-    """What the graphs for a shorter length take over from those for whole samples."""
-
-    facts: Facts  # of the user's model, so that each token gets the same dropout
-    stage_of_activations: list[int]
-    is_only_judged: bool  # the shorter graphs never train or evaluate
+    evaluation: ModelProto = field(default_factory=ModelProto)  # if the model is partitioned
 
 
 @dataclass
 class Compilation:
-    """Each pass reads some fields and fills in others. They stand here in the order in which they are filled."""
+    """A model's signature and objective, and what the passes make of them. It holds no data, seed or weight's value."""
 
     options: CompileOptions
-    paths: CompilePaths
-    shards: Shards
     memo: Memo = field(default_factory=dict)
-    full_length: FullLength | None = None  # if these are the graphs for a shorter one
 
     forward: ModelProto = field(default_factory=ModelProto)  # the graph that is trained
+    inference: ModelProto = field(default_factory=ModelProto)  # the user's model, in evaluation mode
     is_our_export: bool = False  # a PyTorch module, traced in training mode
-    evaluation_mode: ModelProto | None = None  # if the export has a graph of its own for it
-    of_any_length: dict[str, ValueInfoProto] = field(default_factory=dict)  # the inputs and outputs of `model.onnx`
     moving_batch_norms: set[str] = field(default_factory=set)  # their results
     carried: list[str] = field(default_factory=list)  # the other buffers that the module changes
-    identity: ModelIdentity | None = None
     trainable: list[str] = field(default_factory=list)
-    frozen: list[str] = field(default_factory=list)
     adapters: Adapters = field(default_factory=Adapters)
-    statistics: list[str] = field(default_factory=list)  # BatchNorm's running means and variances, and `carried`
-    inputs: list[Input] = field(default_factory=list)
-    label_feature: str = ""  # the tensor of the shards that holds the labels
-    fixed_batch_size: int | None = None  # of a model that runs no other
-    initial: dict[str, TensorProto] = field(default_factory=dict)  # the weights, of which the large ones are hollow
     weights: Batch = field(default_factory=dict)  # blanks of their shapes. The graphs take the weights as inputs
-    inference: ModelProto = field(default_factory=ModelProto)  # the user's model, in evaluation mode
+    inputs: list[Input] = field(default_factory=list)
+    sample_batches: list[Batch] = field(default_factory=list)  # for all inputs of `forward` but the weights
+    fixed_batch_size: int | None = None  # of a model that runs no other
+    symbols: list[str] = field(default_factory=list)  # the sizes that stay open, beside the batch size
+    texts: list[str] = field(default_factory=list)  # the inputs whose second axis has any length
     output: str = ""  # that the loss is taken of
-    ends_in_probabilities: bool = False  # then `output` is what its Softmax or Sigmoid reads
     class_axis: int = -1  # of the user's output
     model_facts: Facts = field(default_factory=dict)  # of the user's model, before the loss is attached
     class_weights: list[float] = field(default_factory=list)
+
+    # Each pass reads some fields and fills in others. These stand in the order in which they are filled.
     evaluation: ModelProto = field(default_factory=ModelProto)  # the user's model with its loss
     next_state: dict[str, str] = field(default_factory=dict)  # the output that replaces each running statistic
-    sample_batches: list[Batch] = field(default_factory=list)  # values for all inputs of `forward` but the weights
-
     differentiable: ModelProto = field(default_factory=ModelProto)  # `forward`, in operators that have gradients
     differentiable_facts: Facts = field(default_factory=dict)
     gradients: ModelProto = field(default_factory=ModelProto)  # of the whole model
+    training_model: ModelProto = field(default_factory=ModelProto)  # the same, for onnxruntime-training's own API
     partition: Partition | None = None
     obstacle: str | None = None  # why the layout is impossible, in which case there are no stages
     stages: list[StageGraphs] = field(default_factory=list)
-    torch_evaluation: ModelProto = field(default_factory=ModelProto)
-    judge: ModelProto = field(default_factory=ModelProto)  # `forward`, for torch's autograd
 
     @property
     def objective(self) -> Objective:
@@ -118,28 +98,9 @@ class Compilation:
             fact if axis == -1 else replace(fact, shape=(*fact.shape[:axis], *fact.shape[axis + 1 :], fact.shape[axis]))
         )
 
-    def read_sample_batches(self) -> list[Batch]:
-        """Reads the first training samples, in two batches of different size if the model takes any size."""
-        feed, with_partner = Feed(self.shards, self.inputs), unmixed if self.options.mixup else dict
-        return [
-            with_partner(feed.batch(positions % len(feed)))
-            | {
-                program.LOSS_WEIGHT: np.array(1, np.float32),
-                program.DROPOUT_KEYS: dropout_keys(0, 1, positions),
-                program.UPDATE_KEY: dropout_keys(0, 1, positions[:1]),
-            }
-            for positions in map(np.arange, [self.fixed_batch_size] if self.fixed_batch_size else _SAMPLE_BATCH_SIZES)
-        ]
-
     def fold_constants(self, graph: ModelProto, values: Mapping[str, np.ndarray]) -> Facts:
-        """Replaces all that does not depend on the data by constants, and returns the facts of the graph's tensors.
-
-        `values` are those of the graph's inputs that the sample batches lack.
-        """
-        runs = [{**batch, **values} for batch in self.sample_batches]
-        while specialize(graph, facts := infer_facts(graph, runs, self.memo)):
-            pass
-        return facts
+        """Calls the function of that name. `values` are those of the graph's inputs that the sample batches lack."""
+        return fold_constants(graph, [{**batch, **values} for batch in self.sample_batches], self.memo, self.symbols)
 
     def graphs(self) -> dict[str, ModelProto]:
         """Returns the graphs that exist so far, by name."""
@@ -150,11 +111,37 @@ class Compilation:
             "differentiable": self.differentiable,
             "gradients": self.gradients,
             "partition": self.partition.graph if self.partition else ModelProto(),
-            "evaluation_torch": self.torch_evaluation,
-            "judge": self.judge,
         }
         for number, stage in enumerate(self.stages):
-            named[f"stage{number}"] = stage.gradients
-            named |= {f"stage{number}_{target}": graph for target, graph in stage.targets.items()}
-            named |= {f"stage{number}_evaluation_{executor}": graph for executor, graph in stage.evaluation.items()}
+            named |= {f"stage{number}": stage.gradients, f"stage{number}_evaluation": stage.evaluation}
         return {name: graph for name, graph in named.items() if graph.HasField("graph")}
+
+
+@dataclass(kw_only=True)
+class Fitting(Compilation):
+    """The user's model while it is fitted to the data, with all that its signature leaves out."""
+
+    paths: CompilePaths
+    shards: Shards
+    evaluation_mode: ModelProto | None = None  # if the export has a graph of its own for it
+    of_any_length: dict[str, ValueInfoProto] = field(default_factory=dict)  # the inputs and outputs of `model.onnx`
+    identity: ModelIdentity | None = None
+    frozen: list[str] = field(default_factory=list)
+    statistics: list[str] = field(default_factory=list)  # BatchNorm's running means and variances, and `carried`
+    label_feature: str = ""  # the tensor of the shards that holds the labels
+    initial: dict[str, TensorProto] = field(default_factory=dict)  # the weights, of which the large ones are hollow
+    ends_in_probabilities: bool = False  # then `output` is what its Softmax or Sigmoid reads
+
+    def read_sample_batches(self) -> list[Batch]:
+        """Reads the first training samples, in two batches of different size if the model takes any size."""
+        feed, with_partner = Feed(self.shards, self.inputs), unmixed if self.options.mixup else dict
+        return [
+            with_partner(feed.batch(positions % len(feed)))
+            | {
+                program.LOSS_WEIGHT: np.array(1, np.float32),
+                program.ADAPTER_SCALE: np.array(1, np.float32),
+                program.DROPOUT_KEYS: dropout_keys(0, 1, positions),
+                program.UPDATE_KEY: dropout_keys(0, 1, positions[:1]),
+            }
+            for positions in map(np.arange, [self.fixed_batch_size] if self.fixed_batch_size else _SAMPLE_BATCH_SIZES)
+        ]

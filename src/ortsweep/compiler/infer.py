@@ -1,12 +1,15 @@
-"""Learns the facts of each tensor from shapes alone, by following two batches of different size through the graph.
+"""Learns the facts of each tensor from shapes alone, by following two batches through the graph.
 
-All samples have one shape, so whatever is the same for both batches, and does not depend on the data, is constant.
+Each symbol has another value in the second batch, and no product of their ratios is 1. So the ratio of a size in the
+two says which symbols it is made of, and whatever is the same in both, and does not depend on the data, is constant.
 That finds more than symbolic shape inference does. Small constants are computed at once, since shapes depend on them.
-Large ones, such as masks, are computed only if a pass asks for their values.
+Large ones are computed only if a pass asks for their values.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,7 +17,18 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortsweep.compiler.single_nodes import NodeKey, Spec, Specs, inferred_results, key_of, run_nodes, spec_of, stand_in
 from ortsweep.errors import UserError
-from ortsweep.ir.dims import Dim, Size
+from ortsweep.ir.dims import (
+    BATCH_SIZE,
+    LENGTH,
+    RANK,
+    Dim,
+    Shape,
+    Size,
+    Sizes,
+    elements_per_sample,
+    is_fixed,
+    is_regular,
+)
 from ortsweep.ir.edit import label, read_in_subgraphs
 from ortsweep.ir.facts import Fact, Facts, data_dependent
 
@@ -22,16 +36,25 @@ from ortsweep.ir.facts import Fact, Facts, data_dependent
 _SHAPING_INPUTS = dict.fromkeys(("NonZero", "Unique", "Range", "ConstantOfShape"), 0)
 _SHAPING_INPUTS |= dict.fromkeys(("Compress", "Reshape", "Expand", "Slice", "Tile", "TopK", "Split"), 1)
 _MOST_ELEMENTS_KEPT = 4096
+# Batches have 2 and 3 samples. The lengths are neighbours, so that no remainder is the same for both.
+_TRIED = {LENGTH: (7, 8), RANK: (11, 13)}
+_HIGHEST_POWER = {BATCH_SIZE: 1, LENGTH: 2, RANK: 1}
+_MOST_SIZES = 16
 
 # The results of each kind of node for inputs that it has met. A model's layers repeat, and so do the calls.
 Memo = dict[tuple[NodeKey, bool, tuple[Specs, ...]], list[Specs]]
 
 
-def infer_facts(model: ModelProto, batches: Sequence[Mapping[str, np.ndarray]], memo: Memo | None = None) -> Facts:
+def infer_facts(
+    model: ModelProto,
+    batches: Sequence[Mapping[str, np.ndarray]],
+    memo: Memo | None = None,
+    symbols: Collection[str] = (),
+) -> Facts:
     """Returns each tensor's type and shape, and its value if that is constant.
 
     `batches` hold arrays for the graph's inputs, of which the first has the batch as its first axis. Only their types
-    and shapes are read.
+    and shapes are read. An axis that is declared with one of `symbols` is taken to have any size.
     """
     graph = model.graph
     varying = data_dependent(model, [each.name for each in graph.input])
@@ -39,7 +62,10 @@ def infer_facts(model: ModelProto, batches: Sequence[Mapping[str, np.ndarray]], 
     stored = {each.name: each for each in graph.initializer}
     stored |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant" and _holds_tensor(n)}
     known = {name: _stored_spec(tensor) for name, tensor in stored.items()}
-    walks = [_Walk(model, batch, stored, known, varying, memo) for batch in (batches[0], batches[-1])]
+    ends = [batches[0], batches[-1]]
+    tried = {name: _TRIED[name] for name in symbols} | {BATCH_SIZE: tuple(len(x[graph.input[0].name]) for x in ends)}
+    inputs_of = [_input_specs(model, batch, {x: tried[x][end] for x in symbols}) for end, batch in enumerate(ends)]
+    walks = [_Walk(model, each, stored, known, varying, memo) for each in inputs_of]
     first, second = walks
     constant = set(stored)
     for node in graph.node:
@@ -60,13 +86,31 @@ def infer_facts(model: ModelProto, batches: Sequence[Mapping[str, np.ndarray]], 
             if spec == second.specs[name] if is_kept else constant.issuperset(filter(None, inputs)):
                 constant.add(name)
 
-    sizes = [len(batch[graph.input[0].name]) for batch in (batches[0], batches[-1])]
-    facts = {}
+    size_from, facts = functools.cache(partial(_size, tried)), {}
     for name, one in first.specs.items():
         if isinstance(one, Spec) and isinstance(other := second.specs[name], Spec):
-            shape = tuple(_axis(a, b, *sizes) for a, b in zip(one.shape, other.shape, strict=True))
-            facts[name] = Fact(one.dtype, shape, partial(first.value, name) if name in constant else None)
+            if len(one.shape) != len(other.shape):
+                raise ValueError(f"the number of axes of '{name}' varies")
+            shape, sizes = tuple(map(size_from, one.shape, other.shape)), None
+            if name not in constant and one.content and other.content and _may_hold_sizes(one.dtype, shape):
+                sizes = tuple(map(size_from, *(each.values().ravel().tolist() for each in (one, other))))
+            known_value = partial(first.value, name) if name in constant else None
+            facts[name] = Fact(one.dtype, shape, known_value, sizes if sizes and is_regular(sizes) else None)
     return facts
+
+
+def _input_specs(model: ModelProto, batch: Mapping[str, np.ndarray], values: Sizes) -> dict[str, Specs]:
+    specs: dict[str, Specs] = {}
+    for each in model.graph.input:
+        given, declared = batch[each.name], [axis.dim_param for axis in each.type.tensor_type.shape.dim]
+        specs[each.name] = spec_of(given)
+        if not values.keys().isdisjoint(declared):
+            specs[each.name] = Spec(given.dtype, tuple(map(values.get, declared, given.shape)))
+    return specs
+
+
+def _may_hold_sizes(dtype: np.dtype, shape: Shape) -> bool:
+    return dtype == np.int64 and len(shape) < 2 and is_fixed(shape) and elements_per_sample(shape) <= _MOST_SIZES
 
 
 def _holds_tensor(constant: NodeProto) -> bool:
@@ -86,12 +130,21 @@ def _stored_spec(tensor: TensorProto) -> Spec:
     return spec.holding(numpy_helper.to_array(tensor))
 
 
-def _axis(size: int, other_size: int, batch: int, other_batch: int) -> Size:
-    if size == other_size:
-        return size
-    if size % batch or size // batch * other_batch != other_size:
-        return Dim(f"from_{size}_to_{other_size}")
-    return Dim.of_batch(size // batch)
+def _size(tried: Mapping[str, tuple[int, ...]], first: int, second: int) -> Size:
+    """Returns the size that has these two values. An irregular one gets the nearest product as its estimate."""
+    if first == second:
+        return first
+    candidates = []
+    for powers in itertools.product(*(range(_HIGHEST_POWER[name] + 1) for name in tried)):
+        symbols = tuple(sorted(name for name, power in zip(tried, powers, strict=True) for _ in range(power)))
+        at_first, at_second = (math.prod(tried[name][end] for name in symbols) for end in (0, 1))
+        if at_first != at_second and not any(tried[name][0] == tried[name][1] for name in symbols):
+            if first > 0 and first % at_first == 0 and first * at_second == second * at_first:
+                return Dim(symbols, first // at_first)
+            if RANK not in symbols:
+                candidates.append((abs(second / (first or 1) - at_second / at_first), symbols, first // at_first))
+    _, symbols, factor = min(candidates, default=(0, (), 1))
+    return Dim(symbols, max(factor, 1), f"from_{first}_to_{second}")
 
 
 class _Walk:
@@ -100,7 +153,7 @@ class _Walk:
     def __init__(
         self,
         model: ModelProto,
-        batch: Mapping[str, np.ndarray],
+        inputs: Mapping[str, Specs],
         stored: Mapping[str, TensorProto],
         known: Mapping[str, Spec],
         varying: set[str],
@@ -108,7 +161,7 @@ class _Walk:
     ) -> None:
         self._opsets = {each.domain: each.version for each in model.opset_import}
         self._stored, self._varying, self._memo = stored, varying, memo
-        self.specs: dict[str, Specs] = {each.name: spec_of(batch[each.name]) for each in model.graph.input} | {**known}
+        self.specs: dict[str, Specs] = {**inputs, **known}
         self._recipes: dict[str, tuple[NodeProto, list[str]]] = {}  # for the constants that are not kept
 
     def visit(self, node: NodeProto, key: NodeKey, inputs: list[str], results: list[str]) -> None:

@@ -1,8 +1,7 @@
 """All that the compiler is told: its options, and where its inputs and outputs are."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ortsweep.config.settings import Lora
@@ -35,9 +34,14 @@ class CompileOptions:
     tensor_parallel_size: int = 1  # the key `horizontal_parallel_size`
     pipeline_parallel_size: int = 1
     pipeline_partition_cut_list: Sequence[Sequence[str]] = ()
+    targets: Sequence[str] = ("native",)  # that the trials will probably run. They are built and measured at once
     needs_torch: bool = False  # refuse a model that the torch executor cannot run
     skip_padding: bool = True
-    most_bytes_judged: float = math.inf  # of a sample's activations. Above that, the guard needs shorter texts
+
+    def without_the_trial(self) -> "CompileOptions":
+        """Returns the options without those that only fit the model to one trial's data and adapters."""
+        general = replace(self, seed=0, lora=None, roles=None, class_names=(), most_labels=None)
+        return replace(general, targets=(), needs_torch=False, skip_padding=True)
 
     @property
     def is_partitioned(self) -> bool:

@@ -5,17 +5,18 @@ from functools import partial
 import numpy as np
 from onnx import ModelProto, NodeProto, numpy_helper
 
-from ortsweep.ir.dims import Shape, is_fixed, is_regular
+from ortsweep.ir.dims import is_fixed
 from ortsweep.ir.edit import Nodes, declare, producers, remove_unused, replace_all
 from ortsweep.ir.facts import Facts, declared_facts
 from ortsweep.ir.links import Links, rename_tensors, sort_nodes
 from ortsweep.ir.rewrite import Op, apply_rewrites
+from ortsweep.ir.sizes import are_at_hand, is_sizes_tensor, provide_sizes, sizes_tensor
 
 
 def tidy(model: ModelProto) -> None:
-    """Computes shapes from the batch size, turns each Sum into additions, and removes nodes that do nothing."""
+    """Computes shapes from the inputs' sizes, turns each Sum into additions, and removes nodes that do nothing."""
     _give_pooled_shapes(model)
-    shapes_from_batch_size(model, facts := declared_facts(model))
+    shapes_from_symbols(model, facts := declared_facts(model))
     apply_rewrites(model, {"Sum": partial(_chain_of_additions, model)}, facts)
     remove_identities(model)
     remove_unused(model)
@@ -49,36 +50,23 @@ def _give_pooled_shapes(model: ModelProto) -> None:
     replace_all(model.graph.node, nodes.made)
 
 
-def shapes_from_batch_size(model: ModelProto, facts: Facts) -> None:
-    """Replaces each Shape node by arithmetic on the batch size, where that is possible.
+def shapes_from_symbols(model: ModelProto, facts: Facts) -> None:
+    """Replaces each Shape node by arithmetic on the inputs' sizes, where that is possible.
 
     A tensor then need not live on, or be on this rank, for its shape alone.
     """
-    known: dict[Shape, str] = {}  # a model's layers repeat a few shapes
-
-    def computed(op: Op, n: Nodes) -> str | None:
-        if op.x not in facts:
-            return None
-        sizes = op.shape()[op.get("start") : op.get("end")]
-        if sizes in known:
-            return known[sizes]
-        if not is_fixed(sizes):
-            if made := sizes_at_run_time(n, model, sizes):
-                known[sizes] = op.node.output[0]
-            return made
-        model.graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), op.node.output[0]))
-        return ""
-
-    apply_rewrites(model, {"Shape": computed}, facts)
-
-
-def sizes_at_run_time(n: Nodes, model: ModelProto, sizes: Shape) -> str | None:
-    """Adds the nodes that compute these sizes. Returns None unless each is fixed, or a multiple of the batch size."""
-    if not is_regular(sizes):
-        return None
-    fixed = np.array([size if isinstance(size, int) else 0 for size in sizes], np.int64)
-    per_sample = np.array([0 if isinstance(size, int) else size.factor for size in sizes], np.int64)
-    return n.Add(n.Mul(n.Shape(model.graph.input[0].name, end=1), per_sample), fixed)
+    names = {}
+    for node in model.graph.node:
+        if node.op_type == "Shape" and node.input[0] in facts and not is_sizes_tensor(node.output[0]):
+            op = Op(node, facts)
+            if is_fixed(sizes := op.shape()[op.get("start") : op.get("end")]):
+                model.graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), op.node.output[0]))
+                names[node.output[0]] = node.output[0]
+            elif are_at_hand(sizes):
+                names[node.output[0]] = sizes_tensor(sizes)
+    replace_all(model.graph.node, (node for node in model.graph.node if node.output[0] not in names))
+    rename_tensors(model.graph, names)
+    provide_sizes(model)
 
 
 def _chain_of_additions(model: ModelProto, op: Op, n: Nodes) -> str:

@@ -314,7 +314,7 @@ class Settings(Section):
         False, SCHEDULING, "Keep only each block's input, and run the block again in the backward pass, to save memory."
     )
     skip_padding: bool = setting(
-        True, SHAPES, "Regroup each batch of texts by length, and run each group without the padding at its end."
+        True, SHAPES, "Run texts without the padding at their end, if the guard finds that this changes nothing."
     )
 
     data_parallel_size: Positive = setting(1, LAYOUT, "Replicas of the model.")
@@ -335,7 +335,7 @@ class Settings(Section):
     )
     torch_compile: bool = setting(False, KERNELS, "Run the torch executor's graph through `torch.compile`.")
     allow_tf32: bool = setting(False, KERNELS, "On a GPU, float32 products may round their operands to TF32.")
-    deterministic: bool = setting(True, WEIGHTS, "`false` allows faster GPU kernels, whose sums or dropout masks vary.")
+    deterministic: bool = setting(True, KERNELS, "`false` allows faster GPU kernels, whose sums or dropout masks vary.")
 
     checkpoints_dir: Location | None = setting(None, NOTHING, "Periodic checkpoints go to `<this>/<trial>/`.")
     checkpoint_period: Count = setting(

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, Input, cut_micro_batches
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, cut_micro_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
+from ortsweep.ir.inputs import Input
 
 logger = logging.getLogger(__name__)
 

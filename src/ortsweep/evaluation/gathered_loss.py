@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortsweep.data.loader.feed import Feed, Input, cut_micro_batches
+from ortsweep.data.loader.feed import Feed, cut_micro_batches
 from ortsweep.data.shards.reader import Shards
 from ortsweep.evaluation.functions import Rows
+from ortsweep.ir.inputs import Input
 from ortsweep.ir.program import LOSS_SUM
 from ortsweep.objectives.two_passes import TwoPasses, output_shape
 

@@ -12,7 +12,7 @@ from onnx import helper
 from ortsweep.config.data import encoding_named
 from ortsweep.config.losses import USUAL_LOSS, losses
 from ortsweep.config.parse import read_yaml
-from ortsweep.data.loader.feed import LABELS, Input, fitted_shape, pair_names
+from ortsweep.data.loader.feed import LABELS, fitted_shape, pair_names
 from ortsweep.data.readers.opening import reading_as
 from ortsweep.data.readers.source import length_of
 from ortsweep.data.readers.unlabelled import NewData, NewSamples
@@ -23,6 +23,7 @@ from ortsweep.evaluation.answering import USUAL_NEW_TOKENS, Answering
 from ortsweep.evaluation.output import RowWriter, check_output, open_output
 from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.exported import CLASS_AXIS_KEY, read_metadata
+from ortsweep.ir.inputs import Input
 from ortsweep.ir.reading import read_model
 from ortsweep.objectives import objective_named
 from ortsweep.objectives.objective import Predicted

@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.config.settings import LearningRate
 from ortsweep.forecasting.links import Network
 from ortsweep.forecasting.phantom import Bill, Phantom
-from ortsweep.ir.program import Program
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import choose_machine
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
 from ortsweep.training.learner import Learner
 from ortsweep.training.performance import Performance
@@ -50,7 +51,7 @@ def time_stage(
     trial: Trial, stage: int, batch_size: int, threads: int, network: Network, ranks_per_node: int
 ) -> np.ndarray:
     """Returns the seconds that the stage's first rank takes, as a cost. Texts run at their full length."""
-    given, program = trial.settings, replace(Program.load(trial.inputs.artifacts), lengths=None)
+    given, program = trial.settings, replace(load_program(trial.inputs.artifacts), lengths=None)
     settings = given.model_copy(
         update={
             "batch_size": batch_size,
@@ -62,7 +63,7 @@ def time_stage(
             "torch_compile": False,  # which would take minutes for each size
         }
     )
-    gpu = choose_machine(settings, program.stages, threads).gpu
+    gpu = choose_machine(settings, Targets(trial.inputs.artifacts, program).torch_obstacle, threads).gpu
     device = torch.device("cuda", gpu.index) if gpu else torch.device("cpu")
     sizes = settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
     bill = Bill(network, ranks_per_node, device, settings.deepspeed_zero.stage == 3, sizes[0] * sizes[1])

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ortsweep.compiler.short_samples import short_samples
+from ortsweep.compiler.short_samples import LENGTH, short_samples
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
@@ -17,7 +17,6 @@ from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
 from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
 from ortsweep.objectives import objective_of
-from ortsweep.store.compiled import graphs_for
 
 # The names of a pass's results. Each weight's gradient, and each tensor of state, has that tensor's name.
 LOSS, OUTPUT = "ortsweep/loss", "ortsweep/output"
@@ -42,11 +41,8 @@ class Case:
     seed: int = 0
     jitter: float = 0.01
     rounding: float = 0.0  # a further, tiny share, which shows how much each result owes to rounding
-    length: int | None = None  # of the shorter graphs that are to run it
-
-    @property
-    def graphs(self) -> Path:
-        return graphs_for(self.artifacts, self.length)
+    length: int | None = None  # to which its texts are cut
+    is_unpadded: bool = False
 
     @property
     def counted_labels(self) -> int:
@@ -84,6 +80,11 @@ class Side(Protocol):
 
     def evaluation_pass(self, case: Case) -> Results:
         """Yields the output in evaluation mode."""
+
+
+def short_length(program: Program) -> int | None:
+    """Returns the length to which texts are shortened to save memory, or None if they cannot be or need not."""
+    return LENGTH if program.lengths and program.lengths.full > LENGTH else None
 
 
 def sample_batches(feed: Feed, program: Program, count: int, length: int | None = None) -> Iterator[Batch]:

@@ -10,9 +10,9 @@ import onnx
 import torch
 
 from ortsweep.compiler.frontend.dropout import NEUTRAL_KEY, with_neutral_draws
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.augmentation.mixup import unmixed
-from ortsweep.data.loader.lengths import cut_if_short
 from ortsweep.data.shards.pb import Batch
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results, Stored
 from ortsweep.guard.limits import LARGE_BYTES
@@ -38,8 +38,7 @@ class Compiled:
     """Runs one replica of the compiled program. The ranks of a partitioned model are threads, on one device."""
 
     def __init__(self, settings: Settings, threads: int) -> None:
-        # Faster kernels draw their own dropout masks, which cannot be made neutral.
-        self._settings, self._threads = settings.model_copy(update={"deterministic": True}), threads
+        self._settings, self._threads = settings, threads
         self.description = ""
         """What ran last, for a message."""
 
@@ -50,7 +49,8 @@ class Compiled:
 
             def be_rank(backend: Backend | None) -> Stored:
                 mesh = Mesh(backend, 1, settings.horizontal_parallel_size, settings.pipeline_parallel_size)
-                machine = choose_machine(settings, case.program.stages, max(1, self._threads // ranks))
+                torch_obstacle = Targets(case.artifacts, case.program).torch_obstacle
+                machine = choose_machine(settings, torch_obstacle, max(1, self._threads // ranks))
                 return Stored(self._on_rank(case, mesh, machine), Path(folder))  # only the first rank yields any
 
             stored = launch(be_rank, ranks=ranks, backend="in_memory")[0] if ranks > 1 else be_rank(None)
@@ -68,17 +68,18 @@ class Compiled:
         scale = _FLOAT16_SCALES[case.seed % 3] if program.narrow_type == "float16" else 1.0
         loss, weight = torch.zeros((), device=device), torch.tensor(scale / case.counted_labels, device=device)
         scalars, size = {names.LOSS_SUM: loss, names.LOSS_WEIGHT: weight}, len(next(iter(case.batch.values())))
-        options = {"deterministic": True, "compiles": False, "are_threads": mesh.world.size > 1}
+        options = {"deterministic": self._settings.deterministic, "compiles": self._settings.torch_compile}
+        options |= {"are_threads": mesh.world.size > 1, "keeps_all": True}
         options["recomputes"] = self._settings.recompute_activations and not case.length  # or it may not fit
-        runner = StageRunner(case.graphs, state, mesh, scalars, size, False, machine, **options)
+        options |= {"shapes_vary": bool(case.length), "is_unpadded": case.is_unpadded}
+        runner = StageRunner(case.artifacts, program, state, mesh, scalars, size, False, machine, **options)
         kernels = " with ortsweep's native kernels" * (runner.target == "native")
         self.description = f"`executor: {machine.executor}`{kernels}, on {'a GPU' if machine.gpu else 'the CPU'}"
 
         state.replicas.begin(torch.tensor([scale], device=device), accumulate=False)
-        batch = cut_if_short(program.lengths, case.batch, case.length)
-        values: Values = {**neutral_keys(size), **unmixed(batch)}
-        runner.forward(values, size)
-        runner.backward(values, size, is_last_micro_batch=True)
+        values: Values = {**neutral_keys(size), **runner.inputs_for(unmixed(case.batch), case.length)}
+        runner.forward(values)
+        runner.backward(values, is_last_micro_batch=True)
         state.replicas.before_step()
         mesh.pipeline.all_reduce(loss.view(1))  # only the last stage has one
 

@@ -3,16 +3,14 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
 
-from ortsweep.compiler.targets.torch.coverage import untranslatable
+from ortsweep.compiler.targets.on_demand import Targets, lacking_in_torch
 from ortsweep.data.loader.augmentation.mixup import unmixed
 from ortsweep.errors import list_some
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
 from ortsweep.guard.compiled import delivered_output, neutral_keys
-from ortsweep.ir.edit import label
-from ortsweep.ir.program import JUDGE_MODEL, LOSS_WEIGHT, OBJECTIVE
+from ortsweep.ir.program import LOSS_WEIGHT, OBJECTIVE, Program
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.runtime.torch.constants import Constants
 from ortsweep.runtime.torch.operators.registry import KernelOptions
@@ -28,12 +26,10 @@ class GraphJudge:
         self._threads = threads
 
     @staticmethod
-    def obstacle(artifacts: Path) -> str | None:
+    def obstacle(artifacts: Path, program: Program) -> str | None:
         """Says why it cannot judge these artifacts' gradients. Returns None if it can."""
-        if not (artifacts / JUDGE_MODEL).is_file():
-            return "an earlier release built the artifacts. Run Snakemake once with `--forcerun artifacts`"
-        if lacking := untranslatable(onnx.load(artifacts / JUDGE_MODEL)):
-            return f"torch cannot run {list_some(map(label, lacking), 4)}"
+        if lacking := lacking_in_torch(Targets(artifacts, program).judge()):
+            return f"torch cannot run {list_some(lacking, 4)}"
         return None
 
     def training_pass(self, case: Case) -> Results:
@@ -42,7 +38,7 @@ class GraphJudge:
         arrays |= {LOSS_WEIGHT: np.array(1 / case.counted_labels, np.float32)}
         values = {name: torch.tensor(each) for name, each in arrays.items()}
         values |= {name: torch.from_numpy(case.weight(name)) for name in program.shapes}
-        model, constants = onnx.load(case.graphs / JUDGE_MODEL), Constants(torch.device("cpu"))
+        model, constants = Targets(case.artifacts, program).judge(), Constants(torch.device("cpu"))
         graph = translate(model, {}, values, constants, KernelOptions(), writes_in_place=False)
         weights = [values[name].requires_grad_() for name in program.trainable]
         outputs = dict(zip(graph.made, graph.module(*map(values.get, graph.fed), *graph.bound), strict=True))

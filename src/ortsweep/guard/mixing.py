@@ -13,13 +13,13 @@ from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory, UserError, first_line
-from ortsweep.guard.case import OUTPUT, Case, Results, Stored, batches_of
+from ortsweep.guard.case import OUTPUT, Case, Results, Stored, batches_of, short_length
 from ortsweep.guard.comparison import FLOAT32, Pass, Precision, compare, precision_of
 from ortsweep.guard.compiled import Compiled
 from ortsweep.guard.limits import LARGE_BYTES
-from ortsweep.ir.program import Program
 from ortsweep.objectives import objective_of
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
+from ortsweep.store.programs import load_program
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Mixing:
 
     def __init__(self, settings: Settings, artifacts: Path, shards: Path, threads: int) -> None:
         self._settings, self._compiled = settings, Compiled(settings, threads)
-        self._program = program = Program.load(artifacts)
+        self._program = program = load_program(artifacts)
         self._objective = objective_of(program)
         per_sample = max(1, program.sizes["activation_bytes"])
         if fixed := program.fixed_batch_size:
@@ -45,7 +45,7 @@ class Mixing:
             rows = np.arange(groups * together)
             self._ways = [[rows], np.split(rows, [max(1, groups // 3) * together])]
         feed, is_long = Feed(Shards(shards), program.inputs), per_sample > LARGE_BYTES // _MOST_SAMPLES
-        length = program.lengths.short[0] if program.lengths and is_long else None
+        length = short_length(program) if is_long else None
         try:
             (batch,) = batches_of(feed, program, len(rows), 1, length)
         except UserError:  # no shortened text has a label

@@ -8,15 +8,17 @@ import onnx
 import torch
 from torch import Tensor
 
+from ortsweep.adapters.judging import collect_gradients, merged_weight
 from ortsweep.capture.draws import FixedDraws
 from ortsweep.capture.huggingface import Wrapper
 from ortsweep.capture.source import Source, blamed_on
-from ortsweep.guard.adapters import collect_gradients, merged_weight
 from ortsweep.guard.branches import frozen_choice
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
 from ortsweep.ir.exported import OWN_LOSS_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL
 from ortsweep.objectives import objective_of
+
+_WORTH_A_COLLECTION = 10**6  # weights. One takes a quarter of a second
 
 
 class ModuleJudge:
@@ -41,7 +43,8 @@ class ModuleJudge:
                 yield source, inputs
         finally:
             del source, tensors
-            gc.collect()  # a module with hooks refers to itself
+            if case.program.sizes["weights"] > _WORTH_A_COLLECTION:
+                gc.collect()  # a module with hooks refers to itself
 
     def frozen_choice(self, case: Case) -> str | None:
         """Returns a place at which the user's own code chooses by the data, in a way that no graph follows."""

@@ -2,9 +2,7 @@
 
 import itertools
 import math
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 
@@ -15,14 +13,13 @@ from ortsweep.errors import list_some
 from ortsweep.guard.case import LOSS, OUTPUT, Case, large_batches, sample_batches
 from ortsweep.guard.comparison import FLOAT32, Comparison, Precision, compare, precision_of
 from ortsweep.guard.compiled import Compiled
+from ortsweep.guard.findings import Verdict
 from ortsweep.guard.graph_judge import GraphJudge
 from ortsweep.guard.locating import first_differing_module
 from ortsweep.guard.module_judge import ModuleJudge
-from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.exported import BRANCHES_KEY, SIZES_KEY, read_metadata
-from ortsweep.ir.program import EVAL_MODEL, INFERENCE_MODEL, Program
-from ortsweep.ir.reading import read_model
-from ortsweep.objectives import objective_of
+from ortsweep.ir.program import EVAL_MODEL
+from ortsweep.store.programs import load_program
 
 _BATCHES_IF_VALUES_ARE_READ = 8  # so that an `if` on the data has a chance to go the other way
 
@@ -41,19 +38,6 @@ _BACKWARD_CAUSE = (
 )
 
 
-class Verdict(NamedTuple):
-    """What the guard found."""
-
-    judge: str
-    largest_error: float  # of any result, as a share of its norm
-    difference: str | None = None  # what differs, if anything does by more than rounding
-    cause: str | None = None  # the likely one, and the way out
-    unchecked: str | None = None  # why the gradients could not be judged
-    ignores_padding: bool = False  # so that texts may run without theirs
-    mixes_samples: bool = False  # so that the size of a micro-batch changes what is learnt
-    held_out_batch_size: int | None = None  # for all trials, if the size would change the held-out figures
-
-
 def judge_program(
     settings: Settings,
     artifacts: Path,
@@ -64,16 +48,11 @@ def judge_program(
 ) -> Verdict:
     """Compares the compiled model in both modes with `module`, or without one with autograd through its graph.
 
-    With `length`, the graphs for that length run on shortened texts.
+    With `length`, the texts are shortened to it.
     """
-    program, compiled = Program.load(artifacts), Compiled(settings, threads)
-    if program.ends_in_probabilities is None:
-        has_activation = ends_in_probabilities(
-            read_model(artifacts / INFERENCE_MODEL), objective_of(program).activation
-        )
-        program = replace(program, ends_in_probabilities=has_activation)
+    program, compiled = load_program(artifacts), Compiled(settings, threads)
     judge = module or GraphJudge(threads)
-    unchecked = None if module else GraphJudge.obstacle(artifacts)
+    unchecked = None if module else GraphJudge.obstacle(artifacts, program)
     precision = precision_of(program.narrow_type, settings.allow_tf32)
     exported = onnx.load(artifacts / EVAL_MODEL)
     reads_values, reads_sizes = (module and read_metadata(exported, key) for key in (BRANCHES_KEY, SIZES_KEY))
@@ -139,14 +118,14 @@ def _cause_in_training(
 ) -> str:
     case, graph = found.case, GraphJudge(threads)
     if module and (
-        GraphJudge.obstacle(case.graphs)
+        GraphJudge.obstacle(case.artifacts, case.program)
         or not compare(graph.training_pass, compiled.training_pass, case, precision).mismatches
     ):
         is_forward = LOSS in found.mismatches or not case.program.state.keys().isdisjoint(found.mismatches)
         return _TRACE_CAUSE if is_forward else _BACKWARD_CAUSE
     others = ["the other `executor`"]
     others += ["no `use_mixed_precision`"] * bool(case.program.narrow_type)
-    others += ["a layout without tensor or pipeline parallelism"] * bool(case.program.splits or case.program.stages[1:])
+    others += ["a layout without tensor or pipeline parallelism"] * case.program.is_partitioned
     return (
         f"The cause lies in the gradient graph or its kernels, as run by {compiled.description}. "
         f"Try {' or '.join(others)}, and please report it."

@@ -40,9 +40,14 @@ class Adapters:
         return bool(self.layers)
 
     @property
+    def matrices(self) -> list[str]:
+        """The A and the B of each layer."""
+        return [name for weight in self.layers for name in adapter_of(weight)]
+
+    @property
     def names(self) -> list[str]:
-        """The A and the B of each layer, and the change in each table's rows."""
-        return [*(name for weight in self.layers for name in adapter_of(weight)), *map(rows_of, self.tables)]
+        """Those, and the change in each table's rows."""
+        return [*self.matrices, *map(rows_of, self.tables)]
 
     def merged(self, name: str, read: Read) -> np.ndarray:
         """Returns a weight of the user's model, with its adapter added to it if it has one."""

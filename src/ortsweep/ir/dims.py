@@ -1,50 +1,72 @@
 """The sizes of a tensor's axes. Only this module reads or writes the text that ONNX stores for one that varies."""
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx import TensorShapeProto
 
-_BATCH = "batch"
+# What a program leaves open until it runs.
+BATCH_SIZE = "batch"
+LENGTH = "length"  # of a micro-batch's rows of text
+CONTEXT = "context"  # of the stored rows, with all of their padding
+RANK = "rank"  # of LoRA
+TOKENS = "tokens"  # of a micro-batch, without padding
+COUNTED = "counted"  # the rows that the output layer takes
+Sizes = Mapping[str, int]
+
+# For choices of the compiler that change only the speed.
+_TYPICAL = {BATCH_SIZE: 1, LENGTH: 256, CONTEXT: 256, RANK: 8, TOKENS: 256, COUNTED: 256}
+_SYMBOL = "|".join(_TYPICAL)
+_TEXT = re.compile(rf"(?P<symbols>(?:(?:{_SYMBOL})\*?)*)(?P<factor>[\d.]+)?(?:~(?P<name>.+))?")
 
 
 @dataclass(frozen=True)
 class Dim:
-    """The size of an axis that varies: `factor` times a symbol. ONNX stores it as text, such as `batch*12`.
+    """The size of an axis that varies: `factor` times some symbols. ONNX stores it as text, such as `batch*length*12`.
 
-    Only the batch size has multiples. Any other symbol is a name of which nothing more is known.
+    One with a `name` is irregular. That product is then only an estimate of it, and the name tells it from others.
     """
 
-    symbol: str
-    factor: int = 1
+    symbols: tuple[str, ...]  # sorted
+    factor: float = 1
+    name: str = ""
 
     @classmethod
     def of_batch(cls, factor: int) -> "Dim":
         """The size of an axis that has `factor` elements for each sample."""
-        return cls(_BATCH, factor)
+        return cls((BATCH_SIZE,), factor)
 
     @classmethod
     def parse(cls, text: str) -> "Dim":
-        """The inverse of `str`."""
-        symbol, _, factor = text.partition("*")
-        return cls(symbol, int(factor)) if symbol == _BATCH and factor.isdecimal() else cls(text)
+        """The inverse of `str`. Any other text names an irregular size."""
+        if not (match := _TEXT.fullmatch(text)) or not (match["symbols"] or match["name"]):
+            return cls((BATCH_SIZE,), 1, text or "?")
+        factor = float(match["factor"] or 1)
+        symbols = tuple(sorted(re.findall(_SYMBOL, match["symbols"])))
+        return cls(symbols, int(factor) if factor.is_integer() else factor, match["name"] or "")
 
     @property
     def is_multiple_of_batch(self) -> bool:
-        return self.symbol == _BATCH
+        return self.symbols == (BATCH_SIZE,) and not self.name
 
     def __str__(self) -> str:
-        return self.symbol if self.factor == 1 else f"{self.symbol}*{self.factor}"
+        terms = [*self.symbols, *[f"{self.factor:.15g}"] * (self.factor != 1)]
+        return "*".join(terms) + f"~{self.name}" * bool(self.name)
 
     def __repr__(self) -> str:
         return repr(str(self))  # shapes appear in error messages
 
 
 BATCH = Dim.of_batch(1)
-
 Size = int | Dim
 Shape = tuple[Size, ...]
+
+
+def symbol(name: str) -> Dim:
+    """Returns the size that is just this symbol."""
+    return Dim((name,))
 
 
 def size_of(axis: TensorShapeProto.Dimension) -> Size:
@@ -52,9 +74,29 @@ def size_of(axis: TensorShapeProto.Dimension) -> Size:
     return axis.dim_value if axis.HasField("dim_value") else Dim.parse(axis.dim_param)
 
 
+def symbols_in(shape: Iterable[Size]) -> list[str]:
+    """Lists the symbols of all sizes, each as often as it occurs."""
+    return [each for size in shape if isinstance(size, Dim) for each in size.symbols]
+
+
+def product(sizes: Sequence[Size]) -> Size:
+    """Multiplies sizes."""
+    factor = math.prod(size.factor if isinstance(size, Dim) else size for size in sizes)
+    name = "x".join(size.name for size in sizes if isinstance(size, Dim) and size.name)
+    symbols = tuple(sorted(symbols_in(sizes)))
+    return Dim(symbols, factor, name) if factor and (symbols or name) else int(factor)
+
+
+def bound(size: Size, values: Mapping[str, Size]) -> Size:
+    """Returns the size with some of its symbols replaced."""
+    if isinstance(size, int):
+        return size
+    return product([Dim((), size.factor, size.name), *(values.get(each, symbol(each)) for each in size.symbols)])
+
+
 def is_regular(shape: Iterable[Size]) -> bool:
-    """Whether each size is fixed, or a multiple of the batch size."""
-    return all(isinstance(size, int) or size.is_multiple_of_batch for size in shape)
+    """Whether each size is fixed, or exactly a product of symbols."""
+    return not any(isinstance(size, Dim) and size.name for size in shape)
 
 
 def is_fixed(shape: Iterable[Size]) -> bool:
@@ -69,11 +111,14 @@ def fixed_sizes(shape: Sequence[Size]) -> list[int]:
     return [size for size in shape if isinstance(size, int)]
 
 
-def sizes_at(shape: Shape, batch_size: int) -> list[int]:
-    """Returns the sizes for a batch of this size. One that varies in any other way counts as the batch size."""
-    return [size if isinstance(size, int) else size.factor * batch_size for size in shape]
+def sizes_at(shape: Iterable[Size], values: Sizes) -> list[int]:
+    """Returns the sizes for these values of all their symbols. An irregular one is estimated."""
+    return [
+        size if isinstance(size, int) else math.ceil(size.factor * math.prod(map(values.__getitem__, size.symbols)))
+        for size in shape
+    ]
 
 
 def elements_per_sample(shape: Shape) -> int:
-    """Counts the elements that a tensor has for a batch of one sample."""
-    return math.prod(sizes_at(shape, 1))
+    """Counts the elements that a tensor has for a batch of one sample. Any other symbol gets a typical value."""
+    return math.prod(sizes_at(shape, _TYPICAL))

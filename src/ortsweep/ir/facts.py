@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper, shape_inference
 
-from ortsweep.ir.dims import Dim, Shape, size_of
+from ortsweep.ir.dims import Shape, size_of
 from ortsweep.ir.edit import copy_of, declare, reads, replace_all
 
 RANDOM_OPERATORS = (
@@ -31,6 +31,7 @@ class Fact:
     dtype: np.dtype
     shape: Shape
     known: np.ndarray | Callable[[], np.ndarray] | None = None
+    sizes: Shape | None = None  # its elements, if they vary, and are all products of symbols
 
     @property
     def is_constant(self) -> bool:
@@ -111,11 +112,3 @@ def element_types(model: ModelProto) -> dict[str, int]:
             graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in undeclared)
     graph = shape_inference.infer_shapes(plain).graph
     return {each.name: each.type.tensor_type.elem_type for each in [*graph.input, *graph.output, *graph.value_info]}
-
-
-def fix_batch_size(model: ModelProto, size: int) -> None:
-    """Writes a batch size into the graph's shapes, so that ONNX Runtime does the shape arithmetic only once."""
-    for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
-        for axis in each.type.tensor_type.shape.dim:
-            if isinstance(dim := size_of(axis), Dim) and dim.is_multiple_of_batch:
-                axis.dim_value = size * dim.factor

@@ -8,6 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import reads, remove_unused, replace_all, subgraphs
+from ortsweep.ir.sizes import provide_sizes
 
 
 class Links:
@@ -89,4 +90,5 @@ def replace_writers(model: ModelProto, tensors: Collection[str], nodes: Iterable
     """Makes `nodes` write these tensors from now on, and drops what only their former writers needed."""
     replaced = set(tensors)
     _write_sorted(model, [*(node for node in model.graph.node if replaced.isdisjoint(node.output[:])), *nodes])
+    provide_sizes(model)
     remove_unused(model)

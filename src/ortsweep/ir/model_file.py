@@ -8,14 +8,14 @@ from typing import BinaryIO
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from ortsweep.files import atomically, read_once, remove
+from ortsweep.files import atomically, data_of, read_once, remove
 from ortsweep.ir.edit import copy_of, replace_all
 from ortsweep.ir.hollow import bytes_of, hollow, is_hollow, set_place, values_of, values_of_all
 from ortsweep.ir.program import Program
 from ortsweep.ir.reading import read_model
 from ortsweep.ir.wire import graph_pieces, length_of, model_pieces
-from ortsweep.store.records import data_of
 
+LARGEST_BYTES = 2**31 - 2**24  # of the values within a graph: protobuf's limit, less room for its gradient's nodes
 LARGEST_FILE = 2**31 - 1  # that protobuf reads
 _PAGE = 4096  # runtimes can map external data that starts at a multiple of this
 

@@ -7,9 +7,10 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ortsweep.errors import UserError
-from ortsweep.ir.dims import Shape, Size, fixed_sizes, is_fixed
+from ortsweep.ir.dims import Dim, Shape, Size, fixed_sizes, is_fixed
 from ortsweep.ir.edit import Nodes, attribute, label, optional_input, replace_all
 from ortsweep.ir.facts import Facts
+from ortsweep.ir.sizes import are_at_hand, provide_sizes, sizes_tensor
 
 
 class Op:
@@ -46,9 +47,9 @@ class Op:
         return self.facts[self.node.output[0]].shape
 
     def fixed(self, sizes: Sequence[Size]) -> list[int]:
-        """Returns the sizes as numbers. None of them may depend on the batch."""
+        """Returns the sizes as numbers. None of them may vary."""
         if not is_fixed(sizes):
-            raise self.unsupported("works along an axis whose size depends on the batch")
+            raise self.unsupported("works along an axis whose size depends on the batch or on a text's length")
         return fixed_sizes(sizes)
 
     def axis(self, default: int = 0, slot: int = 0) -> int:
@@ -121,11 +122,16 @@ def apply_rewrites(
         result += nodes.made
     if changed:
         replace_all(model.graph.node, result)
+        provide_sizes(model)
     return changed
 
 
 def reshaped(n: Nodes, x: str, shape: Sequence[Size]) -> str:
-    """Adds a Reshape of `x` to `shape`, of whose sizes at most one may vary."""
+    """Adds a Reshape of `x` to `shape`. Outside a rewrite, call `provide_sizes` afterwards."""
+    if sum(isinstance(size, Dim) for size in shape) > 1:
+        if not are_at_hand(shape):
+            raise UserError(f"The shape {list(shape)} varies irregularly. Keep the sizes of the model's tensors fixed.")
+        return n.Reshape(x, sizes_tensor(shape))
     return n.Reshape(x, np.array([size if isinstance(size, int) else -1 for size in shape], np.int64))
 
 

@@ -1,23 +1,25 @@
 """The artifacts rule: compiles a trial's model into the graphs that train and evaluate it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.pipeline import compile_model
 from ortsweep.errors import UserError
-from ortsweep.guard.limits import LARGE_BYTES
 from ortsweep.ir.program import Program
 from ortsweep.ir.reading import external_files
+from ortsweep.memory.capacity import Capacity, expected_targets
 from ortsweep.store import products
 from ortsweep.store.blueprint import Roles
 from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial
 
 
-def build_artifacts(trial: Trial, *, for_torch: bool = False, folder: Path | None = None) -> Program:
-    """Compiles the trial's model into its artifacts folder or into `folder`, and returns the `Program` saved there.
+def build_artifacts(trial: Trial, *, for_torch: bool = False, targets: Sequence[str] = ()) -> Program:
+    """Compiles the trial's model into its artifacts folder, and returns the `Program` saved there.
 
-    `for_torch` says that a trial which shares these artifacts will run on the torch executor.
+    `for_torch` says that a trial which shares these artifacts will run on the torch executor. `targets` are the
+    graphs that such trials are expected to run, by default those of this trial on this machine.
     """
     settings, description = trial.settings, read_description(trial.inputs.data.converted)
     # The one case that the conversion cannot tell from the default of `causal_lm`: see config/data_defaults.py.
@@ -50,12 +52,10 @@ def build_artifacts(trial: Trial, *, for_torch: bool = False, folder: Path | Non
         tensor_parallel_size=settings.horizontal_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         pipeline_partition_cut_list=settings.pipeline_partition_cut_list,
+        targets=targets or expected_targets([settings], Capacity.of_this_machine()),
         needs_torch=for_torch or settings.is_bound_to_torch,
         skip_padding=settings.skip_padding,
-        most_bytes_judged=LARGE_BYTES,
     )
-    if folder:
-        return compile_model(options, CompilePaths(trial.inputs.model, trial.inputs.data.train, folder))
     paths = CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts, Path(settings.output_dir))
     with (product := products.artifacts(trial)).making() as also_read:
         also_read |= product.hash_files(external_files(paths.model) if settings.model_path else ())

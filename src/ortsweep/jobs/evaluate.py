@@ -3,9 +3,9 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory
 from ortsweep.evaluation.evaluator import Evaluator, evaluates_in_layout, held_out_figures
-from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import read_trained
 from ortsweep.parallel.launcher.failures import RankKilled
 from ortsweep.parallel.launcher.local import launch
@@ -17,6 +17,7 @@ from ortsweep.slurm.site import Site, site_of_this_job
 from ortsweep.slurm.step import launch_step, remove_abandoned_steps
 from ortsweep.store import hashes, products, records
 from ortsweep.store.functions import records_of_reads
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
 
 if TYPE_CHECKING:
@@ -58,11 +59,12 @@ def _outcome(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
 
 
 def _measure(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
-    settings, inputs, program = trial.settings, trial.inputs, Program.load(trial.inputs.artifacts)
+    settings, inputs, program = trial.settings, trial.inputs, load_program(trial.inputs.artifacts)
     if settings.spreads_the_model and evaluates_in_layout(inputs, program):
         return _measure_in_layout(trial, threads, site)
     with least_busy_gpus_first(settings):
-        machine, batch_size = choose_machine(settings, program.stages, threads), int(settings.batch_size or 0)
+        machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads)
+        batch_size = int(settings.batch_size or 0)
         weights = read_trained(inputs.artifacts, program, trial.paths.weights)
         return held_out_figures(
             inputs.data, weights, lambda folder: Evaluator(inputs, folder, batch_size, program, machine)

@@ -8,7 +8,7 @@ from ortsweep.capture import reusing
 from ortsweep.capture.from_data import count_outputs, label_feature
 from ortsweep.config.values import show
 from ortsweep.data.shards.reader import Shards
-from ortsweep.files import remove
+from ortsweep.files import data_of, remove
 from ortsweep.ir.model_file import write_model
 from ortsweep.ir.reading import external_files
 from ortsweep.jobs.options import export_options
@@ -16,7 +16,6 @@ from ortsweep.jobs.succession import replacing_export
 from ortsweep.store import by_content, hashes, products
 from ortsweep.store.delivered import refuse_own_winner
 from ortsweep.store.reads import WRITTEN, Reads
-from ortsweep.store.records import data_of
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 from ortsweep.store.sources import factory_file, shard_files
 from ortsweep.store.watcher import Watcher
@@ -56,7 +55,7 @@ def _export_pretrained(trial: Trial) -> None:
     if task_named(str(options.model.task)).classifies:
         options = replace(options, outputs=count_outputs(options, shards, label_feature(options, shards)))
     length = reusing.text_length(shards, options.input_name_map)
-    key = [products.of_module(trial), options.model.model_dump(), options.loss, options.outputs]
+    key: list[object] = [products.of_module(trial), options.model.model_dump(), options.loss, options.outputs]
     key += [options.input_name_map, reusing.outline_of(shards, length)]
     circumstances = {"seed": options.seed, "length": length, "samples": hashes.of_training_data(inputs.data)}
     circumstances |= {f"description.{name}": value for name, value in options.description.items()}

@@ -1,5 +1,6 @@
 """The stages before training, without Snakemake, into another output folder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from ortsweep.store.sources import data_files, data_sources
 from ortsweep.sweep.trial import Trial
 
 
-def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
+def prepare(trial: Trial, real_output: Path, threads: int, targets: Sequence[str] = ()) -> Program:
     """Converts, exports and compiles a trial outside the workflow, and returns its `Program`.
 
     What the workflow has downloaded into `real_output` is read from there.
@@ -32,7 +33,7 @@ def prepare(trial: Trial, real_output: Path, threads: int) -> Program:
         convert(trial, threads)
     if not trial.settings.model_path and not trial.inputs.model.exists():
         export(trial)
-    return build_artifacts(trial)
+    return build_artifacts(trial, targets=targets)
 
 
 def _download(trial: Trial, real_output: Path) -> None:

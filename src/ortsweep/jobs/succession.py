@@ -9,9 +9,8 @@ from pathlib import Path
 
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
-from ortsweep.files import atomically, link, remove
+from ortsweep.files import atomically, data_of, link, remove
 from ortsweep.store import products
-from ortsweep.store.records import data_of
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.checkpoint.resuming import find_newest_usable, objection_to
 from ortsweep.config.data import Data
 from ortsweep.errors import Damaged, UserError
-from ortsweep.files import link, mirror, read_record, remove
+from ortsweep.files import data_of, link, mirror, read_record, remove
 from ortsweep.jobs.attempts import is_running
 from ortsweep.logs import terminal
 from ortsweep.store import hashes, products, records
@@ -86,13 +86,13 @@ def _take_results(twin: Trial, trial: Trial) -> bool:
             if output.name == records.PROVENANCE:
                 renamed = {"trial": trial.name, "config": trial.config, "taken_over_from": twin.name}
                 records.write(trial.paths.kept(own), records.read(copy) | renamed)
-            elif output == records.data_of(twin.paths.weights):
+            elif output == data_of(twin.paths.weights):
                 mirror(copy, own)
             else:
                 duplicate(copy, trial.paths.kept(own))
         model = twin.paths.stopped_weights
         if stop and model in products.training(twin, stop).outputs() and not lacks_stopped_model(twin, stop):
             link(model, own := trial.paths.stopped_weights)
-            mirror(records.data_of(model), records.data_of(own))
+            mirror(data_of(model), data_of(own))
         has_taken = True
     return has_taken

@@ -1,6 +1,6 @@
 """The memory that trials can have, on this machine or on a cluster, and whether a trial's prediction exceeds it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,3 +85,8 @@ class Capacity:
         # Ranks that are forked, or threads, share much of what a process takes.
         least = sum(each.host - each.process for each in ranks)
         yield Demand(sum(each.host for each in ranks) + SNAKEMAKE * self.is_cluster, sure * least, available, *place)
+
+
+def expected_targets(trials: Iterable[Settings], capacity: Capacity) -> list[str]:
+    """Returns the graphs that these trials will probably run there."""
+    return sorted({target for each in trials for target in possible_targets(each, capacity.uses_gpus(each))})

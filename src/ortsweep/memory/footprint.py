@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ortsweep.files import read_once
+from ortsweep.store import migrate
 from ortsweep.store.compiled import PROGRAM, read_program
+
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 Line = Sequence[int]  # bytes that do not depend on the batch, and bytes for each sample
 
@@ -40,9 +43,8 @@ class GraphFootprint:
     forward_only: Sequence[Line]  # the peak of a forward pass that keeps nothing, up to the last block
     plain: LiveTensors
     recomputing: LiveTensors
-    # torch's chunked loss works in memory of its own. It has this many logits, and on each device so many at once.
+    # torch's chunked loss works in memory of its own. It has this many logits, and at most LOGITS_AT_ONCE at a time.
     logits: Line = (0, 0)
-    logits_at_once: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class StageFootprint:
     frozen_bytes: int  # with running statistics
     largest: int  # of the trained tensors that are not tied
     tied: int  # trained, and on another stage too
-    graphs: Mapping[str, GraphFootprint]  # by target
+    graphs: Mapping[str, GraphFootprint]  # of the targets that were expected to run when the model was compiled
+    unfused_forward: Sequence[Line] = ()  # like `forward_only`, for ONNX Runtime, which evaluates in standard operators
 
 
 @dataclass(frozen=True)
@@ -65,18 +68,21 @@ class Footprint:
     fixed_batch_size: int | None = None
     largest_trained: int = 0  # tensor of the whole model
     largest_frozen: int = 0
-    is_rough: bool = False  # too much so to refuse a trial
 
     @classmethod
     def of(cls, program: Mapping[str, Any]) -> "Footprint":
         """Takes the fields of a `program.json`. Without any, the model has no weights and no activations."""
-        sizes = program.get("sizes", {})
-        if (stored := program.get("footprints")) is None:
-            return cls([_from_totals(sizes)], sizes.get("weights", 0), is_rough=True)
+        if (stored := migrate.current_program(program).get("footprints")) is None:
+            return _NOT_MEASURED
         trained, frozen = (
             max(map(math.prod, program.get(kind, {}).values()), default=0) for kind in ("trainable", "frozen")
         )
-        return cls(list(map(_stage, stored)), sizes["weights"], program["fixed_batch_size"], trained, frozen)
+        return cls(list(map(_stage, stored)), program["sizes"]["weights"], program["fixed_batch_size"], trained, frozen)
+
+
+_NO_TENSORS = LiveTensors([], [], (0, 0))
+_NO_GRAPHS = {"cpu": GraphFootprint(0, 0, 0, 0, [], _NO_TENSORS, _NO_TENSORS)}
+_NOT_MEASURED = Footprint([StageFootprint(0, 0, 0, 0, _NO_GRAPHS)], 0)
 
 
 def read_footprint(artifacts: Path) -> Footprint:
@@ -96,11 +102,3 @@ def _stage(record: Mapping[str, Any]) -> StageFootprint:
         return GraphFootprint(**sizes, plain=LiveTensors(**plain), recomputing=LiveTensors(**recomputing))
 
     return StageFootprint(**{**record, "graphs": {name: graph(**each) for name, each in record["graphs"].items()}})
-
-
-def _from_totals(sizes: Mapping[str, int]) -> StageFootprint:
-    """The first release stored only the sum of the forward pass's tensors. Each may have a gradient."""
-    line = (0, 2 * sizes.get("activation_bytes", 0))
-    live = LiveTensors([line], [line], (0, 0))
-    graphs = dict.fromkeys(("cpu", "cuda", "torch"), GraphFootprint(0, 0, 0, 0, [line], live, live))
-    return StageFootprint(sizes.get("largest_share", 0), 0, 0, 0, graphs)

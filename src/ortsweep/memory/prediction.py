@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ortsweep.config.settings import Settings
 from ortsweep.machine import cpu_has_bfloat16
-from ortsweep.memory.footprint import Footprint, GraphFootprint, StageFootprint, bytes_at
+from ortsweep.memory.footprint import LOGITS_AT_ONCE, Footprint, GraphFootprint, StageFootprint, bytes_at
 
 MB, GB = 2**20, 2**30
 
@@ -43,10 +43,10 @@ def predict(settings: Settings, footprint: Footprint, on_gpu: bool, target: str 
     target = target or possible_targets(settings, on_gpu)[0]
     predicted, batch_size = [], footprint.fixed_batch_size or settings.batch_size or 1
     for number, stage in enumerate(footprint.stages):
-        graph = stage.graphs.get(target) or stage.graphs["cpu"]
+        graph = stage.graphs.get(target) or next(iter(stage.graphs.values()))
         state, saved = _model_state(settings, stage, graph, on_gpu)
         activations = _activations(settings, graph, batch_size, len(footprint.stages) - number)
-        logits = min(bytes_at([graph.logits], batch_size), graph.logits_at_once.get("cuda" if on_gpu else "cpu", 0))
+        logits = min(bytes_at([graph.logits], batch_size), LOGITS_AT_ONCE["cuda" if on_gpu else "cpu"])
         activations += _BYTES_OF_A_LOGIT * logits
         if settings.evaluation_period:
             activations = max(activations, evaluation_activations(stage, target, batch_size))
@@ -65,7 +65,7 @@ def possible_targets(settings: Settings, on_gpu: bool) -> list[str]:
         return ["cuda"]
     if settings.executor == "auto" and settings.use_bfloat16:
         return ["torch", "cpu"] if cpu_has_bfloat16() else ["cpu", "torch"]
-    return ["native"]
+    return ["cpu" if settings.use_mixed_precision else "native"]
 
 
 def _model_state(settings: Settings, stage: StageFootprint, graph: GraphFootprint, on_gpu: bool) -> tuple[int, int]:
@@ -105,8 +105,9 @@ def _for_writing_the_model(settings: Settings, footprint: Footprint) -> int:
 
 
 def evaluation_activations(stage: StageFootprint, target: str, batch_size: int) -> int:
-    """Returns the peak of live tensors in evaluation, for which ONNX Runtime runs only standard operators."""
-    return bytes_at(stage.graphs["torch" if target == "torch" else "cpu"].forward_only, batch_size)
+    """Returns the peak of live tensors in evaluation."""
+    fused = stage.graphs.get(target) if target == "torch" else None
+    return bytes_at(fused.forward_only if fused else stage.unfused_forward, batch_size)
 
 
 def in_words(count: float) -> str:

@@ -30,7 +30,7 @@ _USE_A_CLUSTER = (
 
 def memory_obstacle(settings: Settings, footprint: Footprint, capacity: Capacity) -> str | None:
     """Returns None if the trial may fit. Otherwise says what it needs, and which settings would make it fit."""
-    if footprint.is_rough or not (lacking := capacity.shortfall(settings, footprint)):
+    if not (lacking := capacity.shortfall(settings, footprint)):
         return None
     if found := remedies(settings, footprint, capacity):
         advice = f"It would fit with {', or with '.join(_in_words(settings, each) for each in found)}."

@@ -7,9 +7,10 @@ import numpy as np
 from onnx import TensorProto
 
 from ortsweep.config.losses import LossRules
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.shards.pb import Batch
 from ortsweep.ir.edit import Nodes
+from ortsweep.ir.inputs import Input
 from ortsweep.objectives.metrics import Metrics, Tags, TwoClasses
 from ortsweep.objectives.objective import Objective, Predicted, as_columns
 
@@ -70,7 +71,7 @@ class BinaryCrossEntropy(Objective):
 RULES = LossRules(
     figures={"accuracy": "max", "macro_f1": "max"},
     on_request=("roc_auc",),
-    tasks=("sequence_classification",),
+    tasks=("sequence_classification", "image_classification"),
     takes_mixup=True,
 )
 OBJECTIVE = BinaryCrossEntropy

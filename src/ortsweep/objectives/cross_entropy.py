@@ -10,11 +10,12 @@ from onnx import GraphProto, NodeProto
 
 from ortsweep.config.losses import LossRules
 from ortsweep.data.loader.augmentation.mixup import PARTNER_LABELS, PARTNER_SHARE, partner_inputs
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import Nodes, declare
 from ortsweep.ir.facts import Facts
+from ortsweep.ir.inputs import Input
 from ortsweep.ir.links import Links
 from ortsweep.ir.rewrite import Op
 from ortsweep.objectives.metrics import Classes, ClassesAndScore, Metrics, perplexity
@@ -30,7 +31,7 @@ _MOST_PROBABILITIES = 100  # columns. With more classes, only the chosen one's i
 
 
 class CrossEntropy(Objective):
-    """Fusions match its nodes, so a change to them needs one in `compiler/targets/cross_entropy_pattern.py`."""
+    """Fusions match its nodes, so a change to them needs one in `compiler/fusions/cross_entropy/pattern.py`."""
 
     activation = "Softmax"
     has_classes = ignores_labels = True

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ortsweep.config.losses import LossRules
-from ortsweep.data.loader.feed import LABELS, Input
+from ortsweep.data.loader.feed import LABELS
 from ortsweep.ir.edit import Nodes
+from ortsweep.ir.inputs import Input
 from ortsweep.objectives.mse import SquaredError
 from ortsweep.objectives.objective import as_columns
 
@@ -26,6 +27,8 @@ class AbsoluteError(SquaredError):
 
 
 RULES = LossRules(
-    figures={"rmse": "min", "mae": "min", "r2": "max"}, tasks=("sequence_classification",), takes_mixup=True
+    figures={"rmse": "min", "mae": "min", "r2": "max"},
+    tasks=("sequence_classification", "image_classification"),
+    takes_mixup=True,
 )
 OBJECTIVE = AbsoluteError

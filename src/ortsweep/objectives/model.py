@@ -7,8 +7,8 @@ import numpy as np
 from onnx import GraphProto, TensorProto
 
 from ortsweep.config.losses import LossRules
-from ortsweep.data.loader.feed import Input
 from ortsweep.ir.edit import Nodes
+from ortsweep.ir.inputs import Input
 from ortsweep.ir.program import LOSS_SUM
 from ortsweep.objectives.objective import Objective
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ortsweep.config.losses import LossRules
-from ortsweep.data.loader.feed import LABELS, Input
+from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.shards.pb import Batch
 from ortsweep.ir.edit import Nodes
+from ortsweep.ir.inputs import Input
 from ortsweep.objectives.metrics import Metrics, Regression
 from ortsweep.objectives.objective import Objective, as_columns
 
@@ -35,6 +36,8 @@ class SquaredError(Objective):
 
 
 RULES = LossRules(
-    figures={"rmse": "min", "mae": "min", "r2": "max"}, tasks=("sequence_classification",), takes_mixup=True
+    figures={"rmse": "min", "mae": "min", "r2": "max"},
+    tasks=("sequence_classification", "image_classification"),
+    takes_mixup=True,
 )
 OBJECTIVE = SquaredError

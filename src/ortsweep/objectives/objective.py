@@ -12,9 +12,10 @@ from onnx import GraphProto
 
 from ortsweep.config.losses import LossRules
 from ortsweep.data.loader.augmentation.mixup import blend
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.shards.pb import Batch
 from ortsweep.ir.edit import Nodes
+from ortsweep.ir.inputs import Input
 from ortsweep.ir.program import LOSS_SUM
 from ortsweep.objectives.metrics import Metrics
 

@@ -12,6 +12,7 @@ from ortsweep.data.stored_turns import runs_of
 from ortsweep.data.tokenizer import load_stored_tokenizer
 from ortsweep.errors import UserError, first_line
 from ortsweep.evaluation.generation import Answer, Tokens, Writing, generate_with_transformers
+from ortsweep.files import data_of
 from ortsweep.machine import require_memory
 from ortsweep.store import products, records
 from ortsweep.store.description import read_description
@@ -54,9 +55,7 @@ def _generate(winner: Trial, folder: Path, shards: Shards) -> list[dict[str, str
 
     converted, source = winner.inputs.data.converted, pretrained_model(winner.settings)
     assert converted and source
-    size = sum(
-        path.stat().st_size for path in (winner.inputs.model, records.data_of(winner.inputs.model)) if path.exists()
-    )
+    size = sum(path.stat().st_size for path in (winner.inputs.model, data_of(winner.inputs.model)) if path.exists())
     if size > _MOST_BYTES:
         raise UserError(f"The model is too large to generate while the report is made. {_REMEDY}")
     require_memory(2 * size, "Generating", _REMEDY)  # with room to spare, since a killed job would fail the sweep

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ortsweep.delivery.to_peft import write_peft_folder
-from ortsweep.files import mirror
-from ortsweep.ir.program import Program
+from ortsweep.adapters.peft import write_peft_folder
+from ortsweep.files import data_of, mirror
 from ortsweep.ir.trained_weights import write_merged
 from ortsweep.store import records
 from ortsweep.store.delivered import delivering
 from ortsweep.store.pretrained import pretrained_model
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
 
 
@@ -19,10 +19,10 @@ def write_onnx_model(trial: Trial, weights: Path, folder: Path) -> None:
     """Puts `model.onnx` into the folder. `weights` is the trial's file of them, from its end or from a stop."""
     model = folder / records.MODEL
     if trial.settings.lora:
-        write_merged(trial.inputs.artifacts, Program.load(trial.inputs.artifacts), weights, model)
+        write_merged(trial.inputs.artifacts, load_program(trial.inputs.artifacts), weights, model)
     elif model != weights:
         mirror(weights, model)
-        mirror(records.data_of(weights), records.data_of(model))
+        mirror(data_of(weights), data_of(model))
 
 
 def deliver(trial: Trial, weights: Path, tokenizer: Path | None, dtype: str, folder: Path) -> list[Path]:

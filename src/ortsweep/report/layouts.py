@@ -11,6 +11,7 @@ from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import Program
 from ortsweep.report.results import Result
 from ortsweep.report.tables import read_losses
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.recipes import recipe_of, rivals_for_speed
 from ortsweep.sweep.trial import Trial
 
@@ -94,7 +95,7 @@ def _agrees_until(trial: Trial, single: Trial) -> int:
 
 
 def _weights_of(trial: Trial) -> tuple[Path, Program]:
-    return trial.paths.weights, Program.load(trial.inputs.artifacts)
+    return trial.paths.weights, load_program(trial.inputs.artifacts)
 
 
 def distance_between(*sides: tuple[Path, Program]) -> float:

@@ -3,11 +3,11 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, UserError
-from ortsweep.ir.program import Stage, torch_obstacle
 from ortsweep.machine import cpu_has_bfloat16, has_gpu_driver
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.runtime.onnxruntime.sessions import CUDA_PROVIDER, Gpu
@@ -30,13 +30,15 @@ class Machine(NamedTuple):
     threads: int
 
 
-def choose_machine(settings: Settings, stages: list[Stage], threads: int, local_rank: int = 0) -> Machine:
+def choose_machine(
+    settings: Settings, torch_obstacle: Callable[[], str | None], threads: int, local_rank: int = 0
+) -> Machine:
     """Returns the executor and the GPU for one rank. Raises UserError if the settings ask for what is not there."""
     gpu = choose_gpu(settings, local_rank)
     prefers_torch = settings.executor == "auto" and (gpu or (settings.use_bfloat16 and cpu_has_bfloat16()))
     if not prefers_torch and not settings.is_bound_to_torch:
         return Machine("onnxruntime", gpu, threads)
-    if (obstacle := torch_obstacle(stages)) is None:
+    if (obstacle := torch_obstacle()) is None:
         return Machine("torch", gpu, threads)
     if settings.is_bound_to_torch or (_needs_gpu(settings) and not _has_provider()):
         raise UserError(obstacle)

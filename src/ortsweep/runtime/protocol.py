@@ -28,7 +28,7 @@ class Inference(Protocol):
     def resident(self, weights: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         """The weights on the device, for many runs."""
 
-    def run(self, inputs: Mapping[str, Any], batch_size: int, scores: str | None) -> dict[str, np.ndarray]:
+    def run(self, inputs: Mapping[str, Any], scores: str | None) -> dict[str, np.ndarray]:
         """All outputs. Of the one that `scores` names, only the place of the highest along its last axis."""
 
 

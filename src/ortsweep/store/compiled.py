@@ -8,13 +8,7 @@ from ortsweep.files import read_once, read_record
 
 FORMAT_VERSION = 3
 PROGRAM = "program.json"
-SHORT = "short"  # a folder, with one for each shorter length of a model of texts
 LAYOUT_CHECKED = "layout.checked"  # an empty file, by which Snakemake knows that `obstacle` can be read
-
-
-def graphs_for(artifacts: Path, length: int | None) -> Path:
-    """Returns the folder of the graphs for texts that are cut to this length, or with None for whole samples."""
-    return artifacts / SHORT / str(length) if length else artifacts
 
 
 def read_program(artifacts: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Opens what earlier releases stored. Their files are never rewritten, so a trial's checksums and receipts hold.
 
-Exports, artifacts and verdicts are not read here, since they are made again.
+Exports, compiled graphs and verdicts are not read here, since they are made again.
 """
 
 import hashlib
@@ -31,6 +31,17 @@ def current_config(config: Mapping[str, Any], *, is_frozen: bool = False) -> dic
     if data.get("pack") is True and not (packs_conversations or data.get("messages") or data.get("prompt")):
         data["pack"] = "texts"
     return {**config, "data": data}
+
+
+def current_program(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a `program.json` that still mean what they did. A stored trial's weights open by them."""
+    if "key" in record:
+        return dict(record)
+    # The others described graphs of one length each.
+    kept = {name: value for name, value in record.items() if name not in ("offsets", "lengths", "footprints")}
+    return kept | {
+        "stages": [{name: each[name] for name in ("trained", "untrained")} for each in kept.get("stages", ())]
+    }
 
 
 def hash_of_model(current: str, former: Iterable[str], stored: Collection[str]) -> str:

@@ -9,8 +9,9 @@ from ortsweep.config.data import IMAGE_ENDINGS, PARTS, template_file
 from ortsweep.config.identity import digest_of
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import is_remote
+from ortsweep.files import data_of
 from ortsweep.store import hashes, records
-from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM, SHORT
+from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.store.delivered import IN_BEST, digest_of_own
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
@@ -23,8 +24,8 @@ _CONVENTIONS = "2"
 _CONVERTING = "3"  # the same for any data
 # Raised when some models come to be exported or compiled otherwise. The others keep their hashes, and so their trials.
 _EXPORTING = {"way of exporting": "2"}
-_COMPILING = {"way of compiling": "2"}
-_CHECKS = "3"  # raised when the guard comes to check or record more
+_COMPILING = {"way of compiling": "3"}
+_CHECKS = "4"  # raised when the guard comes to check or record more
 # Raised when more of what a metric reads comes to be seen, so that it runs once under the better watch.
 _WATCH = {"way of watching your metrics": "2"}
 
@@ -86,7 +87,7 @@ def exported_model(trial: StoredTrial) -> Product:
     def sources() -> Hashes:
         return _of_training_data(trial.inputs) | of_module(trial) | _EXPORTING
 
-    outputs = [model, records.data_of(model), trial.inputs.blueprint]
+    outputs = [model, data_of(model), trial.inputs.blueprint]
     return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: outputs)
 
 
@@ -144,7 +145,7 @@ def training(trial: StoredTrial, stop: float | None = None) -> Product:
 
     outputs = [
         *final_results(paths),
-        records.data_of(paths.weights),
+        data_of(paths.weights),
         paths.folder / DESCRIPTION,
         paths.folder / TOKENIZER,
     ]
@@ -290,12 +291,12 @@ def _outputs_at(paths: TrialPaths, stop: float) -> list[Path]:
     size, size_at_stop = (x.stat().st_size if x.exists() else 0 for x in (metrics, paths.kept(metrics)))
     logs = [] if size > size_at_stop else records.LOGS
     model = paths.stopped_weights
-    return [paths.stop_record(stop), model, records.data_of(model), *(paths.folder / name for name in logs)]
+    return [paths.stop_record(stop), model, data_of(model), *(paths.folder / name for name in logs)]
 
 
 def _compiled_files(inputs: Inputs) -> list[Path]:
-    others = (path for path in inputs.artifacts.glob("[!.]*") if path.name not in (PROGRAM, LAYOUT_CHECKED, SHORT))
-    return [inputs.artifacts / PROGRAM, *sorted(others), *sorted(inputs.artifacts.glob(f"{SHORT}/*"))]
+    others = (path for path in inputs.artifacts.glob("[!.]*") if path.name not in (PROGRAM, LAYOUT_CHECKED))
+    return [inputs.artifacts / PROGRAM, *sorted(others)]
 
 
 def _of_training_data(inputs: Inputs) -> Hashes:
@@ -308,7 +309,7 @@ def _of_weights_file(trial: StoredTrial) -> Hashes:
 
 
 def _of_data(inputs: Inputs, model: Path) -> Hashes:
-    digest = inputs.data.digests.of_path(records.data_of(model))
+    digest = inputs.data.digests.of_path(data_of(model))
     return {"model's external data": digest} if digest else {}
 
 

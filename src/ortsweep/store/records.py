@@ -35,11 +35,6 @@ def write(path: Path, record: Mapping[str, Any]) -> None:
     write_record(path, FORMAT_VERSION, plain)
 
 
-def data_of(model: Path) -> Path:
-    """Returns the file that holds the weights of a model that we wrote, if it is over 2 GB."""
-    return model.with_name(f"{model.name}.data")
-
-
 def read(path: Path) -> dict[str, Any]:
     """Reads a JSON record, and refuses one of a later format version."""
     return read_record(path, FORMAT_VERSION)

@@ -7,7 +7,7 @@ that it has passed, nor after `retention.keep_trials`.
 
 from pathlib import Path
 
-from ortsweep.files import link, mirror, remove
+from ortsweep.files import data_of, link, mirror, remove
 from ortsweep.store import hashes, migrate, products, records
 from ortsweep.store.delivered import remove_own
 from ortsweep.store.hashes import Hashes
@@ -85,7 +85,7 @@ def whole_results(trial: StoredTrial, stop: float | None, current: Hashes) -> di
             return None
         found[output] = whole
     # Snakemake leaves this file alone, and onnx would refuse it if it had a second name.
-    if not stop and (digest := record["hashes"].get((data := records.data_of(paths.weights)).name)):
+    if not stop and (digest := record["hashes"].get((data := data_of(paths.weights)).name)):
         if digests.of_path(data) != digest:
             return None
         found[data] = data
@@ -98,7 +98,7 @@ def remove_outdated(trial: StoredTrial) -> None:
     for record in map(paths.stop_record, products.stops_reached(paths)):
         _remove_unless_made_from(hashes.of_stop(inputs), paths, record, [record])
     finals = [path for path in final_results(paths) if path.name not in records.LOGS]
-    finals += [paths.folder / records.EVALUATION, records.data_of(paths.weights)]
+    finals += [paths.folder / records.EVALUATION, data_of(paths.weights)]
     _remove_unless_made_from(hashes.of_weights(inputs), paths, paths.folder / records.PROVENANCE, finals)
     # The exports also hold the tokenizer and the classes' names, which can change while the weights stand.
     if (receipt := (training := products.training(trial)).receipt()) and receipt.sources != training.sources():
@@ -120,5 +120,5 @@ def lacks_stopped_model(trial: StoredTrial, stop: float) -> bool:
     if model not in product.outputs():
         return False
     recorded = receipt.outputs if (receipt := product.receipt()) else {}
-    found = {product.name_of(x): trial.inputs.data.digests.of_path(x) for x in (model, records.data_of(model))}
+    found = {product.name_of(x): trial.inputs.data.digests.of_path(x) for x in (model, data_of(model))}
     return not model.is_file() or any(digest != (recorded.get(name) or digest) for name, digest in found.items())

@@ -3,21 +3,19 @@
 import torch
 
 from ortsweep.data.loader.ahead import UpdatesAhead
-from ortsweep.data.loader.lengths import Lengths, cut_if_short
 from ortsweep.data.loader.updates import Update, Updates
 from ortsweep.data.shards.pb import Batch
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
 from ortsweep.optim.table import upload
 from ortsweep.runtime.protocol import Values
+from ortsweep.training.stage_runner import SIZES, StageRunner
 
 
 class Batches:
     """Hands a rank its micro-batches on its device, and reads the next ones ahead."""
 
-    def __init__(
-        self, updates: Updates | UpdatesAhead, lengths: Lengths | None, has_dropout: bool, device: torch.device
-    ) -> None:
-        self._updates, self._lengths, self._has_dropout, self._device = updates, lengths, has_dropout, device
+    def __init__(self, updates: Updates | UpdatesAhead, runner: StageRunner, device: torch.device) -> None:
+        self._updates, self._runner, self._device = updates, runner, device
         self._uploads = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: dict[tuple[int, int], tuple[Batch, Values]] = {}
         self.last: Batch = {}
@@ -37,17 +35,18 @@ class Batches:
         if self._uploads:
             computing = torch.cuda.current_stream(self._device)
             computing.wait_stream(self._uploads)
-            for tensor in values.values():
-                assert isinstance(tensor, torch.Tensor), "it was uploaded"
+            for tensor in (each for each in values.values() if isinstance(each, torch.Tensor)):
                 tensor.record_stream(computing)
         return values
 
     def _read(self, update: Update, number: int) -> tuple[Batch, Values]:
         batch, (positions, _, length) = self._updates.micro_batch(update, number), update.micro_batches[number]
-        arrays = cut_if_short(self._lengths, batch, length)
-        if self._has_dropout:
+        arrays = self._runner.inputs_for(batch, length)
+        if self._runner.has_dropout:
             arrays = arrays | {DROPOUT_KEYS: update.dropout_keys[positions], UPDATE_KEY: update.dropout_keys[:1]}
         if not self._uploads:
             return batch, dict(arrays)
         with torch.cuda.stream(self._uploads):
-            return batch, {name: upload(torch.tensor(each), self._device) for name, each in arrays.items()}
+            return batch, {
+                name: x if name == SIZES else upload(torch.tensor(x), self._device) for name, x in arrays.items()
+            }

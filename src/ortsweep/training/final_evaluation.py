@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from ortsweep.checkpoint.extent import Extent
 from ortsweep.checkpoint.fragments import Fragment
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.config.settings import Settings
 from ortsweep.evaluation.evaluator import held_out_figures
 from ortsweep.ir.adapters import Read
@@ -18,6 +19,7 @@ from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import choose_machine
 from ortsweep.store.paths import Inputs
+from ortsweep.store.programs import load_program
 from ortsweep.training.flat import FlatBuffer, FlatLayout
 from ortsweep.training.gathering import Gatherer
 from ortsweep.training.mesh_evaluator import MeshEvaluator
@@ -31,8 +33,8 @@ def evaluate_rank(
     mesh = Mesh(
         backend, settings.data_parallel_size, settings.horizontal_parallel_size, settings.pipeline_parallel_size
     )
-    program = Program.load(inputs.artifacts)
-    machine = choose_machine(settings, program.stages, threads, local_rank)
+    program = load_program(inputs.artifacts)
+    machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads, local_rank)
     device = torch.device("cuda", machine.gpu.index) if machine.gpu else torch.device("cpu")
     held = _StoredWeights(
         partial(read_trained_weight, inputs.artifacts, program, model), program, mesh, device, settings

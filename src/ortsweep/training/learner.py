@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import Stream, hashed
@@ -23,8 +24,8 @@ from ortsweep.parallel.mesh import Mesh
 from ortsweep.parallel.schedule import one_forward_one_backward
 from ortsweep.runtime.device import choose_machine
 from ortsweep.runtime.protocol import Values
-from ortsweep.store.compiled import graphs_for
 from ortsweep.store.paths import Inputs
+from ortsweep.store.programs import lengths_to_run, runs_unpadded
 from ortsweep.training import micro_batches
 from ortsweep.training.batches import Batches
 from ortsweep.training.first_pass import FirstPass
@@ -68,18 +69,22 @@ class Learner:
         require_room_for_batches(shards, program.inputs, at_once, settings.global_batch_size)
         self.total_updates = checked_updates(settings, len(shards))
 
-        self.machine = choose_machine(settings, program.stages, threads, local_rank)
-        self.lengths = lengths = program.lengths_to_run(inputs.verdict)
+        self.machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads, local_rank)
+        self.lengths = lengths = lengths_to_run(program, inputs.verdict)
+        # torch.compile takes one shape, and the number of tokens is never the same twice.
+        self.is_unpadded = bool(lengths) and runs_unpadded(inputs.verdict) and not settings.torch_compile
         objective = objective_of(program)
         together = objective.rules.together
         in_order = micro_batches.in_order(settings, mesh, program.fixed_batch_size)
-        regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths, together) if lengths else None
+        regrouping = None
+        if lengths:
+            regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths, together, self.is_unpadded)
         order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data, together)
         transform = choose_transform(settings, inputs.data, shards, program)
         updates = Updates(
             shards, program.inputs, objective.divisor, order, settings.seed, in_order, regrouping, transform
         )
-        self._accumulates = len(in_order) > 1 or bool(regrouping)
+        self._accumulates = len(in_order) > 1 or bool(regrouping and regrouping.sizes[1:])
 
         device = torch.device("cuda", gpu.index) if (gpu := self.machine.gpu) else torch.device("cpu")
         sharing = replica_options(settings.sharding, settings.deepspeed_zero.stage, device)
@@ -91,9 +96,10 @@ class Learner:
         self._loss = torch.zeros(1, dtype=torch.float64, device=device)
         scalars = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight}
 
-        def runner(length: int | None, only_forward: bool = False) -> StageRunner:
+        def runner(only_forward: bool) -> StageRunner:
             return StageRunner(
-                graphs_for(inputs.artifacts, length),
+                inputs.artifacts,
+                program,
                 state,
                 mesh,
                 scalars,
@@ -105,19 +111,18 @@ class Learner:
                 are_threads=settings.backend == "in_memory",
                 recomputes=settings.recompute_activations,
                 shapes_vary=bool(regrouping),
+                is_unpadded=self.is_unpadded,
                 only_forward=only_forward,
             )
 
-        self._runners = {length: runner(length) for length in [None, *(lengths.short if lengths else ())]}
-        self.runner = self._runners[None]
-        """That of whole samples. The others share its memory."""
+        self.runner = runner(only_forward=False)
         self._first_pass = None
         if isinstance(objective, TwoPasses):
             self._first_pass = FirstPass(objective, program, shards, mesh, device)
-            self._first_runners = {length: runner(length, only_forward=True) for length in self._runners}
+            self._first_runner = runner(only_forward=True)
         self._counted_labels = 0.0
         ahead = reading_ahead(updates, self.total_updates, self.machine) if transform else updates
-        self.batches = Batches(ahead, lengths, self.runner.has_dropout, device)
+        self.batches = Batches(ahead, self.runner, device)
 
     def compute_gradients(self, update: int) -> None:
         """Runs every micro-batch. The optimizer then has the global batch's mean gradient, times the loss scale."""
@@ -140,30 +145,28 @@ class Learner:
         in_flight: dict[int, Values] = {}
         passes, hand_back = one_forward_one_backward(self.mesh.stage, self.mesh.pipeline.size, len(planned)), None
         for (direction, number), following in zip(passes, [*passes[1:], None], strict=True):
-            positions, share, length = planned[number]
-            runner = self._runners[length]
+            (positions, share, _), runner = planned[number], self.runner
             if direction == "forward":
                 with timing("data"):
                     in_flight[number] = self.batches.take(update, number)
                     in_flight[number] |= first_pass.inputs_for_second(positions) if first_pass else {}
                 with timing("compute"):
                     if hand_back:
-                        runner.receive_inputs(in_flight[number], len(positions))
+                        runner.receive_inputs(in_flight[number])
                         hand_back()
-                    runner.forward(in_flight[number], len(positions))
+                    runner.forward(in_flight[number])
                 continue
             with timing("compute"):
                 torch.mul(self.loss_scale.value.view(()), share / count, out=self._loss_weight)
                 is_last, forward_is_next = not following, bool(following and following.direction == "forward")
-                hand_back = runner.backward(in_flight.pop(number), len(positions), is_last, forward_is_next)
+                hand_back = runner.backward(in_flight.pop(number), is_last, forward_is_next)
                 if not first_pass:
                     self._loss.add_(self._loss_sum, alpha=share / count)
         with timing("communication"):
             replicas.before_step()
 
     def _only_forward(self, data: Update, number: int) -> Values:
-        positions, _, length = data.micro_batches[number]
-        self._first_runners[length].forward(values := self.batches.take(data.number, number), len(positions))
+        self._first_runner.forward(values := self.batches.take(data.number, number))
         return values
 
     def _seed_torch(self, update: int) -> None:

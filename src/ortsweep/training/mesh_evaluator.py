@@ -1,6 +1,7 @@
 """Evaluation by all ranks of a layout, each with the weights that it has."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,16 +39,16 @@ class MeshEvaluator(Evaluator):
         super().__init__(inputs, folder, batch_size, program, machine)
         self._mesh, self._held, self._replicas = mesh, held, 1 if replicas_differ else mesh.data.size
 
-    def _open(self, graphs: Path) -> Inference:
-        model = load_graph(graphs, self._program, self._machine, self._mesh.stage, self._keeps_scores)
+    @cached_property
+    def _inference(self) -> Inference:
+        model = load_graph(self._artifacts, self._program, self._machine, self._mesh.stage, self._keeps_scores)
         return StageInference(model, self._held, self._mesh, self._machine)
 
     def totals(self, weights: Mapping[str, Any]) -> np.ndarray:
         batches, replica, replicas = self._batches, self._mesh.replica, self._replicas
         if self._held.shards_weights:
-            # The replicas run one graph at a time, and one without samples left still has weights that others need.
+            # A replica without samples left still has weights that others need.
             batches = batches + [batches[-1]._replace(share=0.0)] * (-len(batches) % replicas)
-            batches = [x._replace(length=batches[at - at % replicas].length) for at, x in enumerate(batches)]
         totals = self._sum_over(batches[replica::replicas] if replica < replicas else [], weights)
         self._mesh.world.all_reduce(torch.from_numpy(totals))
         return totals

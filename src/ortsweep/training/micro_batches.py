@@ -1,14 +1,18 @@
 """Decides how a replica's share of each global batch is cut into micro-batches."""
 
+import math
+from dataclasses import replace
+
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import cut_micro_batches
-from ortsweep.data.loader.lengths import Lengths
 from ortsweep.data.loader.regrouping import MicroBatch, Regrouping
+from ortsweep.ir.lengths import Lengths
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import Machine
 
 # What a run costs whatever its size, in tokens. A CPU reads all weights twice, and a GPU launches every kernel.
 _COST_OF_A_RUN_ON_A_CPU, _COST_OF_A_RUN_ON_A_GPU = 48, 1024
+_LENGTHS_COMPILED = 4
 
 
 def in_order(settings: Settings, mesh: Mesh, fixed_batch_size: int | None) -> list[MicroBatch]:
@@ -19,15 +23,16 @@ def in_order(settings: Settings, mesh: Mesh, fixed_batch_size: int | None) -> li
     return [MicroBatch(positions + mesh.replica * per_replica, share) for positions, share in own]
 
 
-def by_length(settings: Settings, mesh: Mesh, machine: Machine, lengths: Lengths, together: int) -> Regrouping:
+def by_length(
+    settings: Settings, mesh: Mesh, machine: Machine, lengths: Lengths, together: int, is_unpadded: bool
+) -> Regrouping:
     """Returns what plans each update's micro-batches, for texts whose padding is skipped."""
     largest, sharding = int(settings.batch_size or 0) // together, settings.sharding
-    if settings.torch_compile or settings.deepspeed_zero.stage > 1:
-        sizes = [largest]  # each shape would be compiled, or each further micro-batch would send all gradients
-    elif machine.executor == "torch":
-        sizes = [largest >> halvings for halvings in range(largest.bit_length())]  # each shape is translated
-    else:
-        sizes = list(range(largest, 0, -1))
+    # A smaller micro-batch would spare no token, or would be compiled too, or would send all gradients once more.
+    has_one_size = is_unpadded or settings.torch_compile or settings.deepspeed_zero.stage > 1
+    sizes = [largest] if has_one_size else list(range(largest, 0, -1))
+    if settings.torch_compile:
+        lengths = replace(lengths, step=lengths.step * math.ceil(lengths.full / lengths.step / _LENGTHS_COMPILED))
     cost = _COST_OF_A_RUN_ON_A_GPU if machine.gpu else _COST_OF_A_RUN_ON_A_CPU
     sums_exactly = sharding.auto_sync_gradients and not sharding.enable_gradient_compression
     return Regrouping(lengths, sizes, cost, mesh.replica, mesh.data.size, sums_exactly, together)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ortsweep.config.settings import Settings
-from ortsweep.files import mirror, sha256_of
+from ortsweep.files import data_of, mirror, sha256_of
 from ortsweep.store import records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.paths import TrialPaths
@@ -29,7 +29,7 @@ def write_provenance(
 
     An earlier record of the same weights stays, since this run may only have copied them.
     """
-    path, files = paths.folder / records.PROVENANCE, (paths.weights, records.data_of(paths.weights))
+    path, files = paths.folder / records.PROVENANCE, (paths.weights, data_of(paths.weights))
     hashes = hashes | {file.name: sha256_of(file) for file in files if file.exists()}
     if not records.read_if_whole(path):
         mirror(paths.kept(path), path)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ortsweep.files import data_of
 from ortsweep.ir.model_file import copy_model
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store import records
@@ -37,7 +38,7 @@ def write_results(trainer: Trainer) -> None:
     machine |= {"graph": learner.runner.target, "device": learner.state.device.type}
     machine |= {"executor": learner.machine.executor}
     machine = write_provenance(trainer.settings, paths, trainer.checkpointer.hashes, machine)
-    for path in (stopped := paths.stopped_weights, records.data_of(stopped), *paths.exports_of(stopped)):
+    for path in (stopped := paths.stopped_weights, data_of(stopped), *paths.exports_of(stopped)):
         remove_own(path)
     ranks[0]["peak_memory_mb"] = learner.performance.peak_memory_mb  # writing the model can be the peak
     speed = learner.performance.summary(int(trainer.settings.global_batch_size or 0), ranks)

@@ -39,7 +39,7 @@ class StageInference:
     """
 
     def __init__(self, model: ModelProto, held: HeldWeights, mesh: Mesh, machine: Machine) -> None:
-        self._mesh, self._machine, self._gatherer = mesh, machine, held.gatherer
+        self._mesh, self._gatherer = mesh, held.gatherer
         self._device = torch.device("cuda", machine.gpu.index) if machine.gpu else torch.device("cpu")
         inputs_to_initializers(model, {TENSOR_RANK: np.array(mesh.tensor_rank)})
         held.fit(model)
@@ -52,14 +52,20 @@ class StageInference:
         self._segments = (
             cut(model, [], (), False, held.weight_names, gathers=held.shards_weights) if self._outputs else []
         )
-        self._executors: dict[int, Executor] = {}
+        models = [each.model for each in self._segments]
+        if machine.executor == "torch":
+            from ortsweep.runtime.torch.executor import TorchExecutor
+
+            self._executor: Executor = TorchExecutor(models, {}, self._device, self._outputs, shapes_vary=True)
+        else:
+            self._executor = OnnxRuntimeExecutor(models, {}, machine.threads, machine.gpu, self._outputs)
 
     def resident(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
         """Takes the held tensors that need no gathering."""
         return weights
 
-    def run(self, inputs: Mapping[str, Any], batch_size: int, scores: str | None) -> dict[str, np.ndarray]:
-        mesh, executor = self._mesh, self._executor_for(batch_size)
+    def run(self, inputs: Mapping[str, Any], scores: str | None) -> dict[str, np.ndarray]:
+        mesh, executor = self._mesh, self._executor
         values: Values = {**inputs, **{name: self._receive(dtype) for name, dtype in self._received.items()}}
         gathered = self._gatherer.along(self._segments)
         for number, (segment, weights) in enumerate(zip(self._segments, gathered, strict=True)):
@@ -75,18 +81,6 @@ class StageInference:
         elif mesh.tensor_rank == 0:
             return {name: (x.argmax(-1) if name == scores else x).cpu().numpy() for name, x in outputs.items()}
         return {}
-
-    def _executor_for(self, batch_size: int) -> Executor:
-        """The torch executor takes one batch size, and ONNX Runtime any."""
-        machine, models = self._machine, [each.model for each in self._segments]
-        key = batch_size if machine.executor == "torch" else 0
-        if key not in self._executors and machine.executor == "torch":
-            from ortsweep.runtime.torch.executor import TorchExecutor
-
-            self._executors[key] = TorchExecutor(models, {}, self._device, self._outputs)
-        elif key not in self._executors:
-            self._executors[key] = OnnxRuntimeExecutor(models, {}, machine.threads, machine.gpu, self._outputs)
-        return self._executors[key]
 
     def _send(self, tensor: Tensor) -> None:
         """Unlike in training, a message may have any type and shape. So its shape goes first, and then its bytes."""

@@ -10,15 +10,22 @@ import onnx
 import torch
 from torch import Tensor
 
-from ortsweep.errors import Impossible, list_some
+from ortsweep.compiler.targets.on_demand import Targets, lacking_in_torch
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
+from ortsweep.data.shards.pb import Batch
+from ortsweep.errors import Impossible, UserError, list_some
 from ortsweep.ir import program as names
-from ortsweep.ir.dims import sizes_at
+from ortsweep.ir.dims import BATCH_SIZE, LENGTH, TOKENS, sizes_at
 from ortsweep.ir.edit import copy_of, inputs_to_initializers, reads, remove_unused, replace_all
-from ortsweep.ir.facts import RANDOM_OPERATORS, declared_facts, fix_batch_size
-from ortsweep.ir.program import Stage
+from ortsweep.ir.facts import RANDOM_OPERATORS, declared_facts
+from ortsweep.ir.lengths import cut_if_short
+from ortsweep.ir.places import COUNTED_PLACES, TOKEN_PLACES, places_of_labels, places_of_tokens
+from ortsweep.ir.program import Program
+from ortsweep.ir.sizes import bind
 from ortsweep.objectives.two_passes import OUTPUT
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import Machine
+from ortsweep.runtime.onnxruntime.cuda_kernels import nodes_without_cuda_kernel
 from ortsweep.runtime.onnxruntime.cuda_limits import refuse_what_would_go_wrong
 from ortsweep.runtime.onnxruntime.executor import OnnxRuntimeExecutor
 from ortsweep.runtime.onnxruntime.native_library import native_library
@@ -28,13 +35,15 @@ from ortsweep.training.rank_state import RankState
 
 logger = logging.getLogger(__name__)
 
+SIZES = "ortsweep/micro_batch"  # among the values: its samples, length and tokens, which stay on the host
 
-def _target(machine: Machine, stage: Stage) -> str:
+
+def _target(machine: Machine, program: Program) -> str:
     if machine.executor == "torch":
         return "torch"
     if machine.gpu:
         return "cuda"
-    return "native" if "native" in stage.graphs and native_library() else "cpu"
+    return "native" if not program.narrow_type and native_library() else "cpu"  # our kernels exist only in float32
 
 
 def _keep_only_forward(model: onnx.ModelProto) -> None:
@@ -49,13 +58,15 @@ class StageRunner:
     """Runs this rank's pipeline stage on an executor, and sends and receives the tensors between its segments.
 
     `scalars` are further buffers of the graph. `are_threads` says that the ranks are threads of one process. With
-    `shapes_vary`, micro-batches may be smaller than `batch_size`, and take turns with those of other runners. With
-    `only_forward`, it is an objective's first pass, and `forward` leaves OUTPUT among the values.
+    `shapes_vary`, micro-batches may be smaller than `batch_size`, and shorter. `is_unpadded` has them run as tokens.
+    With `only_forward`, it is an objective's first pass, and `forward` leaves OUTPUT among the values.
+    `KernelOptions` explains `keeps_all`.
     """
 
     def __init__(
         self,
         folder: Path,
+        program: Program,
         state: RankState,
         mesh: Mesh,
         scalars: Mapping[str, Tensor],
@@ -69,14 +80,23 @@ class StageRunner:
         recomputes: bool = False,
         shapes_vary: bool = False,
         only_forward: bool = False,
+        keeps_all: bool = False,
+        is_unpadded: bool = False,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
         self._carry_state, self._gatherer = state.carry_state, state.gatherer
-        self.target = _target(machine, stage)
+        self.target = _target(machine, program)
         self._buffers = state.buffers() | dict(scalars)
-        model = onnx.load(folder / stage.graphs[self.target])
+        model = Targets(folder, program).training(self.target, mesh.stage, is_unpadded)
+        if lacking := lacking_in_torch(model):
+            raise UserError(f"The torch executor cannot run {list_some(lacking, 4)}.")
+        on_the_host = nodes_without_cuda_kernel(model) if self.target == "cuda" else []
+        self._program, self._fed = program, {each.name for each in model.graph.input}
+        self._is_static = self.target == "torch" and (compiles or not shapes_vary)
+        length = program.lengths.full if program.lengths else 0
+        full = {BATCH_SIZE: batch_size, LENGTH: length, TOKENS: batch_size * length}
         if not shapes_vary:
-            fix_batch_size(model, batch_size)
+            bind(model, full)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.tensor_rank)})
         state.fit(model)
         if only_forward:
@@ -86,13 +106,15 @@ class StageRunner:
         if self.target == "native":
             write_tied_terms_in_place(model, state.accumulated)
         if self.target == "cuda":
-            fix_batch_size(largest := copy_of(model), batch_size)
+            bind(largest := copy_of(model), full)
             refuse_what_would_go_wrong(largest, self._buffers)
-            if missing := stage.not_on_cuda:
-                logger.warning("CUDA has no kernel for %s, so each step waits for the CPU.", list_some(missing))
+            if on_the_host:
+                logger.warning("CUDA has no kernel for %s, so each step waits for the CPU.", list_some(on_the_host))
 
         draws = any(node.op_type in RANDOM_OPERATORS for node in model.graph.node)
-        self.uses_torchs_generator = self.target == "torch" and (draws or bool(machine.gpu and not deterministic))
+        self.uses_torchs_generator = self.target == "torch" and (
+            draws or bool(machine.gpu and not deterministic and not keeps_all)
+        )
         if self.uses_torchs_generator and are_threads and mesh.tensor.size > 1:
             raise Impossible("Threads share torch's random numbers, which tensor-parallel ranks must not. Use gloo.")
 
@@ -130,44 +152,60 @@ class StageRunner:
                 # Earlier stages have several micro-batches in flight, and threads would disturb each other's recording.
                 # A recording would also keep its own copy of each weight that is gathered, and each shape its memory.
                 replays=self._is_last and not (are_threads or state.shards_weights or shapes_vary),
+                shapes_vary=not self._is_static,
+                keeps_all=keeps_all,
             )
             self.executor: Executor = make()
-            self._make_executor = make if shapes_vary else None
+            self._make_executor = make if shapes_vary and compiles else None
         else:
             self.executor = OnnxRuntimeExecutor(models, self._buffers, machine.threads, machine.gpu, sent)
             self._make_executor = None
-        self._executors = {batch_size: self.executor}
+        self._executors: dict[bytes, Executor] = {}
         for each in segments:
             each.model = onnx.ModelProto()  # the executor has what it needs
         self._segments = segments
 
-    def _executor_for(self, samples: int) -> Executor:
-        """The torch executor takes one batch size, and ONNX Runtime any."""
-        if self._make_executor and samples not in self._executors:
-            self._executors[samples] = self._make_executor()
-        return self._executors.get(samples, self.executor)
+    def inputs_for(self, batch: Batch, length: int | None) -> Batch:
+        """Returns what the graph takes for these samples, once they are cut to that length."""
+        lengths, most_labels = self._program.lengths, self._program.most_labels
+        batch, samples = cut_if_short(lengths, batch, length), len(next(iter(batch.values())))
+        length = length or (lengths.full if lengths else 0)
+        if lengths and TOKEN_PLACES in self._fed:
+            batch = batch | places_of_tokens(lengths.of_texts(batch), length)
+        if COUNTED_PLACES in self._fed:
+            slots = samples * (most_labels or batch[LABELS][0].size) if self._is_static else None
+            batch = batch | places_of_labels(batch[LABELS] != IGNORED_LABEL, slots)
+        return batch | {SIZES: np.array([samples, length, len(batch.get(TOKEN_PLACES, ()))])}
 
-    def receive_inputs(self, values: Values, samples: int) -> None:
+    def _executor_for(self, values: Values) -> Executor:
+        """torch.compile takes one shape."""
+        if self._make_executor is None:
+            return self.executor
+        if (sizes := np.asarray(values[SIZES]).tobytes()) not in self._executors:
+            self._executors[sizes] = self._make_executor() if self._executors else self.executor
+        return self._executors[sizes]
+
+    def receive_inputs(self, values: Values) -> None:
         """Takes what the previous stage has sent for a micro-batch, unless `values` has it."""
         if values.keys().isdisjoint(self._messages[names.FROM_PREVIOUS]):
-            self._receive(names.FROM_PREVIOUS, -1, values, samples)
+            self._receive(names.FROM_PREVIOUS, -1, values)
 
-    def forward(self, values: Values, samples: int) -> None:
+    def forward(self, values: Values) -> None:
         """Runs a micro-batch forward. The last stage turns round at once, so it leaves all its work to `backward`."""
-        self.receive_inputs(values, samples)
-        self._run(self._executor_for(samples), values, is_backward=False, is_last_micro_batch=False)
+        self.receive_inputs(values)
+        self._run(self._executor_for(values), values, is_backward=False, is_last_micro_batch=False)
         self._send(names.TO_NEXT, +1, values)
 
     def backward(
-        self, values: Values, samples: int, is_last_micro_batch: bool, forward_is_next: bool = False
+        self, values: Values, is_last_micro_batch: bool, forward_is_next: bool = False
     ) -> Callable[[], None] | None:
         """Runs a micro-batch backward, which adds its gradients to the rank's and hands them to the replicas.
 
         The previous stage sends the next forward pass its inputs before it takes this pass's gradients. Where the
         backend needs one order, this returns the function that sends them, to be called after `receive_inputs`.
         """
-        self._receive(names.FROM_NEXT, +1, values, samples)
-        self._run(self._executor_for(samples), values, True, is_last_micro_batch)
+        self._receive(names.FROM_NEXT, +1, values)
+        self._run(self._executor_for(values), values, True, is_last_micro_batch)
         self._carry_state()
         hand_back = functools.partial(self._send, names.TO_PREVIOUS, -1, values)
         if not (must_wait := forward_is_next and self._mesh.pipeline.needs_one_order):
@@ -185,9 +223,10 @@ class StageRunner:
             if segment.finishes:
                 self._replicas.ready(self._buckets_after[segment.finishes], last_micro_batch=is_last_micro_batch)
 
-    def _receive(self, prefix: str, direction: int, values: Values, samples: int) -> None:
+    def _receive(self, prefix: str, direction: int, values: Values) -> None:
         for name in self._messages[prefix]:
-            values[name] = message = torch.empty(sizes_at(self._shapes[name], samples), device=self._device)
+            sizes = dict(zip((BATCH_SIZE, LENGTH, TOKENS), values[SIZES].tolist(), strict=True))
+            values[name] = message = torch.empty(sizes_at(self._shapes[name], sizes), device=self._device)
             self._mesh.pipeline.receive(message, self._mesh.stage + direction)
 
     def _send(self, prefix: str, direction: int, values: Values) -> None:

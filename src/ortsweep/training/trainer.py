@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, Stopped
-from ortsweep.ir.program import Program
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.parallel.launcher.signals import stop_requests
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.store import hashes
 from ortsweep.store.paths import Inputs, TrialPaths
+from ortsweep.store.programs import load_program
 from ortsweep.training.checkpointer import Checkpointer
 from ortsweep.training.learner import Learner, Outcome
 from ortsweep.training.length import last_update
@@ -41,7 +41,7 @@ class Trainer:
         stop: float | None = None,
     ) -> None:
         self.settings, self.paths, self.inputs, self.world = settings, paths, inputs, mesh.world
-        program = Program.load(inputs.artifacts)
+        program = load_program(inputs.artifacts)
         if program.obstacle:
             raise Impossible(program.obstacle)
         self.learner = learner = Learner(settings, inputs, program, threads, mesh, local_rank)

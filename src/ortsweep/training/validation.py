@@ -14,6 +14,7 @@ from ortsweep.errors import UserError
 from ortsweep.evaluation.evaluator import Evaluator, evaluates_in_layout
 from ortsweep.evaluation.functions import MetricFunctions
 from ortsweep.evaluation.text_metrics import TextMetrics, has_text_metrics
+from ortsweep.files import data_of
 from ortsweep.ir.model_file import read_weights
 from ortsweep.ir.program import Program
 from ortsweep.parallel.exchange import all_gather_json
@@ -136,4 +137,4 @@ class Validation:
         as_of = {max((each for each in saved if each <= limit), default=None) for limit in resumable_updates}
         for update in set(saved) - as_of - {self.best_update}:
             self._model_at(update).unlink()
-            records.data_of(self._model_at(update)).unlink(missing_ok=True)
+            data_of(self._model_at(update)).unlink(missing_ok=True)

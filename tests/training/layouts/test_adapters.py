@@ -5,10 +5,10 @@ import pytest
 
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
+from ortsweep.store.programs import load_program
 from support import project, split_models
 from support.layouts import TRANSFORMER, assert_same_training, layout, prepared, trained
 from support.project import final_weights, metrics, record, same_bits
@@ -45,9 +45,9 @@ def test_the_layout_does_not_change_the_adapters(settings):
 
 
 def test_an_adapter_is_split_with_its_layer():
-    splits = Program.load(prepared(layout(tp=2), BASE).inputs.artifacts).splits
+    splits = load_program(prepared(layout(tp=2), BASE).inputs.artifacts).splits
     of_layers = {name: each for name, each in splits.items() if name.endswith(".weight") and "lora" not in name}
-    assert of_layers.keys() == Program.load(prepared({}, BASE).inputs.artifacts).adapters.layers.keys()
+    assert of_layers.keys() == load_program(prepared({}, BASE).inputs.artifacts).adapters.layers.keys()
     # Rows of B for a layer whose outputs are split, and columns of A for one whose inputs are.
     expected = {name.replace("weight", f"lora_{'BA'[x.axis]}.weight"): x for name, x in of_layers.items()}
     assert {name: each for name, each in splits.items() if "lora" in name} == expected
@@ -59,7 +59,7 @@ def test_fused_layers_of_unequal_parts_are_split_too(workdir):
     base = split_models.config("transformer", name="falcon-7b") | {"lora": LORA["lora"]}
     trial = trained(layout(tp=2), base)
     assert_same(trial, trained({}, base))
-    program = Program.load(trial.inputs.artifacts)
+    program = load_program(trial.inputs.artifacts)
     assert program.adapters.layers.keys() <= program.splits.keys()
 
 
@@ -77,7 +77,7 @@ def test_a_checkpoint_holds_only_the_adapters_and_resumes_to_the_same_bits():
     trial = project.crash_at(prepared(saving, BASE), 4)
     train(trial)
     assert same_bits(final_weights(trial), final_weights(trained({}, BASE)))
-    adapters = Program.load(trial.inputs.artifacts).adapters.names
+    adapters = load_program(trial.inputs.artifacts).adapters.names
     stored = Checkpoint.at(trial.paths.checkpoints, 6).tensors()
     assert set(stored) == {f"{kind}/{x}" for kind in ("weights", "first_moments", "second_moments") for x in adapters}
     assert list(final_weights(trial)) == adapters

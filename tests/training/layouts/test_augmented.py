@@ -8,12 +8,13 @@ from torch.nn import functional
 from ortsweep.data.loader.augmentation.mixup import PARTNER_SHARE
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
-from ortsweep.ir.program import INFERENCE_MODEL, Program
+from ortsweep.ir.program import INFERENCE_MODEL
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.takeover import take_over_from_twin
 from ortsweep.jobs.train import train
 from ortsweep.models.mlp import mlp
+from ortsweep.store.programs import load_program
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.training.transforms import choose_transform
 from support import project
@@ -62,7 +63,7 @@ def module_with(weights):
 @pytest.mark.parametrize("recipe", [{}, SMOOTHED, WEIGHTED], ids=["plain", "smoothed", "weighted"])
 def test_the_loss_over_two_labels_is_pytorchs(executor, recipe):
     trial = trained(recipe, BASE)
-    program, shards = Program.load(trial.inputs.artifacts), Shards(trial.inputs.data.train)
+    program, shards = load_program(trial.inputs.artifacts), Shards(trial.inputs.data.train)
     transform, feed = choose_transform(trial.settings, trial.inputs.data, shards, program), Feed(shards, program.inputs)
     module = module_with(weights_in(trial.inputs.artifacts / INFERENCE_MODEL))
     optimizer, losses = torch.optim.SGD(module.parameters(), 0.5), []

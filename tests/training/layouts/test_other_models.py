@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ortsweep.errors import UserError
-from ortsweep.ir.program import Program
+from ortsweep.store.programs import load_program
 from support import project, zoo
 from support.layouts import TRANSFORMER, layout, trained
 from support.project import final_weights, metrics, relative_error, weights_in
@@ -30,7 +30,7 @@ def test_tensor_and_pipeline_parallelism(name, matrices, dynamo, caplog):
     reference = trained({}, EXPORTED)
     for executor in ("onnxruntime", "torch"):
         trial = trained(layout(tp=2, pp=2) | {"executor": executor}, EXPORTED)
-        program = Program.load(trial.inputs.artifacts)
+        program = load_program(trial.inputs.artifacts)
         assert sum(len(program.shapes[key]) == 2 for key in program.splits) >= matrices
         assert caplog.text.count("Split over 2 ranks, attention block") == 2
         np.testing.assert_allclose(metrics(trial, "loss"), metrics(reference, "loss"), rtol=1e-5)

@@ -10,12 +10,11 @@ import transformers
 
 from ortsweep.cli import main
 from ortsweep.cli.reproduce import reproduce
-from ortsweep.ir.program import Program
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
-from ortsweep.training.stage_runner import StageRunner
+from ortsweep.training.stage_runner import SIZES, StageRunner
 from support import pretrained, project
 from support.layouts import assert_same_training, layout
 from support.project import final_weights, record, same_bits
@@ -25,7 +24,10 @@ pytestmark = pytest.mark.slow
 CONTEXT = 48
 BASE = {"train_data_dir": "train", "test_data_dir": "test", "batch_size": 4, "global_batch_size": 8, "num_updates": 6}
 BASE |= {"lr_params": {"initial_lr": 0.1}, "evaluation_period": 3}
-TASKS = {"gpt2": "causal_lm", "llama": "causal_lm", "bert": "sequence_classification"}
+TASKS = dict.fromkeys(["gpt2", "llama", "gemma3_text"], "causal_lm")
+TASKS |= {"bert": "sequence_classification", "modernbert": "token_classification"}
+DROPOUT = {kind: {"attention_dropout": 0.1, "num_key_value_heads": 2} for kind in ("llama", "gemma3_text")}
+DROPOUT["modernbert"] = dict.fromkeys(["attention_dropout", "embedding_dropout", "mlp_dropout"], 0.1)
 
 
 def write_texts(has_a_label_for_each_token, has_mask=True):
@@ -54,23 +56,22 @@ def config(kind, folders, monkeypatch):
     if not Path(kind).exists():
         is_causal = TASKS[kind] == "causal_lm"
         head = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-        pretrained.save_model(kind, head, max_position_embeddings=CONTEXT, num_hidden_layers=2)
-        write_texts(is_causal, has_mask=kind != "llama")
+        pretrained.save_model(kind, head, max_position_embeddings=CONTEXT, num_hidden_layers=2, **DROPOUT.get(kind, {}))
+        write_texts(kind != "bert", has_mask=kind != "llama")
     return BASE | {"model": {"huggingface": kind, "task": TASKS[kind]}}
 
 
 @pytest.fixture
 def shapes(monkeypatch):
-    """Those of the tokens in the micro-batches that have run."""
+    """The samples, the length and, if they run unpadded, the tokens of the micro-batches that have run."""
     seen, forward = set(), StageRunner.forward
 
-    def watching(runner, values, samples):
-        seen.add(values["input_ids"].shape)
-        forward(runner, values, samples)
+    def watching(runner, values):
+        seen.add(tuple(values[SIZES].tolist()))
+        forward(runner, values)
 
     monkeypatch.setattr(StageRunner, "forward", watching)
     monkeypatch.setattr("ortsweep.training.micro_batches._COST_OF_A_RUN_ON_A_CPU", 8)
-    monkeypatch.setattr("ortsweep.compiler.shorter._TOKENS_FOR_A_NODE", 0)
     return seen
 
 
@@ -101,38 +102,54 @@ def assert_as_with_padding(config, overrides, shapes, of_both=None):
     for figure in ("test_loss", "accuracy"):
         found, expected = (record(each, "evaluation.json")[figure] for each in (trial, reference))
         assert found == pytest.approx(expected, rel=1e-5)
-    return {length for _, length in shapes}
+    return {length for _, length, _ in shapes}
+
+
+def assert_ran_unpadded(shapes):
+    assert all(0 < tokens <= samples * length for samples, length, tokens in shapes)
+    assert sum(tokens for *_, tokens in shapes) < 0.9 * sum(samples * length for samples, length, _ in shapes)
 
 
 @pytest.mark.usefixtures("executor")
 @pytest.mark.parametrize("kind", TASKS)
 def test_one_process(config, shapes):
-    assert assert_as_with_padding(config, {}, shapes) == {16, 32, CONTEXT}
-    assert len({samples for samples, _ in shapes}) > 1
+    assert_as_with_padding(config, {}, shapes)
+    assert_ran_unpadded(shapes)
+
+
+@pytest.mark.parametrize("kind", ["gpt2"])
+def test_texts_that_must_stay_rows_are_grouped_by_length(config, shapes, monkeypatch):
+    monkeypatch.setattr("ortsweep.training.learner.runs_unpadded", lambda verdict: False)
+    assert assert_as_with_padding(config, {}, shapes, {"num_updates": 7}) == {16, 32, CONTEXT}
+    assert len({samples for samples, *_ in shapes}) > 1 and not any(tokens for *_, tokens in shapes)
 
 
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [
         ("gpt2", layout(dp=2, zero=3) | {"batch_size": 2, "recompute_activations": True}),
-        ("gpt2", layout(tp=2, pp=2)),
         ("gpt2", layout(dp=2, tp=2, pp=2, zero=1) | {"executor": "torch"}),
+        *((kind, layout(dp=2, tp=2, pp=2)) for kind in ("llama", "gemma3_text", "bert", "modernbert")),
+        ("llama", layout(dp=2, tp=2, pp=2) | {"executor": "torch"}),
         ("bert", layout(dp=2, overlap=True)),
     ],
 )
 def test_other_layouts(config, overrides, shapes):
-    assert assert_as_with_padding(config, overrides, shapes) == {16, 32, CONTEXT}
+    assert_as_with_padding(config, overrides, shapes)
+    assert_ran_unpadded(shapes)
 
 
 @pytest.mark.parametrize("kind", ["llama"])
 def test_adapters_with_dropout(config, shapes):
-    assert assert_as_with_padding(config, {}, shapes, {"lora": {"rank": 2, "dropout": 0.2}}) == {16, 32, CONTEXT}
+    assert_as_with_padding(config, {}, shapes, {"lora": {"rank": 2, "dropout": 0.2}})
+    assert_ran_unpadded(shapes)
 
 
 @pytest.mark.parametrize("kind", ["bert"])
 def test_replicas_that_step_alone_keep_their_own_samples(config, shapes):
     alone = layout(dp=2, auto_sync_gradients=False, sync_period=3)
-    assert len(assert_as_with_padding(config, {}, shapes, alone)) > 1
+    assert_as_with_padding(config, {}, shapes, alone)
+    assert_ran_unpadded(shapes)
 
 
 @pytest.mark.parametrize("kind", ["gpt2"])
@@ -172,7 +189,7 @@ def test_a_check_and_a_reproduction_skip_the_padding_too(shapes, capsys):
     config = BASE | {"model": {"factory": f"{__file__}:Pooling", "args": {"how": "masked"}}}
     Path("my.yaml").write_text(json.dumps(config))
     assert main(["check", "my.yaml"]) == 0
-    assert "Padding  skipped: texts run at 16, 32 or 48 tokens" in "".join(capsys.readouterr())
+    assert "Padding  skipped: texts run unpadded" in "".join(capsys.readouterr())
     trial = finished(guarded(config, {}))
     assert len(shapes) > 2 and reproduce(trial.folder, None, 1)
 
@@ -186,5 +203,5 @@ def test_an_onnx_file_skips_padding_if_it_takes_any_length(axes, shapes):
     options = {"input_names": names, "dynamic_axes": dict.fromkeys(names, axes), "do_constant_folding": False}
     torch.onnx.export(Pooling("masked"), (example, example), "model.onnx", dynamo=False, **options)
     config = BASE | {"model_path": "model.onnx"}
-    assert assert_as_with_padding(config, {}, shapes) == ({16, 32, CONTEXT} if 1 in axes else {CONTEXT})
-    assert Program.load(guarded(config, {"skip_padding": False}).inputs.artifacts).lengths is None
+    assert_as_with_padding(config, {}, shapes)
+    assert any(tokens for *_, tokens in shapes) == (1 in axes)

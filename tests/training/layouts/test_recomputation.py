@@ -1,15 +1,16 @@
 """`recompute_activations` gives the weights that keeping them gives, and keeps little."""
 
-import onnx
 import pytest
 from torch import Tensor
 
-from ortsweep.ir.program import Program, gradient_of
+from ortsweep.ir.program import gradient_of
 from ortsweep.runtime.segments import cut
+from ortsweep.store.programs import load_program
 from ortsweep.training.stage_runner import StageRunner
 from support import families
 from support.layouts import assert_same_training, layout, prepared, trained
 from support.project import final_weights, metrics, same_bits
+from support.targets import training_graph
 
 RECOMPUTING = {"recompute_activations": True}
 
@@ -40,9 +41,9 @@ def test_batch_norm_moves_its_statistics_once():
 
 
 def segments_of(trial, target, **options):
-    program = Program.load(trial.inputs.artifacts)
+    program = load_program(trial.inputs.artifacts)
     (stage,) = program.stages
-    model = onnx.load(trial.inputs.artifacts / stage.graphs[target])
+    model = training_graph(trial, target)
     return cut(model, list(map(gradient_of, stage.trained)), (), False, stage.trained, **options)
 
 
@@ -78,8 +79,8 @@ def test_attention_that_draws_its_own_masks_is_not_repeated():
 def test_a_stage_holds_far_less_for_a_micro_batch_in_flight(monkeypatch):
     forward, held = StageRunner.forward, []
 
-    def measuring(runner, values, samples):
-        forward(runner, values, samples)
+    def measuring(runner, values):
+        forward(runner, values)
         held.append(sum(each.nbytes for each in values.values() if isinstance(each, Tensor)))
 
     monkeypatch.setattr(StageRunner, "forward", measuring)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ortsweep.ir.program import Program
 from ortsweep.optim.flat import FlatOptimizer
+from ortsweep.store.programs import load_program
 from support import project
 from support.layouts import assert_same_training, layout, prepared, trained
 from support.project import final_weights, metrics, record, table
@@ -74,12 +74,12 @@ def test_one_micro_batch(settings):
 def test_frozen_weights_that_fill_a_whole_stage():
     frozen = {"weights_to_train": ["gpt.blocks.2.*", "gpt.norm.*"], "weights_not_to_train": []}
     trial = trained(layout(dp=2, tp=2, pp=3, zero=2) | frozen)
-    assert Program.load(trial.inputs.artifacts).stages[0].trained == []
+    assert load_program(trial.inputs.artifacts).stages[0].trained == []
     assert_same_training(trial, trained(frozen))
 
 
 def test_each_rank_has_only_its_share():
-    program = Program.load(prepared(layout(tp=2, pp=2)).inputs.artifacts)
+    program = load_program(prepared(layout(tp=2, pp=2)).inputs.artifacts)
     first, second = ({*stage.trained} for stage in program.stages)
     assert first & second == {"gpt.tokens.weight"}
     assert first | second == program.trainable.keys()
@@ -91,7 +91,7 @@ def test_each_rank_has_only_its_share():
 def test_the_users_cuts():
     cuts = [["/blocks.0/Add_output_0"], ["/blocks.0/Add_1_output_0"]]
     trial = trained(layout(pp=3) | {"pipeline_partition_cut_list": cuts})
-    middle = Program.load(trial.inputs.artifacts).stages[1].trained
+    middle = load_program(trial.inputs.artifacts).stages[1].trained
     assert {name.rsplit(".", 1)[0] for name in middle} == {
         f"gpt.blocks.0.{x}" for x in ("mlp_norm", "expand", "contract")
     }
@@ -139,7 +139,7 @@ def test_evaluations_and_histograms_are_of_the_whole_model(settings):
     actual, expected = (
         EventAccumulator(f"board/{each.name}", {"histograms": 0}).Reload() for each in (trial, reference)
     )
-    assert len(expected.Tags()["histograms"]) > 2 * len(Program.load(trial.inputs.artifacts).trainable) - 1
+    assert len(expected.Tags()["histograms"]) > 2 * len(load_program(trial.inputs.artifacts).trainable) - 1
     for tag in expected.Tags()["histograms"]:
         one, other = (board.Histograms(tag)[-1].histogram_value for board in (actual, expected))
         assert (one.num, one.sum_squares) == pytest.approx((other.num, other.sum_squares), rel=1e-3), tag

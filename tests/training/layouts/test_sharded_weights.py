@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from ortsweep.ir.program import Program
+from ortsweep.store.programs import load_program
 from ortsweep.training.gathering import Gatherer
 from ortsweep.training.learner import Learner
 from support.layouts import assert_same_training, layout, trained
@@ -27,7 +27,7 @@ def test_frozen_weights_are_sharded_too(executor, monkeypatch):
 
     monkeypatch.setattr(Learner, "apply_gradients", counting)
     assert_same_training(trial := trained(layout(dp=3, zero=3) | FROZEN), reference)
-    sizes = {name: math.prod(shape) for name, shape in Program.load(trial.inputs.artifacts).shapes.items()}
+    sizes = {name: math.prod(shape) for name, shape in load_program(trial.inputs.artifacts).shapes.items()}
     one_layer = sum(size for name, size in sizes.items() if name.startswith("gpt.blocks.0."))
     assert sum(elements for elements, _ in held) == sum(sizes.values())
     for elements, window in held:

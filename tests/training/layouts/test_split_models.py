@@ -2,15 +2,15 @@
 
 import logging
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ortsweep.ir.program import LOSS_SUM, Program
+from ortsweep.ir.program import LOSS_SUM
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.runtime.torch.executor import TorchExecutor
+from ortsweep.store.programs import load_program
 from ortsweep.training.rank_state import RankState
 from support import project, split_models
 from support.layouts import assert_same_training, layout, prepared, trained
@@ -43,7 +43,7 @@ def compare(base, settings, executors=EXECUTORS):
         trial = trained(settings | {"executor": executor}, base)
         assert_same_training(trial, reference)
         assert_same_figures(trial, reference)
-    return Program.load(trial.inputs.artifacts)
+    return load_program(trial.inputs.artifacts)
 
 
 def test_a_tied_odd_vocabulary_in_chunks_and_stages():
@@ -130,16 +130,6 @@ def test_replicas_that_share_their_weights_evaluate_together():
     compare(config("Words", words=50) | {"global_batch_size": 6}, layout(dp=3, zero=3))
 
 
-def test_artifacts_without_a_graph_for_each_stage_still_evaluate():
-    """The first release's have none."""
-    write_text(50)
-    base = config("Words", words=50)
-    artifacts = prepared(layout(tp=2), base).inputs.artifacts
-    program = Program.load(artifacts)
-    replace(program, stages=[replace(stage, evaluation={}) for stage in program.stages]).save(artifacts)
-    assert not compare(base, layout(tp=2), ["onnxruntime"]).evaluates_in_layout
-
-
 @pytest.mark.slow
 def test_ranks_agree_on_what_a_model_draws_in_evaluation(monkeypatch):
     write_text(50)
@@ -170,5 +160,5 @@ def test_multi_query_attention_is_split_or_stays_whole_with_a_warning(caplog):
     write_text(50)
     base = config("MultiQuery", words=50)
     assert compare(base, layout(tp=4), ["onnxruntime"]).splits["fused.weight"] == (0, [4, 1, 1])
-    assert "fused.weight" not in Program.load(prepared(layout(tp=3), base).inputs.artifacts).splits
+    assert "fused.weight" not in load_program(prepared(layout(tp=3), base).inputs.artifacts).splits
     assert "does not divide the attention block of fused.weight" in caplog.text

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from ortsweep.ir.program import Program
+from ortsweep.store.programs import load_program
 from support.layouts import layout, trained
 from support.project import final_weights, metrics, record, relative_error
 
@@ -19,7 +19,7 @@ def performance(**sharding):
 def test_an_update_sends_each_gradient_once():
     trial = trained(layout(dp=2))
     found = record(trial, "perf.json")
-    gradient_bytes = 4 * sum(map(math.prod, Program.load(trial.inputs.artifacts).trainable.values()))
+    gradient_bytes = 4 * sum(map(math.prod, load_program(trial.inputs.artifacts).trainable.values()))
     assert [rank["bytes_sent"] for rank in found["ranks"]] == pytest.approx([20 * gradient_bytes] * 2, rel=0.02)
     assert found["bytes_sent"] == sum(rank["bytes_sent"] for rank in found["ranks"])
     assert all(found["seconds"][key] > 0 for key in ("compute", "communication", "optimizer", "data"))

@@ -2,19 +2,18 @@
 
 import json
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import ModelProto, helper, numpy_helper
 
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
-from ortsweep.compiler.autodiff.gradient_path import nodes_between
 from ortsweep.compiler.frontend.dropout import is_part_of_large_table
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, remove_unused, replace_all
 from ortsweep.ir.exported import stops_gradient
 from ortsweep.ir.facts import declared_facts
+from ortsweep.ir.gradient_path import nodes_between
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.program import gradient_of
 from ortsweep.logs import without_native_logging
@@ -31,11 +30,11 @@ _PLACEHOLDER = "ortsweep/placeholder"
 
 
 def differentiate(
-    model: ModelProto, trainable: Collection[str], weights: Collection[str], training_model: Path | None = None
+    model: ModelProto, trainable: Collection[str], weights: Collection[str], training_model: ModelProto | None = None
 ) -> ModelProto:
     """Returns the graph with the gradient of its first output for each trainable weight, as further outputs.
 
-    The weights are inputs of `model`. `training_model` names a file for the graph as onnxruntime-training runs it.
+    The weights are inputs of `model`. `training_model` receives the graph as onnxruntime-training runs it.
     """
     _register_gradients()
     whole = copy_of(model)
@@ -49,8 +48,8 @@ def differentiate(
         except Exception as error:
             raise UserError(f"onnxruntime-training cannot differentiate the model: {error}") from None
     _restore(built, ranges)
-    if training_model:
-        training_model.write_bytes(_with_accumulators(built, whole, set(trainable)).SerializeToString())
+    if training_model is not None:
+        training_model.CopyFrom(_with_accumulators(built, whole, set(trainable)))
     built.graph.node.extend(stops)
     built.graph.value_info.extend(each for each in built.graph.input if any(each.name in n.output for n in stops))
     built.graph.value_info.extend(each for each in built.graph.output if any(each.name in n.input for n in stops))

@@ -7,6 +7,7 @@ from ortsweep.ir.edit import Nodes, attribute, remove_unused
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.rewrite import Op, Rewrites, apply_rewrites, reshaped
+from ortsweep.ir.sizes import are_at_hand
 
 
 def fuse_linear_layers(model: ModelProto, facts: Facts) -> None:
@@ -17,8 +18,8 @@ def fuse_linear_layers(model: ModelProto, facts: Facts) -> None:
         if node.op_type != "MatMul":
             return False
         rows, weight = (facts[name].shape for name in node.input)
-        varying = [isinstance(size, Dim) for size in rows]
-        return len(weight) == 2 and len(rows) > 1 and sum(varying) <= 1 and is_fixed(weight)
+        can_be_restored = sum(isinstance(size, Dim) for size in rows) <= 1 or are_at_hand(rows)
+        return len(weight) == 2 and len(rows) > 1 and can_be_restored and is_fixed(weight)
 
     def gemm(n: Nodes, product: NodeProto, *bias: str) -> str:
         x, weight = product.input

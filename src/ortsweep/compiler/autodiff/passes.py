@@ -8,13 +8,13 @@ from ortsweep.compiler.autodiff.differentiate import differentiate
 from ortsweep.compiler.autodiff.expand import EXPANSIONS
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES, STOPS
 from ortsweep.compiler.autodiff.expand.movement import scatter_elements, split_with_unused_part
-from ortsweep.compiler.autodiff.gradient_path import BUILT_IN, influences, nodes_between, refuse_unknown_gradients
 from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
 from ortsweep.compiler.compilation import Compilation
 from ortsweep.compiler.tidy import tidy
 from ortsweep.ir.edit import copy_of, remove_unused
 from ortsweep.ir.facts import declare_facts
-from ortsweep.ir.program import OBJECTIVE, TRAINING_MODEL
+from ortsweep.ir.gradient_path import BUILT_IN, influences, nodes_between, refuse_unknown_gradients
+from ortsweep.ir.program import OBJECTIVE
 from ortsweep.ir.rewrite import apply_rewrites
 
 # The gradient builder turns these into their training forms, even where they are frozen.
@@ -45,10 +45,7 @@ def fuse_dense_layers(c: Compilation) -> None:
 
 def build_gradients(c: Compilation) -> None:
     """Has onnxruntime-training differentiate the graph, and keeps its result as the training model."""
-    if c.full_length and c.options.is_partitioned:  # which is differentiated later
-        return
     model = copy_of(c.differentiable)
     declare_facts(model, c.fold_constants(model, c.weights))
-    training_model = None if c.full_length else c.paths.artifacts / TRAINING_MODEL
-    c.gradients = differentiate(model, c.trainable, c.weights, training_model)
+    c.gradients = differentiate(model, c.trainable, c.weights, c.training_model)
     tidy(c.gradients)

@@ -5,21 +5,27 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import onnx
 from onnx import ModelProto, NodeProto, helper
 
-from ortsweep.compiler.compilation import Compilation
+from ortsweep.compiler import graph_files
+from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.footprint.live_tensors import NodeUse, highest_lines, live_bytes
 from ortsweep.compiler.footprint.tensor_sizes import tensor_sizes
+from ortsweep.compiler.targets.on_demand import Targets, lacking_in_torch
+from ortsweep.data.loader.feed import LABELS
+from ortsweep.ir import dims
+from ortsweep.ir.dims import COUNTED, LENGTH, Dim
 from ortsweep.ir.edit import copy_of, reads, replace_all
 from ortsweep.ir.facts import data_dependent
-from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Stage, gradient_of, half_copy
+from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Program, gradient_of, half_copy
 from ortsweep.ir.schedule import schedule
+from ortsweep.ir.sizes import bind
 from ortsweep.memory.footprint import GraphFootprint, Line, LiveTensors, StageFootprint
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
 from ortsweep.runtime.recomputation import recompute
 from ortsweep.runtime.segments import add_within
-from ortsweep.runtime.torch.operators.loss import LOGITS_AT_ONCE
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _VIEWS_IN_TORCH = (*_VIEWS, "Transpose", "Expand", "Slice", "Split")
@@ -34,9 +40,11 @@ class _Weights(NamedTuple):
     narrow_type: str | None
 
 
-def measure_stages(c: Compilation, stages: Sequence[Stage]) -> list[StageFootprint]:
-    """Returns what `ortsweep.memory` needs to know of each stage."""
-    slicings, ranks = c.partition.slicings if c.partition else {}, c.options.tensor_parallel_size
+def measure_stages(c: Fitting, program: Program, targets: Targets) -> list[StageFootprint]:
+    """Returns what `ortsweep.memory` needs to know of each stage, for a micro-batch of full texts."""
+    stages, slicings, lengths, ranks = program.stages, program.splits, program.lengths, c.options.tensor_parallel_size
+    labels = c.options.most_labels or (c.sample_batches[0][LABELS][0].size if LABELS in c.sample_batches[0] else 1)
+    sizes: dict[str, dims.Size] = {COUNTED: Dim.of_batch(labels), LENGTH: lengths.full if lengths else 0}
     narrow = narrow_only({name: c.weights[name].shape for name in c.frozen}, c.options.narrow_type)
 
     def elements(name: str) -> int:
@@ -44,13 +52,17 @@ def measure_stages(c: Compilation, stages: Sequence[Stage]) -> list[StageFootpri
         return math.prod(slicings[name].shape(shape, ranks) if name in slicings else shape)
 
     footprints = []
-    for stage, compiled in zip(stages, c.stages, strict=True):
+    for number, stage in enumerate(stages):
         weights = _Weights(stage.trained, stage.untrained, narrow, c.options.narrow_type)
         elsewhere = {name for other in stages if other is not stage for name in other.trained}
         graphs: dict[str, GraphFootprint] = {}
-        for target, graph in compiled.targets.items():
-            twin = next((name for name in graphs if compiled.targets[name] == graph), None)
-            graphs[target] = graphs[twin] if twin else _measure_graph(graph, weights, target == "torch")
+        for target in c.options.targets:
+            if not lacking_in_torch(graph := targets.training(target, number)):
+                bind(graph, sizes)
+                graphs[target] = _measure_graph(graph, weights, target == "torch")
+        unfused = targets.bound(onnx.load(c.paths.artifacts / graph_files.FOLDER / graph_files.of_gradients(number)))
+        bind(unfused, sizes)
+        graphs = graphs or {"cpu": _measure_graph(copy_of(unfused), weights, is_torch=False)}
         footprints.append(
             StageFootprint(
                 trained=sum(map(elements, stage.trained)),
@@ -58,17 +70,18 @@ def measure_stages(c: Compilation, stages: Sequence[Stage]) -> list[StageFootpri
                 largest=max(map(elements, set(stage.trained) - elsewhere), default=0),
                 tied=sum(map(elements, elsewhere.intersection(stage.trained))),
                 graphs=graphs,
+                unfused_forward=_RunningGraph(unfused, weights, is_torch=False).forward_only(),
             )
         )
     return footprints
 
 
 def _measure_graph(model: ModelProto, weights: _Weights, is_torch: bool) -> GraphFootprint:
-    graph = _RunningGraph(model, weights, is_torch)
+    nodes, graph = len(model.graph.node), _RunningGraph(model, weights, is_torch)
     plain, forward_only, blocks = graph.live_tensors(), graph.forward_only(), graph.weight_bytes_of_blocks()
     graph.recompute()
     return GraphFootprint(
-        nodes=len(model.graph.node),
+        nodes=nodes,
         constant_bytes=graph.constant_bytes,
         one_block=max(blocks, default=0),
         two_blocks=max(map(sum, itertools.pairwise([0, *blocks])), default=0),
@@ -76,15 +89,14 @@ def _measure_graph(model: ModelProto, weights: _Weights, is_torch: bool) -> Grap
         plain=plain,
         recomputing=graph.live_tensors(),
         logits=graph.chunked_logits(),
-        logits_at_once=LOGITS_AT_ONCE if is_torch else {},
     )
 
 
 class _RunningGraph:
     """A graph's nodes in the order in which `runtime/segments.py` has them run."""
 
-    def __init__(self, whole: ModelProto, weights: _Weights, is_torch: bool) -> None:
-        self._model = model = copy_of(whole)
+    def __init__(self, model: ModelProto, weights: _Weights, is_torch: bool) -> None:
+        self._model = model
         read_narrow_weights(model, weights.narrow_only, weights.narrow_type)
         self._sizes, self._is_torch, graph = tensor_sizes(model), is_torch, model.graph
         constants = [each.name for each in graph.initializer]

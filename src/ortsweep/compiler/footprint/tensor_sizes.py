@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, shape_inference
 
-from ortsweep.ir.dims import Dim, size_of
+from ortsweep.ir.dims import BATCH_SIZE, Dim, elements_per_sample, size_of
 from ortsweep.ir.edit import attribute, subgraphs
-from ortsweep.ir.facts import fix_batch_size
 from ortsweep.ir.program import RANKS_DOMAIN
+from ortsweep.ir.sizes import bind
 
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf", "Not", "And", "Or", "Xor")
 _OF_NO_SIZE = ("Shape", "Size", "ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin")
@@ -70,7 +70,7 @@ def _inferred(model: ModelProto, nodes: Sequence[NodeProto]) -> dict[str, Size]:
     part = helper.make_model(
         helper.make_graph(standard, "part", inputs, [], constants), opset_imports=model.opset_import
     )
-    fix_batch_size(part, _PRIME)
+    bind(part, {BATCH_SIZE: _PRIME})
     sizes = {}
     for each in shape_inference.infer_shapes(part, data_prop=True).graph.value_info:
         tensor = each.type.tensor_type
@@ -88,7 +88,7 @@ def _declared(declarations: Iterable[ValueInfoProto]) -> dict[str, Size]:
         if tensor.HasField("shape"):
             if (key := tensor.SerializeToString()) not in known:  # layers repeat a few shapes
                 shape = list(map(size_of, tensor.shape.dim))
-                elements = math.prod(size.factor if isinstance(size, Dim) else size for size in shape)
+                elements = elements_per_sample(tuple(shape))
                 known[key] = Size(tensor.elem_type, elements, any(isinstance(size, Dim) for size in shape))
             sizes[each.name] = known[key]
     return sizes

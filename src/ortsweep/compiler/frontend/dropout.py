@@ -18,11 +18,26 @@ from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.errors import UserError
-from ortsweep.ir.dims import BATCH, Dim, Shape, elements_per_sample, fixed_sizes, sizes_at
+from ortsweep.ir.dims import (
+    BATCH,
+    BATCH_SIZE,
+    CONTEXT,
+    LENGTH,
+    Dim,
+    Shape,
+    bound,
+    elements_per_sample,
+    fixed_sizes,
+    is_fixed,
+    is_regular,
+    symbol,
+    symbols_in,
+)
 from ortsweep.ir.edit import Nodes, copy_of, declare, label
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
 from ortsweep.ir.rewrite import Op, apply_rewrites
+from ortsweep.ir.sizes import are_at_hand
 
 # An odd number times this key is the key itself. Every dropout then keeps all, and every draw is one of the two below.
 NEUTRAL_KEY = np.int32(-(2**31))
@@ -39,19 +54,23 @@ class Table(NamedTuple):
     """The odd numbers behind one node's draws. Its tensor's name says all of this, for the passes that come later."""
 
     node_number: int
-    # For shortened texts: after each `span` elements, the `gap` that were cut off there.
-    gaps: tuple[tuple[int, int], ...] = ()
+    # Of one sample's part, if they hold a text's length. Each target then numbers the elements as in a whole row.
+    sizes: Shape = ()
 
     @classmethod
     def named(cls, tensor: str) -> "Table | None":
         """Returns None if the tensor is no such table."""
-        if not (match := re.fullmatch(rf"{_TABLE}(\d+)((?:_\d+\+\d+)*)", tensor)):
+        if not (match := re.fullmatch(rf"{_TABLE}(\d+)((?:,[^,/]+)*)", tensor)):
             return None
-        return cls(int(match[1]), tuple((int(span), int(gap)) for span, gap in re.findall(r"(\d+)\+(\d+)", match[2])))
+        return cls(int(match[1]), tuple(int(x) if x.isdecimal() else Dim.parse(x) for x in match[2].split(",")[1:]))
 
     @property
     def name(self) -> str:
-        return f"{_TABLE}{self.node_number}" + "".join(f"_{span}+{gap}" for span, gap in self.gaps)
+        return ",".join(map(str, [f"{_TABLE}{self.node_number}", *self.sizes]))
+
+    @property
+    def sizes_with_padding(self) -> Shape:
+        return tuple(bound(size, {LENGTH: symbol(CONTEXT)}) for size in self.sizes)
 
     @property
     def step(self) -> np.int64:
@@ -68,19 +87,16 @@ def _pass_through(op: Op, n: Nodes) -> list[str]:
     return [n.Identity(op.x), n.Expand(np.True_, n.Shape(op.x))]
 
 
-def make_draws_reproducible(
-    model: ModelProto, facts: Facts, fixed_batch_size: int | None = None, at_full_length: Facts | None = None
-) -> None:
+def make_draws_reproducible(model: ModelProto, facts: Facts, fixed_batch_size: int | None = None) -> None:
     """Replaces each Dropout, and each uniform, normal or Bernoulli draw, by our counter-based generator.
 
-    Every Dropout node is on, whatever its `training_mode` input says. In a graph for shortened texts, each element
-    gets the draw that it has in the graph of which `at_full_length` are the facts.
+    Every Dropout node is on, whatever its `training_mode` input says.
     """
     numbers, draws = itertools.count(), itertools.count(_FIRST_DRAW)
 
     def table_for(op: Op, number: int) -> Table:
-        full = (at_full_length or facts)[op.node.output[0]].shape
-        return Table(number, _gaps(sizes_at(op.output_shape, 1), sizes_at(full, 1)))
+        sizes = tuple(bound(size, {BATCH_SIZE: 1}) for size in op.output_shape)
+        return Table(number, sizes if LENGTH in symbols_in(sizes) and are_at_hand(sizes) else ())
 
     def masked(op: Op, n: Nodes) -> list[str]:
         if (ratio := _ratio(op)) == 0:
@@ -157,7 +173,9 @@ def _batch_axis(shape: Shape, fixed_batch_size: int | None) -> int | None:
     """The axis that grows with the batch. A weight, for example, has none."""
     if fixed_batch_size:
         return next((axis for axis, size in enumerate(fixed_sizes(shape)) if size % fixed_batch_size == 0), None)
-    return next((axis for axis, size in enumerate(shape) if isinstance(size, Dim) and size.is_multiple_of_batch), None)
+    return next(
+        (axis for axis, size in enumerate(shape) if is_regular([size]) and BATCH_SIZE in symbols_in([size])), None
+    )
 
 
 def _ratio(op: Op) -> float:
@@ -174,35 +192,24 @@ def _random_bits(nodes: Nodes, tensor: str, axis: int | None, table: Table) -> s
     per_sample = nodes.Div(nodes.Size(tensor), nodes.Size(keys))
     before = nodes.ReduceProd(nodes.Slice(shape, [0], [axis])) if axis else [1]
     elements = nodes.Reshape(
-        _odd_numbers(nodes, per_sample, table),
+        odd_numbers(nodes, per_sample, table),
         nodes.Concat(before, [1, -1], axis=0),
         output=table.name,
     )
     return nodes.Reshape(nodes.Mul(elements, nodes.Reshape(keys, [1, -1, 1])), shape)
 
 
-def _gaps(sizes: list[int], full_sizes: list[int]) -> tuple[tuple[int, int], ...]:
-    gaps = (
-        (math.prod(sizes[axis:]), (full - size) * math.prod(full_sizes[axis + 1 :]))
-        for axis, (size, full) in enumerate(zip(sizes, full_sizes, strict=True))
-    )
-    return tuple((span, gap) for span, gap in gaps if gap and span < math.prod(sizes))
-
-
 def is_part_of_large_table(tensor: str, facts: Facts) -> bool:
     """Whether this is a table of odd numbers, or a step towards one, that is too large to be folded into a constant."""
-    is_part = tensor.startswith(_TABLE) and tensor in facts
+    is_part = tensor.startswith(_TABLE) and tensor in facts and is_fixed(facts[tensor].shape)
     return is_part and elements_per_sample(facts[tensor].shape) > LARGEST_STORED_TABLE
 
 
-def _odd_numbers(outer: Nodes, count: str, table: Table) -> str:
+def odd_numbers(outer: Nodes, count: str, table: Table) -> str:
     """The middle-square method on a Weyl sequence. Division stands in for the shift. csrc/dropout.h does the same."""
     nodes = Nodes(table.name)
     nodes.made = outer.made  # only the names differ
-    places = numbers = nodes.Range(1, nodes.Add(count, 1), 1)
-    for span, gap in table.gaps:
-        places = nodes.Add(places, nodes.Mul(nodes.Div(nodes.Sub(numbers, 1), span), gap))
-    weyl = state = nodes.Mul(places, table.step)
+    weyl = state = nodes.Mul(nodes.Range(1, nodes.Add(count, 1), 1), table.step)
     for _ in range(3):
         state = nodes.Div(nodes.Add(nodes.Mul(state, state), weyl), 2**32)
     narrow = nodes.Cast(state, to=TensorProto.INT32)

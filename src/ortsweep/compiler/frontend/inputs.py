@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from onnx import ModelProto, helper
 
-from ortsweep.data.loader.feed import LABELS, Input, pair_names
+from ortsweep.data.loader.feed import LABELS, pair_names
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir.edit import attribute
+from ortsweep.ir.inputs import Input
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 
 

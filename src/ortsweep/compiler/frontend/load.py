@@ -16,11 +16,10 @@ from ortsweep.ir.edit import NEWEST_IR_VERSION, OPSET, Nodes, label, remove_unus
 from ortsweep.ir.exported import STATE_KEY, read_metadata, take_evaluation_graph
 from ortsweep.ir.hollow import is_hollow
 from ortsweep.ir.links import sort_nodes
+from ortsweep.ir.model_file import LARGEST_BYTES
 from ortsweep.ir.reading import read_model
 from ortsweep.ir.rewrite import Op, apply_rewrites
 from ortsweep.ir.wire import state_location
-
-LARGEST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the gradient graph
 
 
 def load_model(path: Path) -> tuple[ModelProto, ModelProto | None]:

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.config.values import show
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Input, fitted_shape
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, fitted_shape
 from ortsweep.data.shards.pb import Feature
 from ortsweep.errors import UserError
 from ortsweep.ir.activation import final_activation
@@ -15,6 +15,7 @@ from ortsweep.ir.dims import Dim, Size, fixed_sizes, is_fixed
 from ortsweep.ir.edit import Nodes, declare, label, producers, replace_all
 from ortsweep.ir.exported import OWN_LOSS
 from ortsweep.ir.facts import Fact
+from ortsweep.ir.inputs import Input
 from ortsweep.ir.program import LOSS_SUM, LOSS_WEIGHT, OBJECTIVE
 from ortsweep.objectives.objective import SCOPE, Objective
 from ortsweep.objectives.two_passes import OUTPUT

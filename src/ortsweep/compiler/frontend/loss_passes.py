@@ -3,9 +3,7 @@
 import logging
 from dataclasses import replace
 
-from ortsweep.compiler.autodiff.gradient_path import influences
-from ortsweep.compiler.compilation import Compilation
-from ortsweep.compiler.frontend.few_labels import score_only_counted
+from ortsweep.compiler.compilation import Compilation, Fitting
 from ortsweep.compiler.frontend.inputs import running_on_samples
 from ortsweep.compiler.frontend.loss import (
     add_own_loss,
@@ -17,25 +15,25 @@ from ortsweep.compiler.frontend.loss import (
 )
 from ortsweep.compiler.infer import infer_facts
 from ortsweep.data.labels import check_minus_one, choose_class_weights
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed, Input
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shifting import are_unshifted
 from ortsweep.errors import UserError
 from ortsweep.ir.activation import ends_in_probabilities
 from ortsweep.ir.edit import copy_of, remove_unused
 from ortsweep.ir.exported import (
-    OWN_LOSS,
     OWN_LOSS_KEY,
     next_value,
     read_metadata,
 )
+from ortsweep.ir.inputs import Input
 from ortsweep.objectives import objective_named
 from ortsweep.runtime.onnxruntime.sessions import open_session
 
 logger = logging.getLogger(__name__)
 
 
-def fit_labels(c: Compilation) -> None:
+def fit_labels(c: Fitting) -> None:
     """Finds the shape of the model's output, and adds to the inputs what the loss needs for it."""
     objective, classes = c.objective, c.options.class_names
     c.output = scores_of(c.forward, objective)
@@ -76,7 +74,7 @@ def fit_labels(c: Compilation) -> None:
     c.sample_batches = c.read_sample_batches()
 
 
-def _as_labels_of_tokens(c: Compilation, labels: Input, tokens: str) -> Input:
+def _as_labels_of_tokens(c: Fitting, labels: Input, tokens: str) -> Input:
     """Only a known causal model has its labels shifted, since another may be meant to restore its input."""
     if c.options.is_causal_lm:
         return replace(labels, continues=tokens)
@@ -87,7 +85,7 @@ def _as_labels_of_tokens(c: Compilation, labels: Input, tokens: str) -> Input:
     return labels
 
 
-def choose_targets_of_labels(c: Compilation) -> None:
+def choose_targets_of_labels(c: Fitting) -> None:
     """Settles the classes' weights, which may follow from the training labels."""
     if c.objective.has_classes:
         c.class_weights = choose_class_weights(c.options.class_weights, c.shards, c.inputs[-1])
@@ -98,13 +96,9 @@ def add_loss(c: Compilation) -> None:
     plain, rank = objective_named(c.options.loss), len(c.model_facts[c.output].shape)
     scores = with_classes_last(c.forward, c.output, c.class_axis, rank)
     attach_loss(c.forward, c.objective, c.inputs, scores, kept=list(map(next_value, c.carried)))
-    if has_own_loss := read_metadata(c.forward, OWN_LOSS_KEY):
+    if read_metadata(c.forward, OWN_LOSS_KEY):
         add_own_loss(c.forward)
     remove_unused(c.forward)
-    needs_all_scores = has_own_loss and c.output in influences(c.forward, OWN_LOSS)
-    # Under tensor parallelism the ranks split the output layer, together with the loss.
-    if c.options.tensor_parallel_size == 1 and plain.is_sum_over_labels and not needs_all_scores:
-        score_only_counted(c.forward, c.model_facts, scores, c.options.most_labels)
 
     c.evaluation = copy_of(c.inference)
     c.output = with_classes_last(c.evaluation, scores_of(c.evaluation, plain), c.class_axis, rank)

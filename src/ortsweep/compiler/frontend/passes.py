@@ -7,24 +7,24 @@ from dataclasses import replace
 from onnx import ModelProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from ortsweep.compiler.compilation import Compilation
-from ortsweep.compiler.frontend import batch_norm, dropout, lora
+from ortsweep.adapters.choosing import Wishes, choose_adapters
+from ortsweep.adapters.inserting import initial_adapters, insert_adapters
+from ortsweep.compiler.compilation import Compilation, Fitting
+from ortsweep.compiler.frontend import batch_norm, dropout
 from ortsweep.compiler.frontend.batch_size import declared_batch_size, with_free_batch_size
 from ortsweep.compiler.frontend.inputs import model_inputs, running_on_samples
 from ortsweep.compiler.frontend.load import load_model, refuse_large_constants
-from ortsweep.compiler.frontend.lora_targets import choose_tables, choose_targets
 from ortsweep.compiler.frontend.loss import (
     attach_objective,
 )
 from ortsweep.compiler.frontend.optimizer_faults import avoid_faults
-from ortsweep.compiler.frontend.weights import Initializers, choose_trainable
 from ortsweep.compiler.identity import identify
 from ortsweep.compiler.infer import infer_facts
+from ortsweep.compiler.signature import name_the_length
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.readers.text import POSITION_IDS
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.activation import choose_output
-from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.edit import blank, copy_of, initializers_to_inputs, label, remove_unused, replace_all
 from ortsweep.ir.exported import (
     LENGTH_KEY,
@@ -36,11 +36,12 @@ from ortsweep.ir.exported import (
 )
 from ortsweep.ir.facts import RANDOM_OPERATORS
 from ortsweep.ir.hollow import fill, values_of_all
+from ortsweep.ir.initializers import Initializers, choose_trainable
 
 logger = logging.getLogger(__name__)
 
 
-def load(c: Compilation) -> None:
+def load(c: Fitting) -> None:
     """Reads the model as one sorted graph at one opset, with the loss's output first."""
     c.forward, c.evaluation_mode = load_model(c.paths.model)
     c.is_our_export = c.options.is_exported or bool(read_metadata(c.forward, VERSION_KEY))
@@ -57,21 +58,20 @@ def load(c: Compilation) -> None:
         fix_sequence_length(model)
 
 
-def hash_model(c: Compilation) -> None:
+def hash_model(c: Fitting) -> None:
     """Takes the hash by which checkpoints know their model."""
     c.identity = identify(c.paths.model, c.forward, c.evaluation_mode, c.is_our_export, c.paths.output_dir)
 
 
-def choose_weights_and_inputs(c: Compilation) -> None:
+def choose_weights_and_inputs(c: Fitting) -> None:
     """Decides which initializers are trained, adapted or frozen, and which tensor of the shards feeds each input."""
     options, found = c.options, Initializers.of(c.forward)
     if options.lora:
         models = list(filter(None, [c.forward, c.evaluation_mode]))
-        layers, trainable = choose_targets(models, found, options)
-        tables, whole_tables = choose_tables(models, found, options, {*layers, *trainable})
-        tokens = options.roles.untrained_tokens if options.roles and (tables or whole_tables) else []
-        c.adapters = Adapters(layers, options.lora.alpha / options.lora.rank, options.lora.dropout, tokens, tables)
-        trainable |= whole_tables
+        named = options.weights_to_train, options.weights_not_to_train
+        c.adapters, trainable = choose_adapters(
+            models, found, Wishes(options.lora, *named, options.roles, options.is_exported)
+        )
     else:
         trainable = choose_trainable(c.forward, found, options.weights_to_train, options.weights_not_to_train)
     c.trainable, c.frozen, constants = found.divide(trainable, [*c.adapters.layers, *c.adapters.tables])
@@ -89,7 +89,7 @@ def choose_weights_and_inputs(c: Compilation) -> None:
     c.fixed_batch_size = declared_batch_size(c.forward)
 
 
-def turn_weights_into_inputs(c: Compilation) -> None:
+def turn_weights_into_inputs(c: Fitting) -> None:
     """Takes the weights out of the graph, and reads the constants into it."""
     c.initial = initializers_to_inputs(c.forward, {*c.trainable, *c.frozen, *c.statistics})
     c.weights = {name: blank(x.dims, tensor_dtype_to_np_dtype(x.data_type)) for name, x in c.initial.items()}
@@ -102,7 +102,7 @@ def turn_weights_into_inputs(c: Compilation) -> None:
             fill(constant)
 
 
-def free_batch_size(c: Compilation) -> None:
+def free_batch_size(c: Fitting) -> None:
     """Makes a model that was exported for one batch size take any, where that is possible."""
     if c.fixed_batch_size is None:
         return
@@ -121,7 +121,7 @@ def free_batch_size(c: Compilation) -> None:
         )
 
 
-def derive_inference_graph(c: Compilation) -> None:
+def derive_inference_graph(c: Fitting) -> None:
     """Keeps the graph that each trial's `model.onnx` will have."""
     if c.evaluation_mode:
         c.inference = c.evaluation_mode
@@ -130,17 +130,17 @@ def derive_inference_graph(c: Compilation) -> None:
         c.inference = _without_dropout(c.forward)
 
 
-def add_adapters(c: Compilation) -> None:
+def add_adapters(c: Fitting) -> None:
     """Under LoRA, adds the adapters to the weights, and to the graph that trains. The inference graph gets none."""
     if c.options.lora:
-        initial = lora.initial_adapters(c.adapters, c.weights, c.options.lora.rank, c.options.seed)
+        initial = initial_adapters(c.adapters, c.weights, c.options.lora.rank, c.options.seed)
         c.initial |= initial
         c.weights |= {name: blank(each.dims) for name, each in initial.items()}
         c.trainable += initial
-        lora.insert_adapters(c.forward, c.adapters, c.weights)
+        insert_adapters(c.forward, c.adapters, c.weights)
 
 
-def avoid_optimizer_faults(c: Compilation) -> None:
+def avoid_optimizer_faults(c: Fitting) -> None:
     """Rewrites, in both graphs, what ONNX Runtime's own optimizations would break."""
     declared = (each.type.tensor_type.shape.dim[1:] for each in c.inference.graph.input)
     has_fixed_sizes = all(axis.dim_value for axes in declared for axis in axes) and not c.of_any_length
@@ -152,16 +152,21 @@ def avoid_optimizer_faults(c: Compilation) -> None:
             c.model_facts = infer_facts(c.forward, runs, c.memo)
 
 
+def name_the_length_of_labels(c: Compilation) -> None:
+    """The loss has declared its inputs with any size there."""
+    for model in (c.forward, c.evaluation):
+        name_the_length(model, c.texts)
+
+
 def add_adapters_to_evaluation(c: Compilation) -> None:
     """Under LoRA, adds the adapters to the graph that evaluates, without their dropout."""
     if c.adapters:
-        lora.insert_adapters(c.evaluation, replace(c.adapters, dropout=0), c.weights)
+        insert_adapters(c.evaluation, replace(c.adapters, dropout=0), c.weights)
 
 
 def switch_to_training_mode(c: Compilation) -> None:
     """Turns on dropout and batch statistics, and makes the weighted loss the output that is differentiated."""
-    at_full_length = c.full_length.facts if c.full_length else None
-    dropout.make_draws_reproducible(c.forward, c.model_facts, c.fixed_batch_size, at_full_length)
+    dropout.make_draws_reproducible(c.forward, c.model_facts, c.fixed_batch_size)
     c.next_state = batch_norm.use_batch_statistics(c.forward, c.moving_batch_norms, is_unbiased=c.is_our_export)
     c.next_state |= {name: next_value(name) for name in c.carried}
     attach_objective(c.forward, list(c.next_state.values()))

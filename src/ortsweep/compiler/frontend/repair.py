@@ -10,10 +10,10 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import ModelProto, NodeProto, StringStringEntryProto, TensorProto, numpy_helper
 
-from ortsweep.compiler.frontend.weights import listed_parameters
 from ortsweep.errors import list_some
 from ortsweep.ir.edit import Nodes, attribute, replace_all
 from ortsweep.ir.hollow import values_of_all
+from ortsweep.ir.initializers import listed_parameters
 from ortsweep.ir.program import PARAMETERS_KEY
 
 logger = logging.getLogger(__name__)

@@ -1,15 +1,27 @@
 """Replaces what does not depend on the data by constants: shape arithmetic, masks, branches and sequences."""
 
+from collections.abc import Collection, Sequence
+
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from ortsweep.compiler.frontend.dropout import is_part_of_large_table
-from ortsweep.ir.dims import Dim, elements_per_sample
+from ortsweep.compiler.infer import Memo, infer_facts
+from ortsweep.data.shards.pb import Batch
+from ortsweep.ir.dims import LENGTH, Dim, elements_per_sample, symbols_in
 from ortsweep.ir.edit import Nodes, producers, reads, remove_unused, replace_all
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.rewrite import Op, Rewrites, apply_rewrites, reshaped
+from ortsweep.ir.sizes import are_at_hand, is_sizes_tensor, provide_sizes, sizes_tensor
 
 _LARGEST_FOLDED_BYTES = 16 << 20
+
+
+def fold_constants(model: ModelProto, runs: Sequence[Batch], memo: Memo, symbols: Collection[str]) -> Facts:
+    """Replaces all that does not depend on the data by constants, and returns the facts of the graph's tensors."""
+    while specialize(model, facts := infer_facts(model, runs, memo, symbols)):
+        pass
+    return facts
 
 
 def specialize(model: ModelProto, facts: Facts) -> bool:
@@ -21,13 +33,13 @@ def specialize(model: ModelProto, facts: Facts) -> bool:
     rewrites = Rewrites(Reshape=_constant_target, If=_taken_branch, CastLike=_cast, Cast=_cast)
     rewrites["SequenceAt"] = lambda op, n: _element(op, n, made_by[op.x])
     rewrites["ConcatFromSequence"] = lambda op, n: _concatenated(op, n, made_by[op.x])
-    _fold_constants(model, facts)
-    changed = apply_rewrites(model, rewrites, facts)
+    _store_constants(model, facts)
+    changed = _name_sizes(model, facts) | apply_rewrites(model, rewrites, facts)
     remove_unused(model)
     return changed
 
 
-def _fold_constants(model: ModelProto, facts: Facts) -> None:
+def _store_constants(model: ModelProto, facts: Facts) -> None:
     graph, kept, folded = model.graph, [], []
     outputs = {each.name for each in graph.output}
 
@@ -52,9 +64,30 @@ def _fold_constants(model: ModelProto, facts: Facts) -> None:
     replace_all(graph.node, kept)
 
 
+def _name_sizes(model: ModelProto, facts: Facts) -> bool:
+    """Replaces arithmetic on shapes that hold a text's length by its result, which then needs no activation."""
+    names, changed = dict[str, str](), False
+    for node in model.graph.node:
+        if not names.keys().isdisjoint(node.input[:]):
+            node.input[:], changed = [names.get(name, name) for name in node.input], True
+        fact = facts.get(name := node.output[0])
+        if not (fact and fact.sizes and LENGTH in symbols_in(fact.sizes) and are_at_hand(fact.sizes)):
+            continue
+        if fact.shape and not is_sizes_tensor(name):
+            names[name] = sizes_tensor(fact.sizes)
+        elif node.op_type == "Size":
+            node.op_type, node.input[0], changed = "Squeeze", sizes_tensor(fact.sizes), True
+    if changed:
+        provide_sizes(model)
+    return changed
+
+
 def _constant_target(op: Op, n: Nodes) -> str | None:
-    varying = sum(isinstance(size, Dim) for size in op.output_shape)
-    if op.constant(1) is not None or varying > 1 or 0 in op.output_shape:
+    shape = op.output_shape
+    if op.constant(1) is not None or 0 in shape:
+        return None
+    can_be_named = LENGTH in symbols_in(shape) and are_at_hand(shape) and op.inputs[1] != sizes_tensor(shape)
+    if sum(isinstance(size, Dim) for size in shape) > 1 and not can_be_named:
         return None
     return reshaped(n, op.x, op.output_shape)
 

@@ -11,27 +11,49 @@ end of the block, whose small result the ranks sum too. The other matrix of each
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from onnx import NodeProto
 
 from ortsweep.compiler.frontend.dropout import Table
 from ortsweep.compiler.partition.fused import FusedLayer
 from ortsweep.compiler.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
-from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel, joined, own_indices
-from ortsweep.compiler.tidy import sizes_at_run_time
-from ortsweep.ir.dims import Dim, Shape, Size, is_regular, sizes_at
+from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel, joined
+from ortsweep.ir.dims import (
+    BATCH_SIZE,
+    LENGTH,
+    RANK,
+    Dim,
+    Shape,
+    Size,
+    is_regular,
+    product,
+    sizes_at,
+    symbol,
+    symbols_in,
+)
 from ortsweep.ir.edit import attribute
+from ortsweep.ir.program import TENSOR_RANK
 from ortsweep.ir.rewrite import Op, reshaped
+from ortsweep.ir.sizes import are_at_hand, sizes_tensor
 from ortsweep.ir.slicing import Slicing
 
-_SOME_BATCH = 10007  # a prime, so that no slice can cut through the batch
+_PRIMES = {BATCH_SIZE: 10007, LENGTH: 10009, RANK: 10037}  # so that no slice can cut through one of them
 _LONGEST_PATH = 100  # in nodes. A search that goes further has left the block, and would run through every layer
 
 
 def _sizes_of(shape: Shape) -> list[int]:
     if not is_regular(shape):
         raise Unsplittable
-    return sizes_at(shape, _SOME_BATCH)
+    return sizes_at(shape, _PRIMES)
+
+
+def _with_symbols(size: int) -> Size:
+    """The inverse of that."""
+    for name, prime in _PRIMES.items():
+        if size % prime == 0:
+            return product([symbol(name), _with_symbols(size // prime)])
+    return size
 
 
 # Takes the node and the split of one of its outputs. Returns a rank's slice of each output.
@@ -163,10 +185,13 @@ class SplitBlock(Share):
 
     def _picked(self, tensor: str, slicing: Slicing) -> str:
         """For what all ranks have anyway, such as a mask for each head, or the numbers behind dropout."""
-        size = self.whole.facts[tensor].shape[slicing.axis]
-        if isinstance(size, Dim):
+        shape, axis, n = self.whole.facts[tensor].shape, slicing.axis, self.n
+        rounds = _with_symbols(_sizes_of(shape)[axis] // (slicing.run * self.ranks))
+        parted = *shape[:axis], rounds, self.ranks, _with_symbols(slicing.run), *shape[axis + 1 :]
+        if not are_at_hand(parted) or BATCH_SIZE in symbols_in(shape[axis : axis + 1]):
             raise Unsplittable
-        return self.n.Gather(tensor, own_indices(self.n, slicing, size, self.ranks), axis=slicing.axis)
+        own = n.Gather(n.Reshape(tensor, sizes_tensor(parted)), TENSOR_RANK, axis=axis + 1)
+        return n.Reshape(own, self.shape_of_slice(shape, slicing))
 
     def entering(self, tensor: str) -> str:
         """A tensor that every rank reads whole."""
@@ -197,14 +222,10 @@ class SplitBlock(Share):
 
     def shape_of_slice(self, shape: Shape, slicing: Slicing) -> str:
         size = shape[slicing.axis]
-        own = self.divided(size) if isinstance(size, int) else Dim.of_batch(self.divided(size.factor))
-        if (
-            made := sizes_at_run_time(
-                self.n, self.whole.model, (*shape[: slicing.axis], own, *shape[slicing.axis + 1 :])
-            )
-        ) is None:
+        own = self.divided(size) if isinstance(size, int) else replace(size, factor=self.divided(int(size.factor)))
+        if not are_at_hand(shape):
             raise Unsplittable
-        return made
+        return sizes_tensor([*shape[: slicing.axis], own, *shape[slicing.axis + 1 :]])
 
     def reshaped(self, slicing: Slicing, shape: Shape, other: Shape) -> Slicing:
         """The same elements in another shape."""

@@ -11,9 +11,10 @@ from onnx import ModelProto, NodeProto
 from ortsweep.compiler.partition.markers import STAND_IN
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
-from ortsweep.ir.dims import elements_per_sample, fixed_sizes, is_regular
+from ortsweep.ir.dims import elements_per_sample, fixed_sizes
 from ortsweep.ir.edit import attribute, reads
 from ortsweep.ir.facts import Facts, dependents
+from ortsweep.ir.sizes import are_at_hand
 
 # In multiply-adds, roughly what a core does in the time that it takes to write an element, and to send one.
 _ELEMENT_COST, _MESSAGE_COST = 16, 128
@@ -57,7 +58,7 @@ class Activations:
 
     def can_be_sent(self, tensor: str) -> bool:
         fact = self._facts[tensor]
-        return fact.dtype == np.float32 and is_regular(fact.shape) and not tensor.startswith(STAND_IN)
+        return fact.dtype == np.float32 and are_at_hand(fact.shape) and not tensor.startswith(STAND_IN)
 
     def _elements(self, tensor: str) -> int:
         return elements_per_sample(self._facts[tensor].shape)
@@ -70,7 +71,7 @@ class Activations:
             depth = operand[0 if attribute(node, "transA") else -1]
         else:
             depth = math.prod(fixed_sizes(self._facts[node.input[1]].shape[1:])) if "Conv" in node.op_type else 0
-        return self._elements(node.output[0]) * (_ELEMENT_COST + (depth if isinstance(depth, int) else 0))
+        return self._elements(node.output[0]) * (_ELEMENT_COST + elements_per_sample((depth,)))
 
     def balanced(self, stages: int) -> list[int]:
         """Each node's stage, such that the slowest stage, with what it sends and receives, is as fast as it can be."""

@@ -11,7 +11,6 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.compiler.autodiff.expand import EXPANSIONS
-from ortsweep.compiler.autodiff.gradient_path import nodes_between
 from ortsweep.compiler.partition.markers import OUT_OF_BLOCK
 from ortsweep.compiler.partition.share import WholeModel, joined
 from ortsweep.compiler.partition.split_loss import SplitLoss
@@ -21,6 +20,7 @@ from ortsweep.errors import UserError
 from ortsweep.ir.dims import fixed_sizes
 from ortsweep.ir.edit import Nodes, copy_of, reads, remove_unused, replace_all
 from ortsweep.ir.facts import RANDOM_OPERATORS, Facts, dependents, element_types
+from ortsweep.ir.gradient_path import nodes_between
 from ortsweep.ir.links import rename_tensors
 from ortsweep.ir.program import FROM_PREVIOUS, LOSS_SUM, TENSOR_RANK, TO_NEXT
 from ortsweep.ir.rewrite import Op, apply_rewrites

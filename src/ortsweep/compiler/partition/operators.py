@@ -8,7 +8,7 @@ from ortsweep.ir.exported import mark_as_stop, stops_gradient
 from ortsweep.ir.rewrite import Op
 from ortsweep.ir.slicing import Slicing
 
-_ELEMENTWISE = [
+ELEMENTWISE = [
     *("Abs", "Add", "Clip", "Cos", "Div", "Erf", "Exp", "Log", "Mul", "Neg", "Pow", "Reciprocal", "Sin", "Sqrt", "Sub"),
     *("FastGelu", "Gelu", "LeakyRelu", "Relu", "Sigmoid", "Tanh", "Where", "Cast", "Identity", *DERIVATIVES),
     *("And", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Not", "Or"),
@@ -115,7 +115,7 @@ def _slice(block: SplitBlock, op: Op, slicing: Slicing) -> list[str]:
     return [block.n.Slice(source, [first], [first + block.divided(op.output_shape[slicing.axis], slicing.run)], along)]
 
 
-SLICERS: dict[str, Slicer] = dict.fromkeys(_ELEMENTWISE, _elementwise)
+SLICERS: dict[str, Slicer] = dict.fromkeys(ELEMENTWISE, _elementwise)
 SLICERS |= {"MatMul": _batched_product, "Gemm": _dense, "Softmax": _softmax, "LayerNormalization": _layer_norm}
 SLICERS |= {"Reshape": _reshape, "Unsqueeze": _reshape, "Expand": _expand, "Transpose": _transpose, "ReduceSum": _sum}
 SLICERS |= {"Gather": _gather, "Concat": _concat, "Split": _split, "Slice": _slice}

@@ -1,14 +1,12 @@
 """The passes for tensor and pipeline parallelism. They divide the forward graph, and differentiate it again."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 
 import numpy as np
 from onnx import ModelProto, helper
 
 from ortsweep.compiler.autodiff.differentiate import differentiate
-from ortsweep.compiler.autodiff.gradient_path import influences
 from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
 from ortsweep.compiler.compilation import Compilation, Partition, StageGraphs
 from ortsweep.compiler.partition.cuts import Activations
@@ -19,15 +17,14 @@ from ortsweep.compiler.partition.stages import StageCutter
 from ortsweep.compiler.partition.tensor import apply_shares, choose_shares
 from ortsweep.compiler.partition.vocabulary import loss_of
 from ortsweep.compiler.targets.torch.torch_graph import expand_what_torch_lacks
-from ortsweep.compiler.tidy import remove_identities, shapes_from_batch_size, tidy
+from ortsweep.compiler.tidy import remove_identities, shapes_from_symbols, tidy
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.edit import blank, copy_of, remove_unused
 from ortsweep.ir.facts import Facts, declare_facts
+from ortsweep.ir.gradient_path import influences
 from ortsweep.ir.program import OBJECTIVE, PREDICTED, RANKS_DOMAIN, TENSOR_RANK
 from ortsweep.ir.slicing import Slicing
-
-logger = logging.getLogger(__name__)
 
 
 def _on_partition(run_pass: Callable[[Compilation, Partition], None]) -> Callable[[Compilation], None]:
@@ -40,7 +37,6 @@ def _on_partition(run_pass: Callable[[Compilation, Partition], None]) -> Callabl
                 run_pass(c, c.partition)
         except UserError as error:
             c.partition, c.obstacle = None, str(error)
-            logger.warning("%s", c.obstacle)
 
     return guarded
 
@@ -51,7 +47,7 @@ def start_partition(c: Compilation) -> None:
         c.stages = [StageGraphs(c.gradients)]
         return
     model, weights = copy_of(c.differentiable), c.weights
-    shapes_from_batch_size(model, c.fold_constants(model, weights))
+    shapes_from_symbols(model, c.fold_constants(model, weights))
     facts = c.fold_constants(model, weights)
     c.partition = Partition(model, weights, list(c.trainable), {TENSOR_RANK: np.zeros((), np.int64)}, facts)
 
@@ -88,13 +84,7 @@ def mark_stages(c: Compilation, part: Partition) -> None:
         )
     activations = Activations(part.graph, part.facts, part.weights, c.sample_batches[0])
     cuts = c.options.pipeline_partition_cut_list
-    if c.full_length:
-        assigned = c.full_length.stage_of_activations
-        if len(assigned) != len(activations.nodes):
-            raise UserError("The graph for short texts has other nodes, so it cannot be cut into the same stages.")
-    else:
-        assigned = activations.cut_at(cuts) if cuts else activations.balanced(stages)
-    part.stage_of_activations = assigned
+    assigned = activations.cut_at(cuts) if cuts else activations.balanced(stages)
     part.cutter = StageCutter(part.graph, part.facts, part.weights, activations, assigned)
     copies = {copy: name for stage in part.cutter.copies for copy, name in stage.items()}
     part.weights = {copy: part.weights[name] for copy, name in copies.items()}
@@ -139,13 +129,13 @@ def take_evaluation_stages(c: Compilation, part: Partition) -> None:
             if not expand_what_torch_lacks(model):
                 break
             remove_unused(model)
-    shapes_from_batch_size(model, facts)
+    shapes_from_symbols(model, facts)
     if part.slicings:
         _split_evaluation(c, part, model, facts)
     held = [{each.name for each in stage.gradients.graph.input if each.name in weights} for stage in c.stages]
     held[0] |= set(weights).difference(*held)  # those that training does not read
     for stage, graph in zip(c.stages, cut_as_in_training(model, held), strict=True):
-        stage.evaluation["onnxruntime"] = graph
+        stage.evaluation = graph
 
 
 def _split_evaluation(c: Compilation, part: Partition, model: ModelProto, facts: Facts) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Collection
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
-from ortsweep.compiler.frontend.linear_weights import weight_behind
 from ortsweep.compiler.partition.markers import OUT_OF_BLOCK
 from ortsweep.ir.adapters import adapter_of, is_adapter
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts, dependents
+from ortsweep.ir.linear_weights import weight_behind
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TENSOR_RANK
 from ortsweep.ir.slicing import Slicing
@@ -29,6 +29,8 @@ class WholeModel:
         """The tensors that depend on a weight."""
         self.trained = dependents(model, trainable)
         """Those that depend on one that is trained."""
+        self.from_data = dependents(model, (each.name for each in model.graph.input if each.name not in weights))
+        """Those that depend on the samples."""
         products = {node.output[0] for node in model.graph.node if node.op_type == "Gemm"}
         self.after_layers = dependents(model, products & self.weighted)
         """Those that depend on a dense layer. Any other is cheap enough for each block to compute its own."""
@@ -63,11 +65,6 @@ class Share:
         """Returns the model's tensors of which it needs more than a slice."""
         made = {name for node in self.n.made for name in node.output}
         return {name for node in self.n.made for name in node.input} - made - self.slicings.keys()
-
-
-def own_indices(n: Nodes, slicing: Slicing, size: int, ranks: int) -> str:
-    """Adds the nodes that list this rank's indices along an axis that needs no padding."""
-    return n.Gather(np.stack([slicing.indices(size, rank, ranks) for rank in range(ranks)]), TENSOR_RANK)
 
 
 def spread(n: Nodes, own: str, ranks: int, axes: int) -> str:

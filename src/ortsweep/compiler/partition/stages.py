@@ -10,6 +10,7 @@ from ortsweep.compiler.partition.cuts import Activations
 from ortsweep.compiler.partition.markers import PREFIX, Meaning
 from ortsweep.errors import UserError
 from ortsweep.ir import program
+from ortsweep.ir.dims import LENGTH, size_of, symbols_in
 from ortsweep.ir.edit import Nodes, copy_of, declare, label, producers, reads, remove_unused, replace_all
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import rename_tensors
@@ -119,6 +120,10 @@ class StageCutter:
         replace_all(graph.output, [*outputs, *self._outputs[number]])
         remove_unused(model)
         read = {name for node in graph.node for name in reads(node)}
+        # Later passes may need the sizes of the batch.
+        read |= {
+            each.name for each in graph.input if LENGTH in symbols_in(map(size_of, each.type.tensor_type.shape.dim))
+        }
         replace_all(graph.input, [*(each for each in graph.input if each.name in read), *self._inputs[number]])
         rename_tensors(graph, names)
         # A copy must follow the others even if no gradient reaches it here.

@@ -16,6 +16,7 @@ from ortsweep.errors import UserError, list_some
 from ortsweep.ir.edit import declare, label, reads, remove_unused, replace_all
 from ortsweep.ir.links import sort_nodes
 from ortsweep.ir.program import TENSOR_RANK
+from ortsweep.ir.sizes import provide_sizes
 from ortsweep.ir.slicing import Slicing
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def _explain_why_whole(whole: WholeModel, last: NodeProto, taken: set[str], sett
     if not (possible := [block for count in counts if (block := _block_at(whole, last, count, taken))]):
         return
     problem = f"{setting} does not divide the {possible[0].kind} of {list_some(possible[0].slicings, 3)}"
-    # The first release left the other kinds of attention whole, and its configs must still run.
+    # The other kinds of attention may stay whole, as the manual promises.
     if possible[0].count("Softmax") and possible[0].is_self_contained:
         raise UserError(f"{problem}. Its heads allow {list_some(str(each.ranks) for each in possible)}.")
     logger.warning("%s, so every rank computes all of it.", problem)
@@ -116,5 +117,6 @@ def apply_shares(model: ModelProto, shares: Sequence[Share], slicings: Mapping[s
         axes[slicing.axis].dim_value = slicing.shape([axis.dim_value for axis in axes], ranks)[slicing.axis]
     graph.input.append(declare(TENSOR_RANK, np.int64, []))
     del graph.value_info[:]
+    provide_sizes(model)
     sort_nodes(model)
     remove_unused(model)

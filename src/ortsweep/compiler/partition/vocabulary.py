@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-import numpy as np
 from onnx import NodeProto, TensorProto
 
 from ortsweep.compiler.partition.markers import INTO_BLOCK, OUT_OF_BLOCK
 from ortsweep.compiler.partition.share import Share, Unsplittable, WholeModel
-from ortsweep.compiler.partition.split_loss import Shaping, SplitLoss
+from ortsweep.compiler.partition.split_loss import SplitLoss
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.ir.dims import fixed_sizes
 from ortsweep.ir.edit import attribute
 from ortsweep.ir.exported import stops_gradient
+from ortsweep.ir.output_layer import find_output_layer
 from ortsweep.ir.program import TENSOR_RANK
 from ortsweep.ir.rewrite import Op
 from ortsweep.ir.slicing import Slicing
@@ -27,7 +27,7 @@ def vocabulary_shares(whole: WholeModel, ranks: int) -> list[Share]:
     """Returns each lookup in a large table, and the output layer if it has many classes and the loss is ours."""
     shares: list[Share] = []
     for node in whole.model.graph.node:
-        if kind := {"Gather": Embedding, "GatherElements": OutputLayer}.get(node.op_type):
+        if kind := {"Gather": Embedding, "GatherElements": Head}.get(node.op_type):
             with suppress(Unsplittable):
                 shares.append(kind(whole, node, ranks))
     return shares
@@ -59,7 +59,7 @@ class Embedding(Share):
     def __init__(self, whole: WholeModel, last: NodeProto, ranks: int) -> None:
         super().__init__(whole, last, ranks)
         n, op, table = self.n, Op(last, whole.facts), _weight(whole, last.input[0], axes=2)
-        if op.axis() != 0 or op.constant(1) is not None:  # such as the positions, of which few are read
+        if op.axis() != 0 or op.inputs[1] not in whole.from_data:  # such as the positions, of which few are read
             raise Unsplittable
         size = fixed_sizes(op.shape())[0]
         run = _tokens_of_a_rank(size, ranks)
@@ -71,7 +71,7 @@ class Embedding(Share):
         n.Div(rows, OUT_OF_BLOCK, output=last.output[0])
 
 
-class OutputLayer(Share):
+class Head(Share):
     """The last dense layer, any scaling or capping of its logits, and the log-probability of each label.
 
     Its nodes only stand in for that, until `loss` replaces them.
@@ -91,16 +91,23 @@ class OutputLayer(Share):
         if not isinstance(classes, int) or Op(logs, whole.facts).axis(-1) != 1:
             raise Unsplittable
         run = _tokens_of_a_rank(classes, ranks)
-        dense, steps, offsets = self._follow_back(logs.input[0], classes)
-        if dense.get("transA") or dense.get("alpha", 1) != 1 or dense.get("beta", 1) != 1:
+        if (layer := find_output_layer(whole.links, whole.facts, logs.input[0])) is None:
             raise Unsplittable
-        class_axis = 1 - dense.get("transB", 0)
+        dense, offsets = Op(layer.product, whole.facts), layer.offsets
+        keeps_classes = all(whole.facts[name].shape[-1:] == (classes,) for name in layer.between)
+        if dense.type != "Gemm" or layer.bias != dense.input(2) or not keeps_classes:
+            raise Unsplittable
+        if offsets is not None and (offsets.size, *offsets.shape[-1:]) != (classes, classes):
+            raise Unsplittable
+        class_axis, offsets = 1 - dense.get("transB", 0), None if offsets is None else offsets.ravel()
         weights = [_weight(whole, name, axes) for name, axes in zip(dense.inputs[1:], (2, 1), strict=False) if name]
         if any(whole.facts[bias].shape != (classes,) for bias in weights[1:]):
             raise Unsplittable
         self.slicings |= zip(weights, (Slicing(class_axis, run), Slicing(0, run)), strict=False)
         features = fixed_sizes(dense.shape(1))[1 - class_axis]
-        self.loss = SplitLoss(dense.output_shape[0], features, classes, run, ranks, class_axis, steps, offsets, floor)
+        self.loss = SplitLoss(
+            dense.output_shape[0], features, classes, run, ranks, class_axis, layer.shaping, offsets, floor
+        )
         x = self.n.Div(dense.x, INTO_BLOCK) if dense.x in whole.trained else dense.x
         self.loss.stand_in(self.n, [x, *weights], result)
 
@@ -111,28 +118,7 @@ class OutputLayer(Share):
         is_ours = choice.output[0].startswith(f"{SCOPE}/") and attribute(choice, "axis", 0) == 1
         return bool(is_ours and rows and rows.input[0] == LABELS)
 
-    def _follow_back(self, logits: str, classes: int) -> tuple[Op, list[Shaping], np.ndarray | None]:
-        """Returns the dense layer, the steps from it to the logits, and a constant that is added to them at the end."""
-        facts, steps, offsets = self.whole.facts, list[Shaping](), None
-        while (node := self.whole.links.producer(logits)) and facts[logits].shape[-1:] == (classes,):
-            op = Op(node, facts)
-            if op.type == "Gemm":
-                return op, steps[::-1], offsets
-            slot = int(op.type in ("Mul", "Add") and op.constant(0) is not None)
-            logits, other = op.inputs[slot], op.constant(1 - slot)
-            if op.type in ("Mul", "Div") and other is not None and other.size == 1:
-                steps.append(Shaping("Mul", float(other.item() if op.type == "Mul" else 1 / other.item())))
-            elif op.type == "Tanh":
-                steps.append(Shaping("Tanh"))
-            elif op.type == "Add" and other is not None and not steps and offsets is None:
-                if other.size != classes or other.shape[-1] != classes:
-                    break
-                offsets = other.ravel()
-            elif op.type not in ("Reshape", "Identity") or stops_gradient(node):
-                break
-        raise Unsplittable
-
 
 def loss_of(shares: Iterable[Share]) -> SplitLoss | None:
     """Returns the loss of the output layer, if that is among these shares."""
-    return next((share.loss for share in shares if isinstance(share, OutputLayer)), None)
+    return next((share.loss for share in shares if isinstance(share, Head)), None)

@@ -62,7 +62,7 @@ class Narrowing:
                     node.input[0] = self._twins[node.input[0]]
         replace_all(graph.node, self._nodes.made)
         for each in [each for each in graph.input if each.name in self._twins and each.name in self._weights]:
-            shape = [size.dim_value for size in each.type.tensor_type.shape.dim]
+            shape = [size.dim_param or size.dim_value for size in each.type.tensor_type.shape.dim]
             graph.input.append(helper.make_tensor_value_info(half_copy(each.name), self._type, shape))
         remove_unused(self._model)
         return self._twins

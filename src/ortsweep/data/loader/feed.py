@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,23 +10,10 @@ from ortsweep.data.shards.pb import Batch, Feature, listing
 from ortsweep.data.shards.reader import Shards
 from ortsweep.data.shifting import are_unshifted, shifted
 from ortsweep.errors import UserError, suggest
+from ortsweep.ir.inputs import Input
 
 LABELS = "labels"
 IGNORED_LABEL = -100
-
-
-@dataclass(frozen=True)
-class Input:
-    """One input of a graph, less its batch dimension."""
-
-    name: str
-    feature: str  # of the shards. Empty if training computes it, and a feed only has a stand-in
-    dtype: str
-    shape: Sequence[int | None]  # None where any size will do
-    choices: int | None = None  # for classes and tokens: values lie in range(choices)
-    is_probability: bool = False  # values lie from 0 to 1
-    ignores_minus_one: bool = False  # such a label counts as IGNORED_LABEL
-    continues: str | None = None  # for a causal language model's labels, the feature of its tokens
 
 
 def pair_names(inputs: Sequence[str], features: Mapping[str, Feature], name_map: Mapping[str, str]) -> dict[str, str]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortsweep.data.loader.lengths import Lengths
 from ortsweep.data.loader.order import members_of
 from ortsweep.data.shards.pb import Batch
+from ortsweep.ir.lengths import Lengths
 
 
 class MicroBatch(NamedTuple):

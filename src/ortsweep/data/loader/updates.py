@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortsweep.data.loader.feed import LABELS, Feed, Input
+from ortsweep.data.loader.feed import LABELS, Feed
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import dropout_keys
 from ortsweep.data.loader.regrouping import MicroBatch, Regrouping
 from ortsweep.data.loader.transform import Transform
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.shards.reader import Shards
+from ortsweep.ir.inputs import Input
 from ortsweep.machine import require_memory
 
 _BYTES_AT_ONCE = 1 << 20

@@ -11,7 +11,7 @@ import numpy as np
 
 from ortsweep.config.data import ARRAYS, TABLES, USUAL_LABELS, format_of
 from ortsweep.data.image_processor import processor_in
-from ortsweep.data.loader.feed import Input, fitted_shape, pair_names
+from ortsweep.data.loader.feed import fitted_shape, pair_names
 from ortsweep.data.readers import tokenized
 from ortsweep.data.readers.array_files import arrays_in
 from ortsweep.data.readers.arrays import Arrays, chunks_of, only_array
@@ -33,6 +33,7 @@ from ortsweep.data.shards.pb import Batch, Feature
 from ortsweep.data.shards.reader import Shards
 from ortsweep.data.tokenizer import end_token, load_stored_tokenizer, tokens_of
 from ortsweep.errors import UserError, list_some
+from ortsweep.ir.inputs import Input
 from ortsweep.store.sources import files_of, shard_files
 
 logger = logging.getLogger(__name__)

@@ -19,5 +19,5 @@ class OnnxRuntimeInference:
     def resident(self, weights: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         return sessions.uploaded(weights, self._gpu)
 
-    def run(self, inputs: Mapping[str, Any], batch_size: int, scores: str | None) -> dict[str, np.ndarray]:
+    def run(self, inputs: Mapping[str, Any], scores: str | None) -> dict[str, np.ndarray]:
         return {name: x.argmax(-1) if name == scores else x for name, x in sessions.run(self._session, inputs).items()}

@@ -1,15 +1,17 @@
 """What does not depend on the data: shapes, masks and tables. ONNX Runtime computes each when it is read."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from torch import Tensor
 
 from ortsweep.ir.edit import OPSET, attribute, declare, reads
 from ortsweep.ir.facts import RANDOM_OPERATORS
+from ortsweep.ir.links import rename_tensors
 from ortsweep.runtime.onnxruntime import sessions
 
 
@@ -23,10 +25,11 @@ class Constants:
     """The tensors that do not depend on the data, computed when first needed. A graph's segments share them."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._values: dict[str, np.ndarray] = {}
         self._pending: dict[str, tuple[int, NodeProto]] = {}
         self._tensors: dict[str, Tensor] = {}
+        self._sessions: dict[bytes, Any] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._values or name in self._pending
@@ -57,15 +60,45 @@ class Constants:
     def tensor(self, name: str, value: np.ndarray | None = None) -> Tensor:
         """Returns a constant on the device. Giving its `value` spares computing it again."""
         if name not in self._tensors:
-            self._tensors[name] = torch.tensor(self.array(name) if value is None else value).to(self._device)
+            self._tensors[name] = torch.tensor(self.array(name) if value is None else value).to(self.device)
         return self._tensors[name]
 
+    def function(self, name: str, varying: Collection[str], sources: Sequence[str]) -> Callable[..., np.ndarray]:
+        """Returns what computes one of the tensors in `varying` from other values of the shapes in `sources`."""
+        nodes, given = self._recipe(name, set(varying).difference(sources))
+        names = {
+            old: str(number) for number, old in enumerate([*given, *(x for node in nodes for x in node.output if x)])
+        }
+        constants = [numpy_helper.from_array(x, names[key]) for key, x in given.items() if key not in sources]
+        inputs = [declare(names[key], np.int64, [None] * given[key].ndim) for key in sources]
+        graph = helper.make_graph(nodes, "sizes", [], [ValueInfoProto(name=name)], constants)
+        rename_tensors(graph, names)
+        graph.input.extend(inputs)
+        for node in graph.node:
+            node.ClearField("name")
+        if (key := hashlib.sha256(graph.SerializeToString()).digest()) not in self._sessions:  # layers repeat a few
+            self._sessions[key] = _opened(graph)
+        session, order = self._sessions[key], [names[key] for key in sources]
+        return lambda *shapes: session.run(
+            None, {x: np.array(y, np.int64) for x, y in zip(order, shapes, strict=True)}
+        )[0]
+
+    def producer(self, name: str) -> NodeProto | None:
+        """Returns the node that computes a constant, if one does."""
+        return self._pending[name][1] if name in self._pending else None
+
     def _computed(self, name: str) -> np.ndarray:
+        nodes, given = self._recipe(name, ())
+        inputs = [declare(key, value.dtype, value.shape) for key, value in given.items()]
+        return sessions.run(_opened(helper.make_graph(nodes, name, inputs, [ValueInfoProto(name=name)])), given)[name]
+
+    def _recipe(self, name: str, again: Collection[str]) -> tuple[list[NodeProto], dict[str, np.ndarray]]:
+        """The nodes that lead to a tensor, and their inputs. Those in `again` are computed even if they are known."""
         nodes: dict[int, NodeProto] = {}
         given: dict[str, Any] = {}
         waiting, seen = [name], {name}
         while waiting:
-            if (current := waiting.pop()) in self._values:
+            if (current := waiting.pop()) in self._values and current not in again:
                 given[current] = self._values[current]
             elif current in self._pending:  # or else it is made within a subgraph
                 node = self._pending[current][1]
@@ -73,8 +106,9 @@ class Constants:
                 waiting += (unseen := set(reads(node)) - seen)
                 seen |= unseen
         made = {output for node in nodes.values() for output in node.output}
-        inputs = [declare(key, value.dtype, value.shape) for key, value in given.items() if key not in made]
-        graph = helper.make_graph([nodes[place] for place in sorted(nodes)], name, inputs, [ValueInfoProto(name=name)])
-        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
-        model: ModelProto = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        return sessions.run(sessions.open_session(model, 1, optimize=False), given)[name]
+        return [nodes[place] for place in sorted(nodes)], {key: x for key, x in given.items() if key not in made}
+
+
+def _opened(graph: GraphProto) -> Any:
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+    return sessions.open_session(helper.make_model(graph, opset_imports=opsets, ir_version=10), 1, optimize=False)

@@ -24,7 +24,7 @@ def as_tensor(array: np.ndarray) -> Tensor:
 class TorchExecutor:
     """The `Executor` protocol, on torch's operators.
 
-    A segment is translated when it first runs, and every later batch must have the same shape.
+    A segment is translated when it first runs, and unless `shapes_vary`, every later batch must have the same shape.
     """
 
     def __init__(
@@ -38,6 +38,8 @@ class TorchExecutor:
         deterministic: bool = True,
         compiles: bool = False,
         replays: bool = False,
+        shapes_vary: bool = False,
+        keeps_all: bool = False,
     ) -> None:
         """`results` are outputs that the caller takes from the values, which are therefore never dropped.
 
@@ -46,8 +48,8 @@ class TorchExecutor:
         """
         self._sources, self._buffers, self._device = dict(enumerate(segments)), buffers, device
         generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-        self._options, self._compiles = KernelOptions(deterministic, generation), compiles
-        self._constants = Constants(device)
+        self._options, self._compiles = KernelOptions(deterministic, generation, keeps_all), compiles
+        self._constants, self._shapes_vary = Constants(device), shapes_vary
         self._inputs = [[each.name for each in model.graph.input if each.name not in buffers] for model in segments]
         self._last_reader = last_readers(self._inputs, results)
         self._translations: dict[int, Translation] = {}
@@ -81,7 +83,13 @@ class TorchExecutor:
         examples = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):  # the trial run draws too
             self._translations[number] = translation = translate(
-                self._sources.pop(number), self._buffers, examples, self._constants, self._options, not self._compiles
+                self._sources.pop(number),
+                self._buffers,
+                examples,
+                self._constants,
+                self._options,
+                not self._compiles,
+                self._shapes_vary,
             )
         self._functions[number] = translation.module.forward
         if self._compiles:

@@ -1,9 +1,10 @@
-"""Turns an ONNX graph into a `torch.fx` graph, for one shape of batch.
+"""Turns an ONNX graph into a `torch.fx` graph.
 
 Each node runs once on example inputs. That gives every shape, so all arithmetic on shapes is folded away, and the
-result reads nothing back from the device.
+result reads nothing back from the device. If shapes vary, the host does that arithmetic once for each new shape.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from operator import getitem
@@ -19,6 +20,21 @@ from ortsweep.ir.rewrite import Op
 from ortsweep.runtime.torch.constants import Constants, can_be_folded
 from ortsweep.runtime.torch.operators import OPERATORS
 from ortsweep.runtime.torch.operators.registry import KernelOptions, Operator
+
+_ON_THE_DEVICE: tuple[str, ...] = (
+    "Expand",
+    "Slice",
+    "Reshape",
+    "Unsqueeze",
+    "Transpose",
+    "Gather",
+    "Where",
+    "Trilu",
+    "Add",
+    "Mul",
+)
+_ON_THE_DEVICE += ("And", "Or", "Not", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_NUMBERS_KEPT, _TENSORS_KEPT = 64, 2  # for so many of the latest shapes
 
 
 class Translation(NamedTuple):
@@ -44,14 +60,15 @@ def translate(
     constants: Constants,
     options: KernelOptions,
     writes_in_place: bool,
+    shapes_vary: bool = False,
 ) -> Translation:
-    """Turns an ONNX graph into a `torch.fx` module for the shapes of one batch.
+    """Turns an ONNX graph into a `torch.fx` module for the shapes of one batch, or with `shapes_vary` for any.
 
     Changes neither `buffers` nor `examples`, which holds the other inputs.
 
     With `writes_in_place`, operators get their buffer as `out`. Otherwise their results are copied there.
     """
-    return _Translator(model, buffers, constants, options, writes_in_place).run(examples)
+    return _Translator(model, buffers, constants, options, writes_in_place).run(examples, shapes_vary)
 
 
 def _write(buffer: Tensor, value: Tensor) -> None:
@@ -61,6 +78,19 @@ def _write(buffer: Tensor, value: Tensor) -> None:
 
 def _own_copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def _sizes(x: Tensor, start: int | None, end: int | None) -> tuple[int, ...]:
+    return tuple(x.shape[start:end])
+
+
+def _remembered(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    cached = functools.lru_cache(count)(function)
+
+    def of_shapes(*shapes: Any) -> Any:
+        return cached(*shapes)
+
+    return of_shapes
 
 
 class _Translator:
@@ -74,15 +104,18 @@ class _Translator:
     ) -> None:
         self._source, self._buffers, self._constants = model.graph, buffers, constants
         self._options, self._writes_in_place = options, writes_in_place
-        self._graph = fx.Graph()
+        self._graph, self._upload = fx.Graph(), functools.partial(torch.tensor, device=constants.device)
         self._values: dict[str, _Value] = {}
         self._bound: dict[int, _Value] = {}  # by the tensor's id, since one may have two names
         self._outputs = {each.name for each in self._source.output}
         self._reads_left = Counter(name for node in self._source.node for name in reads(node))
         self._last_placeholder: fx.Node | None = None
+        self._shapes: dict[str, fx.Node] = {}  # the results of Shape and Size, if shapes vary
+        self._sized: dict[str, frozenset[str]] = {}  # for each constant that follows from some of those, which
+        self._derived: dict[tuple[str, bool], _Value] = {}  # such constants, as tensors or not
 
-    def run(self, examples: Mapping[str, Tensor]) -> Translation:
-        source = self._source
+    def run(self, examples: Mapping[str, Tensor], shapes_vary: bool) -> Translation:
+        source, self._shapes_vary = self._source, shapes_vary
         self._constants.add_initializers(source.initializer)
         fed = [each.name for each in source.input if each.name not in self._buffers and self._reads_left[each.name]]
         fed = [name for name in fed if name not in self._constants]
@@ -119,30 +152,67 @@ class _Translator:
     def _tensor(self, name: str) -> _Value:
         if name in self._values:
             return self._values[name]
+        if name in self._sized:
+            return self._from_shapes(name, as_tensor=True)
         return self._bind(self._constants.tensor(name) if name in self._constants else self._buffers[name])
 
     def _add(self, node: NodeProto) -> None:
         attributes = Op(node, {}).attributes if node.op_type != "Constant" else {}
         if node.op_type in ("Shape", "Size") and not self._is_constant(node.input[0]):
-            shape = self._tensor(node.input[0]).example.shape
-            sizes = shape.numel() if node.op_type == "Size" else shape[attributes.get("start") : attributes.get("end")]
-            self._constants.add_value(node.output[0], np.array(sizes, np.int64))
+            x, result = self._tensor(node.input[0]), node.output[0]
+            measure, span = (
+                (torch.numel, ()) if node.op_type == "Size" else (_sizes, tuple(map(attributes.get, ("start", "end"))))
+            )
+            self._constants.add_value(result, np.array(measure(x.example, *span), np.int64))
+            if self._shapes_vary and node.input[0] not in self._buffers:
+                self._shapes[result] = self._graph.call_function(measure, (x.node, *span))
+                self._sized[result] = frozenset([result])
         elif can_be_folded(node) and not any(name in self._values or name in self._buffers for name in reads(node)):
             self._constants.add_node(node)
-        elif not self._takes_shortcut(node, operator := OPERATORS[node.op_type]):
-            self._call(node, operator, attributes)
+            if shapes := frozenset[str]().union(*(self._sized.get(name, ()) for name in reads(node))):
+                self._sized |= dict.fromkeys(node.output, shapes)
+        elif not self._takes_shortcut(node, operator := OPERATORS[node.op_type], attributes):
+            self._values |= self._call(node, operator, attributes)
         for name in node.output:
             if name in self._outputs and name in self._buffers:
                 self._graph.call_function(_write, (self._bind(self._buffers[name]).node, self._tensor(name).node))
 
-    def _takes_shortcut(self, node: NodeProto, operator: Operator) -> bool:
-        if not operator.shortcut or not all(map(self._is_constant, node.input)):
+    def _takes_shortcut(self, node: NodeProto, operator: Operator, attributes: dict[str, Any]) -> bool:
+        if not (shortcut := operator.shortcut) or not all(map(self._is_constant, node.input)):
             return False
-        results = operator.shortcut(*map(self._constants.array, node.input))
+        if node.input[0] in self._sized:
+            upload = self._upload
+            call = self._on_host(
+                node.input[0], lambda x: shortcut(x) or operator.function(upload(x), **attributes), _TENSORS_KEPT
+            )
+            for slot, name in enumerate(node.output):
+                self._values[name] = _Value(self._graph.call_function(getitem, (call.node, slot)), call.example[slot])
+            return True
+        results = shortcut(*map(self._constants.array, node.input))
         self._values |= {name: _Value(each, each) for name, each in zip(node.output, results or (), strict=False)}
         return results is not None
 
-    def _call(self, node: NodeProto, operator: Operator, attributes: dict[str, Any]) -> None:
+    def _on_host(self, name: str, finish: Callable[[np.ndarray], Any], kept: int) -> _Value:
+        sources = sorted(self._sized[name])
+        compute = self._constants.function(name, self._sized, sources)
+        function = _remembered(lambda *shapes: finish(compute(*shapes)), kept)
+        call = self._graph.call_function(function, tuple(self._shapes[each] for each in sources))
+        return _Value(call, finish(compute(*map(self._constants.array, sources))))
+
+    def _from_shapes(self, name: str, as_tensor: bool) -> _Value:
+        """Large tensors, such as masks, grow out of small ones on the device."""
+        if (name, as_tensor) not in self._derived:
+            node = self._constants.producer(name)
+            if not as_tensor:
+                value = self._on_host(name, np.ndarray.tolist, _NUMBERS_KEPT)
+            elif node and node.op_type in _ON_THE_DEVICE:
+                value = self._call(node, OPERATORS[node.op_type], Op(node, {}).attributes)[name]
+            else:
+                value = self._on_host(name, self._upload, _TENSORS_KEPT)
+            self._derived[name, as_tensor] = value
+        return self._derived[name, as_tensor]
+
+    def _call(self, node: NodeProto, operator: Operator, attributes: dict[str, Any]) -> dict[str, _Value]:
         spared = (
             operator.spares(self._options, self._tensor(node.input[0]).example, **attributes) if operator.spares else ()
         )
@@ -165,16 +235,16 @@ class _Translator:
             keywords["out"] = self._bind(buffer).node
         call = self._graph.call_function(function, tuple(each.node for each in arguments), keywords)
         if isinstance(results, Tensor):
-            self._values[first] = _Value(call, results)
-            return
-        for slot, name in enumerate(node.output):
-            if wanted[slot]:
-                self._values[name] = _Value(self._graph.call_function(getitem, (call, slot)), results[slot])
+            return {first: _Value(call, results)}
+        made = ((slot, name) for slot, name in enumerate(node.output) if wanted[slot])
+        return {name: _Value(self._graph.call_function(getitem, (call, slot)), results[slot]) for slot, name in made}
 
     def _argument(self, name: str, operator: Operator, slot: int) -> _Value:
         takes_number = operator.takes(slot, float) or operator.takes(slot, int)
         if not self._is_constant(name) or (operator.takes(slot, Tensor) and not takes_number):
             return self._tensor(name)
+        if name in self._sized:
+            return self._from_shapes(name, as_tensor=operator.takes(slot, Tensor))
         value = self._constants.array(name)
         if value.ndim and operator.takes(slot, Tensor):
             return self._bind(self._constants.tensor(name, value))

@@ -1,11 +1,9 @@
 """Linear operators, as matrix products."""
 
-import math
-
 import numpy as np
 from onnx import helper
 
-from ortsweep.ir.dims import Size, fixed_sizes, is_fixed
+from ortsweep.ir import dims
 from ortsweep.ir.edit import OPSET, Nodes, declare
 from ortsweep.ir.rewrite import Op, Rewrites, like, reshaped
 from ortsweep.runtime.onnxruntime import sessions
@@ -125,7 +123,7 @@ def _einsum(op: Op, n: Nodes) -> str:
         if summed := [axis for axis, letter in enumerate(term) if letter not in order]:
             x, term = n.ReduceSum(x, summed, keepdims=0), "".join(letter for letter in term if letter in order)
         x = x if term == order else n.Transpose(x, perm=[term.index(letter) for letter in order])
-        return reshaped(n, x, [_merged([sizes[letter] for letter in group]) for group in groups])
+        return reshaped(n, x, [dims.product([sizes[letter] for letter in group]) for group in groups])
 
     result, term = op.x, terms[0]
     for slot, other in enumerate(terms[1:], 1):
@@ -139,10 +137,6 @@ def _einsum(op: Op, n: Nodes) -> str:
         term = shared + left + right
         result = reshaped(n, product, [sizes[letter] for letter in term])
     return arranged(result, term, *wanted)
-
-
-def _merged(sizes: list[Size]) -> int:
-    return math.prod(fixed_sizes(sizes)) if is_fixed(sizes) else -1
 
 
 def _subscripts(op: Op) -> tuple[list[str], str]:

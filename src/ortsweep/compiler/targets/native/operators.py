@@ -5,24 +5,18 @@ from functools import partial
 
 import numpy as np
 
+from ortsweep.compiler.fusions.fusion import ABSENT, kernel
 from ortsweep.compiler.targets.standard.convolution import bias_gradient, input_gradient
 from ortsweep.compiler.targets.standard.normalization import moving_averages
-from ortsweep.ir.dims import is_fixed
+from ortsweep.ir.dims import RANK, elements_per_sample, is_fixed, symbols_in
 from ortsweep.ir.edit import Nodes, attribute
 from ortsweep.ir.links import Links
-from ortsweep.ir.program import DROPOUT_KEYS, NATIVE_DOMAIN, UPDATE_KEY
 from ortsweep.ir.rewrite import Op, Rewrite, Rewrites
 
 REWRITES = Rewrites()
-ABSENT = np.zeros(0, np.float32)
 _LARGEST_TABLE = 1 << 22
 _NARROWEST_PRODUCT = 16  # ONNX Runtime has better kernels for results of few rows or columns
 _SMALLEST_PLANE = 8  # below this, BatchNorm's loops over one channel are too short for vectors
-
-
-def kernel(n: Nodes, name: str, outputs: int, *inputs: object) -> list[str]:
-    """Adds a node that calls the native kernel `name`, and returns the names of its outputs."""
-    return n.several(name, outputs, *inputs, domain=NATIVE_DOMAIN)
 
 
 def kernel_rewrites(links: Links) -> dict[str, Rewrite]:
@@ -36,11 +30,6 @@ def kernel_rewrites(links: Links) -> dict[str, Rewrite]:
         "Relu": _rectified_already,
     }
     return REWRITES | {operator: partial(rewrite, links) for operator, rewrite in of_neighbours.items()}
-
-
-def dropout_rewrites(links: Links) -> dict[str, Rewrite]:
-    """Returns the rewrite that turns a multiplication by a dropout mask into one native kernel."""
-    return {"Mul": partial(_dropout, links)}
 
 
 _ELEMENTWISE = {"GeluGrad": "ExactGeluGrad", "FastGeluGrad": "TanhGeluGrad", "ReluGrad": "RectifierGrad"}
@@ -75,21 +64,6 @@ def _cross_entropy(links: Links, op: Op, n: Nodes) -> list[str] | None:
     known = op.facts.get(labels)
     fits = known and known.dtype == np.int64 and known.shape == (op.shape(1)[0], 1)
     return kernel(n, "CrossEntropyGrad", 1, gradient, labels, op.inputs[1]) if fits else None
-
-
-def _dropout(links: Links, op: Op, n: Nodes) -> list[str] | None:
-    """A product with the mask that frontend/dropout.py builds, forwards or backwards."""
-    chain, tensor = [], op.inputs[1]
-    for operator in ("Mul", "Cast", "Less", "Reshape", "Mul"):
-        if (node := links.producer(tensor, operator)) is None:
-            return None
-        chain.append(node)
-        tensor = node.input[0]
-    scaling, _, comparison, _, mixing = chain
-    keys = links.producer(mixing.input[1], "Reshape")
-    if keys is None or keys.input[0] not in (DROPOUT_KEYS, UPDATE_KEY):
-        return None
-    return kernel(n, "MaskedDropout", 1, op.x, tensor, keys.input[0], comparison.input[1], scaling.input[1])
 
 
 @REWRITES.of("LayerNormalization")
@@ -174,8 +148,8 @@ def _product_with_addend(links: Links, op: Op, n: Nodes) -> str | None:
         is_alone = links.only_consumer(own, "Add") and links.only_consumer(result, "Add", "Reshape")
         if gemm and is_alone and len(gemm.input) == 2 and _is_native(product := Op(gemm, op.facts)):
             weight = op.facts.get(gemm.input[1])
-            if weight and is_fixed(weight.shape):
-                choices.append((math.prod(op.fixed(weight.shape)), product, reshape, other))
+            if weight and set(symbols_in(weight.shape)) <= {RANK}:
+                choices.append((elements_per_sample(weight.shape), product, reshape, other))
     if not choices:
         return None
     _, product, reshape, other = max(choices, key=lambda each: each[0])
@@ -207,7 +181,7 @@ def _is_native(gemm: Op) -> bool:
         return False
     if addend and (gemm.get("beta", 1) != 1 or addend not in gemm.facts or gemm.shape(2) != known.shape[1:]):
         return False
-    return not any(isinstance(size, int) and size < _NARROWEST_PRODUCT for size in known.shape)
+    return not any(size < _NARROWEST_PRODUCT if isinstance(size, int) else RANK in size.symbols for size in known.shape)
 
 
 def _multiply(gemm: Op, n: Nodes, addend: str) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
-from ortsweep.ir.dims import Shape
+from ortsweep.ir.dims import Shape, product
 from ortsweep.ir.edit import declare
 from ortsweep.ir.facts import Fact, Facts
 from ortsweep.ir.program import NATIVE_DOMAIN
@@ -46,8 +46,8 @@ def _attention(op: Op) -> list[Shape]:
     each = zip((q, k, v), layouts[4:], op.required_constant(14), strict=True)
     shapes = [in_memory(shape, axes) if needed else _EMPTY for shape, axes, needed in each]
     if len(op.node.output) > 3:
-        keys, *widths = op.fixed([*k[-2:], v[-1]])
-        shapes.append((*q[:2], keys * sum(width + -width % 16 for width in widths)))
+        widths = op.fixed([k[-1], v[-1]])
+        shapes.append((*q[:2], product([k[-2], sum(width + -width % 16 for width in widths)])))
     return shapes
 
 

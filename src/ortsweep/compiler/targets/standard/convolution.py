@@ -40,13 +40,10 @@ def input_gradient(op: Op, n: Nodes) -> str:
     """Adds the nodes that compute a ConvGrad's gradient of the input."""
     gradient, _, weight = op.inputs
     given = geometry(op)
-    sizes, strides, pads = (
-        np.array(op.fixed(op.shape(1)[2:])),
-        np.array(given["strides"]),
-        np.reshape(given["pads"], (2, -1)),
-    )
+    strides, pads = np.array(given["strides"]), np.reshape(given["pads"], (2, -1))
     reach = (np.array(given["kernel_shape"]) - 1) * given["dilations"]
     if (strides > 1).any() or (pads > reach).any():
+        sizes = np.array(op.fixed(op.shape(1)[2:])) if (strides > 1).any() else 0
         unused = (sizes + pads.sum(0) - reach - 1) % strides
         return n.ConvTranspose(gradient, weight, output_padding=unused.tolist(), **given)
     # With unit strides it is a plain convolution with the mirrored kernel, for which there are faster kernels.

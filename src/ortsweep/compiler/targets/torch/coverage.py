@@ -4,7 +4,7 @@ from onnx import ModelProto, NodeProto
 from torch import Tensor
 
 from ortsweep.ir.facts import data_dependent
-from ortsweep.ir.program import RANKS_DOMAIN, TENSOR_RANK, TORCH_DOMAIN
+from ortsweep.ir.program import BOUND_INPUTS, RANKS_DOMAIN, TORCH_DOMAIN
 from ortsweep.ir.rewrite import Op
 from ortsweep.runtime.torch.operators import OPERATORS
 
@@ -14,7 +14,7 @@ def untranslatable(model: ModelProto) -> list[NodeProto]:
 
     What does not depend on the data does not count: ONNX Runtime computes it, once.
     """
-    varying = data_dependent(model, [each.name for each in model.graph.input if each.name != TENSOR_RANK])
+    varying = data_dependent(model, [each.name for each in model.graph.input if each.name not in BOUND_INPUTS])
     running = (node for node in model.graph.node if varying.intersection(node.output) and node.domain != RANKS_DOMAIN)
     return [node for node in running if not _has_translation(node, varying)]
 

@@ -6,39 +6,25 @@ from functools import partial
 from onnx import ModelProto, NodeProto, helper
 
 from ortsweep.compiler.autodiff.expand import EXPANSIONS
-from ortsweep.compiler.targets.cross_entropy_pattern import CrossEntropy, replace_cross_entropy
-from ortsweep.compiler.targets.native.operators import dropout_rewrites
-from ortsweep.compiler.targets.rms_norm_pattern import replace_rms_norms
+from ortsweep.compiler.fusions.fusion import fused
 from ortsweep.compiler.targets.standard import PORTABLE
 from ortsweep.compiler.targets.torch import precision
-from ortsweep.compiler.targets.torch.attention import fuse_attention
 from ortsweep.compiler.targets.torch.coverage import untranslatable
-from ortsweep.compiler.targets.torch.nodes import fused
 from ortsweep.compiler.tidy import remove_identities, silence_empty_rows
 from ortsweep.errors import UserError
-from ortsweep.ir.edit import Nodes, copy_of, remove_unused
-from ortsweep.ir.facts import declared_facts
+from ortsweep.ir.dims import LENGTH, symbol
+from ortsweep.ir.edit import Nodes, remove_unused
+from ortsweep.ir.facts import Facts, declared_facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TORCH_DOMAIN
 from ortsweep.ir.rewrite import Op, Rewrite, apply_rewrites
+from ortsweep.ir.sizes import sizes_tensor
 from ortsweep.runtime.torch.operators import OPERATORS
 
 
-def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Collection[str] = ()) -> ModelProto:
-    """Returns the graph as the torch executor runs it: fused, and narrowed if `narrow_type` is given.
-
-    Takes a gradient graph or a forward graph, with the facts of its tensors declared.
-    """
-    model = copy_of(graph)
-    model.opset_import.append(helper.make_opsetid(TORCH_DOMAIN, 1))
-    expand_what_torch_lacks(model)
-    facts = declared_facts(model)
-    apply_rewrites(model, dropout_rewrites(Links(model)), facts)
-    remove_unused(model)
-    fuse_attention(model, facts)
+def finish_for_torch(model: ModelProto, facts: Facts, narrow_type: str | None, trainable: Collection[str]) -> None:
+    """Makes a fused graph the one that the torch executor runs, narrowed if `narrow_type` is given."""
     silence_empty_rows(model)
-    replace_rms_norms(model, facts, _rms_norm, _rms_norm_gradient)
-    replace_cross_entropy(model, facts, _cross_entropy)
     links = Links(model)
     own: dict[str, Rewrite] = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
     own |= {"MaxPool": partial(_pool, links), "MaxPoolGrad": partial(_pool_gradient, links)}
@@ -48,7 +34,7 @@ def for_torch(graph: ModelProto, narrow_type: str | None = None, trainable: Coll
     remove_unused(model)
     if narrow_type:
         precision.narrow(model, narrow_type, trainable)
-    return model
+    model.opset_import.append(helper.make_opsetid(TORCH_DOMAIN, 1))
 
 
 def expand_what_torch_lacks(model: ModelProto) -> bool:
@@ -68,27 +54,11 @@ def expand_what_torch_lacks(model: ModelProto) -> bool:
     return apply_rewrites(model, dict.fromkeys(EXPANSIONS, if_possible), facts, only=facts.keys() & lacking)
 
 
-def _rms_norm(n: Nodes, x: str, scale: str, epsilon: float) -> list[str]:
-    return fused(n, "RmsNorm", 2, x, scale, epsilon=epsilon)
-
-
-def _rms_norm_gradient(n: Nodes, *inputs: str) -> list[str]:
-    return fused(n, "RmsNormGrad", 2, *inputs)
-
-
-def _cross_entropy(found: CrossEntropy, n: Nodes) -> list[str]:
-    if (layer := found.layer) is None:
-        return fused(n, "CrossEntropy", 2, found.logits, found.labels, found.incoming, floor=found.floor)
-    inputs = *map(layer.gemm.input, range(3)), found.labels, found.incoming
-    attributes = {"transB": layer.gemm.get("transB", 0), "scale": layer.scale, "cap": layer.cap, "floor": found.floor}
-    return fused(n, "DenseCrossEntropy", 4, *inputs, **attributes)
-
-
 def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:
     """The backward pass reads the mask that the forward pass made."""
-    x, elements, keys, threshold, factor = op.inputs
-    if (key := (elements, keys, threshold)) not in masks:
-        (masks[key],) = fused(n, "DropoutMask", 1, *key)
+    x, elements, keys, threshold, factor, *places = op.inputs
+    if (key := (elements, keys, threshold, *places)) not in masks:
+        (masks[key],) = fused(n, "DropoutMask", 1, *key, *[sizes_tensor([symbol(LENGTH)])] * len(places))
     return fused(n, "Masked", 1, x, masks[key], factor)
 
 

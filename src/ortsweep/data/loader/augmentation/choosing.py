@@ -9,10 +9,11 @@ from ortsweep.config.augment import Augment
 from ortsweep.data.loader.augmentation.effects import ColourJitter, Crop, Effect, Effects, Flip
 from ortsweep.data.loader.augmentation.images import ImageInput, black_and_white, find_image_input
 from ortsweep.data.loader.augmentation.mixup import MixedLabels, Mixup
-from ortsweep.data.loader.feed import LABELS, Input
+from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.loader.transform import Transform
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
+from ortsweep.ir.inputs import Input
 
 
 def augmentation(

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ortsweep.data.loader.feed import LABELS, Input
+from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.source import IMAGES
 from ortsweep.data.shards.pb import listing
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
+from ortsweep.ir.inputs import Input
 
 _SAMPLES_LOOKED_AT = 64
 _ROUNDING = 1e-3  # that standardizing may leave, as a share of white

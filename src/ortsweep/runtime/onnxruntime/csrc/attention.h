@@ -2,7 +2,8 @@
 //
 // The probabilities are never stored: the backward pass computes them again. Keys that all of those queries have
 // masked are skipped. Several heads may share their keys and values. Each tensor comes with the order of its axes in
-// memory, so that no transposed copy is needed.
+// memory, so that no transposed copy is needed. Without padding, the operands are one row of all texts' tokens, and
+// the masks are still those of padded rows.
 #pragma once
 
 #include "dropout.h"
@@ -16,65 +17,70 @@ class Attention {
   Attention(Call& call, bool is_backward)
       : call_(call), q_(call.input()), k_(call.input()), v_(call.input()), bias_(call.input()), dropout_(call),
         axes_(call.input<int64_t>()), factors_(call.input()), dy_(is_backward ? call.input() : Input<float>{}),
-        spans_(call.input<int32_t>()), visible_(call.input()), hiding_(call.input()), rank_(q_.shape.size()),
+        spans_(call.input<int32_t>()), visible_(call.input()), hiding_(call.input()),
+        wanted_(is_backward ? call.input<int64_t>() : Input<int64_t>{}), texts_(call.input<int64_t>()), rank_(q_.shape.size()),
         query_(q_.shape, axes(0)), key_(k_.shape, axes(1)), value_(v_.shape, axes(2)), biases_(bias_.shape),
-        visibles_(visible_.shape), heads_(query_.sizes[1]), group_(heads_ / key_.sizes[1]), queries_(query_.sizes[2]),
-        keys_(key_.sizes[2]), depth_(key_.sizes[3]), width_(value_.sizes[3]), pitch_(padded(keys_) + kLine),
+        visibles_(visible_.shape), heads_(query_.sizes[1]), group_(heads_ / key_.sizes[1]),
+        samples_(texts_.size ? texts_.size - 2 : query_.sizes[0]), queries_(texts_.size ? texts_[0] : query_.sizes[2]),
+        keys_(texts_.size ? texts_[0] : key_.sizes[2]), depth_(key_.sizes[3]), width_(value_.sizes[3]), pitch_(padded(keys_) + kLine),
         zeros_(keys_, 0.0f), ones_(keys_, 1.0f) {
     require(key_.sizes[0] == query_.sizes[0] && group_ * key_.sizes[1] == heads_ &&
                 std::equal(key_.sizes, key_.sizes + 3, value_.sizes), "attention's operands differ in their heads");
-    const std::array<Index, 4> scores{query_.sizes[0], heads_, queries_, keys_};
+    const std::array<Index, 4> scores{samples_, heads_, queries_, keys_};
     require((!bias_.size || biases_.spreads_over(scores)) && (!visible_.size || visibles_.spreads_over(scores)) &&
                 (!spans_.size || spans_.size == 2 * queries_), "attention's mask does not fit");
+    require(!texts_.size || texts_[samples_ + 1] == query_.sizes[2], "the texts do not fit attention's operands");
     require(!dropout_.is_present() || dropout_.size() == tasks() * queries_ * keys_, "the dropout mask does not fit");
   }
 
   void forward() {
-    const Result result = output(3, heads_, queries_, width_);
+    const Result result = output(3, heads_, query_.sizes[2], width_);
     const Index wide = padded(width_);
     call_.parallel(tasks(), [&](Index task) {
-      const Index b = task / heads_, h = task % heads_;
+      const Text text = text_of(task / heads_);
+      const Index h = task % heads_;
       const auto memory = carve(depth_ * pitch_, keys_ * wide, kRows * pitch_, kRows * wide);
       const Rows keys{memory[0], pitch_}, values{memory[1], wide}, weights{memory[2], pitch_}, mixed{memory[3], wide};
-      pack(key_.of(k_.data, b, h / group_).transposed(), depth_, keys_, keys);
-      pack(value_.of(v_.data, b, h / group_), keys_, width_, values);
-      for (Index first = 0; first < queries_; first += kRows) {
-        const Block block = probabilities({b, h, first, std::min(kRows, queries_ - first)}, keys, weights);
+      pack(text.in(key_, k_.data, h / group_).transposed(), depth_, text.keys, keys);
+      pack(text.in(value_, v_.data, h / group_), text.keys, width_, values);
+      for (Index first = 0; first < text.queries; first += kRows) {
+        const Block block = probabilities({text, h, first, std::min(kRows, text.queries - first)}, keys, weights);
         for (Index row = 0; row < block.rows && dropout_.is_present(); ++row) drop(block, row, weights[row], weights[row]);
         multiply(weights, values.from(block.key), mixed, block.rows, block.keys, width_);
-        result.write(b, h, first, block.rows, mixed, 1);
+        result.write(text, h, first, block.rows, mixed, 1);
       }
     });
   }
 
   // A gradient that is not wanted is empty. Heads that share keys give a fourth result, the memory for their terms.
   void backward() {
-    const auto wanted = call_.input<int64_t>();
     const auto gradient_of = [&](Index operand, Index heads, Index positions, Index features) {
-      if (!wanted.size || wanted[operand]) return output(4 + operand, heads, positions, features);
+      if (wanted_[operand]) return output(4 + operand, heads, positions, features);
       call_.output({0});
       return Result{nullptr, Heads({})};
     };
-    const Result dq = gradient_of(0, heads_, queries_, depth_);
-    const Result dk = gradient_of(1, heads_ / group_, keys_, depth_), dv = gradient_of(2, heads_ / group_, keys_, width_);
+    const Result dq = gradient_of(0, heads_, query_.sizes[2], depth_);
+    const Result dk = gradient_of(1, heads_ / group_, key_.sizes[2], depth_);
+    const Result dv = gradient_of(2, heads_ / group_, key_.sizes[2], width_);
     const Index deep = padded(depth_), wide = padded(width_), per_head = keys_ * (in_lines(depth_) + in_lines(width_));
-    float* terms = group_ > 1 ? call_.output({query_.sizes[0], heads_, per_head}) : nullptr;
+    float* terms = group_ > 1 ? call_.output({samples_, heads_, per_head}) : nullptr;
     const Heads gradient(dy_.shape, axes(3));
 
     call_.parallel(tasks(), [&](Index task) {
-      const Index b = task / heads_, h = task % heads_;
+      const Text text = text_of(task / heads_);
+      const Index h = task % heads_;
       const auto memory = carve(depth_ * pitch_, keys_ * deep, width_ * pitch_, kRows * pitch_, kRows * pitch_, pitch_,
                                 kRows * std::max(deep, wide), terms ? 0 : per_head);
       const Rows keys{memory[0], pitch_}, key_rows{memory[1], deep}, values{memory[2], pitch_};
       const Rows weights{memory[3], pitch_}, of_weights{memory[4], pitch_}, few_deep{memory[6], deep}, few_wide{memory[6], wide};
-      const Rows of_keys{terms ? terms + task * per_head : memory[7], deep}, of_values{of_keys[keys_], wide};
-      std::fill_n(of_keys.data, per_head, 0.0f);
-      pack(key_.of(k_.data, b, h / group_).transposed(), depth_, keys_, keys);
-      pack(key_.of(k_.data, b, h / group_), keys_, depth_, key_rows);
-      pack(value_.of(v_.data, b, h / group_).transposed(), width_, keys_, values);
-      for (Index first = 0; first < queries_; first += kRows) {
-        const Block block = probabilities({b, h, first, std::min(kRows, queries_ - first)}, keys, weights);
-        const Matrix incoming = gradient.of(dy_.data, b, h).from(first);
+      const Rows of_keys{terms ? terms + task * per_head : memory[7], deep}, of_values{of_keys[text.keys], wide};
+      std::fill_n(of_keys.data, text.keys * (deep + wide), 0.0f);
+      pack(text.in(key_, k_.data, h / group_).transposed(), depth_, text.keys, keys);
+      pack(text.in(key_, k_.data, h / group_), text.keys, depth_, key_rows);
+      pack(text.in(value_, v_.data, h / group_).transposed(), width_, text.keys, values);
+      for (Index first = 0; first < text.queries; first += kRows) {
+        const Block block = probabilities({text, h, first, std::min(kRows, text.queries - first)}, keys, weights);
+        const Matrix incoming = text.in(gradient, dy_.data, h).from(first);
         multiply(incoming, values.from(0, block.key), of_weights, block.rows, width_, block.keys);
         for (Index row = 0; row < block.rows; ++row) through_softmax(block, row, weights[row], of_weights[row], memory[5]);
         if (dv.data) {
@@ -82,26 +88,27 @@ class Attention {
           multiply(Matrix(weights).transposed(), few_wide, of_values.from(block.key), block.keys, block.rows, width_, true);
         }
         if (dk.data) {
-          pack(query_.of(q_.data, b, h).from(first), block.rows, depth_, few_deep);
+          pack(text.in(query_, q_.data, h).from(first), block.rows, depth_, few_deep);
           multiply(Matrix(of_weights).transposed(), few_deep, of_keys.from(block.key), block.keys, block.rows, depth_, true);
         }
         if (dq.data) {
           multiply(of_weights, key_rows.from(block.key), few_deep, block.rows, block.keys, depth_);
-          dq.write(b, h, first, block.rows, few_deep, factors_[1]);
+          dq.write(text, h, first, block.rows, few_deep, factors_[1]);
         }
       }
       if (terms) return;
-      dk.write(b, h, 0, keys_, of_keys, factors_[2]);
-      dv.write(b, h, 0, keys_, of_values, 1);
+      dk.write(text, h, 0, text.keys, of_keys, factors_[2]);
+      dv.write(text, h, 0, text.keys, of_values, 1);
     });
 
     // One task for the keys and one for the values of each group.
     call_.parallel(terms ? 2 * tasks() / group_ : 0, [&](Index task) {
       const Index head = task / 2 * group_;
+      const Text text = text_of(head / heads_);
       const bool are_keys = task % 2 == 0;
-      const Rows sums{terms + head * per_head + (are_keys ? 0 : keys_ * deep), are_keys ? deep : wide};
-      for (Index other = 1; other < group_; ++other) add_to(sums.data, sums.data + other * per_head, keys_ * sums.pitch);
-      (are_keys ? dk : dv).write(head / heads_, head % heads_ / group_, 0, keys_, sums, are_keys ? factors_[2] : 1);
+      const Rows sums{terms + head * per_head + (are_keys ? 0 : text.keys * deep), are_keys ? deep : wide};
+      for (Index other = 1; other < group_; ++other) add_to(sums.data, sums.data + other * per_head, text.keys * sums.pitch);
+      (are_keys ? dk : dv).write(text, head % heads_ / group_, 0, text.keys, sums, are_keys ? factors_[2] : 1);
     });
   }
 
@@ -112,9 +119,22 @@ class Attention {
   // The elements of `hiding_`. A hidden key's score is the filler, plus what of its score and its bias is kept.
   enum { kFiller, kKeepsScore, kKeepsBias, kZeroesEmptyRows };
 
+  // A sample, and where it lies in the operands.
+  struct Text {
+    Index sample, row, start, queries, keys;
+    Matrix in(const Heads& view, const float* data, Index head) const { return view.of(data, row, head).from(start); }
+  };
+
+  Text text_of(Index sample) const {
+    if (!texts_.size) return {sample, sample, 0, queries_, keys_};
+    const Index start = texts_[1 + sample], length = texts_[2 + sample] - start;
+    return {sample, 0, start, length, length};
+  }
+
   // Some queries of a head, and the keys that matter to them.
   struct Block {
-    Index batch, head, query, rows, key = 0, keys = 0;
+    Text text;
+    Index head, query, rows, key = 0, keys = 0;
     bool has_dim_row = false;  // in which even hidden keys may get weight
   };
 
@@ -122,10 +142,10 @@ class Attention {
     float* data;
     Heads view;
 
-    void write(Index batch, Index head, Index first, Index rows, ConstRows packed, float factor) const {
+    void write(const Text& text, Index head, Index first, Index rows, ConstRows packed, float factor) const {
       const Index width = view.sizes[3], step = view.strides[3];
       for (Index row = 0; row < rows && data; ++row) {
-        float* out = data + view.offset(batch, head) + (first + row) * view.strides[2];
+        float* out = data + view.offset(text.row, head) + (text.start + first + row) * view.strides[2];
         if (step == 1) {
           fill(out, width, [=, in = packed[row]](Index i) { return in[i] * factor; });
         } else {
@@ -139,7 +159,7 @@ class Attention {
   static Index in_lines(Index size) { return divide_up(size, kLine) * kLine; }
 
   const int64_t* axes(Index tensor) const { return axes_.data + tensor * rank_; }
-  Index tasks() const { return query_.sizes[0] * heads_; }
+  Index tasks() const { return samples_ * heads_; }
   float hiding(int element) const { return hiding_.size ? hiding_[element] : 0; }
 
   Result output(Index tensor, Index heads, Index positions, Index features) {
@@ -159,25 +179,26 @@ class Attention {
 
   RowMask mask_of(const Block& block, Index row) const {
     const Index query = block.query + row;
-    const float* bias = bias_.size ? &biases_.of(bias_.data, block.batch, block.head).at(query, 0) : zeros_.data();
-    const float* visible = visible_.size ? &visibles_.of(visible_.data, block.batch, block.head).at(query, 0) : ones_.data();
+    const float* bias = bias_.size ? &biases_.of(bias_.data, block.text.sample, block.head).at(query, 0) : zeros_.data();
+    const float* visible = visible_.size ? &visibles_.of(visible_.data, block.text.sample, block.head).at(query, 0) : ones_.data();
     const Index first = spans_.size ? spans_[2 * query] : 0, end = spans_.size ? spans_[2 * query + 1] : keys_;
     return {bias + block.key, visible + block.key, int32_t(first - block.key), int32_t(end - block.key)};
   }
 
   // Leaves out the keys at both ends that no query of the block sees.
   Block narrowed(Block block) const {
-    Index first = keys_, end = 0;
+    const Index all = block.text.keys;
+    Index first = all, end = 0;
     for (Index row = block.rows - 1; row >= 0; --row) {
       const RowMask mask = mask_of(block, row);
       const auto is_masked = [&](Index key) { return mask.visible[key] == 0 || mask.bias[key] <= kMasking; };
-      Index low = std::max(mask.first, 0), high = std::min<Index>(mask.end, keys_);
+      Index low = std::max(mask.first, 0), high = std::min<Index>(mask.end, all);
       while (high > std::max(low, end) && is_masked(high - 1)) --high;
       while (low < std::min(high, first) && is_masked(low)) ++low;
       if (low < high) first = std::min(first, low), end = std::max(end, high);
     }
     block.key = first < end ? first / kLanes * kLanes : 0;
-    block.keys = (first < end ? std::min(padded(end), keys_) : keys_) - block.key;
+    block.keys = (first < end ? std::min(padded(end), all) : all) - block.key;
     return block;
   }
 
@@ -185,8 +206,8 @@ class Attention {
   Block probabilities(const Block& queries, ConstRows keys, Rows out) const {
     Block block = narrowed(queries);
     write_softmax(block, keys, out);
-    if (block.has_dim_row && block.keys < keys_) {
-      block.key = 0, block.keys = keys_;
+    if (block.has_dim_row && block.keys < block.text.keys) {
+      block.key = 0, block.keys = block.text.keys;
       write_softmax(block, keys, out);
     }
     return block;
@@ -194,7 +215,7 @@ class Attention {
 
   void write_softmax(Block& block, ConstRows keys, Rows out) const {
     const Index count = block.keys;
-    const Matrix queries = query_.of(q_.data, block.batch, block.head).from(block.query);
+    const Matrix queries = block.text.in(query_, q_.data, block.head).from(block.query);
     multiply(queries, keys.from(0, block.key), out, block.rows, depth_, count);
     const float scale = factors_[0], filler = hiding(kFiller), of_score = hiding(kKeepsScore), of_bias = hiding(kKeepsBias);
     float highest[kRows], totals[kRows];  // a pass over all rows at a time lets their reductions overlap
@@ -221,7 +242,7 @@ class Attention {
   }
 
   void drop(const Block& block, Index row, const float* in, float* out) const {
-    const Index query = (block.batch * heads_ + block.head) * queries_ + block.query + row;
+    const Index query = (block.text.sample * heads_ + block.head) * queries_ + block.query + row;
     dropout_.apply(in, out, query * keys_ + block.key, block.keys);
   }
 
@@ -245,9 +266,11 @@ class Attention {
   const Input<float> dy_;
   const Input<int32_t> spans_;  // for each query, the first key that it may see, and the end of them
   const Input<float> visible_, hiding_;
+  const Input<int64_t> wanted_;  // of the gradients of q, k and v
+  const Input<int64_t> texts_;   // without padding: the rows' length, each text's first token, and the end of all
   const Index rank_;
   const Heads query_, key_, value_, biases_, visibles_;
-  const Index heads_, group_, queries_, keys_, depth_, width_, pitch_;
+  const Index heads_, group_, samples_, queries_, keys_, depth_, width_, pitch_;
   const std::vector<float> zeros_, ones_;  // for a bias and a visibility that are absent
 };
 

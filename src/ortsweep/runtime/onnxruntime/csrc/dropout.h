@@ -75,8 +75,16 @@ class Mask {
 inline void dropout(Call& call) {
   const auto x = call.input();
   const Mask mask(call);
-  require(mask.size() == x.size, "the dropout mask does not fit its tensor");
+  const auto places = call.input<int64_t>();  // without padding: of each token among the rows that the mask is for
   float* y = call.output(x.shape);
+  if (places.size) {
+    const Index width = x.size / places.size;
+    require((places[places.size - 1] + 1) * width <= mask.size(), "the dropout mask does not fit its tokens");
+    return call.in_blocks(places.size, width, [&](Index first, Index end) {
+      for (Index at = first; at < end; ++at) mask.apply(x.data + at * width, y + at * width, places[at] * width, width);
+    });
+  }
+  require(mask.size() == x.size, "the dropout mask does not fit its tensor");
   call.in_blocks(x.size, 1, [&](Index first, Index end) { mask.apply(x.data + first, y + first, first, end - first); });
 }
 

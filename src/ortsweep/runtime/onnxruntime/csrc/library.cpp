@@ -17,10 +17,9 @@ struct Kernel {
   void (*run)(Call&);
 };
 
-// Graphs that a release stored still run, so a kernel only ever gains optional tensors at the end.
 const Kernel kKernels[] = {
-    {"Attention", "ffffiiiflfIFF", "f", [](Call& call) { Attention(call, false).forward(); }},
-    {"AttentionGrad", "ffffiiiflffIFFL", "fffF", [](Call& call) { Attention(call, true).backward(); }},
+    {"Attention", "ffffiiiflfIFfL", "f", [](Call& call) { Attention(call, false).forward(); }},
+    {"AttentionGrad", "ffffiiiflffIFflL", "fffF", [](Call& call) { Attention(call, true).backward(); }},
     {"BatchNorm", "fffff", "ffff", batch_norm},
     {"BatchNormGrad", "ffffff", "fff", batch_norm_gradient},
     {"ChunkedCrossEntropy", "ffFlfllFF", "fffff", chunked_cross_entropy},
@@ -31,7 +30,7 @@ const Kernel kKernels[] = {
     {"ExactGeluGrad", "ff", "f", gelu_gradient<exact_gate>},
     {"LayerNorm", "ffff", "fff", layer_norm},
     {"LayerNormGrad", "fffff", "fff", layer_norm_gradient},
-    {"MaskedDropout", "fiiif", "f", dropout},
+    {"MaskedDropout", "fiiifL", "f", dropout},
     {"MatrixProduct", "fflF", "f", matrix_product},
     {"Pool", "fi", "fl", max_pool},
     {"PoolGrad", "fll", "f", max_pool_gradient},

@@ -134,6 +134,8 @@ def attention(
     """
     ratio = 1 - 1 / factor
     kernel = _kernel(query, key, bias, ratio, same_widths, options)
+    if options.keeps_all and ratio and kernel != "blocks":
+        ratio, value = 0.0, value * factor
     q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
     log_sum = seed = offset = q.new_empty(0)
     if kernel == "cpu":
@@ -191,6 +193,8 @@ def attention_gradient(
     if scored is None or (not query.is_cuda and not torch.compiler.is_compiling() and scored.all()):
         absorbs = ""
     kernel = "blocks" if absorbs and unfilled is not None else kernel
+    if keeps_all := options.keeps_all and ratio and kernel != "blocks":
+        ratio, value = 0.0, value * factor
     q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
     dy, lengths = _rows_contiguous(gradient if attends is None else gradient * attends), (q.shape[2], k.shape[2])
 
@@ -225,7 +229,7 @@ def attention_gradient(
         dq, dk = dq / shrink, dk / shrink
     else:
         dq, dk, dv = fused(dy, q, k, log_sum)
-    dk, dv = _for_each_group(dk, key.shape[1]), _for_each_group(dv, key.shape[1])
+    dk, dv = _for_each_group(dk, key.shape[1]), _for_each_group(dv * factor if keeps_all else dv, key.shape[1])
     if scored is None or not absorbs:
         return dq if scored is None else dq * scored, dk, dv
     if kernel == "blocks" or absorbs == SAMPLES:

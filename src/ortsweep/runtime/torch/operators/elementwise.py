@@ -1,7 +1,7 @@
 """Operators that work element by element, their gradients, and dropout."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -169,8 +169,16 @@ def tanh_gradient(gradient: Tensor, result: Tensor) -> Tensor:
 
 
 @operator("DropoutMask")
-def dropout_mask(elements: Tensor, keys: Tensor, threshold: int) -> Tensor:
-    """Which elements stay, by the generator of compiler/frontend/dropout.py."""
+def dropout_mask(
+    elements: Tensor, keys: Tensor, threshold: int, places: Tensor | None = None, length: Sequence[int] = ()
+) -> Tensor:
+    """Which elements stay, by the generator of compiler/frontend/dropout.py.
+
+    With `places`, those of the tokens that lie there among rows of `length` positions.
+    """
+    if places is not None:
+        own = elements.reshape(length[0], -1).index_select(0, places % length[0])
+        return own * keys.index_select(0, places // length[0]).unsqueeze(1) < threshold
     return elements * keys.view(1, -1, 1) < threshold
 
 

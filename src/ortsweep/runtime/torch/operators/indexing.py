@@ -85,7 +85,7 @@ def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     indexed = indices.shape[-1]
     rows = _rows(indices, x.shape[:indexed])
-    return x.flatten(0, indexed - 1).index_copy(0, rows, updates.reshape(-1, *x.shape[indexed:])).view(x.shape)
+    return x.flatten(0, indexed - 1).index_copy(0, rows, updates.reshape(len(rows), *x.shape[indexed:])).view(x.shape)
 
 
 @operator("OneHot")

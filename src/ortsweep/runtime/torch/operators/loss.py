@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ortsweep.memory.footprint import LOGITS_AT_ONCE
 from ortsweep.runtime.torch.operators.indexing import from_the_start
 from ortsweep.runtime.torch.operators.linear import wide_product
 from ortsweep.runtime.torch.operators.registry import NARROW, joined, operator, widened
 
 _ALIGNED_CLASSES = 64  # cuBLAS is seven times slower on rows that are not aligned, such as GPT-2's 50,257
-LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
 def _errors(logits: Tensor, labels: Tensor, dtype: torch.dtype, floor: float, classes: int) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,8 @@ class KernelOptions(NamedTuple):
     deterministic: bool = True
     gpu_generation: int = 0
     """The major number of the GPU's compute capability."""
+    keeps_all: bool = False
+    """A kernel that would draw its own dropout mask keeps every element, as the guard's keys have the others do."""
 
 
 @dataclass(frozen=True)

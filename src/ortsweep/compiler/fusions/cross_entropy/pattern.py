@@ -6,19 +6,27 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from ortsweep.ir.edit import Nodes, attribute
+from ortsweep.data.loader.feed import LABELS
+from ortsweep.ir.dims import COUNTED, Size, elements_per_sample, symbol
+from ortsweep.ir.edit import Nodes, attribute, declare
 from ortsweep.ir.facts import Facts, dependents
 from ortsweep.ir.links import Links, replace_writers
+from ortsweep.ir.output_layer import Shaping, factor_of, find_output_layer
+from ortsweep.ir.places import COUNTED_PLACES, declare_places, spread
 from ortsweep.ir.rewrite import Op
 from ortsweep.objectives.cross_entropy import find_smoothing
+from ortsweep.objectives.objective import SCOPE
+
+FEWEST_CLASSES = 256  # fewer logits are no larger than other activations
 
 
-class OutputLayer(NamedTuple):
-    """A dense layer whose result `z` only the loss reads. The logits are `scale * z`, or `cap * tanh(scale * z)`."""
+class LoneLayer(NamedTuple):
+    """An output layer whose result only the loss reads, in a gradient graph."""
 
     gemm: Op
-    scale: float
-    cap: float  # 0 for none
+    x: str  # its input, or those rows of it whose labels count
+    rows: Size
+    shaping: Shaping
     gradients: list[str]  # of the Gemm's three inputs, with "" where none is needed
 
 
@@ -28,8 +36,9 @@ class CrossEntropy(NamedTuple):
     logits: str
     labels: str
     incoming: str  # the gradient of the chosen log-probabilities
-    layer: OutputLayer | None
+    layer: LoneLayer | None
     floor: float  # with label smoothing, this multiple of the sum of a row's log-probabilities is added to its choice
+    ignores_labels: bool  # it is our own loss of a label for each position
 
 
 def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[CrossEntropy, Nodes], list[str]]) -> None:
@@ -57,7 +66,8 @@ def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[Cross
         if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)) or incoming in after_losses:
             continue
         layer = _output_layer(links, facts, op.x, backward.output[0])
-        made = fuse(CrossEntropy(op.x, labels, incoming, layer, floor), n)
+        ignores_labels = chosen.startswith(f"{SCOPE}/") and len(facts[LABELS].shape) > 1
+        made = fuse(CrossEntropy(op.x, labels, incoming, layer, floor, ignores_labels), n)
         gradients = layer.gradients if layer else [backward.output[0]]
         for new, old in zip(made, [chosen, *gradients], strict=False):
             if old:
@@ -66,51 +76,50 @@ def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[Cross
     replace_writers(model, replaced, n.made)
 
 
+def on_counted_rows(
+    model: ModelProto, found: CrossEntropy, n: Nodes, fuse: Callable[[CrossEntropy, Nodes], list[str]]
+) -> list[str]:
+    """Has `fuse` build the nodes for only those rows of a large output layer whose labels count."""
+    layer = found.layer
+    if not layer or not found.ignores_labels or elements_per_sample(layer.gemm.output_shape[1:]) < FEWEST_CLASSES:
+        return fuse(found, n)
+    declare_places(model, [COUNTED_PLACES])
+    x, labels, incoming = (n.Gather(name, COUNTED_PLACES) for name in (layer.x, found.labels, found.incoming))
+    fewer = layer._replace(x=x, rows=symbol(COUNTED))
+    chosen, of_x, *others = fuse(found._replace(labels=labels, incoming=incoming, layer=fewer), n)
+    for name, dtype, width in [(x, np.float32, layer.gemm.shape()[1]), (labels, np.int64, 1)]:
+        model.graph.value_info.append(declare(name, dtype, [fewer.rows, width]))
+    return [*(name and spread(n, name, COUNTED_PLACES, layer.rows) for name in (chosen, of_x)), *others]
+
+
 def _spreading(links: Links, gradient: str) -> NodeProto | None:
     """The GatherElementsGrad that makes the log-probabilities' gradient, or with label smoothing a term of it."""
     terms = both.input if (both := links.producer(gradient, "Sum", "Add")) else [gradient]
     return next(filter(None, (links.producer(term, "GatherElementsGrad") for term in terms)), None)
 
 
-def _factor(facts: Facts, node: NodeProto) -> tuple[str, float] | None:
-    """The other operand of a product or quotient with one constant number, and what it is multiplied by."""
-    for slot in {"Mul": (1, 0), "Div": (1,)}.get(node.op_type, ()):
-        if (value := Op(node, facts).constant(slot)) is not None and value.size == 1 and value.item():
-            return node.input[1 - slot], float(value.item() if node.op_type == "Mul" else 1 / value.item())
-    return None
-
-
-def _before_shaping(links: Links, facts: Facts, logits: str) -> tuple[NodeProto, float, float] | None:
-    """The Gemm that the logits come from, and their scale and cap."""
-    scale, cap = 1.0, 0.0
-    while (node := links.producer(logits)) and logits not in links.outputs:
-        if sum(reader.op_type != "TanhGrad" for reader in links.consumers(logits)) != 1:
-            return None
-        if node.op_type == "Gemm":
-            return node, scale, cap
-        if node.op_type == "Tanh" and not cap:
-            scale, cap = 1.0, scale
-        elif node.op_type != "Reshape" and not _factor(facts, node):
-            return None
-        logits, factor = _factor(facts, node) or (node.input[0], 1.0)
-        scale *= factor
-    return None
-
-
-def _output_layer(links: Links, facts: Facts, logits: str, gradient: str) -> OutputLayer | None:
-    if (found := _before_shaping(links, facts, logits)) is None:
+def _output_layer(links: Links, facts: Facts, logits: str, gradient: str) -> LoneLayer | None:
+    found = find_output_layer(links, facts, logits)
+    if (
+        not found
+        or found.product.op_type != "Gemm"
+        or found.offsets is not None
+        or found.product.output[0] not in facts
+    ):
         return None
-    op, scale, cap, shape = Op(found[0], facts), *found[1:], facts[logits].shape
-    is_plain = not op.get("transA") and op.get("alpha", 1) == op.get("beta", 1) == 1 and op.node.output[0] in facts
-    if not is_plain or op.output_shape != shape or (op.input(2) and op.shape(2) != shape[1:]):
+    for name in found.between:
+        if name in links.outputs or sum(reader.op_type != "TanhGrad" for reader in links.consumers(name)) != 1:
+            return None
+    op, shape = Op(found.product, facts), facts[logits].shape
+    if op.output_shape != shape or found.bias != op.input(2) or (found.bias and op.shape(2) != shape[1:]):
         return None
     slope, tanhs = 1.0, 0
     while node := links.only_consumer(gradient, "Reshape", "Mul", "Div", "TanhGrad"):
-        if node.op_type in ("Mul", "Div") and not _factor(facts, node):
+        if node.op_type in ("Mul", "Div") and not factor_of(links, facts, node):
             return None
-        slope *= (_factor(facts, node) or ("", 1.0))[1]
+        slope *= (factor_of(links, facts, node) or ("", 1.0))[1]
         gradient, tanhs = node.output[0], tanhs + (node.op_type == "TanhGrad")
-    if tanhs != bool(cap) or not np.isclose(slope, scale * (cap or 1), rtol=1e-6, atol=0):
+    if tanhs != bool(found.shaping.cap) or not np.isclose(slope, found.shaping.slope, rtol=1e-6, atol=0):
         return None
 
     x, weight, is_transposed = op.x, op.inputs[1], op.get("transB", 0)
@@ -127,4 +136,4 @@ def _output_layer(links: Links, facts: Facts, logits: str, gradient: str) -> Out
         if role is None or gradients[role] or reader.get("alpha", 1) != 1:
             return None
         gradients[role] = node.output[0]
-    return None if gradient in links.outputs else OutputLayer(op, scale, cap, gradients)
+    return None if gradient in links.outputs else LoneLayer(op, x, shape[0], found.shaping, gradients)

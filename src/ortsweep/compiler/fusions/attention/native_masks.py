@@ -1,30 +1,36 @@
 """Turns the masks on attention's scores into the operands of the native kernels.
 
-A mask that hides keys is taken apart. What is constant and leaves each query a run of keys, as a causal mask or a
+A mask that hides keys is taken apart. What leaves each query a run of keys, as a causal mask or a
 sliding window does, becomes the ends of that run. The rest, such as padding, keeps its own shape. So neither needs an
 element for each query and key.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from ortsweep.compiler.targets.attention_pattern import Attention, Mask
-from ortsweep.compiler.targets.native.operators import ABSENT
+from ortsweep.compiler.fusions.attention import positions
+from ortsweep.compiler.fusions.attention.pattern import Attention, Mask
+from ortsweep.compiler.fusions.fusion import ABSENT
 from ortsweep.ir.attention import MASKING
-from ortsweep.ir.edit import Nodes
+from ortsweep.ir.dims import Shape, Size, fixed_sizes, is_fixed, product
+from ortsweep.ir.edit import Nodes, attribute, optional_input
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
+from ortsweep.ir.sizes import are_at_hand, sizes_tensor
 
-_COMPARISONS: dict[str, Callable[..., Any]] = {
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
+# Whether the second operand is an upper bound of the first, and whether it is a strict one.
+_COMPARISONS = {
+    "Less": (True, True),
+    "LessOrEqual": (True, False),
+    "Greater": (False, True),
+    "GreaterOrEqual": (False, False),
 }
-_QUERIES_AT_ONCE = 256
+_NO_END = 2**31 - 1
+_Span = tuple[object, object]  # each query's first visible key, and the end of them
 
 
 class MaskOperands(NamedTuple):
@@ -63,7 +69,7 @@ class Masks:
         replacing = [number for number, mask in enumerate(masks) if mask.node.op_type == "Where"]
         if len(replacing) > 1 or any(0 < number < len(masks) - 1 for number in replacing):
             return None
-        if not isinstance(queries, int) or not isinstance(keys, int):
+        if not are_at_hand([queries, keys]):
             return None
         hidings = ((number, self._hiding(links, masks[number])) for number in replacing or range(len(masks)))
         place, hiding = next((each for each in hidings if each[1]), (None, None))
@@ -72,19 +78,19 @@ class Masks:
         for other in biases[1:]:
             bias = n.Add(bias, other)
         if biases and not self._spans_all_keys(biases, keys):
-            bias = n.Add(bias, np.zeros(keys, np.float32))
+            bias = n.Add(bias, n.Expand(np.float32(0), sizes_tensor([keys])))
         spans, visible = self._apart(links, n, hiding, queries, keys) if hiding else ("", "")
         how = [hiding.filler if hiding else 0, not replacing, not replacing or place == 0, found.zeroes_empty_rows]
         return MaskOperands(bias, spans, visible, n.constant(np.array(how, np.float32)))
 
-    def _spans_all_keys(self, tensors: list[str], keys: int) -> bool:
+    def _spans_all_keys(self, tensors: list[str], keys: Size) -> bool:
         return any(name in self._facts and self._facts[name].shape[-1:] == (keys,) for name in tensors)
 
     def _value(self, tensor: str) -> np.ndarray | None:
         return self._facts[tensor].value if tensor in self._facts else None
 
     def _number(self, tensor: str) -> float | None:
-        return float(value.item()) if (value := self._value(tensor)) is not None and value.size == 1 else None
+        return positions.number(self._facts, tensor)
 
     def _hiding(self, links: Links, mask: Mask) -> _Hiding | None:
         node, slot = mask
@@ -118,37 +124,67 @@ class Masks:
         for name in node.input:
             yield from self._conditions(links, name, not shown if node.op_type == "Not" else shown)
 
-    def _apart(self, links: Links, n: Nodes, hiding: _Hiding, queries: int, keys: int) -> tuple[str, str]:
-        first, end, others = np.zeros(queries, int), np.full(queries, keys), []
+    def _apart(self, links: Links, n: Nodes, hiding: _Hiding, queries: Size, keys: Size) -> tuple[str, str]:
+        column, others = sizes_tensor([queries, 1]), []
+        first, end = n.Expand(0, column), n.Expand(sizes_tensor([keys]), column)
         for tensor, shown in self._conditions(links, hiding.tensor, hiding.shown):
-            if (own := self._spans(links, tensor, shown, queries, keys)) is None:
-                others.append((tensor, shown))
+            if self._number(tensor) == shown or (
+                shown is True and positions.holds_everywhere(links, self._facts, tensor)
+            ):
+                continue
+            finders = self._of_comparison, self._of_triangle, self._of_constant
+            if own := next(filter(None, (find(links, n, tensor, shown, (queries, keys)) for find in finders)), None):
+                first, end = n.Max(first, own[0]), n.Min(end, own[1])
             else:
-                first, end = np.maximum(first, own[0]), np.minimum(end, own[1])
+                others.append((tensor, shown))
         visible = ""
         for tensor, shown in others:
             holds = tensor if shown is True else n.Not(tensor) if shown is False else n.Equal(tensor, np.float32(shown))
             visible = n.And(visible, holds) if visible else holds
         if visible and not self._spans_all_keys([tensor for tensor, _ in others], keys):
-            visible = n.And(visible, np.ones(keys, bool))
-        spans = n.constant(np.stack([first, end], 1).astype(np.int32))
+            visible = n.And(visible, n.Expand(np.True_, sizes_tensor([keys])))
+        spans = n.Cast(n.Concat(first, end, axis=1), to=TensorProto.INT32)
         return spans, visible and n.Cast(visible, to=TensorProto.FLOAT)
 
-    def _spans(self, links: Links, tensor: str, shown: bool | float, queries: int, keys: int) -> np.ndarray | None:
-        """Each query's first visible key and the end of them, if they are constant and lie together."""
-        # A large mask is not folded, and is still the comparison of two small constants.
-        comparison = links.producer(tensor, *_COMPARISONS)
-        operands = [self._value(name) for name in (comparison.input if comparison else [tensor])]
-        known = [each for each in operands if each is not None and all(size == 1 for size in each.shape[:-2])]
-        if len(known) != len(operands):
+    def _of_comparison(self, links: Links, n: Nodes, tensor: str, shown: bool | float, sizes: Shape) -> _Span | None:
+        """The keys' numbers are compared with a bound for each query, as in a causal mask or a sliding window."""
+        if (node := links.producer(tensor, *_COMPARISONS)) is None:
             return None
-        matrices = [np.broadcast_to(each.reshape(each.shape[-2:]), (queries, keys)) for each in known]
-        parts = []
-        for start in range(0, queries, _QUERIES_AT_ONCE):
-            rows = [each[start : start + _QUERIES_AT_ONCE] for each in matrices]
-            visible = (_COMPARISONS[comparison.op_type](*rows) if comparison else rows[0]) == shown
-            first, count = visible.argmax(1), visible.sum(1)
-            if np.any((count > 0) & (first + count != keys - visible[:, ::-1].argmax(1))):
-                return None
-            parts.append([first, first + count])
-        return np.concatenate(parts, 1)
+        for (numbers, bounds), is_swapped in [(node.input, False), (node.input[::-1], True)]:
+            start, known = self._first_number(links, numbers, sizes[1]), self._facts.get(bounds)
+            if start is not None and known and known.shape[-2:] == (sizes[0], 1) == (product(known.shape), 1):
+                is_upper, is_strict = _COMPARISONS[node.op_type]
+                is_upper, is_strict = is_upper ^ is_swapped ^ (not shown), is_strict ^ (not shown)
+                edge = n.Add(n.Reshape(bounds, [-1, 1]), (is_upper != is_strict) - start)
+                return (0, edge) if is_upper else (edge, _NO_END)
+        return None
+
+    def _first_number(self, links: Links, tensor: str, keys: Size) -> int | None:
+        is_of_keys = tensor in self._facts and self._facts[tensor].shape[-1:] == (keys,)
+        return positions.first_position(links, self._facts, tensor) if is_of_keys else None
+
+    def _of_triangle(self, links: Links, n: Nodes, tensor: str, shown: bool | float, sizes: Shape) -> _Span | None:
+        """A triangle of ones, as PyTorch writes `is_causal`."""
+        if (test := links.producer(tensor, "Equal")) and self._number(test.input[1]) == 0:
+            tensor, shown = test.input[0], not shown
+        node = links.producer(tensor, "Trilu")
+        if node is None or tensor not in self._facts or self._facts[tensor].shape != sizes:
+            return None
+        diagonal = self._number(node.input[1]) if optional_input(node, 1) else 0
+        if diagonal is None or not self._number(self._unexpanded(links, node.input[0])):
+            return None
+        is_upper = bool(attribute(node, "upper", 1))
+        queries = n.Unsqueeze(n.Range(0, n.Squeeze(sizes_tensor(sizes[:1])), 1), [1])
+        edge = n.Add(queries, int(diagonal) + (not is_upper))
+        return (edge, _NO_END) if is_upper == bool(shown) else (0, edge)
+
+    def _of_constant(self, links: Links, n: Nodes, tensor: str, shown: bool | float, sizes: Shape) -> _Span | None:
+        """The visible keys of each query lie together."""
+        values = self._value(tensor)
+        if values is None or not is_fixed(sizes) or math.prod(values.shape[:-2]) != 1:
+            return None
+        visible = np.broadcast_to(values.reshape(values.shape[-2:]) == shown, fixed_sizes(sizes))
+        first, count = visible.argmax(1), visible.sum(1)
+        if np.any((count > 0) & (first + count != visible.shape[1] - visible[:, ::-1].argmax(1))):
+            return None
+        return first[:, np.newaxis], (first + count)[:, np.newaxis]

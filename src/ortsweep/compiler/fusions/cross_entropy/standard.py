@@ -3,67 +3,73 @@
 This is for ONNX Runtime where the native kernel cannot run: on a GPU, in mixed precision, or without a C++ compiler.
 """
 
-import itertools
 from functools import partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from ortsweep.compiler.targets.cross_entropy_pattern import CrossEntropy, OutputLayer, replace_cross_entropy
-from ortsweep.compiler.tidy import sizes_at_run_time
-from ortsweep.ir.dims import Dim, Shape, Size, elements_per_sample, fixed_sizes, is_regular
-from ortsweep.ir.edit import Nodes, copy_of, declare
-from ortsweep.ir.facts import declared_facts
+from ortsweep.compiler.fusions.cross_entropy.pattern import (
+    CrossEntropy,
+    LoneLayer,
+    on_counted_rows,
+    replace_cross_entropy,
+)
+from ortsweep.ir.dims import Dim, Shape, Size, elements_per_sample, fixed_sizes, is_regular, product
+from ortsweep.ir.edit import Nodes, declare
+from ortsweep.ir.facts import Facts
+from ortsweep.ir.sizes import sizes_tensor
 
 # Each chunk adds to the weight's whole gradient, so small ones cost more time than they save memory.
 _FEWEST_CLASSES, _FEWEST_ROWS_OF_A_SAMPLE, _MOST_CHUNKS = 4096, 32, 8
 
 
-def with_loss_in_chunks(gradient_graph: ModelProto) -> ModelProto:
-    """Returns a copy of the graph that holds only a part of the logits at a time, if there are many."""
-    model = copy_of(gradient_graph)
-    replace_cross_entropy(model, declared_facts(model), partial(_in_chunks, model))
-    return model
+def fuse_output_layer(model: ModelProto, facts: Facts) -> None:
+    """Has the graph hold only a part of the logits at a time, if there are many. Changes the model."""
+
+    def fuse(found: CrossEntropy, n: Nodes) -> list[str]:
+        if (layer := found.layer) is None or facts[found.logits].dtype != np.float32:
+            return []
+        classes, count = layer.gemm.output_shape[1], elements_per_sample((layer.rows,)) // _FEWEST_ROWS_OF_A_SAMPLE
+        if not isinstance(classes, int) or classes < _FEWEST_CLASSES or not is_regular([layer.rows]):
+            return []
+        return on_counted_rows(model, found, n, partial(_in_chunks, model, min(max(count, 1), _MOST_CHUNKS)))
+
+    replace_cross_entropy(model, facts, fuse)
 
 
-def _in_chunks(model: ModelProto, found: CrossEntropy, n: Nodes) -> list[str]:
-    if (layer := found.layer) is None or layer.gemm.facts[found.logits].dtype != np.float32:
-        return []
-    rows, classes = layer.gemm.output_shape
-    per_sample = elements_per_sample((rows,))
-    count = min(per_sample // _FEWEST_ROWS_OF_A_SAMPLE, _MOST_CHUNKS)
-    if not isinstance(classes, int) or classes < _FEWEST_CLASSES or count < 2 or not is_regular([rows]):
-        return []
-    edges = itertools.pairwise(per_sample * number // count for number in range(count + 1))
-    sizes = tuple(end - first if isinstance(rows, int) else Dim.of_batch(end - first) for first, end in edges)
-    split = sizes_at_run_time(n, model, sizes)
-    parts = (n.several("Split", count, name, split, axis=0) for name in (layer.gemm.x, found.labels, found.incoming))
+def _in_chunks(model: ModelProto, count: int, found: CrossEntropy, n: Nodes) -> list[str]:
+    """Rows of zeros, which have no gradient, make the chunks equal."""
+    layer = found.layer
+    assert layer, "only a dense one comes here"
+    rows = sizes_tensor([layer.rows])
+    pads = n.Concat([0, 0], added := n.Mod(n.Neg(rows), count), [0], axis=0)
+    labels = n.Concat(found.labels, n.Expand(0, n.Concat(added, [1], axis=0)), axis=0)  # CUDA pads no whole numbers
+    operands = n.Pad(layer.x, pads), labels, n.Pad(found.incoming, pads)
+    parts = [n.several("Split", count, name, axis=0, num_outputs=count) for name in operands]
+    size = product([layer.rows, Dim((), 1 / count, "chunk")])
     chunks = _Chunks(model, n, layer, found.floor)
-    for size, *operands in zip(sizes, *parts, strict=True):
-        chunks.add(size, *operands)
-    return chunks.results()
+    for each in zip(*parts, strict=True):
+        chunks.add(size, *each)
+    chosen, of_x, *others = chunks.results()
+    return [*(name and n.Slice(name, [0], rows, [0]) for name in (chosen, of_x)), *others]
 
 
 class _Chunks:
     """Builds the nodes of one chunk after the other, and declares the large tensors."""
 
-    def __init__(self, model: ModelProto, n: Nodes, layer: OutputLayer, floor: float) -> None:
+    def __init__(self, model: ModelProto, n: Nodes, layer: LoneLayer, floor: float) -> None:
         self._model, self._n, self._layer, self._floor = model, n, layer, floor
         self._chosen: list[str] = []
         self._of_x: list[str] = []
         self._of_weight = self._of_bias = ""
 
     def add(self, rows: Size, x: str, labels: str, incoming: str) -> None:
-        n, (gemm, scale, cap, wanted) = self._n, self._layer
+        n, (gemm, _, _, shaping, wanted) = self._n, self._layer
         is_transposed, weight = gemm.get("transB", 0), gemm.inputs[1]
         of_rows, of_logits = (rows, gemm.shape()[1]), (rows, gemm.output_shape[1])
         logits = partial(self._declared, of_logits)
         x = self._declared(of_rows, self._after_the_last(x))
-        scores = self._product(of_logits, x, *gemm.inputs[1:], transB=is_transposed)
-        if scale != 1:
-            scores = logits(n.Mul(scores, np.float32(scale)))
-        if cap:
-            scores = logits(n.Mul(bounded := logits(n.Tanh(scores)), np.float32(cap)))
+        scores, tanh = shaping.apply(n, self._product(of_logits, x, *gemm.inputs[1:], transB=is_transposed), logits)
         logs = logits(n.LogSoftmax(scores, axis=1))
         chosen, errors = n.GatherElements(logs, labels, axis=1), logits(n.Exp(logs))
         of_label = n.Exp(chosen)
@@ -74,9 +80,7 @@ class _Chunks:
             of_label = n.GatherElements(errors, labels, axis=1)
         self._chosen.append(chosen)
         errors = logits(n.ScatterElements(errors, labels, n.Sub(of_label, np.float32(1)), axis=1))
-        errors = logits(n.Mul(errors, n.Mul(incoming, np.float32(-scale * (cap or 1)))))
-        if cap:
-            errors = logits(n.Mul(errors, logits(n.Sub(np.float32(1), logits(n.Mul(bounded, bounded))))))
+        errors = shaping.gradient(n, errors, incoming, tanh, logits)
         if wanted[0]:
             self._of_x.append(self._product(of_rows, errors, weight, transB=1 - is_transposed))
         if wanted[1]:

@@ -5,13 +5,22 @@ The chain rule then gives the adapter's gradients from that weight's. So none of
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.guard.case import Case
 from ortsweep.ir.adapters import adapter_of, rows_of
+from ortsweep.ir.program import Program
+
+
+class Case(Protocol):
+    """A program, and the weights with which it is judged."""
+
+    @property
+    def program(self) -> Program: ...
+    def weight(self, name: str) -> np.ndarray: ...
 
 
 def merged_weight(case: Case, name: str, training: bool) -> Tensor:

@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 from onnx import ModelProto
 
-from ortsweep.compiler.targets.attention_pattern import Attention, View, before_repeating, replace_attention
-from ortsweep.compiler.targets.native.masks import Masks
-from ortsweep.compiler.targets.native.operators import ABSENT, kernel
+from ortsweep.compiler.fusions.attention.native_masks import Masks
+from ortsweep.compiler.fusions.attention.pattern import Attention, View, before_repeating, replace_attention
+from ortsweep.compiler.fusions.fusion import ABSENT, kernel
 from ortsweep.ir.edit import Nodes, attribute
-from ortsweep.ir.facts import Facts
+from ortsweep.ir.facts import Fact, Facts
 from ortsweep.ir.links import Links
 
 _NO_DROPOUT = [*3 * [np.zeros(0, np.int32)], ABSENT]
@@ -39,6 +39,9 @@ def _fuse(facts: Facts, masks: Masks, found: Attention, links: Links, n: Nodes) 
         layouts = [each.axes for each in (q, k, v, dy, dq or q, dk or k, dv or v)]
         wanted = [int(each is not None) for each in (dq, dk, dv)]
         made += kernel(n, "AttentionGrad", 3 + is_grouped, *shared, layouts, factors, dy.tensor, *hiding, wanted)
+    facts |= {
+        name: Fact(np.dtype(np.float32), (0,)) for name, old in zip(made, (y, dq, dk, dv), strict=False) if not old
+    }
     renamed = {new: old.tensor for new, old in zip(made, (y, dq, dk, dv), strict=False) if old}
     for new, old in renamed.items():
         n.rename(new, old)

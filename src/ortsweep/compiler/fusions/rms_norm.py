@@ -1,13 +1,15 @@
 """Finds RMS normalization and its gradient in the dozen nodes that exporters and the gradient builder make of it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto
 
+from ortsweep.compiler.fusions.fusion import Fusion, fused, kernel
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.facts import Facts
+from ortsweep.ir.facts import Fact, Facts
 from ortsweep.ir.links import Links, replace_writers
 from ortsweep.ir.rewrite import Op
 
@@ -22,7 +24,7 @@ class _Norm(NamedTuple):
     scaling: NodeProto
 
 
-def replace_rms_norms(
+def _replace(
     model: ModelProto,
     facts: Facts,
     forward: Callable[[Nodes, str, str, float], list[str]],
@@ -42,20 +44,29 @@ def replace_rms_norms(
         return
     for norm, (gradient, of_input, _, of_scale) in found:
         result, inverse = forward(n, norm.x, norm.scale, norm.epsilon)
+        _describe(facts, inverse, norm)
         made = [result, *backward(n, gradient, norm.x, norm.scale, inverse)]
         for new, old in zip(made, [norm.scaling.output[0], of_input, of_scale], strict=True):
             if old:
                 n.rename(new, old)
                 replaced.append(old)
+            else:
+                facts[new] = facts[norm.scale]
     for norm in norms if also_frozen else ():
         if len(links.consumers(norm.scale)) == len(links.consumers(norm.normalizing.output[0])) == 1:
-            n.rename(forward(n, norm.x, norm.scale, norm.epsilon)[0], norm.scaling.output[0])
+            result, inverse = forward(n, norm.x, norm.scale, norm.epsilon)
+            _describe(facts, inverse, norm)
+            n.rename(result, norm.scaling.output[0])
             replaced.append(norm.scaling.output[0])
     # The kernel's gradient of the input is whole, so the term that came by way of the root is left out of its sum.
     for node in model.graph.node:
         if node.op_type == "Add" and node.output[0] not in zeros and zeros.intersection(node.input):
             replaced.append(n.Identity(*(name for name in node.input if name not in zeros), output=node.output[0]))
     replace_writers(model, replaced, n.made)
+
+
+def _describe(facts: Facts, inverse: str, norm: _Norm) -> None:
+    facts[inverse] = Fact(facts[norm.x].dtype, (*facts[norm.x].shape[:-1], 1))
 
 
 def _other(node: NodeProto, operand: str) -> str:
@@ -134,3 +145,20 @@ def _vanishing(links: Links, given: set[str]) -> set[str] | None:
             zeros.add(node.output[0])
             waiting.append(node.output[0])
     return zeros
+
+
+FUSION = Fusion(
+    50,
+    native=partial(
+        _replace,
+        forward=lambda n, x, scale, epsilon: kernel(n, "RmsNorm", 2, x, scale, np.float32(epsilon)),
+        backward=lambda n, *inputs: kernel(n, "RmsNormGrad", 2, *inputs),
+        also_frozen=True,
+    ),
+    torch=partial(
+        _replace,
+        forward=lambda n, x, scale, epsilon: fused(n, "RmsNorm", 2, x, scale, epsilon=epsilon),
+        backward=lambda n, *inputs: fused(n, "RmsNormGrad", 2, *inputs),
+    ),
+    tokenwise=("RmsNorm", "RmsNormGrad"),
+)

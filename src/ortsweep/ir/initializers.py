@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
-from ortsweep.compiler.autodiff.gradient_path import FLOAT_TYPES, influences
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.globs import matching
+from ortsweep.ir.gradient_path import FLOAT_TYPES, influences
 from ortsweep.ir.hollow import values_of
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import PARAMETERS_KEY

@@ -8,14 +8,17 @@ from functools import partial
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from ortsweep.compiler.frontend.linear_weights import linear_weight, uses_of_table, weight_behind
-from ortsweep.compiler.frontend.load import LARGEST_BYTES
 from ortsweep.config.values import show
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.errors import UserError
 from ortsweep.ir.adapters import Adapters, adapter_of, rows_of
+from ortsweep.ir.dims import RANK, symbol
 from ortsweep.ir.edit import Nodes, declare, replace_all
+from ortsweep.ir.linear_weights import linear_weight, uses_of_table, weight_behind
 from ortsweep.ir.links import Links
+from ortsweep.ir.model_file import LARGEST_BYTES
+from ortsweep.ir.program import ADAPTER_SCALE
+from ortsweep.ir.rewrite import like
 
 _BITS = 24  # of a draw, which float32 holds exactly
 
@@ -44,7 +47,7 @@ def initial_adapters(
 def insert_adapters(model: ModelProto, adapters: Adapters, weights: Mapping[str, np.ndarray]) -> None:
     """Makes each adapted layer's result `y + ((dropout(x) A^T) * scale) B^T`, under its old name. Changes the model.
 
-    The graph takes `weights` as inputs, and from now on the adapters among them too.
+    The graph takes `weights` as inputs, and from now on the adapters among them and their scale too.
     """
     links, additions = Links(model), dict[str, list[NodeProto]]()
 
@@ -62,9 +65,12 @@ def insert_adapters(model: ModelProto, adapters: Adapters, weights: Mapping[str,
     for weight in adapters.layers:
         layer = linear_weight(links, weight)
         assert not isinstance(layer, str), f"'{weight}' is no linear layer any more, since {layer}"
-        model.graph.input.extend(declare(name, np.float32, weights[name].shape) for name in adapter_of(weight))
+        a, b = adapter_of(weight)
+        model.graph.input.append(declare(a, np.float32, [symbol(RANK), inputs := weights[a].shape[1]]))
+        model.graph.input.append(declare(b, np.float32, [len(weights[b]), symbol(RANK)]))
         for product in layer.products:
-            add_term(product, partial(_adapter, product.input[0], weight, adapters))
+            add_term(product, partial(_adapter, product, weight, inputs, adapters.dropout))
+    model.graph.input.append(declare(ADAPTER_SCALE, np.float32, []))
     replace_all(model.graph.node, (x for node in model.graph.node for x in [node, *additions.get(node.output[0], ())]))
 
 
@@ -77,11 +83,11 @@ def _of_rows(use: NodeProto, table: str, size: int, tokens: list[int], n: Nodes)
     return n.MatMul(n.MatMul(use.input[0], n.Transpose(rows_of(table), perm=[1, 0])), places)
 
 
-def _adapter(x: str, weight: str, adapters: Adapters, n: Nodes) -> str:
-    a, b = (n.Transpose(name, perm=[1, 0]) for name in adapter_of(weight))
-    if adapters.dropout:
-        x = n.Dropout(x, np.float32(adapters.dropout))
-    return n.MatMul(n.Mul(n.MatMul(x, a), np.float32(adapters.scale)), b)
+def _adapter(layer: NodeProto, weight: str, inputs: int, dropout: float, n: Nodes) -> str:
+    """It works on rows, so that no node needs the rank as a number."""
+    (a, b), x = adapter_of(weight), n.Dropout(layer.input[0], np.float32(dropout)) if dropout else layer.input[0]
+    thin = n.Mul(n.Gemm(n.Reshape(x, [-1, inputs]), a, transB=1), ADAPTER_SCALE)
+    return like(n, n.Gemm(thin, b, transB=1), layer.output[0])
 
 
 def _bias_after(links: Links, product: NodeProto, weights: Mapping[str, np.ndarray]) -> NodeProto | None:

@@ -5,13 +5,15 @@ import math
 import numpy as np
 from onnx import ModelProto
 
-from ortsweep.compiler.targets.attention_pattern import Attention, Mask, View, before_repeating, replace_attention
-from ortsweep.compiler.targets.torch.nodes import fused
+from ortsweep.compiler.fusions.attention.pattern import Attention, Mask, View, before_repeating, replace_attention
+from ortsweep.compiler.fusions.attention.positions import holds_everywhere
+from ortsweep.compiler.fusions.fusion import fused
 from ortsweep.ir.attention import ABSORBING, EVENLY, SAMPLES, UNEVENLY
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.rewrite import Op
+from ortsweep.ir.sizes import are_at_hand, sizes_tensor
 
 _BROADCASTING = ("Expand", "Identity", "Cast", "Where", "And", "Or", "Not", "Equal", "Add", "Sub", "Mul")
 
@@ -90,7 +92,7 @@ class _Fusion:
         """Those of all heads, in a sample."""
         if (fact := self._facts.get(tensor)) is None:
             return False
-        if all(size == 1 for size in fact.shape[1 - rank : -1]):
+        if all(size == 1 for size in fact.shape[1 - rank : -1]) or holds_everywhere(links, self._facts, tensor):
             return True
         if fact.value is not None:
             return bool((fact.value == fact.value.reshape(-1, fact.value.shape[-1])[0]).all())
@@ -128,7 +130,7 @@ class _Fusion:
             return ["", "", ""]
         key = found.shape, *((*node.input[:slot], "", *node.input[slot + 1 :]) for node, slot in found.masks)
         if key not in self._masks:
-            bias = n.constant(np.zeros(found.shape[-1] if isinstance(found.shape[-1], int) else 1, np.float32))
+            bias = n.Expand(np.float32(0), sizes_tensor(found.shape[-1:] if are_at_hand(found.shape[-1:]) else [1]))
             for node, slot in found.masks:
                 inputs: list[object] = [*node.input[:slot], bias, *node.input[slot + 1 :]]
                 if self._fills_mildly(Mask(node, slot)):

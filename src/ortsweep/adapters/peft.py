@@ -14,11 +14,11 @@ from ortsweep.config.settings import Lora, Settings
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.adapters import rows_of
 from ortsweep.ir.model_file import weight_names
-from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import read_trained_weight
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
 from ortsweep.store.paths import Inputs
 from ortsweep.store.pretrained import GENERATION_CONFIG, Pretrained
+from ortsweep.store.programs import load_program
 from ortsweep.tasks import task_named
 
 _PREFIX = "base_model.model."
@@ -27,7 +27,7 @@ _PREFIX = "base_model.model."
 def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, trained: Path, folder: Path) -> None:
     """Fills `folder` with the adapters in the file `trained`, and with each tensor that the pretrained files lack."""
     assert settings.lora and settings.model.task
-    program, roles, changed = Program.load(inputs.artifacts), Roles.load(inputs.blueprint), weight_names(trained)
+    program, roles, changed = load_program(inputs.artifacts), Roles.load(inputs.blueprint), weight_names(trained)
     if wrong := sorted((program.trainable.keys() - changed) | (changed - program.shapes.keys())):
         raise UserError(f"{trained} and the compiled model differ in {list_some(wrong, 4)}. Run the sweep again.")
     wanted = {*changed, *roles.of_the_task, *roles.resized}.difference(map(rows_of, program.adapters.tables))

@@ -3,40 +3,55 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from onnx import ModelProto
 
-from ortsweep.compiler.frontend.linear_weights import LinearWeight, last_layers, linear_weight, uses_of_table
-from ortsweep.compiler.frontend.weights import Initializers
-from ortsweep.compiler.options import CompileOptions
+from ortsweep.config.settings import Lora
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some, suggest
-from ortsweep.ir.adapters import is_adapter
+from ortsweep.ir.adapters import Adapters, is_adapter
+from ortsweep.ir.initializers import Initializers
+from ortsweep.ir.linear_weights import LinearWeight, last_layers, linear_weight, uses_of_table
 from ortsweep.ir.links import Links
 from ortsweep.store.blueprint import Roles
 
 logger = logging.getLogger(__name__)
 
 
-def choose_targets(
-    models: Sequence[ModelProto], found: Initializers, options: CompileOptions
-) -> tuple[dict[str, bool], set[str]]:
-    """Returns the weights to adapt, as `Adapters.layers` lists them, and the weights that train in full.
+class Wishes(NamedTuple):
+    """What decides the choice. A field without a comment is the config key of the same name."""
+
+    lora: Lora
+    weights_to_train: Sequence[str]
+    weights_not_to_train: Sequence[str]
+    roles: Roles | None  # of a Hugging Face model's weights
+    is_exported: bool  # the model is a PyTorch module
+
+
+def choose_adapters(models: Sequence[ModelProto], found: Initializers, wishes: Wishes) -> tuple[Adapters, set[str]]:
+    """Returns the adapters, and the weights that train in full.
 
     `models` are the graph that trains, in which `found` was found, and any other graph of the same model.
     """
-    assert options.lora
+    layers, trained = _layers(models, found, wishes)
+    tables, whole_tables = _tables(models, found, wishes, {*layers, *trained})
+    tokens, lora = wishes.roles.untrained_tokens if wishes.roles and (tables or whole_tables) else [], wishes.lora
+    return Adapters(layers, lora.alpha / lora.rank, lora.dropout, tokens, tables), trained | whole_tables
+
+
+def _layers(models: Sequence[ModelProto], found: Initializers, wishes: Wishes) -> tuple[dict[str, bool], set[str]]:
     if own := list(filter(is_adapter, found.floats)):
         raise UserError(
             f"The model has adapters of its own, such as '{own[0]}'. Merge them first, or leave out `lora`."
         )
-    roles = options.roles
-    trained = found.named_to_train(options.weights_to_train)
-    frozen = found.named_to_freeze(options.weights_not_to_train)
+    roles = wishes.roles
+    trained = found.named_to_train(wishes.weights_to_train)
+    frozen = found.named_to_freeze(wishes.weights_not_to_train)
     layers, objections = _linear_layers(models, found, roles)
     head = set(roles.head) if roles else last_layers(models[0], layers, found.matrices)
-    if options.lora.targets:
-        targets = {name for pattern in options.lora.targets for name in _named(pattern, layers, objections)}
+    if wishes.lora.targets:
+        targets = {name for pattern in wishes.lora.targets for name in _named(pattern, layers, objections)}
         _refuse_conflicts(targets, {"weights_to_train": trained, "weights_not_to_train": frozen})
     else:
         # A parameter that a factory has frozen looks like a buffer, but for its name.
@@ -49,7 +64,7 @@ def choose_targets(
         )
     if roles:
         trained |= set(roles.of_the_task).intersection(found.weights) - frozen
-    elif options.is_exported and (undecided := head.intersection(found.weights) - targets - trained - frozen):
+    elif wishes.is_exported and (undecided := head.intersection(found.weights) - targets - trained - frozen):
         logger.warning(
             "The head, %s, stays frozen under `lora`. If the factory makes a new one, name it in `weights_to_train`. "
             "If not, naming it in `weights_not_to_train` ends this warning.",
@@ -58,17 +73,17 @@ def choose_targets(
     return {name: each.has_outputs_first for name, each in layers.items() if name in targets}, trained
 
 
-def choose_tables(
-    models: Sequence[ModelProto], found: Initializers, options: CompileOptions, changing: Collection[str]
+def _tables(
+    models: Sequence[ModelProto], found: Initializers, wishes: Wishes, changing: Collection[str]
 ) -> tuple[list[str], set[str]]:
     """Returns the tables in which the rows of untrained tokens train, and those that must train in full for that.
 
     The weights in `changing` train already, or have an adapter.
     """
-    if not (options.roles and (tokens := options.roles.untrained_tokens)):
+    if not (wishes.roles and (tokens := wishes.roles.untrained_tokens)):
         return [], set()
-    settled = {*changing, *found.named_to_freeze(options.weights_not_to_train)}
-    tables = [name for name in options.roles.tables if name in found.candidates and name not in settled]
+    settled = {*changing, *found.named_to_freeze(wishes.weights_not_to_train)}
+    tables = [name for name in wishes.roles.tables if name in found.candidates and name not in settled]
     if tables:
         logger.info("These tokens are new or untrained, so their rows train too: %s.", list_some(map(str, tokens)))
     # With more tokens than the table is wide, their scores would take longer than the whole output layer.
