@@ -29,7 +29,7 @@ from ortsweep.slurm import commands
 from ortsweep.slurm.site import SITE_VARIABLE, read_site, site_of_this_job
 from ortsweep.config.parse import read_yaml
 from ortsweep.slurm.setup import find_site, setup_lines
-from ortsweep.sweep.plan import TRIES_VARIABLE, Plan
+from ortsweep.sweep.plan import PLAN_VARIABLE, TRIES_VARIABLE, Plan
 from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_preprocessing
 from ortsweep.store.reuse import mend_kept_copies
 from ortsweep.store.sources import data_files, data_sources, factory_file, has_images, shard_files
@@ -46,7 +46,6 @@ from ortsweep.memory.prediction import MB
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.sweep.halving import has_nothing_left_to_train, products_up_to, promoted_at, promotion_file, rivals_at
 
-PLAN_VARIABLE = "ORTSWEEP_PLAN"
 USES_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
 IS_MODULE = not workflow.modifier.is_main_snakefile()
 FOLLOWERS = []  # functions that are told the file of each new plan

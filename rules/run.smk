@@ -5,11 +5,13 @@ import logging
 from snakemake.settings.enums import Quietness
 
 from ortsweep.console.quieting import CONSOLE_VARIABLE, FullDisk, Interruption, Quieting
-from ortsweep.jobs.forks.forking import FOR_PRUNING, FOR_TRAINING
+from ortsweep.jobs.forks.client import PREPARING_VARIABLE
+from ortsweep.jobs.forks.forking import FOR_PRETRAINED_MODELS, FOR_PRUNING, FOR_TRAINING
 from ortsweep.logs import VIEW_VARIABLE
 from ortsweep.store.running import running_in
 
 FORKS_VARIABLE = "ORTSWEEP_FORKS"  # "0" starts each job as a process of its own
+PREPARING_RULES = ("convert", "export", "artifacts")
 SERVICES = contextlib.ExitStack()
 QUIETING, INTERRUPTION = Quieting(), Interruption()
 OUTPUT_SETTINGS = workflow.output_settings
@@ -72,8 +74,12 @@ def start_services():
     search_path = os.pathsep.join(filter(None, [str(LIBRARY), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path}
     has_one_environment = not workflow.deployment_settings.deployment_method
-    if has_one_environment and len(TRIALS) > 1 and os.environ.get(FORKS_VARIABLE) != "0":
-        SERVICES.enter_context(serving(FOR_TRAINING if workflow.local_exec else FOR_PRUNING, environment))
+    if has_one_environment and os.environ.get(FORKS_VARIABLE) != "0":
+        prepares = workflow.local_exec and any(job.rule.name in PREPARING_RULES for job in workflow.dag.needrun_jobs())
+        if prepares := prepares and any(trial.settings.model.huggingface for trial in TRIALS.values()):
+            SERVICES.enter_context(serving(FOR_PRETRAINED_MODELS, environment, PREPARING_VARIABLE))
+        if prepares or len(TRIALS) > 1:
+            SERVICES.enter_context(serving(FOR_TRAINING if workflow.local_exec else FOR_PRUNING, environment))
     if (trackers := next(iter(TRIALS.values())).settings.tracking).is_on:
         environment |= {URI_VARIABLE: each for each in originals_of(trackers.mlflow or "") if each}
         FOLLOWERS.append(follow := SERVICES.enter_context(tracking(LOGS / "tracking.log", environment)))

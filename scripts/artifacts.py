@@ -1,8 +1,4 @@
-from ortsweep.logs import job
+from ortsweep.jobs.forks.client import run_on_shared
 
-with job(snakemake.log[0]):
-    from ortsweep.jobs.compile import build_artifacts
-    from ortsweep.sweep.trial import Trial
-
-    trial = Trial.from_shared_settings(snakemake.params.settings)
-    build_artifacts(trial, for_torch=snakemake.params.for_torch, targets=snakemake.params.targets)
+given = snakemake.params
+run_on_shared("ortsweep.jobs.compile:build_artifacts", snakemake.log[0], given.settings, given.for_torch, given.targets)

@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.forks.client import run_on_shared
 
-with job(snakemake.log[0]):
-    from ortsweep.jobs.export import export
-    from ortsweep.sweep.trial import Trial
-
-    export(Trial.from_shared_settings(snakemake.params.settings))
+run_on_shared("ortsweep.jobs.export:export", snakemake.log[0], snakemake.params.settings)

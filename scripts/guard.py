@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.forks.client import run_on_shared
 
-with job(snakemake.log[0]):
-    from ortsweep.jobs.guard import guard
-    from ortsweep.sweep.trial import Trial
-
-    guard(Trial.from_shared_settings(snakemake.params.settings), snakemake.threads)
+run_on_shared("ortsweep.jobs.guard:guard", snakemake.log[0], snakemake.params.settings, snakemake.threads)

@@ -9,6 +9,8 @@ import pytest
 
 # Most tests of the workflow count jobs in Snakemake's own account of them.
 os.environ["ORTSWEEP_CONSOLE"] = "snakemake"
+# Tests plant faults in the compiler, and count compilations.
+os.environ["ORTSWEEP_SHARE_PROGRAMS"] = "0"
 
 
 def pytest_collection_modifyitems(items):

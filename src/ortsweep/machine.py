@@ -6,12 +6,19 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from ortsweep.errors import OutOfMemory, UserError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 8
 MOST_LOCAL_RANKS = 1024
 FEWER_RANKS = "Lower the parallel sizes or `sweep.layouts`, or use a cluster with `--profile slurm`."
 
@@ -37,6 +44,16 @@ def usable_cpus(root: Path = Path("/")) -> int:
     quotas = _limits(root, "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     limits = [math.ceil(quota / period) for quota, period in quotas]
     return min([len(os.sched_getaffinity(0)), *limits, *_cpus_from_slurm()])
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Like `map`, on several processors. It is for work that memory or a disk limits, and that frees Python's lock."""
+    if len(items) < 2:
+        return list(map(work, items))
+    count = min(len(items), len(os.sched_getaffinity(0)), _MOST_THREADS)
+    with ThreadPoolExecutor(count) as pool:
+        shares = list(pool.map(lambda first: list(map(work, items[first::count])), range(count)))
+    return [shares[number % count][number // count] for number in range(len(items))]
 
 
 def _limits(root: Path, controller: str, *alternatives: list[str]) -> Iterator[list[int]]:
@@ -102,6 +119,19 @@ def has_gpu_driver() -> bool:
     """Whether a GPU may be there to use. The second file is how Windows' Linux subsystem shows one."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
     return not is_hidden and (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists())
+
+
+@functools.cache
+def gpus() -> dict[str, int]:
+    """Returns the bytes of memory of each kind of GPU that this process may use. It starts no CUDA context."""
+    visible, found = os.environ.get("CUDA_VISIBLE_DEVICES"), {}
+    command = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        rows = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
+        for index, uuid, name, megabytes in (map(str.strip, row.split(",")) for row in rows):
+            if visible is None or {index, uuid}.intersection(visible.split(",")) or len(rows) == 1:
+                found[name] = int(megabytes) << 20
+    return found
 
 
 @functools.cache

@@ -40,6 +40,19 @@ def choose_adapters(models: Sequence[ModelProto], found: Initializers, wishes: W
     return Adapters(layers, lora.alpha / lora.rank, lora.dropout, tokens, tables), trained | whole_tables
 
 
+def layers_to_quantize(models: Sequence[ModelProto], found: Initializers, roles: Roles | None) -> dict[str, bool]:
+    """Returns the linear layers but the head, and whether each is [outputs, inputs]."""
+    layers, _ = _linear_layers(models, found, roles)
+    head = _head(models, found, layers, roles)
+    return {name: each.has_outputs_first for name, each in layers.items() if name not in head}
+
+
+def _head(
+    models: Sequence[ModelProto], found: Initializers, layers: Mapping[str, LinearWeight], roles: Roles | None
+) -> set[str]:
+    return set(roles.head) if roles else last_layers(models[0], layers, found.matrices)
+
+
 def _layers(models: Sequence[ModelProto], found: Initializers, wishes: Wishes) -> tuple[dict[str, bool], set[str]]:
     if own := list(filter(is_adapter, found.floats)):
         raise UserError(
@@ -49,7 +62,7 @@ def _layers(models: Sequence[ModelProto], found: Initializers, wishes: Wishes) -
     trained = found.named_to_train(wishes.weights_to_train)
     frozen = found.named_to_freeze(wishes.weights_not_to_train)
     layers, objections = _linear_layers(models, found, roles)
-    head = set(roles.head) if roles else last_layers(models[0], layers, found.matrices)
+    head = _head(models, found, layers, roles)
     if wishes.lora.targets:
         targets = {name for pattern in wishes.lora.targets for name in _named(pattern, layers, objections)}
         _refuse_conflicts(targets, {"weights_to_train": trained, "weights_not_to_train": frozen})

@@ -5,6 +5,7 @@ A run on a few samples can miss a difference. So this is no test of whether the 
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
@@ -17,10 +18,11 @@ from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import first_line
 from ortsweep.ir.edit import Nodes, copy_of, initializers_to_inputs
 from ortsweep.ir.exported import LIMIT_KEY, STATE_KEY, next_value, read_metadata, stops_gradient
-from ortsweep.ir.hollow import values_of_all
+from ortsweep.ir.hollow import is_hollow, values_of
 from ortsweep.ir.program import PARAMETERS_KEY
 from ortsweep.ir.rewrite import Op, apply_rewrites
 from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.runtime.onnxruntime.by_blocks import run_by_blocks
 
 _ROUNDING = 1e-4  # as a share of a result's norm
 _SAMPLES = 3
@@ -31,10 +33,16 @@ Modes = tuple[ModelProto, ModelProto | None]  # as `load_model` returns them
 def has_same_weights(one: Modes, other: Modes) -> bool:
     """Whether the initializers have the same names, shapes and values."""
     first, second = (
-        {x.name: hash_of_tensor(x) for mode in filter(None, modes) for x in mode.graph.initializer}
-        for modes in (one, other)
+        {x.name: x for mode in filter(None, modes) for x in mode.graph.initializer} for modes in (one, other)
     )
-    return first == second
+
+    def is_same(x: TensorProto, y: TensorProto) -> bool:
+        """One may be stored in fewer bits."""
+        if hash_of_tensor(x) == hash_of_tensor(y):
+            return True
+        return (x.data_type, x.dims) == (y.data_type, y.dims) and values_of(x).tobytes() == values_of(y).tobytes()
+
+    return first.keys() == second.keys() and all(is_same(each, second[name]) for name, each in first.items())
 
 
 def difference(one: Modes, other: Modes, shards: Shards, name_map: Mapping[str, str]) -> str | None:
@@ -83,12 +91,14 @@ def _results(model: ModelProto, shards: Shards, name_map: Mapping[str, str]) -> 
     inputs = {each.name: each.type.tensor_type for each in model.graph.input}
     pairs = pair_inputs([*inputs], [], shards, name_map)
     batch = shards.read(np.linspace(0, len(shards) - 1, _SAMPLES).astype(int), pairs.values())
-    values = values_of_all(initializers_to_inputs(model, {each.name for each in model.graph.initializer}).values())
+    weights = initializers_to_inputs(model, {each.name for each in model.graph.initializer if is_hollow(each)})
+    values = {}
     for name, declared in inputs.items():
         given, sizes = batch[pairs[name]], [axis.dim_value for axis in declared.shape.dim[1:]]
         given = given.reshape(-1, *sizes) if math.prod(sizes) else given
         values[name] = given.astype(helper.tensor_dtype_to_np_dtype(declared.elem_type))
-    found = sessions.run(sessions.open_session(model, 1, optimize=False), values)
+    opened = partial(sessions.open_session, threads=1, optimize=False)
+    found = run_by_blocks(model, values, weights, lambda name: values_of(weights[name]), opened)
     following = map(next_value, read_metadata(model, STATE_KEY, []))
     return [next(iter(found.values())), *(found[name] for name in following if name in found)]
 

@@ -1,14 +1,18 @@
 """Turns a PyTorch factory or a Hugging Face model into an ONNX model."""
 
 import logging
+import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ortsweep.capture import huggingface
 from ortsweep.capture.blueprint import write_blueprint
 from ortsweep.capture.from_data import pair_inputs
+from ortsweep.capture.independence import independence_of
+from ortsweep.capture.lazy_weights import make_real
+from ortsweep.capture.miniature import is_made_alike, miniatures_of
 from ortsweep.capture.options import ExportOptions
-from ortsweep.capture.pytorch import Exported, to_onnx
+from ortsweep.capture.pytorch import Exported, to_onnx, to_onnx_like
 from ortsweep.capture.reusing import Terms
 from ortsweep.capture.source import Source, blamed_on, build_source, culprit_of
 from ortsweep.capture.token_limits import TokenLimits
@@ -16,6 +20,8 @@ from ortsweep.config.tasks import TASKS
 from ortsweep.data.model_config import most_tokens
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS
 from ortsweep.data.shards.reader import Shards
+from ortsweep.ir.exported import INDEPENDENCE_KEY, write_metadata
+from ortsweep.machine import require_memory
 from ortsweep.runtime.torch.heap import returning_tensors_at_once
 
 logger = logging.getLogger(__name__)
@@ -41,14 +47,41 @@ def export_pretrained(options: ExportOptions, shards: Shards, blueprint: Path) -
             limits.check(options.pretrained, shards)
             if not TASKS[str(options.model.task)].predicts_next_token and ATTENTION_MASK not in source.inputs:
                 logger.warning("The data has no tensor '%s', so the model attends to any padding.", ATTENTION_MASK)
-        short = source.for_trial_runs().inputs
-        if isinstance(module, huggingface.Logits):
-            huggingface.keep_own_loss(module, short)
-        huggingface.check_arguments(options.model, module, [short, source.inputs])
-        huggingface.check_behaviour(options.pretrained, module, short)
-        exported = to_onnx(source)
+        exported = _by_miniature(source, options) or _in_full(source, options)
     vocabulary = write_blueprint(module, {each.name for each in exported.model.graph.initializer}, options, blueprint)
     return exported, Terms(module.is_seeded, limits, vocabulary)
+
+
+def _by_miniature(source: Source, options: ExportOptions) -> Exported | None:
+    """Reads none of the model's matrices. Returns None if no miniature can stand for it."""
+    assert isinstance(source.module, huggingface.Wrapper)
+    for small in miniatures_of(source):
+        assert isinstance(small.module, huggingface.Wrapper)
+        checked = _checked(small, options)
+        if checked.findings.state or any(re.search(r"\.\d+\.", name) for name in checked.findings.scratch):
+            return None  # each layer has its own
+        write_metadata(checked.model, INDEPENDENCE_KEY, independence_of(small))
+        source.module.adds_to_loss = small.module.adds_to_loss
+        if is_made_alike((exported := to_onnx_like(source, checked)).model, checked.model):
+            return exported
+    return None
+
+
+def _in_full(source: Source, options: ExportOptions) -> Exported:
+    size = sum(each.nbytes for each in source.module.parameters())
+    require_memory(size, f"No miniature stands for {options.pretrained}, so its export", "Use a larger machine for it.")
+    make_real(source.module)
+    return _checked(source, options)
+
+
+def _checked(source: Source, options: ExportOptions) -> Exported:
+    module, short = source.module, source.for_trial_runs().inputs
+    assert options.pretrained and isinstance(module, huggingface.Wrapper)
+    if isinstance(module, huggingface.Logits):
+        huggingface.keep_own_loss(module, short)
+    huggingface.check_arguments(options.model, module, [short, source.inputs])
+    huggingface.check_behaviour(options.pretrained, module, short)
+    return to_onnx(source)
 
 
 def _limits_of(module: huggingface.Logits, options: ExportOptions, shards: Shards) -> TokenLimits:

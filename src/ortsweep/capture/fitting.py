@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ortsweep.capture.lazy_weights import make_real
 from ortsweep.data.model_config import set_setting, setting_of
 from ortsweep.data.pretrained_classes import pretrained_numbers
 from ortsweep.data.readers.names import key_of
@@ -48,6 +49,7 @@ def grow_embedding(source: Pretrained, model: Any, rows: int) -> None:
     if rows <= (known := model.config.get_text_config().vocab_size):
         return
     logger.info("The embedding of %s grows from %d to %d tokens, to fit the tokenizer.", source, known, rows)
+    make_real(model, lambda weight: len(weight) == known)
     model.resize_token_embeddings(rows, mean_resizing=False)  # which would add noise, and so depend on the seed
     for layer in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
         for weight in layer.parameters():

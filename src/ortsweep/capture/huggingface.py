@@ -1,18 +1,20 @@
 """A Hugging Face model as a module that `export` can trace: tensors in, logits out, under transformers' names."""
 
+import copy
 import inspect
 import itertools
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 
 from ortsweep.adapters.embedded import loading_no_adapter, merge_adapter
 from ortsweep.capture import fitting
+from ortsweep.capture.lazy_loading import check_quantization, loading_lazily
+from ortsweep.capture.lazy_weights import make_real, stored_form
 from ortsweep.capture.module_state import buffers_restored
 from ortsweep.capture.own_loss import logits_and_own_loss
 from ortsweep.capture.separation import attending_within_documents, keeps_documents_apart
@@ -23,6 +25,7 @@ from ortsweep.data.model_config import set_setting, setting_of
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, TOKEN_TYPE_IDS
 from ortsweep.errors import UserError, list_some, suggest
 from ortsweep.ir.exported import OWN_LOSS
+from ortsweep.ir.stored_tensors import Stored
 from ortsweep.store.pretrained import Pretrained
 from ortsweep.tasks import task_named
 from ortsweep.tasks.task import Task
@@ -62,6 +65,8 @@ class Wrapper(torch.nn.Module):
         self.settings_read = settings_read
         self.fresh = set(fresh)  # the weights that a pretrained model lacks, and that come from the seed
         self.task = task or Task()
+        named = model.named_parameters(remove_duplicate=False)
+        self.in_files: dict[str, Stored] = {name: stored for name, x in named if (stored := stored_form(x))}
 
     def train(self, mode: bool = True) -> "Wrapper":
         self.pretrained.train(mode)
@@ -72,6 +77,13 @@ class Wrapper(torch.nn.Module):
         if self.adds_to_loss and self.pretrained.training:
             return dict(zip(("logits", OWN_LOSS), logits_and_own_loss(self.pretrained, arguments), strict=True))
         return self.pretrained(**arguments).logits
+
+    def around(self, config: Any) -> "Wrapper":
+        """Returns the same wrapper around a new model of this class, with another config and random weights."""
+        options = {key: value for key, value in _BUILDING.items() if key != "trust_remote_code"}
+        other = type(self)(type(self.pretrained)._from_config(config, **options), self.settings_read, (), self.task)
+        vars(other).update({key: value for key, value in vars(self).items() if key == "separates"})
+        return other
 
     def optional_inputs(self) -> list[str]:
         """Those that the model takes if the data has them."""
@@ -114,11 +126,14 @@ class Logits(Wrapper):
 def load(source: Pretrained, settings: Model, outputs: int | None, description: Mapping[str, Any]) -> Wrapper:
     """Builds a model with the head for its task, and loads the weights that `source` has.
 
-    `outputs` is a classifier's width. All other weights come from torch's generator.
+    `outputs` is a classifier's width. The matrices in its safetensors files come as lazy weights. All weights that it
+    lacks come from torch's generator.
     """
     transformers, task = import_transformers(source), task_named(str(settings.task))
     config = _config(transformers, source, settings.args)
     classes = {"id2label": config.id2label, "label2id": config.label2id}
+    if source.kind == "config":
+        vars(config).pop("quantization_config", None)
     if type(config) not in getattr(transformers, task.auto_mapping):
         raise UserError(
             f"{source} is a {config.model_type} model, which transformers does not offer for "
@@ -159,8 +174,9 @@ def _from_files(
     transformers = import_transformers(source)
     rows = fitting.tokens_needed(source, config, description) if INPUT_IDS in task.inputs else None
     padding = fitting.take_added_padding(config, rows) if rows else None
+    turns_four_bits = vars(config).pop("quantization_config", None) and _has_conv1d(transformers, task, config)
     chance = torch.get_rng_state()
-    with _reading_files_unmapped(transformers), loading_no_adapter(transformers):
+    with loading_lazily(transformers, bool(turns_four_bits)), loading_no_adapter(transformers):
         model, loading = getattr(transformers, task.auto_class).from_pretrained(
             source.folder,
             config=config,
@@ -170,6 +186,7 @@ def _from_files(
             **_BUILDING,
         )
     is_seeded = not torch.equal(chance, torch.get_rng_state())
+    make_real(model, lambda tensor: source.has_adapter or not isinstance(tensor, torch.nn.Parameter))
     model, whole = merge_adapter(source, model)
     loading["missing_keys"] = [name for name in loading["missing_keys"] if whole.isdisjoint(name.split("."))]
     fresh = _report_fresh_weights(source, model, loading, new_head=task.classifies)
@@ -180,22 +197,18 @@ def _from_files(
     return model, fresh, is_seeded
 
 
-def _reading_files_unmapped(transformers: ModuleType) -> AbstractContextManager[Any]:
-    """Mapped files of bfloat16 weights would stay in memory, beside their float32 copies, until the last is read."""
-    original = transformers.modeling_utils.safe_open
-
-    def safe_open(*arguments: Any, **options: Any) -> Any:
-        return original(*arguments, **options | ({"backend": "pread"} if "backend" in options else {}))
-
-    return mock.patch.object(transformers.modeling_utils, "safe_open", safe_open)
+def _has_conv1d(transformers: ModuleType, task: Task, config: Any) -> bool:
+    with torch.device("meta"):
+        blank = getattr(transformers, task.auto_class).from_config(copy.deepcopy(config), **_BUILDING)
+    return any(isinstance(each, transformers.pytorch_utils.Conv1D) for each in blank.modules())
 
 
 def _config(transformers: ModuleType, source: Pretrained, arguments: Mapping[str, Any]) -> Any:
     stored, _ = transformers.PreTrainedConfig.get_config_dict(source.folder, local_files_only=True)
     if stored.get("auto_map") and stored.get("model_type") not in transformers.CONFIG_MAPPING:
         raise UserError(f"{source} needs its own Python code, which ortsweep never runs. Load it in a `model.factory`.")
-    if stored.get("quantization_config"):
-        raise UserError(f"{source} is quantized, and so cannot be trained. Name its unquantized original.")
+    if quantization := stored.get("quantization_config"):
+        check_quantization(source, quantization)
     for reason, fixed in _FIXED_ARGUMENTS.items():
         for key in arguments.keys() & fixed:
             raise UserError(f"`model.args.{key}` cannot be set: {reason}. Remove it.")

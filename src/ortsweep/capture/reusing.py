@@ -15,8 +15,9 @@ from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
 from ortsweep.files import atomically, data_of
 from ortsweep.ir.exported import BRANCHES_KEY, LENGTH_KEY, LIMIT_KEY, read_metadata, write_metadata
+from ortsweep.ir.hollow import move_references, set_place
 from ortsweep.ir.model_file import write_model
-from ortsweep.ir.reading import read_model
+from ortsweep.ir.wire import parse_without_weights
 from ortsweep.store import records
 from ortsweep.store.blueprint import Roles
 
@@ -90,22 +91,25 @@ def fit_to_data(model: Path, blueprint: Path, options: ExportOptions, shards: Sh
     terms = Terms.load(model.parent)
     if terms.limits:
         terms.limits.check(options.pretrained, shards)
-    if length := text_length(shards, options.input_name_map):
-        _state_length(model, length)
+    _restate(model, text_length(shards, options.input_name_map), options.pretrained.seen_from(model.parent))
     if terms.vocabulary:
         tokens = untrained_tokens(terms.vocabulary, model, shards, label_feature(options, shards))
         replace(Roles.load(blueprint), untrained_tokens=tokens).save(blueprint)
 
 
-def _state_length(path: Path, length: int) -> None:
-    """A file of external data is left alone."""
-    has_data = data_of(path).exists()
-    model = onnx.load(path, load_external_data=False) if has_data else read_model(path)
-    if read_metadata(model, LENGTH_KEY, length) == length:
+def _restate(path: Path, length: int | None, pretrained: Path) -> None:
+    """Writes in the length of the texts, and the folder that its references lead to. Other values stay in place."""
+    model, offsets = parse_without_weights(path)
+    before = model.SerializeToString()
+    if length and read_metadata(model, LENGTH_KEY, length) != length:
+        write_metadata(model, LENGTH_KEY, length)
+    move_references(model.graph.initializer, pretrained.joinpath)
+    if model.SerializeToString() == before:
         return
-    write_metadata(model, LENGTH_KEY, length)
-    if has_data:
+    if data_of(path).exists():
         with atomically(path) as partial:
             partial.write_bytes(model.SerializeToString())
-    else:
-        write_model(model, path)
+        return
+    for number, offset in offsets.items():
+        set_place(model.graph.initializer[number], path, offset)
+    write_model(model, path, keeps_references=True)

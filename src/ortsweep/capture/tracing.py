@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ortsweep.capture.experts import experts_run_densely
 from ortsweep.capture.gradients import STOP_ATTRIBUTE, custom_gradients_kept, overwritten, stopped
+from ortsweep.capture.lazy_weights import LazyWeight
 from ortsweep.capture.module_state import buffers_restored, own_globals, owner_of
 from ortsweep.capture.outputs import arranged_outputs
 from ortsweep.capture.probing import Findings
@@ -151,6 +152,8 @@ def _trace(source: Source, training: bool, findings: Findings) -> onnx.ModelProt
         stack.enter_context(_prepared(source, training, findings, names, mode))
         stack.enter_context(mock.patch.object(torch._C, "_jit_onnx_log"))  # which prints the whole graph on a failure
         stack.enter_context(_inferring_shapes_without_weights())
+        stack.enter_context(_keeping_lazy_weights_apart())
+        stack.enter_context(mock.patch.object(torch.jit._trace, "_create_interpreter_name_lookup_fn", _without_names))
         stack.enter_context(without_native_logging())
         stack.enter_context(_explaining_failures(mode))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
@@ -191,6 +194,22 @@ def _inferring_shapes_without_weights() -> AbstractContextManager[Any]:
         infer(graph, {name: x for name, x in values.items() if name not in large or not x.is_floating_point()}, opset)
 
     return mock.patch.object(torch._C, "_jit_pass_onnx_graph_shape_type_inference", without_weights)
+
+
+def _keeping_lazy_weights_apart() -> AbstractContextManager[Any]:
+    """The exporter merges weights of one shape that lie at one address, and no lazy weight has an address."""
+    merge = torch._C._jit_pass_onnx_deduplicate_initializers
+
+    def merge_others(graph: Any, values: dict[str, Any], is_training: bool) -> dict[str, Any]:
+        lazy = {name: x for name, x in values.items() if isinstance(x, LazyWeight)}
+        return merge(graph, {name: x for name, x in values.items() if name not in lazy}, is_training) | lazy
+
+    return mock.patch.object(torch._C, "_jit_pass_onnx_deduplicate_initializers", merge_others)
+
+
+def _without_names() -> Callable[[Tensor], str]:
+    """The tracer would search Python's frames for a name for each value, which the exporter then replaces."""
+    return lambda _: ""
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from ortsweep.data.labels import values_of
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir import hollow
 from ortsweep.ir.reading import read_model
+from ortsweep.ir.stored_tensors import widened
 
 # Pretraining moves the output rows of all unseen tokens alike, and only decays their input rows. Each limit is a share
 # of the distance at which a usual row lies from the mean.
@@ -32,9 +33,9 @@ def untrained_tokens(vocabulary: Vocabulary, model: Path, shards: Shards, labels
     new = {token for token in counted if token >= vocabulary.known}
     if not (suspects := counted.intersection(vocabulary.special) - new):
         return sorted(new)
-    weights = {each.name: each for each in read_model(model).graph.initializer}
+    weights = {each.name: each for each in read_model(model, is_ours=True).graph.initializer}
     inputs, outputs = (
-        hollow.values_of(weights[x])[: vocabulary.known] for x in (vocabulary.inputs, vocabulary.outputs)
+        hollow.values_as_stored(weights[x])[: vocabulary.known] for x in (vocabulary.inputs, vocabulary.outputs)
     )
     return sorted({*new, *_unseen(inputs, outputs, suspects)})
 
@@ -48,9 +49,9 @@ def _unseen(inputs: np.ndarray, outputs: np.ndarray, suspects: Collection[int]) 
         rows = outputs[start : start + _ROWS_AT_ONCE].astype(np.float64)
         squares = np.einsum("ij,ij->i", rows, rows)[:, None] - 2 * rows @ own.T + np.einsum("ij,ij->i", own, own)
         alike += (squares <= equal**2).sum(0)
-    return [*map(int, tokens[(np.linalg.norm(inputs[tokens], axis=1) <= zero) | (alike > 1)])]
+    return [*map(int, tokens[(np.linalg.norm(widened(inputs[tokens]), axis=1) <= zero) | (alike > 1)])]
 
 
 def _usual_distance(table: np.ndarray) -> float:
-    rows = table[:: max(1, len(table) // _ROWS_FOR_THE_USUAL)]
+    rows = widened(table[:: max(1, len(table) // _ROWS_FOR_THE_USUAL)])
     return float(np.quantile(np.linalg.norm(rows - rows.mean(0), axis=1), 0.5, method="lower"))

@@ -29,7 +29,8 @@ class Extent(NamedTuple):
         """The shape of the slice that the fragment is a part of, with any padding."""
         return list(self.shape) if self.ranks == 1 else Slicing(self.axis, self.run).shape(self.shape, self.ranks)
 
-    def _slice(self, whole: np.ndarray) -> np.ndarray:
+    def slice_of(self, whole: np.ndarray) -> np.ndarray:
+        """Returns that slice of a whole tensor."""
         if self.ranks == 1:
             return whole
         return Slicing(self.axis, self.run).slice_of(whole.reshape(self.shape), self.rank, self.ranks)
@@ -40,7 +41,7 @@ class Extent(NamedTuple):
 
     def take(self, whole: np.ndarray) -> np.ndarray:
         """Returns the fragment's elements of a whole tensor, flat."""
-        return self._slice(whole).reshape(-1)[self.first : self.first + self.length]
+        return self.slice_of(whole).reshape(-1)[self.first : self.first + self.length]
 
     def is_same_in(self, one: np.ndarray, other: np.ndarray) -> bool:
         """Whether the fragment's elements have the same bits in two whole float32 tensors."""
@@ -48,7 +49,7 @@ class Extent(NamedTuple):
 
     def put(self, values: np.ndarray, whole: np.ndarray) -> None:
         """Writes the fragment's values into a whole tensor."""
-        own = self._slice(whole)
+        own = self.slice_of(whole)
         own.reshape(-1)[self.first : self.first + self.length] = values.reshape(-1)
         if own.size and not np.may_share_memory(own, whole):
             Slicing(self.axis, self.run).put(own, whole, self.rank, self.ranks)

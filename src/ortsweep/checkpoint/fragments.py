@@ -1,6 +1,7 @@
 """The fragments of tensors that one rank holds, and gathering them into whole tensors."""
 
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -24,17 +25,21 @@ class Fragment(NamedTuple):
 
     def load(self, whole: np.ndarray) -> None:
         """Overwrites the values with the matching elements of a whole tensor."""
-        taken = self.extent.take(whole)
-        if self.values.is_cpu and self.values.dtype == torch.float32:
-            self.values.numpy()[:] = taken
-            return
-        for first in range(0, len(taken), _PIECE):
-            piece = torch.tensor(taken[first : first + _PIECE])
+        for first in range(0, len(taken := self.extent.take(whole)), _PIECE):
+            piece = viewed(taken[first : first + _PIECE])
             self.values.narrow(0, first, len(piece)).copy_(piece)
 
     def array(self) -> np.ndarray:
         """Returns the values as float32 on the host, which holds bfloat16 exactly. It may be a view of live memory."""
         return self.values.cpu().float().numpy()
+
+
+def viewed(array: np.ndarray) -> Tensor:
+    """Returns a tensor on the memory of an array, which may be mapped, and in bfloat16. It must not be written to."""
+    with warnings.catch_warnings(action="ignore"):  # that it is read-only
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
 
 
 def on_disk(tensors: Iterable[tuple[str, Extent, np.ndarray]], folder: Path) -> dict[str, Fragment]:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from ortsweep.checkpoint.format import Checkpoint
+from ortsweep.compiler.fingerprints import digest_of_values
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
-from ortsweep.ir.model_file import read_weight
+from ortsweep.ir.model_file import initializers_in, read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.exchange import all_gather_json
@@ -28,6 +30,10 @@ class InitialWeights:
     def read(self, name: str) -> np.ndarray:
         """Returns one weight, whole and in float32."""
         return read_weight(self._artifacts / INFERENCE_MODEL, self._program, name)
+
+    def tensor(self, name: str) -> TensorProto:
+        """Returns the initializer that holds it, or says where it is."""
+        return initializers_in(self._artifacts / INFERENCE_MODEL)[name]
 
     def reference(self, names: Collection[str], checkpoint: Checkpoint) -> dict[str, Any]:
         """Returns what a checkpoint records in place of these weights. All ranks call this.
@@ -73,7 +79,13 @@ class InitialWeights:
     def _lacking(self, wanted: Mapping[str, Mapping[str, Any]]) -> list[str]:
         shapes = self._program.shapes
         digests = self._hash([name for name, each in wanted.items() if shapes.get(name) == each["shape"]])
-        return [name for name, each in wanted.items() if digests.get(name) != each["sha256"]]
+
+        def has(name: str, digest: str) -> bool:
+            """A checkpoint may know a weight that is stored in fewer bits by its float32 values."""
+            is_widened = ":" in (digests.get(name) or "") and ":" not in digest
+            return digest == (hashlib.sha256(self.read(name).data).hexdigest() if is_widened else digests.get(name))
+
+        return [name for name, each in wanted.items() if not has(name, each["sha256"])]
 
     def _hash(self, names: Collection[str]) -> dict[str, str | None]:
         if new := sorted(set(names) - self._digests.keys()):
@@ -84,6 +96,6 @@ class InitialWeights:
 
     def _digest(self, name: str) -> str | None:
         try:
-            return hashlib.sha256(self.read(name).reshape(-1).view(np.uint8).data).hexdigest()
+            return digest_of_values(self.tensor(name))
         except (OSError, ValueError, UserError):  # the file is gone, or cut short
             return None

@@ -94,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("trial", type=Path, help="its folder")
     add("--output", type=Path, help="a new folder; default: the trial's own")
     add("--dtype", choices=["float32", "source"], help="of the weights for transformers; default: `export_dtype`")
+    add("--onnx", action="store_true", help="write model.onnx also for a Hugging Face model of over 8 GB in float32")
 
     add = command(_reproduce)
     add("trial", type=Path, help="its folder")
@@ -139,7 +140,7 @@ def _export(options: argparse.Namespace) -> None:
     """Write a trial's model.onnx, and for a Hugging Face model the folders that transformers and PEFT load."""
     from ortsweep.cli.export import export
 
-    export(options.trial, options.output, options.dtype)
+    export(options.trial, options.output, options.dtype, options.onnx)
 
 
 def _reproduce(options: argparse.Namespace) -> bool:

@@ -59,17 +59,16 @@ def _check_group(group: list[Trial], scratch: Path, threads: int, capacity: Capa
             raise UserError(lacking)
         if any(trial.settings.executor == "auto" and trial.settings.device != "cpu" for trial in group):
             terminal.warning("On a GPU this model needs `--sdm conda`. %s", lacking)
-    footprint = moved[0].footprint
-    too_large = {
-        each.name: obstacle for each in group if (obstacle := memory_obstacle(each.settings, footprint, capacity))
-    }
+    footprint, fitted = moved[0].footprint, {each.name: each.settings_on(capacity) for each in moved}
+    too_large = {name: found for name, each in fitted.items() if (found := memory_obstacle(each, footprint, capacity))}
     obstacles = [program.obstacle or too_large.get(trial.name) for trial in group]
     for trial in {each.inputs.verdict: each for each in moved if each.name not in too_large}.values():
         _guard_here(trial, threads)
+    memory = [*describe_memory(moved, footprint, capacity, too_large)]
     remove(moved[0].inputs.artifacts)
     if not program.obstacle:
         lines = _describe(moved[0], program, tests.values(), [trial.name for trial in group])
-        terminal.info("\n".join([*lines, *describe_memory(group, footprint, capacity, too_large), ""]))
+        terminal.info("\n".join([*lines, *memory, ""]))
     return obstacles
 
 

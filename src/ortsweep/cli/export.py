@@ -14,7 +14,7 @@ from ortsweep.store.paths import CONFIG, DESCRIPTION, TOKENIZER
 from ortsweep.sweep.trial import Trial
 
 
-def export(folder: Path, output: Path | None, dtype: str | None) -> None:
+def export(folder: Path, output: Path | None, dtype: str | None, needs_onnx: bool = False) -> None:
     """Writes the model of the trial in `folder` beside its weights, or else into the new folder `output`."""
     trial, start = stored_trial(folder)
     if dtype and not trial.settings.model.huggingface:
@@ -28,7 +28,7 @@ def export(folder: Path, output: Path | None, dtype: str | None) -> None:
         described = trial.folder if weights == trial.paths.weights else trial.inputs.data.converted
         tokenizer = described and described / TOKENIZER
         check_writable(output or weights.parent, "The export")
-        made = deliver(trial, weights, tokenizer, dtype, output or weights.parent)
+        made = deliver(trial, weights, tokenizer, dtype, output or weights.parent, needs_onnx)
         if output:  # so that `ortsweep predict` takes the folder
             trial.write(output / CONFIG)
             for name in (DESCRIPTION, TOKENIZER):
@@ -65,5 +65,9 @@ def _refuse_damage(trial: Trial, stop: float | None, own_files: list[Path]) -> N
         files.append(trial.inputs.blueprint)
         made.append(products.exported_model(trial))
     faults = [*(f"{path} is missing" for path in files if not path.exists()), *(each.damage() for each in made)]
+    # The base weights stay in the pretrained files.
+    if trial.settings.lora and trial.settings.model.huggingface and (receipt := products.artifacts(trial).receipt()):
+        now = products.of_module(trial)
+        faults += [f"The {what} changed" for what, digest in now.items() if receipt.sources.get(what, digest) != digest]
     if fault := next(filter(None, faults), None):
         raise Damaged(f"{fault}. Run the sweep again, which repairs it.")

@@ -11,8 +11,9 @@ from ortsweep.compiler import graph_files
 from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.footprint.measure import measure_stages
 from ortsweep.compiler.graph_files import Graphs
-from ortsweep.compiler.initial_weights import place_weights, write_checkpoint
+from ortsweep.compiler.initial_weights import narrow_forms, place_weights, write_checkpoint
 from ortsweep.compiler.length_limit import refuse_longer_texts
+from ortsweep.compiler.quantizing import obstacle_to_splitting
 from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.data.loader.feed import Feed
 from ortsweep.errors import UserError
@@ -38,13 +39,16 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
     for key in OF_AN_EXPORT:  # a trained model may be trained further, as an ordinary file
         write_metadata(c.inference, key, None)
     write_metadata(c.inference, CLASS_AXIS_KEY, None if c.class_axis == -1 else c.class_axis)
-    _write_weights(c)
+    narrow = narrow_forms(c.initial, c.frozen) if c.adapters else {}
+    obstacle = graphs.obstacle or obstacle_to_splitting(c, slicings)
+    stages = [] if obstacle else stages
+    _write_weights(c, narrow)
 
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
         return {name: list(c.weights[name].shape) for name in names}
 
     assert c.identity
-    model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels)
+    model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels, sorted(c.quantized))
     built = Program(
         loss=c.options.loss,
         inputs=c.inputs,
@@ -57,7 +61,8 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
         narrow_type=c.options.narrow_type,
         stages=stages,
         splits=slicings,
-        obstacle=graphs.obstacle,
+        obstacle=obstacle,
+        narrow_forms=narrow,
         key=sha256_of(*sorted((folder / graph_files.FOLDER).iterdir())),
         results=os.path.relpath(c.paths.output_dir, folder) if c.paths.output_dir else ".shared",
         lengths=lengths,
@@ -85,9 +90,9 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
     return replace(built, footprints=list(map(asdict, measure_stages(c, built, targets))))
 
 
-def _write_weights(c: Fitting) -> None:
+def _write_weights(c: Fitting, narrow: Collection[str]) -> None:
     folder, graph = c.paths.artifacts, c.inference.graph
-    place_weights(c.initial, c.paths, c.options.is_exported)
+    place_weights(c.initial, c.paths, c.options.is_exported, narrow)
     write_checkpoint(c.initial, c.trainable, folder)
     replace_all(graph.input, (each for each in graph.input if each.name not in c.initial))
     graph.initializer.extend(c.initial.values())

@@ -9,7 +9,8 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 from ortsweep.ir.edit import reads
 from ortsweep.ir.exported import stops_gradient
 from ortsweep.ir.facts import RANDOM_OPERATORS
-from ortsweep.ir.hollow import values_of
+from ortsweep.ir.hollow import reference_of, values_of
+from ortsweep.store.tensor_digests import digests_of_tensors
 
 
 def fingerprint(graph: GraphProto, as_in_evaluation: bool = False, with_stops: bool = False) -> list[bytes]:
@@ -23,10 +24,19 @@ def fingerprint(graph: GraphProto, as_in_evaluation: bool = False, with_stops: b
 
 
 def hash_of_tensor(tensor: TensorProto) -> bytes:
-    """Hashes its type, shape and values, however they are stored."""
-    digest, values = hashlib.sha256(f"{tensor.data_type} {[*tensor.dims]}".encode()), values_of(tensor)
-    digest.update(repr(values.tolist()).encode() if values.dtype == object else values.reshape(-1).view(np.uint8).data)
-    return digest.digest()
+    """Hashes its type, shape and values, wherever they are stored."""
+    return hashlib.sha256(f"{tensor.data_type} {[*tensor.dims]} {digest_of_values(tensor)}".encode()).digest()
+
+
+def digest_of_values(tensor: TensorProto) -> str:
+    """Returns the SHA-256 of its bytes. For a reference to fewer bits it is that of those, after their type."""
+    if not (stored := reference_of(tensor)):
+        values = values_of(tensor)
+        content = repr(values.tolist()).encode() if values.dtype == object else values.reshape(-1).view(np.uint8).data
+        return hashlib.sha256(content).hexdigest()
+    parts = [digests_of_tensors(file)[name] for file, name in stored.parts()]
+    digest = hashlib.sha256("".join(parts).encode()).hexdigest() if parts[1:] else parts[0]
+    return digest if stored.kind == "float32" else f"{stored.kind}:{digest}"
 
 
 def _of_outputs(

@@ -27,11 +27,13 @@ class ModelIdentity:
     former: Sequence[str]  # what earlier releases called it
     stored: frozenset[str]  # the hashes of that kind which stored trials have
 
-    def hash(self, trained_tokens: Sequence[int] = (), shifts_labels: bool = False) -> str:
-        """Returns the hash for a model whose rows for these tokens train, and whose labels are shifted or not."""
+    def hash(
+        self, trained_tokens: Sequence[int] = (), shifts_labels: bool = False, quantized: Sequence[str] = ()
+    ) -> str:
+        """Returns the hash for a model in which these tokens' rows train, and these layers are quantized."""
 
         def marked(digest: str) -> str:
-            for mark in filter(None, [[*trained_tokens], "shifted" * shifts_labels]):
+            for mark in filter(None, [[*trained_tokens], "shifted" * shifts_labels, [*quantized]]):
                 digest = hashlib.sha256(f"{digest} {mark}".encode()).hexdigest()
             return digest
 

@@ -1,9 +1,11 @@
 """Stores a compiled model's initial weights: in its inference model, and in onnxruntime-training's checkpoint.
 
-Those of a large model lie in one file that both refer to. It is a link to the export, or to an equal file.
+A large pretrained model's stay in its own files. Those of any other large model lie in one file that both refer to. It
+is a link to the export, or to an equal file.
 """
 
 import importlib
+import os
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,20 +16,40 @@ from onnx import TensorProto
 
 from ortsweep.compiler.options import CompilePaths
 from ortsweep.files import link, remove
-from ortsweep.ir.hollow import bytes_of, fill, is_hollow, place_of, set_place, values_of
+from ortsweep.ir.hollow import bytes_of, fill, is_hollow, move_references, place_of, reference_of, set_place, values_of
 from ortsweep.ir.model_file import write_data
 from ortsweep.ir.program import CHECKPOINT, CHECKPOINT_DATA
+from ortsweep.ir.reading import references_as_written
+from ortsweep.ir.stored_tensors import FOUR_BITS
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 
+MOST_WIDENED_BYTES = 2**30
 _CHECKPOINT_VERSION = 2  # that onnxruntime-training 1.19 reads
 
 
-def place_weights(weights: Mapping[str, TensorProto], paths: CompilePaths, is_exported: bool) -> None:
-    """Gives each weight a place in the artifacts' file of weights, or else fills it with its values."""
-    data, large = paths.artifacts / CHECKPOINT_DATA, {name: each for name, each in weights.items() if is_hollow(each)}
-    offsets = {}
-    if sum(map(bytes_of, large.values())) <= SHARED_FROM_BYTES:
+def narrow_forms(weights: Mapping[str, TensorProto], frozen: Collection[str]) -> dict[str, str]:
+    """Returns the type of each frozen weight that a rank holds as it is stored, and widens only while it uses it.
+
+    Below MOST_WIDENED_BYTES that is only those in 4 bits, since widening takes time at each use.
+    """
+    kinds = {name: stored.kind for name in frozen if (stored := reference_of(weights[name]))}
+    is_large = sum(bytes_of(weights[name]) for name in kinds) > MOST_WIDENED_BYTES
+    return {name: str(kind) for name, kind in kinds.items() if kind == FOUR_BITS or (is_large and kind != "float32")}
+
+
+def place_weights(
+    weights: Mapping[str, TensorProto], paths: CompilePaths, is_exported: bool, narrow: Collection[str]
+) -> None:
+    """Leaves a large model's references as they are, and gives each other weight a place in the artifacts' file.
+
+    A small model's weights are filled with their values, but for those that stay `narrow`.
+    """
+    data, hollow = paths.artifacts / CHECKPOINT_DATA, {name: each for name, each in weights.items() if is_hollow(each)}
+    is_small = sum(map(bytes_of, hollow.values())) <= SHARED_FROM_BYTES
+    kept = {name: each for name, each in hollow.items() if reference_of(each) and (name in narrow or not is_small)}
+    large, offsets = {name: each for name, each in hollow.items() if name not in kept}, {}
+    if is_small or sum(map(bytes_of, large.values())) <= SHARED_FROM_BYTES:
         remove(data)
     elif is_exported:  # a user's own file could be edited in place
         sizes = Counter[Path]()
@@ -44,10 +66,16 @@ def place_weights(weights: Mapping[str, TensorProto], paths: CompilePaths, is_ex
             set_place(tensor, CHECKPOINT_DATA, offsets[name])
         else:
             fill(tensor)
+    absolute, home = set(filter(Path.is_absolute, references_as_written(paths.model))), paths.artifacts.resolve()
+    move_references(kept.values(), lambda file: file if file in absolute else Path(os.path.relpath(file, home)))
 
 
 def write_checkpoint(weights: Mapping[str, TensorProto], trainable: Collection[str], folder: Path) -> None:
-    """Writes the file that onnxruntime-training's `CheckpointState` loads. Its own writer needs all values at once."""
+    """Writes the file that onnxruntime-training's `CheckpointState` loads. Its own writer needs all values at once.
+
+    That format cannot refer to a safetensors file, so it leaves out the weights that stay in one.
+    """
+    weights = {name: each for name, each in weights.items() if not reference_of(each)}
     importlib.import_module(f"{onnxruntime.__name__}.tools.ort_format_model")  # puts the schema on the path
     tensor, state, checkpoint = (
         importlib.import_module(f"ort_flatbuffers_py.fbs.{name}") for name in ("Tensor", "ModuleState", "Checkpoint")

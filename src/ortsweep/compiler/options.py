@@ -22,6 +22,7 @@ class CompileOptions:
     weights_to_train: Sequence[str] = ()
     weights_not_to_train: Sequence[str] = ()
     lora: Lora | None = None
+    quantization: str | None = None  # the key `model.quantization`
     seed: int = 0  # of the adapters
     roles: Roles | None = None  # of a Hugging Face model's weights, under LoRA
     input_name_map: Mapping[str, str] = field(default_factory=dict)
@@ -41,7 +42,7 @@ class CompileOptions:
     def without_the_trial(self) -> "CompileOptions":
         """Returns the options without those that only fit the model to one trial's data and adapters."""
         general = replace(self, seed=0, lora=None, roles=None, class_names=(), most_labels=None)
-        return replace(general, targets=(), needs_torch=False, skip_padding=True)
+        return replace(general, quantization=None, targets=(), needs_torch=False, skip_padding=True)
 
     @property
     def is_partitioned(self) -> bool:

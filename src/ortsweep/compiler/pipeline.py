@@ -15,6 +15,7 @@ from ortsweep.compiler.frontend import loss_passes
 from ortsweep.compiler.frontend import passes as frontend
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.options import CompileOptions, CompilePaths
+from ortsweep.compiler.quantizing import quantize
 from ortsweep.compiler.signature import for_any_length, has_padding, key_of, lengths_of, signature_of
 from ortsweep.compiler.targets.on_demand import BUILT
 from ortsweep.data.shards.reader import Shards
@@ -32,6 +33,7 @@ FITTING: tuple[Callable[[Fitting], None], ...] = (
     frontend.hash_model,
     frontend.choose_weights_and_inputs,
     frontend.turn_weights_into_inputs,
+    quantize,
     frontend.free_batch_size,
     frontend.derive_inference_graph,
     frontend.add_adapters,

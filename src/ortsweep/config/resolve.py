@@ -41,6 +41,11 @@ class Resolved(NamedTuple):
 def resolve(given: Settings) -> Resolved:
     """Checks the settings, and fills in those that follow from others."""
     check(given)
+    if given.model.quantization and not given.lora:
+        raise UserError(
+            f"{show('model.quantization', given.model.quantization)} needs `lora`, since 4 bits cannot train. "
+            "Add `lora: {}`, or remove it."
+        )
     config = given.model_dump()
     derived = _batch_sizes(given) | _learning_rate(given) | _optimizer(given)
     check_warmup(given.lr_params, derived["num_updates"])
@@ -84,6 +89,7 @@ def _model_name(given: Settings) -> str:
 def _batch_sizes(given: Settings) -> dict[str, Any]:
     micro, whole, accumulation = given.batch_size, given.global_batch_size, given.gradient_accumulation_steps
     replicas = given.data_parallel_size
+    is_left_open = micro is None and "gradient_accumulation_steps" not in given.model_fields_set
     if whole is None:
         if micro is None:
             raise UserError("`batch_size` is missing. Set it, or `global_batch_size`.")
@@ -102,6 +108,7 @@ def _batch_sizes(given: Settings) -> dict[str, Any]:
     updates = _updates(given, accumulation)
     return {
         "batch_size": micro,
+        "fit_memory": is_left_open if given.fit_memory is None else given.fit_memory,
         "global_batch_size": whole,
         "gradient_accumulation_steps": accumulation,
         "num_updates": updates,

@@ -76,6 +76,9 @@ class Model(Section):
     fresh_weights: bool = setting(
         False, EXPORT, "Take only the Hugging Face model's config, and draw its weights from `seed`."
     )
+    quantization: Annotated[Literal["nf4"], one_of("nf4")] | None = setting(
+        None, GRAPH, "Holds the frozen linear layers in 4 bits, as QLoRA does. It needs `lora`."
+    )
     output: Text | None = setting(
         None,
         EXPORT | GRAPH,
@@ -291,6 +294,12 @@ class Settings(Section):
     output_dir: Location = setting("results", NOTHING, "Where all results go.")
 
     batch_size: Positive | None = setting(None, SCHEDULING, "Samples in a micro-batch on one replica.")
+    fit_memory: bool | None = setting(
+        None,
+        NOTHING,
+        "If the trial is predicted not to fit, take smaller micro-batches, and then recompute. Default: true if "
+        "neither `batch_size` nor `gradient_accumulation_steps` is given.",
+    )
     num_train_steps: Positive | None = setting(
         None,
         NOTHING,
@@ -358,8 +367,11 @@ class Settings(Section):
     export_best_weights: bool = setting(
         False, WEIGHTS, "`model.onnx` gets the weights that did best on the validation data, and not the last."
     )
-    export_dtype: Annotated[Literal["float32", "source"], one_of("float32", "source")] = setting(
-        "float32", NOTHING, "Of the weights in `best/huggingface/`. `source` is the type of the pretrained model."
+    export_dtype: Annotated[Literal["float32", "source"], one_of("float32", "source")] | None = setting(
+        None,
+        NOTHING,
+        "Of the weights in `best/huggingface/`. `source` is the type of the pretrained model. Default: `float32`, or "
+        "`source` for a model of over 8 GB in float32.",
     )
     log_dir: Location | None = setting(None, NOTHING, "TensorBoard events go to `<this>/<trial>/`.")
     scalar_names: Names = setting(["loss", "learning_rate"], NOTHING, "Columns of `metrics.csv` to log there.")

@@ -6,9 +6,11 @@ from datetime import timedelta
 
 from ortsweep.console.states import ENDED, FAILED, State
 from ortsweep.logs import printable
+from ortsweep.stages import Stage
 from ortsweep.sweep.plan import Plan
 
 _MOST_RANKED = 10
+_BAR = 24  # characters
 _SHORT_HEADINGS = {
     "training_optimizer_name": "optimizer",
     "data_parallel_size": "DP",
@@ -50,6 +52,14 @@ def table_of_states(plan: Plan, states: Iterable[State], with_keys: bool = True)
         cells = [each.name, each.word, updates, figure(each.score), duration(each.seconds_left)]
         rows.append([*cells, *(each.result.swept.get(key, "") for key in keys), each.remark])
     return aligned(rows)
+
+
+def bar_of(stage: Stage) -> str:
+    """A stage's title, and how far it is if that is known."""
+    if not stage.total:
+        return printable(stage.title)
+    share = min(stage.done / stage.total, 1)
+    return f"{printable(stage.title)}  [{'#' * int(_BAR * share):-<{_BAR}}] {share:.0%}"
 
 
 def headline(plan: Plan, states: Sequence[State], seconds_left: float | None) -> str:

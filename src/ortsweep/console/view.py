@@ -6,14 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-from ortsweep.console.lines import figure, headline, table_of_states
+from ortsweep.console.lines import bar_of, figure, headline, table_of_states
 from ortsweep.console.pace import Pace
 from ortsweep.console.states import ENDED, FAILED, State, States
+from ortsweep.files import remove
 from ortsweep.logs import printable
+from ortsweep.stages import FOLDER_VARIABLE, Stage, stages_in
 from ortsweep.sweep.plan import Plan
 
-Show = Callable[[Plan, Sequence[State], float | None], None]
+Show = Callable[[Plan, Sequence[State], float | None, Sequence[Stage]], None]
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_HEADLINES = 1.0, 60.0
 _MOST_SHARE_OF_A_CORE = 0.03
@@ -28,7 +31,7 @@ def watching(plan_now: Callable[[], Plan]) -> Iterator[None]:
     def look(show: Show) -> None:
         with suppress(Exception):  # a file that is damaged or being replaced must not stop the run that will mend it
             states = from_files.of(plan := plan_now())
-            show(plan, states, pace.seconds_left(plan, states, time.monotonic()))
+            show(plan, states, pace.seconds_left(plan, states, time.monotonic()), stages_in(folder))
 
     def keep_looking(show: Show) -> None:
         cost = 0.0
@@ -39,6 +42,7 @@ def watching(plan_now: Callable[[], Plan]) -> Iterator[None]:
         look(show)
 
     with ExitStack() as stack:
+        folder = stack.enter_context(_folder_for_stages(plan_now().output_dir))
         is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         look(show := stack.enter_context(_in_place()) if is_terminal else _Events())
         (thread := threading.Thread(target=keep_looking, args=[show], daemon=True)).start()
@@ -47,21 +51,40 @@ def watching(plan_now: Callable[[], Plan]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _folder_for_stages(output_dir: Path) -> Iterator[Path]:
+    """It lies among the results, which a cluster's nodes see too."""
+    remove(folder := output_dir.absolute() / "logs/.stages")
+    folder.mkdir(parents=True)
+    os.environ[FOLDER_VARIABLE] = str(folder)
+    try:
+        yield folder
+    finally:
+        del os.environ[FOLDER_VARIABLE]
+        with suppress(OSError):
+            remove(folder)
+
+
 class _Events:
-    """Prints a line when a trial starts, pauses or ends, and now and then how far the sweep is."""
+    """Prints a line when a stage begins, when a trial starts, pauses or ends, and now and then how far the sweep is."""
 
     def __init__(self) -> None:
         self._words: dict[str, str] | None = None
+        self._named: set[str] = set()
         self._last_headline, self._wait = time.monotonic(), _SECONDS_BETWEEN_HEADLINES
 
-    def __call__(self, plan: Plan, states: Sequence[State], seconds_left: float | None) -> None:
-        lines, now = [], time.monotonic()
+    def __call__(
+        self, plan: Plan, states: Sequence[State], seconds_left: float | None, stages: Sequence[Stage]
+    ) -> None:
+        titles, now = dict.fromkeys(each.title for each in stages), time.monotonic()
+        lines = [printable(title) for title in titles if title not in self._named]
+        self._named |= titles.keys()
         for each in states if self._words is not None else ():
             if each.word != (self._words or {}).get(each.name) and each.word in ("running", "paused", *ENDED, *FAILED):
                 score = f", {plan.metric.name} {figure(each.score)}" * (each.score is not None)
                 lines.append(f"{each.name}: {each.word}{score}" + f" ({printable(each.remark)})" * bool(each.remark))
         if self._words is None or now > self._last_headline + self._wait:
-            lines.append(headline(plan, states, seconds_left))
+            lines += [headline(plan, states, seconds_left), *(bar_of(each) for each in stages if each.total)]
             self._last_headline, self._wait = now, min(1.5 * self._wait, 3600)
         self._words = {each.name: each.word for each in states}
         sys.stderr.write("".join(f"{line}\n" for line in lines))
@@ -81,11 +104,15 @@ def _in_place() -> Iterator[Show]:
         for line in os.fdopen(outlet, errors="replace"):
             console.print(Text.from_ansi(line.rstrip("\n")), soft_wrap=True)
 
-    def show(plan: Plan, states: Sequence[State], seconds_left: float | None) -> None:
+    def show(plan: Plan, states: Sequence[State], seconds_left: float | None, stages: Sequence[Stage]) -> None:
         running = [each for each in states if each.word == "running"][:_MOST_RUNNING]
         text = Text(headline(plan, states, seconds_left), "bold")
-        table = Text("\n".join(table_of_states(plan, running, with_keys=False)), no_wrap=True, overflow="ellipsis")
-        live.update(Group(text, table) if running else text, refresh=True)
+        lines = [
+            *map(bar_of, stages[:_MOST_RUNNING]),
+            *(table_of_states(plan, running, with_keys=False) if running else ()),
+        ]
+        table = Text("\n".join(lines), no_wrap=True, overflow="ellipsis")
+        live.update(Group(text, table) if lines else text, refresh=True)
 
     with Live(
         console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False

@@ -1,12 +1,12 @@
 """Fetches a data file, which gets its final name only if its checksum is right."""
 
 import http.client
-import shutil
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from ortsweep import stages
 from ortsweep.config.secrets import lacks_its_secret
 from ortsweep.errors import UserError
 from ortsweep.files import atomically, sha256_of
@@ -22,7 +22,7 @@ def download(url: str, originals: Sequence[str], checksum: str, destination: Pat
     failure = lacks_its_secret(url, "Put the whole URL in the config.")
     for original in originals:
         try:
-            with atomically(destination) as partial:
+            with stages.stage(f"Downloading {url}"), atomically(destination) as partial:
                 _fetch(url, original, partial)
                 return verify(url, checksum, partial)
         except UserError as error:
@@ -39,7 +39,11 @@ def _fetch(url: str, original: str, file: Path) -> None:
             passwords.add_password(None, f"{parts.scheme}://{host}/", *login, is_authenticated=True)
         opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
         with opener.open(parts._replace(netloc=host).geturl(), timeout=60) as response, file.open("wb") as stream:
-            shutil.copyfileobj(response, stream)
+            while block := response.read(1 << 20):
+                stream.write(block)
+                stages.reached(
+                    stream.tell(), stream.tell() + response.length if getattr(response, "length", None) else 0
+                )
     except (OSError, ValueError, http.client.HTTPException) as error:
         # Those other errors quote the URL.
         reason = "it is not a valid URL" if isinstance(error, ValueError | http.client.InvalidURL) else error

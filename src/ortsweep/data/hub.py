@@ -3,6 +3,7 @@
 import filecmp
 import glob
 import importlib.util
+import io
 import logging
 import re
 import shutil
@@ -13,12 +14,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ortsweep import files
+from ortsweep import files, stages
 from ortsweep.errors import UserError, first_line
 from ortsweep.store.hub_copies import COMMIT, HubCopy
 from ortsweep.store.pretrained import CONFIG, FILES, Pretrained, files_matching, names_of_weights, weight_files
+from ortsweep.store.sharing import SHARED_FROM_BYTES
 
 logger = logging.getLogger(__name__)
+
+_MOST_WIDENED_BYTES = 4 << 30
 
 
 def import_transformers(source: Pretrained | str) -> ModuleType:
@@ -52,11 +56,12 @@ def _import(package: str, source: Pretrained | str) -> ModuleType:
 
 
 def load_for_generating(folder: Path, auto_class: str = "AutoModelForCausalLM") -> Any:
-    """Loads a trained model that was written for transformers, in float32."""
+    """Loads a trained model that was written for transformers: in float32, or a large one in its own type."""
     transformers = import_transformers(Pretrained("model", str(folder), folder))
+    is_large = sum(each.stat().st_size for each in folder.glob("*.safetensors")) > _MOST_WIDENED_BYTES
     try:
         return getattr(transformers, auto_class).from_pretrained(
-            folder.resolve(), local_files_only=True, trust_remote_code=False, dtype="float32"
+            folder.resolve(), local_files_only=True, trust_remote_code=False, dtype="auto" if is_large else "float32"
         )
     except Exception as error:
         raise UserError(f"{folder} does not load ({first_line(error)}). Copy or export it again.") from None
@@ -65,8 +70,8 @@ def load_for_generating(folder: Path, auto_class: str = "AutoModelForCausalLM") 
 def fetch(source: Pretrained, earlier: HubCopy | None = None) -> None:
     """Downloads a model or tokenizer from the Hub into its folder among the results.
 
-    Copies the files out of the Hub's cache, which a compute node may not see. No code is among them. An earlier copy,
-    by default the one in that folder, keeps its revision and its files, and gets those that it lacks.
+    A compute node may not see the Hub's cache, so large files are linked from it, and others copied. No code is among
+    them. An earlier copy, by default the one in that folder, keeps its revision and its files, and gets those it lacks.
     """
     copy = HubCopy(source.folder)
     earlier = earlier or copy
@@ -76,7 +81,11 @@ def fetch(source: Pretrained, earlier: HubCopy | None = None) -> None:
     is_complete = True
     if not (kept and earlier.is_complete):
         try:
-            revision, downloaded = _download(source, revision, kept)
+            with stages.stage(f"Downloading {source.name}"):
+                revision, downloaded = _download(source, revision, kept)
+                pairs = ((path, copy.aside / name) for name, path in downloaded.items() if not kept)
+                if any(damaged.exists() and damaged.samefile(path) for path, damaged in pairs):
+                    revision, downloaded = _download(source, revision, kept, anew=True)
         except UserError as error:
             if not (kept and _is_usable(source, kept)):
                 raise
@@ -87,7 +96,8 @@ def fetch(source: Pretrained, earlier: HubCopy | None = None) -> None:
         partial.mkdir()
         for name, path in (downloaded | own).items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            (files.link if name in own else shutil.copyfile)(path, partial / name)
+            is_linked = name in own or path.stat().st_size > SHARED_FROM_BYTES
+            (files.link if is_linked else shutil.copyfile)(path.resolve(), partial / name)
         source.files_in(partial)
     logger.info("The %s of %s is at revision %s.", source.kind, source.name, revision)
     copy.record(revision, is_complete)
@@ -103,18 +113,31 @@ def _by_name(folder: Path, paths: list[Path]) -> dict[Path, Path]:
     return {path.relative_to(folder): path for path in paths if path.is_file()}
 
 
-def _download(source: Pretrained, revision: str | None, kept: Path | None) -> tuple[str | None, dict[Path, Path]]:
+def _download(
+    source: Pretrained, revision: str | None, kept: Path | None, anew: bool = False
+) -> tuple[str | None, dict[Path, Path]]:
     """Returns the commit, and each file's place in the Hub's cache. Weights that `kept` has are not downloaded."""
     hub = _import("huggingface_hub", source)
     _import("huggingface_hub.utils", source).disable_progress_bars()
     name, _, named = source.name.partition("@")
+
+    class Bar(_import("tqdm", source).tqdm):  # type: ignore[misc]
+        """Prints nothing, and moves the console's bar by the bytes that have been written."""
+
+        def __init__(self, *given: Any, **options: Any) -> None:
+            super().__init__(*given, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.unit == "B" and not self.desc.startswith("Downloading"):
+                stages.reached(self.n, self.total or 0)
 
     def get(at: str | None, patterns: list[str]) -> Path:
         # The Hub's `*` also matches a slash, and so would reach the other formats that lie in folders.
         for is_nested in sorted({"/" in each for each in patterns}):
             allowed = [CONFIG, *(each for each in patterns if ("/" in each) == is_nested)]  # or it warns of no match
             ignored = None if is_nested else ["*/*"]
-            snapshot = Path(hub.snapshot_download(name, revision=at, allow_patterns=allowed, ignore_patterns=ignored))
+            wanted = {"revision": at, "allow_patterns": allowed, "ignore_patterns": ignored, "force_download": anew}
+            snapshot = Path(hub.snapshot_download(name, **wanted, tqdm_class=Bar))
             at = _commit_of(snapshot) or at
         return snapshot
 

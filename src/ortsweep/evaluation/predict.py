@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import ModelProto, helper
 
 from ortsweep.config.data import encoding_named
 from ortsweep.config.losses import USUAL_LOSS, losses
@@ -50,9 +50,10 @@ def predict(
 
     A model that learnt from conversations generates answers. Another language model does so if given `max_new_tokens`.
     """
-    if (folder / records.ADAPTERS).is_file() and not (folder / records.MODEL).is_file():
+    is_large = (folder / records.HUGGINGFACE).is_dir() and not (folder / records.MODEL).is_file()
+    if (folder / records.ADAPTERS).is_file() and not (is_large or (folder / records.MODEL).is_file()):
         raise UserError(f"{folder} holds only adapters. Make its model with `ortsweep export {folder}`.")
-    for name in ("model.onnx", "config.yaml"):
+    for name in (f"{records.HUGGINGFACE}/config.json" if is_large else "model.onnx", "config.yaml"):
         if not (folder / name).is_file():
             raise UserError(f"{folder} has no {name}. Name results/best, or a finished trial's folder.")
     config = read_yaml(folder / "config.yaml")
@@ -115,7 +116,7 @@ class _Model:
         self.objective = objective_named(loss)
         if self.objective.output_is_loss:
             raise UserError(f"With `loss: {loss}`, {path} returns its loss and no prediction. Run it with onnxruntime.")
-        model = read_model(path)
+        model = read_model(path) if path.is_file() else ModelProto()  # transformers generates without it
         self._inputs = {each.name: each.type.tensor_type for each in model.graph.input}
         self._name_map = dict(config.get("input_name_map") or {})
         self.labels = next((key for key, name in self._name_map.items() if name == LABELS), LABELS)  # their tensor
@@ -123,9 +124,11 @@ class _Model:
             (size.dim_value for each in self._inputs.values() for size in each.shape.dim[:1]), default=0
         )
         sizes = [math.prod(size.dim_value for size in each.shape.dim[1:]) for each in self._inputs.values()]
-        self.width = sum(sizes) if all(sizes) else None  # how many values a sample has, unless any number will do
+        self.width = (
+            sum(sizes) if sizes and all(sizes) else None
+        )  # how many values a sample has, unless any number will do
         self.has_free_length = self.width is None
-        self.has_activation = ends_in_probabilities(model, self.objective.activation)
+        self.has_activation = bool(sizes) and ends_in_probabilities(model, self.objective.activation)
         self._class_axis = read_metadata(model, CLASS_AXIS_KEY, -1)
         self._path = path
 
@@ -153,6 +156,11 @@ class _Model:
 
     def run(self, batch: Batch, positions: np.ndarray | None, source: Path) -> np.ndarray:
         """The first output, as [samples, places, values]. Of a language model, only each sample's one position."""
+        if not self._path.is_file():
+            raise UserError(
+                f"{self._path.parent} has no model.onnx, without which a model can only generate. "
+                "Make one with `ortsweep export --onnx` and the trial's folder."
+            )
         feeds, count, size = self._feeds(batch, source), length_of(batch), self._fixed_size or _BATCH_SIZE
         if positions is not None and not self._fixed_size:
             size = 1  # a vocabulary's scores at every position are large

@@ -13,8 +13,10 @@ from ortsweep.compiler.short_samples import LENGTH, short_samples
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
-from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
-from ortsweep.ir.model_file import read_weight
+from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES, is_large
+from ortsweep.ir import stored_tensors
+from ortsweep.ir.hollow import reference_of
+from ortsweep.ir.model_file import initializers_in, read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
 from ortsweep.objectives import objective_of
 
@@ -52,10 +54,18 @@ class Case:
         """Returns a weight or a tensor of state. It is read from the file, so that no side keeps a second model."""
         values = read_weight(self.artifacts / INFERENCE_MODEL, self.program, name)
         random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        values = np.array(values) if name in self.program.frozen else self._moved(name, values, random)
+        values = (
+            np.require(values, requirements="W") if name in self.program.frozen else self._moved(name, values, random)
+        )
         if self.rounding:
             values = values + values * np.float32(self.rounding) * random.standard_normal(values.shape, np.float32)
         return np.asarray(values)
+
+    def has_as_stored(self, name: str, stored: stored_tensors.Stored | None) -> bool:
+        """Whether the user's model has exactly that tensor of a file as this weight."""
+        own, adapters = reference_of(initializers_in(self.artifacts / INFERENCE_MODEL)[name]), self.program.adapters
+        is_changed = self.rounding or name in adapters.layers or name in adapters.tables
+        return bool(own and stored and not is_changed and own[1:] == stored[1:] and own.file.samefile(stored.file))
 
     def _moved(self, name: str, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
         noise = np.asarray(random.standard_normal(values.shape, np.float32))
@@ -90,8 +100,9 @@ def short_length(program: Program) -> int | None:
 def sample_batches(feed: Feed, program: Program, count: int, length: int | None = None) -> Iterator[Batch]:
     """Yields batches whose samples are spread over the data, and have labels. With `length`, texts are shortened."""
     full = program.lengths.full if program.lengths else 1
-    is_large = program.sizes["activation_bytes"] * (length or full) // full > LARGE_BYTES // 2 and not program.state
-    size = program.fixed_batch_size or (_SAMPLES_IF_LARGE if is_large else _SAMPLES)
+    is_long = program.sizes["activation_bytes"] * (length or full) // full > LARGE_BYTES // 2
+    is_costly = (is_long or is_large(program.sizes["weights"])) and not program.state
+    size = program.fixed_batch_size or (_SAMPLES_IF_LARGE if is_costly else _SAMPLES)
     return batches_of(feed, program, size, count, length)
 
 

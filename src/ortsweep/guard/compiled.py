@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from ortsweep.config.settings import Settings
 from ortsweep.data.loader.augmentation.mixup import unmixed
 from ortsweep.data.shards.pb import Batch
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results, Stored
-from ortsweep.guard.limits import LARGE_BYTES
+from ortsweep.guard.limits import is_large
 from ortsweep.ir import program as names
 from ortsweep.ir.edit import initializers_to_inputs
 from ortsweep.ir.facts import RANDOM_OPERATORS
@@ -25,7 +26,7 @@ from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.launcher.local import launch
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import Machine, choose_machine
-from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.runtime.onnxruntime import by_blocks, sessions
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.runtime.protocol import Values
 from ortsweep.training.rank_state import RankState, replica_options
@@ -60,8 +61,9 @@ class Compiled:
         program = case.program
         device = torch.device("cuda", machine.gpu.index) if machine.gpu else torch.device("cpu")
         sharing = replica_options(self._settings.sharding, 0, device)
-        state = RankState(program, case.artifacts, mesh, device, "SGD", Settings().optimizer, sharing)
-        for name, fragment in state.local_weights().items():
+        streams = sum(map(math.prod, program.frozen.values())) > by_blocks.MOST_AT_ONCE
+        state = RankState(program, case.artifacts, mesh, device, "SGD", Settings().optimizer, sharing, streams)
+        for name, fragment in (state.local_weights() if case.rounding else state.changing_weights()).items():
             fragment.load(case.weight(name))
         state.refresh_half_weights()
 
@@ -93,10 +95,11 @@ class Compiled:
         yield OUTPUT, delivered_output(case, _default_session)
 
 
-def _default_session(path: Path) -> onnxruntime.InferenceSession:
+def _default_session(model: Path | onnx.ModelProto) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors arrive as exceptions
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    source = model if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def neutral_keys(batch_size: int) -> Batch:
@@ -104,19 +107,21 @@ def neutral_keys(batch_size: int) -> Batch:
     return {names.DROPOUT_KEYS: np.full(batch_size, NEUTRAL_KEY), names.UPDATE_KEY: np.full(1, NEUTRAL_KEY)}
 
 
-def delivered_output(case: Case, open_session: Callable[[Path], onnxruntime.InferenceSession]) -> np.ndarray:
+def delivered_output(
+    case: Case, open_session: Callable[[Path | onnx.ModelProto], onnxruntime.InferenceSession]
+) -> np.ndarray:
     """Writes `model.onnx` as a trial would, with the case's weights, and returns its first output.
 
     A session copies the weights in its file several times over. So those of a large model are fed to it as inputs.
     """
+    program = case.program
+    if is_large(program.sizes["weights"]):
+        merged = partial(program.adapters.merged, read=case.weight)
+        found = by_blocks.run_by_blocks(delivered_graph(case), case.batch, program.shapes, merged, open_session)
+        return next(iter(found.values()))
     with tempfile.TemporaryDirectory() as folder:
-        path, inputs = Path(folder, "model.onnx"), case.batch
-        if 4 * sum(map(math.prod, case.program.shapes.values())) > LARGE_BYTES // 2:
-            path.write_bytes(delivered_graph(case).SerializeToString())
-            inputs = inputs | dict(case.delivered_weights())
-        else:
-            _write_delivered(case, path)
-        return next(iter(sessions.run(open_session(path), inputs).values()))
+        _write_delivered(case, path := Path(folder, "model.onnx"))
+        return next(iter(sessions.run(open_session(path), case.batch).values()))
 
 
 def delivered_graph(case: Case) -> onnx.ModelProto:

@@ -1,6 +1,7 @@
 """All of the guard's checks, in the order in which they run."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,17 +11,27 @@ import torch
 from ortsweep.capture.options import ExportOptions
 from ortsweep.capture.source import build_source, culprit_of
 from ortsweep.config.settings import Settings
+from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
-from ortsweep.errors import UserError
+from ortsweep.errors import UserError, first_line
 from ortsweep.guard.case import short_length
 from ortsweep.guard.findings import Verdict
-from ortsweep.guard.limits import LARGE_BYTES, held_out_batch_size
+from ortsweep.guard.limits import LARGE_BYTES, held_out_batch_size, is_large
 from ortsweep.guard.mixing import Mixing
 from ortsweep.guard.module_judge import ModuleJudge
-from ortsweep.guard.padding import judge_padding
+from ortsweep.guard.padding import judge_padding, uneven_texts
 from ortsweep.guard.verdict import judge_program
-from ortsweep.ir.exported import BRANCHES_KEY, SIZES_KEY, read_metadata
+from ortsweep.ir.exported import (
+    BRANCHES_KEY,
+    INDEPENDENCE_KEY,
+    OF_OTHER_TEXTS,
+    OF_PADDING,
+    OWN_LOSS_KEY,
+    SIZES_KEY,
+    read_metadata,
+)
 from ortsweep.ir.program import EVAL_MODEL
+from ortsweep.objectives import objective_of
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.onnxruntime.sessions import failing_as
 from ortsweep.runtime.out_of_memory import explaining_lack_of_memory
@@ -40,16 +51,61 @@ def judge(settings: Settings, artifacts: Path, shards: Path, export: ExportOptio
         least_busy_gpus_first(settings),
         explaining_lack_of_memory("The comparison with the original", settings.gpu_mem_limit_in_gb),
     ):
-        verdict = _on_short_samples(settings, artifacts, shards, module, threads)
-        verdict = verdict or judge_program(settings, artifacts, shards, module, threads)
-        if settings.allow_mismatch or not verdict.difference:
-            padding = judge_padding(settings, artifacts, shards, threads)
-            verdict = verdict._replace(**padding._asdict()) if padding else verdict._replace(is_of_this_data=True)
-            verdict = _with_mixing(verdict, settings, artifacts, shards, threads)
+        verdict = _in_one_comparison(settings, artifacts, shards, module, threads) if module else None
+        verdict = verdict or _step_by_step(settings, artifacts, shards, module, threads)
     exported = onnx.load(artifacts / EVAL_MODEL)
     reads_the_data = module and any(read_metadata(exported, key) for key in (BRANCHES_KEY, SIZES_KEY))
     is_in_doubt = reads_the_data or verdict.difference or verdict.unchecked or verdict.held_out_batch_size
     return verdict._replace(is_of_this_data=True) if is_in_doubt else verdict
+
+
+def _in_one_comparison(
+    settings: Settings, artifacts: Path, shards: Path, module: ModuleJudge, threads: int
+) -> Verdict | None:
+    """For a model whose miniature has shown that texts depend neither on each other nor on their padding.
+
+    PyTorch then runs two short texts with padding, and the program runs them as it will train. Only agreement counts.
+    """
+    program, exported = load_program(artifacts), onnx.load(artifacts / EVAL_MODEL)
+    independence, has_padding = (
+        read_metadata(exported, INDEPENDENCE_KEY, []),
+        program.lengths and program.lengths.padding,
+    )
+    if OF_OTHER_TEXTS not in independence or any(read_metadata(exported, key) for key in (BRANCHES_KEY, OWN_LOSS_KEY)):
+        return None
+    if not has_padding:
+        return (
+            None
+            if objective_of(program).output_is_loss
+            else _on_short_samples(settings, artifacts, shards, module, threads)
+        )
+    if OF_PADDING not in independence or not (
+        case := uneven_texts(artifacts, program, Feed(Shards(shards), program.inputs))
+    ):
+        return None
+    case = replace(case, is_unpadded=not settings.torch_compile)
+    try:
+        verdict = judge_program(settings, artifacts, shards, module, threads, given=case)
+    except Exception as error:  # each executor has its own kinds
+        verdict = Verdict("", 0, difference=first_line(error))
+    if verdict.difference or verdict.unchecked:
+        logger.info(
+            "Each check is made by itself, since on two short texts: %s", verdict.difference or verdict.unchecked
+        )
+        return None
+    return verdict._replace(ignores_padding=True, runs_unpadded=case.is_unpadded)
+
+
+def _step_by_step(
+    settings: Settings, artifacts: Path, shards: Path, module: ModuleJudge | None, threads: int
+) -> Verdict:
+    verdict = _on_short_samples(settings, artifacts, shards, module, threads)
+    verdict = verdict or judge_program(settings, artifacts, shards, module, threads)
+    if verdict.difference and not settings.allow_mismatch:
+        return verdict
+    padding = judge_padding(settings, artifacts, shards, threads)
+    verdict = verdict._replace(**padding._asdict()) if padding else verdict._replace(is_of_this_data=True)
+    return _with_mixing(verdict, settings, artifacts, shards, threads)
 
 
 def _with_mixing(verdict: Verdict, settings: Settings, artifacts: Path, shards: Path, threads: int) -> Verdict:
@@ -71,7 +127,8 @@ def _on_short_samples(
 ) -> Verdict | None:
     """Only agreement counts. A module may take another branch for short samples, which training will never need."""
     program = load_program(artifacts)
-    if not (module and (length := short_length(program)) and program.sizes["activation_bytes"] > LARGE_BYTES):
+    is_costly = program.sizes["activation_bytes"] > LARGE_BYTES or is_large(program.sizes["weights"])
+    if not (module and (length := short_length(program)) and is_costly):
         return None
     try:
         verdict = judge_program(settings, artifacts, shards, module, threads, length)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import onnx
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 from ortsweep.adapters.judging import collect_gradients, merged_weight
 from ortsweep.capture.draws import FixedDraws
 from ortsweep.capture.huggingface import Wrapper
+from ortsweep.capture.lazy_weights import LazyWeight, make_real, stored_form
 from ortsweep.capture.source import Source, blamed_on
 from ortsweep.guard.branches import frozen_choice
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
+from ortsweep.guard.limits import is_large
 from ortsweep.ir.exported import OWN_LOSS_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL
 from ortsweep.objectives import objective_of
@@ -33,9 +36,15 @@ class ModuleJudge:
     def loaded(self, case: Case, training: bool) -> Iterator[tuple[Source, dict[str, Tensor]]]:
         """Yields the module with the case's weights, and its inputs. Its random draws are neutral meanwhile."""
         source = self._build()
+        if not is_large(case.program.sizes["weights"]):
+            make_real(source.module)
         tensors = source.tensors()
         for name in case.program.shapes_when_merged:
-            tensors[name].data = merged_weight(case, name, training)
+            weight, program = tensors[name], case.program
+            if not (isinstance(weight, LazyWeight) and name in program.frozen and is_large(program.sizes["weights"])):
+                weight.data = merged_weight(case, name, training)
+            elif not case.has_as_stored(name, stored_form(weight)):
+                weight.read_from(partial(merged_weight, case, name, training))
             tensors[name].requires_grad_(name in case.program.trainable)
         inputs = source.inputs | {name: torch.tensor(x) for name, x in case.batch.items() if name in source.inputs}
         try:

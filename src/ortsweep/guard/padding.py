@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortsweep.compiler.short_samples import shortened
 from ortsweep.config.settings import Settings
-from ortsweep.data.loader.feed import Feed
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed
 from ortsweep.data.loader.randomness import dropout_keys
+from ortsweep.data.shards.pb import Batch
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import first_line, list_some
 from ortsweep.guard.case import Case, Results, Stored
@@ -26,6 +28,7 @@ from ortsweep.store.programs import load_program
 logger = logging.getLogger(__name__)
 
 _SAMPLES_TRIED = 1024
+_FEW_TOKENS = (20, 13)
 
 
 class Padding(NamedTuple):
@@ -84,6 +87,25 @@ def _two_short_texts(artifacts: Path, program: Program, lengths: Lengths, feed: 
     keys = dropout_keys(0, 1, np.arange(size))  # the masks must be the same too
     batch = feed.batch(labelled[chosen]) | {DROPOUT_KEYS: keys, UPDATE_KEY: keys[:1]}
     return Case(artifacts, program, batch, length=min(int(texts[chosen].max()) + 1, lengths.full - 1))
+
+
+def uneven_texts(artifacts: Path, program: Program, feed: Feed) -> Case | None:
+    """Returns texts that are cut to a few tokens, and to different lengths. Returns None if they keep no labels."""
+    lengths, objective, rows = program.lengths, objective_of(program), list[Batch]()
+    if not (lengths and lengths.padding and lengths.full > _FEW_TOKENS[0]):
+        return None
+    for sample in itertools.islice(feed.labelled_samples(objective.ignores_labels), _SAMPLES_TRIED):
+        text = int(lengths.of_texts(batch := feed.batch(np.array([sample])))[0])
+        row, wanted = lengths.cut(batch, text), _FEW_TOKENS[len(rows) % 2]
+        row |= shortened({name: row[name] for name in lengths.inputs}, text, wanted) if text > wanted else {}
+        for name in lengths.inputs:
+            room = [(0, 0), (0, _FEW_TOKENS[0] - row[name].shape[1]), *[(0, 0)] * (row[name].ndim - 2)]
+            row[name] = np.pad(row[name], room, constant_values=lengths.padding.get(name, 0))
+        rows += [row] * (LABELS not in row or bool((row[LABELS] != IGNORED_LABEL).any()))
+        if len(rows) == 2 * objective.rules.together:
+            batch = {name: np.concatenate([each[name] for each in rows]) for name in row}
+            return Case(artifacts, program, batch, length=_FEW_TOKENS[0])
+    return None
 
 
 def _apart(compiled: Compiled, case: Case) -> Results:

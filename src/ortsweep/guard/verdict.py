@@ -2,16 +2,18 @@
 
 import itertools
 import math
+from functools import partial
 from pathlib import Path
 
 import onnx
 
+from ortsweep import stages
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import list_some
-from ortsweep.guard.case import LOSS, OUTPUT, Case, large_batches, sample_batches
-from ortsweep.guard.comparison import FLOAT32, Comparison, Precision, compare, precision_of
+from ortsweep.guard.case import LOSS, OUTPUT, Case, Results, large_batches, sample_batches
+from ortsweep.guard.comparison import FLOAT32, Comparison, Pass, Precision, compare, precision_of
 from ortsweep.guard.compiled import Compiled
 from ortsweep.guard.findings import Verdict
 from ortsweep.guard.graph_judge import GraphJudge
@@ -45,10 +47,11 @@ def judge_program(
     module: ModuleJudge | None,
     threads: int,
     length: int | None = None,
+    given: Case | None = None,
 ) -> Verdict:
     """Compares the compiled model in both modes with `module`, or without one with autograd through its graph.
 
-    With `length`, the texts are shortened to it.
+    With `length`, the texts are shortened to it. A `given` case takes the place of the usual ones.
     """
     program, compiled = load_program(artifacts), Compiled(settings, threads)
     judge = module or GraphJudge(threads)
@@ -57,16 +60,18 @@ def judge_program(
     exported = onnx.load(artifacts / EVAL_MODEL)
     reads_values, reads_sizes = (module and read_metadata(exported, key) for key in (BRANCHES_KEY, SIZES_KEY))
     feed, largest = Feed(Shards(shards), program.inputs), 0.0
-    batches = sample_batches(feed, program, _BATCHES_IF_VALUES_ARE_READ if reads_values else 1, length)
-    for batch in itertools.chain(batches, large_batches(feed, program) if reads_sizes and not length else ()):
-        case = Case(artifacts, program, batch, length=length)
-        found = compare(judge.evaluation_pass, compiled.evaluation_pass, case, FLOAT32)
+    batches = (
+        iter(()) if given else sample_batches(feed, program, _BATCHES_IF_VALUES_ARE_READ if reads_values else 1, length)
+    )
+    batches = itertools.chain(batches, large_batches(feed, program) if reads_sizes and not length else ())
+    for case in [given] if given else (Case(artifacts, program, batch, length=length) for batch in batches):
+        found = compare(*_counted(0, judge.evaluation_pass, compiled.evaluation_pass), case, FLOAT32)
         largest = max(largest, found.largest_error)
         if found.mismatches:
             return Verdict(judge.description, largest, *_explain_evaluation(found, module, threads))
         if unchecked:
             continue
-        found = compare(judge.training_pass, compiled.training_pass, case, precision)
+        found = compare(*_counted(2, judge.training_pass, compiled.training_pass), case, precision)
         if program.narrow_type == "float16" and math.isinf(found.largest_error):
             return Verdict(judge.description, largest, unchecked="they overflow float16. Set `use_bfloat16: true`")
         largest = max(largest, found.largest_error)
@@ -77,6 +82,16 @@ def judge_program(
         difference = f"{place} reads a tensor into Python, and for other values the model computes something else."
         return Verdict(judge.description, largest, difference, _CHOICE_CAUSE)
     return Verdict(judge.description, largest, unchecked=unchecked)
+
+
+def _counted(first: int, judge: Pass, judged: Pass) -> tuple[Pass, Pass]:
+    """Each of the four passes moves the console's bar."""
+
+    def run(number: int, side: Pass, case: Case) -> Results:
+        stages.reached(number, 4)
+        return side(case)
+
+    return partial(run, first, judge), partial(run, first + 1, judged)
 
 
 def _by(comparison: Comparison, name: str) -> str:

@@ -18,7 +18,10 @@ LIMIT_KEY = "ortsweep.most_tokens"  # set if the module treats longer texts in a
 BRANCHES_KEY = "ortsweep.value_reads"  # how often `forward` turns a tensor of the data into a Python value
 SIZES_KEY = "ortsweep.reads_sizes"  # set if the user's code turns a size into a Python value
 OWN_LOSS_KEY = "ortsweep.adds_to_loss"  # set if training mode has the output OWN_LOSS
-OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, LENGTH_KEY, LIMIT_KEY, BRANCHES_KEY, SIZES_KEY, OWN_LOSS_KEY)
+INDEPENDENCE_KEY = "ortsweep.independence"  # what a text's results do not depend on, if a miniature has shown that
+OF_OTHER_TEXTS, OF_PADDING = "other texts", "padding"
+OF_ITS_CODE = (LENGTH_KEY, LIMIT_KEY, BRANCHES_KEY, SIZES_KEY, OWN_LOSS_KEY, INDEPENDENCE_KEY)  # a miniature's too
+OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, *OF_ITS_CODE)
 CLASS_AXIS_KEY = "ortsweep.class_axis"  # in a trained model, unless it is the last
 
 VERSION = 2

@@ -22,16 +22,16 @@ _PAGE = 4096  # runtimes can map external data that starts at a multiple of this
 Weights = Iterable[tuple[str, np.ndarray]]
 
 
-def write_model(model: ModelProto, path: Path, weights: Weights = ()) -> None:
+def write_model(model: ModelProto, path: Path, weights: Weights = (), keeps_references: bool = False) -> None:
     """Writes the model with the values of its hollow initializers: those in `weights`, and else those at their places.
 
     They go into the file itself. Only if that would pass 2 GB do they go into a file of external data beside it.
     """
-    pieces = model_pieces(model)
+    pieces = model_pieces(model, keeps_references)
     tensors = {each.name: each for each in pieces if isinstance(each, TensorProto)}
     if length_of(pieces) > LARGEST_FILE:
         offsets, placed = write_data(tensors, data_of(path), weights), copy_of(model)
-        for each in filter(is_hollow, placed.graph.initializer):
+        for each in (each for each in placed.graph.initializer if each.name in offsets):
             set_place(each, data_of(path).name, offsets[each.name])
         with atomically(path) as partial:
             partial.write_bytes(placed.SerializeToString())
@@ -78,7 +78,7 @@ def _write_values(
 
 def read_delivered(template: Path, program: Program) -> ModelProto:
     """Reads the artifacts' inference model as users get it, which is without any adapters."""
-    model, adapters = read_model(template), set(program.adapters.names)
+    model, adapters = read_model(template, is_ours=True), set(program.adapters.names)
     replace_all(model.graph.initializer, (each for each in model.graph.initializer if each.name not in adapters))
     return model
 
@@ -109,7 +109,7 @@ def copy_model(source: Path, destination: Path) -> None:
 
 def read_weight(path: Path, program: Program, name: str) -> np.ndarray:
     """Returns one weight of a model as a read-only array. A large one is mapped, so only what is used is read."""
-    return values_of(read_once(_initializers, path)[name]).reshape(program.shapes[name])
+    return values_of(initializers_in(path)[name]).reshape(program.shapes[name])
 
 
 def read_weights(path: Path, program: Program) -> dict[str, np.ndarray]:
@@ -120,11 +120,16 @@ def read_weights(path: Path, program: Program) -> dict[str, np.ndarray]:
 
 def weight_names(path: Path) -> Collection[str]:
     """Returns the names of all initializers in a file."""
-    return read_once(_initializers, path).keys()
+    return initializers_in(path).keys()
+
+
+def initializers_in(path: Path) -> Mapping[str, TensorProto]:
+    """Returns those of a file that ortsweep has written for itself. Callers must not alter them."""
+    return read_once(_initializers, path)
 
 
 def _initializers(path: Path) -> dict[str, TensorProto]:
-    return {each.name: each for each in read_model(path).graph.initializer}
+    return {each.name: each for each in read_model(path, is_ours=True).graph.initializer}
 
 
 def hash_graph(graph: GraphProto, digest: "hashlib._Hash") -> None:

@@ -1,6 +1,7 @@
 """What the artifacts rule hands to training and evaluation: its files, its tensors' names, and `program.json`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ortsweep.ir.adapters import Adapters
@@ -15,9 +16,11 @@ INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial we
 # Under LoRA it holds the initial adapters too, which no node of it reads.
 CHECKPOINT = "checkpoint"  # the same weights, for onnxruntime-training's own API
 CHECKPOINT_DATA = "checkpoint.data"  # the large ones of both, unless the model is small
+QUANTIZED = "quantized.safetensors"  # the layers that `model.quantization` has put into 4 bits
 
 # Model metadata that lists the initializers that are parameters, where the exporter said so.
 PARAMETERS_KEY = "ortsweep.parameters"
+REPEATS_KEY = "ortsweep.repeats_nodes"  # set in a graph whose equal nodes must not be merged
 
 NATIVE_DOMAIN = "ortsweep.cpu"  # of the operators in runtime/onnxruntime/csrc
 TORCH_DOMAIN = "ortsweep.torch"  # of those that only the torch executor has
@@ -55,6 +58,16 @@ def first_term_of_gradient(weight: str) -> str:
 def half_copy(weight: str) -> str:
     """Returns the name of the input that holds a weight in 16 bits."""
     return f"{weight}/half"
+
+
+def packed_parts(weight: str) -> tuple[str, str]:
+    """Returns the names of the inputs that hold the codes and the scales of a weight in 4 bits."""
+    return f"{weight}/codes", f"{weight}/scales"
+
+
+def forms_of(weight: str) -> tuple[str, ...]:
+    """Returns all names under which a graph may read a weight."""
+    return weight, half_copy(weight), *packed_parts(weight)
 
 
 @dataclass(frozen=True)
@@ -96,6 +109,7 @@ class Program:
     label_smoothing: float = 0.0
     class_weights: list[float] = field(default_factory=list)  # like the smoothing, only in training
     most_labels: int | None = None  # that count in a sample, if that is known
+    narrow_forms: dict[str, str] = field(default_factory=dict)  # of the frozen weights that stay in 16 or 4 bits
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -106,6 +120,10 @@ class Program:
         """Those of the tensors that the user's model has."""
         adapters = set(self.adapters.names)
         return {name: shape for name, shape in self.shapes.items() if name not in adapters}
+
+    def widening(self, names: Collection[str]) -> "Program":
+        """Returns the program with these frozen weights held in float32, since they have taken other values."""
+        return replace(self, narrow_forms={name: x for name, x in self.narrow_forms.items() if name not in names})
 
     @property
     def is_partitioned(self) -> bool:

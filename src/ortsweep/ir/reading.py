@@ -10,18 +10,28 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
 from ortsweep.errors import UserError
-from ortsweep.ir.hollow import bytes_of, can_be_hollow, is_hollow, set_place
+from ortsweep.ir.hollow import bytes_of, can_be_hollow, is_hollow, move_references, reference_of, set_place
+from ortsweep.ir.tensor_index import index_of
 from ortsweep.ir.wire import parse_without_weights
 
 _WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
 
 
-def read_model(path: Path) -> ModelProto:
-    """Reads the model unchanged, but that its large weights come hollow. External data must lie within its folder."""
+def read_model(path: Path, is_ours: bool = False) -> ModelProto:
+    """Reads the model unchanged, but that its large weights come hollow. External data must lie within its folder.
+
+    Only a file that `is_ours`, such as an export, may have references. They come with whole paths.
+    """
     try:
         model, placed = parse_without_weights(path)
         weights = {id(each): each for each in model.graph.initializer if can_be_hollow(each)}
+        if is_ours:
+            home = path.parent.resolve()
+            move_references(model.graph.initializer, lambda file: Path(os.path.normpath(home / file)))
         for tensor in filter(is_hollow, _tensors(model)):
+            if reference_of(tensor):
+                _check_reference(tensor, path, is_ours)
+                continue
             _confine(tensor, path)
             (_place if id(tensor) in weights else _load)(tensor, path.parent.resolve())
         for number, offset in placed.items():
@@ -41,9 +51,26 @@ def external_files(path: Path) -> set[Path]:
         model, _ = parse_without_weights(path)
     except (DecodeError, OSError):
         return set()
-    entries = (entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location")
+    tensors = itertools.filterfalse(reference_of, _tensors(model))
+    entries = (entry for tensor in tensors for entry in tensor.external_data if entry.key == "location")
     files = {path.parent / entry.value for entry in entries if "\0" not in entry.value}
     return {file for file in files if Path(os.path.realpath(file)).is_relative_to(path.parent.resolve())}
+
+
+def references_as_written(path: Path) -> set[Path]:
+    """Returns the files that a model's references name. A relative path starts at its folder."""
+    return {stored.file for each in parse_without_weights(path)[0].graph.initializer if (stored := reference_of(each))}
+
+
+def _check_reference(tensor: TensorProto, path: Path, is_ours: bool) -> None:
+    stored = reference_of(tensor)
+    if not (is_ours and stored):
+        raise UserError(
+            f"{path} leaves its weights in a pretrained model's files. Name that model in `model.huggingface`, or "
+            "take a trial's model.onnx."
+        )
+    if stored.name not in index_of(stored.file) or [*stored.shape] != tensor.dims:
+        raise UserError(f"{stored.file} no longer has the weight '{stored.name}' as it was. Run the sweep again.")
 
 
 def _check_values(tensor: TensorProto) -> None:

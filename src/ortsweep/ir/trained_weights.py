@@ -6,11 +6,20 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
+from ortsweep.ir.adapters import Read
 from ortsweep.ir.edit import NEWEST_IR_VERSION, OPSET, declare
-from ortsweep.ir.hollow import hollow
-from ortsweep.ir.model_file import Weights, read_weight, read_weights, weight_names, write_model, write_with_weights
+from ortsweep.ir.hollow import hollow, values_of
+from ortsweep.ir.model_file import (
+    Weights,
+    initializers_in,
+    read_delivered,
+    read_weights,
+    weight_names,
+    write_model,
+    write_with_weights,
+)
 from ortsweep.ir.program import INFERENCE_MODEL, Program
 
 
@@ -34,10 +43,29 @@ def read_trained(artifacts: Path, program: Program, path: Path) -> dict[str, np.
     return dict(ChainMap(*(read_weights(file, program) for file in files)))
 
 
-def read_trained_weight(artifacts: Path, program: Program, path: Path, name: str) -> np.ndarray:
-    """Returns one of those weights. Its memory is released with it, whatever becomes of the others."""
+def trained_tensor(artifacts: Path, program: Program, path: Path, name: str) -> TensorProto:
+    """Returns the initializer of one of those weights."""
     is_initial = name in program.frozen and name not in weight_names(path)
-    return read_weight(artifacts / INFERENCE_MODEL if is_initial else path, program, name)
+    return initializers_in(artifacts / INFERENCE_MODEL if is_initial else path)[name]
+
+
+def read_trained_weight(artifacts: Path, program: Program, path: Path, name: str) -> np.ndarray:
+    """Returns its values. Their memory is released with them, whatever becomes of the others."""
+    return values_of(trained_tensor(artifacts, program, path, name))
+
+
+def merged_tensors(artifacts: Path, program: Program | None, path: Path) -> tuple[dict[str, list[int]], Read]:
+    """Returns the shape of each tensor in the trained model, and what reads one. Only adapters need `program`."""
+    if not program:
+        whole = initializers_in(path)
+        return {name: [*each.dims] for name, each in whole.items()}, lambda name: values_of(whole[name])
+    tensors = {each.name: each for each in read_delivered(artifacts / INFERENCE_MODEL, program).graph.initializer}
+    weights, trained = program.shapes, partial(read_trained_weight, artifacts, program, path)
+
+    def read(name: str) -> np.ndarray:
+        return program.adapters.merged(name, trained) if name in weights else values_of(tensors[name])
+
+    return {name: [*each.dims] for name, each in tensors.items()}, read
 
 
 def write_merged(artifacts: Path, program: Program, path: Path, destination: Path) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
-from ortsweep.ir.hollow import bytes_of, can_be_hollow, is_hollow
+from ortsweep.ir.hollow import bytes_of, can_be_hollow, is_hollow, reference_of
 
 _GRAPH = ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = GraphProto.INITIALIZER_FIELD_NUMBER
@@ -59,19 +59,19 @@ def _parse_initializer(data: mmap.mmap, field: _Field, tensor: TensorProto) -> i
     return None
 
 
-def model_pieces(model: ModelProto) -> Pieces:
+def model_pieces(model: ModelProto, keeps_references: bool = False) -> Pieces:
     """Returns what protobuf would write for the model if its initializers held their values."""
     data = model.SerializeToString(deterministic=True)
     (graph,) = (each for each in _fields(data, 0, len(data)) if each.number == _GRAPH)
-    return [data[: graph.start], *_as_field(_GRAPH, graph_pieces(model.graph)), data[graph.stop :]]
+    return [data[: graph.start], *_as_field(_GRAPH, graph_pieces(model.graph, keeps_references)), data[graph.stop :]]
 
 
-def graph_pieces(graph: GraphProto) -> Pieces:
+def graph_pieces(graph: GraphProto, keeps_references: bool = False) -> Pieces:
     """The same for a graph."""
     data, pieces, done = graph.SerializeToString(deterministic=True), Pieces(), 0
     fields = (each for each in _fields(data, 0, len(data)) if each.number == _INITIALIZER)
     for tensor, field in zip(graph.initializer, fields, strict=True):
-        if is_hollow(tensor):
+        if is_hollow(tensor) and not (keeps_references and reference_of(tensor)):
             pieces += [data[done : field.start], *_as_field(_INITIALIZER, _tensor_pieces(tensor))]
             done = field.stop
     return [*pieces, data[done:]]

@@ -9,13 +9,14 @@ from ortsweep.errors import UserError
 from ortsweep.ir.program import Program
 from ortsweep.ir.reading import external_files
 from ortsweep.memory.capacity import Capacity, expected_targets
+from ortsweep.stages import stage
 from ortsweep.store import products
 from ortsweep.store.blueprint import Roles
 from ortsweep.store.description import read_description
 from ortsweep.sweep.trial import Trial
 
 
-def build_artifacts(trial: Trial, *, for_torch: bool = False, targets: Sequence[str] = ()) -> Program:
+def build_artifacts(trial: Trial, for_torch: bool = False, targets: Sequence[str] = ()) -> Program:
     """Compiles the trial's model into its artifacts folder, and returns the `Program` saved there.
 
     `for_torch` says that a trial which shares these artifacts will run on the torch executor. `targets` are the
@@ -40,6 +41,7 @@ def build_artifacts(trial: Trial, *, for_torch: bool = False, targets: Sequence[
         weights_to_train=settings.weights_to_train,
         weights_not_to_train=settings.weights_not_to_train,
         lora=settings.lora,
+        quantization=settings.model.quantization,
         seed=settings.seed,
         roles=Roles.load(trial.inputs.blueprint) if settings.lora and settings.model.huggingface else None,
         input_name_map=settings.input_name_map,
@@ -57,6 +59,6 @@ def build_artifacts(trial: Trial, *, for_torch: bool = False, targets: Sequence[
         skip_padding=settings.skip_padding,
     )
     paths = CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts, Path(settings.output_dir))
-    with (product := products.artifacts(trial)).making() as also_read:
+    with stage("Compiling the model"), (product := products.artifacts(trial)).making() as also_read:
         also_read |= product.hash_files(external_files(paths.model) if settings.model_path else ())
         return compile_model(options, paths)

@@ -7,6 +7,7 @@ from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.errors import OutOfGpuMemory, OutOfMemory
 from ortsweep.evaluation.evaluator import Evaluator, evaluates_in_layout, held_out_figures
 from ortsweep.ir.trained_weights import read_trained
+from ortsweep.jobs.fitting import settings_here
 from ortsweep.parallel.launcher.failures import RankKilled
 from ortsweep.parallel.launcher.local import launch
 from ortsweep.runtime.device import choose_machine
@@ -63,8 +64,10 @@ def _measure(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
     if settings.spreads_the_model and evaluates_in_layout(inputs, program):
         return _measure_in_layout(trial, threads, site)
     with least_busy_gpus_first(settings):
+        if program.narrow_forms and not program.is_partitioned:
+            return _be_rank(None, trial, threads, 0)
         machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads)
-        batch_size = int(settings.batch_size or 0)
+        batch_size = int(settings_here(trial).batch_size or 0)
         weights = read_trained(inputs.artifacts, program, trial.paths.weights)
         return held_out_figures(
             inputs.data, weights, lambda folder: Evaluator(inputs, folder, batch_size, program, machine)
@@ -93,9 +96,9 @@ def _measure_in_layout(trial: Trial, threads: int, site: Site | None) -> dict[st
         raise OutOfMemory(f"{error} {LESS_MEMORY}") from None
 
 
-def _be_rank(backend: "Backend", trial: Trial, threads: int, local_rank: int | None = None) -> dict[str, Any]:
+def _be_rank(backend: "Backend | None", trial: Trial, threads: int, local_rank: int | None = None) -> dict[str, Any]:
     from ortsweep.training.final_evaluation import evaluate_rank  # evaluation in one process does without torch
 
     with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):
-        seat = backend.rank if local_rank is None else local_rank
-        return evaluate_rank(backend, trial.settings, trial.paths.weights, trial.inputs, threads, seat)
+        seat = (backend.rank if backend else 0) if local_rank is None else local_rank
+        return evaluate_rank(backend, settings_here(trial, backend), trial.paths.weights, trial.inputs, threads, seat)

@@ -9,10 +9,12 @@ from ortsweep.capture.from_data import count_outputs, label_feature
 from ortsweep.config.values import show
 from ortsweep.data.shards.reader import Shards
 from ortsweep.files import data_of, remove
+from ortsweep.ir.hollow import move_references
 from ortsweep.ir.model_file import write_model
 from ortsweep.ir.reading import external_files
 from ortsweep.jobs.options import export_options
 from ortsweep.jobs.succession import replacing_export
+from ortsweep.stages import stage
 from ortsweep.store import by_content, hashes, products
 from ortsweep.store.delivered import refuse_own_winner
 from ortsweep.store.reads import WRITTEN, Reads
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 def export(trial: Trial) -> None:
     """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed, and records what it read."""
-    with products.exported_model(trial).making() as also_read:
+    with stage("Capturing the model"), products.exported_model(trial).making() as also_read:
         with replacing_export(trial):
             if factory := trial.settings.model.factory:
                 also_read |= _export_factory(trial, factory)
@@ -55,7 +57,12 @@ def _export_pretrained(trial: Trial) -> None:
     if task_named(str(options.model.task)).classifies:
         options = replace(options, outputs=count_outputs(options, shards, label_feature(options, shards)))
     length = reusing.text_length(shards, options.input_name_map)
-    key: list[object] = [products.of_module(trial), options.model.model_dump(), options.loss, options.outputs]
+    key: list[object] = [
+        products.of_module(trial),
+        options.model.model_dump(exclude={"quantization"}),
+        options.loss,
+        options.outputs,
+    ]
     key += [options.input_name_map, reusing.outline_of(shards, length)]
     circumstances = {"seed": options.seed, "length": length, "samples": hashes.of_training_data(inputs.data)}
     circumstances |= {f"description.{name}": value for name, value in options.description.items()}
@@ -67,7 +74,10 @@ def _export_pretrained(trial: Trial) -> None:
         exported, terms = export_pretrained(
             replace(options, description=watched), shards, folder / inputs.blueprint.name
         )
-        write_model(exported.model, folder / inputs.model.name, exported.weights.items())
+        assert options.pretrained
+        source = options.pretrained.folder.absolute()  # `fit_to_data` puts that back, as each project sees it
+        move_references(exported.model.graph.initializer, lambda file: file.relative_to(source))
+        write_model(exported.model, folder / inputs.model.name, exported.weights.items(), keeps_references=True)
         _share_weights(folder / inputs.model.name, inputs.output_dir)
         terms.save(folder)
         return [*reusing.depends_on(exported.model, terms), *(f"description.{name}" for name in watched.read)]

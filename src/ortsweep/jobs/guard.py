@@ -8,7 +8,8 @@ from ortsweep.errors import UserError
 from ortsweep.guard.findings import Verdict
 from ortsweep.ir.program import Program
 from ortsweep.jobs.options import export_options
-from ortsweep.machine import cpu_has_bfloat16, has_gpu_driver
+from ortsweep.machine import cpu_has_bfloat16, gpus, has_gpu_driver
+from ortsweep.stages import stage
 from ortsweep.store import by_content, hashes, products, records
 from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
@@ -24,7 +25,7 @@ def guard(trial: Trial, threads: int = 1) -> Verdict | None:
 
     Returns None if the layout is impossible, so that there is nothing to judge.
     """
-    with products.verdict(trial).making():
+    with stage("Checking the compiled model"), products.verdict(trial).making():
         program = load_program(trial.inputs.artifacts)
         verdict = None if program.obstacle else _shared_verdict(trial, program, threads)
         records.write(trial.inputs.verdict, verdict._asdict() if verdict else {})
@@ -60,8 +61,8 @@ def _key(trial: Trial, program: Program) -> list[Any]:
     if not settings.model_path:
         export = products.exported_model(trial).receipt()
         original = [settings.model.model_dump(), products.of_module(trial), export and export.also_read]
-    kernels = [settings.model_dump(include=_OF_THE_KERNELS), has_gpu_driver(), cpu_has_bfloat16()]
-    return [program.key, program.lengths and program.lengths.padding, original, kernels]
+    kernels = [settings.model_dump(include=_OF_THE_KERNELS), has_gpu_driver() and gpus(), cpu_has_bfloat16()]
+    return [program.key, program.narrow_forms, program.lengths and program.lengths.padding, original, kernels]
 
 
 def _accept(verdict: Verdict, allows_mismatch: bool) -> None:

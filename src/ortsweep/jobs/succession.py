@@ -11,6 +11,8 @@ from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.files import atomically, data_of, link, remove
 from ortsweep.store import products
+from ortsweep.store.pretrained import Pretrained, pretrained_model
+from ortsweep.store.receipts import Product
 from ortsweep.sweep.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -20,18 +22,25 @@ logger = logging.getLogger(__name__)
 def replacing_export(trial: Trial) -> Iterator[None]:
     """Wraps the writing of `trial.inputs.model`. The file before it is kept aside until the two have been compared."""
     product, model = products.exported_model(trial), trial.inputs.model
-    earlier = model.with_name(".earlier") / model.name
+    earlier = model.parent.with_name(f".{model.parent.name}.earlier") / model.name  # as deep, for its references
     if model.exists() and not earlier.parent.exists() and not product.damage():  # a killed job may have left one
         with atomically(earlier.parent) as partial:
             for file in _files_of(model):
                 link(file, partial / file.name)
     of_module = replace(product, sources=lambda: products.of_module(trial), outputs=list)
     is_unedited = not (product.receipt() and of_module.fault())
+    if not is_unedited and (source := pretrained_model(trial.settings)) and _was_hashed_by_bytes(product, source):
+        is_unedited = not replace(of_module, sources=lambda: products.of_pretrained_files(source)).fault()
     yield
     if earlier.exists() and not _has_same_bytes(earlier, model):
         with suppress(UserError):  # the earlier file is damaged
             _succeed(trial, earlier, is_unedited)
     remove(earlier.parent)
+
+
+def _was_hashed_by_bytes(export: Product, source: Pretrained) -> bool:
+    receipt = export.receipt()
+    return bool(receipt and f"{source.kind} {source.name}" in receipt.sources)
 
 
 def _files_of(model: Path) -> list[Path]:
@@ -50,7 +59,7 @@ def _succeed(trial: Trial, earlier: Path, is_unedited: bool) -> None:
     from ortsweep.compiler.identity import identify
 
     model = trial.inputs.model
-    before, after = load_model(earlier), load_model(model)
+    before, after = load_model(earlier, is_ours=True), load_model(model, is_ours=True)
     old, new = (identify(model, *modes, True, trial.inputs.output_dir) for modes in (before, after))
     if old.own == new.own and before[0].metadata_props == after[0].metadata_props:
         # Code that loops over a set, as Gemma 3's does, gives its nodes in another order each time. Dropout's masks

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ortsweep.errors import Impossible, OutOfGpuMemory, OutOfMemory
 from ortsweep.jobs.attempts import next_attempt
+from ortsweep.jobs.fitting import settings_here
 from ortsweep.jobs.takeover import take_over_from_twin
 from ortsweep.logs import progress
 from ortsweep.parallel.launcher.failures import RankKilled
@@ -84,7 +85,7 @@ def be_rank(
     with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):
         train_rank(
             backend,
-            trial.settings,
+            settings_here(trial, backend),
             trial.paths,
             trial.inputs,
             threads,

@@ -1,11 +1,11 @@
 """The memory that trials can have, on this machine or on a cluster, and whether a trial's prediction exceeds it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ortsweep.config.settings import Settings
-from ortsweep.machine import has_gpu_driver, usable_memory
+from ortsweep.machine import gpus, has_gpu_driver, usable_memory
 from ortsweep.memory.footprint import Footprint
 from ortsweep.memory.prediction import GB, GPU_CONTEXT, SNAKEMAKE, RankMemory, in_words, possible_targets, predict
 
@@ -39,7 +39,11 @@ class Capacity:
     def of_this_machine(cls, limit: int | None = None) -> "Capacity":
         """`limit` takes the place of the memory that the machine has."""
         memory = limit or usable_memory()
-        return cls(memory, memory, has_gpu_driver())
+        return cls(memory, memory, has_gpu_driver()).with_gpus_here()
+
+    def with_gpus_here(self) -> "Capacity":
+        """Looks up the size of this machine's smallest GPU, unless one is known."""
+        return self if self.gpu or not has_gpu_driver() else replace(self, gpu=min(gpus().values(), default=None))
 
     def uses_gpus(self, settings: Settings) -> bool:
         return settings.device == "cuda" or (settings.device == "auto" and self.has_gpus)
@@ -76,7 +80,8 @@ class Capacity:
                 words = "`gpu_mem_limit_in_gb` allows"
                 yield Demand(needed, sure * needed, round(limit * GB), "on a GPU", words)
             if self.gpu:
-                yield Demand(needed + GPU_CONTEXT, sure * needed, self.gpu, "on a GPU", "the site's have")
+                words = "the site's have" if self.is_cluster else "this machine's has"
+                yield Demand(needed + GPU_CONTEXT, sure * needed, self.gpu, "on a GPU", words)
         available, height = self.host_beside_gpus if on_gpu else self.host, settings.horizontal_parallel_size
         if self.is_cluster:  # tensor-parallel ranks share a node, and all others can have their own
             ranks, place = height * [max(stages, key=lambda each: each.host)], ("on one node", "the site's have")

@@ -57,6 +57,7 @@ class StageFootprint:
     tied: int  # trained, and on another stage too
     graphs: Mapping[str, GraphFootprint]  # of the targets that were expected to run when the model was compiled
     unfused_forward: Sequence[Line] = ()  # like `forward_only`, for ONNX Runtime, which evaluates in standard operators
+    widened_bytes: int = 0  # of the largest frozen weight that is widened while it is used
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ def _model_state(settings: Settings, stage: StageFootprint, graph: GraphFootprin
     weights = (4 + 2 * settings.use_mixed_precision) * stage.trained + stage.frozen_bytes
     if zero == 3:
         weights = weights // replicas + (graph.one_block if sharding.overlap is False else graph.two_blocks)
+    weights += stage.widened_bytes
     gradients = 4 * stage.trained
     if zero >= 2:
         # Gradients pass through a window, or through two while one of them travels.

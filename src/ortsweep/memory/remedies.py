@@ -61,13 +61,18 @@ def changed_settings(settings: Settings, changes: Changes) -> Settings | None:
         return None
 
 
+def smaller_micro_batches(settings: Settings) -> list[int]:
+    """Returns sizes that give the same global batch, the largest first."""
+    of_a_replica = (settings.global_batch_size or 1) // settings.data_parallel_size
+    return _thinned([size for size in _divisors(of_a_replica) if size < (settings.batch_size or 1)])[::-1]
+
+
 def _candidates(settings: Settings, footprint: Footprint, can_grow: bool) -> Iterator[Changes]:
     """Fewer keys come first, and for the same keys the smaller steps."""
     whole, replicas = settings.global_batch_size or 1, settings.data_parallel_size
-    smaller = [size for size in _divisors(whole // replicas) if size < (settings.batch_size or 1)]
     more = [count for count in _divisors(whole) if replicas < count <= _MOST_REPLICAS]
     options: dict[str, list[Any]] = {
-        "batch_size": [] if footprint.fixed_batch_size else _thinned(smaller)[::-1],
+        "batch_size": [] if footprint.fixed_batch_size else smaller_micro_batches(settings),
         "recompute_activations": [] if settings.recompute_activations else [True],
         "deepspeed_zero.stage": list(range(settings.deepspeed_zero.stage + 1, 4)),
         "data_parallel_size": _thinned(more) if can_grow else [],

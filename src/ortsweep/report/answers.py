@@ -12,9 +12,10 @@ from ortsweep.data.stored_turns import runs_of
 from ortsweep.data.tokenizer import load_stored_tokenizer
 from ortsweep.errors import UserError, first_line
 from ortsweep.evaluation.generation import Answer, Tokens, Writing, generate_with_transformers
-from ortsweep.files import data_of
 from ortsweep.machine import require_memory
+from ortsweep.report.delivery import LARGE_MODEL_BYTES
 from ortsweep.store import products, records
+from ortsweep.store.compiled import read_program
 from ortsweep.store.description import read_description
 from ortsweep.store.pretrained import pretrained_model
 from ortsweep.sweep.trial import Trial
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 _PROMPTS, _SAMPLES_TRIED = 4, 64
 _MOST_PROMPT_TOKENS, _MOST_NEW_TOKENS = 512, 64
 _MOST_SECONDS = 60  # for each of the two models
-_MOST_BYTES = 8 << 30  # of float32 weights, since the report is made on a CPU, and often on a login node
 _REMEDY = "`ortsweep predict` generates them."
 
 
@@ -52,11 +52,12 @@ def held_out_answers(winner: Trial) -> dict[str, Any]:
 
 def _generate(winner: Trial, folder: Path, shards: Shards) -> list[dict[str, str]]:
     from ortsweep.capture import huggingface  # other reports need no torch
+    from ortsweep.capture.lazy_weights import make_real
 
     converted, source = winner.inputs.data.converted, pretrained_model(winner.settings)
     assert converted and source
-    size = sum(path.stat().st_size for path in (winner.inputs.model, data_of(winner.inputs.model)) if path.exists())
-    if size > _MOST_BYTES:
+    size = 4 * read_program(winner.inputs.artifacts)["sizes"]["weights"]
+    if size > LARGE_MODEL_BYTES:  # the report is made on a CPU, and often on a login node
         raise UserError(f"The model is too large to generate while the report is made. {_REMEDY}")
     require_memory(2 * size, "Generating", _REMEDY)  # with room to spare, since a killed job would fail the sweep
     description, tokenizer = read_description(converted), load_stored_tokenizer(converted)
@@ -65,7 +66,9 @@ def _generate(winner: Trial, folder: Path, shards: Shards) -> list[dict[str, str
     def answers_of(model: Any) -> list[Answer]:
         return generate_with_transformers(model, writing, prompts, _MOST_NEW_TOKENS, _MOST_SECONDS)
 
-    before = answers_of(huggingface.load(source, winner.settings.model, None, description).pretrained)
+    make_real(pretrained := huggingface.load(source, winner.settings.model, None, description).pretrained)
+    before = answers_of(pretrained)
+    del pretrained
     gc.collect()  # so that only one model is in memory
     after = answers_of(load_for_generating(folder))
     columns = {

@@ -1,5 +1,6 @@
 """The forms in which a trial's model leaves: `model.onnx`, and the folders for transformers and for PEFT."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +8,14 @@ from pathlib import Path
 
 from ortsweep.adapters.peft import write_peft_folder
 from ortsweep.files import data_of, mirror
-from ortsweep.ir.trained_weights import write_merged
+from ortsweep.ir.trained_weights import merged_tensors, write_merged
 from ortsweep.store import records
 from ortsweep.store.delivered import delivering
 from ortsweep.store.pretrained import pretrained_model
 from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
+
+LARGE_MODEL_BYTES = 8 << 30  # in float32
 
 
 def write_onnx_model(trial: Trial, weights: Path, folder: Path) -> None:
@@ -25,16 +28,27 @@ def write_onnx_model(trial: Trial, weights: Path, folder: Path) -> None:
         mirror(data_of(weights), data_of(model))
 
 
-def deliver(trial: Trial, weights: Path, tokenizer: Path | None, dtype: str, folder: Path) -> list[Path]:
-    """Puts every form that the trial's model has into the folder, and lists them. `dtype` is as `export_dtype`."""
-    write_onnx_model(trial, weights, folder)
-    made, source = [folder / records.MODEL], pretrained_model(trial.settings)
+def deliver(
+    trial: Trial, weights: Path, tokenizer: Path | None, dtype: str | None, folder: Path, needs_onnx: bool = False
+) -> list[Path]:
+    """Puts every form that the trial's model has into the folder, and lists them. `dtype` is as `export_dtype`.
+
+    A large Hugging Face model gets its `model.onnx` only with `needs_onnx`.
+    """
+    source, artifacts = pretrained_model(trial.settings), trial.inputs.artifacts
     if source is None or trial.settings.is_perf_test:
-        return made
+        write_onnx_model(trial, weights, folder)
+        return [folder / records.MODEL]
     from ortsweep.delivery.to_transformers import write_transformers_folder  # other models need no torch here
 
+    shapes, read = merged_tensors(artifacts, load_program(artifacts) if trial.settings.lora else None, weights)
+    is_large, made = 4 * sum(map(math.prod, shapes.values())) > LARGE_MODEL_BYTES, []
+    if needs_onnx or not is_large:
+        write_onnx_model(trial, weights, folder)
+        made.append(folder / records.MODEL)
+    dtype = dtype or ("source" if is_large else "float32")
     with _with_tokenizer(folder / records.HUGGINGFACE, tokenizer) as partial:
-        write_transformers_folder(source, trial.inputs.blueprint, folder / records.MODEL, dtype, partial)
+        write_transformers_folder(source, trial.inputs.blueprint, shapes, read, dtype, partial)
     made.append(folder / records.HUGGINGFACE)
     # PEFT would put the new adapter in the place of one that the base model has, and not on top of it.
     if trial.settings.lora and not source.has_adapter:

@@ -12,9 +12,9 @@ from ortsweep.ir.program import (
     RANKS_DOMAIN,
     TO_PREVIOUS,
     first_term_of_gradient,
+    forms_of,
     gradient_of,
     gradient_so_far,
-    half_copy,
 )
 from ortsweep.ir.schedule import schedule
 from ortsweep.runtime.blocks import find_blocks
@@ -124,7 +124,7 @@ def cut(
     if not (ends or forward_apart or by_blocks) and all(node.domain != RANKS_DOMAIN for node in graph.node):
         return [Segment(model)]
 
-    weights = {*weights, *map(half_copy, weights)} if by_blocks else set()
+    weights = {form for name in weights for form in forms_of(name)} if by_blocks else set()
     blocks = find_blocks(model, _nodes_up_to(model, forward), weights) if by_blocks else []
     block_of = {name: number for number, block in enumerate(blocks) for node in block.nodes for name in node.output}
     starts: set[str] = set()

@@ -1,7 +1,8 @@
 """Keeps what a job made under a key for the content that it was made from, so that a job with that key need not work.
 
 An entry is `<output_dir>/<kind>/<key's hash>-<circumstances' hash>/`. It appears by one rename, and is checked at each
-use. Locks only spare work: where they fail, two jobs make the same entry, and one of them stays.
+use. A small one also goes into the user's cache, where other projects find it. Locks only spare work: where they
+fail, two jobs make the same entry, and one of them stays.
 """
 
 import functools
@@ -21,7 +22,7 @@ from typing import Any
 from ortsweep.errors import Damaged
 from ortsweep.files import atomically, link, read_record, remove, sha256_of, write_record
 from ortsweep.logs import noting_warnings
-from ortsweep.machine import locking
+from ortsweep.machine import cache_dir, locking
 from ortsweep.store.paths import digests_in
 from ortsweep.store.sharing import SHARED_FROM_BYTES
 
@@ -30,7 +31,9 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _RECORD, _FILES, _USERS = "entry.json", "files", "users"
 _PACKAGES = ("torch", "transformers", "numpy", "onnx", "onnxruntime-training-cpu", "onnxruntime", "onnxruntime-gpu")
-_ABANDONED_AFTER = 24 * 3600  # seconds
+_ABANDONED_AFTER, _UNUSED_AFTER = 24 * 3600, 30 * 24 * 3600  # seconds
+_LARGEST_IN_CACHE, _MOST_IN_CACHE = 32 << 20, 50  # bytes of an entry, and entries of a kind
+SHARING_VARIABLE = "ORTSWEEP_SHARE_PROGRAMS"  # "0" leaves the user's cache out
 
 Make = Callable[[Path], Collection[str] | None]
 
@@ -50,8 +53,10 @@ def obtain(
         with locking(shelf.folder / f".{(name := shelf.likely_name())}.lock") as is_alone:
             if name != shelf.likely_name():  # the job that held the lock has shown what the result depends on
                 continue
-            if not (is_reused := any(map(shelf.take, shelf.fitting()))):
+            is_reused = any(map(shelf.take, shelf.fitting())) or shelf.take_from_cache()
+            if not is_reused:
                 shelf.add(make, f".{name}.{socket.gethostname()}.{0 if is_alone else os.getpid()}.making")
+                shelf.add_to_cache()
         shelf.tidy()
         return is_reused
 
@@ -81,6 +86,7 @@ class _Shelf:
         self._key, self._digests = _digest([key, digest_of_library()]), digests_in(output_dir)
         self._user = os.path.relpath(destination, self.folder)
         self._taken: Path | None = None
+        self._cache = None if os.environ.get(SHARING_VARIABLE) == "0" else cache_dir() / "results" / kind
         for folder in (self.folder, destination):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -88,9 +94,9 @@ class _Shelf:
         """The name of the job's entry, if it depends on what the others of its key depend on."""
         return self._name({name for names in self._dependencies().values() for name in names})
 
-    def fitting(self) -> list[Path]:
+    def fitting(self, folder: Path | None = None) -> list[Path]:
         """The entries that would do. The one that the destination has had comes first."""
-        found = [entry for entry, names in self._dependencies().items() if entry.name == self._name(names)]
+        found = [entry for entry, names in self._dependencies(folder).items() if entry.name == self._name(names)]
         return sorted(found, key=lambda entry: not (entry / _USERS / _digest(self._user)).exists())
 
     def take(self, entry: Path) -> bool:
@@ -130,6 +136,28 @@ class _Shelf:
         finally:
             remove(made)
 
+    def take_from_cache(self) -> bool:
+        """Copies an entry that another project has made, and takes it."""
+        for cached in self.fitting(self._cache) if self._cache else ():
+            if _copy_entry(cached, own := self.folder / cached.name) and self.take(own):
+                with suppress(OSError):
+                    os.utime(cached)
+                return True
+            self._discard(cached)
+        return False
+
+    def add_to_cache(self) -> None:
+        """Also removes what no project has taken for a long time."""
+        if not (self._cache and (entry := self._taken)):
+            return
+        with suppress(OSError):  # the cache may be full or read-only
+            if sum(each.stat().st_size for each in entry.rglob("*")) <= _LARGEST_IN_CACHE:
+                _copy_entry(entry, self._cache / entry.name)
+            dated = sorted((each.stat().st_mtime, each) for each in self._cache.iterdir())
+            for number, (used, each) in enumerate(reversed(dated)):
+                if number >= _MOST_IN_CACHE or time.time() - used > _UNUSED_AFTER:
+                    self._discard(each)
+
     def tidy(self) -> None:
         """Removes the entries that no result uses any more, and what killed jobs left."""
         for entry in self.folder.glob("[!.]*"):
@@ -146,9 +174,9 @@ class _Shelf:
     def _name(self, depends_on: Collection[str]) -> str:
         return f"{self._key}-{_digest({name: self._circumstances.get(name) for name in depends_on})}"
 
-    def _dependencies(self) -> dict[Path, list[str]]:
+    def _dependencies(self, folder: Path | None = None) -> dict[Path, list[str]]:
         found = {}
-        for entry in sorted(self.folder.glob(f"{self._key}-*")):
+        for entry in sorted((folder or self.folder).glob(f"{self._key}-*")):
             with suppress(OSError, Damaged, KeyError):
                 found[entry] = read_record(entry / _RECORD, FORMAT_VERSION)["depends_on"]
         return found
@@ -173,7 +201,18 @@ class _Shelf:
 
     def _discard(self, entry: Path) -> None:
         with suppress(OSError):
-            remove(entry.rename(self.folder / f".{entry.name}.{os.getpid()}.discarded"))
+            remove(entry.rename(entry.with_name(f".{entry.name}.{os.getpid()}.discarded")))
+
+
+def _copy_entry(entry: Path, copy: Path) -> bool:
+    """Returns whether the copy is there afterwards. It has no users yet."""
+    partial = copy.with_name(f".{copy.name}.{socket.gethostname()}.{os.getpid()}.copying")
+    with suppress(OSError):
+        shutil.copytree(entry, partial, ignore=shutil.ignore_patterns(_USERS), copy_function=shutil.copyfile)
+        partial.rename(copy)
+    with suppress(OSError):
+        remove(partial)
+    return copy.is_dir()
 
 
 def _pass_on(source: Path, destination: Path) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,9 +38,16 @@ class Digests:
             return self.of_files(sorted(_files_below(path)), path)
         return self.of_content(path) if path.is_file() else None
 
+    def remembered(self, paths: Sequence[Path], compute: Callable[[], str]) -> str:
+        """Returns the line of text that `compute` makes of these files. A folder serves one such function."""
+        return self._remembered(paths, list(map(os.stat, paths)), compute)
+
     def _of_content(self, paths: Sequence[Path], states: list[os.stat_result]) -> str:
+        return self._remembered(paths, states, lambda: sha256_of(*paths))
+
+    def _remembered(self, paths: Sequence[Path], states: list[os.stat_result], compute: Callable[[], str]) -> str:
         if len(paths) <= 1 and sum(state.st_size for state in states) < _QUICKER_TO_READ:
-            return sha256_of(*paths)
+            return compute()
         # Each new link to a file changes its state, so its names share one entry.
         is_linked = len(paths) == 1 and states[0].st_nlink > 1
         entry = self.folder / _of_value(states[0].st_ino if is_linked else list(map(str, paths)))[:32]
@@ -51,7 +58,7 @@ class Digests:
             if known_signature == signature:
                 return digest
         _await_next_tick(max(state.st_ctime_ns for state in states))
-        digest = sha256_of(*paths)
+        digest = compute()
         with suppress(OSError):  # the results may be read-only
             self.folder.mkdir(parents=True, exist_ok=True)
             entry.write_text(f"{signature}\n{digest}\n")

@@ -1,6 +1,7 @@
 """Where the files of a Hugging Face model or tokenizer are: in the user's folder, or where they are downloaded to."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,6 +62,12 @@ class Pretrained:
         if self.is_local:
             return Path(self.name)
         return self.output_dir / "pretrained" / digest_of({self.kind: self.name})
+
+    def seen_from(self, results: Path) -> Path:
+        """Returns the way from a folder of results to its own. It is relative unless the config's is absolute."""
+        if self.is_local and self.folder.is_absolute():
+            return self.folder.resolve()
+        return Path(os.path.relpath(self.folder.resolve(), results.resolve()))
 
     @property
     def has_adapter(self) -> bool:

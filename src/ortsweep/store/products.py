@@ -1,5 +1,6 @@
 """What each of the workflow's jobs makes, and from what. The Snakefile runs a job whose product has a fault."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -18,12 +19,13 @@ from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, RECEIPTS, TOKENIZER,
 from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_preprocessing
 from ortsweep.store.receipts import NOT_MADE, Product
 from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images
+from ortsweep.store.tensor_digests import digest_of_weights
 
 # Raised when the same Hugging Face files come to give other results, so that those are made again.
 _CONVENTIONS = "2"
 _CONVERTING = "3"  # the same for any data
 # Raised when some models come to be exported or compiled otherwise. The others keep their hashes, and so their trials.
-_EXPORTING = {"way of exporting": "2"}
+_EXPORTING = {"way of exporting": "3"}
 _COMPILING = {"way of compiling": "3"}
 _CHECKS = "4"  # raised when the guard comes to check or record more
 # Raised when more of what a metric reads comes to be seen, so that it runs once under the better watch.
@@ -85,7 +87,7 @@ def exported_model(trial: StoredTrial) -> Product:
     settings, model = trial.settings, trial.inputs.model
 
     def sources() -> Hashes:
-        return _of_training_data(trial.inputs) | of_module(trial) | _EXPORTING
+        return _of_training_data(trial.inputs) | of_module(trial) | _place_of_weights(trial) | _EXPORTING
 
     outputs = [model, data_of(model), trial.inputs.blueprint]
     return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: outputs)
@@ -98,6 +100,15 @@ def of_module(trial: StoredTrial) -> Hashes:
     return _of_pretrained(pretrained_model(trial.settings))
 
 
+def _place_of_weights(trial: StoredTrial) -> Hashes:
+    source = pretrained_model(trial.settings)
+    if not source or source.kind != "model":
+        return {}
+    return {
+        "place of the pretrained files": str(source.folder.is_dir() and source.seen_from(trial.inputs.model.parent))
+    }
+
+
 def artifacts(trial: StoredTrial) -> Product:
     """The compiled model. The job adds the model's external data."""
     inputs = trial.inputs
@@ -105,6 +116,7 @@ def artifacts(trial: StoredTrial) -> Product:
     def sources() -> Hashes:
         own = {"model": inputs.data.digests.of_content(inputs.model)} | _COMPILING
         own |= {"use of the labels": _CONVENTIONS} if trial.settings.model.task == "causal_lm" else {}
+        own |= of_module(trial) if trial.settings.model.huggingface else {}  # the export only refers to its weights
         return _of_training_data(inputs) | own | ({} if trial.settings.model_path else _of_data(inputs, inputs.model))
 
     def outputs() -> list[Path]:
@@ -243,7 +255,7 @@ def answers(winner: StoredTrial, folder: Path) -> Product:
     output_dir, inputs = Path(winner.settings.output_dir), winner.inputs
 
     def sources() -> Hashes:
-        models = {"pretrained model": _of_paths(output_dir, [inputs.model])}
+        models = {"pretrained model": digest_of([_of_paths(output_dir, [inputs.model]), of_module(winner)])}
         models["winner"] = digest_of([digest_of_own(inputs.data.digests, folder)])
         return models | hashes.of_held_out_data(inputs.data)
 
@@ -321,8 +333,25 @@ def _of_description(inputs: Inputs) -> Hashes:
 
 
 def _of_pretrained(source: Pretrained | None) -> Hashes:
-    if not source or not source.folder.is_dir():  # a copy from the Hub may be deleted once it has served
+    if not source or not source.folder.is_dir():  # a tokenizer from the Hub may be deleted once it has served
         return {}
+    digests = digests_in(source.output_dir)
+    if source.is_local and source.kind == "model":  # by their tensors, whose hashes the compiler needs anyway
+        of_each = {
+            str(x.relative_to(source.folder)): (
+                digest_of_weights if x.suffix == ".safetensors" else digests.of_content
+            )(x)
+            for x in source.inputs()
+        }
+        return {
+            f"folder {source.name}": hashlib.sha256(repr(of_each).encode()).hexdigest(),
+            "use of the model": _CONVENTIONS,
+        }
+    return of_pretrained_files(source)
+
+
+def of_pretrained_files(source: Pretrained) -> Hashes:
+    """Hashes their bytes. Both releases did so for a local model too."""
     digests = digests_in(source.output_dir)
     found = digests.of_files(source.inputs(), source.folder) if source.is_local else digests.of_path(source.folder)
     return {f"{source.kind} {source.name}": str(found), f"use of the {source.kind}": _CONVENTIONS}

@@ -21,6 +21,7 @@ from ortsweep.sweep.trial import Trial
 
 FORMAT_VERSION = 2
 TRIES_VARIABLE = "ORTSWEEP_TRIES"  # the failures in a row after which a search goes on without a trial
+PLAN_VARIABLE = "ORTSWEEP_PLAN"  # the frozen plan of the run that a job belongs to
 _LATEST = "latest"
 _WRITTEN_TO = ("output_dir", "checkpoints_dir", "log_dir")
 
@@ -91,7 +92,9 @@ class Plan:
         """
         if trial.obstacle:
             return trial.obstacle
-        obstacle = memory_obstacle(trial.settings, trial.footprint, self.capacity) if self.capacity else None
+        obstacle = (
+            memory_obstacle(trial.settings_on(self.capacity), trial.footprint, self.capacity) if self.capacity else None
+        )
         obstacle = obstacle or self._too_slow(trial)
         has_results = obstacle and (products.has_finished(trial.paths) or products.stops_reached(trial.paths))
         return None if has_results else obstacle

@@ -15,7 +15,10 @@ from ortsweep.config.resolve import resolve
 from ortsweep.config.settings import Settings
 from ortsweep.errors import UserError
 from ortsweep.files import write_text
+from ortsweep.memory.capacity import Capacity
+from ortsweep.memory.fitting import changes_to_fit, fitted
 from ortsweep.memory.footprint import Footprint, read_footprint
+from ortsweep.store import records
 from ortsweep.store.compiled import read_program
 from ortsweep.store.migrate import current_config
 from ortsweep.store.paths import Inputs, TrialPaths
@@ -96,6 +99,17 @@ class Trial:
     def obstacle(self) -> str | None:
         """Why its model cannot have its layout, as far as the compiler has found out."""
         return read_program(self.inputs.artifacts).get("obstacle") if self.settings.is_partitioned else None
+
+    def changes_to_fit(self, capacity: Capacity | None) -> dict[str, Any]:
+        """Returns what `fit_memory` changes there. Its name stays, and so do its weights, to rounding."""
+        if not self.settings.fit_memory:
+            return {}
+        mixes_samples = bool(records.read_if_whole(self.inputs.verdict).get("mixes_samples"))
+        return changes_to_fit(self.settings, self.footprint, capacity, mixes_samples)
+
+    def settings_on(self, capacity: Capacity | None) -> Settings:
+        """Returns the settings with those changes."""
+        return fitted(self.settings, self.changes_to_fit(capacity))
 
     @property
     def footprint(self) -> Footprint:

@@ -7,27 +7,33 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from onnx import ModelProto
 from torch import Tensor
 
 from ortsweep.checkpoint.extent import Extent
 from ortsweep.checkpoint.fragments import Fragment, gather_tensors, on_disk
 from ortsweep.checkpoint.initial_weights import InitialWeights
 from ortsweep.config.settings import Optimizer, Sharding
+from ortsweep.errors import UserError, list_some
 from ortsweep.ir import program as names
+from ortsweep.ir.hollow import values_as_stored
 from ortsweep.ir.program import Program
+from ortsweep.ir.stored_tensors import FOUR_BITS
 from ortsweep.optim.average import WeightAverage
 from ortsweep.optim.flat import FlatOptimizer
 from ortsweep.optim.rule import UpdateRule
 from ortsweep.parallel.data_parallel.replicas import ReplicaOptions, Replicas
 from ortsweep.parallel.mesh import Mesh
-from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
 from ortsweep.training.flat import FlatBuffer, FlatLayout
 from ortsweep.training.gathering import Gatherer
 from ortsweep.training.groups import per_weight
+from ortsweep.training.resting_weights import RestingWeights
 
 Kind = str  # "weights", "gradients", "averages", or one of the moments that the rule names
 _MOST_CUTS_FOR_OVERLAP = 4  # each costs a call into ONNX Runtime and a round of messages
+
+
+class NeedsFloat32(Exception):
+    """Frozen weights that are held as their files have them cannot take other values. Its argument names them."""
 
 
 class RankState:
@@ -42,7 +48,9 @@ class RankState:
         optimizer_name: str,
         optimizer: Optimizer,
         options: ReplicaOptions,
+        streams: bool = False,
     ) -> None:
+        """With `streams`, frozen weights are read from their files at each use. That suits a single pass."""
         self._program, self._mesh, self.device = program, mesh, device
         self.stage = stage = program.stages[mesh.stage]
         self._stages_of = {
@@ -57,23 +65,24 @@ class RankState:
         self._exact: dict[str, Fragment] = {}
 
         self.shards_weights = options.zero_stage == 3 and mesh.data.size > 1
-        self._narrow_only, narrow_type = narrow_only(program.frozen, program.narrow_type), program.narrow_type
-        narrow = getattr(torch, narrow_type or "float32")
+        narrow_type = program.narrow_type
         self._weights = self._buffer(stage.trained, torch.float32)
-        self._half_weights = self._buffer(stage.trained, narrow) if narrow_type else None
-        frozen = [name for name in stage.untrained if name in program.frozen]
-        wide_frozen = self._buffer([name for name in frozen if name not in self._narrow_only], torch.float32)
-        narrow_frozen = self._buffer([name for name in frozen if name in self._narrow_only], narrow)
+        self._half_weights = self._buffer(stage.trained, getattr(torch, narrow_type)) if narrow_type else None
         state = self._buffer([name for name in stage.untrained if name in program.state], torch.float32, is_state=True)
-        self._stores, self.running_statistics = [self._weights, wide_frozen, narrow_frozen, state], state.own
-        for name, fragment in self.local_weights().items():
-            fragment.load(self.initial.read(name))
+        self._stores, self.running_statistics = [self._weights, state], state.own
+        for name, fragment in self.changing_weights().items():
+            fragment.load(values_as_stored(self.initial.tensor(name)))
         self.refresh_half_weights()
+        frozen = [name for name in stage.untrained if name in program.frozen]
+        self.resting = RestingWeights(
+            frozen, self.initial.tensor, program, mesh, device, narrow_type, self.shards_weights, streams
+        )
 
-        sources = {name: (each, name) for each in (self._weights, wide_frozen, state) for name in each.layout.shapes}
-        for each in filter(None, (self._half_weights, narrow_frozen)):
-            sources |= {names.half_copy(name): (each, name) for name in each.layout.shapes}
+        sources = {name: (each, name) for each in self._stores for name in each.layout.shapes}
+        if half := self._half_weights:
+            sources |= {names.half_copy(name): (half, name) for name in half.layout.shapes}
         self.tensors = {key: each.view(name) for key, (each, name) in sources.items() if not each.is_sliced}
+        self.tensors |= self.resting.tensors
         """The weights and the state that need no gathering, by a graph's names for them."""
         # The backward pass may still read such state, so its next value waits beside it.
         self._next = {name: torch.zeros_like(self.tensors[name]) for name in program.carried}
@@ -91,8 +100,12 @@ class RankState:
             shapes={self._ids[name]: shape for name, shape in layout.shapes.items()},
             elements=layout.size,
         )
-        sliced = {key: source for key, source in sources.items() if key not in self.tensors}
+        sliced = {key: source for key, source in sources.items() if key not in self.tensors} | self.resting.sliced
         self.gatherer = Gatherer(mesh.data, sliced, self.shards_weights and options.prefetches, device, replicas.idle)
+        self.comes_by_blocks, self.along = (
+            self.shards_weights or streams,
+            (self.resting if streams else self.gatherer).along,
+        )
         self.gradients = {name: replicas.gradient_of[self._ids[name]].view(self._shape(name)) for name in stage.trained}
         self.accumulated = [name for name in stage.trained if self._ids[name] in replicas.accumulated]
         self.optimizer = self._make_optimizer(optimizer.rule_of(optimizer_name), optimizer)
@@ -155,10 +168,6 @@ class RankState:
         following, places = self._program.next_state, self.tensors | self._next
         return buffers | {following[name]: tensor for name, tensor in places.items() if name in following}
 
-    def fit(self, model: ModelProto) -> None:
-        """Makes a graph read the frozen weights in the precision in which they are held."""
-        read_narrow_weights(model, self._narrow_only, self._program.narrow_type)
-
     def carry_state(self) -> None:
         """Moves on the state that the module's own code changes. Call it after each micro-batch."""
         for name, following in self._next.items():
@@ -187,7 +196,11 @@ class RankState:
         return Fragment(Extent(self._program.shapes[name], first, len(values), *turn), values)
 
     def local_weights(self) -> dict[str, Fragment]:
-        """Returns this rank's fragments of the weights, trained and frozen, and of the state."""
+        """Returns this rank's fragments of the weights, trained and frozen, and of the state. None is in 4 bits."""
+        return self.changing_weights() | self.resting.fragments
+
+    def changing_weights(self) -> dict[str, Fragment]:
+        """The same without the frozen ones."""
         return {name: self._fragment(name, *part) for each in self._stores for name, part in each.parts.items()}
 
     @property
@@ -200,8 +213,17 @@ class RankState:
 
         Those that are held in 16 bits keep their exact values on disk, in a file without a name in `scratch`.
         """
+        forms = {name: self._program.narrow_forms[name] for name in frozen if name in self._program.narrow_forms}
+        if packed := sorted(name for name, form in forms.items() if form == FOUR_BITS):
+            raise UserError(
+                f"The checkpoint has other values for {list_some(packed, 3)}, which this trial holds in 4 bits. Use "
+                "the `model` of the trial that wrote it, or name that trial's exported model in `model.huggingface`."
+            )
+        if forms:
+            raise NeedsFloat32(forms)
         self.inherited |= set(frozen)
-        rounded = {name: each for name, each in self.own("weights").items() if name in self._narrow_only}
+        own = self.own("weights")
+        rounded = {name: own[name] for name in frozen if name in own and self.resting.forms[name] != "float32"}
         for name, fragment in self.local_weights().items():
             if name in frozen:
                 fragment.load(read(name))

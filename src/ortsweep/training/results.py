@@ -42,6 +42,7 @@ def write_results(trainer: Trainer) -> None:
         remove_own(path)
     ranks[0]["peak_memory_mb"] = learner.performance.peak_memory_mb  # writing the model can be the peak
     speed = learner.performance.summary(int(trainer.settings.global_batch_size or 0), ranks)
-    records.write(paths.folder / records.PERFORMANCE, speed | machine)
+    cut = trainer.settings.model_dump(include={"batch_size", "recompute_activations"})  # `fit_memory` may have set them
+    records.write(paths.folder / records.PERFORMANCE, speed | machine | cut)
     exported = trainer.validation.best_update if best else position.update
     records.write(paths.folder / records.TRAINING, outcome | {"exported_update": exported})

@@ -16,6 +16,7 @@ from ortsweep.runtime.onnxruntime.executor import OnnxRuntimeExecutor
 from ortsweep.runtime.protocol import Executor, Values, tensor_in
 from ortsweep.runtime.segments import cut
 from ortsweep.training.gathering import Gatherer
+from ortsweep.training.resting_weights import RestingWeights
 
 _MOST_AXES = 15
 
@@ -27,8 +28,7 @@ class HeldWeights(Protocol):
     weight_names: list[str]
     shards_weights: bool
     gatherer: Gatherer
-
-    def fit(self, model: ModelProto) -> None: ...
+    resting: RestingWeights
 
 
 class StageInference:
@@ -42,7 +42,7 @@ class StageInference:
         self._mesh, self._gatherer = mesh, held.gatherer
         self._device = torch.device("cuda", machine.gpu.index) if machine.gpu else torch.device("cpu")
         inputs_to_initializers(model, {TENSOR_RANK: np.array(mesh.tensor_rank)})
-        held.fit(model)
+        held.resting.fit(model, machine)
         self._received = {
             each.name: helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type)
             for each in model.graph.input
@@ -52,7 +52,8 @@ class StageInference:
         self._segments = (
             cut(model, [], (), False, held.weight_names, gathers=held.shards_weights) if self._outputs else []
         )
-        models = [each.model for each in self._segments]
+        for part in (models := [each.model for each in self._segments]):
+            held.resting.fit_segment(part)
         if machine.executor == "torch":
             from ortsweep.runtime.torch.executor import TorchExecutor
 

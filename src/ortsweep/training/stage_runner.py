@@ -84,7 +84,7 @@ class StageRunner:
         is_unpadded: bool = False,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
-        self._carry_state, self._gatherer = state.carry_state, state.gatherer
+        self._carry_state, self._weights_along = state.carry_state, state.along
         self.target = _target(machine, program)
         self._buffers = state.buffers() | dict(scalars)
         model = Targets(folder, program).training(self.target, mesh.stage, is_unpadded)
@@ -98,7 +98,7 @@ class StageRunner:
         if not shapes_vary:
             bind(model, full)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.tensor_rank)})
-        state.fit(model)
+        state.resting.fit(model, machine)
         if only_forward:
             _keep_only_forward(model)
         elif accumulates:
@@ -132,11 +132,12 @@ class StageRunner:
         self._is_last = mesh.stage == mesh.pipeline.size - 1
         gradients = [names.gradient_of(name) for name in stage.trained if not only_forward]
         options = {"recomputes": recomputes and not only_forward, "deterministic": deterministic or not machine.gpu}
-        options["gathers"] = state.shards_weights
+        options["gathers"] = state.comes_by_blocks
         forward_apart = only_forward or not self._is_last
         segments = cut(model, gradients, self._buckets_after, forward_apart, state.weight_names, **options)
         sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS] + [OUTPUT] * (OUTPUT in ends)
-        models = [each.model for each in segments]
+        for part in (models := [each.model for each in segments]):
+            state.resting.fit_segment(part)
         if machine.executor == "torch":
             from ortsweep.runtime.torch.executor import TorchExecutor
 
@@ -151,7 +152,7 @@ class StageRunner:
                 compiles=compiles,
                 # Earlier stages have several micro-batches in flight, and threads would disturb each other's recording.
                 # A recording would also keep its own copy of each weight that is gathered, and each shape its memory.
-                replays=self._is_last and not (are_threads or state.shards_weights or shapes_vary),
+                replays=self._is_last and not (are_threads or state.comes_by_blocks or shapes_vary),
                 shapes_vary=not self._is_static,
                 keeps_all=keeps_all,
             )
@@ -215,7 +216,7 @@ class StageRunner:
 
     def _run(self, executor: Executor, values: Values, is_backward: bool, is_last_micro_batch: bool) -> None:
         due = {number: each for number, each in enumerate(self._segments) if each.is_backward == is_backward}
-        for (number, segment), weights in zip(due.items(), self._gatherer.along(list(due.values())), strict=True):
+        for (number, segment), weights in zip(due.items(), self._weights_along(list(due.values())), strict=True):
             values.update(weights)
             executor.run(number, values)
             if name := segment.all_reduce:

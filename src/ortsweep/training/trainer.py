@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, Stopped
+from ortsweep.ir.program import Program
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.parallel.launcher.signals import stop_requests
 from ortsweep.parallel.mesh import Mesh
@@ -17,6 +18,7 @@ from ortsweep.store.programs import load_program
 from ortsweep.training.checkpointer import Checkpointer
 from ortsweep.training.learner import Learner, Outcome
 from ortsweep.training.length import last_update
+from ortsweep.training.rank_state import NeedsFloat32
 from ortsweep.training.recorder import Recorder
 from ortsweep.training.validation import Validation, check_evaluation_data
 
@@ -44,6 +46,13 @@ class Trainer:
         program = load_program(inputs.artifacts)
         if program.obstacle:
             raise Impossible(program.obstacle)
+        try:
+            self._load(program, mesh, threads, local_rank, stop)
+        except NeedsFloat32 as inherited:
+            self._load(program.widening(inherited.args[0]), mesh, threads, local_rank, stop)
+
+    def _load(self, program: Program, mesh: Mesh, threads: int, local_rank: int, stop: float | None) -> None:
+        settings, paths, inputs = self.settings, self.paths, self.inputs
         self.learner = learner = Learner(settings, inputs, program, threads, mesh, local_rank)
         if self.world.rank == 0:
             check_evaluation_data(inputs, program)  # now, and not after hours of training

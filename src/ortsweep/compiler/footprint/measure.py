@@ -18,9 +18,10 @@ from ortsweep.ir import dims
 from ortsweep.ir.dims import COUNTED, LENGTH, Dim
 from ortsweep.ir.edit import copy_of, reads, replace_all
 from ortsweep.ir.facts import data_dependent
-from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Program, gradient_of, half_copy
+from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Program, Stage, gradient_of, half_copy
 from ortsweep.ir.schedule import schedule
 from ortsweep.ir.sizes import bind
+from ortsweep.ir.stored_tensors import FOUR_BITS
 from ortsweep.memory.footprint import GraphFootprint, Line, LiveTensors, StageFootprint
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
@@ -51,6 +52,17 @@ def measure_stages(c: Fitting, program: Program, targets: Targets) -> list[Stage
         shape = list(c.weights[name].shape)
         return math.prod(slicings[name].shape(shape, ranks) if name in slicings else shape)
 
+    def held_bytes(name: str) -> int:
+        if (form := program.narrow_forms.get(name)) == FOUR_BITS:
+            return elements(name) * 9 // 16  # with a scale for each 64
+        return elements(name) * (2 if form or name in narrow else 4)
+
+    def widened_bytes(stage: Stage) -> int:
+        """One at a time. Mixed precision computes with those in 16 bits as they are."""
+        forms = {name: program.narrow_forms.get(name) for name in stage.untrained}
+        widened = (name for name, form in forms.items() if form == FOUR_BITS or (form and name not in narrow))
+        return 4 * max(map(elements, widened), default=0)
+
     footprints = []
     for number, stage in enumerate(stages):
         weights = _Weights(stage.trained, stage.untrained, narrow, c.options.narrow_type)
@@ -66,7 +78,8 @@ def measure_stages(c: Fitting, program: Program, targets: Targets) -> list[Stage
         footprints.append(
             StageFootprint(
                 trained=sum(map(elements, stage.trained)),
-                frozen_bytes=sum(elements(name) * (2 if name in narrow else 4) for name in stage.untrained),
+                frozen_bytes=sum(map(held_bytes, stage.untrained)),
+                widened_bytes=widened_bytes(stage),
                 largest=max(map(elements, set(stage.trained) - elsewhere), default=0),
                 tied=sum(map(elements, elsewhere.intersection(stage.trained))),
                 graphs=graphs,

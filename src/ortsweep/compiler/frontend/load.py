@@ -22,12 +22,13 @@ from ortsweep.ir.rewrite import Op, apply_rewrites
 from ortsweep.ir.wire import state_location
 
 
-def load_model(path: Path) -> tuple[ModelProto, ModelProto | None]:
+def load_model(path: Path, is_ours: bool = False) -> tuple[ModelProto, ModelProto | None]:
     """Reads an ONNX file, and returns it as one sorted graph at the opset that the passes expect.
 
-    The second result is the graph of evaluation mode, if the file is our own export and has one.
+    The second result is the graph of evaluation mode, if the file is our own export and has one. `read_model` explains
+    `is_ours`.
     """
-    model = read_model(path)
+    model = read_model(path, is_ours)
     refuse_large_constants([each for each in model.graph.initializer if not is_hollow(each)], path)
     evaluation = take_evaluation_graph(model)
     return _normalized(model, path), evaluation and _normalized(evaluation, path)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx import ModelProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from ortsweep.adapters.choosing import Wishes, choose_adapters
+from ortsweep.adapters.choosing import Wishes, choose_adapters, layers_to_quantize
 from ortsweep.adapters.inserting import initial_adapters, insert_adapters
 from ortsweep.compiler.compilation import Compilation, Fitting
 from ortsweep.compiler.frontend import batch_norm, dropout
@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 def load(c: Fitting) -> None:
     """Reads the model as one sorted graph at one opset, with the loss's output first."""
-    c.forward, c.evaluation_mode = load_model(c.paths.model)
+    c.forward, c.evaluation_mode = load_model(c.paths.model, c.options.is_exported)
     c.is_our_export = c.options.is_exported or bool(read_metadata(c.forward, VERSION_KEY))
     outputs = {each.name: each for each in c.forward.graph.output}
     if not c.is_our_export or c.options.output:
@@ -75,6 +75,9 @@ def choose_weights_and_inputs(c: Fitting) -> None:
     else:
         trainable = choose_trainable(c.forward, found, options.weights_to_train, options.weights_not_to_train)
     c.trainable, c.frozen, constants = found.divide(trainable, [*c.adapters.layers, *c.adapters.tables])
+    if options.quantization:
+        layers = layers_to_quantize(models, found, options.roles)
+        c.quantized = {name: layers[name] for name in c.frozen if name in layers}
     c.statistics = batch_norm.running_statistics(c.forward, c.moving_batch_norms) + c.carried
     if both := set(c.trainable).intersection(c.carried):
         raise UserError(f"`weights_to_train` names {list_some(both)}, which `forward` itself changes. Leave it out.")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ortsweep import stages
 from ortsweep.data.shards.pb import Batch
 from ortsweep.logs import progress
 
@@ -108,6 +109,7 @@ class Workers:
             raise CancelledError
         with self._lock:
             self._done += count
+            stages.reached(self._done, self._total)
             if time.monotonic() >= self._next_line:
                 self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
                 of_total = f" of {self._total:,}" if self._total else ""

@@ -10,6 +10,7 @@ from ortsweep.logs import flush_output
 
 FOR_PRUNING = ["ortsweep.jobs.prune"]
 FOR_TRAINING = ["ortsweep.jobs.train_rule", "ortsweep.training.run", "ortsweep.jobs.evaluate", *FOR_PRUNING]
+FOR_PRETRAINED_MODELS = ["ortsweep.jobs.forks.pretrained"]
 
 
 def preload(modules: Iterable[str]) -> None:

@@ -24,7 +24,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 @contextmanager
-def serving(modules: Sequence[str], environment: Mapping[str, str]) -> Iterator[None]:
+def serving(modules: Sequence[str], environment: Mapping[str, str], variable: str = SOCKET_VARIABLE) -> Iterator[None]:
     """Within the block, the jobs that this process starts run as forks of one that has imported `modules`."""
     folder = Path(tempfile.mkdtemp(prefix="ortsweep-"))  # which only this user can enter
     with socket.socket(socket.AF_UNIX) as listener:
@@ -37,11 +37,11 @@ def serving(modules: Sequence[str], environment: Mapping[str, str]) -> Iterator[
             pass_fds=[listener.fileno()],
             env={**environment, **_ONE_THREAD},
         )
-    os.environ[SOCKET_VARIABLE] = os.fspath(folder / "socket")
+    os.environ[variable] = os.fspath(folder / "socket")
     try:
         yield
     finally:
-        del os.environ[SOCKET_VARIABLE]
+        del os.environ[variable]
         server.kill()
         server.communicate()
         shutil.rmtree(folder, ignore_errors=True)

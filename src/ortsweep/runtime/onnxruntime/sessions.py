@@ -13,7 +13,8 @@ from onnx import ModelProto, ValueInfoProto
 
 from ortsweep.errors import UserError, first_line
 from ortsweep.ir.edit import copy_of, replace_all
-from ortsweep.ir.program import NATIVE_DOMAIN
+from ortsweep.ir.exported import read_metadata
+from ortsweep.ir.program import NATIVE_DOMAIN, REPEATS_KEY
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -46,6 +47,10 @@ def open_session(
         options.register_custom_ops_library(str(native_library()))
         tell_threads(threads)
     source = model.SerializeToString() if isinstance(model, ModelProto) else str(model)
+    repeats = isinstance(model, ModelProto) and read_metadata(model, REPEATS_KEY)
+    opened = functools.partial(
+        onnxruntime.InferenceSession, disabled_optimizers=["CommonSubexpressionElimination"] if repeats else None
+    )
     if gpu or share_memory:
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.enable_mem_pattern = False  # it would allocate all of a run's memory a second time, in one block
@@ -55,12 +60,12 @@ def open_session(
         if share_memory:
             with _REGISTERING:  # ranks may be threads
                 _share_cpu_memory()
-        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return opened(source, options, providers=["CPUExecutionProvider"])
     with _REGISTERING:
         _share_gpu_memory(gpu.index, gpu.memory_limit)
     options.use_deterministic_compute = gpu.is_deterministic
     cuda = {"device_id": gpu.index, "user_compute_stream": str(gpu.stream), "use_tf32": int(gpu.allows_tf32)}
-    session = onnxruntime.InferenceSession(source, options, providers=[(CUDA_PROVIDER, cuda)], enable_fallback=0)
+    session = opened(source, options, providers=[(CUDA_PROVIDER, cuda)], enable_fallback=0)
     if CUDA_PROVIDER not in session.get_providers():
         raise _unusable("see its messages above")
     return session

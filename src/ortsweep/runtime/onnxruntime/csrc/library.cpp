@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "elementwise.h"
+#include "four_bits.h"
 #include "loss.h"
 #include "normalization.h"
 #include "rotary.h"
@@ -13,7 +14,8 @@ namespace ortsweep {
 namespace {
 
 struct Kernel {
-  const char *name, *inputs, *outputs;  // a letter for each tensor: f float32, i int32, l int64; a capital if optional
+  // A letter for each tensor: f float32, b uint8, i int32, l int64. It is a capital if the tensor is optional.
+  const char *name, *inputs, *outputs;
   void (*run)(Call&);
 };
 
@@ -45,9 +47,13 @@ const Kernel kKernels[] = {
     {"SwigluGrad", "fff", "ff", swiglu_gradient},
     {"TanhGelu", "f", "f", gelu<tanh_gate>},
     {"TanhGeluGrad", "ff", "f", gelu_gradient<tanh_gate>},
+    {"Unpack", "bffl", "f", unpack},
 };
 
-int onnx_type(char letter) { return std::tolower(letter) == 'f' ? 1 : std::tolower(letter) == 'i' ? 6 : 7; }
+int onnx_type(char letter) {
+  const int lower = std::tolower(letter);
+  return lower == 'f' ? 1 : lower == 'b' ? 2 : lower == 'i' ? 6 : 7;
+}
 int is_optional(char letter) { return std::isupper(letter) != 0; }
 
 Status compute(const Kernel* kernel, void* context) {

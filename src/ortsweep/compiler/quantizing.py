@@ -1,0 +1,69 @@
+"""Replaces a model's frozen linear layers by their NF4 form, which all artifacts of that model share as one file."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto
+
+from ortsweep import stages
+from ortsweep.compiler.compilation import Fitting
+from ortsweep.compiler.fingerprints import hash_of_tensor
+from ortsweep.errors import UserError
+from ortsweep.files import remove
+from ortsweep.ir.four_bits import block_of_slices
+from ortsweep.ir.hollow import refer_to, reference_of, values_as_stored
+from ortsweep.ir.program import QUANTIZED
+from ortsweep.ir.slicing import Slicing
+from ortsweep.ir.stored_tensors import FOUR_BITS, Stored, write_quantized
+from ortsweep.store.by_content import obtain
+
+logger = logging.getLogger(__name__)
+
+
+def quantize(c: Fitting) -> None:
+    """Those that are stored in 4 bits already stay as they are."""
+    if c.options.quantization and not c.quantized:
+        raise UserError("`model.quantization` finds no frozen linear layer apart from the head. Remove it.")
+    layers = {name: is_plain for name, is_plain in c.quantized.items() if not _in_four_bits(c.initial[name])}
+    if not layers:
+        remove(c.paths.artifacts / QUANTIZED)
+        return
+    shapes = {name: tuple(c.initial[name].dims[:: 1 if is_plain else -1]) for name, is_plain in layers.items()}
+
+    def read(name: str) -> np.ndarray:
+        stages.reached([*layers].index(name), len(layers))
+        values = values_as_stored(c.initial[name])
+        return values if layers[name] else values.T  # blocks run along the inputs
+
+    def make(folder: Path) -> None:
+        with stages.stage("Quantizing"):
+            write_quantized(folder / QUANTIZED, shapes, read)
+
+    key = {name: [hash_of_tensor(c.initial[name]).hex(), is_plain] for name, is_plain in layers.items()}
+    if not c.paths.output_dir:
+        make(c.paths.artifacts)
+    elif obtain(c.paths.output_dir, "quantized", key, c.paths.artifacts, make):
+        logger.info("These weights have been quantized before.")
+    for name, is_plain in layers.items():
+        refer_to(c.initial[name], Stored(c.paths.artifacts.resolve() / QUANTIZED, name, is_transposed=not is_plain))
+
+
+def _in_four_bits(tensor: TensorProto) -> Stored | None:
+    return stored if (stored := reference_of(tensor)) and stored.kind == FOUR_BITS else None
+
+
+def obstacle_to_splitting(c: Fitting, slicings: Mapping[str, Slicing]) -> str | None:
+    """Says why tensor-parallel ranks cannot share the weights in 4 bits. Returns None if they can."""
+    for name in (name for name in c.frozen if name in slicings):
+        if stored := _in_four_bits(c.initial[name]):
+            packed, (axis, turns) = stored.packed(), slicings[name]
+            if not block_of_slices(
+                packed.shape, 2 * packed.codes.shape[1], Slicing(axis ^ stored.is_transposed, turns)
+            ):
+                return (
+                    f"'{name}' is held in 4 bits, and a rank's part of it would have an odd number of inputs. "
+                    "Lower `horizontal_parallel_size`."
+                )
+    return None

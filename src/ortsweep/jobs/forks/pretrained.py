@@ -1,0 +1,17 @@
+"""Importing this imports what the jobs before a Hugging Face model's training need."""
+
+import importlib
+from contextlib import suppress
+
+from ortsweep.data.hub import import_transformers
+
+_MODULES = (
+    *("transformers.models.auto.tokenization_auto", "transformers.modeling_utils", "transformers.generation"),
+    *("ortsweep.jobs.convert", "ortsweep.jobs.export", "ortsweep.capture.exporter", "ortsweep.jobs.compile"),
+    *("ortsweep.compiler.compiling", "ortsweep.jobs.guard", "ortsweep.guard.judging"),
+)
+
+with suppress(Exception):  # the job that needs a package says what is wrong with it
+    import_transformers("A Hugging Face model")
+    for module in _MODULES:
+        importlib.import_module(module)

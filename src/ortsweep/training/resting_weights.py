@@ -1,0 +1,155 @@
+"""One rank's part of the weights that no optimizer changes, each in the form in which it is held."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from onnx import ModelProto, TensorProto
+from torch import Tensor
+
+from ortsweep.checkpoint.extent import Extent
+from ortsweep.checkpoint.fragments import Fragment, viewed
+from ortsweep.ir.four_bits import Packed, block_of_slices
+from ortsweep.ir.hollow import reference_of, values_as_stored
+from ortsweep.ir.program import QUANTIZED, Program, half_copy, packed_parts
+from ortsweep.ir.slicing import Slicing
+from ortsweep.ir.stored_tensors import FOUR_BITS
+from ortsweep.parallel.mesh import Mesh
+from ortsweep.runtime.device import Machine
+from ortsweep.runtime.narrow_weights import (
+    Packing,
+    narrow_only,
+    read_narrow_weights,
+    read_packed_weights,
+    widen_at_each_use,
+)
+from ortsweep.runtime.onnxruntime.native_library import native_library
+from ortsweep.runtime.segments import Segment
+from ortsweep.training.flat import FlatBuffer, FlatLayout
+
+
+class RestingWeights:
+    """Reads the weights `names`, whose initializers `find` returns. A graph reads each under one or two keys.
+
+    `narrow_type` is that in which the products compute. With `is_sliced`, each replica holds one slice of them.
+    With `streams`, nothing is held, and `along` reads a block's weights just before it runs.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        find: Callable[[str], TensorProto],
+        program: Program,
+        mesh: Mesh,
+        device: torch.device,
+        narrow_type: str | None = None,
+        is_sliced: bool = False,
+        streams: bool = False,
+    ) -> None:
+        self._find, self._program, self._tensor, self._device = find, program, mesh.tensor, device
+        self._shapes, self._narrow_type = program.shapes, narrow_type
+        self._rounded = narrow_only({name: self._shapes[name] for name in names}, narrow_type)
+        stored = {name: program.narrow_forms.get(name, "float32") for name in names}
+        self.forms = {
+            x: form if form == FOUR_BITS or x not in self._rounded else str(narrow_type) for x, form in stored.items()
+        }
+        self._packings = {name: self._packing(name) for name, form in self.forms.items() if form == FOUR_BITS}
+        self._weight_of = {key: name for name in names for key in self._keys(name)}
+
+        self.fragments: dict[str, Fragment] = {}
+        """Of all but those in 4 bits."""
+        self.tensors: dict[str, Tensor] = {}
+        """Those that need no gathering, by their keys."""
+        self.sliced: dict[str, tuple[FlatBuffer, str]] = {}
+        """The others, as `Gatherer` takes them."""
+        if not streams:
+            self._load((mesh.data.rank, mesh.data.size) if is_sliced else (0, 1))
+
+    def _keys(self, name: str) -> Sequence[str]:
+        return (
+            packed_parts(name)
+            if name in self._packings
+            else [name if self.forms[name] == "float32" else half_copy(name)]
+        )
+
+    def _extent(self, name: str, first: int = 0, length: int = 0) -> Extent:
+        split = self._program.splits.get(name)
+        return Extent(
+            self._shapes[name], first, length, *((*split, self._tensor.rank, self._tensor.size) if split else ())
+        )
+
+    def _whole(self, name: str) -> tuple[Packed, bool, Slicing | None]:
+        stored, split = reference_of(self._find(name)), self._program.splits.get(name)
+        assert stored, "only a reference can be in 4 bits"
+        return stored.packed(), stored.is_transposed, split and Slicing(split.axis ^ stored.is_transposed, split.turns)
+
+    def _packing(self, name: str) -> Packing:
+        whole, is_transposed, split = self._whole(name)
+        (blocks, half), shape, table = whole.codes.shape, whole.shape, whole.table.copy()
+        if not split:
+            return Packing(blocks, 2 * half, table, shape, is_transposed)
+        block, shape = int(block_of_slices(shape, 2 * half, split) or 0), split.shape(shape, self._tensor.size)
+        return Packing(shape[0] * shape[1] // block, block, table, shape, is_transposed)
+
+    def _layout(self, name: str) -> dict[str, tuple[torch.dtype, list[int]]]:
+        if packing := self._packings.get(name):
+            kinds = (torch.uint8, [packing.blocks, packing.block // 2]), (torch.float32, [packing.blocks, 1])
+            return dict(zip(packed_parts(name), kinds, strict=True))
+        return {self._keys(name)[0]: (getattr(torch, self.forms[name]), self._extent(name).slice_shape)}
+
+    def _own(self, name: str) -> dict[str, Tensor]:
+        """This tensor-parallel rank's part, in the stored type. It is the mapped file where it can be."""
+        if name in self._packings:
+            whole, _, split = self._whole(name)
+            own = whole.sliced(split, self._tensor.rank, self._tensor.size) if split else whole
+            return dict(zip(packed_parts(name), map(viewed, (own.codes, own.scales)), strict=True))
+        return {self._keys(name)[0]: viewed(self._extent(name).slice_of(values_as_stored(self._find(name))))}
+
+    def _load(self, owner: tuple[int, int]) -> None:
+        """A user's file is copied from, since it may be overwritten during a trial. Ours is only ever replaced."""
+        is_whole_on_host = self._device.type == "cpu" and owner[1] == 1
+        mapped = {name for name in self._packings if is_whole_on_host and self._is_ours(name)}
+        wanted = {key: each for name in self.forms if name not in mapped for key, each in self._layout(name).items()}
+        buffers: dict[str, FlatBuffer] = {}
+        for dtype in dict.fromkeys(dtype for dtype, _ in wanted.values()):
+            shapes = {key: shape for key, (kind, shape) in wanted.items() if kind == dtype}
+            buffers |= dict.fromkeys(shapes, FlatBuffer(FlatLayout(shapes, device=self._device), dtype, *owner))
+        for name in self.forms:
+            if name in mapped:
+                self.tensors |= self._own(name)
+            elif any(key in buffers[key].parts for key in self._keys(name)):
+                for key, own in ((key, own) for key, own in self._own(name).items() if key in buffers[key].parts):
+                    first, values = buffers[key].parts[key]
+                    values.copy_(own.reshape(-1)[first : first + len(values)])
+                    if name not in self._packings:
+                        self.fragments[name] = Fragment(self._extent(name, first, len(values)), values)
+        self.tensors |= {key: each.view(key) for key, each in buffers.items() if not each.is_sliced}
+        self.sliced = {key: (each, key) for key, each in buffers.items() if each.is_sliced}
+
+    def _is_ours(self, name: str) -> bool:
+        stored = reference_of(self._find(name))
+        return bool(stored and stored.file.name == QUANTIZED)
+
+    def along(self, segments: Sequence[Segment]) -> Iterator[Mapping[str, Tensor]]:
+        """Yields the weights that each segment reads, from their files."""
+        for segment in segments:
+            found: dict[str, Tensor] = {}
+            for name in {self._weight_of[key] for key in segment.weights if key in self._weight_of}:
+                kinds = self._layout(name)
+                found |= {
+                    key: x.to(self._device, kinds[key][0]).view(kinds[key][1]) for key, x in self._own(name).items()
+                }
+            yield {key: found[key] for key in segment.weights if key in found}
+
+    def fit(self, model: ModelProto, machine: Machine) -> None:
+        """Makes a graph read the weights as they are held."""
+        if self._narrow_type:
+            read_narrow_weights(model, self._rounded, self._narrow_type)
+        for form in {"bfloat16", "float16"}.intersection(self.forms.values()) if not self._narrow_type else ():
+            read_narrow_weights(model, {name for name, each in self.forms.items() if each == form}, form)
+        if self._packings:
+            natively = machine.executor == "onnxruntime" and not machine.gpu and native_library()
+            read_packed_weights(model, self._packings, bool(natively))
+
+    def fit_segment(self, model: ModelProto) -> None:
+        """Call it for each part into which that graph is then cut."""
+        widen_at_each_use(model, {key for key, name in self._weight_of.items() if self.forms[name] != "float32"})
