@@ -55,6 +55,8 @@ bench: $(INSTALLED)
 
 bench-memory: $(INSTALLED)
 	$(PYTHON) benchmarks/real_sizes.py
+	$(PYTHON) benchmarks/starting.py
+	$(PYTHON) benchmarks/large_llamas.py
 
 bench-chat: $(INSTALLED)
 	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt trl

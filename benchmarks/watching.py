@@ -27,17 +27,21 @@ class Usage:
 class Watch:
     whole: Usage = field(default_factory=Usage)
     rules: dict[str, Usage] = field(default_factory=dict)
+    own_mb: float = 0.0  # the peak of all processes together, without mapped files
     _peaks: dict[int, float] = field(default_factory=dict)
 
     def look(self, root: psutil.Process, seconds: float) -> None:
         found: dict[str | None, list[float]] = {}
         rule_of: dict[int, str | None] = {}
+        own_mb = 0.0
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error, OSError, TypeError):  # it has just ended
                 script = _SCRIPT.search(" ".join(process.cmdline()))
                 rule_of[process.pid] = rule = script[1] if script else rule_of.get(process.ppid())
                 megabytes = self._megabytes(process.pid)
                 found.setdefault(rule, []).append(megabytes)
+                own_mb += status_mb("RssAnon", process.pid) + status_mb("RssShmem", process.pid)
+        self.own_mb = max(self.own_mb, own_mb)
         groups = [(self.rules.setdefault(rule, Usage()), sizes) for rule, sizes in found.items() if rule]
         for usage, sizes in [*groups, (self.whole, list(itertools.chain(*found.values())))]:
             usage.peak_mb = max(usage.peak_mb, sum(sizes))

@@ -76,9 +76,9 @@ def start_services():
     has_one_environment = not workflow.deployment_settings.deployment_method
     if has_one_environment and os.environ.get(FORKS_VARIABLE) != "0":
         prepares = workflow.local_exec and any(job.rule.name in PREPARING_RULES for job in workflow.dag.needrun_jobs())
-        if prepares := prepares and any(trial.settings.model.huggingface for trial in TRIALS.values()):
-            SERVICES.enter_context(serving(FOR_PRETRAINED_MODELS, environment, PREPARING_VARIABLE))
-        if prepares or len(TRIALS) > 1:
+        if prepares and any(trial.settings.model.huggingface for trial in TRIALS.values()):
+            SERVICES.enter_context(serving(FOR_PRETRAINED_MODELS, environment, PREPARING_VARIABLE, patience=3))
+        if len(TRIALS) > 1:
             SERVICES.enter_context(serving(FOR_TRAINING if workflow.local_exec else FOR_PRUNING, environment))
     if (trackers := next(iter(TRIALS.values())).settings.tracking).is_on:
         environment |= {URI_VARIABLE: each for each in originals_of(trackers.mlflow or "") if each}

@@ -17,12 +17,13 @@ from ortsweep.data.hub import fetch
 from ortsweep.data.tokenizer import load_stored_tokenizer, load_tokenizer
 from ortsweep.delivery.to_transformers import write_transformers_folder
 from ortsweep.errors import UserError
+from ortsweep.ir.trained_weights import merged_tensors
 from ortsweep.jobs.convert import convert
 from ortsweep.store import products
 from ortsweep.store.hub_copies import HubCopy
 from ortsweep.store.pretrained import Pretrained, pretrained_model
 from support.chats import save_chat_tokenizer, template_of
-from support.pretrained import config_of, exported, save_model, write_table
+from support.pretrained import config_of, save_model, trained, write_table
 from support.project import tokens, trial_of, write_shards
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -163,9 +164,10 @@ def test_a_model_that_learnt_from_ready_shards_is_delivered_with_all_its_templat
     (named := folder / "additional_chat_templates/tool_use.jinja").parent.mkdir()
     named.write_text("with tools")
     write_shards("train", **tokens(8))
-    trial = exported(config_of("gpt2", "causal_lm") | {"data": None, "train_data_dir": "train"})
+    trial = trained(config_of("gpt2", "causal_lm") | {"data": None, "train_data_dir": "train"})
     (best := Path("best")).mkdir()
-    write_transformers_folder(pretrained_model(trial.settings), trial.inputs.blueprint, trial.inputs.model, "", best)
+    tensors = merged_tensors(trial.inputs.artifacts, None, trial.paths.weights)
+    write_transformers_folder(pretrained_model(trial.settings), trial.inputs.blueprint, *tensors, "", best)
     assert transformers.AutoTokenizer.from_pretrained(best).chat_template == {"tool_use": "with tools"}
     assert not transformers.AutoModelForCausalLM.from_pretrained(best, output_loading_info=True)[1]["missing_keys"]
 

@@ -18,6 +18,7 @@ from ortsweep.cli import main
 from ortsweep.delivery.to_transformers import write_transformers_folder
 from ortsweep.errors import UserError
 from ortsweep.ir.program import INFERENCE_MODEL
+from ortsweep.ir.trained_weights import merged_tensors
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.report.summary import summarize
@@ -208,8 +209,7 @@ def test_a_missing_or_surplus_tensor_is_an_error(change, message):
     trial = trained(config_of(save_model("llama", AutoModelForCausalLM), "causal_lm"))
     change((model := onnx.load(trial.paths.weights)).graph.initializer)
     onnx.save(model, changed := Path("model.onnx"))
+    source, tensors = pretrained_model(trial.settings), merged_tensors(trial.inputs.artifacts, None, changed)
     with pytest.raises(UserError, match=message):
-        write_transformers_folder(
-            pretrained_model(trial.settings), trial.inputs.blueprint, changed, "float32", Path("out")
-        )
+        write_transformers_folder(source, trial.inputs.blueprint, *tensors, "float32", Path("out"))
     assert not Path("out").exists()

@@ -71,7 +71,7 @@ def test_the_jobs_around_training_have_room_for_a_large_model():
     site, weights = Site(cpus_per_node=8, memory_mb_per_node=500_000), 7 * 10**9
     Path("llama").mkdir()
     Path("llama/config.json").write_text('{"dtype": "bfloat16"}')
-    for name, size in [("llama/model.safetensors", 2 * weights), ("m.onnx", 10**6), ("m.onnx.data", 4 * weights)]:
+    for name, size in [("llama/pytorch_model.bin", 2 * weights), ("m.onnx", 10**6), ("m.onnx.data", 4 * weights)]:
         with Path(name).open("wb") as sparse:
             sparse.truncate(size)
     pretrained = project.trial_of({"model": None, "model.huggingface": "./llama", "model.task": "causal_lm"}).settings
@@ -80,6 +80,8 @@ def test_the_jobs_around_training_have_room_for_a_large_model():
     requests += [function(site, trial_with(weights), 1) for function in (geometry.for_evaluation, geometry.for_guard)]
     in_models = [each["mem_mb"] * 2**20 / (4 * weights) for each in requests]
     assert all(least < size < 2 * least for least, size in zip([1.5, 1, 1, 2], in_models, strict=True))
+    Path("llama/pytorch_model.bin").rename("llama/model.safetensors")
+    assert export_bytes(pretrained) < 2 * weights
 
 
 def test_a_trial_without_gpus_fits_the_other_partition():

@@ -113,3 +113,16 @@ def test_jobs_that_need_their_own_results_work_side_by_side(maker):
 
     with ThreadPoolExecutor() as pool:
         assert not any(pool.map(lambda seed: maker.obtain(str(seed), make=together, seed=seed), [1, 2]))
+
+
+def test_a_second_project_takes_whole_entries_from_the_users_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv(by_content.SHARING_VARIABLE)
+    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
+    first, second, third, fourth = (Maker(tmp_path / name) for name in "abcd")
+    assert not first.obtain("a")
+    shutil.rmtree(first.results)
+    assert second.obtain("a")
+    next((tmp_path / "cache").rglob("small")).write_text("wrong")
+    assert not third.obtain("a")
+    monkeypatch.setenv(by_content.SHARING_VARIABLE, "0")
+    assert not fourth.obtain("a")

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from ortsweep.compiler.short_samples import LENGTH
 from ortsweep.errors import UserError
 from ortsweep.jobs.convert import convert
+from ortsweep.memory.footprint import SHORT_LENGTH
 from ortsweep.sweep.trial import Trial
 from ortsweep.tasks.seq2seq_lm import ExactMatch
 from support.pretrained import everything_in, exported, write_table
@@ -44,10 +44,11 @@ def test_a_mistake_is_named(changes, message):
 
 
 def test_only_the_sources_length_is_free_whatever_the_targets():
-    trial = exported(tiny_example("seq2seq_lm"), {"data.context": 2 * LENGTH, "data.target_context": LENGTH})
+    lengths = {"data.context": 2 * SHORT_LENGTH, "data.target_context": SHORT_LENGTH}
+    trial = exported(tiny_example("seq2seq_lm"), lengths)
     axes = {each.name: each.type.tensor_type.shape.dim[1] for each in onnx.load(trial.inputs.model).graph.input}
     assert axes["input_ids"].dim_param
-    assert axes["decoder_input_ids"].dim_value == LENGTH
+    assert axes["decoder_input_ids"].dim_value == SHORT_LENGTH
 
 
 def test_a_match_needs_every_token_and_the_end():

@@ -60,7 +60,8 @@ def _by_miniature(source: Source, options: ExportOptions) -> Exported | None:
         checked = _checked(small, options)
         if checked.findings.state or any(re.search(r"\.\d+\.", name) for name in checked.findings.scratch):
             return None  # each layer has its own
-        write_metadata(checked.model, INDEPENDENCE_KEY, independence_of(small))
+        vocabulary = small.module.pretrained.get_input_embeddings().num_embeddings
+        write_metadata(checked.model, INDEPENDENCE_KEY, independence_of(small, vocabulary))
         source.module.adds_to_loss = small.module.adds_to_loss
         if is_made_alike((exported := to_onnx_like(source, checked)).model, checked.model):
             return exported

@@ -12,7 +12,7 @@ from ortsweep.ir.exported import OF_OTHER_TEXTS, OF_PADDING
 _SHORT = 12  # tokens
 
 
-def independence_of(source: Source) -> list[str]:
+def independence_of(source: Source, vocabulary: int) -> list[str]:
     """Returns which of OF_OTHER_TEXTS and OF_PADDING holds, in training and in evaluation."""
     full = source.inputs[INPUT_IDS].shape[1]
     if any(x.shape[1:] != (full,) for x in source.inputs.values()) or full < 4:
@@ -23,7 +23,7 @@ def independence_of(source: Source) -> list[str]:
         """The first text's results."""
         is_text = torch.arange(length) < torch.tensor(texts)[:, None]
         known = {ATTENTION_MASK: is_text.long(), POSITION_IDS: torch.arange(length) * is_text}
-        tokens = {INPUT_IDS: (7 * torch.arange(length) + 31 * torch.tensor(rows)[:, None] + 5) % 97 * is_text}
+        tokens = {INPUT_IDS: (7 * torch.arange(length) + 31 * torch.tensor(rows)[:, None] + 5) % vocabulary * is_text}
         inputs = {name: (known | tokens).get(name, is_text * 0) for name in source.inputs}
         with torch.no_grad(), FixedDraws(), left_unchanged(source.module):
             outputs = [source.run(inputs, training)[0][0] for training in (False, True)]

@@ -86,7 +86,7 @@ def candidates_for(recipe: Trial, ranks: int, site: Site | None) -> list[Trial]:
         raise UserError(f"--ranks {ranks} is not valid: it must be from 1 to {MOST_RANKS:,}.")
     derived = ("num_train_steps", "gradient_accumulation_steps", "pipeline_partition_cut_list", *_CHOSEN)
     sweep = {"layouts": [ranks], "grid": {"batch_size": divisors(int(recipe.settings.global_batch_size or 0))}}
-    changes = dict.fromkeys(derived) | {"deepspeed_zero.stage": 3, "sweep": sweep}
+    changes = dict.fromkeys(derived) | {"deepspeed_zero.stage": 3, "fit_memory": False, "sweep": sweep}
     config = keys.overridden(keys.overridden({}, keys.changed(recipe.config)), changes)
     if recipe.settings.lora:
         config = keys.overridden(config, {"lora.rank": recipe.settings.lora.rank})

@@ -7,14 +7,14 @@ import numpy as np
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, Feed
 from ortsweep.data.readers.text import ATTENTION_MASK
 from ortsweep.data.shards.pb import Batch
+from ortsweep.memory.footprint import SHORT_LENGTH
 
-LENGTH = 48
 _TRIED = 256
 
 
 def is_worth_shortening(length: int) -> bool:
-    """Whether texts of this length take much more than those of LENGTH."""
-    return length >= 2 * LENGTH
+    """Whether texts of this length take much more than those of SHORT_LENGTH."""
+    return length >= 2 * SHORT_LENGTH
 
 
 def short_samples(feed: Feed, length: int, to: int, count: int) -> Batch | None:
@@ -28,7 +28,7 @@ def short_samples(feed: Feed, length: int, to: int, count: int) -> Batch | None:
     return {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]}
 
 
-def shortened(sample: Batch, length: int, to: int = LENGTH) -> Batch:
+def shortened(sample: Batch, length: int, to: int = SHORT_LENGTH) -> Batch:
     """Cuts a batch of one text to its beginning and its end. One that is short already keeps some padding."""
     is_text = sample[ATTENTION_MASK][0] != 0 if ATTENTION_MASK in sample else np.ones(length, bool)
     text = np.flatnonzero(is_text) if is_text.shape == (length,) else np.arange(length)

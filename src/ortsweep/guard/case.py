@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ortsweep.compiler.short_samples import LENGTH, short_samples
+from ortsweep.compiler.short_samples import short_samples
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
@@ -18,6 +18,7 @@ from ortsweep.ir import stored_tensors
 from ortsweep.ir.hollow import reference_of
 from ortsweep.ir.model_file import initializers_in, read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
+from ortsweep.memory.footprint import SHORT_LENGTH
 from ortsweep.objectives import objective_of
 
 # The names of a pass's results. Each weight's gradient, and each tensor of state, has that tensor's name.
@@ -94,7 +95,7 @@ class Side(Protocol):
 
 def short_length(program: Program) -> int | None:
     """Returns the length to which texts are shortened to save memory, or None if they cannot be or need not."""
-    return LENGTH if program.lengths and program.lengths.full > LENGTH else None
+    return SHORT_LENGTH if program.lengths and program.lengths.full > SHORT_LENGTH else None
 
 
 def sample_batches(feed: Feed, program: Program, count: int, length: int | None = None) -> Iterator[Batch]:

@@ -3,26 +3,41 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ortsweep.config.settings import Settings
 from ortsweep.memory.footprint import Footprint
 from ortsweep.memory.prediction import HOST_BESIDE_A_GPU, LIBRARIES, MB, evaluation_activations, possible_targets
-from ortsweep.store.pretrained import CONFIG, pretrained_model, weight_files
+from ortsweep.store.pretrained import CONFIG, Pretrained, pretrained_model, weight_files
 
 PREPARING = 2500 * MB  # transformers or the compiler, with the graphs of a deep model
 _COPIES_OF_A_SMALL_MODEL = 8  # what is no weight stays in the graphs, and the compiler has several of those
 _SMALL_MODEL = 256 * MB
+_BESIDE_THE_FILES = 8192 * MB  # room for an embedding that grows, or a model that no miniature stands for
+
+
+def stays_in_files(settings: Settings) -> bool:
+    """Whether it is a Hugging Face text model whose matrices the export and the guard will leave in their files."""
+    if not (pretrained := pretrained_model(settings)) or settings.model.task == "image_classification":
+        return False
+    has_safetensors = any(file.suffix == ".safetensors" for file in weight_files(pretrained.folder))
+    return has_safetensors and not pretrained.has_adapter and "expert" not in str(_config_of(pretrained))
+
+
+def _config_of(pretrained: Pretrained) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):  # the export says what is wrong with it
+        return dict(json.loads((pretrained.folder / CONFIG).read_bytes()))
+    return {}
 
 
 def export_bytes(settings: Settings) -> int:
     """The module in float32, beside the files that it is loaded from. A factory's size is not known beforehand."""
     if not (pretrained := pretrained_model(settings)):
         return PREPARING
-    stored, is_float32 = sum(file.stat().st_size for file in weight_files(pretrained.folder) if file.is_file()), False
-    with suppress(OSError, ValueError, AttributeError):  # the export says what is wrong with it
-        config = json.loads((pretrained.folder / CONFIG).read_bytes())
-        is_float32 = (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32"
-    return PREPARING + stored * (2 if is_float32 else 3)
+    stored = sum(file.stat().st_size for file in weight_files(pretrained.folder) if file.is_file())
+    config = _config_of(pretrained)
+    size = stored * (2 if (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32" else 3)
+    return PREPARING + (min(size, _BESIDE_THE_FILES) if stays_in_files(settings) else size)
 
 
 def compilation_bytes(model: Path) -> int:
@@ -35,16 +50,20 @@ def compilation_bytes(model: Path) -> int:
 def guard_bytes(settings: Settings, footprint: Footprint, on_gpu: bool, activation_bytes: int) -> int:
     """One process runs the whole model, first as its author wrote it and then compiled, and compares the gradients."""
     trained = settings.horizontal_parallel_size * sum(stage.trained for stage in footprint.stages)
-    weights = (4 + 2 * settings.use_mixed_precision) * footprint.weights
+    held = min(trained + 2 * footprint.largest_frozen, footprint.weights)
+    weights = (4 + 2 * settings.use_mixed_precision) * (held if stays_in_files(settings) else footprint.weights)
     return HOST_BESIDE_A_GPU * on_gpu + PREPARING + weights * 3 // 2 + 4 * trained + 2 * activation_bytes
 
 
 def evaluation_bytes(settings: Settings, footprint: Footprint, on_gpu: bool) -> int:
     """Of a model that one process evaluates. One that is spread over ranks gets what its training had."""
+    first, *others = footprint.stages or [None]
+    is_narrow = first and first.widened_bytes and not others and settings.horizontal_parallel_size == 1
+    held = first.frozen_bytes + 4 * first.trained + 2 * first.widened_bytes if first and is_narrow else 0
     if on_gpu:
-        return HOST_BESIDE_A_GPU + 4 * footprint.weights
+        return HOST_BESIDE_A_GPU + (held or 4 * footprint.weights)
     batch_size = footprint.fixed_batch_size or settings.batch_size or 1
     targets = possible_targets(settings, on_gpu)
     activations = (evaluation_activations(stage, each, batch_size) for stage in footprint.stages for each in targets)
     # The torch executor copies what it cannot write to.
-    return LIBRARIES + (8 if "torch" in targets else 4) * footprint.weights + max(activations, default=0)
+    return LIBRARIES + (held or (8 if "torch" in targets else 4) * footprint.weights) + max(activations, default=0)

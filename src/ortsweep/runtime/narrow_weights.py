@@ -88,10 +88,11 @@ def read_packed_weights(model: ModelProto, weights: Mapping[str, Packing], nativ
         model.opset_import.append(helper.make_opsetid(NATIVE_DOMAIN, 1))
 
 
-def widen_at_each_use(model: ModelProto, narrow: Collection[str]) -> None:
+def widen_at_each_use(model: ModelProto, narrow: Collection[str], may_reorder: bool) -> None:
     """Repeats the nodes that compute from the inputs `narrow` alone, just before each node that reads their result.
 
-    A widened weight would otherwise stay in memory from the forward pass to the backward pass.
+    A widened weight would otherwise stay in memory from the forward pass to the backward pass. An executor that
+    `may_reorder` the nodes would widen all weights first, so there each is made to wait for its reader's other input.
     """
     graph = model.graph
     inputs = [each.name for each in graph.input]
@@ -102,9 +103,16 @@ def widen_at_each_use(model: ModelProto, narrow: Collection[str]) -> None:
     makers = {name: node for name, node in producers(model).items() if name in widened}
     declared, nodes, numbers = {each.name: each for each in graph.value_info}, list[NodeProto](), itertools.count()
 
-    def with_own_inputs(node: NodeProto, made: dict[str, str]) -> NodeProto:
+    computed, n = dependents(model, inputs) - widened - {*inputs}, Nodes("ortsweep/wait")
+    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in graph.input if each.name in narrow}
+
+    def with_own_inputs(node: NodeProto, made: dict[str, str], awaited: str | None) -> NodeProto:
+        for name in (name for name in node.input[:1] if awaited and name in ranks and name not in made):
+            first = len(n.made)
+            made[name] = n.Reshape(name, n.Mul(n.Size(awaited), [0] * ranks[name]))  # a zero keeps the axis
+            nodes.extend(n.made[first:])
         for name in (name for name in node.input if name in makers and name not in made):
-            copy = with_own_inputs(makers[name], made)
+            copy = with_own_inputs(makers[name], made, awaited)
             copy.name = ""
             made |= {old: f"{old}/use{next(numbers)}" for old in copy.output if old}
             for old in filter(declared.__contains__, copy.output):
@@ -117,7 +125,8 @@ def widen_at_each_use(model: ModelProto, narrow: Collection[str]) -> None:
 
     for node in graph.node:
         is_plain = node.output[0] in makers or makers.keys().isdisjoint(node.input)
-        nodes.append(node if is_plain else with_own_inputs(node, {}))
+        awaited = next((name for name in node.input if name in computed and may_reorder), None)
+        nodes.append(node if is_plain else with_own_inputs(node, {}, awaited))
     replace_all(graph.node, nodes)
     remove_unused(model)
     write_metadata(model, REPEATS_KEY, True)

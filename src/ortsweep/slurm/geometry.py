@@ -12,6 +12,7 @@ from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError
 from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES
 from ortsweep.memory import jobs
+from ortsweep.memory.footprint import SHORT_LENGTH
 from ortsweep.memory.prediction import HOST_BESIDE_A_GPU, LIBRARIES, MB, SNAKEMAKE, possible_targets, predict
 from ortsweep.slurm.site import Site
 from ortsweep.store.attempts import attempts_of
@@ -73,7 +74,7 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     if settings.sharding.communication_backend == "in_memory":
         raise UserError("The backend in_memory joins threads, and SLURM starts processes. Choose gloo.")
 
-    memory = functools.partial(_node_memory_mb, trial, has_gpus)
+    memory = functools.partial(_node_memory_mb, site, trial, has_gpus)
     even = [
         count
         for count in range(height, min(capacity, trial.settings.ranks) + 1, height)
@@ -92,9 +93,9 @@ def geometry_of(site: Site, trial: Trial, nodes: int | None = None) -> Geometry:
     return Geometry(trial.settings.ranks // per_node, per_node, threads, per_node * has_gpus, min(memory_mb, node_mb))
 
 
-def _node_memory_mb(trial: Trial, has_gpus: bool, ranks: int) -> int:
+def _node_memory_mb(site: Site, trial: Trial, has_gpus: bool, ranks: int) -> int:
     """Any node may get the ranks of the stage that needs most, and its processor decides on the executor."""
-    settings, footprint = trial.settings, trial.footprint
+    settings, footprint = trial.settings_on(site.capacity), trial.footprint
     stages = (
         each for name in possible_targets(settings, has_gpus) for each in predict(settings, footprint, has_gpus, name)
     )
@@ -165,7 +166,7 @@ def for_preflight(site: Site, trials: Collection[Trial]) -> Resources:
 def for_forecast(site: Site, trials: Collection[Trial], attempt: int) -> Resources:
     """Returns the Snakemake resources of the job that times one rank of each layout, and the link between two."""
     has_gpus = any(uses_gpus(site, trial) for trial in trials)
-    memory = max(_node_memory_mb(trial, has_gpus, 1) for trial in trials) + _request_mb(2 * LIBRARIES)
+    memory = max(_node_memory_mb(site, trial, has_gpus, 1) for trial in trials) + _request_mb(2 * LIBRARIES)
     return _resources(site, Geometry(1, 1, 1, min(2, site.gpus_per_node) * has_gpus, memory * 2 ** (attempt - 1)))
 
 
@@ -178,7 +179,7 @@ def cpus_for_forecast(site: Site, trials: Collection[Trial]) -> int:
 def for_evaluation(site: Site, trial: Trial, attempt: int) -> Resources:
     """Returns the Snakemake resources of an evaluation job. Each further attempt doubles the host memory."""
     has_gpus = uses_gpus(site, trial)
-    memory = _request_mb(jobs.evaluation_bytes(trial.settings, trial.footprint, has_gpus))
+    memory = _request_mb(jobs.evaluation_bytes(trial.settings_on(site.capacity), trial.footprint, has_gpus))
     doublings = attempt - 1 if attempt > 1 and not trial.paths.full_gpu_mark.exists() else 0
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2**doublings))
 
@@ -192,8 +193,9 @@ def for_guard(site: Site, trial: Trial, attempt: int) -> Resources:
     """Returns the Snakemake resources of the guard's job, which runs a few samples through the whole model."""
     has_gpus, program = uses_gpus(site, trial), read_program(trial.inputs.artifacts)
     per_sample = program.get("sizes", {}).get("activation_bytes", 0)
-    if (lengths := program.get("lengths")) and not lengths["padding"]:  # with padding, one sample runs at full length
-        per_sample = per_sample * lengths["short"][0] // lengths["full"]
+    lengths = program.get("lengths")
+    if lengths and (not lengths["padding"] or jobs.stays_in_files(trial.settings)):
+        per_sample = per_sample * min(SHORT_LENGTH, lengths["full"]) // lengths["full"]
     of_its_batch = max(per_sample, min(MOST_SAMPLES * per_sample, LARGE_BYTES))
     memory = _request_mb(jobs.guard_bytes(trial.settings, trial.footprint, has_gpus, of_its_batch))
     return _resources(site, Geometry(1, 1, 1, int(has_gpus), memory * 2 ** (attempt - 1)))

@@ -69,7 +69,8 @@ def shared_jobs(site: Site, trials: Iterable[Trial], stop: float | None) -> Iter
 def _fitting_a_gpu(site: Site, trial: Trial) -> int:
     if not site.memory_gb_per_gpu:
         return site.trials_per_gpu
-    needed = GPU_CONTEXT + max((each.gpu for each in predict(trial.settings, trial.footprint, on_gpu=True)), default=0)
+    stages = predict(trial.settings_on(site.capacity), trial.footprint, on_gpu=True)
+    needed = GPU_CONTEXT + max((each.gpu for each in stages), default=0)
     return max(1, min(site.trials_per_gpu, int(site.memory_gb_per_gpu * GB // needed)))
 
 

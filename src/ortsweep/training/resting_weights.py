@@ -150,6 +150,7 @@ class RestingWeights:
             natively = machine.executor == "onnxruntime" and not machine.gpu and native_library()
             read_packed_weights(model, self._packings, bool(natively))
 
-    def fit_segment(self, model: ModelProto) -> None:
+    def fit_segment(self, model: ModelProto, machine: Machine) -> None:
         """Call it for each part into which that graph is then cut."""
-        widen_at_each_use(model, {key for key, name in self._weight_of.items() if self.forms[name] != "float32"})
+        narrow = {key for key, name in self._weight_of.items() if self.forms[name] != "float32"}
+        widen_at_each_use(model, narrow, may_reorder=machine.executor == "onnxruntime")

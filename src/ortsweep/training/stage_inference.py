@@ -53,7 +53,7 @@ class StageInference:
             cut(model, [], (), False, held.weight_names, gathers=held.shards_weights) if self._outputs else []
         )
         for part in (models := [each.model for each in self._segments]):
-            held.resting.fit_segment(part)
+            held.resting.fit_segment(part, machine)
         if machine.executor == "torch":
             from ortsweep.runtime.torch.executor import TorchExecutor
 

@@ -137,7 +137,7 @@ class StageRunner:
         segments = cut(model, gradients, self._buckets_after, forward_apart, state.weight_names, **options)
         sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS] + [OUTPUT] * (OUTPUT in ends)
         for part in (models := [each.model for each in segments]):
-            state.resting.fit_segment(part)
+            state.resting.fit_segment(part, machine)
         if machine.executor == "torch":
             from ortsweep.runtime.torch.executor import TorchExecutor
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import math
 import os
 import select
 import shutil
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -24,15 +26,20 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 @contextmanager
-def serving(modules: Sequence[str], environment: Mapping[str, str], variable: str = SOCKET_VARIABLE) -> Iterator[None]:
-    """Within the block, the jobs that this process starts run as forks of one that has imported `modules`."""
+def serving(
+    modules: Sequence[str], environment: Mapping[str, str], variable: str = SOCKET_VARIABLE, patience: float = math.inf
+) -> Iterator[None]:
+    """Within the block, the jobs that this process starts run as forks of one that has imported `modules`.
+
+    That one gives its memory back `patience` seconds after its last job. Later jobs then run by themselves.
+    """
     folder = Path(tempfile.mkdtemp(prefix="ortsweep-"))  # which only this user can enter
     with socket.socket(socket.AF_UNIX) as listener:
         with suppress(OSError):  # a path too long for a socket: each job then finds none, and runs by itself
             listener.bind(os.fspath(folder / "socket"))
             listener.listen(1024)
         server = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener.fileno()), folder, *modules],
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno()), folder, str(patience), *modules],
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
             env={**environment, **_ONE_THREAD},
@@ -47,17 +54,22 @@ def serving(modules: Sequence[str], environment: Mapping[str, str], variable: st
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve(listener: socket.socket, modules: Sequence[str]) -> None:
+def _serve(listener: socket.socket, patience: float, modules: Sequence[str]) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     preload(modules)
-    while sys.stdin not in (ready := select.select([listener, sys.stdin], [], [], 1)[0]):
+    deadline = math.inf
+    while sys.stdin not in (ready := select.select([listener, sys.stdin], [], [], 0.25)[0]):
+        if not ready and time.monotonic() > deadline:
+            return
         if ready:
             with listener.accept()[0] as client:
                 fork(partial(_be_job, listener, client))
         with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+            while True:
+                has_ended, deadline = os.waitpid(-1, os.WNOHANG)[0], time.monotonic() + patience
+                if not has_ended:
+                    break
 
 
 def _be_job(listener: socket.socket, client: socket.socket) -> None:
@@ -90,6 +102,6 @@ def _die_with(client: socket.socket) -> None:
 if __name__ == "__main__":
     with socket.socket(fileno=int(sys.argv[1])) as given:
         if given.getsockname():
-            _serve(given, sys.argv[3:])
+            _serve(given, float(sys.argv[3]), sys.argv[4:])
     shutil.rmtree(sys.argv[2], ignore_errors=True)
     os._exit(0)  # unloading torch takes half a second

@@ -1,0 +1,205 @@
+"""`model.quantization: nf4`, against bitsandbytes and PEFT."""
+
+import shutil
+from pathlib import Path
+
+import bitsandbytes
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from ortsweep.errors import UserError
+from ortsweep.ir import four_bits
+from ortsweep.ir.model_file import read_weight
+from ortsweep.ir.program import INFERENCE_MODEL, QUANTIZED
+from ortsweep.jobs.compile import build_artifacts
+from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.guard import guard
+from ortsweep.jobs.train import train
+from ortsweep.report.delivery import deliver
+from ortsweep.runtime.onnxruntime import executor as on_onnxruntime
+from ortsweep.store.programs import load_program
+from support import project
+from support.layouts import assert_same_training, layout
+from support.pretrained import NO_DROPOUT, exported, save_model, trained
+from support.project import final_weights, metrics, record, same_bits
+
+pytestmark = [pytest.mark.filterwarnings("ignore")]
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 80}
+OF_KIND = {"llama": {"intermediate_size": 96, "num_key_value_heads": 2}, "gpt2": NO_DROPOUT["gpt2"]}
+TOKENS = np.random.default_rng(0).integers(5, 80, (80, 9))
+QLORA = {
+    "model": {"huggingface": "./llama", "task": "causal_lm", "quantization": "nf4"},
+    "train_data_dir": "train",
+    "test_data_dir": "test",
+    "lora": {"rank": 4, "alpha": 8},
+    "batch_size": 2,
+    "global_batch_size": 4,
+    "num_updates": 4,
+    "shuffle_data": False,
+    "training_optimizer_name": "SGD",
+    "lr_params": {"initial_lr": 0.3},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def models(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("quantization"))
+        for limit in ("SHARED_FROM_BYTES", "MOST_WIDENED_BYTES"):
+            patch.setattr(f"ortsweep.compiler.initial_weights.{limit}", 0)
+        for kind, sizes in OF_KIND.items():
+            save_model(kind, transformers.AutoModelForCausalLM, **SIZES | sizes, dtype="bfloat16")
+        for folder, tokens in [("train", TOKENS), ("test", TOKENS[:6])]:
+            project.write_shards(folder, input_ids=tokens[:, :-1], labels=tokens[:, 1:])
+        yield
+
+
+def in_four_bits(folder, **options):
+    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, **{"bnb_4bit_quant_type": "nf4"} | options)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=quantization, dtype=torch.float32, device_map="cpu"
+    )
+
+
+def loss_of(model, tokens):
+    tokens = torch.tensor(tokens)
+    return torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def losses_in_peft(model, trial):
+    """From the same first adapters."""
+    options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
+    model, program = (
+        peft.get_peft_model(model, peft.LoraConfig(**options)).train(),
+        load_program(trial.inputs.artifacts),
+    )
+    adapters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for name, weight in adapters.items():
+        own = name.removeprefix("base_model.model.").replace(".default", "")
+        weight.data = torch.tensor(read_weight(trial.inputs.artifacts / INFERENCE_MODEL, program, own))
+    assert len(adapters) == len(program.trainable)
+    optimizer, losses = torch.optim.SGD(adapters.values(), 0.3), []
+    for update in range(trial.settings.num_updates):
+        optimizer.zero_grad()
+        (loss := loss_of(model, TOKENS[4 * update : 4 * update + 4])).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize("shape", [(96, 64), (5, 26), (2, 3)])
+def test_codes_and_scales_are_those_of_bitsandbytes(shape):
+    values = np.random.default_rng(0).standard_normal(shape, np.float32)
+    values.reshape(-1)[64:128] = 0
+    ours = four_bits.quantized(values)
+    codes, state = bitsandbytes.functional.quantize_4bit(torch.tensor(values), quant_type="nf4")
+    np.testing.assert_array_equal(ours.values(), bitsandbytes.functional.dequantize_4bit(codes, state))
+
+
+@pytest.mark.parametrize(("kind", "executor"), [("llama", "onnxruntime"), ("llama", "torch"), ("gpt2", "onnxruntime")])
+def test_the_first_losses_are_those_of_bitsandbytes_and_peft(kind, executor):
+    trial = trained(QLORA, {"model.huggingface": f"./{kind}", "executor": executor, "num_updates": 20})
+    np.testing.assert_allclose(metrics(trial, "loss"), losses_in_peft(in_four_bits(kind), trial), rtol=1e-4)
+    assert guard(trial).difference is None
+
+
+def test_four_bits_change_the_loss_by_more_than_those_tests_allow():
+    plain, quantized = (metrics(trained(QLORA, x), "loss")[0] for x in ({"model.quantization": None}, {}))
+    assert abs(plain / quantized - 1) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"bnb_4bit_use_double_quant": True}),
+        ("llama", {"bnb_4bit_quant_type": "fp4"}),
+        ("gpt2", {}),
+    ],
+    ids=["double", "fp4", "conv1d"],
+)
+def test_a_checkpoint_of_bitsandbytes_trains_as_it_is(kind, options, request):
+    in_four_bits(kind, **options).save_pretrained(folder := f"./{request.node.callspec.id}", max_shard_size="20KB")
+    trial = trained(QLORA, {"model.huggingface": folder, "model.quantization": None})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu")
+    np.testing.assert_allclose(metrics(trial, "loss"), losses_in_peft(theirs, trial), rtol=1e-4)
+    assert guard(trial).difference is None
+    assert not (trial.inputs.artifacts / QUANTIZED).exists()
+
+
+@pytest.mark.parametrize("quantization", ["nf4", None], ids=["nf4", "bfloat16"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        layout(dp=2, zero=3) | {"recompute_activations": True},
+        layout(tp=2) | {"executor": "torch"},
+        pytest.param(layout(dp=2, tp=2, pp=2, zero=3), marks=pytest.mark.slow),
+        pytest.param(layout(dp=2, pp=2, zero=3) | {"executor": "torch"}, marks=pytest.mark.slow),
+    ],
+    ids=["zero3-recomputing", "tp-torch", "all", "zero3-pp-torch"],
+)
+def test_the_layout_does_not_change_the_result(settings, quantization):
+    trial, alone = (trained(QLORA, each | {"model.quantization": quantization}) for each in (settings, {}))
+    assert_same_training(trial, alone)
+    for each in (trial, alone):
+        evaluate(each)
+    found, expected = (record(each, "evaluation.json")["test_loss"] for each in (trial, alone))
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("narrow", [{"loss_scale": 1024}, {"use_bfloat16": True, "executor": "torch"}])
+def test_mixed_precision(narrow):
+    trial = trained(QLORA, {"use_mixed_precision": True, **narrow})
+    assert guard(trial).difference is None
+    np.testing.assert_allclose(metrics(trial, "loss"), metrics(trained(QLORA), "loss"), rtol=2e-2)
+
+
+def test_a_killed_trial_resumes_to_the_same_bits():
+    trial = exported(QLORA, {"checkpoints_dir": "saved", "checkpoint_period": 1, "output_dir": "crashing"})
+    build_artifacts(trial)
+    train(project.crash_at(trial, 3))
+    assert same_bits(final_weights(trial), final_weights(trained(QLORA)))
+
+
+def test_both_delivered_folders_have_the_test_loss(tmp_path):
+    evaluate(trial := trained(QLORA))
+    deliver(trial, trial.paths.weights, None, None, tmp_path)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface")
+    adapted = peft.PeftModel.from_pretrained(in_four_bits("llama"), tmp_path / "adapter").train()
+    expected = record(trial, "evaluation.json")["test_loss"]
+    assert [loss_of(x, TOKENS[:6]).item() for x in (merged, adapted)] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+def test_trials_share_one_file_of_quantized_weights(monkeypatch):
+    monkeypatch.setattr("ortsweep.store.by_content.SHARED_FROM_BYTES", 0)
+    one, other = (trained(QLORA, {"output_dir": "sharing", "lora.rank": rank}).inputs.artifacts for rank in (2, 3))
+    assert one != other and (one / QUANTIZED).samefile(other / QUANTIZED)
+    assert not any("embed" in name or "lm_head" in name for name in load_file(one / QUANTIZED))
+
+
+def test_refusals():
+    with pytest.raises(UserError, match="needs `lora`"):
+        project.trial_of({"lora": None}, QLORA)
+    in_four_bits("llama").save_pretrained("packed")
+    config = Path(shutil.copytree("packed", "gptq"), "config.json")
+    config.write_text(config.read_text().replace('"bitsandbytes"', '"gptq"'))
+    with pytest.raises(UserError, match="quantized by gptq"):
+        exported(QLORA, {"model.huggingface": "./gptq"})
+
+
+def test_no_weight_can_be_widened_before_its_turn(monkeypatch):
+    """ONNX Runtime runs each node that it has fused last, and so all nodes that wait for nothing first."""
+    opened, open_session = [], on_onnxruntime.open_session
+    monkeypatch.setattr(on_onnxruntime, "open_session", lambda x, *a, **b: opened.append(x) or open_session(x, *a, **b))
+    evaluate(trained(QLORA, {"output_dir": "watched"}))
+    assert len(opened) == 2
+    for model in opened:
+        after_the_tokens = {"input_ids"}
+        for node in model.graph.node:
+            after_the_tokens.update(() if after_the_tokens.isdisjoint(node.input) else node.output)
+        unpacked = [node.output[0] for node in model.graph.node if node.op_type == "Unpack"]
+        assert len(unpacked) >= 14 and after_the_tokens.issuperset(unpacked)
