@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 _SECONDS_BETWEEN_LOOKS = 0.1
-_SCRIPT = re.compile(r"\.snakemake/scripts/\S+\.(\w+)\.py")
+_LOG = re.compile(r"/results/logs/(\w+)")  # which tells a job's rule, also in a fork
 
 
 @dataclass
@@ -29,15 +29,15 @@ class Watch:
     rules: dict[str, Usage] = field(default_factory=dict)
     own_mb: float = 0.0  # the peak of all processes together, without mapped files
     _peaks: dict[int, float] = field(default_factory=dict)
+    _rules: dict[int, str | None] = field(default_factory=dict)
 
     def look(self, root: psutil.Process, seconds: float) -> None:
         found: dict[str | None, list[float]] = {}
-        rule_of: dict[int, str | None] = {}
         own_mb = 0.0
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error, OSError, TypeError):  # it has just ended
-                script = _SCRIPT.search(" ".join(process.cmdline()))
-                rule_of[process.pid] = rule = script[1] if script else rule_of.get(process.ppid())
+                rule = self._rules.get(process.pid) or self._rules.get(process.ppid()) or _rule_of(process)
+                self._rules[process.pid] = rule
                 megabytes = self._megabytes(process.pid)
                 found.setdefault(rule, []).append(megabytes)
                 own_mb += status_mb("RssAnon", process.pid) + status_mb("RssShmem", process.pid)
@@ -57,6 +57,11 @@ class Watch:
         now, peak = (status_mb(key, pid) for key in ("VmRSS", "VmHWM"))
         is_new, self._peaks[pid] = peak > self._peaks.get(pid, 0), peak
         return peak if is_new else now
+
+
+def _rule_of(process: psutil.Process) -> str | None:
+    log = _LOG.search(" ".join(file.path for file in process.open_files()))
+    return log[1] if log else None
 
 
 def status_mb(key: str, pid: int | str = "self") -> float:

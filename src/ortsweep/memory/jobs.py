@@ -57,9 +57,9 @@ def guard_bytes(settings: Settings, footprint: Footprint, on_gpu: bool, activati
 
 def evaluation_bytes(settings: Settings, footprint: Footprint, on_gpu: bool) -> int:
     """Of a model that one process evaluates. One that is spread over ranks gets what its training had."""
-    first, *others = footprint.stages or [None]
-    is_narrow = first and first.widened_bytes and not others and settings.horizontal_parallel_size == 1
-    held = first.frozen_bytes + 4 * first.trained + 2 * first.widened_bytes if first and is_narrow else 0
+    is_whole = len(footprint.stages) == 1 and settings.horizontal_parallel_size == 1
+    narrow = [stage for stage in footprint.stages if is_whole and stage.widened_bytes]
+    held = sum(stage.frozen_bytes + 4 * stage.trained + 2 * stage.widened_bytes for stage in narrow)
     if on_gpu:
         return HOST_BESIDE_A_GPU + (held or 4 * footprint.weights)
     batch_size = footprint.fixed_batch_size or settings.batch_size or 1
