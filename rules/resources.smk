@@ -73,7 +73,9 @@ def training_resources():
 
 def predicted_mb(wildcards):
     trial = TRIALS[wildcards.trial]
-    needed = PLAN.capacity.host_bytes_of(trial.settings_on(PLAN.capacity), trial.footprint) if workflow.local_exec else 0
+    needed = (
+        PLAN.capacity.host_bytes_of(trial.settings_on(PLAN.capacity), trial.footprint) if workflow.local_exec else 0
+    )
     return min(needed, PLAN.capacity.host) // MB
 
 
