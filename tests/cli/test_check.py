@@ -38,10 +38,10 @@ def check(workdir, capsys, monkeypatch, tmp_path_factory):
 def test_a_sweep_is_compiled_once_for_each_set_of_artifacts(check, monkeypatch):
     built = []
     build = artifacts.build_artifacts
-    monkeypatch.setattr(artifacts, "build_artifacts", lambda trial, *rest: built.append(trial) or build(trial, *rest))
+    monkeypatch.setattr(artifacts, "build_artifacts", lambda trial, **rest: built.append(trial) or build(trial, **rest))
     grid = {"lr_params.initial_lr": [0.1, 0.2], "weights_not_to_train": [[], ["1.*"]]}
     status, out, err = check(MLP | {"sweep": {"grid": grid}, "checkpoint_period": 2})
-    assert (status, len(built)) == (0, 2)
+    assert (status, len(built)) == (0, 2), err
     assert "Trained  75 weights in 4 tensors" in out
     assert "Frozen   48 weights in 2 tensors: 1.weight, 1.bias" in out
     assert "Train    40 samples" in out

@@ -26,7 +26,7 @@ def truncate(path):
         ("data/*/test/*.pb", truncate),
         ("models/*/model.onnx", truncate),
         ("artifacts/*/program.json", truncate),
-        ("artifacts/*/train_*.onnx", os.remove),
+        ("artifacts/*/graphs/gradients_*.onnx", os.remove),
         ("guards/*.json", truncate),
         ("trials/*/model.onnx", truncate),
         ("trials/*/evaluation.json", truncate),
