@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ortsweep.capture.probing import probe
@@ -42,7 +43,6 @@ def lower_limits(monkeypatch):
         monkeypatch.setattr("ortsweep.ir.model_file.LARGEST_FILE", largest_file)
         for module in ("jobs.export", "compiler.initial_weights"):
             monkeypatch.setattr(f"ortsweep.{module}.SHARED_FROM_BYTES", 0)
-        monkeypatch.setattr("ortsweep.guard.compiled.LARGE_BYTES", 0)
 
     return lower
 
@@ -108,10 +108,12 @@ def test_damaged_external_data_is_noticed_and_written_again(lower_limits, damage
     assert project.same_bits(project.final_weights(trial), before)
 
 
-def test_seeds_and_layouts_share_one_file_of_pretrained_weights(lower_limits):
+def test_seeds_and_layouts_share_one_copy_of_weights_that_are_in_no_safetensors(lower_limits):
     lower_limits(largest_file=10_000)
     pretrained.write_table()
     config = pretrained.config_of(pretrained.save_model("bert", hidden_size=64), "sequence_classification")
+    torch.save(load_file("bert/model.safetensors"), "bert/pytorch_model.bin")
+    Path("bert/model.safetensors").unlink()
     trials = [pretrained.exported(config, each) for each in ({}, {"seed": 1}, {"horizontal_parallel_size": 2})]
     for trial in trials:
         build_artifacts(trial)

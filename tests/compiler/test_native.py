@@ -9,15 +9,19 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from torch import nn
 
 from ortsweep.compiler.frontend.dropout import Table
+from ortsweep.ir import four_bits
 from ortsweep.ir.facts import declared_facts
-from ortsweep.ir.program import NATIVE_DOMAIN
+from ortsweep.ir.program import NATIVE_DOMAIN, packed_parts
 from ortsweep.models.cnn import cnn
 from ortsweep.models.gpt import gpt
 from ortsweep.runtime import onnxruntime
+from ortsweep.runtime.narrow_weights import Packing, read_packed_weights
 from ortsweep.runtime.onnxruntime.native_library import native_library
+from ortsweep.runtime.onnxruntime.sessions import open_session
 from support import project, zoo
 from support.gradients import gradients_of, torch_operators
 from support.layouts import assert_same_training, layout, trained
@@ -132,9 +136,23 @@ def test_dropout_draws_the_masks_of_the_portable_graph(largest_table, monkeypatc
             assert relative_error(found[target][key], expected) < 1e-4, (target, key)
 
 
+@pytest.mark.parametrize("natively", [True, False])
+@pytest.mark.parametrize("shape", [(3, 5), (37, 71), (8, 64)])
+def test_four_bits_unpack_as_in_bitsandbytes(shape, natively):
+    matrix = np.random.default_rng(0).standard_normal(shape, np.float32)
+    codes, scales, table, _ = four_bits.quantized(matrix)
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 17]> g (float{[*shape]} w) => (float{[*shape]} y) {{ y = Identity(w) }}'
+    )
+    read_packed_weights(model, {"w": Packing(len(scales), four_bits.BLOCK, table, shape, False)}, natively)
+    assert any(node.op_type == "Unpack" for node in model.graph.node) == natively
+    (found,) = open_session(model, threads=2).run(None, dict(zip(packed_parts("w"), (codes, scales), strict=True)))
+    np.testing.assert_array_equal(found, dequantize_4bit(*quantize_4bit(torch.tensor(matrix), quant_type="nf4")))
+
+
 def test_every_kernel_has_a_case():
     source = Path(onnxruntime.__file__).with_name("csrc") / "library.cpp"
-    covered = {"MaskedDropout"}.union(*(kernels for _, kernels in CASES.values()))
+    covered = {"MaskedDropout", "Unpack"}.union(*(kernels for _, kernels in CASES.values()))
     assert set(re.findall(r'^    \{"(\w+)",', source.read_text(), re.MULTILINE)) == covered
 
 
