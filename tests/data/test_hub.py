@@ -39,7 +39,7 @@ class Hub:
     def list_repo_commits(self, *_, **__):
         return [SimpleNamespace(commit_id=each.name) for each in sorted(Path("hub").iterdir(), reverse=True)]
 
-    def snapshot_download(self, _, revision, allow_patterns, ignore_patterns):
+    def snapshot_download(self, _, revision, allow_patterns, ignore_patterns, force_download, tqdm_class):
         if self.is_down:
             raise ConnectionError("no network")
         folder = Path("hub", revision or self.list_repo_commits()[0].commit_id)
@@ -47,7 +47,9 @@ class Hub:
             content_of(folder), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
         ):
             (cached := Path("cache", folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / name, cached)
+            if force_download or not cached.exists():
+                cached.unlink(missing_ok=True)
+                shutil.copyfile(folder / name, cached)
             self.sent.add(name)
         return f"cache/{folder.name}"
 
@@ -106,7 +108,7 @@ def test_changed_weights_in_a_folder_are_noticed_under_any_name(name, is_sharded
     with (export := products.exported_model(trial)).making():
         pass
     weights.write_bytes(weights.read_bytes()[::-1])
-    assert export.fault() == "the model gpt2 changed"
+    assert export.fault() == "the folder gpt2 changed"
 
 
 def test_a_missing_shard_is_named():
@@ -219,3 +221,15 @@ def test_a_deleted_or_damaged_copy_comes_back_at_its_revision(spoil):
     spoil(MODEL.folder)
     fetch(MODEL)
     assert content_of(MODEL.folder) == content_of(Path("hub", OLD))
+
+
+def test_damage_to_a_file_that_is_linked_from_the_hubs_cache_is_repaired_in_both(monkeypatch):
+    monkeypatch.setattr("ortsweep.data.hub.SHARED_FROM_BYTES", 0)
+    Path(save_model("gpt2")).rename(Path("hub", OLD))
+    with products.hub_copy(MODEL.output_dir, MODEL.folder.name).making():
+        fetch(MODEL)
+    ours, cached = MODEL.folder / "model.safetensors", Path("cache", OLD, "model.safetensors")
+    assert ours.samefile(cached)
+    ours.write_text("")
+    fetch(MODEL)
+    assert ours.read_bytes() == cached.read_bytes() == Path("hub", OLD, "model.safetensors").read_bytes()

@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -23,6 +22,7 @@ from support import project
 from support.chats import CHATS, chat_config, save_chat_model, template_of, write_chats, write_rows
 from support.pretrained import NO_DROPOUT, ROWS, config_of, everything_in, exported, save_model, trained, write_table
 from support.project import metrics, record, weights_in, write_shards
+from support.targets import training_graph
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
 
@@ -191,8 +191,7 @@ def test_conversations_train_as_in_transformers_with_fused_attention(packing):
     assert len(everything_in(trial.inputs.data.train)["labels"]) == samples
     assert_follows_documents_alone(trial, documents)
     for target in ("native", "torch"):
-        graphs = [onnx.load(path).graph for path in trial.inputs.artifacts.glob(f"*{target}*.onnx")]
-        operators = {node.op_type for graph in graphs for node in graph.node}
+        operators = {node.op_type for node in training_graph(trial, target).graph.node}
         assert any(each.endswith("AttentionGrad") for each in operators) and "SoftmaxGrad_13" not in operators
 
 

@@ -18,7 +18,7 @@ from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.guard import guard
 from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer
 from support.pretrained import ROWS, config_of, exported, save_model, save_tokenizer, write_table
-from support.project import weights_in, write_shards
+from support.project import exported_weights, weights_in, write_shards
 
 CLASSIFIER = "sequence_classification"
 
@@ -35,8 +35,12 @@ def message_for(config, overrides=None):
     return str(caught.value)
 
 
+def graph_of(trial):
+    return onnx.load(trial.inputs.model, load_external_data=False).graph
+
+
 def dropout_rates(trial):
-    graph = onnx.load(trial.inputs.model).graph
+    graph = graph_of(trial)
     constants = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     rates = (onnx.numpy_helper.to_array(constants[node.input[1]]) for node in graph.node if node.op_type == "Dropout")
     return sorted(round(float(rate), 3) for rate in rates)
@@ -44,7 +48,7 @@ def dropout_rates(trial):
 
 def test_weights_keep_their_names_and_stay_tied():
     folder = save_model("gpt2")
-    found = weights_in(exported(config_of(folder, "causal_lm")).inputs.model)
+    found = exported_weights(exported(config_of(folder, "causal_lm")))
     expected = dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
     assert "lm_head.weight" not in found
     assert found.keys() == expected.keys()
@@ -95,7 +99,7 @@ def test_ready_shards_under_other_names():
     write_shards("train", ids=np.int32([[5, 6, 0], [7, 0, 0]]), mask=np.uint8([[1, 1, 0], [1, 0, 0]]), y=np.arange(2))
     names = {"ids": "input_ids", "mask": "attention_mask", "y": "labels"}
     settings = {"data": None, "train_data_dir": "train", "input_name_map": names}
-    graph = onnx.load(exported(config_of(save_model("gpt2"), CLASSIFIER), settings).inputs.model).graph
+    graph = graph_of(exported(config_of(save_model("gpt2"), CLASSIFIER), settings))
     assert [each.name for each in graph.input] == ["input_ids", "attention_mask"]
 
 
@@ -129,7 +133,7 @@ def test_a_single_class_is_refused():
 
 def test_damaged_weights_are_explained():
     Path(save_model("gpt2"), "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
-    assert "`model.huggingface: gpt2` could not be loaded" in message_for(config_of("gpt2", "causal_lm"))
+    assert "gpt2/model.safetensors is cut short, or no safetensors" in message_for(config_of("gpt2", "causal_lm"))
 
 
 def test_a_trace_that_froze_a_choice_is_refused(monkeypatch):
@@ -197,9 +201,7 @@ def test_a_factory_learns_its_sizes_from_the_tokenizer():
     settings = {"data.tokenizer": save_tokenizer("words")}
     assert weights_in(exported(config, settings).inputs.model)["weight"].shape == (17, 3)
     packed = settings | {"data.pack": True, "model.factory": "ortsweep.models.gpt:gpt", "model.args.layers": 1}
-    assert (
-        onnx.load(exported(config, packed).inputs.model).graph.output[0].type.tensor_type.shape.dim[-1].dim_value == 17
-    )
+    assert graph_of(exported(config, packed)).output[0].type.tensor_type.shape.dim[-1].dim_value == 17
 
 
 @pytest.mark.parametrize(("kind", "task"), [("gpt2", "causal_lm"), ("llama", "causal_lm"), ("bert", CLASSIFIER)])
@@ -220,5 +222,5 @@ def test_long_texts_are_traced_short_and_give_the_same_file(kind, task, monkeypa
 def test_a_model_that_treats_long_texts_differently_is_traced_at_their_length(monkeypatch):
     monkeypatch.setattr(GPT2MLP, "forward", lambda self, states: torch.sin(states) if states.shape[1] > 64 else states)
     config = config_of(save_model("gpt2", max_position_embeddings=100), CLASSIFIER)
-    graph = onnx.load(exported(config, {"data.context": 100}).inputs.model).graph
+    graph = graph_of(exported(config, {"data.context": 100}))
     assert "Sin" in {node.op_type for node in graph.node}

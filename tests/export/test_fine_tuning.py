@@ -18,7 +18,7 @@ from ortsweep.store.pretrained import pretrained_model
 from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.pretrained import NO_DROPOUT, ROWS, config_of, everything_in, save_model, trained, write_table
-from support.project import final_weights, load_into, metrics, weights_in
+from support.project import exported_weights, final_weights, load_into, metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
 
@@ -36,7 +36,7 @@ def in_pytorch(trial, head, **settings):
     """The checkpoint as transformers loads it. Only a fresh head is taken from the export."""
     folder, arguments = pretrained_model(trial.settings).folder, trial.settings.model.args
     model, loading = head.from_pretrained(folder, output_loading_info=True, **arguments, **settings)
-    initial = weights_in(trial.inputs.model)
+    initial = exported_weights(trial)
     return load_into(model, {name: initial[name] for name in loading["missing_keys"]}).train()
 
 

@@ -12,6 +12,8 @@ from onnx import numpy_helper
 
 from ortsweep.config import keys
 from ortsweep.data.shards.pb import ShardWriter
+from ortsweep.ir.hollow import values_of
+from ortsweep.ir.reading import read_model
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.convert import convert
 from ortsweep.jobs.evaluate import evaluate
@@ -100,6 +102,11 @@ def crash_at(trial, update):
 
 def weights_in(path):
     return {each.name: numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
+
+
+def exported_weights(trial):
+    """An export may only refer to a pretrained model's weights, which `onnx` cannot follow."""
+    return {each.name: np.array(values_of(each)) for each in read_model(trial.inputs.model, True).graph.initializer}
 
 
 def final_weights(trial):

@@ -10,13 +10,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ortsweep.ir.hollow import values_of
-from ortsweep.ir.reading import read_model
 from ortsweep.jobs.convert import convert
 from ortsweep.jobs.export import export
 from ortsweep.store.pretrained import pretrained_of
 from support.pretrained import config_of, save_model, write_table
-from support.project import trial_of
+from support.project import exported_weights, trial_of
 from support.workflow import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
@@ -48,8 +46,7 @@ def test_a_hub_model_is_copied_once_and_later_jobs_need_no_cache():
     # As an earlier release left them. They are to be completed, and must outlive a job that cannot do that.
     shutil.rmtree("results/receipts/revisions")
     assert jobs_run(config, HF_HUB_CACHE="empty", **offline) == ["convert", "export", "pretrained", "pretrained"]
-    exported = read_model(trial.inputs.model, is_ours=True).graph.initializer
-    assert {each.name: values_of(each).shape for each in exported}["score.weight"] == (3, 16)
+    assert exported_weights(trial)["score.weight"] == (3, 16)
 
     shutil.rmtree("results/receipts/revisions")
     Path("Outer.smk").write_text(
