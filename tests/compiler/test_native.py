@@ -128,9 +128,9 @@ def test_dropout_draws_the_masks_of_the_portable_graph(largest_table, monkeypatc
     trial, found = gradients_of("model.onnx", arrays, "cross_entropy", 2)
     assert {"MaskedDropout", "Attention"} <= kernels_in(trial)
     assert bool(dropout_tables_in(trial)) == (largest_table > 8)
-    for path in trial.inputs.artifacts.glob("train*.onnx"):
-        stored = [each for each in onnx.load(path).graph.initializer if Table.named(each.name)]
-        assert bool(stored) == (largest_table > 8), path
+    for target in ("cpu", "native", "torch"):
+        stored = [each for each in training_graph(trial, target).graph.initializer if Table.named(each.name)]
+        assert bool(stored) == (largest_table > 8), target
     for key, expected in found["cpu"].items():
         for target in ("native", "torch"):
             assert relative_error(found[target][key], expected) < 1e-4, (target, key)

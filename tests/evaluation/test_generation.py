@@ -91,8 +91,8 @@ def test_the_report_shows_answers_before_and_after_and_generates_them_once(plan,
     write_report(plan)
     rows = json.loads(Path("results/answers.json").read_text())["answers"]
     assert [(row["expected"], row["after"]) for row in rows] == [(each, each) for each in ANSWERS]
-    Path("chatty/generation_config.json").write_text('{"eos_token_id": [1, 3]}')
-    assert [row["before"].removesuffix(" …") for row in rows] == [by_transformers("chatty", x[:1], 64) for x in CHATS]
+    Path(shutil.copytree("chatty", "base"), "generation_config.json").write_text('{"eos_token_id": [1, 3]}')
+    assert [row["before"].removesuffix(" …") for row in rows] == [by_transformers("base", x[:1], 64) for x in CHATS]
 
     def fail(*_):
         raise MemoryError("none is left")
