@@ -21,7 +21,7 @@ from ortsweep.store.programs import load_program
 from support import project
 from support.chats import CHATS, chat_config, save_chat_model, template_of, write_chats, write_rows
 from support.pretrained import NO_DROPOUT, ROWS, config_of, everything_in, exported, save_model, trained, write_table
-from support.project import metrics, record, weights_in, write_shards
+from support.project import exported_weights, metrics, record, write_shards
 from support.targets import training_graph
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
@@ -125,7 +125,7 @@ def test_it_grows_for_data_that_came_tokenized_too():
     tokenizer.save_pretrained(folder)
     np.savez("a.npz", input_ids=[[5, 17, 6]] * 2, labels=[[5, 17, 6]] * 2)
     trial = exported(config_of(folder, "causal_lm") | {"data": {"train": "a.npz", "test_fraction": 0}})
-    assert weights_in(trial.inputs.model)["lm_head.weight"].shape == (18, 16)
+    assert exported_weights(trial)["lm_head.weight"].shape == (18, 16)
 
 
 def test_a_pretrained_head_keeps_its_class_numbers():
@@ -136,14 +136,14 @@ def test_a_pretrained_head_keeps_its_class_numbers():
     trial = exported(config_of(folder, CLASSIFIER))
     assert read_description(trial.inputs.data.converted)["classes"] == ["yes", "maybe", "no"]
     assert everything_in(trial.inputs.data.train)["labels"].tolist() == [names.index(x.upper()) for _, x in ROWS]
-    np.testing.assert_array_equal(weights_in(trial.inputs.model)["score.weight"], head)
+    np.testing.assert_array_equal(exported_weights(trial)["score.weight"], head)
 
     # Where the conversion cannot know them, the head's outputs follow the data instead.
     other = exported(config_of(folder, CLASSIFIER), {"data.tokenizer": save_model("gpt2")})
-    np.testing.assert_array_equal(weights_in(other.inputs.model)["score.weight"], head[[1, 2, 0]])
+    np.testing.assert_array_equal(exported_weights(other)["score.weight"], head[[1, 2, 0]])
     write_table(rows=[("a", 0, 1, 1), ("b", 1, 0, 0)], header=["text", "no", "maybe", "yes"])
     tags = exported(config_of(folder, CLASSIFIER), {"data.label": ["no", "maybe", "yes"], "loss": "bce_with_logits"})
-    np.testing.assert_array_equal(weights_in(tags.inputs.model)["score.weight"], head[::-1])
+    np.testing.assert_array_equal(exported_weights(tags)["score.weight"], head[::-1])
 
 
 def test_a_head_that_is_lost_for_want_of_a_class_gets_a_warning(caplog):

@@ -18,7 +18,7 @@ from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.guard import guard
 from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer
 from support.pretrained import ROWS, config_of, exported, save_model, save_tokenizer, write_table
-from support.project import exported_weights, weights_in, write_shards
+from support.project import exported_weights, write_shards
 
 CLASSIFIER = "sequence_classification"
 
@@ -63,7 +63,7 @@ def test_arguments_reach_the_model():
 
 def test_a_fresh_head_fits_the_labels_and_follows_the_seed():
     config = config_of(save_model("bert"), CLASSIFIER)
-    first, again, other = (weights_in(exported(config, {"seed": seed}).inputs.model) for seed in (1, 1, 2))
+    first, again, other = (exported_weights(exported(config, {"seed": seed})) for seed in (1, 1, 2))
     assert first["classifier.weight"].shape == (3, 16)
     assert all((first[name] == again[name]).all() for name in first)
     assert [name for name in first if (first[name] != other[name]).any()] == ["classifier.weight"]
@@ -72,13 +72,13 @@ def test_a_fresh_head_fits_the_labels_and_follows_the_seed():
 def test_a_regression_has_one_output():
     write_table(rows=[(text, len(text) / 2) for text, _ in ROWS])
     trial = exported(config_of(save_model("bert"), CLASSIFIER), {"loss": "mse"})
-    assert weights_in(trial.inputs.model)["classifier.weight"].shape == (1, 16)
+    assert exported_weights(trial)["classifier.weight"].shape == (1, 16)
 
 
 def test_a_head_of_another_width_is_replaced_and_one_with_other_classes_gets_a_warning(caplog):
     config = config_of("bert", CLASSIFIER)
     save_model("bert", AutoModelForSequenceClassification, num_labels=5)
-    assert weights_in(exported(config).inputs.model)["classifier.bias"].shape == (3,)
+    assert exported_weights(exported(config))["classifier.bias"].shape == (3,)
     assert "keeps its head" not in caplog.text
     save_model("bert", AutoModelForSequenceClassification, id2label={0: "yes", 1: "no", 2: "perhaps"})
     exported(config)
@@ -199,7 +199,7 @@ def test_a_factory_learns_its_sizes_from_the_tokenizer():
     )
     config = config_of(None, None) | {"model": {"factory": "bag.py:Bag"}}
     settings = {"data.tokenizer": save_tokenizer("words")}
-    assert weights_in(exported(config, settings).inputs.model)["weight"].shape == (17, 3)
+    assert exported_weights(exported(config, settings))["weight"].shape == (17, 3)
     packed = settings | {"data.pack": True, "model.factory": "ortsweep.models.gpt:gpt", "model.args.layers": 1}
     assert graph_of(exported(config, packed)).output[0].type.tensor_type.shape.dim[-1].dim_value == 17
 

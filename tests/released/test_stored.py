@@ -15,6 +15,7 @@ import pytest
 from released.project import ARCHIVE, EXTENSION, SECOND_ARCHIVE, snakemake, unpack
 
 from ortsweep.cli import main
+from support.project import same_bits, weights_in
 
 # The finished sweep. The pruned trial's model is a factory's, and all others' an ONNX file.
 WINNER = "adam-lr0.05-b8-f553f629e5"
@@ -192,10 +193,11 @@ def test_a_trial_resumes_to_the_weights_of_the_release(stored, resumed, name, sa
 def test_a_search_goes_on_as_under_the_release(stored, resumed):
     before, after = stored / "search", resumed / "search"
     assert_same_summary(after / "summary.csv", stored / "expected/search/summary.csv")
-    kept = contents(
-        before, "data/**/*", "artifacts/**/*", f"trials/{STOPPED}/*.csv", f"trials/{STOPPED}/checkpoints/*/*"
-    )
+    kept = contents(before, "data/**/*", f"trials/{STOPPED}/*.csv", f"trials/{STOPPED}/checkpoints/*/*")
     assert changed(kept, after) == []
+    for name in names_in(before / "artifacts"):  # their graphs are compiled again, in place
+        then, now = (weights_in(each / "artifacts" / name / "inference_model.onnx") for each in (before, after))
+        assert same_bits(then, now)
     assert list(after.rglob("set_aside")) == []
     assert_reported(after)
 

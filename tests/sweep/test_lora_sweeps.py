@@ -16,7 +16,7 @@ from ortsweep.jobs.prune_sweep import prune_sweep
 from ortsweep.jobs.train import train
 from ortsweep.report.summary import summarize
 from support import project
-from support.project import final_weights, run, same_bits, trial_of, updates_in, weights_in
+from support.project import exported_weights, final_weights, run, same_bits, trial_of, updates_in, weights_in
 from support.sweeps import RATE, results_of, swept
 from support.workflow import ROOT, jobs, snakemake
 
@@ -30,7 +30,7 @@ def data(workdir):
 
 
 def assert_is_merged(model, trial, adapters):
-    base, found, trained = weights_in(trial.inputs.model), weights_in(model), weights_in(adapters)
+    base, found, trained = exported_weights(trial), weights_in(model), weights_in(adapters)
     for layer in "14":
         change = trained[f"{layer}.lora_B.weight"] @ trained[f"{layer}.lora_A.weight"] * 4 / trial.settings.lora.rank
         assert change.any()

@@ -26,7 +26,7 @@ from ortsweep.tasks import task_named
 from support import project
 from support.layouts import layout
 from support.pretrained import everything_in, exported
-from support.project import final_weights, load_into, metrics, record, table, weights_in
+from support.project import exported_weights, final_weights, load_into, metrics, record, table
 from support.text_tasks import class_of, tiny_example
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def as_arguments(samples):
 
 def test_twenty_updates_give_the_losses_of_transformers(example):
     _, trial = example
-    model, samples = in_transformers(trial, weights_in(trial.inputs.model)), everything_in(trial.inputs.data.train)
+    model, samples = in_transformers(trial, exported_weights(trial)), everything_in(trial.inputs.data.train)
     transform = task_named(trial.settings.model.task).transform(read_description(trial.inputs.data.converted), 0)
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
     for update in range(1, 21):

@@ -32,7 +32,7 @@ from ortsweep.sweep.trial import Trial
 from support.drawings import write_folder, write_parquet
 from support.layouts import layout
 from support.pretrained import everything_in, exported, trained
-from support.project import load_into, metrics, trial_of, weights_in
+from support.project import exported_weights, load_into, metrics, trial_of
 from support.workflow import ROOT
 
 BEST = Path("results/best")
@@ -109,7 +109,7 @@ def test_twenty_updates_and_the_predictions_are_those_of_transformers(kind, sett
     trial = trained(saved(kind, num_labels=5), settings)
     guard(trial)
     model = AutoModelForImageClassification.from_pretrained(kind, num_labels=3, ignore_mismatched_sizes=True)
-    load_into(model, {name: x for name, x in weights_in(trial.inputs.model).items() if "classifier" in name}).train()
+    load_into(model, {name: x for name, x in exported_weights(trial).items() if "classifier" in name}).train()
     pixels, labels = processed(kind), torch.tensor([CLASSES.index(path.parent.name) for path in files()])
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.02), []
     for rows in torch.arange(80).view(20, 4) % 12:
@@ -168,7 +168,7 @@ def test_the_shards_hold_what_the_processor_gives(processor):
 def test_a_pretrained_head_keeps_the_meaning_of_its_outputs():
     trial = exported(saved("vit", id2label={0: "Square", 1: "Triangle", 2: "Circle"}))
     pretrained = AutoModelForImageClassification.from_pretrained("vit").classifier.weight.detach()
-    np.testing.assert_array_equal(weights_in(trial.inputs.model)["classifier.weight"], pretrained[[2, 0, 1]])
+    np.testing.assert_array_equal(exported_weights(trial)["classifier.weight"], pretrained[[2, 0, 1]])
 
 
 def test_clips_classifier_is_its_head():

@@ -10,7 +10,7 @@ from ortsweep.config.tasks import TASKS
 from ortsweep.errors import UserError
 from ortsweep.tasks import task_named
 from support.pretrained import config_of, exported, save_model, write_table
-from support.project import trial_of, weights_in
+from support.project import exported_weights, trial_of
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -24,7 +24,7 @@ def test_a_task_names_what_transformers_has(name):
 def test_a_config_alone_gives_the_weights_that_transformers_draws(caplog):
     write_table()
     config = config_of(save_model("gpt2"), "causal_lm", n_embd=8)
-    asked = weights_in(exported(config, {"model.fresh_weights": True, "seed": 3}).inputs.model)
+    asked = exported_weights(exported(config, {"model.fresh_weights": True, "seed": 3}))
     assert "start at random" not in caplog.text
     torch.manual_seed(3)
     expected = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained("gpt2", n_embd=8))
@@ -35,6 +35,6 @@ def test_a_config_alone_gives_the_weights_that_transformers_draws(caplog):
     with pytest.raises(UserError, match="or its weights"):
         trial_of(base=config)
     Path("gpt2/tf_model.h5").unlink()
-    found = weights_in(exported(config, {"seed": 3}).inputs.model)
+    found = exported_weights(exported(config, {"seed": 3}))
     assert "has no weights, so all start at random" in caplog.text
     assert all((found[name] == asked[name]).all() for name in asked)
