@@ -46,7 +46,8 @@ def test_a_mistake_is_named(changes, message):
 def test_only_the_sources_length_is_free_whatever_the_targets():
     lengths = {"data.context": 2 * SHORT_LENGTH, "data.target_context": SHORT_LENGTH}
     trial = exported(tiny_example("seq2seq_lm"), lengths)
-    axes = {each.name: each.type.tensor_type.shape.dim[1] for each in onnx.load(trial.inputs.model).graph.input}
+    graph = onnx.load(trial.inputs.model, load_external_data=False).graph
+    axes = {each.name: each.type.tensor_type.shape.dim[1] for each in graph.input}
     assert axes["input_ids"].dim_param
     assert axes["decoder_input_ids"].dim_value == SHORT_LENGTH
 
