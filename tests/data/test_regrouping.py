@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ortsweep.data.loader.regrouping import Regrouping
-from ortsweep.ir.lengths import Lengths, best_lengths
+from ortsweep.ir.lengths import Lengths
 
-LENGTHS = Lengths(64, ["mask", "labels"], {"mask": 0, "labels": -100}, [16, 32])
+LENGTHS = Lengths(64, ["mask", "labels"], {"mask": 0, "labels": -100})
 
 
 def batch_of(texts):
@@ -17,28 +17,8 @@ def batch_of(texts):
 def test_a_text_ends_after_its_last_token_or_label():
     batch = batch_of([0, 16, 17, 5, 5, 64])
     batch["labels"][3, 20], batch["mask"][4] = 0, np.arange(64) >= 59
-    assert LENGTHS.of_texts(batch).tolist() == [0, 16, 17, 21, 64, 64]
+    assert LENGTHS.of_texts(batch).tolist() == [1, 16, 17, 21, 64, 64]
     assert LENGTHS.needed_by(batch).tolist() == [16, 16, 32, 32, 64, 64]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_no_other_lengths_of_that_number_have_less_padding(seed):
-    texts = np.random.default_rng(seed).lognormal(3.5, 0.8, 200).astype(int).clip(1, 200)
-
-    def tokens(short):
-        return sum(min(each for each in [*short, 200] if each >= text) for text in texts)
-
-    chosen = best_lengths(texts, 200, 200)
-    assert len(chosen) > 1
-    assert tokens(chosen) == min(map(tokens, itertools.combinations(range(16, 200, 16), len(chosen))))
-
-
-@pytest.mark.parametrize(
-    ("texts", "least_saving", "expected"),
-    [([128] * 29 + [3], 0, []), ([20, 30], 0, [32]), ([9, 30], 15, [16, 32]), ([9, 30], 17, [32]), ([9, 30], 200, [])],
-)
-def test_a_length_must_be_worth_its_compilation(texts, least_saving, expected):
-    assert best_lengths(np.array(texts), 128, least_saving) == expected
 
 
 @pytest.mark.parametrize("across_replicas", [True, False])

@@ -9,6 +9,7 @@ from ortsweep.compiler.targets.standard import lower
 from ortsweep.compiler.targets.torch.coverage import untranslatable
 from ortsweep.ir.edit import OPSET, Nodes, declare, remove_unused
 from ortsweep.runtime.onnxruntime import sessions
+from ortsweep.runtime.torch.constants import Constants
 from ortsweep.runtime.torch.executor import TorchExecutor
 from ortsweep.runtime.torch.operators import OPERATORS, attention_blocks, loss
 from support.translation_cases import CASES, Draw
@@ -64,3 +65,10 @@ def test_random_numbers_have_their_distribution(operator):
 
 def test_every_operator_has_a_case():
     assert CASES.keys() | RANDOM.keys() == OPERATORS.keys()
+
+
+def test_a_size_that_is_only_passed_on_outlives_the_call():
+    (constants := Constants(torch.device("cpu"))).add_value("length", np.array([48]))
+    compute = constants.function("length", ["length"], ["length"])
+    found = [compute((length,)) for length in range(5)]
+    assert np.concatenate(found).tolist() == [0, 1, 2, 3, 4]

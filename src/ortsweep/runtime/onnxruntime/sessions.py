@@ -125,8 +125,10 @@ def uploaded(values: Mapping[str, np.ndarray], gpu: Gpu | None) -> Mapping[str, 
 
 def run(session: onnxruntime.InferenceSession, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Runs a session, and returns all its outputs by name. `values` may hold more than the graph takes."""
-    outputs = session.run(None, {each.name: values[each.name] for each in session.get_inputs()})
-    return dict(zip((each.name for each in session.get_outputs()), outputs, strict=True))
+    inputs = {each.name: values[each.name] for each in session.get_inputs()}
+    outputs = zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True)
+    # An output that is an input points into that array, and does not keep it alive.
+    return {name: each.copy() if name in inputs else each for name, each in outputs}
 
 
 def watching(model: ModelProto, tensors: Sequence[str], threads: int) -> onnxruntime.InferenceSession:

@@ -79,9 +79,12 @@ class Constants:
         if (key := hashlib.sha256(graph.SerializeToString()).digest()) not in self._sessions:  # layers repeat a few
             self._sessions[key] = _opened(graph)
         session, order = self._sessions[key], [names[key] for key in sources]
-        return lambda *shapes: session.run(
-            None, {x: np.array(y, np.int64) for x, y in zip(order, shapes, strict=True)}
-        )[0]
+
+        def compute(*shapes: Any) -> np.ndarray:
+            given = {key: np.array(shape, np.int64) for key, shape in zip(order, shapes, strict=True)}
+            return sessions.run(session, given)[names[name]]
+
+        return compute
 
     def producer(self, name: str) -> NodeProto | None:
         """Returns the node that computes a constant, if one does."""
