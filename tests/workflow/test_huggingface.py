@@ -46,7 +46,7 @@ def test_a_hub_model_is_copied_once_and_later_jobs_need_no_cache():
     # As an earlier release left them. They are to be completed, and must outlive a job that cannot do that.
     shutil.rmtree("results/receipts/revisions")
     assert jobs_run(config, HF_HUB_CACHE="empty", **offline) == ["convert", "export", "pretrained", "pretrained"]
-    assert exported_weights(trial)["score.weight"] == (3, 16)
+    assert exported_weights(trial)["score.weight"].shape == (3, 16)
 
     shutil.rmtree("results/receipts/revisions")
     Path("Outer.smk").write_text(
