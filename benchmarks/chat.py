@@ -22,12 +22,11 @@ import numpy as np
 import yaml
 from contenders import learner_for, quiet_transformers, update_of
 from turns import Contender, Turn, run_rounds
-from watching import status_mb, watched
+from watching import empty_cache, status_mb, watched
 
 from ortsweep import SNAKEFILE
 from ortsweep.data.shards.reader import Shards
 from ortsweep.store.pretrained import pretrained_model
-from ortsweep.store.programs import load_program
 from ortsweep.sweep.trial import Trial
 
 BATCH, RANK, ALPHA, RATE = 8, 16, 16, 1e-4
@@ -142,13 +141,12 @@ def run_workflow(rounds: int, threads: int) -> float:
 
 def take_turns(rounds: int, threads: int) -> float:
     """Returns TRL's peak memory in MB."""
-    samples = first_samples(trial := Trial.from_config(config_for(rounds + 1)))[BATCH:]  # the first update warms up
+    samples = first_samples(Trial.from_config(config_for(rounds + 1)))[BATCH:]  # the first update warms up
     sizes = np.array([len(each["input_ids"]) for each in samples]).reshape(rounds, BATCH)
     counted = sum(label != -100 for each in samples for label in each["labels"])
     print(
         f"  Conversations of {sizes.min()} to {sizes.max()} tokens, {np.median(sizes):.0f} in the median: "
-        f"{sizes.sum():,} tokens, of which {counted:,} count. Dynamic padding makes {BATCH * sizes.max(1).sum():,}.\n"
-        f"  {load_program(trial.inputs.artifacts).lengths}"
+        f"{sizes.sum():,} tokens, of which {counted:,} count. Dynamic padding makes {BATCH * sizes.max(1).sum():,}."
     )
     contenders = {}
     for label, make in [("ortsweep", ours), ("TRL", theirs)]:
@@ -168,7 +166,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="an empty folder in which to leave the project")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(arguments.keep or scratch):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(arguments.keep or scratch), empty_cache():
         peak_mb = run_workflow(arguments.rounds, arguments.threads)
         share = peak_mb / take_turns(arguments.rounds, arguments.threads)
         print(f"  The whole workflow takes {share:.0%} of TRL's memory.")

@@ -21,7 +21,7 @@ import numpy as np
 import yaml
 from contenders import DECAY, RATE, adamw_update, quiet_transformers
 from turns import PROCESSES
-from watching import Watch, status_mb, watched
+from watching import Watch, empty_cache, status_mb, watched
 
 from ortsweep import SNAKEFILE
 from ortsweep.checkpoint.format import Checkpoint
@@ -216,7 +216,7 @@ def main() -> None:
         print(name)
         with tempfile.TemporaryDirectory() as scratch:
             (folder := (arguments.keep or Path(scratch)) / name).mkdir(parents=True)
-            with contextlib.chdir(folder):
+            with contextlib.chdir(folder), empty_cache():
                 compare(CASES[name], arguments)
 
 

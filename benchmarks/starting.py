@@ -9,7 +9,6 @@ import contextlib
 import csv
 import os
 import re
-import shutil
 import sys
 import tempfile
 import time
@@ -20,10 +19,9 @@ from typing import Any
 import yaml
 from random_llamas import write_llama
 from real_sizes import in_a_process
-from watching import watched
+from watching import empty_cache, watched
 
 from ortsweep import SNAKEFILE
-from ortsweep.machine import cache_dir
 from ortsweep.sweep.trial import Trial
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,17 +78,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--folder", type=Path, help="where the models and projects are kept; the 8B needs 40 GB")
-    arguments, kernels = parser.parse_args(), cache_dir()
+    arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     for name in arguments.cases:
         print(name)
-        with tempfile.TemporaryDirectory() as scratch:
-            folder, cache = (arguments.folder or Path(scratch)).absolute(), Path(scratch, "cache")
+        with tempfile.TemporaryDirectory() as scratch, empty_cache():
+            folder = (arguments.folder or Path(scratch)).absolute()
             if CASES[name]["huggingface"] != SMOL and not (folder / name).exists():
                 in_a_process(write_llama, name, folder / name)
-            for built in kernels.glob("ortsweep_*/"):
-                shutil.copytree(built, cache / built.name)
-            os.environ["ORTSWEEP_CACHE_DIR"] = str(cache)
             for number, project in enumerate(["first"] if name == "8B" else ["first", "second"]):
                 run_project(CASES[name], 20 * number, folder / f"{name}-{project}")
 

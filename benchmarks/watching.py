@@ -1,14 +1,21 @@
 """Runs Snakemake, and watches the memory of all its processes from outside."""
 
 import itertools
+import os
 import re
+import shutil
 import subprocess
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import psutil
+
+from ortsweep.machine import cache_dir
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _LOG = re.compile(r"/results/logs/(\w+)")  # which tells a job's rule, also in a fork
@@ -66,6 +73,16 @@ def _rule_of(process: psutil.Process) -> str | None:
 
 def status_mb(key: str, pid: int | str = "self") -> float:
     return int(re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """Within the block, the user's cache holds the native kernels, and no earlier export, program or verdict."""
+    with tempfile.TemporaryDirectory() as cache:
+        for built in cache_dir().glob("ortsweep_*/"):
+            shutil.copytree(built, Path(cache, built.name))
+        with mock.patch.dict(os.environ, ORTSWEEP_CACHE_DIR=cache):
+            yield
 
 
 def watched(command: list[str], log: Path) -> Watch:

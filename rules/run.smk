@@ -77,7 +77,7 @@ def start_services():
     if has_one_environment and os.environ.get(FORKS_VARIABLE) != "0":
         prepares = workflow.local_exec and any(job.rule.name in PREPARING_RULES for job in workflow.dag.needrun_jobs())
         if prepares and any(trial.settings.model.huggingface for trial in TRIALS.values()):
-            SERVICES.enter_context(serving(FOR_PRETRAINED_MODELS, environment, PREPARING_VARIABLE, patience=3))
+            SERVICES.enter_context(serving(FOR_PRETRAINED_MODELS, environment, PREPARING_VARIABLE, patience=1.5))
         if len(TRIALS) > 1:
             SERVICES.enter_context(serving(FOR_TRAINING if workflow.local_exec else FOR_PRUNING, environment))
     if (trackers := next(iter(TRIALS.values())).settings.tracking).is_on:
