@@ -1,5 +1,6 @@
 """`model.quantization: nf4`, against bitsandbytes and PEFT."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -24,8 +25,9 @@ from ortsweep.runtime.onnxruntime import executor as on_onnxruntime
 from ortsweep.store.programs import load_program
 from support import project
 from support.layouts import assert_same_training, layout
-from support.pretrained import NO_DROPOUT, exported, save_model, trained
+from support.pretrained import NO_DROPOUT, everything_in, exported, save_model, trained
 from support.project import final_weights, metrics, record, same_bits
+from support.text_tasks import tiny_example
 
 pytestmark = [pytest.mark.filterwarnings("ignore")]
 
@@ -203,3 +205,36 @@ def test_no_weight_can_be_widened_before_its_turn(monkeypatch):
             after_the_tokens.update(() if after_the_tokens.isdisjoint(node.input) else node.output)
         unpacked = [node.output[0] for node in model.graph.node if node.op_type == "Unpack"]
         assert len(unpacked) >= 14 and after_the_tokens.issuperset(unpacked)
+
+
+@pytest.mark.parametrize("executor", ["onnxruntime", "torch"])
+def test_a_metric_gets_the_texts_that_the_delivered_model_writes(workdir, executor):
+    Path("own.py").write_text("import json\ndef keep(*x):\n    json.dump(x, open('seen.json', 'w'))\n    return 7")
+    changes = {"model.quantization": "nf4", "lora": {"rank": 4}, "metrics": {"kept": "own.py:keep"}}
+    evaluate(trial := trained(tiny_example("seq2seq_lm"), changes | {"executor": executor, "evaluation_period": 20}))
+    final, (periodic,) = record(trial, "evaluation.json"), project.table(trial.folder / "evaluations.csv")
+    assert final["kept"] == float(periodic["kept"]) == 7
+    evaluate(in_four := project.trial_of({"metrics": None}, trial.config))
+    for found in (final, periodic):
+        assert float(found["test_loss"]) == pytest.approx(record(in_four, "evaluation.json")["test_loss"], rel=1e-5)
+    assert (trial.inputs.artifacts / QUANTIZED).exists()
+    Path("out").mkdir()
+    deliver(trial, trial.paths.weights, None, None, Path("out"))
+    samples = everything_in(trial.inputs.data.test)
+    sources = {name: torch.tensor(samples[name]) for name in ("input_ids", "attention_mask")}
+    delivered = transformers.AutoModelForSeq2SeqLM.from_pretrained("out/huggingface")
+    written = delivered.generate(**sources, max_new_tokens=8)
+    expected = transformers.AutoTokenizer.from_pretrained("tiny").batch_decode(written, skip_special_tokens=True)
+    assert any(expected) and json.loads(Path("seen.json").read_text())[0] == expected
+
+
+def test_a_metric_gets_the_scores_of_the_quantized_model():
+    Path("own.py").write_text(
+        "import torch\n"
+        "def again(scores, labels):\n"
+        "    scores, labels = torch.tensor(scores).flatten(0, -2), torch.tensor(labels).flatten()\n"
+        "    return torch.nn.functional.cross_entropy(scores, labels).item()\n"
+    )
+    evaluate(trial := trained(QLORA, {"output_dir": "measured", "metrics": {"again": "own.py:again"}}))
+    figures = record(trial, "evaluation.json")
+    assert figures["again"] == pytest.approx(figures["test_loss"], rel=1e-5)

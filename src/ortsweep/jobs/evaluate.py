@@ -61,10 +61,11 @@ def _outcome(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
 
 def _measure(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
     settings, inputs, program = trial.settings, trial.inputs, load_program(trial.inputs.artifacts)
-    if settings.spreads_the_model and evaluates_in_layout(inputs, program):
+    needs_whole_weights = not evaluates_in_layout(inputs, program)
+    if settings.spreads_the_model and not needs_whole_weights:
         return _measure_in_layout(trial, threads, site)
     with least_busy_gpus_first(settings):
-        if program.narrow_forms and not program.is_partitioned:
+        if program.narrow_forms and not program.is_partitioned and not needs_whole_weights:
             return _be_rank(None, trial, threads, 0)
         machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads)
         batch_size = int(settings_here(trial).batch_size or 0)
