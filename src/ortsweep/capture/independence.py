@@ -23,7 +23,9 @@ def independence_of(source: Source, vocabulary: int) -> list[str]:
         """The first text's results."""
         is_text = torch.arange(length) < torch.tensor(texts)[:, None]
         known = {ATTENTION_MASK: is_text.long(), POSITION_IDS: torch.arange(length) * is_text}
-        tokens = {INPUT_IDS: (7 * torch.arange(length) + 31 * torch.tensor(rows)[:, None] + 5) % vocabulary * is_text}
+        ids = (7 * torch.arange(length) + 31 * torch.tensor(rows)[:, None] + 5) % vocabulary
+        # Without a mask a text ends at its last label, and more of it may follow.
+        tokens = {INPUT_IDS: ids * is_text if ATTENTION_MASK in source.inputs else ids}
         inputs = {name: (known | tokens).get(name, is_text * 0) for name in source.inputs}
         with torch.no_grad(), FixedDraws(), left_unchanged(source.module):
             outputs = [source.run(inputs, training)[0][0] for training in (False, True)]

@@ -15,6 +15,7 @@ from ortsweep.compiler.frontend import loss_passes
 from ortsweep.compiler.frontend import passes as frontend
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.options import CompileOptions, CompilePaths
+from ortsweep.compiler.picking import picks_along_texts
 from ortsweep.compiler.quantizing import quantize
 from ortsweep.compiler.signature import for_any_length, has_padding, key_of, lengths_of, signature_of
 from ortsweep.compiler.targets.on_demand import BUILT
@@ -70,6 +71,12 @@ def compile_model(options: CompileOptions, paths: CompilePaths) -> Program:
     lengths = lengths_of(c)
     general = lengths and for_any_length(c, lengths)
     signature = general or signature_of(c, None)
+    if lengths and general and lengths.padding:
+        if picks_along_texts(general.forward, general.model_facts, c.weights):
+            logger.info("Padding is not skipped, since the model picks the largest or smallest of a text's positions.")
+            lengths = replace(lengths, padding={})
+        elif not has_padding(c, lengths):
+            lengths = replace(lengths, padding={})
 
     def make(folder: Path) -> list[str]:
         """Returns what else the graphs depend on."""
@@ -88,8 +95,6 @@ def compile_model(options: CompileOptions, paths: CompilePaths) -> Program:
         logger.info("The graphs were compiled before, for the same signature.")
     if (graphs := Graphs.read(paths.artifacts / graph_files.FOLDER)).obstacle:
         logger.warning("%s", graphs.obstacle)
-    if lengths and lengths.padding and not has_padding(c, lengths):
-        lengths = replace(lengths, padding={})
     program = write_artifacts(c, graphs, lengths if graphs.takes_any_length else None)
     save_program(program, paths.artifacts)  # last, so that it stands for the whole folder
     return program

@@ -39,54 +39,61 @@ class Padding(NamedTuple):
 
 
 def judge_padding(settings: Settings, artifacts: Path, shards: Path, threads: int) -> Padding | None:
-    """Compares two short texts in one short batch with the same texts apart, one of them with all of its padding.
+    """Compares two short texts in one short batch with the same texts apart, the longer with all its padding.
 
     Returns None if the data has no such texts.
     """
     program = load_program(artifacts)
     if not (lengths := program.lengths) or not lengths.padding:
         return Padding()
-    if (case := _two_short_texts(artifacts, program, lengths, Feed(Shards(shards), program.inputs))) is None:
+    if not (cases := _two_short_texts(artifacts, program, lengths, Feed(Shards(shards), program.inputs))):
         logger.info("Padding is not skipped, since too few short texts have labels.")
         return None
     compiled, precision = Compiled(settings, threads), precision_of(program.narrow_type, settings.allow_tf32)
+    against_apart = partial(compare, partial(_apart, compiled), compiled.training_pass, precision=precision)
     for is_unpadded in (True, False)[settings.torch_compile :]:
         try:
-            found = compare(
-                partial(_apart, compiled), compiled.training_pass, replace(case, is_unpadded=is_unpadded), precision
-            )
+            mismatches = [
+                name for case in cases for name in against_apart(replace(case, is_unpadded=is_unpadded)).mismatches
+            ]
         except Exception as error:  # each executor has its own kinds
             if not is_unpadded:
                 raise
             logger.info("Texts do not run as one row of tokens: %s", first_line(error), exc_info=True)
             continue
-        if not found.mismatches:
+        if not mismatches:
             return Padding(True, is_unpadded)
         if is_unpadded:
-            logger.info("Texts do not run as one row of tokens, since that changes %s.", list_some(found.mismatches, 3))
+            logger.info("Texts do not run as one row of tokens, since that changes %s.", list_some(mismatches, 3))
     logger.info(
         "Every sample runs with all of its padding, which is slower, because the padding or the other samples of a "
         "batch change %s. To spare this check, set `skip_padding: false`.",
-        list_some(found.mismatches, 3),
+        list_some(mismatches, 3),
     )
     return Padding()
 
 
-def _two_short_texts(artifacts: Path, program: Program, lengths: Lengths, feed: Feed) -> Case | None:
-    """They differ in length if any two do, and both keep some padding if there is room for that."""
+def _two_short_texts(artifacts: Path, program: Program, lengths: Lengths, feed: Feed) -> list[Case]:
+    """Training cuts a batch right after its longest text, and leaves padding after the others. The cases do both."""
     objective = objective_of(program)
     labelled = np.array(list(itertools.islice(feed.labelled_samples(objective.ignores_labels), _SAMPLES_TRIED)))
     texts = np.concatenate([lengths.of_texts(feed.batch(sample[None])) for sample in labelled])
     short, size = np.flatnonzero(texts < lengths.full), 2 * objective.rules.together
-    _, distinct = np.unique(texts[short], return_index=True)
-    if (
-        len(chosen := short[distinct if len(distinct) >= size else np.argsort(texts[short], kind="stable")][:size])
-        < size
-    ):
-        return None
+    if len(short) < size:
+        return []
+    short = short[np.argsort(texts[short], kind="stable")]
+    # No batch is cut shorter than one step, and a model need not run there.
+    last = np.searchsorted(texts[short], max(lengths.step, texts[short[0]] + 1)).clip(size - 1, len(short) - 1)
+    chosen = short[[*range(size - 1), last]]
     keys = dropout_keys(0, 1, np.arange(size))  # the masks must be the same too
     batch = feed.batch(labelled[chosen]) | {DROPOUT_KEYS: keys, UPDATE_KEY: keys[:1]}
-    return Case(artifacts, program, batch, length=min(int(texts[chosen].max()) + 1, lengths.full - 1))
+    if lengths.padding.keys() == {LABELS}:  # what follows the last label may be text, so here it is
+        ends, own = texts[chosen, None], np.arange(lengths.full)
+        places = np.where(own < ends, own, np.random.default_rng(0).integers(ends, size=(size, lengths.full)))
+        batch |= {name: batch[name][np.arange(size)[:, None], places] for name in lengths.inputs if name != LABELS}
+    shortest, longest = texts[chosen[[0, -1]]].tolist()
+    cuts = {longest, max(longest, min(shortest + 1, lengths.full - 1))}
+    return [Case(artifacts, program, batch, length=each) for each in sorted(cuts)]
 
 
 def uneven_texts(artifacts: Path, program: Program, feed: Feed) -> Case | None:
@@ -116,5 +123,5 @@ def _apart(compiled: Compiled, case: Case) -> Results:
         return ((name, share * values) for name, values in compiled.training_pass(part))
 
     with tempfile.TemporaryDirectory() as folder:
-        padded = Stored(alone(0, None), Path(folder))
-        yield from ((name, values + padded[name]) for name, values in alone(1, case.length))
+        padded = Stored(alone(1, None), Path(folder))
+        yield from ((name, values + padded[name]) for name, values in alone(0, case.length))

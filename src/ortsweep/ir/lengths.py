@@ -20,6 +20,8 @@ class Lengths:
     def of_texts(self, batch: _Batch) -> np.ndarray:
         """Returns each sample's length without the padding at its end."""
         is_text = np.logical_or.reduce([batch[name] != value for name, value in self.padding.items()])
+        for mask in (batch[name] for name, value in self.padding.items() if value == 0):
+            is_text[~mask.any(1)] = True  # where all is masked, attention spreads over the whole row
         return np.asarray((is_text * np.arange(1, is_text.shape[1] + 1)).max(1).clip(min=1))
 
     def needed_by(self, batch: _Batch) -> np.ndarray:

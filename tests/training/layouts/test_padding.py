@@ -205,3 +205,60 @@ def test_an_onnx_file_skips_padding_if_it_takes_any_length(axes, shapes):
     config = BASE | {"model_path": "model.onnx"}
     assert_as_with_padding(config, {}, shapes)
     assert any(tokens for *_, tokens in shapes) == (1 in axes)
+
+
+class Neighbourly(torch.nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.embedding, self.head = how, torch.nn.Embedding(len(pretrained.WORDS), 8), torch.nn.Linear(8, 3)
+        self.first, self.second = (torch.nn.Conv1d(8, 8, 3, padding=1) for _ in range(2))
+        self.embedding.weight.data[5:] += 1  # so that the padding seldom has the largest value
+
+    def forward(self, input_ids, attention_mask):
+        x, mask = self.embedding(input_ids).transpose(1, 2), attention_mask[:, None]
+        if self.how == "convolutions":  # the second reads what the first makes of the padding
+            return self.head((self.second(self.first(x * mask).tanh()) * mask).sum(2) / mask.sum(2))
+        return self.head((x.masked_fill(mask == 0, -1e9) if self.how == "masked maximum" else x).amax(2))
+
+
+@pytest.mark.usefixtures("workdir")
+@pytest.mark.parametrize("how", ["convolutions", "masked maximum", "maximum"])
+def test_padding_that_shows_only_beside_some_texts_is_kept(how, shapes):
+    write_texts(False)
+    config = BASE | {"model": {"factory": f"{__file__}:Neighbourly", "args": {"how": how}}}
+    assert assert_as_with_padding(config, {}, shapes) == {CONTEXT}
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(len(pretrained.WORDS), 8), torch.nn.Linear(8, 3)
+
+    def forward(self, input_ids):
+        x, is_text = self.embedding(input_ids), (input_ids != 0)[..., None]
+        return self.head(x + (x * is_text).sum(1, keepdim=True) / is_text.sum(1, keepdim=True))
+
+
+@pytest.mark.usefixtures("workdir")
+def test_tokens_after_the_last_label_stay_if_the_model_reads_them(shapes):
+    """The second data takes the verdict of the first, in which every token has a label."""
+    config = BASE | {"model": {"factory": f"{__file__}:Tagger"}}
+    random = np.random.default_rng(0)
+    sizes, tokens = random.choice([5, 9, 16, 30], (40, 1)), random.integers(5, len(pretrained.WORDS), (40, CONTEXT))
+    for unlabelled in (0, 2):
+        labels = np.where(np.arange(CONTEXT) < sizes - unlabelled, tokens % 3, -100)
+        project.write_shards(folder := f"{unlabelled}", input_ids=tokens * (np.arange(CONTEXT) < sizes), labels=labels)
+        config |= {"train_data_dir": folder, "test_data_dir": folder}
+        assert assert_as_with_padding(config, {}, shapes) == {CONTEXT}
+
+
+@pytest.mark.usefixtures("workdir", "executor")
+def test_a_row_that_is_all_masked(shapes):
+    random = np.random.default_rng(0)
+    mask = np.arange(CONTEXT) < random.choice([0, 5, 9, 16, 30], (40, 1))
+    tokens = random.integers(5, len(pretrained.WORDS), mask.shape)
+    for folder in ("train", "test"):
+        project.write_shards(folder, input_ids=tokens * mask, attention_mask=mask * 1, labels=np.arange(40) % 3)
+    pretrained.save_model("gpt2", max_position_embeddings=CONTEXT, pad_token_id=0)
+    assert_as_with_padding(BASE | {"model": {"huggingface": "gpt2", "task": "sequence_classification"}}, {}, shapes)
+    assert_ran_unpadded(shapes)
