@@ -167,11 +167,31 @@ def test_a_killed_trial_resumes_to_the_same_bits():
     assert same_bits(final_weights(trial), final_weights(trained(QLORA)))
 
 
+def with_its_base_in_four_bits(loader, adapter, **options):
+    settings = json.loads((adapter / "quantization_config.json").read_text())
+    options |= {"quantization_config": transformers.BitsAndBytesConfig(**settings), "dtype": torch.float32}
+    return loader.from_pretrained(adapter, device_map="cpu", **options)
+
+
+def test_a_classifiers_adapter_says_which_layers_are_not_in_four_bits(workdir):
+    save_model("bert", **SIZES | NO_DROPOUT["bert"], dtype="bfloat16")
+    samples = {"input_ids": TOKENS[:8], "labels": np.arange(8) % 3}
+    for folder in ("train", "test"):
+        project.write_shards(folder, **samples)
+    changes = {"model.huggingface": "./bert", "model.task": "sequence_classification"}
+    evaluate(trial := trained(QLORA, changes | {"weights_to_train": ["*.layer.1.output.dense.*"]}))
+    deliver(trial, trial.paths.weights, None, None, workdir)
+    loader = peft.AutoPeftModelForSequenceClassification
+    adapted = with_its_base_in_four_bits(loader, workdir / "adapter", num_labels=3).train()
+    found = adapted(**{name: torch.tensor(x) for name, x in samples.items()}).loss.item()
+    assert found == pytest.approx(record(trial, "evaluation.json")["test_loss"], rel=1e-5)
+
+
 def test_both_delivered_folders_have_the_test_loss(tmp_path):
     evaluate(trial := trained(QLORA))
     deliver(trial, trial.paths.weights, None, None, tmp_path)
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface")
-    adapted = peft.PeftModel.from_pretrained(in_four_bits("llama"), tmp_path / "adapter").train()
+    adapted = with_its_base_in_four_bits(peft.AutoPeftModelForCausalLM, tmp_path / "adapter").train()
     expected = record(trial, "evaluation.json")["test_loss"]
     assert [loss_of(x, TOKENS[:6]).item() for x in (merged, adapted)] == pytest.approx([expected] * 2, rel=1e-5)
 

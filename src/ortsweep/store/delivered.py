@@ -16,6 +16,7 @@ from ortsweep.store.pretrained import FILES
 COPIED_FROM_THE_WINNER = (records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER)
 _MADE_FROM_THE_WINNER = (records.MODEL, records.MODEL_DATA, records.HUGGINGFACE, records.PEFT_ADAPTER)
 IN_BEST = (*_MADE_FROM_THE_WINNER, *COPIED_FROM_THE_WINNER, CONFIG, "best.json")
+QUANTIZATION_CONFIG = "quantization_config.json"  # how bitsandbytes is to load an adapter's base model
 
 # What transformers and PEFT load from a folder. One of these left over from a former model would change the new one.
 # Wider patterns would take in the user's own files.
@@ -24,6 +25,7 @@ _LOADED = {
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "target_vocab.json"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+    QUANTIZATION_CONFIG,
 }
 
 
