@@ -16,8 +16,10 @@ from ortsweep.errors import UserError
 from ortsweep.guard import judging
 from ortsweep.ir.reading import read_model
 from ortsweep.jobs.compile import build_artifacts
+from ortsweep.jobs.export import export
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
+from ortsweep.store.programs import load_program
 from support import chats, project
 from support.pretrained import config_of, exported, save_model, trained, write_table
 from support.sabotage import spoil
@@ -147,3 +149,32 @@ def test_a_damaged_file_is_named(chatty, damage):
     (file := Path("chatty/model.safetensors")).write_bytes(damage(file.read_bytes()))
     with pytest.raises(UserError, match=r"model\.safetensors"):
         exported(CHAT)
+
+
+@pytest.mark.parametrize("fate", ["stays", "is deleted", "is split in another way"])
+def test_the_results_follow_a_model_to_its_new_place(chatty, fate):
+    Path("chatty").rename("old")
+    Path("chatty").symlink_to("old")
+    trial = trained(CHAT)
+    expected, hashes = project.metrics(trial, "loss"), load_program(trial.inputs.artifacts).hashes
+    shutil.copytree("old", "new")
+    Path("chatty").unlink()
+    Path("chatty").symlink_to("new")
+    if fate == "is deleted":
+        shutil.rmtree("old")
+    elif fate != "stays":
+        Path("new/model.safetensors").unlink()
+        transformers.AutoModelForCausalLM.from_pretrained("old").save_pretrained("new", max_shard_size="100KB")
+    export(trial)
+    assert build_artifacts(trial).hashes == hashes
+    shutil.rmtree("old", ignore_errors=True)
+    shutil.rmtree("results/trials")
+    train(trial := project.trial_of({}, CHAT))
+    assert project.metrics(trial, "loss") == expected
+
+
+def test_weights_that_no_result_has_any_more_are_removed(chatty):
+    (orphan := Path("results/weights/0123")).parent.mkdir(parents=True)
+    orphan.write_bytes(b"as a release copied them")
+    build_artifacts(exported(CHAT))
+    assert not orphan.exists()

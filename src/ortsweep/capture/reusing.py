@@ -13,11 +13,9 @@ from ortsweep.capture.token_limits import TokenLimits
 from ortsweep.capture.untrained_tokens import Vocabulary, untrained_tokens
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.shards.reader import Shards
-from ortsweep.files import atomically, data_of
 from ortsweep.ir.exported import BRANCHES_KEY, LENGTH_KEY, LIMIT_KEY, read_metadata, write_metadata
-from ortsweep.ir.hollow import move_references, set_place
-from ortsweep.ir.model_file import write_model
-from ortsweep.ir.wire import parse_without_weights
+from ortsweep.ir.hollow import move_references
+from ortsweep.ir.model_file import editing
 from ortsweep.store import records
 from ortsweep.store.blueprint import Roles
 
@@ -98,18 +96,8 @@ def fit_to_data(model: Path, blueprint: Path, options: ExportOptions, shards: Sh
 
 
 def _restate(path: Path, length: int | None, pretrained: Path) -> None:
-    """Writes in the length of the texts, and the folder that its references lead to. Other values stay in place."""
-    model, offsets = parse_without_weights(path)
-    before = model.SerializeToString()
-    if length and read_metadata(model, LENGTH_KEY, length) != length:
-        write_metadata(model, LENGTH_KEY, length)
-    move_references(model.graph.initializer, pretrained.joinpath)
-    if model.SerializeToString() == before:
-        return
-    if data_of(path).exists():
-        with atomically(path) as partial:
-            partial.write_bytes(model.SerializeToString())
-        return
-    for number, offset in offsets.items():
-        set_place(model.graph.initializer[number], path, offset)
-    write_model(model, path, keeps_references=True)
+    """Writes in the length of the texts, and the folder that its references lead to."""
+    with editing(path) as model:
+        if length and read_metadata(model, LENGTH_KEY, length) != length:
+            write_metadata(model, LENGTH_KEY, length)
+        move_references(model.graph.initializer, pretrained.joinpath)

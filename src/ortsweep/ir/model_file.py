@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +14,7 @@ from ortsweep.ir.edit import copy_of, replace_all
 from ortsweep.ir.hollow import bytes_of, hollow, is_hollow, set_place, values_of, values_of_all
 from ortsweep.ir.program import Program
 from ortsweep.ir.reading import read_model
-from ortsweep.ir.wire import graph_pieces, length_of, model_pieces
+from ortsweep.ir.wire import graph_pieces, length_of, model_pieces, parse_without_weights
 
 LARGEST_BYTES = 2**31 - 2**24  # of the values within a graph: protobuf's limit, less room for its gradient's nodes
 LARGEST_FILE = 2**31 - 1  # that protobuf reads
@@ -46,6 +47,23 @@ def write_model(model: ModelProto, path: Path, weights: Weights = (), keeps_refe
                 file.seek(bytes_of(piece), 1)
         _write_values(file, tensors, offsets, weights)
     remove(data_of(path))
+
+
+@contextmanager
+def editing(path: Path) -> Iterator[ModelProto]:
+    """Yields one of our files without its weights, and with its references as written. Stores it if it has changed."""
+    model, offsets = parse_without_weights(path)
+    before = model.SerializeToString()
+    yield model
+    if model.SerializeToString() == before:
+        return
+    if data_of(path).exists():
+        with atomically(path) as partial:
+            partial.write_bytes(model.SerializeToString())
+        return
+    for number, offset in offsets.items():
+        set_place(model.graph.initializer[number], path, offset)
+    write_model(model, path, keeps_references=True)
 
 
 def write_data(tensors: Mapping[str, TensorProto], path: Path, weights: Weights = ()) -> dict[str, int]:

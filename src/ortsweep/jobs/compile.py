@@ -13,6 +13,7 @@ from ortsweep.stages import stage
 from ortsweep.store import products
 from ortsweep.store.blueprint import Roles
 from ortsweep.store.description import read_description
+from ortsweep.store.sharing import remove_unshared
 from ortsweep.sweep.trial import Trial
 
 
@@ -61,4 +62,6 @@ def build_artifacts(trial: Trial, for_torch: bool = False, targets: Sequence[str
     paths = CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts, Path(settings.output_dir))
     with stage("Compiling the model"), (product := products.artifacts(trial)).making() as also_read:
         also_read |= product.hash_files(external_files(paths.model) if settings.model_path else ())
-        return compile_model(options, paths)
+        program = compile_model(options, paths)
+    remove_unshared(trial.inputs.output_dir)
+    return program

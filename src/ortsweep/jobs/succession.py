@@ -7,9 +7,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.files import atomically, data_of, link, remove
+from ortsweep.ir.hollow import refer_to, reference_of
+from ortsweep.ir.model_file import editing
+from ortsweep.ir.wire import parse_without_weights
 from ortsweep.store import products
 from ortsweep.store.pretrained import Pretrained, pretrained_model
 from ortsweep.store.receipts import Product
@@ -33,7 +38,7 @@ def replacing_export(trial: Trial) -> Iterator[None]:
         is_unedited = not replace(of_module, sources=lambda: products.of_pretrained_files(source)).fault()
     yield
     if earlier.exists() and not _has_same_bytes(earlier, model):
-        with suppress(UserError):  # the earlier file is damaged
+        with suppress(UserError, DecodeError):  # the earlier file is damaged
             _succeed(trial, earlier, is_unedited)
     remove(earlier.parent)
 
@@ -53,15 +58,27 @@ def _has_same_bytes(one: Path, other: Path) -> bool:
     return len(first) == len(second) and all(a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in pairs)
 
 
+def _take_references(earlier: Path, model: Path) -> bool:
+    """The pretrained files may have moved. Returns False unless the new file has each of the references."""
+    present = {each.name: reference_of(each) for each in parse_without_weights(model)[0].graph.initializer}
+    with editing(earlier) as edited:
+        referring = list(filter(reference_of, edited.graph.initializer))
+        for tensor in referring:
+            if stored := present.get(tensor.name):
+                refer_to(tensor, stored)
+    return all(present.get(each.name) for each in referring)
+
+
 def _succeed(trial: Trial, earlier: Path, is_unedited: bool) -> None:
     from ortsweep.capture.equivalence import difference, has_same_weights
     from ortsweep.compiler.frontend.load import load_model
     from ortsweep.compiler.identity import identify
 
     model = trial.inputs.model
+    refers_alike = _take_references(earlier, model)
     before, after = load_model(earlier, is_ours=True), load_model(model, is_ours=True)
     old, new = (identify(model, *modes, True, trial.inputs.output_dir) for modes in (before, after))
-    if old.own == new.own and before[0].metadata_props == after[0].metadata_props:
+    if old.own == new.own and refers_alike and before[0].metadata_props == after[0].metadata_props:
         # Code that loops over a set, as Gemma 3's does, gives its nodes in another order each time. Dropout's masks
         # follow that order, so the earlier file stays, and a resume is exact.
         remove(data_of(model))

@@ -87,7 +87,7 @@ def exported_model(trial: StoredTrial) -> Product:
     settings, model = trial.settings, trial.inputs.model
 
     def sources() -> Hashes:
-        return _of_training_data(trial.inputs) | of_module(trial) | _place_of_weights(trial) | _EXPORTING
+        return _EXPORTING | _of_training_data(trial.inputs) | of_module(trial) | _place_of_weights(trial)
 
     outputs = [model, data_of(model), trial.inputs.blueprint]
     return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: outputs)

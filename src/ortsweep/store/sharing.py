@@ -22,7 +22,12 @@ def share(file: Path, output_dir: Path) -> None:
         except FileExistsError:
             if not known.samefile(file):
                 link(known, file)
-    for each in folder.iterdir():
+    remove_unshared(output_dir)
+
+
+def remove_unshared(output_dir: Path) -> None:
+    """Removes the weights that no result has any more."""
+    for each in (output_dir / _FOLDER).glob("*"):
         with suppress(OSError):
-            if each.stat().st_nlink == 1:  # no result has these weights any more
+            if each.stat().st_nlink == 1:
                 each.unlink()
