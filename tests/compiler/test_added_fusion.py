@@ -9,6 +9,7 @@ import torch
 from ortsweep.compiler import fusions
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
+from ortsweep.runtime.torch.operators import OPERATORS
 from support import project
 from support.layouts import assert_same_training
 from support.targets import training_graph
@@ -34,6 +35,7 @@ def test_it_runs_on_unpadded_tokens(workdir, monkeypatch):
     reference = project.prepare({"executor": "torch", "output_dir": "plain"}, base)
     train(reference)
 
+    monkeypatch.setitem(OPERATORS, "InverseRoot", None)  # so that the kernel which it registers goes with the test
     monkeypatch.setattr(fusions, "__path__", [*fusions.__path__, str(Path(__file__).with_name("added"))])
     trial = project.prepare({"executor": "torch"}, base)
     assert guard(trial).runs_unpadded

@@ -15,10 +15,15 @@ def batch_of(texts):
 
 
 def test_a_text_ends_after_its_last_token_or_label():
-    batch = batch_of([0, 16, 17, 5, 5, 64])
+    batch = batch_of([1, 16, 17, 5, 5, 64])
     batch["labels"][3, 20], batch["mask"][4] = 0, np.arange(64) >= 59
     assert LENGTHS.of_texts(batch).tolist() == [1, 16, 17, 21, 64, 64]
     assert LENGTHS.needed_by(batch).tolist() == [16, 16, 32, 32, 64, 64]
+
+
+def test_a_row_that_is_all_masked_keeps_its_length_and_one_without_labels_does_not():
+    assert LENGTHS.of_texts(batch_of([0, 3])).tolist() == [64, 3]
+    assert Lengths(64, ["labels"], {"labels": -100}).of_texts(batch_of([0, 3])).tolist() == [1, 3]
 
 
 @pytest.mark.parametrize("across_replicas", [True, False])
