@@ -13,9 +13,8 @@ from safetensors.numpy import load_file, save
 from ortsweep.config.settings import Lora, Settings
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.adapters import rows_of
-from ortsweep.ir.hollow import reference_of
-from ortsweep.ir.model_file import initializers_in, weight_names
-from ortsweep.ir.program import INFERENCE_MODEL
+from ortsweep.ir.model_file import weight_names
+from ortsweep.ir.program import Program
 from ortsweep.ir.stored_tensors import FOUR_BITS
 from ortsweep.ir.trained_weights import read_trained_weight
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
@@ -56,18 +55,16 @@ def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, tr
     config |= {"trainable_token_indices": dict.fromkeys(with_rows, program.adapters.tokens)} if with_rows else {}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     if settings.model.quantization:
-        plain = {name for name, shape in program.shapes_when_merged.items() if len(shape) == 2}
-        plain = {*plain, *roles.head}.difference(_in_four_bits(inputs.artifacts))
-        skipped = sorted(name.removesuffix(".weight") for name in plain if name.endswith(".weight"))
-        four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": skipped}
-        (folder / QUANTIZATION_CONFIG).write_text(json.dumps(four_bits, indent=2) + "\n")
+        (folder / QUANTIZATION_CONFIG).write_text(json.dumps(_quantization(program, roles), indent=2) + "\n")
     if (inputs.blueprint / GENERATION_CONFIG).exists():  # the base model's may lack the tokens that end an answer
         shutil.copyfile(inputs.blueprint / GENERATION_CONFIG, folder / GENERATION_CONFIG)
 
 
-def _in_four_bits(artifacts: Path) -> list[str]:
-    weights = initializers_in(artifacts / INFERENCE_MODEL)
-    return [name for name, each in weights.items() if (stored := reference_of(each)) and stored.kind == FOUR_BITS]
+def _quantization(program: Program, roles: Roles) -> dict[str, Any]:
+    matrices = {name for name, shape in program.shapes_when_merged.items() if len(shape) == 2}
+    plain = (name for name in matrices.union(roles.head) if program.narrow_forms.get(name) != FOUR_BITS)
+    skipped = sorted(name.removesuffix(".weight") for name in plain if name.endswith(".weight"))
+    return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": skipped}
 
 
 def _key(name: str, adapted_modules: Collection[str]) -> str:
