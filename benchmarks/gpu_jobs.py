@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 IGNORED = -100  # the label of a token that does not count
 # A conversation's length is log-normal. At a context of 2,048 its mean is 525 tokens, and the answers are 62% of them.
-_MEDIAN_SHARE_OF_CONTEXT, _SPREAD, _ANSWERED, _TOKENS_OF_AN_EXCHANGE = 0.179, 0.9, 0.62, 400
+_MEDIAN_SHARE_OF_CONTEXT, _SPREAD, _ANSWERED, _TOKENS_OF_AN_EXCHANGE = 0.1805, 0.9, 0.62, 400
 
 
 class Text(NamedTuple):
@@ -95,8 +95,13 @@ class Job:
             self, **names, architecture=self.architecture | sizes, batch_size=2, context=48, batches=3, rate=30 * RATE
         )
 
+    def shallow(self) -> "Job":
+        """Returns the job with two layers, which need the same kernels as any more."""
+        names = {"name": f"shallow-{self.name}", "model": f"shallow-{self.model}"}
+        return replace(self, **names, architecture=self.architecture | {"num_hidden_layers": 2})
 
-_SMALL = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 16}
+
+_SMALL = {"vocab_size": 125, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 16}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 _SMALL |= {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
 _BASE = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "dtype": "float32"}
@@ -112,7 +117,7 @@ _MIXTURE |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_
 LORA = {"rank": 16, "alpha": 16}
 LORA_OF_THE_MIXTURE = LORA
 
-_1B_LORA = Job("1b-lora", "1b", llama_settings("1.2B"), conversations, 8, 2048, batches=16, lora=LORA)
+_1B_LORA = Job("1b-lora", "1b", llama_settings("1.2B"), conversations, 8, 2048, lora=LORA)
 _8B_LORA = replace(_1B_LORA, name="8b-lora", model="8b", architecture=llama_settings("8B"), batch_size=4)
 JOBS: dict[str, Job] = {
     job.name: job
@@ -155,6 +160,30 @@ def model_folder(job: Job, hollow: bool = False) -> Path:
     return folder
 
 
+def trial_for(job: Job, hollow: bool = False, **settings: Any) -> "Trial":
+    """Writes only the model."""
+    from ortsweep.sweep.trial import Trial
+
+    own = Path(f"{job.name}{'-hollow' * hollow}")
+    model = {"huggingface": f"./{model_folder(job, hollow)}", "task": job.task, "quantization": job.quantization}
+    config = {"model": model, "train_data_dir": str(own / "train"), "output_dir": str(own / "results")}
+    config |= {"shuffle_data": False, "batch_size": job.batch_size, "global_batch_size": job.batch_size}
+    config |= {"num_updates": 10**6, "training_optimizer_name": job.optimizer, "optimizer": {"lambda": DECAY}}
+    config |= {"lr_params": {"initial_lr": job.rate}, **({"lora": job.lora} if job.lora else {})}
+    config |= {"use_mixed_precision": True, "use_bfloat16": True, "executor": "torch", "device": "cuda"}
+    return Trial.from_config(config | settings)
+
+
+def build(job: Job, hollow: bool = False, **settings: Any) -> "Trial":
+    """Writes the model, the shards and the artifacts, for which it needs no GPU."""
+    samples = padded([text for batch in batches_of(job) for text in batch], job.context)
+    if job.texts is documents:
+        del samples["attention_mask"]
+    with quantizing_to_holes() if hollow else contextlib.nullcontext():
+        prepare_trial(trial := trial_for(job, hollow, **settings), samples, threads=1)
+    return trial
+
+
 def prepare(job: Job, small: bool = False, hollow: bool = False, threads: int = 1, **settings: Any) -> "Trial":
     """Does in the current folder what the workflow does before it trains, unless that is done.
 
@@ -164,22 +193,8 @@ def prepare(job: Job, small: bool = False, hollow: bool = False, threads: int = 
     from ortsweep.jobs.guard import guard
     from ortsweep.store import records
     from ortsweep.store.programs import load_program
-    from ortsweep.sweep.trial import Trial
 
-    job = job.shrunk() if small else job
-    own = Path(f"{job.name}{'-hollow' * hollow}")
-    model = {"huggingface": f"./{model_folder(job, hollow)}", "task": job.task, "quantization": job.quantization}
-    config = {"model": model, "train_data_dir": str(own / "train"), "output_dir": str(own / "results")}
-    config |= {"shuffle_data": False, "batch_size": job.batch_size, "global_batch_size": job.batch_size}
-    config |= {"num_updates": 10**6, "training_optimizer_name": job.optimizer, "optimizer": {"lambda": DECAY}}
-    config |= {"lr_params": {"initial_lr": job.rate}, **({"lora": job.lora} if job.lora else {})}
-    config |= {"use_mixed_precision": True, "use_bfloat16": True, "executor": "torch", "device": "cuda"}
-    trial = Trial.from_config(config | settings)
-    samples = padded([text for batch in batches_of(job) for text in batch], job.context)
-    if job.texts is documents:
-        del samples["attention_mask"]
-    with quantizing_to_holes() if hollow else contextlib.nullcontext():
-        prepare_trial(trial, samples, threads)
+    trial = build(job.shrunk() if small else job, hollow, **settings)
     if hollow:
         has_padding = bool((lengths := load_program(trial.inputs.artifacts).lengths) and lengths.padding)
         verdict = Verdict("nothing", 0.0, ignores_padding=has_padding, runs_unpadded=has_padding)

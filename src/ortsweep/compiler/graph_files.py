@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
+from ortsweep.compiler.siblings import with_siblings_adjacent
 from ortsweep.data.shards.pb import Batch
 from ortsweep.files import read_record, write_record
 from ortsweep.ir.edit import blank
@@ -99,4 +100,4 @@ def _weights_of(c: "Compilation", gradients: ModelProto) -> Stage:
     weight_of = {gradient_of(name): name for name in c.trainable}
     trained = [weight_of[name] for name in outputs_by_depth(gradients) if name in weight_of]
     read = [each.name for each in gradients.graph.input if each.name in c.weights]
-    return Stage(trained, [name for name in read if name not in trained])
+    return Stage(*with_siblings_adjacent(gradients, read, trained, [name for name in read if name not in trained]))

@@ -17,7 +17,7 @@ from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.picking import picks_along_texts
 from ortsweep.compiler.quantizing import quantize
-from ortsweep.compiler.signature import for_any_length, has_padding, key_of, lengths_of, signature_of
+from ortsweep.compiler.signature import for_any_length, has_gaps, has_padding, key_of, lengths_of, signature_of
 from ortsweep.compiler.targets.on_demand import BUILT
 from ortsweep.data.shards.reader import Shards
 from ortsweep.files import remove
@@ -77,6 +77,8 @@ def compile_model(options: CompileOptions, paths: CompilePaths) -> Program:
             lengths = replace(lengths, padding={})
         elif not has_padding(c, lengths):
             lengths = replace(lengths, padding={})
+        else:
+            lengths = replace(lengths, has_gaps=has_gaps(c, lengths))
 
     def make(folder: Path) -> list[str]:
         """Returns what else the graphs depend on."""

@@ -70,6 +70,16 @@ def has_padding(c: Fitting, lengths: Lengths) -> bool:
     return bool(tokens < (1 - _LEAST_PADDING) * len(samples) * lengths.full)
 
 
+def has_gaps(c: Fitting, lengths: Lengths) -> bool:
+    """Whether any training text's mask has other values than 1 before its padding, as it has under left padding."""
+    feed = Feed(c.shards, [each for each in c.inputs if each.name in lengths.padding])
+    for samples, _ in cut_micro_batches(len(feed), 1024, None) if ATTENTION_MASK in lengths.padding else ():
+        batch = feed.batch(samples)
+        if (np.count_nonzero(batch[ATTENTION_MASK] == 1, axis=1) != lengths.of_texts(batch)).any():
+            return True
+    return False
+
+
 def signature_of(c: Fitting, lengths: Lengths | None) -> Compilation:
     """Returns all that the compiler may know. With `lengths`, the length of the texts is a symbol."""
     along, ranked = lengths.inputs if lengths else (), set(c.adapters.matrices)

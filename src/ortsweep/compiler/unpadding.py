@@ -15,8 +15,16 @@ from ortsweep.compiler.partition.operators import ELEMENTWISE
 from ortsweep.ir.dims import BATCH, BATCH_SIZE, LENGTH, TOKENS, Shape, Size, bound, product, symbol, symbols_in
 from ortsweep.ir.edit import Nodes, declare, reads, remove_unused, replace_all
 from ortsweep.ir.facts import Fact, Facts, dependents
-from ortsweep.ir.links import rename_tensors
-from ortsweep.ir.places import TEXT_STARTS, TOKEN_PLACES, declare_places, spread
+from ortsweep.ir.links import Links, rename_tensors
+from ortsweep.ir.places import (
+    COUNTED_PLACES,
+    COUNTED_TOKENS,
+    TEXT_STARTS,
+    TOKEN_PLACES,
+    declare_places,
+    spread,
+    spreading,
+)
 from ortsweep.ir.program import FROM_NEXT, FROM_PREVIOUS, TO_NEXT, TO_PREVIOUS
 from ortsweep.ir.rewrite import Op
 from ortsweep.ir.sizes import are_at_hand, provide_sizes, sizes_tensor
@@ -106,6 +114,7 @@ _TOKENWISE: dict[str, Callable[[Op], bool]] = {
     **dict.fromkeys(("ReduceMean", "ReduceMax"), lambda op: _across_features(op.shape(), op.constant(1))),
     **dict.fromkeys(("Gemm", "MatMul", "FusedMatMul"), _multiplies),
     **dict.fromkeys(("Attention", "AttentionGrad"), _attends_within_texts),
+    **dict.fromkeys(("ByToken", "TextAttention", "TextAttentionGrad"), lambda op: True),
     "Squeeze": lambda op: bool(op.input(1)),
     "Reshape": lambda op: _surroundings(op.shape()) == _surroundings(op.output_shape),
     "Slice": lambda op: _across_features(op.shape(), op.constant(3)),
@@ -120,7 +129,8 @@ _SHAPE_SLOTS = {"Reshape": 1, "Expand": 1, "SliceGrad": 1, "GatherElementsGrad":
 _TAKING_PLACES = {"MaskedDropout": (0,), "Attention": (0, 1, 2), "AttentionGrad": (0, 1, 2, 10)}
 # The only inputs that take the second form, and the number of results that do.
 _OPERANDS = _TAKING_PLACES | {"Split": (0,), "SplitTraining": (0,)}
-_RESULTS = {"AttentionGrad": 3, "ConcatTraining": 1}
+_OPERANDS |= {"TextAttention": (0, 1, 2), "TextAttentionGrad": (0, 1, 2, 7, 8)}
+_RESULTS = {"AttentionGrad": 3, "ConcatTraining": 1, "TextAttention": 1}
 # These broadcast an input that is the same for all texts, such as a table of positions.
 _BROADCASTING = (*ELEMENTWISE, "Expand", "Rotary", "RotaryGrad")
 
@@ -145,7 +155,7 @@ def unpad(model: ModelProto, facts: Facts, weights: Collection[str]) -> None:
             x.removesuffix("/rows") for x in node.input
         ):
             forms.n.made.append(node)
-        elif not forms.add_on_tokens(node):
+        elif not forms.add_on_counted_tokens(node) and not forms.add_on_tokens(node):
             forms.add_on_rows(node)
     for each in graph.output:
         if each.name in as_rows:
@@ -154,7 +164,7 @@ def unpad(model: ModelProto, facts: Facts, weights: Collection[str]) -> None:
             forms.rows(each.name)
     facts |= {name: Fact(facts[name].dtype, _as_tokens(facts[name].shape)) for name in as_rows}
     replace_all(graph.node, forms.n.made)
-    declare_places(model, [TOKEN_PLACES, TEXT_STARTS])
+    declare_places(model, [TOKEN_PLACES, TEXT_STARTS, *[COUNTED_TOKENS] * forms.counts_among_tokens])
     provide_sizes(model)
     remove_unused(model)
 
@@ -166,6 +176,7 @@ class _Forms:
         self._model, self._facts, self.n = model, facts, Nodes("ortsweep/unpadded")
         fused = (name for fusion in all_fusions() for name in fusion.tokenwise)
         self._tokenwise = _TOKENWISE | dict.fromkeys(fused, lambda op: True)
+        self._links, self.counts_among_tokens = Links(model), False
         self._tokens: dict[str, str] = {}
         self._lacking_rows: set[str] = set()
         self._positions = self.n.Mod(TOKEN_PLACES, sizes_tensor([_TEXT]))
@@ -180,6 +191,22 @@ class _Forms:
         for name in reads(node):
             self.rows(name)
         self.n.made.append(node)
+
+    def add_on_counted_tokens(self, node: NodeProto) -> bool:
+        """Returns False, and adds nothing, unless the node takes the rows whose labels count or puts them back."""
+        is_taking = node.op_type == "Gather" and node.input[1] == COUNTED_PLACES
+        if not is_taking and spreading(self._links, node) != (COUNTED_PLACES, sizes_tensor([_POSITIONS])):
+            return False
+        name = node.input[0] if is_taking else node.output[0]
+        if name not in self._facts or self._facts[name].shape[0] != _POSITIONS:
+            return False
+        if is_taking:
+            self.n.Gather(self.tokens(name), COUNTED_TOKENS, output=node.output[0])
+        else:
+            twin = spread(self.n, node.input[2], COUNTED_TOKENS, symbol(TOKENS), self._facts[name].dtype)
+            self.take(name, self._declared(twin, name))
+        self.counts_among_tokens = True
+        return True
 
     def add_on_tokens(self, node: NodeProto) -> bool:
         """Returns False, and adds nothing, unless the node works token by token."""

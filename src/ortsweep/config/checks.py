@@ -75,8 +75,6 @@ def _check_layout(settings: Settings) -> None:
         raise UserError(
             "NCCL needs GPUs, and does not go with `device: cpu`. Set `sharding.communication_backend: gloo`."
         )
-    if settings.torch_compile and backend == "in_memory" and settings.ranks > 1:
-        raise Impossible("`torch_compile: true` is not safe in the threads of the backend in_memory. Choose gloo.")
     manual = "`sharding.auto_sync_gradients: false`"
     if stage and not sharding.auto_sync_gradients:
         raise Impossible(f"With {zero} a replica updates only its slice, so {manual} cannot work. Drop one.")

@@ -205,9 +205,11 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     if not given.tracking.is_on:
         yield Idle("tracking.project", "without `tracking.mlflow` or `tracking.wandb`")
     if given.device == "cpu":
-        yield from (Idle(key, "with `device: cpu`") for key in ("gpu_mem_limit_in_gb", "allow_tf32"))
+        yield from (Idle(key, "with `device: cpu`") for key in ("gpu_mem_limit_in_gb", "allow_tf32", "fused_regions"))
     if given.executor == "onnxruntime":
-        yield Idle("torch_compile", "with `executor: onnxruntime`")
+        yield from (Idle(key, "with `executor: onnxruntime`") for key in ("torch_compile", "fused_regions"))
+    elif given.torch_compile:
+        yield Idle("fused_regions", "with `torch_compile: true`")
     if data:
         yield from (Idle(*each) for each in without_effect(data))
     yield from _switched_off(given)

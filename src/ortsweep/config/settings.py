@@ -342,7 +342,8 @@ class Settings(Section):
     executor: Annotated[Literal["auto", "onnxruntime", "torch"], one_of("auto", "onnxruntime", "torch")] = setting(
         "auto", KERNELS, "What runs the graph. `auto`: torch on a GPU, and for bfloat16 on a CPU that has it."
     )
-    torch_compile: bool = setting(False, KERNELS, "Run the torch executor's graph through `torch.compile`.")
+    fused_regions: bool = setting(True, KERNELS, "On a GPU, compile what lies between the products into few kernels.")
+    torch_compile: bool = setting(False, KERNELS, "Take the torch executor, with fused regions also on a CPU.")
     allow_tf32: bool = setting(False, KERNELS, "On a GPU, float32 products may round their operands to TF32.")
     deterministic: bool = setting(True, KERNELS, "`false` allows faster GPU kernels, whose sums or dropout masks vary.")
 
@@ -409,6 +410,10 @@ class Settings(Section):
     def is_bound_to_torch(self) -> bool:
         """Whether the torch executor runs, whatever the machine."""
         return self.executor == "torch" or self.torch_compile
+
+    def fuses_on(self, device_type: str) -> bool:
+        """Whether the torch executor compiles regions there."""
+        return self.torch_compile or (self.fused_regions and device_type == "cuda")
 
     @property
     def has_test_data(self) -> bool:

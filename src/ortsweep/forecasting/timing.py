@@ -59,8 +59,9 @@ def time_stage(
             "num_updates": 1 + _MOST_UPDATES,
             "lr_params": LearningRate(initial_lr=0.0),
             "sharding": given.sharding.model_copy(update={"overlap": False}),
+            "torch_compile": False,  # only the order of the layouts counts, and compiling takes long
+            "fused_regions": False,
             "executor": "torch" if given.is_bound_to_torch else given.executor,
-            "torch_compile": False,  # which would take minutes for each size
         }
     )
     gpu = choose_machine(settings, Targets(trial.inputs.artifacts, program).torch_obstacle, threads).gpu

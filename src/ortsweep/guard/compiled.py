@@ -70,7 +70,7 @@ class Compiled:
         scale = _FLOAT16_SCALES[case.seed % 3] if program.narrow_type == "float16" else 1.0
         loss, weight = torch.zeros((), device=device), torch.tensor(scale / case.counted_labels, device=device)
         scalars, size = {names.LOSS_SUM: loss, names.LOSS_WEIGHT: weight}, len(next(iter(case.batch.values())))
-        options = {"deterministic": self._settings.deterministic, "compiles": self._settings.torch_compile}
+        options = {"deterministic": self._settings.deterministic, "fuses": self._settings.fuses_on(device.type)}
         options |= {"are_threads": mesh.world.size > 1, "keeps_all": True}
         options["recomputes"] = self._settings.recompute_activations and not case.length  # or it may not fit
         options |= {"shapes_vary": bool(case.length), "is_unpadded": case.is_unpadded}
@@ -79,7 +79,7 @@ class Compiled:
         self.description = f"`executor: {machine.executor}`{kernels}, on {'a GPU' if machine.gpu else 'the CPU'}"
 
         state.replicas.begin(torch.tensor([scale], device=device), accumulate=False)
-        values: Values = {**neutral_keys(size), **runner.inputs_for(unmixed(case.batch), case.length)}
+        values: Values = {**neutral_keys(size), **runner.shaping.inputs_for(unmixed(case.batch), case.length)}
         runner.forward(values)
         runner.backward(values, is_last_micro_batch=True)
         state.replicas.before_step()

@@ -39,7 +39,7 @@ class GraphJudge:
         values = {name: torch.tensor(each) for name, each in arrays.items()}
         values |= {name: torch.from_numpy(case.weight(name)) for name in program.shapes}
         model, constants = Targets(case.artifacts, program).judge(), Constants(torch.device("cpu"))
-        graph = translate(model, {}, values, constants, KernelOptions(), writes_in_place=False)
+        graph = translate(model, {}, values, constants, KernelOptions())
         weights = [values[name].requires_grad_() for name in program.trainable]
         outputs = dict(zip(graph.made, graph.module(*map(values.get, graph.fed), *graph.bound), strict=True))
         gradients = torch.autograd.grad(outputs[OBJECTIVE], weights, materialize_grads=True)

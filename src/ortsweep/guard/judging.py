@@ -83,7 +83,7 @@ def _in_one_comparison(
         case := uneven_texts(artifacts, program, Feed(Shards(shards), program.inputs))
     ):
         return None
-    case = replace(case, is_unpadded=not settings.torch_compile)
+    case = replace(case, is_unpadded=True)
     try:
         verdict = judge_program(settings, artifacts, shards, module, threads, given=case)
     except Exception as error:  # each executor has its own kinds
@@ -93,7 +93,7 @@ def _in_one_comparison(
             "Each check is made by itself, since on two short texts: %s", verdict.difference or verdict.unchecked
         )
         return None
-    return verdict._replace(ignores_padding=True, runs_unpadded=case.is_unpadded)
+    return verdict._replace(ignores_padding=True, runs_unpadded=True)
 
 
 def _step_by_step(

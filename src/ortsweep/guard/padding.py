@@ -51,7 +51,7 @@ def judge_padding(settings: Settings, artifacts: Path, shards: Path, threads: in
         return None
     compiled, precision = Compiled(settings, threads), precision_of(program.narrow_type, settings.allow_tf32)
     against_apart = partial(compare, partial(_apart, compiled), compiled.training_pass, precision=precision)
-    for is_unpadded in (True, False)[settings.torch_compile :]:
+    for is_unpadded in (True, False):
         try:
             mismatches = [
                 name for case in cases for name in against_apart(replace(case, is_unpadded=is_unpadded)).mismatches
@@ -105,9 +105,7 @@ def uneven_texts(artifacts: Path, program: Program, feed: Feed) -> Case | None:
         text = int(lengths.of_texts(batch := feed.batch(np.array([sample])))[0])
         row, wanted = lengths.cut(batch, text), _FEW_TOKENS[len(rows) % 2]
         row |= shortened({name: row[name] for name in lengths.inputs}, text, wanted) if text > wanted else {}
-        for name in lengths.inputs:
-            room = [(0, 0), (0, _FEW_TOKENS[0] - row[name].shape[1]), *[(0, 0)] * (row[name].ndim - 2)]
-            row[name] = np.pad(row[name], room, constant_values=lengths.padding.get(name, 0))
+        row = lengths.cut(row, _FEW_TOKENS[0])
         rows += [row] * (LABELS not in row or bool((row[LABELS] != IGNORED_LABEL).any()))
         if len(rows) == 2 * objective.rules.together:
             batch = {name: np.concatenate([each[name] for each in rows]) for name in row}

@@ -16,6 +16,7 @@ class Lengths:
     inputs: Sequence[str]  # whose second axis is the text
     padding: Mapping[str, int]  # the inputs that show where a text ends, with the value that each has after that
     step: int = 16  # of which the shorter ones are multiples
+    has_gaps: bool = True  # a training text's mask may have other values than 1 before its padding
 
     def of_texts(self, batch: _Batch) -> np.ndarray:
         """Returns each sample's length without the padding at its end."""
@@ -33,8 +34,16 @@ class Lengths:
         return int(length) if length < self.full else None
 
     def cut(self, batch: _Batch, length: int) -> _Batch:
-        """Returns the first `length` positions of each sample."""
-        return batch | {name: np.ascontiguousarray(batch[name][:, :length]) for name in self.inputs}
+        """Returns the first `length` positions of each sample. One that has fewer gets padding."""
+
+        def fitted(name: str) -> np.ndarray:
+            if (lacking := length - (x := batch[name]).shape[1]) <= 0:
+                return np.ascontiguousarray(x[:, :length])
+            return np.pad(
+                x, [(0, 0), (0, lacking), *[(0, 0)] * (x.ndim - 2)], constant_values=self.padding.get(name, 0)
+            )
+
+        return batch | {name: fitted(name) for name in self.inputs}
 
 
 def cut_if_short(lengths: Lengths | None, batch: _Batch, length: int | None) -> _Batch:

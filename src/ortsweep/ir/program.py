@@ -72,7 +72,10 @@ def forms_of(weight: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Stage:
-    """One pipeline stage's weights. A model that is not pipelined has one stage."""
+    """One pipeline stage's weights. A model that is not pipelined has one stage.
+
+    Weights that one product can take together are neighbours.
+    """
 
     trained: list[str]  # in the order in which the backward pass finishes their gradients
     untrained: list[str]  # frozen weights and running statistics

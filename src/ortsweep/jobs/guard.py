@@ -17,7 +17,15 @@ from ortsweep.sweep.trial import Trial
 logger = logging.getLogger(__name__)
 
 _VERDICT = "verdict.json"
-_OF_THE_KERNELS = {"executor", "device", "torch_compile", "deterministic", "allow_tf32", "allow_mismatch"}
+_OF_THE_KERNELS = {
+    "executor",
+    "device",
+    "torch_compile",
+    "fused_regions",
+    "deterministic",
+    "allow_tf32",
+    "allow_mismatch",
+}
 
 
 def guard(trial: Trial, threads: int = 1) -> Verdict | None:
@@ -62,7 +70,8 @@ def _key(trial: Trial, program: Program) -> list[Any]:
         export = products.exported_model(trial).receipt()
         original = [settings.model.model_dump(), products.of_module(trial), export and export.also_read]
     kernels = [settings.model_dump(include=_OF_THE_KERNELS), has_gpu_driver() and gpus(), cpu_has_bfloat16()]
-    return [program.key, program.narrow_forms, program.lengths and program.lengths.padding, original, kernels]
+    padding = program.lengths and [program.lengths.padding, program.lengths.has_gaps]
+    return [program.key, program.narrow_forms, padding, original, kernels]
 
 
 def _accept(verdict: Verdict, allows_mismatch: bool) -> None:

@@ -102,6 +102,7 @@ def cut(
     recomputes: bool = False,
     gathers: bool = False,
     deterministic: bool = True,
+    merges_copies: bool = True,
 ) -> list[Segment]:
     """Cuts a stage's graph into segments, at its collectives. Changes the model.
 
@@ -111,7 +112,8 @@ def cut(
 
     Two options cut further, at the edges of blocks, and need the names of the trained and frozen `weights`. With
     `recomputes`, the backward pass runs each block again. With `gathers`, the segments of one `phase` read only one
-    block's weights, and hand on nothing that is computed from weights alone.
+    block's weights, and hand on nothing that is computed from weights alone. Recomputation needs its
+    cuts only for that, or for an executor that `merges_copies` of a node.
     """
     graph = model.graph
     if ends:
@@ -130,7 +132,7 @@ def cut(
     starts: set[str] = set()
     if recomputes:
         runs = recompute(model, blocks, _varying(model, weights), not forward_apart, deterministic)
-        starts = {name for run in runs[1:] for name in run[0].output if name}
+        starts = {name for run in runs[1:] for name in run[0].output if name and (merges_copies or gathers)}
         replace_all(graph.node, [node for run in [*(block.nodes for block in blocks), *runs] for node in run])
     phases = _Phases(weights if gathers else (), block_of)
     segments, groups = _group(model, _varying(model, weights), starts, ends, forward if forward_apart else [], phases)

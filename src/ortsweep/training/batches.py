@@ -1,5 +1,6 @@
 """One rank's micro-batches, as the inputs of its graph. For a GPU they are uploaded while it works on earlier ones."""
 
+import numpy as np
 import torch
 
 from ortsweep.data.loader.ahead import UpdatesAhead
@@ -8,7 +9,10 @@ from ortsweep.data.shards.pb import Batch
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
 from ortsweep.optim.table import upload
 from ortsweep.runtime.protocol import Values
-from ortsweep.training.stage_runner import SIZES, StageRunner
+from ortsweep.training.shaping import SIZES
+from ortsweep.training.stage_runner import StageRunner
+
+_ALIGNMENT = 16  # bytes, as the fused kernels read them
 
 
 class Batches:
@@ -41,12 +45,22 @@ class Batches:
 
     def _read(self, update: Update, number: int) -> tuple[Batch, Values]:
         batch, (positions, _, length) = self._updates.micro_batch(update, number), update.micro_batches[number]
-        arrays = self._runner.inputs_for(batch, length)
+        arrays = self._runner.shaping.inputs_for(batch, length)
         if self._runner.has_dropout:
             arrays = arrays | {DROPOUT_KEYS: update.dropout_keys[positions], UPDATE_KEY: update.dropout_keys[:1]}
         if not self._uploads:
             return batch, dict(arrays)
         with torch.cuda.stream(self._uploads):
-            return batch, {
-                name: x if name == SIZES else upload(torch.tensor(x), self._device) for name, x in arrays.items()
-            }
+            return batch, {SIZES: arrays.pop(SIZES), **_uploaded_together(arrays, self._device)}
+
+
+def _uploaded_together(arrays: Batch, device: torch.device) -> dict[str, torch.Tensor]:
+    ends = np.cumsum([x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays.values()]).tolist()
+    packed, starts = np.zeros(ends[-1], np.uint8), dict(zip(arrays, [0, *ends], strict=False))
+    for name, x in arrays.items():
+        packed[starts[name] : starts[name] + x.nbytes].view(x.dtype)[:] = x.ravel()
+    whole = upload(torch.from_numpy(packed), device)
+    return {
+        name: whole.narrow(0, starts[name], x.nbytes).view(getattr(torch, x.dtype.name)).view(x.shape)
+        for name, x in arrays.items()
+    }

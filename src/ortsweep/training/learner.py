@@ -71,8 +71,7 @@ class Learner:
 
         self.machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads, local_rank)
         self.lengths = lengths = lengths_to_run(program, inputs.verdict)
-        # torch.compile takes one shape, and the number of tokens is never the same twice.
-        self.is_unpadded = bool(lengths) and runs_unpadded(inputs.verdict) and not settings.torch_compile
+        self.is_unpadded = bool(lengths) and runs_unpadded(inputs.verdict)
         objective = objective_of(program)
         together = objective.rules.together
         in_order = micro_batches.in_order(settings, mesh, program.fixed_batch_size)
@@ -107,7 +106,7 @@ class Learner:
                 self._accumulates,
                 self.machine,
                 deterministic=settings.deterministic,
-                compiles=settings.torch_compile,
+                fuses=settings.fuses_on(device.type),
                 are_threads=settings.backend == "in_memory",
                 recomputes=settings.recompute_activations,
                 shapes_vary=bool(regrouping),

@@ -1,8 +1,5 @@
 """Decides how a replica's share of each global batch is cut into micro-batches."""
 
-import math
-from dataclasses import replace
-
 from ortsweep.config.settings import Settings
 from ortsweep.data.loader.feed import cut_micro_batches
 from ortsweep.data.loader.regrouping import MicroBatch, Regrouping
@@ -12,7 +9,6 @@ from ortsweep.runtime.device import Machine
 
 # What a run costs whatever its size, in tokens. A CPU reads all weights twice, and a GPU launches every kernel.
 _COST_OF_A_RUN_ON_A_CPU, _COST_OF_A_RUN_ON_A_GPU = 48, 1024
-_LENGTHS_COMPILED = 4
 
 
 def in_order(settings: Settings, mesh: Mesh, fixed_batch_size: int | None) -> list[MicroBatch]:
@@ -28,11 +24,9 @@ def by_length(
 ) -> Regrouping:
     """Returns what plans each update's micro-batches, for texts whose padding is skipped."""
     largest, sharding = int(settings.batch_size or 0) // together, settings.sharding
-    # A smaller micro-batch would spare no token, or would be compiled too, or would send all gradients once more.
-    has_one_size = is_unpadded or settings.torch_compile or settings.deepspeed_zero.stage > 1
+    # A smaller micro-batch would spare no token, or need CUDA graphs of its own, or send all gradients once more.
+    has_one_size = is_unpadded or (machine.gpu and machine.executor == "torch") or settings.deepspeed_zero.stage > 1
     sizes = [largest] if has_one_size else list(range(largest, 0, -1))
-    if settings.torch_compile:
-        lengths = replace(lengths, step=lengths.step * math.ceil(lengths.full / lengths.step / _LENGTHS_COMPILED))
     cost = _COST_OF_A_RUN_ON_A_GPU if machine.gpu else _COST_OF_A_RUN_ON_A_CPU
     sums_exactly = sharding.auto_sync_gradients and not sharding.enable_gradient_compression
     return Regrouping(lengths, sizes, cost, mesh.replica, mesh.data.size, sums_exactly, together)

@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from ortsweep.compiler.targets.on_demand import Targets, lacking_in_torch
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
-from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import Impossible, UserError, list_some
 from ortsweep.ir import program as names
 from ortsweep.ir.dims import BATCH_SIZE, LENGTH, TOKENS, sizes_at
 from ortsweep.ir.edit import copy_of, inputs_to_initializers, reads, remove_unused, replace_all
 from ortsweep.ir.facts import RANDOM_OPERATORS, declared_facts
-from ortsweep.ir.lengths import cut_if_short
-from ortsweep.ir.places import COUNTED_PLACES, TOKEN_PLACES, places_of_labels, places_of_tokens
 from ortsweep.ir.program import Program
 from ortsweep.ir.sizes import bind
 from ortsweep.objectives.two_passes import OUTPUT
@@ -32,10 +28,9 @@ from ortsweep.runtime.onnxruntime.native_library import native_library
 from ortsweep.runtime.protocol import Executor, Values, tensor_in
 from ortsweep.runtime.segments import accumulate, cut, write_tied_terms_in_place
 from ortsweep.training.rank_state import RankState
+from ortsweep.training.shaping import SIZES, Shaping
 
 logger = logging.getLogger(__name__)
-
-SIZES = "ortsweep/micro_batch"  # among the values: its samples, length and tokens, which stay on the host
 
 
 def _target(machine: Machine, program: Program) -> str:
@@ -44,6 +39,12 @@ def _target(machine: Machine, program: Program) -> str:
     if machine.gpu:
         return "cuda"
     return "native" if not program.narrow_type and native_library() else "cpu"  # our kernels exist only in float32
+
+
+def _may_replay(machine: Machine, mesh: Mesh, shapes_vary: bool) -> bool:
+    """Earlier stages have several micro-batches in flight. And each shape's graph would keep the messages it makes."""
+    fits_layout = mesh.tensor.size == mesh.pipeline.size == 1 if shapes_vary else mesh.stage == mesh.pipeline.size - 1
+    return bool(machine.executor == "torch" and machine.gpu and fits_layout)
 
 
 def _keep_only_forward(model: onnx.ModelProto) -> None:
@@ -60,7 +61,7 @@ class StageRunner:
     `scalars` are further buffers of the graph. `are_threads` says that the ranks are threads of one process. With
     `shapes_vary`, micro-batches may be smaller than `batch_size`, and shorter. `is_unpadded` has them run as tokens.
     With `only_forward`, it is an objective's first pass, and `forward` leaves OUTPUT among the values.
-    `KernelOptions` explains `keeps_all`.
+    `fuses` asks the torch executor for regions. `KernelOptions` explains `keeps_all`.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class StageRunner:
         machine: Machine,
         *,
         deterministic: bool,
-        compiles: bool,
+        fuses: bool,
         are_threads: bool,
         recomputes: bool = False,
         shapes_vary: bool = False,
@@ -87,15 +88,23 @@ class StageRunner:
         self._carry_state, self._weights_along = state.carry_state, state.along
         self.target = _target(machine, program)
         self._buffers = state.buffers() | dict(scalars)
-        model = Targets(folder, program).training(self.target, mesh.stage, is_unpadded)
+        is_torch, self._is_last = self.target == "torch", mesh.stage == mesh.pipeline.size - 1
+        if is_torch:
+            from ortsweep.runtime.torch.executor import TorchExecutor, kernel_options
+
+            kernels = kernel_options(state.device, deterministic, keeps_all)
+        needs_rows = bool(is_torch and machine.gpu and not kernels.has_triton)
+        model = Targets(folder, program).training(self.target, mesh.stage, is_unpadded, needs_rows)
         if lacking := lacking_in_torch(model):
             raise UserError(f"The torch executor cannot run {list_some(lacking, 4)}.")
         on_the_host = nodes_without_cuda_kernel(model) if self.target == "cuda" else []
-        self._program, self._fed = program, {each.name for each in model.graph.input}
-        self._is_static = self.target == "torch" and (compiles or not shapes_vary)
+        # Threads would disturb each other's recording, and a graph would keep its own copy of each gathered weight.
+        replays = _may_replay(machine, mesh, shapes_vary) and not (are_threads or state.comes_by_blocks)
+        sizes = "fixed" if is_torch and not shapes_vary else "rounded" if replays else "exact"
+        self.shaping = Shaping(program, model, sizes)
         length = program.lengths.full if program.lengths else 0
         full = {BATCH_SIZE: batch_size, LENGTH: length, TOKENS: batch_size * length}
-        if not shapes_vary:
+        if not shapes_vary and not (is_torch and fuses):
             bind(model, full)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.tensor_rank)})
         state.resting.fit(model, machine)
@@ -129,62 +138,34 @@ class StageRunner:
             for prefix in (names.FROM_PREVIOUS, names.TO_NEXT, names.FROM_NEXT, names.TO_PREVIOUS)
         }
         self._buckets_after = {names.gradient_of(name): count for name, count in state.cuts.items() if not only_forward}
-        self._is_last = mesh.stage == mesh.pipeline.size - 1
         gradients = [names.gradient_of(name) for name in stage.trained if not only_forward]
         options = {"recomputes": recomputes and not only_forward, "deterministic": deterministic or not machine.gpu}
-        options["gathers"] = state.comes_by_blocks
+        options |= {"gathers": state.comes_by_blocks, "merges_copies": not is_torch}
         forward_apart = only_forward or not self._is_last
         segments = cut(model, gradients, self._buckets_after, forward_apart, state.weight_names, **options)
         sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS] + [OUTPUT] * (OUTPUT in ends)
         for part in (models := [each.model for each in segments]):
             state.resting.fit_segment(part, machine)
-        if machine.executor == "torch":
-            from ortsweep.runtime.torch.executor import TorchExecutor
-
-            make = functools.partial(
-                TorchExecutor,
+        self.executor: Executor
+        if is_torch:
+            summed = [each.all_reduce for each in segments if each.all_reduce]
+            self.executor = executor = TorchExecutor(
                 models,
                 self._buffers,
                 state.device,
                 sent,
-                summed=[each.all_reduce for each in segments if each.all_reduce],
-                deterministic=deterministic,
-                compiles=compiles,
-                # Earlier stages have several micro-batches in flight, and threads would disturb each other's recording.
-                # A recording would also keep its own copy of each weight that is gathered, and each shape its memory.
-                replays=self._is_last and not (are_threads or state.comes_by_blocks or shapes_vary),
-                shapes_vary=not self._is_static,
-                keeps_all=keeps_all,
+                summed=summed,
+                options=kernels,
+                replays=replays,
+                shapes_vary=shapes_vary,
             )
-            self.executor: Executor = make()
-            self._make_executor = make if shapes_vary and compiles else None
+            if fuses:
+                executor.fuse(length)
         else:
             self.executor = OnnxRuntimeExecutor(models, self._buffers, machine.threads, machine.gpu, sent)
-            self._make_executor = None
-        self._executors: dict[bytes, Executor] = {}
         for each in segments:
             each.model = onnx.ModelProto()  # the executor has what it needs
         self._segments = segments
-
-    def inputs_for(self, batch: Batch, length: int | None) -> Batch:
-        """Returns what the graph takes for these samples, once they are cut to that length."""
-        lengths, most_labels = self._program.lengths, self._program.most_labels
-        batch, samples = cut_if_short(lengths, batch, length), len(next(iter(batch.values())))
-        length = length or (lengths.full if lengths else 0)
-        if lengths and TOKEN_PLACES in self._fed:
-            batch = batch | places_of_tokens(lengths.of_texts(batch), length)
-        if COUNTED_PLACES in self._fed:
-            slots = samples * (most_labels or batch[LABELS][0].size) if self._is_static else None
-            batch = batch | places_of_labels(batch[LABELS] != IGNORED_LABEL, slots)
-        return batch | {SIZES: np.array([samples, length, len(batch.get(TOKEN_PLACES, ()))])}
-
-    def _executor_for(self, values: Values) -> Executor:
-        """torch.compile takes one shape."""
-        if self._make_executor is None:
-            return self.executor
-        if (sizes := np.asarray(values[SIZES]).tobytes()) not in self._executors:
-            self._executors[sizes] = self._make_executor() if self._executors else self.executor
-        return self._executors[sizes]
 
     def receive_inputs(self, values: Values) -> None:
         """Takes what the previous stage has sent for a micro-batch, unless `values` has it."""
@@ -194,7 +175,7 @@ class StageRunner:
     def forward(self, values: Values) -> None:
         """Runs a micro-batch forward. The last stage turns round at once, so it leaves all its work to `backward`."""
         self.receive_inputs(values)
-        self._run(self._executor_for(values), values, is_backward=False, is_last_micro_batch=False)
+        self._run(values, is_backward=False, is_last_micro_batch=False)
         self._send(names.TO_NEXT, +1, values)
 
     def backward(
@@ -206,7 +187,7 @@ class StageRunner:
         backend needs one order, this returns the function that sends them, to be called after `receive_inputs`.
         """
         self._receive(names.FROM_NEXT, +1, values)
-        self._run(self._executor_for(values), values, True, is_last_micro_batch)
+        self._run(values, True, is_last_micro_batch)
         self._carry_state()
         hand_back = functools.partial(self._send, names.TO_PREVIOUS, -1, values)
         if not (must_wait := forward_is_next and self._mesh.pipeline.needs_one_order):
@@ -214,11 +195,11 @@ class StageRunner:
         self._replicas.ready(len(self._replicas.buckets), last_micro_batch=is_last_micro_batch)
         return hand_back if must_wait else None
 
-    def _run(self, executor: Executor, values: Values, is_backward: bool, is_last_micro_batch: bool) -> None:
+    def _run(self, values: Values, is_backward: bool, is_last_micro_batch: bool) -> None:
         due = {number: each for number, each in enumerate(self._segments) if each.is_backward == is_backward}
         for (number, segment), weights in zip(due.items(), self._weights_along(list(due.values())), strict=True):
             values.update(weights)
-            executor.run(number, values)
+            self.executor.run(number, values)
             if name := segment.all_reduce:
                 self._mesh.tensor.all_reduce(self._buffers[name] if name in self._buffers else tensor_in(values, name))
             if segment.finishes:

@@ -14,7 +14,8 @@ from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
-from ortsweep.training.stage_runner import SIZES, StageRunner
+from ortsweep.training.shaping import SIZES
+from ortsweep.training.stage_runner import StageRunner
 from support import pretrained, project
 from support.layouts import assert_same_training, layout
 from support.project import final_weights, record, same_bits

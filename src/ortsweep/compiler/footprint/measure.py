@@ -29,7 +29,7 @@ from ortsweep.runtime.recomputation import recompute
 from ortsweep.runtime.segments import add_within
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-_VIEWS_IN_TORCH = (*_VIEWS, "Transpose", "Expand", "Slice", "Split")
+_VIEWS_IN_TORCH = (*_VIEWS, "Transpose", "Expand", "Slice", "Split", "Parts", "ByToken")
 
 
 class _Weights(NamedTuple):

@@ -17,10 +17,12 @@ from ortsweep.compiler.targets.native.shapes import declare_results
 from ortsweep.compiler.targets.standard import lower
 from ortsweep.compiler.targets.torch.coverage import untranslatable
 from ortsweep.compiler.targets.torch.judge import fit_to_autograd
+from ortsweep.compiler.targets.torch.merging import merge_products
 from ortsweep.compiler.targets.torch.torch_graph import expand_what_torch_lacks, finish_for_torch
 from ortsweep.compiler.targets.wanted import LACKING_KEY, Wanted
 from ortsweep.compiler.unpadding import unpad
 from ortsweep.errors import first_line
+from ortsweep.ir.attention import WITHIN_TEXTS_KEY
 from ortsweep.ir.edit import label, remove_unused
 from ortsweep.ir.exported import write_metadata
 from ortsweep.ir.facts import Facts, declare_facts, declared_facts
@@ -49,10 +51,13 @@ def build(folder: Path, wanted: Wanted) -> ModelProto:
 def _training(folder: Path, graphs: Graphs, wanted: Wanted) -> ModelProto:
     model, target = onnx.load(folder / graph_files.of_gradients(wanted.stage or 0)), wanted.target
     outputs = outputs_by_depth(model)
+    if wanted.purpose == "train_unpadded" and target == "torch":
+        write_metadata(model, WITHIN_TEXTS_KEY, True)
     facts = _fuse(model, target if target in ("native", "torch") else "standard")
-    if wanted.purpose == "train_unpadded":
+    if wanted.purpose != "train":
         unpad(model, facts, graphs.weights)
     if target == "torch":
+        merge_products(model, facts, [each.name for each in model.graph.input if each.name in graphs.weights])
         finish_for_torch(model, facts, graphs.narrow_type, graphs.trainable)
     elif target == "native":
         use_native_kernels(model, facts)

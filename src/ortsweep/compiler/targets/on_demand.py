@@ -29,9 +29,12 @@ class Targets:
     def __init__(self, artifacts: Path, program: Program) -> None:
         self._artifacts, self._program = artifacts, program
 
-    def training(self, target: str, stage: int = 0, is_unpadded: bool = False) -> ModelProto:
-        """Returns a pipeline stage's gradient graph."""
-        return self.bound(self._graph(Wanted("train_unpadded" if is_unpadded else "train", target, stage)))
+    def training(self, target: str, stage: int = 0, is_unpadded: bool = False, needs_rows: bool = False) -> ModelProto:
+        """Returns a pipeline stage's gradient graph. `needs_rows` says that torch has no attention for bare texts."""
+        purpose = "train_unpadded" if is_unpadded else "train"
+        if is_unpadded and target == "torch" and (needs_rows or getattr(self._program.lengths, "has_gaps", True)):
+            purpose = "train_masked"
+        return self.bound(self._graph(Wanted(purpose, target, stage)))
 
     def evaluation(self, executor: str, stage: int | None = None) -> ModelProto:
         """Returns the graph with the loss for one rank of a pipeline `stage`, or else for the whole model."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ortsweep.ir.edit import Nodes, producers, remove_unused, replace_all
+from ortsweep.ir.edit import Nodes, optional_input, producers, remove_unused, replace_all
 from ortsweep.ir.program import half_copy
 
 NARROW_TYPES = {"float16": TensorProto.FLOAT16, "bfloat16": TensorProto.BFLOAT16}
@@ -69,7 +69,7 @@ class Narrowing:
 
     def _operands(self, node: NodeProto) -> list[int]:
         slots = [0] if node.op_type in _LAYOUT else self._policy.operands.get(node.op_type, range(len(node.input)))
-        return [slot for slot in slots if node.input[slot]]
+        return [slot for slot in slots if optional_input(node, slot)]
 
     def _runs_narrow(self, node: NodeProto) -> bool:
         if node.op_type in self._policy.always:

@@ -8,7 +8,8 @@ LACKING_KEY = "ortsweep.not_in_torch"  # metadata that lists the nodes which the
 class Wanted(NamedTuple):
     """Names one graph that can be built."""
 
-    purpose: str  # "train", "train_unpadded", "evaluate" or "judge"
+    # "train", "evaluate", "judge", "train_unpadded", or "train_masked": like that, but torch's attention gets rows
+    purpose: str
     target: str  # "native", "cpu", "cuda" or "torch"
     stage: int | None = None  # of the pipeline. None stands for the whole model
 

@@ -1,56 +1,102 @@
-"""Records each segment's kernels once, and replays them with one launch."""
+"""Records each segment's kernels once for each shape of a micro-batch, and replays them with one launch."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ortsweep.errors import first_line
 from ortsweep.runtime.protocol import Values, tensor_in
+from ortsweep.runtime.torch.rehearsal import upload_ahead
+from ortsweep.runtime.torch.translate import Translation
+
+logger = logging.getLogger(__name__)
+
+Segment = Callable[[Sequence[Tensor]], dict[str, Tensor]]
+_MOST_SHAPES = 128  # the driver keeps some megabytes for each
 
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: dict[str, Tensor]  # where it reads those that come from outside
+    inputs: dict[str, Tensor]  # where it reads those from outside that no earlier segment has read
     results: dict[str, Tensor]
+    uploads: list[Any]  # which it reads too
+
+
+def capture(work: Callable[[], dict[str, Tensor]], pool: Any) -> tuple[torch.cuda.CUDAGraph, dict[str, Tensor]]:
+    """Records the kernels that `work` launches, and runs none. Returns the tensors that they will fill."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    try:
+        # Other threads may use CUDA meanwhile, as NCCL's watchdog does.
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            return graph, work()
+    finally:
+        torch.cuda.set_stream(stream)  # which torch does not do if the recording is void
 
 
 class Recordings:
-    """Records each segment as a CUDA graph, and replays it.
+    """Records each segment as a CUDA graph, and replays it. Segments must run in order, one micro-batch at a time.
 
-    The segments share one pool of memory, in which each finds what the earlier ones left at the same addresses.
+    All graphs share one pool of memory, in which each finds what the earlier segments left at the same addresses.
     """
 
     def __init__(self, results: Collection[str]) -> None:
         self._results = results
-        self._recordings: dict[int, _Recording] = {}
+        self._by_shapes: dict[tuple[Any, ...], list[_Recording]] = {}
+        self._current: list[_Recording] | None = None
         self._made: set[str] = set()
+        self._largest, self._may_record, self._has_failed = 0, False, False
 
-    def run(
-        self, number: int, segment: Callable[[Sequence[Tensor]], dict[str, Tensor]], fed: Sequence[str], values: Values
-    ) -> None:
-        if number not in self._recordings:
-            self._record(number, segment, fed, values)
-        recording = self._recordings[number]
-        for name, tensor in recording.inputs.items():
-            tensor.copy_(tensor_in(values, name))
+    def run(self, number: int, segment: Segment, translation: Translation, values: Values) -> None:
+        """Adds the segment's results to `values`."""
+        if number == 0:
+            self._begin({name: x.shape for name, x in values.items() if isinstance(x, Tensor)})
+        if self._current is not None and number == len(self._current):
+            self._record(self._current, segment, translation, values)
+        if self._current is None:
+            values |= segment([tensor_in(values, name) for name in translation.fed])
+            return
+        recording = self._current[number]
+        if recording.inputs:
+            torch._foreach_copy_([*recording.inputs.values()], [tensor_in(values, name) for name in recording.inputs])
         recording.graph.replay()
         values |= recording.results
 
-    def _record(
-        self, number: int, segment: Callable[[Sequence[Tensor]], dict[str, Tensor]], fed: Sequence[str], values: Values
-    ) -> None:
-        inputs = {name: torch.empty_like(tensor_in(values, name)) for name in fed if name not in self._made}
-        graph, pool = torch.cuda.CUDAGraph(), next((each.graph.pool() for each in self._recordings.values()), None)
-        # Other threads may use CUDA meanwhile, as NCCL's watchdog does.
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-            made = segment([inputs[name] if name in inputs else tensor_in(values, name) for name in fed])
+    def _begin(self, shapes: dict[str, torch.Size]) -> None:
+        if not self._may_record:  # the first run lets the libraries set themselves up, which a recording does not allow
+            self._may_record = not self._has_failed
+            return
+        # Smaller tensors fit into the blocks of larger ones. The other way round, the pool would grow with each graph.
+        size, key = sum(shape.numel() for shape in shapes.values()), tuple(sorted(shapes.items()))
+        if size > self._largest or (key not in self._by_shapes and len(self._by_shapes) == _MOST_SHAPES):
+            self.clear()
+        self._largest, self._current = max(size, self._largest), self._by_shapes.setdefault(key, [])
+
+    def _record(self, earlier: list[_Recording], segment: Segment, translation: Translation, values: Values) -> None:
+        known = {name: x for each in earlier for name, x in each.inputs.items()}
+        outside = (name for name in translation.fed if name not in self._made and name not in known)
+        inputs = {name: torch.empty_like(tensor_in(values, name)) for name in outside}
+        fed = [tensor_in({**values, **known, **inputs}, name) for name in translation.fed]
+        pool = next((each[0].graph.pool() for each in self._by_shapes.values() if each), None)
+        uploads = upload_ahead(translation, fed)
+        try:
+            graph, made = capture(lambda: segment(fed), pool)
+        except RuntimeError as error:  # a lack of memory too, of which running without graphs needs less
+            logger.warning(
+                "Training goes on without CUDA graphs, which is slower. Recording failed: %s", first_line(error)
+            )
+            self.clear()
+            self._may_record, self._has_failed = False, True
+            return
         values |= made
         self._made.update(made)
-        results = {name: tensor for name, tensor in made.items() if name in self._results}
-        self._recordings[number] = _Recording(graph, inputs, results)
+        earlier.append(
+            _Recording(graph, inputs, {name: x for name, x in made.items() if name in self._results}, uploads)
+        )
 
     def clear(self) -> None:
         """Frees the pool for other work, so that the next run records again. Call it between micro-batches."""
-        self._recordings.clear()
-        self._made.clear()
+        self._by_shapes.clear()
+        self._current, self._largest = None, 0

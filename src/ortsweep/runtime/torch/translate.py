@@ -7,6 +7,7 @@ result reads nothing back from the device. If shapes vary, the host does that ar
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ortsweep.ir.edit import reads
 from ortsweep.ir.rewrite import Op
 from ortsweep.runtime.torch.constants import Constants, can_be_folded
 from ortsweep.runtime.torch.operators import OPERATORS
-from ortsweep.runtime.torch.operators.registry import KernelOptions, Operator
+from ortsweep.runtime.torch.operators.registry import Cost, KernelOptions, Operator
 
 _ON_THE_DEVICE: tuple[str, ...] = (
     "Expand",
@@ -34,7 +35,9 @@ _ON_THE_DEVICE: tuple[str, ...] = (
     "Mul",
 )
 _ON_THE_DEVICE += ("And", "Or", "Not", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-_NUMBERS_KEPT, _TENSORS_KEPT = 64, 2  # for so many of the latest shapes
+_KEPT = {"numbers": 64, "tensors": 2}  # for so many of the latest shapes
+# Keys of a call's `meta`: its operator's `Cost`, and whether the host computes "numbers" or "tensors" from shapes.
+COST, ON_HOST = "ortsweep.cost", "ortsweep.on_host"
 
 
 class Translation(NamedTuple):
@@ -59,19 +62,18 @@ def translate(
     examples: Mapping[str, Tensor],
     constants: Constants,
     options: KernelOptions,
-    writes_in_place: bool,
     shapes_vary: bool = False,
+    trying: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Translation:
     """Turns an ONNX graph into a `torch.fx` module for the shapes of one batch, or with `shapes_vary` for any.
 
-    Changes neither `buffers` nor `examples`, which holds the other inputs.
-
-    With `writes_in_place`, operators get their buffer as `out`. Otherwise their results are copied there.
+    Changes neither `buffers` nor `examples`, which holds the other inputs. Operators run on those within `trying`.
     """
-    return _Translator(model, buffers, constants, options, writes_in_place).run(examples, shapes_vary)
+    return _Translator(model, buffers, constants, options, trying).run(examples, shapes_vary)
 
 
-def _write(buffer: Tensor, value: Tensor) -> None:
+def write(buffer: Tensor, value: Tensor) -> None:
+    """Puts a result into its buffer, unless it was computed there."""
     if value is not buffer:
         buffer.copy_(value if value.shape == buffer.shape else value.reshape(buffer.shape))
 
@@ -100,10 +102,10 @@ class _Translator:
         buffers: Mapping[str, Tensor],
         constants: Constants,
         options: KernelOptions,
-        writes_in_place: bool,
+        trying: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._source, self._buffers, self._constants = model.graph, buffers, constants
-        self._options, self._writes_in_place = options, writes_in_place
+        self._options, self._trying = options, trying
         self._graph, self._upload = fx.Graph(), functools.partial(torch.tensor, device=constants.device)
         self._values: dict[str, _Value] = {}
         self._bound: dict[int, _Value] = {}  # by the tensor's id, since one may have two names
@@ -130,7 +132,7 @@ class _Translator:
         made = [each.name for each in source.output if each.name not in self._buffers]
         self._graph.output(tuple(self._tensor(name).node for name in made))
         for call in reversed(self._graph.nodes):  # some were needed only for their shape
-            if call.op == "call_function" and not call.users and call.target is not _write:
+            if call.op == "call_function" and not call.users and call.target is not write:
                 self._graph.erase_node(call)
         bound = [each.example for each in self._bound.values()]
         return Translation(fx.GraphModule(torch.nn.Module(), self._graph), fed, bound, made)
@@ -166,6 +168,7 @@ class _Translator:
             self._constants.add_value(result, np.array(measure(x.example, *span), np.int64))
             if self._shapes_vary and node.input[0] not in self._buffers:
                 self._shapes[result] = self._graph.call_function(measure, (x.node, *span))
+                self._shapes[result].meta[ON_HOST] = "numbers"
                 self._sized[result] = frozenset([result])
         elif can_be_folded(node) and not any(name in self._values or name in self._buffers for name in reads(node)):
             self._constants.add_node(node)
@@ -175,7 +178,7 @@ class _Translator:
             self._values |= self._call(node, operator, attributes)
         for name in node.output:
             if name in self._outputs and name in self._buffers:
-                self._graph.call_function(_write, (self._bind(self._buffers[name]).node, self._tensor(name).node))
+                self._graph.call_function(write, (self._bind(self._buffers[name]).node, self._tensor(name).node))
 
     def _takes_shortcut(self, node: NodeProto, operator: Operator, attributes: dict[str, Any]) -> bool:
         if not (shortcut := operator.shortcut) or not all(map(self._is_constant, node.input)):
@@ -183,7 +186,7 @@ class _Translator:
         if node.input[0] in self._sized:
             upload = self._upload
             call = self._on_host(
-                node.input[0], lambda x: shortcut(x) or operator.function(upload(x), **attributes), _TENSORS_KEPT
+                node.input[0], lambda x: shortcut(x) or operator.function(upload(x), **attributes), "tensors"
             )
             for slot, name in enumerate(node.output):
                 self._values[name] = _Value(self._graph.call_function(getitem, (call.node, slot)), call.example[slot])
@@ -192,11 +195,12 @@ class _Translator:
         self._values |= {name: _Value(each, each) for name, each in zip(node.output, results or (), strict=False)}
         return results is not None
 
-    def _on_host(self, name: str, finish: Callable[[np.ndarray], Any], kept: int) -> _Value:
+    def _on_host(self, name: str, finish: Callable[[np.ndarray], Any], kind: str) -> _Value:
         sources = sorted(self._sized[name])
         compute = self._constants.function(name, self._sized, sources)
-        function = _remembered(lambda *shapes: finish(compute(*shapes)), kept)
+        function = _remembered(lambda *shapes: finish(compute(*shapes)), _KEPT[kind])
         call = self._graph.call_function(function, tuple(self._shapes[each] for each in sources))
+        call.meta[ON_HOST] = kind
         return _Value(call, finish(compute(*map(self._constants.array, sources))))
 
     def _from_shapes(self, name: str, as_tensor: bool) -> _Value:
@@ -204,11 +208,11 @@ class _Translator:
         if (name, as_tensor) not in self._derived:
             node = self._constants.producer(name)
             if not as_tensor:
-                value = self._on_host(name, np.ndarray.tolist, _NUMBERS_KEPT)
+                value = self._on_host(name, np.ndarray.tolist, "numbers")
             elif node and node.op_type in _ON_THE_DEVICE:
                 value = self._call(node, OPERATORS[node.op_type], Op(node, {}).attributes)[name]
             else:
-                value = self._on_host(name, self._upload, _TENSORS_KEPT)
+                value = self._on_host(name, self._upload, "tensors")
             self._derived[name, as_tensor] = value
         return self._derived[name, as_tensor]
 
@@ -223,17 +227,19 @@ class _Translator:
         wanted = [name in self._outputs or self._reads_left[name] > 0 for name in node.output]
         offered = {"options": self._options, "wanted": wanted}
         keywords = attributes | {key: value for key, value in offered.items() if key in operator.keywords}
-        function: Callable[..., Any] = operator.function
+        function, cost = operator.function, operator.cost
         first = node.output[0]
         if node.op_type == "Identity" and first in self._outputs and first not in self._buffers:
-            function = _own_copy  # a collective may change it in place
-        results = function(*(each.example for each in arguments), **keywords)
+            function, cost = _own_copy, Cost.HEAVY  # a collective may change it in place
+        with self._trying():
+            results = function(*(each.example for each in arguments), **keywords)
 
         buffer = self._buffers.get(first) if first in self._outputs else None
-        takes_buffer = self._writes_in_place and "out" in operator.keywords
+        takes_buffer = "out" in operator.keywords and (cost == Cost.HEAVY or not self._options.fuses)
         if buffer is not None and takes_buffer and (results.shape, results.dtype) == (buffer.shape, buffer.dtype):
             keywords["out"] = self._bind(buffer).node
         call = self._graph.call_function(function, tuple(each.node for each in arguments), keywords)
+        call.meta[COST] = cost
         if isinstance(results, Tensor):
             return {first: _Value(call, results)}
         made = ((slot, name) for slot, name in enumerate(node.output) if wanted[slot])

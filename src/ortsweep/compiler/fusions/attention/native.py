@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from onnx import ModelProto
 
-from ortsweep.compiler.fusions.attention.native_masks import Masks
+from ortsweep.compiler.fusions.attention.masks import Masks
 from ortsweep.compiler.fusions.attention.pattern import Attention, View, before_repeating, replace_attention
 from ortsweep.compiler.fusions.fusion import ABSENT, kernel
 from ortsweep.ir.edit import Nodes, attribute

@@ -6,6 +6,8 @@ from ortsweep.ir.dims import product
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.links import Links
 
+_SAME_NUMBERS = ("Reshape", "Unsqueeze", "Identity", "Cast", "Expand")
+
 
 def number(facts: Facts, tensor: str) -> float | None:
     """Returns the value of a constant with one element."""
@@ -19,13 +21,15 @@ def first_position(links: Links, facts: Facts, tensor: str) -> int | None:
         return None
     if known.value is not None:
         return int(known.value.flat[0]) if (np.diff(known.value.ravel()) == 1).all() else None
-    if (node := links.producer(tensor, "Range", "Add", "Reshape", "Unsqueeze", "Identity", "Cast", "Expand")) is None:
+    if (node := links.producer(tensor, "Range", "Add", "Sub", *_SAME_NUMBERS)) is None:
         return None
     if node.op_type == "Range":
         start = number(facts, node.input[0])
         return int(start) if start is not None and number(facts, node.input[2]) == 1 else None
-    step = number(facts, node.input[-1]) if node.op_type == "Add" else 0
-    return None if step is None or (start := first_position(links, facts, node.input[0])) is None else start + int(step)
+    step = 0 if node.op_type in _SAME_NUMBERS else number(facts, node.input[1])
+    if step is None or (start := first_position(links, facts, node.input[0])) is None:
+        return None
+    return start + int(-step if node.op_type == "Sub" else step)
 
 
 def holds_everywhere(links: Links, facts: Facts, tensor: str) -> bool:

@@ -1,17 +1,23 @@
-"""Puts FusedAttention and its gradient in the place of attention."""
+"""Puts FusedAttention and its gradient in the place of attention, or TextAttention where that needs no padding."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
+from ortsweep.compiler.fusions.attention.masks import Masks
 from ortsweep.compiler.fusions.attention.pattern import Attention, Mask, View, before_repeating, replace_attention
 from ortsweep.compiler.fusions.attention.positions import holds_everywhere
 from ortsweep.compiler.fusions.fusion import fused
-from ortsweep.ir.attention import ABSORBING, EVENLY, SAMPLES, UNEVENLY
+from ortsweep.data.readers.text import ATTENTION_MASK
+from ortsweep.ir.attention import ABSORBING, EVENLY, SAMPLES, UNEVENLY, WIDEST_HEAD, WITHIN_TEXTS_KEY
+from ortsweep.ir.dims import BATCH, LENGTH, symbol
 from ortsweep.ir.edit import Nodes
-from ortsweep.ir.facts import Facts
+from ortsweep.ir.exported import read_metadata
+from ortsweep.ir.facts import Fact, Facts, dependents
 from ortsweep.ir.links import Links
+from ortsweep.ir.places import TEXT_STARTS
 from ortsweep.ir.rewrite import Op
 from ortsweep.ir.sizes import are_at_hand, sizes_tensor
 
@@ -20,12 +26,14 @@ _BROADCASTING = ("Expand", "Identity", "Cast", "Where", "And", "Or", "Not", "Equ
 
 def fuse_attention(model: ModelProto, facts: Facts) -> None:
     """Replaces each attention that is recognized by FusedAttention and its gradient. Changes the model."""
-    replace_attention(model, facts, _Fusion(facts))
+    replace_attention(model, facts, _Fusion(model, facts))
 
 
 class _Fusion:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+    def __init__(self, model: ModelProto, facts: Facts) -> None:
+        self._facts, self._within_texts, self._starts = facts, read_metadata(model, WITHIN_TEXTS_KEY), ""
+        others = [each.name for each in model.graph.input if each.name != ATTENTION_MASK]
+        self._of_padding = dependents(model, [ATTENTION_MASK]) - dependents(model, others)
         self._masks: dict[object, list[str]] = {}  # all layers usually have the same
 
     def __call__(self, found: Attention, links: Links, n: Nodes) -> list[str]:
@@ -40,7 +48,7 @@ class _Fusion:
         widths = {self._facts[each.tensor].shape[each.axes[-1]] for each in views}
         # The gradient of such masks may come from plain products, which cannot repeat a kernel's own dropout.
         fits_kernels = len(widths) == 1 and not (filling and found.dropout)
-        settings: dict[str, float | str] = {"scale": scale, "same_widths": int(fits_kernels)}
+        settings: dict[str, object] = {"scale": scale, "same_widths": int(fits_kernels)}
         if found.dropout:
             threshold, boost = (self._facts[name].value for name in found.dropout[2:])
             assert threshold is not None and boost is not None, "frontend/dropout.py makes them constants"
@@ -53,20 +61,62 @@ class _Fusion:
         if groups[0] and groups[1] and self._facts[groups[0][0]].shape[1] == self._facts[groups[1][0]].shape[1]:
             operands[1:] = n.Squeeze(groups[0][0], [2]), n.Squeeze(groups[1][0], [2])
             sums[1:] = groups[0][1], groups[1][1]
-        shared = [*operands, *self._mask(n, found), *(found.dropout[:2] or ["", ""])]
-        saved = fused(n, "FusedAttention", 4, *shared, **settings)
-        written = [self._restore(n, saved[0], found.result)]
+            for name, (source, _) in zip(operands[1:], (groups[0], groups[1]), strict=True):
+                self._describe(name, source, [0, 1, 3, 4])
+        if len(found.shape) == 4:
+            operands[0] = self._describe(fused(n, "ByToken", 1, operands[0])[0], operands[0])
+        if band := len(widths) == 1 and self._band(found, links):
+            kind, masking, absorbing, filling = "TextAttention", self._texts(n), [], []
+            del settings["same_widths"]
+            settings["band"] = band
+        else:
+            kind, masking = "FusedAttention", self._mask(n, found)
+        shared = [*operands, *masking, *(found.dropout[:2] or ["", ""])]
+        saved = fused(n, kind, 4, *shared, **settings)
+        written = [self._restore(n, self._describe(saved[0], operands[0]) if band else saved[0], found.result)]
         if incoming:
             saved += [self._unfilled(n, filling, len(found.shape))] if filling else []
             if absorbing:
                 settings["absorbs"] = self._kind(links, absorbing[0]) if len(found.masks) == 1 else UNEVENLY
-            made = fused(n, "FusedAttentionGrad", 3, *shared, self._arranged(n, incoming), *saved, **settings)
-            for new, old, source, total in zip(made, wanted, views, sums, strict=True):
+            made = fused(n, f"{kind}Grad", 3, *shared, self._arranged(n, incoming), *saved, **settings)
+            for new, old, source, total, operand in zip(made, wanted, views, sums, operands, strict=True):
+                if band:
+                    self._describe(new, operand)
                 if old:
                     factor = old.factor / source.factor  # `scale` holds the source's already
-                    new = new if math.isclose(factor, 1, rel_tol=1e-6) else n.Mul(new, np.float32(factor))
+                    if not math.isclose(factor, 1, rel_tol=1e-6):
+                        new = self._describe(n.Mul(new, self._constant(n, factor)), new)
                     written.append(n.Unsqueeze(new, [2], output=total) if total else self._restore(n, new, old))
         return written
+
+    def _band(self, found: Attention, links: Links) -> tuple[int, int] | None:
+        """Returns None unless the queries and the keys are the same text, which the masks only cut to a band."""
+        shape, width = found.shape, self._facts[found.query.tensor].shape[found.query.axes[-1]]
+        if not self._within_texts or len(shape) != 4 or (shape[0], *shape[2:]) != (BATCH, *[symbol(LENGTH)] * 2):
+            return None
+        if not isinstance(width, int) or width > WIDEST_HEAD:
+            return None
+        if found.gradients and found.gradients.incoming.tensor not in self._facts:
+            return None
+
+        def is_padding(tensor: str) -> bool:
+            return tensor in self._of_padding and self._is_alike_for_all_queries(links, tensor, 4)
+
+        return Masks(self._facts).band(found, links, is_padding)
+
+    def _texts(self, n: Nodes) -> list[str]:
+        self._starts = self._starts or n.Cast(TEXT_STARTS, to=TensorProto.INT32)
+        return [self._starts, sizes_tensor([symbol(LENGTH)])]
+
+    def _constant(self, n: Nodes, value: float) -> str:
+        self._facts[name := n.constant(np.float32(value))] = Fact(np.dtype(np.float32), ())
+        return name
+
+    def _describe(self, tensor: str, source: str, axes: Sequence[int] = range(4)) -> str:
+        """Notes that the tensor has those axes of the source, so that it can do without its padding."""
+        if known := self._facts.get(source):
+            self._facts[tensor] = Fact(known.dtype, tuple(known.shape[axis] for axis in axes))
+        return tensor
 
     @staticmethod
     def _unfilled(n: Nodes, masks: list[Mask], rank: int) -> str:
@@ -114,11 +164,12 @@ class _Fusion:
         filler = Op(mask.node, self._facts).constant(3 - mask.slot) if mask.node.op_type == "Where" else None
         return filler is not None and filler.item() > ABSORBING
 
-    @staticmethod
-    def _arranged(n: Nodes, view: View) -> str:
+    def _arranged(self, n: Nodes, view: View) -> str:
         """As [batch, heads, length, width]. All of this only makes views."""
         tensor = view.tensor if view.axes == sorted(view.axes) else n.Transpose(view.tensor, perm=view.axes)
-        return tensor if len(view.axes) == 4 else n.Unsqueeze(tensor, [1])
+        if len(view.axes) != 4:
+            return n.Unsqueeze(tensor, [1])
+        return tensor if tensor == view.tensor else self._describe(tensor, view.tensor, view.axes)
 
     @staticmethod
     def _restore(n: Nodes, tensor: str, view: View) -> str:

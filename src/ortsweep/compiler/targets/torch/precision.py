@@ -12,7 +12,9 @@ from ortsweep.ir.program import TORCH_DOMAIN
 
 _FIRST = (0,)
 _FUSED = ("ConvTransposeGrad", "FusedAttention", "FusedAttentionGrad", "DenseCrossEntropy")
+_FUSED += ("TextAttention", "TextAttentionGrad", "TwoProducts")
 _FOLLOWING = (
+    *("Spread", "ByToken"),
     *("Mul", "Neg", "Masked", "QuickGelu", "LeakyRelu", "CrossEntropy", "ImagePool", "BatchNormInternal"),
     *("ReluGrad", "GeluGrad", "FastGeluGrad", "QuickGeluGrad", "SigmoidGrad", "TanhGrad"),
     *("ImagePoolGrad", "BatchNormalizationGrad"),
@@ -20,12 +22,15 @@ _FOLLOWING = (
 _POLICY = precision.Policy(
     always=(*precision.PRODUCTS, *precision.CONVOLUTIONS, *_FUSED),
     following=(*precision.ELEMENTWISE, *_FOLLOWING),
-    operands=dict.fromkeys(("Masked", "CrossEntropy", "ImagePoolGrad", "BatchNormInternal"), _FIRST)
+    operands=dict.fromkeys(("Masked", "Spread", "CrossEntropy", "ImagePoolGrad", "BatchNormInternal"), _FIRST)
     | {"BatchNormalizationGrad": (0, 1), "DenseCrossEntropy": (0, 1, 2)}
-    | {"FusedAttention": (0, 1, 2), "FusedAttentionGrad": (0, 1, 2, 8, 9)},
-    results=dict.fromkeys(("FusedAttention", "ImagePool", "BatchNormInternal", "BatchNormalizationGrad"), _FIRST)
+    | {"FusedAttention": (0, 1, 2), "FusedAttentionGrad": (0, 1, 2, 8, 9)}
+    | {"TextAttention": (0, 1, 2), "TextAttentionGrad": (0, 1, 2, 7, 8), "Gemm": (0, 1, 2)},
+    results=dict.fromkeys(
+        ("FusedAttention", "TextAttention", "ImagePool", "BatchNormInternal", "BatchNormalizationGrad"), _FIRST
+    )
     | dict.fromkeys(("CrossEntropy", "DenseCrossEntropy"), (1,)),
-    cast_before=("Reshape", "Masked"),
+    cast_before=("Reshape", "Masked", "Joined", "Diagonal", "ByToken"),
 )
 
 

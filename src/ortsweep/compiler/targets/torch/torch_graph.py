@@ -10,12 +10,13 @@ from ortsweep.compiler.fusions.fusion import fused
 from ortsweep.compiler.targets.standard import PORTABLE
 from ortsweep.compiler.targets.torch import precision
 from ortsweep.compiler.targets.torch.coverage import untranslatable
-from ortsweep.compiler.tidy import remove_identities, silence_empty_rows
+from ortsweep.compiler.tidy import remove_identities, shapes_from_symbols, silence_empty_rows
 from ortsweep.errors import UserError
 from ortsweep.ir.dims import LENGTH, symbol
 from ortsweep.ir.edit import Nodes, remove_unused
 from ortsweep.ir.facts import Facts, declared_facts
 from ortsweep.ir.links import Links
+from ortsweep.ir.places import spreading
 from ortsweep.ir.program import TORCH_DOMAIN
 from ortsweep.ir.rewrite import Op, Rewrite, apply_rewrites
 from ortsweep.ir.sizes import sizes_tensor
@@ -28,8 +29,10 @@ def finish_for_torch(model: ModelProto, facts: Facts, narrow_type: str | None, t
     links = Links(model)
     own: dict[str, Rewrite] = {"MaskedDropout": partial(_dropout, {}), "GatherGrad": _embedding}
     own |= {"MaxPool": partial(_pool, links), "MaxPoolGrad": partial(_pool_gradient, links)}
+    own["ScatterND"] = partial(_spread, links, {})
     apply_rewrites(model, own, facts)
     apply_rewrites(model, {name: rewrite for name, rewrite in PORTABLE.items() if name not in OPERATORS}, facts)
+    shapes_from_symbols(model, facts)
     remove_identities(model)
     remove_unused(model)
     if narrow_type:
@@ -60,6 +63,15 @@ def _dropout(masks: dict[tuple[str, ...], str], op: Op, n: Nodes) -> list[str]:
     if (key := (elements, keys, threshold, *places)) not in masks:
         (masks[key],) = fused(n, "DropoutMask", 1, *key, *[sizes_tensor([symbol(LENGTH)])] * len(places))
     return fused(n, "Masked", 1, x, masks[key], factor)
+
+
+def _spread(links: Links, sources: dict[tuple[str, str], str], op: Op, n: Nodes) -> list[str] | None:
+    """Each row fetches its values, which fuses with its neighbours and needs no sorting to be deterministic."""
+    if (found := spreading(links, op.node)) is None:
+        return None
+    if found not in sources:
+        (sources[found],) = fused(n, "Sources", 1, *found)
+    return fused(n, "Spread", 1, op.inputs[2], sources[found])
 
 
 def _embedding(op: Op, n: Nodes) -> list[str]:

@@ -10,6 +10,7 @@ from ortsweep.runtime.torch.operators import (  # noqa: F401
     movement,
     normalization,
     reductions,
+    text_attention,
 )
 from ortsweep.runtime.torch.operators.registry import OPERATORS
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.ir.attention import ABSORBING, EVENLY, MASKING, SAMPLES
+from ortsweep.ir.attention import ABSORBING, EVENLY, MASKING, SAMPLES, WIDEST_HEAD
 from ortsweep.runtime.torch.operators import attention_blocks
 from ortsweep.runtime.torch.operators.attention_blocks import Dropout
-from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, KernelOptions, operator, widened
+from ortsweep.runtime.torch.operators.registry import DTYPES, NARROW, KernelOptions, is_traced, light, operator, widened
 
 aten = torch.ops.aten
 
@@ -51,6 +51,12 @@ def attention_mask(bias: Tensor, *, rank: int, to: int = 1) -> tuple[Tensor, Ten
     return relative, (highest > ABSORBING).to(dtype), (highest > -torch.inf).to(dtype)
 
 
+@light("ByToken")
+def by_token(query: Tensor) -> Tensor:
+    """Lays each token's heads side by side. The kernels lay their result out alike, as the next layer needs it."""
+    return query.transpose(1, 2).contiguous().transpose(1, 2) if query.stride(1) > query.stride(2) else query
+
+
 def _fuses_dropout(query: Tensor, options: KernelOptions, same_widths: int) -> bool:
     return query.is_cuda and not options.deterministic and _fits_the_kernels(query, options, same_widths)
 
@@ -80,7 +86,7 @@ def _kernel(query: Tensor, key: Tensor, bias: Bias, ratio: float, same_widths: i
     return "efficient" if has_bias else "flash"
 
 
-def _rows_contiguous(x: Tensor) -> Tensor:
+def rows_contiguous(x: Tensor) -> Tensor:
     """The kernels follow any other strides, if on a GPU those are aligned."""
     is_aligned = not x.is_cuda or all(stride % 8 == 0 for stride in x.stride()[:-1])
     return (
@@ -108,7 +114,7 @@ def _operands(
     if kernel == "efficient" and mask is not None:
         mask = mask.expand(*query.shape[:3], key.shape[2])
     query = query if scored is None else query * scored
-    return _rows_contiguous(query), _rows_contiguous(key), _rows_contiguous(value), mask, isinstance(bias, str)
+    return rows_contiguous(query), rows_contiguous(key), rows_contiguous(value), mask, isinstance(bias, str)
 
 
 @operator("FusedAttention", spares=_spared_tables)
@@ -134,6 +140,10 @@ def attention(
     """
     ratio = 1 - 1 / factor
     kernel = _kernel(query, key, bias, ratio, same_widths, options)
+    if kernel == "blocks" and _ours_fits(query, key, bias, elements, keys, same_widths, options):
+        dropout = _dropout(elements, keys, threshold, factor)
+        result, log_sum = _by_ours("forward", [query, key, value], [], bias, scale, dropout)
+        return _as_rows(result, query), log_sum, query.new_empty(0), query.new_empty(0)
     if options.keeps_all and ratio and kernel != "blocks":
         ratio, value = 0.0, value * factor
     q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
@@ -189,14 +199,18 @@ def attention_gradient(
     """
     ratio = 1 - 1 / factor
     kernel = _kernel(query, key, bias, ratio, same_widths, options)
+    if kernel == "blocks" and _ours_fits(query, key, bias, elements, keys, same_widths, options):
+        dropout = _dropout(elements, keys, threshold, factor)
+        dq, dk, dv = _by_ours("backward", [gradient, query, key, value, result], [log_sum], bias, scale, dropout)
+        return _as_rows(dq, query), _as_rows(dk, query), _as_rows(dv, query)
     # Only a CPU can ask whether there is such a query, without waiting for the device.
-    if scored is None or (not query.is_cuda and not torch.compiler.is_compiling() and scored.all()):
+    if scored is None or (not query.is_cuda and not is_traced() and scored.all()):
         absorbs = ""
     kernel = "blocks" if absorbs and unfilled is not None else kernel
     if keeps_all := options.keeps_all and ratio and kernel != "blocks":
         ratio, value = 0.0, value * factor
     q, k, v, mask, is_causal = _operands(kernel, query, key, value, bias, scored)
-    dy, lengths = _rows_contiguous(gradient if attends is None else gradient * attends), (q.shape[2], k.shape[2])
+    dy, lengths = rows_contiguous(gradient if attends is None else gradient * attends), (q.shape[2], k.shape[2])
 
     def fused(dy: Tensor, q: Tensor, k: Tensor, log_sum: Tensor) -> Sequence[Tensor]:
         shared = dy, q, k, v
@@ -225,7 +239,7 @@ def attention_gradient(
         # Tiny queries and keys give the same weights as zeros, and gradients that can be scaled back.
         tiny = 2**-8 if query.dtype == torch.float16 else 2**-20
         shrink = scored.narrow(1, 0, 1).narrow(2, 0, 1).clamp_min(tiny)
-        dq, dk, dv = fused(dy, _rows_contiguous(query * shrink), _rows_contiguous(k * shrink), log_sum)
+        dq, dk, dv = fused(dy, rows_contiguous(query * shrink), rows_contiguous(k * shrink), log_sum)
         dq, dk = dq / shrink, dk / shrink
     else:
         dq, dk, dv = fused(dy, q, k, log_sum)
@@ -235,12 +249,46 @@ def attention_gradient(
     if kernel == "blocks" or absorbs == SAMPLES:
         return dq, dk, dv
     # The kernel had zeros for those queries, so the keys lack their share.
-    of_absorbed = _rows_contiguous(dy * (1 - scored))
+    of_absorbed = rows_contiguous(dy * (1 - scored))
     if absorbs == EVENLY and not ratio:
         return dq, dk + _of_keys_weighed_alike(query, value, of_absorbed, scale), dv
     # Keys of zeros give them the same weights. Their log-sums are not negative, and the others' must not overflow.
-    lacking = fused(of_absorbed, _rows_contiguous(query), k.new_zeros(k.shape), log_sum.clamp_min(0))[1]
+    lacking = fused(of_absorbed, rows_contiguous(query), k.new_zeros(k.shape), log_sum.clamp_min(0))[1]
     return dq, dk + _for_each_group(lacking, key.shape[1]), dv
+
+
+def _ours_fits(
+    query: Tensor,
+    key: Tensor,
+    bias: Bias,
+    elements: Tensor | None,
+    keys: Tensor | None,
+    same_widths: int,
+    options: KernelOptions,
+) -> bool:
+    """Our own kernel takes our dropout masks, and any width. It takes each sample as one text, and so no bias."""
+    rows, _, length, width = query.shape
+    has_plain_masks = elements is None or keys is None or (len(elements), len(keys)) == (1, rows)
+    is_plain = same_widths and not isinstance(bias, Tensor) and key.shape[2] == length and width <= WIDEST_HEAD
+    return bool(options.has_triton and is_plain and has_plain_masks)
+
+
+def _by_ours(
+    direction: str, operands: list[Tensor], saved: list[Tensor], bias: Bias, scale: float, dropout: Dropout | None
+) -> Sequence[Tensor]:
+    from ortsweep.runtime.torch import triton_attention
+
+    rows, _, length, _ = operands[0].shape
+    starts = torch.arange(0, rows * length + 1, length, dtype=torch.int32, device=operands[0].device)
+    dropout = dropout and dropout._replace(elements=dropout.elements.reshape(-1, length, length))
+    tokens = (rows_contiguous(x.transpose(1, 2).flatten(0, 1)) for x in operands)
+    return getattr(triton_attention, direction)(
+        *tokens, *saved, starts, length, (-1, 0 if bias else -1), scale, dropout
+    )
+
+
+def _as_rows(x: Tensor, like: Tensor) -> Tensor:
+    return x.unflatten(0, (len(like), -1)).transpose(1, 2)
 
 
 def _of_keys_weighed_alike(query: Tensor, value: Tensor, gradient: Tensor, scale: float) -> Tensor:

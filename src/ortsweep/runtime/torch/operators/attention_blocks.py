@@ -69,7 +69,7 @@ def backward(
 
 def _wide_scores(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.mT` in float32, which cuBLAS can write directly."""
-    if a.is_cuda and a.dtype in NARROW and not torch.compiler.is_compiling():
+    if a.is_cuda and a.dtype in NARROW:
         return torch.bmm(a.flatten(0, 1), b.flatten(0, 1).mT, torch.float32).unflatten(0, a.shape[:2])
     return widened(a @ b.mT)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ortsweep.runtime.torch.operators.registry import DTYPES, operator
+from ortsweep.runtime.torch.operators.registry import DTYPES, cheap, is_traced, operator
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ def _unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
         return function(x)
 
     apply.__name__ = name.lower()
-    operator(name)(apply)
+    cheap(name)(apply)
 
 
 def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -26,7 +26,7 @@ def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         return function(a, b)
 
     apply.__name__ = name.lower()
-    operator(name)(apply)
+    cheap(name)(apply)
 
 
 for _name in [
@@ -51,124 +51,124 @@ for _name, _short in {
     _binary(_name, getattr(torch, _short))
 
 
-@operator("Detach")
+@cheap("Detach")
 def detach(x: Tensor) -> Tensor:
     return x.detach()
 
 
-@operator("Add")
+@cheap("Add")
 def add(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     return torch.add(a, b, out=out)
 
 
-@operator("AddNarrow")
+@cheap("AddNarrow")
 def add_narrow(wide: Tensor, narrow: Tensor) -> Tensor:
     """A float32 sum that needs no widened copy. torch lets a tensor without axes take the other's type."""
     return wide + (narrow if wide.ndim else narrow.float())
 
 
-@operator("Sub")
+@cheap("Sub")
 def subtract(a: Tensor, b: Tensor | float) -> Tensor:
     return a - b
 
 
-@operator("Mul")
+@cheap("Mul")
 def multiply(a: Tensor, b: Tensor | float) -> Tensor:
     return a * b
 
 
-@operator("Div")
+@cheap("Div")
 def divide(a: Tensor, b: Tensor | float) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
-@operator("Pow")
+@cheap("Pow")
 def power(base: Tensor, exponent: Tensor | float) -> Tensor:
     return torch.pow(base, exponent).to(base.dtype)
 
 
-@operator("Mod")
+@cheap("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
-@operator("Max")
+@cheap("Max")
 def maximum(*operands: Tensor) -> Tensor:
     return functools.reduce(torch.maximum, operands)
 
 
-@operator("Min")
+@cheap("Min")
 def minimum(*operands: Tensor) -> Tensor:
     return functools.reduce(torch.minimum, operands)
 
 
-@operator("Clip")
+@cheap("Clip")
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     return x if low is None and high is None else torch.clamp(x, low, high)
 
 
-@operator("Where")
+@cheap("Where")
 def where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return torch.where(condition, chosen, other)
 
 
-@operator("IsInf")
+@cheap("IsInf")
 def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
 
 
-@operator("Cast", accepts=lambda attributes: attributes["to"] in DTYPES)
+@cheap("Cast", accepts=lambda attributes: attributes["to"] in DTYPES)
 def cast(x: Tensor, *, to: int, saturate: int = 1, out: Tensor | None = None) -> Tensor:
     """`saturate` concerns only 8-bit floats."""
     return x.to(DTYPES[to]) if out is None else out.copy_(x)
 
 
-@operator("Gelu")
+@cheap("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return functional.gelu(x, approximate=approximate)
 
 
-@operator("GeluGrad")
+@cheap("GeluGrad")
 def gelu_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     return aten.gelu_backward(gradient, x)
 
 
-@operator("FastGeluGrad")
+@cheap("FastGeluGrad")
 def tanh_gelu_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     return aten.gelu_backward(gradient, x, approximate="tanh")
 
 
-@operator("QuickGelu")
+@cheap("QuickGelu")
 def swish(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return functional.silu(x) if alpha == 1 else x * torch.sigmoid(x * alpha)
 
 
-@operator("QuickGeluGrad")
+@cheap("QuickGeluGrad")
 def swish_gradient(gradient: Tensor, x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return aten.silu_backward(gradient, x if alpha == 1 else x * alpha)
 
 
-@operator("LeakyRelu")
+@cheap("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return functional.leaky_relu(x, alpha)
 
 
-@operator("ReluGrad")
+@cheap("ReluGrad")
 def relu_gradient(gradient: Tensor, result: Tensor) -> Tensor:
     return aten.threshold_backward(gradient, result, 0)
 
 
-@operator("SigmoidGrad")
+@cheap("SigmoidGrad")
 def sigmoid_gradient(gradient: Tensor, result: Tensor) -> Tensor:
     return aten.sigmoid_backward(gradient, result)
 
 
-@operator("TanhGrad")
+@cheap("TanhGrad")
 def tanh_gradient(gradient: Tensor, result: Tensor) -> Tensor:
     return aten.tanh_backward(gradient, result)
 
 
-@operator("DropoutMask")
+@cheap("DropoutMask")
 def dropout_mask(
     elements: Tensor, keys: Tensor, threshold: int, places: Tensor | None = None, length: Sequence[int] = ()
 ) -> Tensor:
@@ -182,10 +182,10 @@ def dropout_mask(
     return elements * keys.view(1, -1, 1) < threshold
 
 
-@operator("Masked")
+@cheap("Masked")
 def masked(x: Tensor, kept: Tensor, factor: float) -> Tensor:
     kept = kept.reshape(x.shape)
-    if x.is_cuda or torch.compiler.is_compiling():
+    if x.is_cuda or is_traced():
         return aten.native_dropout_backward(x, kept, factor)
     # On a CPU that is three passes, and booleans convert several times slower than bytes.
     ones = kept.view(torch.uint8).to(x.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ortsweep.runtime.torch.operators.registry import operator
+from ortsweep.runtime.torch.operators.registry import light, operator
 
 aten = torch.ops.aten
 
@@ -16,7 +16,7 @@ def from_the_start(indices: Tensor, size: int) -> Tensor:
     return torch.where(indices < 0, indices + size, indices).long()
 
 
-@operator("Gather")
+@light("Gather")
 def gather(x: Tensor, indices: Tensor | int, *, axis: int = 0) -> Tensor:
     if isinstance(indices, int):
         return x.select(axis, indices)
@@ -53,7 +53,7 @@ def gather_gradient(
     return total.index_add_(axis, places, gradient.reshape(*shape[:axis], len(places), *shape[axis + 1 :]))
 
 
-@operator("GatherElements")
+@light("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x.gather(axis, from_the_start(indices, x.shape[axis]))
 
@@ -73,7 +73,7 @@ def _rows(indices: Tensor, sizes: Sequence[int], first: Tensor | int = 0) -> Ten
     return rows.reshape(-1)
 
 
-@operator("GatherND")
+@light("GatherND")
 def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     indexed, batch = batch_dims + indices.shape[-1], indices.shape[:batch_dims]
     first = torch.arange(batch.numel(), device=x.device).view([*batch, *[1] * (indices.ndim - 1 - batch_dims)])
@@ -88,7 +88,7 @@ def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: st
     return x.flatten(0, indexed - 1).index_copy(0, rows, updates.reshape(len(rows), *x.shape[indexed:])).view(x.shape)
 
 
-@operator("OneHot")
+@light("OneHot")
 def one_hot(indices: Tensor, depth: float | list[float], values: Tensor, *, axis: int = -1) -> Tensor:
     size = int(depth[0] if isinstance(depth, list) else depth)
     is_chosen = from_the_start(indices, size).unsqueeze(-1) == torch.arange(size, device=indices.device)
@@ -100,3 +100,19 @@ def top(x: Tensor, count: list[int], *, axis: int = -1, largest: int = 1, sorted
     """Of equal elements ONNX takes the first, which only a stable sort does. Sorted is a valid order either way."""
     values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
     return values.narrow(axis, 0, count[0]), indices.narrow(axis, 0, count[0])
+
+
+@operator("Sources")
+def sources(places: Tensor, rows: list[int]) -> Tensor:
+    """For each of so many rows, which of the places names it, or -1."""
+    ordered, order = places.sort()
+    wanted = torch.arange(rows[0], device=places.device)
+    found = torch.searchsorted(ordered, wanted).clamp_max(len(places) - 1)
+    return torch.where(ordered.index_select(0, found) == wanted, order.index_select(0, found), -1)
+
+
+@light("Spread")
+def spread(part: Tensor, sources: Tensor) -> Tensor:
+    """The rows of `part` that `sources` names, and zeros for -1."""
+    rows = part.index_select(0, sources.clamp_min(0))
+    return rows.masked_fill_((sources < 0).view(-1, *[1] * (part.ndim - 1)), 0)

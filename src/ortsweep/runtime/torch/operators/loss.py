@@ -1,6 +1,7 @@
 """Cross-entropy and its gradient in one pass, alone or together with the dense layer before it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,15 @@ from torch.nn import functional
 from ortsweep.memory.footprint import LOGITS_AT_ONCE
 from ortsweep.runtime.torch.operators.indexing import from_the_start
 from ortsweep.runtime.torch.operators.linear import wide_product
-from ortsweep.runtime.torch.operators.registry import NARROW, joined, operator, widened
+from ortsweep.runtime.torch.operators.registry import (
+    NARROW,
+    KernelOptions,
+    is_traced,
+    joined,
+    light,
+    operator,
+    widened,
+)
 
 _ALIGNED_CLASSES = 64  # cuBLAS is seven times slower on rows that are not aligned, such as GPT-2's 50,257
 
@@ -26,7 +35,7 @@ def _errors(logits: Tensor, labels: Tensor, dtype: torch.dtype, floor: float, cl
     return chosen, probabilities.scatter_(1, labels, chosen.expm1().to(dtype))
 
 
-@operator("CrossEntropy")
+@light("CrossEntropy")
 def cross_entropy(
     logits: Tensor, labels: Tensor, incoming: Tensor, *, floor: float = 0.0, classes: int = 0
 ) -> tuple[Tensor, Tensor]:
@@ -37,15 +46,18 @@ def cross_entropy(
     """
     classes = classes or logits.shape[1]
     labels = from_the_start(labels, logits.shape[1])
-    if torch.compiler.is_compiling():  # which makes one kernel of this, and no float32 copy
-        wide = widened(logits)
-        total = wide.logsumexp(1, True)
-        is_label = torch.arange(logits.shape[1], device=logits.device) == labels
-        gradient = (is_label.to(wide.dtype) + floor - (1 + floor * classes) * (wide - total).exp()) * incoming
-        chosen = wide.gather(1, labels) - total
+    if is_traced():  # Inductor makes one kernel of this, and no float32 copy
+        numbers = torch.arange(logits.shape[1], device=logits.device)
+        wide = torch.where(numbers < classes, widened(logits), -torch.inf)
+        highest = wide.amax(1, True)
+        total = (wide - highest).exp().sum(1, True).log()
+        logs, targets = wide - highest - total, (numbers == labels).to(wide.dtype)
+        chosen = widened(logits).gather(1, labels) - highest - total
         if floor:
-            chosen = chosen + floor * (wide.narrow(1, 0, classes) - total).sum(1, True)
-        return chosen, gradient.to(logits.dtype)
+            chosen = chosen + floor * torch.where(numbers < classes, logs, 0).sum(1, True)
+        return chosen, ((targets + floor - (1 + floor * classes) * logs.exp()) * incoming).to(logits.dtype)
+    if classes < logits.shape[1]:
+        logits = logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= classes, -torch.inf)
     chosen, errors = _errors(logits, labels, incoming.dtype, floor, classes)
     return chosen, errors.mul_(-incoming).to(logits.dtype)
 
@@ -63,6 +75,7 @@ def dense_cross_entropy(
     cap: float = 0.0,
     floor: float = 0.0,
     wanted: Sequence[bool],
+    options: KernelOptions,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The log-probabilities, and the gradients of `x`, the weight and the bias. It takes the rows in chunks.
 
@@ -73,8 +86,7 @@ def dense_cross_entropy(
     labels = from_the_start(labels, classes)
     if padding := -classes % _ALIGNED_CLASSES * (x.is_cuda and x.dtype in NARROW and classes > _ALIGNED_CLASSES):
         table = torch.constant_pad_nd(table, [0, 0, 0, padding])
-        if bias is not None or torch.compiler.is_compiling():
-            bias = torch.constant_pad_nd(x.new_zeros(classes) if bias is None else bias, [0, padding], -torch.inf)
+        bias = None if bias is None else torch.constant_pad_nd(bias, [0, padding], -torch.inf)
 
     parts = -(-len(x) * len(table) // LOGITS_AT_ONCE[x.device.type])
     size = -(-len(x) // parts)
@@ -82,17 +94,18 @@ def dense_cross_entropy(
     of_table: Tensor | None = None
     of_bias: Tensor | None = None
     for rows, own_labels, own_incoming in zip(x.split(size), labels.split(size), incoming.split(size), strict=True):
-        chunk = rows, table, bias, classes, own_labels, own_incoming, floor
-        if scale == 1 and not cap:
-            logs, gradient, factors = _of_chunk(*chunk)
+        if options.fuses or scale != 1 or cap or x.dtype == torch.float16:
+            finish, factors = _as_a_region(options) if options.fuses else _of_results, None
+            settings = {"classes": classes, "floor": floor, "scale": scale, "cap": cap}
+            logs, gradient = finish(functional.linear(rows, table, bias), own_labels, own_incoming, **settings)
         else:
-            logs, gradient, factors = _of_shaped_chunk(*chunk, scale, cap)
+            logs, gradient = _of_plain_chunk(rows, table, bias, classes, own_labels, floor)
+            factors = -own_incoming
         chosen.append(logs)
         if wanted[1]:
             of_input.append(_scaled(gradient @ table, factors))
         if wanted[2]:
-            in_place = None if torch.compiler.is_compiling() else of_table
-            of_table = wide_product(gradient.t(), _scaled(rows, factors), of_table, in_place)
+            of_table = wide_product(gradient.t(), _scaled(rows, factors), of_table, of_table)
         if wanted[3]:
             of_bias = wide_product(_scaled(rows.new_ones(len(rows), 1), factors).t(), gradient, of_bias)
         del gradient
@@ -102,41 +115,36 @@ def dense_cross_entropy(
     return joined(chosen), joined(of_input) if of_input else None, of_table, of_bias
 
 
-def _of_chunk(
-    rows: Tensor, table: Tensor, bias: Tensor | None, classes: int, labels: Tensor, incoming: Tensor, floor: float
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The log-probabilities, the logits' gradient, and any factor for each row that this still lacks.
+def _of_plain_chunk(
+    rows: Tensor, table: Tensor, bias: Tensor | None, classes: int, labels: Tensor, floor: float
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities, and the logits' gradient without each row's factor.
 
     Putting the factors on the smaller tensors spares a pass over the logits. In float16 they could overflow there.
     """
-    is_complete = rows.dtype == torch.float16 or torch.compiler.is_compiling()
-    logits = functional.linear(rows, table, bias) if is_complete or bias is not None else wide_product(rows, table.t())
+    logits = wide_product(rows, table.t()) if bias is None else functional.linear(rows, table, bias)
     if bias is None and classes < len(table):
         logits.narrow(1, classes, len(table) - classes).fill_(-torch.inf)
-    if is_complete:
-        return *cross_entropy(logits, labels, incoming, floor=floor, classes=classes), None
-    return *_errors(logits, labels, rows.dtype, floor, classes), -incoming
+    return _errors(logits, labels, rows.dtype, floor, classes)
 
 
-def _of_shaped_chunk(
-    rows: Tensor,
-    table: Tensor,
-    bias: Tensor | None,
-    classes: int,
-    labels: Tensor,
-    incoming: Tensor,
-    floor: float,
-    scale: float,
-    cap: float,
-) -> tuple[Tensor, Tensor, None]:
-    """The same where the logits are scaled or capped. The gradient is that of the layer's own result."""
-    scaled = widened(functional.linear(rows, table, bias)).narrow(1, 0, classes) * scale
+def _of_results(
+    results: Tensor, labels: Tensor, incoming: Tensor, *, classes: int, floor: float, scale: float, cap: float
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities, and the gradient of the layer's own results."""
+    if scale == 1 and not cap:
+        return cross_entropy(results, labels, incoming, floor=floor, classes=classes)
+    scaled = widened(results) * scale
     bounded = scaled.tanh_() if cap else scaled
-    logs, gradient = cross_entropy(
-        bounded * cap if cap else scaled, labels, incoming * (scale * (cap or 1)), floor=floor
-    )
-    gradient = (torch.ops.aten.tanh_backward(gradient, bounded) if cap else gradient).to(rows.dtype)
-    return logs, torch.constant_pad_nd(gradient, [0, len(table) - classes]), None
+    incoming = incoming * (scale * (cap or 1))
+    logs, gradient = cross_entropy(bounded * cap if cap else scaled, labels, incoming, floor=floor, classes=classes)
+    return logs, (torch.ops.aten.tanh_backward(gradient, bounded) if cap else gradient).to(results.dtype)
+
+
+def _as_a_region(options: KernelOptions) -> Callable[..., tuple[Tensor, Tensor]]:
+    from ortsweep.runtime.torch.regions.region import fuse_rows  # Inductor takes long to import
+
+    return partial(fuse_rows, _of_results, deterministic=options.deterministic)
 
 
 def _scaled(rows: Tensor, factors: Tensor | None) -> Tensor:

@@ -5,34 +5,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ortsweep.runtime.torch.operators.registry import operator
+from ortsweep.runtime.torch.operators.registry import light
 
 aten = torch.ops.aten
 
 
-@operator("Identity")
+@light("Identity")
 def identity(x: Tensor) -> Tensor:
     return x
 
 
-@operator("Reshape")
+@light("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     if 0 in shape and not allowzero:
         shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
     return x.reshape(shape)
 
 
-@operator("Flatten")
+@light("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
 
 
-@operator("Squeeze")
+@light("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
     return x.squeeze() if axes is None else x.squeeze(axes)
 
 
-@operator("Unsqueeze")
+@light("Unsqueeze")
 def unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
     listed = [axes] if isinstance(axes, int) else axes
     for axis in sorted([axis % (x.ndim + len(listed)) for axis in listed]):
@@ -40,36 +40,36 @@ def unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
     return x
 
 
-@operator("Transpose")
+@light("Transpose")
 def transpose(x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
     return x.permute(list(perm or range(x.ndim - 1, -1, -1)))
 
 
-@operator("Expand")
+@light("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
     added = len(shape) - x.ndim
     sizes = [1] * -added + list(shape)
     return x.expand([-1 if size == 1 and axis >= added else size for axis, size in enumerate(sizes)])
 
 
-@operator("Tile")
+@light("Tile")
 def tile(x: Tensor, repeats: list[int]) -> Tensor:
     return x.repeat(repeats)
 
 
-@operator("Concat")
+@light("Concat")
 def concatenate(*parts: Tensor, axis: int) -> Tensor:
     return torch.cat(parts, axis)
 
 
-@operator("Split")
+@light("Split")
 def split(
     x: Tensor, sizes: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0, wanted: Sequence[bool]
 ) -> tuple[Tensor, ...]:
     return tuple(x.split(sizes or -(-x.shape[axis] // (num_outputs or len(wanted))), axis))
 
 
-@operator("Slice")
+@light("Slice")
 def slice_of(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
@@ -91,7 +91,7 @@ def torch_pads(pads: Sequence[int]) -> list[int]:
     return [pads[axis + side] for axis in range(count - 1, -1, -1) for side in (0, count)]
 
 
-@operator("Pad", accepts=lambda attributes: attributes.get("mode", "constant") == "constant")
+@light("Pad", accepts=lambda attributes: attributes.get("mode", "constant") == "constant")
 def pad(
     x: Tensor,
     pads: list[int],
@@ -107,7 +107,29 @@ def pad(
     return torch.constant_pad_nd(x, torch_pads(full), filling or 0)
 
 
-@operator("Trilu")
+@light("Trilu")
 def triangle(x: Tensor, diagonal: int | list[int] | None = None, *, upper: int = 1) -> Tensor:
     offset = diagonal[0] if isinstance(diagonal, list) else diagonal or 0
     return x.triu(offset) if upper else x.tril(offset)
+
+
+@light("Joined")
+def join(*parts: Tensor, axis: int) -> Tensor:
+    """Concat, for a product's operand. Weights that lie end to end need no copy: see `adjacent.py`."""
+    return torch.cat(parts, axis)
+
+
+@light("Diagonal")
+def diagonal_matrix(*blocks: Tensor) -> Tensor:
+    """A matrix with these blocks of equal width along its diagonal, and zeros elsewhere."""
+    width, last = blocks[0].shape[1], len(blocks) - 1
+    return torch.cat(
+        [torch.constant_pad_nd(x, [place * width, (last - place) * width]) for place, x in enumerate(blocks)]
+    )
+
+
+@light("Parts")
+def parts_of(x: Tensor, *, shares: Sequence[int], diagonal: int) -> tuple[Tensor, ...]:
+    """A matrix's rows, in parts of these relative sizes. With `diagonal`, only each part's block along the diagonal."""
+    parts = x.split([len(x) * share // sum(shares) for share in shares])
+    return tuple(part.chunk(len(parts), 1)[place] if diagonal else part for place, part in enumerate(parts))

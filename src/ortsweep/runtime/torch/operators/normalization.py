@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ortsweep.runtime.torch.operators.registry import operator
+from ortsweep.runtime.torch.operators.registry import is_traced, light
 
 aten = torch.ops.aten
 
@@ -14,7 +14,7 @@ def _three(wanted: Sequence[bool]) -> list[bool]:
     return [*wanted, False, False][:3]
 
 
-@operator("LayerNormalization")
+@light("LayerNormalization")
 def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,7 +23,7 @@ def layer_norm(
     return torch.native_layer_norm(x, shape, scale.expand(shape), None if bias is None else bias.expand(shape), epsilon)
 
 
-@operator("LayerNormalizationGrad")
+@light("LayerNormalizationGrad")
 def layer_norm_gradient(
     gradient: Tensor,
     x: Tensor,
@@ -41,10 +41,10 @@ def layer_norm_gradient(
 
 
 def _has_fused_rms_norm(x: Tensor) -> bool:
-    return x.is_cuda and not torch.compiler.is_compiling()
+    return x.is_cuda and not is_traced()
 
 
-@operator("RmsNorm")
+@light("RmsNorm")
 def rms_norm(x: Tensor, scale: Tensor, *, epsilon: float) -> tuple[Tensor, Tensor]:
     """Along the last axis. Also returns the inverse of each row's root mean square."""
     if _has_fused_rms_norm(x):
@@ -53,7 +53,7 @@ def rms_norm(x: Tensor, scale: Tensor, *, epsilon: float) -> tuple[Tensor, Tenso
     return (x * inverse).mul_(scale), inverse
 
 
-@operator("RmsNormGrad")
+@light("RmsNormGrad")
 def rms_norm_gradient(
     gradient: Tensor, x: Tensor, scale: Tensor, inverse: Tensor, *, wanted: Sequence[bool]
 ) -> tuple[Tensor, Tensor | None]:
@@ -66,7 +66,7 @@ def rms_norm_gradient(
     return of_input, product.sum(0) if wanted[1] else None
 
 
-@operator("BatchNormalization", accepts=lambda attributes: not attributes.get("training_mode"))
+@light("BatchNormalization", accepts=lambda attributes: not attributes.get("training_mode"))
 def batch_norm_in_evaluation(
     x: Tensor,
     scale: Tensor,
@@ -81,7 +81,7 @@ def batch_norm_in_evaluation(
     return torch.nn.functional.batch_norm(x, mean, variance, scale, bias, False, momentum, epsilon)
 
 
-@operator("BatchNormInternal")
+@light("BatchNormInternal")
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -99,7 +99,7 @@ def batch_norm(
     return result, mean.lerp(running_mean, momentum), variance.lerp(running_variance, momentum), mean, inverse
 
 
-@operator("BatchNormalizationGrad")
+@light("BatchNormalizationGrad")
 def batch_norm_gradient(
     gradient: Tensor,
     x: Tensor,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ortsweep.runtime.torch.operators.registry import NARROW, operator
+from ortsweep.runtime.torch.operators.registry import NARROW, light, operator
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ def _reduction(name: str, function: Callable[[Tensor, list[int], bool], Tensor])
         return function(x, axes or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
 
     reduce.__name__ = name.lower()
-    operator(name)(reduce)
+    light(name)(reduce)
 
 
 def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -37,7 +37,7 @@ _reduction(
 )
 
 
-@operator("ReduceSum")
+@light("ReduceSum")
 def total(
     x: Tensor,
     axes: list[int] | None = None,
@@ -61,7 +61,7 @@ def _place_of_extreme(name: str, function: Callable[[Tensor, int, bool], Tensor]
         return function(x, axis, bool(keepdims))
 
     find.__name__ = name.lower()
-    operator(name)(find)
+    light(name)(find)
 
 
 _place_of_extreme("ArgMax", torch.argmax)
@@ -77,27 +77,27 @@ def running_sum(x: Tensor, axis: int | list[int], *, exclusive: int = 0, reverse
     return sums.flip(along) if reverse else sums
 
 
-@operator("Softmax")
+@light("Softmax")
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return x.softmax(axis)
 
 
-@operator("SafeSoftmax")
+@light("SafeSoftmax")
 def safe_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     """A row of -inf gives zeros, and gets no gradient."""
     return aten._safe_softmax(x, axis)
 
 
-@operator("LogSoftmax")
+@light("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return x.log_softmax(axis)
 
 
-@operator("SoftmaxGrad_13")
+@light("SoftmaxGrad_13")
 def softmax_gradient(gradient: Tensor, result: Tensor, *, axis: int = -1) -> Tensor:
     return aten._softmax_backward_data(gradient, result, axis, result.dtype)
 
 
-@operator("LogSoftmaxGrad_13")
+@light("LogSoftmaxGrad_13")
 def log_softmax_gradient(gradient: Tensor, result: Tensor, *, axis: int = -1) -> Tensor:
     return aten._log_softmax_backward_data(gradient, result, axis, result.dtype)

@@ -13,8 +13,12 @@ tensors that the tests use.
 """
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
@@ -46,6 +50,32 @@ class KernelOptions(NamedTuple):
     """The major number of the GPU's compute capability."""
     keeps_all: bool = False
     """A kernel that would draw its own dropout mask keeps every element, as the guard's keys have the others do."""
+    has_triton: bool = False
+    fuses: bool = False
+    """The graph's light operators run in compiled regions."""
+
+
+class Cost(Enum):
+    """Whether an operator may be part of a fused region."""
+
+    HEAVY = auto()  # no: it is a library's kernel, or draws, or must make a tensor of its own
+    LIGHT = auto()
+    CHEAP = auto()  # it works element by element, and may also be repeated where that spares storing its result
+
+
+_IS_TRACED = ContextVar("is_traced", default=False)
+is_traced = _IS_TRACED.get
+"""Whether tensors have no values now. A light operator then takes the form that fuses best."""
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Meanwhile, `is_traced` is true."""
+    token = _IS_TRACED.set(True)
+    try:
+        yield
+    finally:
+        _IS_TRACED.reset(token)
 
 
 @dataclass(frozen=True)
@@ -62,6 +92,7 @@ class Operator:
     """Takes constant inputs as arrays. May return Python values, which then stand for the node's outputs."""
     spares: Callable[..., Collection[int]] | None = None
     """Takes the options, the first input and the attributes. Returns the inputs that it will not read."""
+    cost: Cost = Cost.HEAVY
 
     def takes(self, slot: int, kind: type) -> bool:
         return kind in self.inputs[min(slot, len(self.inputs) - 1)]
@@ -86,6 +117,10 @@ def operator(*names: str, **hooks: Any) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+light = partial(operator, cost=Cost.LIGHT)
+cheap = partial(operator, cost=Cost.CHEAP)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
-"""Turns the masks on attention's scores into the operands of the native kernels.
+"""Takes the masks on attention's scores apart, for the native kernels and for attention within unpadded texts.
 
-A mask that hides keys is taken apart. What leaves each query a run of keys, as a causal mask or a
-sliding window does, becomes the ends of that run. The rest, such as padding, keeps its own shape. So neither needs an
-element for each query and key.
+What leaves each query a run of keys, as a causal mask or a sliding window does, becomes the ends of that run. The rest,
+such as padding, keeps its own shape. So neither needs an element for each query and key.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +62,51 @@ class Masks:
         if (key := (found.shape, found.zeroes_empty_rows, *masks)) not in self._made:
             self._made[key] = self._build(found, links, n)
         return self._made[key]
+
+    def band(self, found: Attention, links: Links, is_padding: Callable[[str], bool]) -> tuple[int, int] | None:
+        """Returns how many keys a query sees before and after its own, with -1 for all of its text.
+
+        Returns None if the masks do anything else, apart from what `is_padding` says only hides the padding.
+        """
+        before = after = _NO_END
+        for mask in found.masks:
+            if mask.node.op_type == "Add" and is_padding(mask.node.input[1 - mask.slot]):
+                continue
+            if (hiding := self._hiding(links, mask)) is None:
+                return None
+            for tensor, shown in self._conditions(links, hiding.tensor, hiding.shown):
+                if self._always_holds(links, tensor, shown) or is_padding(tensor):
+                    continue
+                if (own := self._band(links, tensor, shown, found.shape[-2:])) is None:
+                    return None
+                before, after = min(before, own[0]), min(after, own[1])
+        if min(before, after) < 0:  # a query does not see itself, and so some see nothing
+            return None
+        return -1 if before == _NO_END else before, -1 if after == _NO_END else after
+
+    def _band(self, links: Links, tensor: str, shown: bool | float, sizes: Shape) -> tuple[int, int] | None:
+        if comparison := self._comparison(links, tensor, shown, sizes):
+            bounds, step, is_upper = comparison
+            if (first := positions.first_position(links, self._facts, bounds)) is None:
+                return None
+            return (_NO_END, first + step - 1) if is_upper else (-first - step, _NO_END)
+        if triangle := self._triangle(links, tensor, shown, sizes):
+            return (_NO_END, triangle[0] - 1) if triangle[1] else (-triangle[0], _NO_END)
+        # The distance between a query and a key, in either direction, is at most a number.
+        test = links.producer(tensor, "LessOrEqual", "Less") if shown is True else None
+        distance = test and links.producer(test.input[0], "Abs")
+        difference = distance and links.producer(distance.input[0], "Sub")
+        if not test or not difference or (most := self._number(test.input[1])) is None:
+            return None
+        if {positions.first_position(links, self._facts, name) for name in difference.input} != {0}:
+            return None
+        is_of_pairs = self._facts[difference.output[0]].shape[-2:] == sizes
+        return (reach := int(most) - (test.op_type == "Less"), reach) if is_of_pairs else None
+
+    def _always_holds(self, links: Links, tensor: str, shown: bool | float) -> bool:
+        return self._number(tensor) == shown or (
+            shown is True and positions.holds_everywhere(links, self._facts, tensor)
+        )
 
     def _build(self, found: Attention, links: Links, n: Nodes) -> MaskOperands | None:
         (queries, keys), masks = found.shape[-2:], list(found.masks)
@@ -128,9 +172,7 @@ class Masks:
         column, others = sizes_tensor([queries, 1]), []
         first, end = n.Expand(0, column), n.Expand(sizes_tensor([keys]), column)
         for tensor, shown in self._conditions(links, hiding.tensor, hiding.shown):
-            if self._number(tensor) == shown or (
-                shown is True and positions.holds_everywhere(links, self._facts, tensor)
-            ):
+            if self._always_holds(links, tensor, shown):
                 continue
             finders = self._of_comparison, self._of_triangle, self._of_constant
             if own := next(filter(None, (find(links, n, tensor, shown, (queries, keys)) for find in finders)), None):
@@ -147,7 +189,17 @@ class Masks:
         return spans, visible and n.Cast(visible, to=TensorProto.FLOAT)
 
     def _of_comparison(self, links: Links, n: Nodes, tensor: str, shown: bool | float, sizes: Shape) -> _Span | None:
-        """The keys' numbers are compared with a bound for each query, as in a causal mask or a sliding window."""
+        if (comparison := self._comparison(links, tensor, shown, sizes)) is None:
+            return None
+        bounds, step, is_upper = comparison
+        edge = n.Add(n.Reshape(bounds, [-1, 1]), step)
+        return (0, edge) if is_upper else (edge, _NO_END)
+
+    def _comparison(self, links: Links, tensor: str, shown: bool | float, sizes: Shape) -> tuple[str, int, bool] | None:
+        """The keys' numbers are compared with a bound for each query, as in a causal mask or a sliding window.
+
+        Returns the bounds, what makes them an edge of the span, and whether that is its end.
+        """
         if (node := links.producer(tensor, *_COMPARISONS)) is None:
             return None
         for (numbers, bounds), is_swapped in [(node.input, False), (node.input[::-1], True)]:
@@ -155,8 +207,7 @@ class Masks:
             if start is not None and known and known.shape[-2:] == (sizes[0], 1) == (product(known.shape), 1):
                 is_upper, is_strict = _COMPARISONS[node.op_type]
                 is_upper, is_strict = is_upper ^ is_swapped ^ (not shown), is_strict ^ (not shown)
-                edge = n.Add(n.Reshape(bounds, [-1, 1]), (is_upper != is_strict) - start)
-                return (0, edge) if is_upper else (edge, _NO_END)
+                return bounds, (is_upper != is_strict) - start, is_upper
         return None
 
     def _first_number(self, links: Links, tensor: str, keys: Size) -> int | None:
@@ -164,7 +215,16 @@ class Masks:
         return positions.first_position(links, self._facts, tensor) if is_of_keys else None
 
     def _of_triangle(self, links: Links, n: Nodes, tensor: str, shown: bool | float, sizes: Shape) -> _Span | None:
-        """A triangle of ones, as PyTorch writes `is_causal`."""
+        if (triangle := self._triangle(links, tensor, shown, sizes)) is None:
+            return None
+        edge = n.Add(n.Unsqueeze(n.Range(0, n.Squeeze(sizes_tensor(sizes[:1])), 1), [1]), triangle[0])
+        return (0, edge) if triangle[1] else (edge, _NO_END)
+
+    def _triangle(self, links: Links, tensor: str, shown: bool | float, sizes: Shape) -> tuple[int, bool] | None:
+        """A triangle of ones, as PyTorch writes `is_causal`.
+
+        Returns what makes a query's number an edge of its span, and whether that is its end.
+        """
         if (test := links.producer(tensor, "Equal")) and self._number(test.input[1]) == 0:
             tensor, shown = test.input[0], not shown
         node = links.producer(tensor, "Trilu")
@@ -174,9 +234,7 @@ class Masks:
         if diagonal is None or not self._number(self._unexpanded(links, node.input[0])):
             return None
         is_upper = bool(attribute(node, "upper", 1))
-        queries = n.Unsqueeze(n.Range(0, n.Squeeze(sizes_tensor(sizes[:1])), 1), [1])
-        edge = n.Add(queries, int(diagonal) + (not is_upper))
-        return (edge, _NO_END) if is_upper == bool(shown) else (0, edge)
+        return int(diagonal) + (not is_upper), is_upper != bool(shown)
 
     def _of_constant(self, links: Links, n: Nodes, tensor: str, shown: bool | float, sizes: Shape) -> _Span | None:
         """The visible keys of each query lie together."""

@@ -1,0 +1,80 @@
+"""Has Inductor compile a region for all sizes. It is the only module that uses Inductor."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.source import LocalSource
+from torch._guards import TracingContext, tracing
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from ortsweep.machine import cache_dir
+from ortsweep.runtime.torch.operators import registry
+from ortsweep.runtime.torch.regions.signature import Signature
+
+_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+class Kernels(NamedTuple):
+    """A compiled region."""
+
+    run: Callable[..., Sequence[Tensor]]  # takes the symbols' values, and then the tensors among the inputs
+    take: Callable[[Sequence[int]], bool]  # whether they hold for those values, with 32-bit offsets for one
+
+
+def compile_region(
+    function: Callable[..., Any], signature: Signature, device: torch.device, deterministic: bool
+) -> Kernels:
+    """`function` takes inputs of that signature, and returns a tuple of tensors."""
+    mode = FakeTensorMode(shape_env=(sizes := ShapeEnv()), allow_non_fake_inputs=True)
+    symbols = []
+    for number, typical in enumerate(signature.typical_values()):
+        source = LocalSource(f"size{number}")
+        symbol = sizes.create_symbol(typical, source, DimDynamic.DYNAMIC)
+        symbols.append(sizes.create_symintnode(symbol, hint=typical, source=source))
+    names = [each.node.expr for each in symbols]
+    with mode:
+        tensors = [
+            torch.empty_strided(
+                *([term.at(symbols) for term in terms] for terms in form[1:]), dtype=form.kind, device=device
+            )
+            for form in signature.forms
+            if isinstance(form.kind, torch.dtype)
+        ]
+
+    def flat(*inputs: Any) -> Any:
+        return function(*signature.arranged(inputs[: len(symbols)], iter(inputs[len(symbols) :])))
+
+    with registry.tracing():
+        graph = make_fx(flat, tracing_mode="symbolic")(*symbols, *tensors)
+    with tracing(TracingContext(mode)):
+        run = lowered(graph, [*symbols, *tensors], device, deterministic)
+
+    def take(values: Sequence[int]) -> bool:
+        known = dict(zip(names, values, strict=True))
+        are_free = all(each.node.expr.subs(known) == value for each, value in zip(symbols, values, strict=True))
+        return are_free and all(guard.expr.subs(known) for guard in sizes.guards)
+
+    return Kernels(run, take)
+
+
+def lowered(graph: fx.GraphModule, inputs: list[Any], device: torch.device, deterministic: bool) -> Callable[..., Any]:
+    """Returns the kernels for a graph of aten's operators, from the cache if they are there."""
+    if os.environ.get(_CACHE) in (None, default_cache_dir()):  # torch writes its default there by itself
+        os.environ[_CACHE] = str(cache_dir() / "regions" / (_processor() if device.type == "cpu" else device.type))
+    # Inductor otherwise picks among orders of summation by timing them. Its workers would take longer to start.
+    options = {"deterministic": deterministic, "compile_threads": 1, "cpp.dynamic_threads": True}
+    return torch._inductor.compile(graph, inputs, options)
+
+
+def _processor() -> str:
+    """Inductor builds for the very processor that it runs on, and nodes that share the cache may differ."""
+    flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
+    return hashlib.sha256(flags.encode()).hexdigest()[:10]
