@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import pytest
-import torch
 
 from ortsweep.cli.check import check
 from ortsweep.config import keys
@@ -13,7 +12,7 @@ from ortsweep.jobs.train import train
 from ortsweep.memory.capacity import Capacity
 from ortsweep.sweep.expand import plan_sweep
 from support import layouts, project, user_files
-from support.project import final_weights, metrics, prepare, record, run, same_bits, trial_of
+from support.project import metrics, prepare, record, run, trial_of
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -60,30 +59,6 @@ def test_a_checkpoint_moves_between_the_executors(first, second):
     )
     assert (executor_of(continued), len(metrics(continued, "loss"))) == (second, 9)
     layouts.assert_same_training(continued, whole)
-
-
-@pytest.mark.slow
-def test_torch_compile_gives_the_same_weights_and_resumes_exactly():
-    project.write_data(project.tokens)
-    model = {
-        "model": {},
-        "model.factory": "ortsweep.models.gpt:gpt",
-        "model.args": {"width": 8, "layers": 1, "dropout": 0.1},
-    }
-    settings = model | {"torch_compile": True, "batch_size": 6}
-    graphs_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    compiled = layouts.trained(settings)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs_before + 1
-    layouts.assert_same_training(compiled, layouts.trained(model))
-    resumed = layouts.prepared(settings | {"output_dir": "resumed", "checkpoints_dir": "saved", "checkpoint_period": 4})
-    train(project.crash_at(resumed, 10))
-    assert same_bits(final_weights(resumed), final_weights(compiled))
-
-
-def test_threads_cannot_compile():
-    project.write_data()
-    with pytest.raises(UserError, match="not safe in the threads"):
-        trial_of(layouts.layout(dp=2) | {"torch_compile": True})
 
 
 def test_tensor_parallel_ranks_draw_the_same_noise():

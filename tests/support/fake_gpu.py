@@ -160,6 +160,7 @@ class FakeGpu:
             "data_ptr": lambda _: 0,
             # These methods ask for CUDA's libraries, and their operators do not.
             "copy_": lambda *tensors: torch.ops.aten.copy_(*tensors),
+            "__invert__": lambda tensor: torch.ops.aten.bitwise_not(tensor),
             "contiguous": lambda x: x if x.is_contiguous() else x.clone(memory_format=torch.contiguous_format),
             "__getitem__": lambda tensor, part: torch.ops.aten.slice(tensor, 0, part.start, part.stop),
         }

@@ -31,22 +31,22 @@ def make(name, dropout):
     )
 
 
-def samples(name, count, seed):
-    """Labels that can be learnt. Only BERT's text is padded."""
+def samples(name, count, seed, uneven=False):
+    """Labels that can be learnt. Texts are padded for BERT, or if they are `uneven`."""
     if name == "resnet":
         return project.classes(count, (3, 8, 8), seed)
     random = np.random.default_rng(seed)
     tokens = random.integers(1, 20, (count, LENGTH))
-    if name != "bert":
+    if name != "bert" and not uneven:
         return {"input_ids": tokens, "labels": tokens + 100}
     mask = np.arange(LENGTH) < random.integers(8, LENGTH + 1, (count, 1))
     return {"input_ids": tokens, "attention_mask": mask.astype(np.int64), "labels": np.where(mask, tokens + 100, -100)}
 
 
-def config(name, dropout=0.0):
+def config(name, dropout=0.0, uneven=False):
     """Writes its data, too."""
-    project.write_shards("train", **samples(name, 64, 0))
-    project.write_shards("test", **samples(name, 11, 1))
+    project.write_shards("train", **samples(name, 64, 0, uneven))
+    project.write_shards("test", **samples(name, 11, 1, uneven))
     model = {"factory": "support.families:make", "args": {"name": name, "dropout": dropout}}
     sizes = {"batch_size": 4, "global_batch_size": 8, "num_updates": 12}
     optimizer = {"training_optimizer_name": "Lamb", "lr_params": {"initial_lr": 0.01}}

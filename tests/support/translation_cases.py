@@ -469,12 +469,59 @@ def _(operator, r, n):
     shared = q, k, v, *fused(n, "AttentionMask", 3, bias, rank=4), "", ""
     saved = fused(n, "FusedAttention", 4, *shared, scale=scale, same_widths=(fuses := r.whole(0, 1)))
     made = [saved[0], *fused(n, "FusedAttentionGrad", 3, *shared, dy, *saved, scale=scale, same_widths=fuses)]
+    return made, plain_attention(n, q, k, v, dy, bias, scale, [batch, groups, repeats, keys, width])
 
-    k, v = (n.Gather(each, np.arange(heads) // repeats, axis=1) for each in (k, v))
+
+def plain_attention(n, q, k, v, dy, bias, scale, grouped):
+    k, v = (n.Gather(each, np.arange(grouped[1] * grouped[2]) // grouped[2], axis=1) for each in (k, v))
     weights = n.Softmax(n.Add(n.FusedMatMul(q, k, transB=1, alpha=scale, **MS), bias))
     of_scores = n.Mul(n.SoftmaxGrad_13(n.FusedMatMul(dy, v, transB=1, **MS), weights, **MS), np.float32(scale))
     by_head = n.FusedMatMul(of_scores, q, transA=1, **MS), n.FusedMatMul(weights, dy, transA=1, **MS)
-    by_group = (
-        n.ReduceSum(n.Reshape(each, [batch, groups, repeats, keys, width]), [2], keepdims=0) for each in by_head
-    )
-    return made, [n.MatMul(weights, v), n.MatMul(of_scores, k), *by_group]
+    by_group = (n.ReduceSum(n.Reshape(each, grouped), [2], keepdims=0) for each in by_head)
+    return [n.MatMul(weights, v), n.MatMul(of_scores, k), *by_group]
+
+
+@case("TextAttention", "TextAttentionGrad", "ByToken")
+def _(operator, r, n):
+    (groups, repeats), texts, width = r.wholes(1, 3, 2), [r.whole(1, 9), *r.wholes(0, 9, 3)], r.one_of(3, 8)
+    heads, tokens, scale, band = groups * repeats, sum(texts), r.real() / 2, [r.whole(-1, 3), r.one_of(-1, 0, 2)]
+    q, dy = (r.floats([1, heads, tokens, width]) for _ in range(2))
+    k, v = (r.floats([1, groups, tokens, width]) for _ in range(2))
+    shared = *fused(n, "ByToken", 1, q), k, v, r.input(np.cumsum([0, *texts], dtype=np.int32)), [9], "", ""
+    saved = fused(n, "TextAttention", 4, *shared, scale=scale, band=band)
+    made = [saved[0], *fused(n, "TextAttentionGrad", 3, *shared, dy, *saved, scale=scale, band=band)]
+
+    text, ahead = np.repeat(np.arange(4), texts), np.arange(tokens) - np.arange(tokens)[:, None]
+    is_seen = (text == text[:, None]) & (band[0] < 0 or -ahead <= band[0]) & (band[1] < 0 or ahead <= band[1])
+    bias = n.constant(np.where(is_seen, 0, -np.inf).astype(np.float32))
+    return made, plain_attention(n, q, k, v, dy, bias, scale, [1, groups, repeats, tokens, width])
+
+
+@case("TwoProducts")
+def _(operator, r, n):
+    (rows, depth, rank, columns), turned = r.wholes(1, 6, 4), r.wholes(0, 1, 2)
+    a, c, bias = r.floats([rows, depth]), r.floats([rows, rank]), r.one_of("", r.floats([columns]))
+    b, d = (r.floats([size, columns][:: 1 - 2 * x]) for size, x in zip((depth, rank), turned, strict=True))
+    thin = n.Gemm(c, r.floats([rank, rank]), "", factor := np.float32(r.real()))
+    expected = n.Gemm(n.Mul(n.Gemm(c, n.made[-1].input[1]), factor), d, transB=turned[1])
+    made = fused(n, operator, 1, a, b, thin, d, bias, transB=turned[0], transD=turned[1])
+    return made, [n.Add(n.Gemm(a, b, bias, transB=turned[0]), expected)]
+
+
+@case("Joined", "Diagonal", "Parts")
+def _(operator, r, n):
+    heights, width = r.wholes(1, 4, r.whole(2, 3)), r.whole(1, 3)
+    blocks, last = [r.floats([2 * height, width]) for height in heights], len(heights) - 1
+    joined, diagonal = *fused(n, "Joined", 1, *blocks, axis=0), *fused(n, "Diagonal", 1, *blocks)
+    parts = [fused(n, "Parts", last + 1, x, shares=heights, diagonal=side) for side, x in enumerate([joined, diagonal])]
+    padded = [n.Pad(x, [0, place * width, 0, (last - place) * width]) for place, x in enumerate(blocks)]
+    expected = [n.Concat(*blocks, axis=0), n.Concat(*padded, axis=0), *map(n.Identity, blocks * 2)]
+    return [joined, diagonal, *parts[0], *parts[1]], expected
+
+
+@case("Sources", "Spread")
+def _(operator, r, n):
+    shape = r.shape()
+    places = r.input(r.random.permutation(rows := shape[0] + r.whole(0, 4))[: shape[0]])
+    made = fused(n, "Spread", 1, part := r.floats(shape), *fused(n, "Sources", 1, places, [rows]))
+    return made, [n.ScatterND(np.zeros([rows, *shape[1:]], np.float32), n.Unsqueeze(places, [1]), part)]

@@ -1,5 +1,7 @@
 """Label smoothing and class weights against PyTorch's cross-entropy, in every form that the loss takes."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.models.mlp import mlp
 from ortsweep.runtime.torch.operators.loss import cross_entropy
+from ortsweep.runtime.torch.operators.registry import tracing
 from ortsweep.store.programs import load_program
 from ortsweep.sweep.expand import plan_sweep
 from support import project, split_models
@@ -63,14 +66,14 @@ def test_a_classifier_trains_as_in_pytorch_and_is_evaluated_plainly(smoothing, w
     assert guard(trial).judge == "PyTorch"
 
 
-@pytest.mark.parametrize("is_compiling", [False, True])
-def test_smoothing_leaves_out_the_classes_with_which_a_gpu_pads(is_compiling, monkeypatch):
+@pytest.mark.parametrize("form", [contextlib.nullcontext, tracing])
+def test_smoothing_leaves_out_the_classes_with_which_a_gpu_pads(form):
     logits, labels = torch.randn(4, 5, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 4, 2, 2])
     expected = functional.cross_entropy(logits.requires_grad_(), labels, label_smoothing=0.5, reduction="sum")
     expected.backward()
-    padded = functional.pad(logits.detach(), [0, 3], value=-torch.inf)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: is_compiling)
-    gains, gradient = cross_entropy(padded, labels[:, None], torch.full([4, 1], -0.5), floor=1 / 5, classes=5)
+    padded = functional.pad(logits.detach(), [0, 3])
+    with form():
+        gains, gradient = cross_entropy(padded, labels[:, None], torch.full([4, 1], -0.5), floor=1 / 5, classes=5)
     torch.testing.assert_close(-0.5 * gains.sum(), expected.detach())
     torch.testing.assert_close(gradient[:, :5], logits.grad)
 

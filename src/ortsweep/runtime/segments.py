@@ -106,11 +106,12 @@ def cut(
 ) -> list[Segment]:
     """Cuts a stage's graph into segments, at its collectives. Changes the model.
 
-    The gradients are written in the order given, and those in `ends` end a segment.
+    The gradients are written in the order given, and those in `ends` end a segment. What follows from the trained and
+    frozen `weights` alone is computed again in each segment that reads it.
 
     With `forward_apart`, the first segments compute all outputs that are no gradients, and nothing else.
 
-    Two options cut further, at the edges of blocks, and need the names of the trained and frozen `weights`. With
+    Two options cut further, at the edges of blocks. With
     `recomputes`, the backward pass runs each block again. With `gathers`, the segments of one `phase` read only one
     block's weights, and hand on nothing that is computed from weights alone. Recomputation needs its
     cuts only for that, or for an executor that `merges_copies` of a node.
@@ -126,7 +127,7 @@ def cut(
     if not (ends or forward_apart or by_blocks) and all(node.domain != RANKS_DOMAIN for node in graph.node):
         return [Segment(model)]
 
-    weights = {form for name in weights for form in forms_of(name)} if by_blocks else set()
+    weights = {form for name in weights for form in forms_of(name)}
     blocks = find_blocks(model, _nodes_up_to(model, forward), weights) if by_blocks else []
     block_of = {name: number for number, block in enumerate(blocks) for node in block.nodes for name in node.output}
     starts: set[str] = set()

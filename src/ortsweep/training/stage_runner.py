@@ -41,10 +41,13 @@ def _target(machine: Machine, program: Program) -> str:
     return "native" if not program.narrow_type and native_library() else "cpu"  # our kernels exist only in float32
 
 
-def _may_replay(machine: Machine, mesh: Mesh, shapes_vary: bool) -> bool:
+def _has_cuda_graphs(machine: Machine) -> bool:
+    return machine.executor == "torch" and machine.gpu is not None
+
+
+def _may_replay(mesh: Mesh, shapes_vary: bool) -> bool:
     """Earlier stages have several micro-batches in flight. And each shape's graph would keep the messages it makes."""
-    fits_layout = mesh.tensor.size == mesh.pipeline.size == 1 if shapes_vary else mesh.stage == mesh.pipeline.size - 1
-    return bool(machine.executor == "torch" and machine.gpu and fits_layout)
+    return mesh.tensor.size == mesh.pipeline.size == 1 if shapes_vary else mesh.stage == mesh.pipeline.size - 1
 
 
 def _keep_only_forward(model: onnx.ModelProto) -> None:
@@ -99,7 +102,9 @@ class StageRunner:
             raise UserError(f"The torch executor cannot run {list_some(lacking, 4)}.")
         on_the_host = nodes_without_cuda_kernel(model) if self.target == "cuda" else []
         # Threads would disturb each other's recording, and a graph would keep its own copy of each gathered weight.
-        replays = _may_replay(machine, mesh, shapes_vary) and not (are_threads or state.comes_by_blocks)
+        replays = (
+            _has_cuda_graphs(machine) and _may_replay(mesh, shapes_vary) and not (are_threads or state.comes_by_blocks)
+        )
         sizes = "fixed" if is_torch and not shapes_vary else "rounded" if replays else "exact"
         self.shaping = Shaping(program, model, sizes)
         length = program.lengths.full if program.lengths else 0

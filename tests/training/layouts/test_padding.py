@@ -10,13 +10,16 @@ import transformers
 
 from ortsweep.cli import main
 from ortsweep.cli.reproduce import reproduce
+from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
+from ortsweep.store.programs import load_program
 from ortsweep.training.shaping import SIZES
 from ortsweep.training.stage_runner import StageRunner
 from support import pretrained, project
+from support.fusing import FUSED, Replays, assert_ran_fused, watching_regions
 from support.layouts import assert_same_training, layout
 from support.project import final_weights, record, same_bits
 
@@ -31,11 +34,12 @@ DROPOUT = {kind: {"attention_dropout": 0.1, "num_key_value_heads": 2} for kind i
 DROPOUT["modernbert"] = dict.fromkeys(["attention_dropout", "embedding_dropout", "mlp_dropout"], 0.1)
 
 
-def write_texts(has_a_label_for_each_token, has_mask=True):
+def write_texts(has_a_label_for_each_token, has_mask=True, gap=slice(0)):
     for seed, (folder, count) in enumerate([("train", 40), ("test", 13)]):
         random = np.random.default_rng(seed)
         mask = np.arange(CONTEXT) < random.choice([5, 9, 16, 17, 30, 32, 40, CONTEXT], (count, 1))
         tokens, following = random.integers(5, len(pretrained.WORDS), (2, count, CONTEXT))
+        mask[-1, gap] = False
         counted = mask & (np.arange(CONTEXT) > 2)
         labels = np.where(counted, following, -100) if has_a_label_for_each_token else np.arange(count) % 3
         project.write_shards(
@@ -161,6 +165,64 @@ def test_a_resume_gives_the_same_bits(config, shapes):
         folder.rename(f"{folder}.first")
     project.crash_at(guarded(config, longer), 4)
     assert same_bits(final_weights(finished(trial)), expected) and len(shapes) > 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "of_both"),
+    [
+        *((kind, {}, {}) for kind in TASKS),
+        ("llama", {"recompute_activations": True, "batch_size": 1}, {"lora": {"rank": 2, "dropout": 0.2}}),
+        ("llama", layout(dp=2, tp=2, pp=2, zero=2), {}),
+        ("bert", layout(dp=2, zero=3) | {"recompute_activations": True}, {}),
+    ],
+)
+def test_fused_regions_and_replays(config, overrides, of_both, shapes):
+    with watching_regions(with_inductor=False) as regions, Replays().in_use() as replays:
+        assert_as_with_padding(config, FUSED | overrides, shapes, of_both)
+        assert_ran_fused(regions)
+    assert_ran_unpadded(shapes)
+    if "data_parallel_size" not in overrides:
+        assert replays.replayed > replays.recorded > 1
+        assert all(length == CONTEXT and tokens % 16 == 0 for _, length, tokens in shapes)
+
+
+@pytest.mark.parametrize("kind", ["gpt2"])
+def test_fused_regions_and_replays_on_rows(config, shapes, monkeypatch):
+    monkeypatch.setattr("ortsweep.training.learner.runs_unpadded", lambda verdict: False)
+    with watching_regions(with_inductor=False) as regions, Replays().in_use() as replays:
+        assert len(assert_as_with_padding(config, FUSED, shapes, {"num_updates": 8})) > 1
+        assert_ran_fused(regions)
+    assert replays.replayed > replays.recorded
+
+
+@pytest.mark.parametrize("kind", ["llama"])
+def test_inductors_kernels_give_the_same_weights_and_resume_exactly(config, shapes):
+    adapted = {"lora": {"rank": 2}, "checkpoints_dir": "compiled", "checkpoint_period": 2}
+    with watching_regions(with_inductor=True) as regions, Replays().in_use():
+        assert_as_with_padding(config, FUSED, shapes, adapted)
+        assert_ran_fused(regions)
+    expected = final_weights(trial := guarded(config, FUSED | adapted))
+    for folder in (trial.folder, Path("compiled")):
+        folder.rename(f"{folder}.first")
+    with Replays().in_use():
+        with watching_regions(with_inductor=True):
+            project.crash_at(guarded(config, FUSED | adapted), 4)
+        with watching_regions(with_inductor=True) as regions:  # which meet other sizes first
+            assert same_bits(final_weights(finished(trial)), expected)
+            assert_ran_fused(regions)
+
+
+@pytest.mark.usefixtures("workdir")
+@pytest.mark.parametrize("gap", [slice(0, 2), slice(3, 4), slice(0, 0)], ids=["left", "inside", "none"])
+def test_torchs_attention_takes_rows_only_if_the_masks_have_gaps(gap, shapes):
+    pretrained.save_model("bert", max_position_embeddings=CONTEXT)
+    write_texts(False, gap=gap)
+    config = BASE | {"model": {"huggingface": "bert", "task": TASKS["bert"]}, "executor": "torch"}
+    assert_as_with_padding(config, {}, shapes)
+    assert_ran_unpadded(shapes)
+    artifacts = guarded(config, {}).inputs.artifacts
+    graph = Targets(artifacts, load_program(artifacts)).training("torch", is_unpadded=True).graph
+    assert any(node.op_type == "TextAttention" for node in graph.node) == (gap.start == gap.stop)
 
 
 class Pooling(torch.nn.Module):

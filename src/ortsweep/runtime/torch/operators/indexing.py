@@ -39,6 +39,11 @@ def gather_gradient(
 ) -> Tensor:
     """The gradient of Gather, added to `so_far`."""
     axis %= len(shape)
+    if gradient.is_cuda and axis == 0 and isinstance(indices, Tensor):
+        # It sorts, and so is deterministic and quick however often a row repeats.
+        places, rows = from_the_start(indices, shape[0]).reshape(-1), gradient.reshape(-1, math.prod(shape[1:]))
+        found = aten.embedding_dense_backward(rows, places, shape[0], -1, False).view(shape)
+        return found if so_far is None else torch.add(so_far, found, out=out)
     if so_far is None:
         total = gradient.new_zeros(shape) if out is None else out.zero_()
     else:
@@ -47,9 +52,6 @@ def gather_gradient(
         total.select(axis, indices).add_(gradient)
         return total
     places = from_the_start(indices, shape[axis]).reshape(-1)
-    if gradient.is_cuda and axis == 0:  # it sorts, and so is deterministic and quick however often a row repeats
-        rows = gradient.reshape(len(places), math.prod(shape[1:]))
-        return total.add_(aten.embedding_dense_backward(rows, places, shape[0], -1, False).view(shape))
     return total.index_add_(axis, places, gradient.reshape(*shape[:axis], len(places), *shape[axis + 1 :]))
 
 

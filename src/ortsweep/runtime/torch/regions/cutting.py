@@ -113,11 +113,12 @@ class Cut:
         if not is_light:
             for group in makers:
                 group.is_open = False
-        elif not self._joins_late(node, sources, makers):
+            return
+        heavy = [each for each in sources if each in self._computed and each not in self.group_of]
+        neighbours = [self.group_of[self._reading[each]] for each in heavy if each in self._reading]
+        if not self._joins_late(node, sources, makers or neighbours):
             for each in (each for each in sources if each in self.group_of and each not in self._computed):
                 self.group_of[each].is_open &= len(list(self.readers(each))) < _MANY_READERS
-            heavy = [each for each in sources if each in self._computed and each not in self.group_of]
-            neighbours = [self.group_of[self._reading[each]] for each in heavy if each in self._reading]
             self._start_or_join(node, [group for group in dict.fromkeys([*makers, *neighbours]) if group.is_open])
             self._reading |= dict.fromkeys(heavy, node)
 
@@ -128,13 +129,13 @@ class Cut:
         self.group_of |= dict.fromkeys(added, group)
 
     def _joins_late(self, node: fx.Node, sources: list[fx.Node], makers: list[Group]) -> bool:
-        """A bias's gradient, for one, is taken where its operand is made, although a product has read that since."""
+        """A bias's gradient, for one, is taken where its operand is made or read, although that region is closed."""
         if len(set(makers)) != 1 or (group := makers[0]).is_open:
             return False
         others = (each for each in sources if each not in self.group_of)
         if any(each.op != "placeholder" and self.places[each] > group.place for each in others):
             return False
-        largest = max(bytes_of(self._examples[each]) for each in sources if each in self.group_of)
+        largest = max(bytes_of(self._examples[each]) for each in sources if each.op != "placeholder")
         is_written = node.target is write or all(reader.target is write for reader in self.readers(node))
         if not (is_written or node.target is getitem or bytes_of(self._examples[node]) * _SHRINKING <= largest):
             return False
