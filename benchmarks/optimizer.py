@@ -35,6 +35,7 @@ class Contender:
     step: Callable[[], object]
     passes: int | None = None
     """How many times a step reads or writes the model's size, where that is known."""
+    prepare: Callable[[], object] = lambda: None
     seconds: list[float] = field(default_factory=list)
 
 
@@ -62,8 +63,8 @@ class Model:
             self.params.append(torch.nn.Parameter(weights.view(shape)))
             self.params[-1].grad = gradient.view(shape)
 
-    def groups(self) -> list[dict]:
-        pairs = list(zip(self.params, self.decays, strict=True))
+    def groups(self, params: list[torch.Tensor] | None = None) -> list[dict]:
+        pairs = list(zip(params or self.params, self.decays, strict=True))
         return [{"params": [p for p, own in pairs if own == decay], "weight_decay": decay} for decay in (DECAY, 0.0)]
 
 
@@ -94,9 +95,18 @@ def make_contenders(model: Model) -> list[Contender]:
         scaling_adamw.grad_scale = (norm / MAX_NORM).clamp(min=1)
         scaling_adamw.step()
 
+    twins = [torch.nn.Parameter(param.detach()) for param in model.params]
+
+    def move_gradients() -> None:
+        """As a backward pass does after zero_grad()."""
+        for twin, param in zip(twins, model.params, strict=True):
+            twin.grad = param.grad.clone()
+
+    lamb, of_twins = (Lamb(model.groups(each), LEARNING_RATE, max_norm=MAX_NORM) for each in (model.params, twins))
     contenders = [
         Contender("ortsweep LAMB, flat buffers", lambda: flat.step(LEARNING_RATE), LAMB_PASSES),
-        Contender("ortsweep.optim.Lamb", Lamb(model.groups(), LEARNING_RATE, max_norm=MAX_NORM).step, LAMB_PASSES),
+        Contender("ortsweep.optim.Lamb", lamb.step, LAMB_PASSES),
+        Contender("Lamb, gradients that move", of_twins.step, LAMB_PASSES, move_gradients),
         Contender("torch fused AdamW", clipped_adamw, 1 + 2 + 7),
         Contender("fused AdamW, grad_scale", adamw_clipped_in_its_kernel, 1 + 8),
         Contender("copy", lambda: model.gradients.copy_(model.fresh_gradients), 2),
@@ -116,6 +126,7 @@ def make_contenders(model: Model) -> list[Contender]:
 def time_step(contender: Contender, model: Model) -> float:
     wait = torch.cuda.synchronize if model.weights.is_cuda else torch.cpu.synchronize
     model.gradients.copy_(model.fresh_gradients)
+    contender.prepare()
     wait()
     start = time.perf_counter()
     contender.step()
@@ -126,6 +137,7 @@ def time_step(contender: Contender, model: Model) -> float:
 def temporary_bytes(contender: Contender, model: Model) -> float:
     """How far memory use rises during one step: by torch's count on a GPU, by the kernel's on Linux."""
     model.gradients.copy_(model.fresh_gradients)
+    contender.prepare()
     if model.weights.is_cuda:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -167,6 +179,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--layers", type=int, default=12, help="BERT-base has 12")
+    parser.add_argument("--tiny", action="store_true", help="tensors of a few weights, which leave the host's time")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.layers < 0:
         parser.error("--rounds must be at least 1, and --layers at least 0.")
@@ -177,7 +190,8 @@ def main() -> None:
         sys.exit("The native kernels did not build, so there is nothing to measure.")
 
     torch.manual_seed(0)
-    model = Model(bert_shapes(arguments.layers), device)
+    shapes = bert_shapes(arguments.layers)
+    model = Model([(2,) * len(shape) for shape in shapes] if arguments.tiny else shapes, device)
     print(
         f"{len(model.weights):,} weights in {len(model.params)} tensors; torch {torch.__version__}; {describe(device)}"
     )

@@ -106,3 +106,24 @@ def test_lamb_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert param.tolist() == pytest.approx([0.5] * 9)
+
+
+@needs_gpu
+def test_lamb_replays_from_a_cuda_graph_after_a_step_with_other_gradients():
+    eager, replayed = (torch.nn.Parameter(torch.ones(9, device="cuda")) for _ in range(2))
+    optimizers, recorded = {param: Lamb([param], lr=0.1) for param in (eager, replayed)}, torch.empty_like(eager)
+
+    def step(param, gradient):
+        param.grad = gradient
+        optimizers[param].step()
+
+    for param in optimizers:
+        step(param, torch.arange(9.0, device="cuda"))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(replayed, recorded)
+    for param in optimizers:
+        step(param, -torch.arange(9.0, device="cuda"))
+    step(eager, recorded.fill_(2).clone())
+    graph.replay()
+    assert torch.equal(replayed, eager)

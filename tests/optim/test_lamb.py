@@ -3,12 +3,14 @@
 import copy
 import io
 import math
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
-from ortsweep.optim import Lamb
+from ortsweep.optim import Lamb, lamb, lamb_tables
+from ortsweep.optim.fallback import TorchKernels
 from support.reference import ReferenceOptimizer
 
 from .harness import DEVICES
@@ -144,3 +146,122 @@ def test_unsupported_parameters_are_refused_before_anything_moves(device):
         with pytest.raises(ValueError, match=message):
             Lamb([{"params": [good]}, {"params": [bad]}]).step()
     assert good.tolist() == [1, 1, 1]
+
+
+def stepped_twice(device):
+    """An optimizer whose tables have been made and used again, and its four parameters, with new gradients."""
+    torch.manual_seed(0)
+    params = [nn.Parameter(torch.randn(4, 4, device=device)) for _ in range(4)]
+    optimizer = Lamb([{"params": params[:2]}, {"params": params[2:], "weight_decay": 0.5}], lr=0.1, eps=0.1)
+    for steps in (True, True, False):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        if steps:
+            optimizer.step()
+    return optimizer, params
+
+
+def exchange(first, second, key):
+    first[key], second[key] = second[key], first[key]
+
+
+def load_other_moments(optimizer, params):
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][1]["exp_avg"] += 1
+    optimizer.load_state_dict(saved)
+
+
+def give_states_to_other_parameters(optimizer, params):
+    states = [optimizer.state.pop(param) for param in params]
+    optimizer.state.update(zip(reversed(params), states, strict=True))
+
+
+def add_group(optimizer, params):
+    params.append(nn.Parameter(params[0].detach() + 1))
+    params[-1].grad = params[0].grad + 1
+    optimizer.add_param_group({"params": params[-1:]})
+
+
+def narrow_a_gradient(optimizer, params):
+    params[2].grad.data = params[2].grad.bfloat16()
+
+
+CHANGES = {
+    "nothing": lambda o, p: None,
+    "loaded state": load_other_moments,
+    "cleared state": lambda o, p: o.state.clear(),
+    "exchanged moments": lambda o, p: exchange(o.state[p[0]], o.state[p[3]], "exp_avg"),
+    "exchanged states": give_states_to_other_parameters,
+    "a moment's data": lambda o, p: setattr(o.state[p[1]]["exp_avg"], "data", torch.ones_like(p[1])),
+    "a transposed moment": lambda o, p: o.state[p[1]]["exp_avg"].t_(),
+    "a weight's data": lambda o, p: setattr(p[1], "data", p[1].data + 1),
+    "a transposed weight": lambda o, p: setattr(p[1], "data", p[1].data.T),
+    "a transposed gradient": lambda o, p: p[1].grad.t_(),
+    "a narrow gradient": narrow_a_gradient,
+    "a shared gradient": lambda o, p: setattr(p[3], "grad", p[0].grad),
+    "no gradient": lambda o, p: setattr(p[0], "grad", None),
+    "another group": lambda o, p: o.param_groups[0]["params"].append(o.param_groups[1]["params"].pop(0)),
+    "an added group": add_group,
+    "another decay": lambda o, p: o.param_groups[0].update(weight_decay=2.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_steps_after_a_change_are_those_of_plain_torch_which_keeps_no_tables(device, change, monkeypatch):
+    def after_the_change():
+        optimizer, params = stepped_twice(device)
+        CHANGES[change](optimizer, params)
+        for _ in range(2):
+            optimizer.step()
+            for param in params:
+                if param.grad is not None:
+                    param.grad.copy_(torch.randn(4, 4))
+        return params, optimizer.state_dict()["state"]
+
+    found = after_the_change()
+    monkeypatch.setattr(lamb, "kernels_for", lambda device_type: TorchKernels())
+    torch.testing.assert_close(found, after_the_change())
+
+
+def test_tables_are_made_once_while_gradients_move_and_keep_no_tensor_alive(device, monkeypatch):
+    optimizer, params = stepped_twice(device)
+    monkeypatch.setattr(lamb_tables, "TensorTable", None)
+    optimizer.step()
+    monkeypatch.undo()
+    optimizer.state.clear()
+    optimizer.step()
+    held = [weakref.ref(each) for param in params for each in (param.grad, *optimizer.state[param].values())]
+    optimizer.zero_grad()
+    optimizer.state.clear()
+    assert [each() for each in held] == [None] * 12
+
+
+def test_a_copied_optimizer_steps_its_own_parameters(device):
+    optimizer, params = stepped_twice(device)
+    before, twin = [param.detach().clone() for param in params], copy.deepcopy(optimizer)
+    copies = [param for group in twin.param_groups for param in group["params"]]
+    for own, param in zip(copies, params, strict=True):
+        own.grad = param.grad.clone()
+    twin.step()
+    assert all(map(torch.equal, params, before))
+    optimizer.step()
+    assert all(map(torch.equal, params, copies))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda o, p: setattr(p[3], "grad", p[3].grad.to_sparse()), "dense gradients"),
+        (lambda o, p: o.state[p[3]].update(exp_avg=o.state[p[3]]["exp_avg"][:2]), "does not fit"),
+        (lambda o, p: o.param_groups[1]["params"].__setitem__(1, p[0]), "listed twice"),
+        (lambda o, p: o.param_groups[1].update(lr=-1), "lr must be"),
+    ],
+)
+def test_a_fault_that_comes_later_is_refused_each_time_before_anything_moves(device, fault, message):
+    optimizer, params = stepped_twice(device)
+    before = [param.detach().clone() for param in params]
+    fault(optimizer, params)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=message):
+            optimizer.step()
+    assert all(map(torch.equal, params, before))

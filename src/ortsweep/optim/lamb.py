@@ -1,7 +1,8 @@
 """LAMB as a `torch.optim.Optimizer`, over the same kernels as the workflow's."""
 
-from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ortsweep.optim.kernels import Scalars
+from ortsweep.optim.lamb_tables import LambTables
 from ortsweep.optim.native import kernels_for
 from ortsweep.optim.rule import require_non_negative
 from ortsweep.optim.rules.lamb import LambRule
-from ortsweep.optim.table import TensorTable
 
 Group = dict[str, Any]
 
@@ -64,30 +65,33 @@ class Lamb(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        stepped = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
-        if stepped:
+        groups = [[param for param in group["params"] if param.grad is not None] for group in self.param_groups]
+        if stepped := list(chain.from_iterable(groups)):
             with torch.no_grad():
-                self._update(stepped)
+                self._update(groups, stepped)
             # Lets autograd notice a backward pass through weights that have since changed.
             torch.autograd.graph.increment_version(stepped)
         return loss
 
-    def _update(self, stepped: list[Tensor]) -> None:
-        device = stepped[0].device
-        if any(param.device != device for param in stepped):
-            raise ValueError("Lamb needs all its parameters on one device. Use one optimizer per device.")
-        # Everything is checked before anything is changed.
-        gradients = _scratch_gradients(stepped)
-        work = [(group, _checked_rule(group), self._tables(group, gradients)) for group in self.param_groups]
-        kernels = kernels_for(device.type)
+    @cached_property
+    def _tables(self) -> LambTables:
+        """Not made in `__init__`, which a copied or unpickled optimizer does not run."""
+        return LambTables()
 
-        every_table = [table for _, _, tables in work for table in tables]
+    def _update(self, groups: list[list[Tensor]], stepped: list[Tensor]) -> None:
+        device = stepped[0].device
+        kernels = kernels_for(device.type)
+        by_group, _held_copies = self._tables.for_step(groups, stepped, self.state, kernels)
+
+        every_table = list(chain.from_iterable(by_group))
         squares = torch.empty(len(stepped), dtype=torch.float64, device=device)
         for table, sums in zip(every_table, squares.split([table.tensor_count for table in every_table]), strict=True):
             kernels.gradient_squares(table, sums)
+        # A GPU is at work by now, and nothing has been changed yet.
+        rules = list(map(_checked_rule, self.param_groups))
         self.grad_norm = squares.new_empty(1)
 
-        for group, rule, tables in work:
+        for group, rule, tables in zip(self.param_groups, rules, by_group, strict=True):
             if not tables:
                 continue
             group["step"] = group["step"].to(device) if "step" in group else squares.new_zeros(1, dtype=torch.int64)
@@ -99,25 +103,6 @@ class Lamb(torch.optim.Optimizer):
                 kernels.lamb_direction(table, rule, scalars, decays, sums)
                 kernels.lamb_update(table, rule, scalars, float(group["lr"]), sums, torch.empty_like(decays))
 
-    def _tables(self, group: Group, gradients: dict[int, Tensor]) -> list[TensorTable]:
-        """One table per combination of types. They are made anew each step, as autograd moves the gradients."""
-        rows = defaultdict(list)
-        for param in group["params"]:
-            if (gradient := gradients.get(id(param))) is not None:
-                row = param, gradient, self._moment(param, "exp_avg"), self._moment(param, "exp_avg_sq")
-                rows[param.dtype, gradient.dtype].append(row if param.is_contiguous() else _in_memory_order(row))
-        return [
-            TensorTable(
-                weights=weights, gradients=scratch, directions=scratch, first_moments=first, second_moments=second
-            )
-            for weights, scratch, first, second in (zip(*alike, strict=True) for alike in rows.values())
-        ]
-
-    def _moment(self, param: Tensor, name: str) -> Tensor:
-        state = self.state[param]
-        state[name] = _laid_out_like(param, state[name]) if name in state else torch.zeros_like(param)
-        return state[name]
-
 
 def _checked_rule(group: Group) -> LambRule:
     require_non_negative("lr", group["lr"])
@@ -128,36 +113,3 @@ def _checked_rule(group: Group) -> LambRule:
     alpha, beta = group["betas"]
     bounds = {key: group[key] for key in ("max_norm", "ratio_min", "ratio_max")}
     return LambRule(alpha=alpha, beta=beta, epsilon=group["eps"], do_bias_correction=group["bias_correction"], **bounds)
-
-
-def _scratch_gradients(params: list[Tensor]) -> dict[int, Tensor]:
-    """Each parameter's gradient, by the parameter's id, in memory that is safe to overwrite."""
-    gradients = {}
-    for param in params:
-        if param.grad is None or param.grad.layout is not torch.strided:
-            raise ValueError("Lamb needs dense gradients. Create embeddings with sparse=False.")
-        gradients[id(param)] = _laid_out_like(param, param.grad)
-    if len(gradients) < len(params):
-        raise ValueError("A parameter is listed twice. Give Lamb each one once.")
-    # Autograd can hand the same memory to two parameters, as when views of both are added.
-    end = 0
-    for start, key in sorted((gradient.data_ptr(), key) for key, gradient in gradients.items()):
-        if start < end:
-            gradients[key] = gradients[key].clone()
-        else:
-            end = start + gradients[key].nbytes
-    return gradients
-
-
-def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
-    if tensor.shape != param.shape:
-        raise ValueError(f"State of shape {tuple(tensor.shape)} does not fit a parameter of {tuple(param.shape)}.")
-    if tensor.stride() == param.stride():
-        return tensor
-    return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
-
-
-def _in_memory_order(row: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Contiguous views of a transposed or channels-last parameter and of the tensors laid out like it."""
-    order = sorted(range(row[0].dim()), key=row[0].stride, reverse=True)
-    return tuple(tensor.permute(order) for tensor in row)

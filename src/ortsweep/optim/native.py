@@ -86,6 +86,13 @@ class NativeKernels:
     def stream(self, device: torch.device) -> int:
         return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 
+    def describe(self, params: list[Tensor], others: list[Tensor]) -> tuple[Tensor, list[int]]:
+        """Returns the types, devices, shapes, strides and addresses of these tensors and of the parameters' gradients.
+
+        The gradients' addresses come apart from the rest, as the second result.
+        """
+        return self.operators.describe.default(params, others)
+
     def _table(self, table: TensorTable) -> tuple[Tensor, Tensor, list[int], int]:
         return table.rows, table.chunk_sums, table.layout, self.stream(table.device)
 

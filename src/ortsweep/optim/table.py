@@ -1,7 +1,8 @@
 """The tensors that a kernel works on, as one table of addresses, so that one launch covers them all."""
 
+from array import array
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ CHUNK = 16384
 COLUMNS = ("weights", "gradients", "first_moments", "second_moments", "directions", "deltas", "half_weights")
 TYPES = (None, torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
+_FIELDS = 3 + len(COLUMNS)  # of a row: its first chunk, its tensor id, its length and its addresses
+_GRADIENT_FIELDS = [3 + COLUMNS.index(name) for name in ("gradients", "directions")]
 _NARROW = (torch.float16, torch.bfloat16)
 _FURTHER_MOMENTS = "moments_"
 
@@ -51,8 +54,24 @@ class TensorTable:
 
         types = [TYPES.index(self.columns[name][0].dtype if name in self.columns else None) for name in COLUMNS]
         self.layout = [self.tensor_count, sum(lengths), *types]
-        self.rows, chunk_count = self._make_rows(lengths)
+        self._order = sorted(range(len(lengths)), key=self.tensor_ids.__getitem__)
+        self._host_rows, chunk_count = self._make_rows(lengths)
+        self.rows = self._upload_rows()
         self.chunk_sums = torch.empty(chunk_count, 2, dtype=torch.float64, device=self.device)
+
+    def release_tensors(self) -> None:
+        """Keeps only their addresses, which serve the native kernels. The caller then answers for that memory."""
+        self.columns = {}
+
+    def move_gradients(self, addresses: Sequence[int]) -> None:
+        """Gives each row another address for its gradients, which are also its directions."""
+        column = array("q", [*map(addresses.__getitem__, self._order), 0])
+        for field in _GRADIENT_FIELDS:
+            self._host_rows[field::_FIELDS] = column
+        self.rows = self._upload_rows()
+
+    def _upload_rows(self) -> Tensor:
+        return upload(torch.frombuffer(self._host_rows, dtype=torch.int64).view(-1, _FIELDS), self.device)
 
     def _check_column(self, name: str, tensors: list[Tensor], lengths: list[int]) -> None:
         if name not in COLUMNS and not name.startswith(_FURTHER_MOMENTS):
@@ -74,15 +93,14 @@ class TensorTable:
         narrow = _NARROW if self.dtype is torch.float32 else ()
         return narrow if column == "half_weights" else (self.dtype, *narrow)
 
-    def _make_rows(self, lengths: list[int]) -> tuple[Tensor, int]:
-        order = sorted(range(len(lengths)), key=self.tensor_ids.__getitem__)
+    def _make_rows(self, lengths: list[int]) -> tuple[array, int]:
+        order = self._order
         first_chunks = list(accumulate(((lengths[row] + CHUNK - 1) // CHUNK for row in order), initial=0))
         fields = [first_chunks, [self.tensor_ids[row] for row in order] + [0], [lengths[row] for row in order] + [0]]
         for name in COLUMNS:
             tensors = self.columns.get(name)
             fields.append([tensors[row].data_ptr() for row in order] + [0] if tensors else [0] * len(first_chunks))
-        rows = torch.tensor(fields, dtype=torch.int64, device="cpu").T.contiguous()
-        return upload(rows, self.device), first_chunks[-1]
+        return array("q", chain.from_iterable(zip(*fields, strict=True))), first_chunks[-1]
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

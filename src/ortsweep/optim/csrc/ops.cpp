@@ -1,5 +1,6 @@
 // The torch operators: they check their arguments and hand pointers to the device's code. See kernels.py for each.
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
@@ -159,6 +160,29 @@ void sgd_update(TABLE_PARAMETERS, const Optional& loss_scale, const Optional& sc
   else call.run<MomentumUpdate>();
 }
 
+// See native.py. From Python, reading this much of each tensor would take longer than the rest of a step.
+std::tuple<Tensor, std::vector<int64_t>> describe(at::TensorList params, at::TensorList others) {
+  std::vector<int64_t> facts, gradient_addresses;
+  facts.reserve(8 * (2 * params.size() + others.size()));
+  const auto read = [&facts](const Tensor& tensor, std::vector<int64_t>& addresses) {
+    if (!tensor.defined() || tensor.layout() != c10::kStrided) return facts.push_back(-1);
+    const c10::Device device = tensor.device();
+    facts.push_back(tensor.dim() << 32 | int(tensor.scalar_type()) << 16 | int(device.type()) << 8 |
+                    uint8_t(device.index()));
+    for (const int64_t size : tensor.sizes()) facts.push_back(size);
+    for (const int64_t stride : tensor.strides()) facts.push_back(stride);
+    addresses.push_back(reinterpret_cast<int64_t>(tensor.data_ptr()));
+  };
+  for (const Tensor& param : params) {
+    read(param, facts);
+    read(param.grad(), gradient_addresses);
+  }
+  for (const Tensor& tensor : others) read(tensor, facts);
+  Tensor layout = at::empty({int64_t(facts.size())}, at::TensorOptions(at::kLong).device(at::kCPU));
+  std::copy(facts.begin(), facts.end(), static_cast<int64_t*>(layout.data_ptr()));
+  return {layout, gradient_addresses};
+}
+
 }  // namespace
 
 // Each library has its own namespace under torch.ops. The extra macro expands its name before torch quotes it.
@@ -166,6 +190,7 @@ void sgd_update(TABLE_PARAMETERS, const Optional& loss_scale, const Optional& sc
 
 ORTSWEEP_LIBRARY(ORTSWEEP_NAMESPACE, library) {
   library.def("gradient_squares", reduce<GradientSquares>);
+  library.def("describe", describe);
   library.def("begin_step", begin_step);
   library.def("lamb_direction", lamb_direction);
   library.def("lamb_reduction", reduce<LambReduction>);
