@@ -1,5 +1,6 @@
 """Operators that rearrange elements. Most give a view."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -24,7 +25,7 @@ def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
 
 @light("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))  # `numel` would fix a region's sizes
 
 
 @light("Squeeze")
