@@ -12,7 +12,7 @@ from ortsweep.training.learner import Learner
 from support import families, project
 from support.fake_gpu import FakeGpu
 from support.families import LAYERS, PRECISIONS
-from support.fusing import assert_ran_fused
+from support.fusing import ran_fused
 from support.layouts import layout
 
 pytestmark = [
@@ -38,7 +38,7 @@ def later_update(trial, mesh=lambda: None):
     # Only the batches come from the host, each in one piece of pinned memory.
     assert +gpu.work.with_host_tensors == {"_to_copy": gpu.pinned}
     if trial.settings.fused_regions:
-        assert_ran_fused(gpu.regions.values())
+        assert ran_fused(gpu.regions.values())
     return gpu.work
 
 

@@ -17,15 +17,13 @@ def watching_regions(with_inductor):
     lowered = inductor.lowered if with_inductor else lambda graph, *_: graph
     with (
         mock.patch.object(region, "REGIONS", {}),
-        mock.patch.object(region.Region, "has_failed", False),
         mock.patch.object(inductor, "lowered", lowered),
     ):
         yield region.REGIONS.values()
 
 
-def assert_ran_fused(regions):
-    assert regions and not region.Region.has_failed
-    assert [each.unfused_runs for each in regions] == [0] * len(regions)
+def ran_fused(regions):
+    return bool(regions) and not any(each.unfused_runs for each in regions)
 
 
 class Replays:

@@ -105,8 +105,9 @@ class StageRunner:
         replays = (
             _has_cuda_graphs(machine) and _may_replay(mesh, shapes_vary) and not (are_threads or state.comes_by_blocks)
         )
-        sizes = "fixed" if is_torch and not shapes_vary else "rounded" if replays else "exact"
-        self.shaping = Shaping(program, model, sizes)
+        self.shaping = Shaping(
+            program, model, "fixed" if is_torch and not shapes_vary else "rounded" if replays else "exact"
+        )
         length = program.lengths.full if program.lengths else 0
         full = {BATCH_SIZE: batch_size, LENGTH: length, TOKENS: batch_size * length}
         if not shapes_vary and not (is_torch and fuses):

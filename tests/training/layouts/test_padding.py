@@ -19,7 +19,7 @@ from ortsweep.store.programs import load_program
 from ortsweep.training.shaping import SIZES
 from ortsweep.training.stage_runner import StageRunner
 from support import pretrained, project
-from support.fusing import FUSED, Replays, assert_ran_fused, watching_regions
+from support.fusing import FUSED, Replays, ran_fused, watching_regions
 from support.layouts import assert_same_training, layout
 from support.project import final_weights, record, same_bits
 
@@ -179,7 +179,7 @@ def test_a_resume_gives_the_same_bits(config, shapes):
 def test_fused_regions_and_replays(config, overrides, of_both, shapes):
     with watching_regions(with_inductor=False) as regions, Replays().in_use() as replays:
         assert_as_with_padding(config, FUSED | overrides, shapes, of_both)
-        assert_ran_fused(regions)
+        assert ran_fused(regions)
     assert_ran_unpadded(shapes)
     if "data_parallel_size" not in overrides:
         assert replays.replayed > replays.recorded > 1
@@ -191,7 +191,7 @@ def test_fused_regions_and_replays_on_rows(config, shapes, monkeypatch):
     monkeypatch.setattr("ortsweep.training.learner.runs_unpadded", lambda verdict: False)
     with watching_regions(with_inductor=False) as regions, Replays().in_use() as replays:
         assert len(assert_as_with_padding(config, FUSED, shapes, {"num_updates": 8})) > 1
-        assert_ran_fused(regions)
+        assert ran_fused(regions)
     assert replays.replayed > replays.recorded
 
 
@@ -200,7 +200,7 @@ def test_inductors_kernels_give_the_same_weights_and_resume_exactly(config, shap
     adapted = {"lora": {"rank": 2}, "checkpoints_dir": "compiled", "checkpoint_period": 2}
     with watching_regions(with_inductor=True) as regions, Replays().in_use():
         assert_as_with_padding(config, FUSED, shapes, adapted)
-        assert_ran_fused(regions)
+        assert ran_fused(regions)
     expected = final_weights(trial := guarded(config, FUSED | adapted))
     for folder in (trial.folder, Path("compiled")):
         folder.rename(f"{folder}.first")
@@ -209,7 +209,7 @@ def test_inductors_kernels_give_the_same_weights_and_resume_exactly(config, shap
             project.crash_at(guarded(config, FUSED | adapted), 4)
         with watching_regions(with_inductor=True) as regions:  # which meet other sizes first
             assert same_bits(final_weights(finished(trial)), expected)
-            assert_ran_fused(regions)
+            assert ran_fused(regions)
 
 
 @pytest.mark.usefixtures("workdir")

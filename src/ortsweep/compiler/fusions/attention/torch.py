@@ -61,8 +61,8 @@ class _Fusion:
         if groups[0] and groups[1] and self._facts[groups[0][0]].shape[1] == self._facts[groups[1][0]].shape[1]:
             operands[1:] = n.Squeeze(groups[0][0], [2]), n.Squeeze(groups[1][0], [2])
             sums[1:] = groups[0][1], groups[1][1]
-            for name, (source, _) in zip(operands[1:], (groups[0], groups[1]), strict=True):
-                self._describe(name, source, [0, 1, 3, 4])
+            for name, (unrepeated, _) in zip(operands[1:], (groups[0], groups[1]), strict=True):
+                self._describe(name, unrepeated, [0, 1, 3, 4])
         if len(found.shape) == 4:
             operands[0] = self._describe(fused(n, "ByToken", 1, operands[0])[0], operands[0])
         if band := len(widths) == 1 and self._band(found, links):

@@ -11,8 +11,10 @@ from ortsweep.ir.links import Links, sort_nodes
 from ortsweep.ir.program import TORCH_DOMAIN
 
 _FIRST = (0,)
-_FUSED = ("ConvTransposeGrad", "FusedAttention", "FusedAttentionGrad", "DenseCrossEntropy")
-_FUSED += ("TextAttention", "TextAttentionGrad", "TwoProducts")
+_FUSED = (
+    *("ConvTransposeGrad", "FusedAttention", "FusedAttentionGrad", "DenseCrossEntropy"),
+    *("TextAttention", "TextAttentionGrad", "TwoProducts"),
+)
 _FOLLOWING = (
     *("Spread", "ByToken"),
     *("Mul", "Neg", "Masked", "QuickGelu", "LeakyRelu", "CrossEntropy", "ImagePool", "BatchNormInternal"),

@@ -78,7 +78,7 @@ def _rows(indices: Tensor, sizes: Sequence[int], first: Tensor | int = 0) -> Ten
 @light("GatherND")
 def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     indexed, batch = batch_dims + indices.shape[-1], indices.shape[:batch_dims]
-    first = torch.arange(batch.numel(), device=x.device).view([*batch, *[1] * (indices.ndim - 1 - batch_dims)])
+    first = torch.arange(math.prod(batch), device=x.device).view([*batch, *[1] * (indices.ndim - 1 - batch_dims)])
     chosen = x.flatten(0, indexed - 1).index_select(0, _rows(indices, x.shape[batch_dims:indexed], first))
     return chosen.reshape([*indices.shape[:-1], *x.shape[indexed:]])
 

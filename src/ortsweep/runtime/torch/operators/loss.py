@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,7 @@ def dense_cross_entropy(
     for rows, own_labels, own_incoming in zip(x.split(size), labels.split(size), incoming.split(size), strict=True):
         if options.fuses or scale != 1 or cap or x.dtype == torch.float16:
             finish, factors = _as_a_region(options) if options.fuses else _of_results, None
-            settings = {"classes": classes, "floor": floor, "scale": scale, "cap": cap}
+            settings: dict[str, Any] = {"classes": classes, "floor": floor, "scale": scale, "cap": cap}
             logs, gradient = finish(functional.linear(rows, table, bias), own_labels, own_incoming, **settings)
         else:
             logs, gradient = _of_plain_chunk(rows, table, bias, classes, own_labels, floor)

@@ -107,8 +107,8 @@ def text_attention_gradient(
     if not q.is_cuda:
         gradients: Sequence[Tensor] = [x.new_empty(x.shape) for x in (q, k, v)]
         for text, operands, settings in _texts([q, k, v], starts, band, dropout):
-            saved = _by_head(dy[text]), _by_head(y[text]), log_sum[None, :, text].contiguous(), seed, offset
-            own = attention_gradient(*operands, *saved, scale=scale, options=options, **settings)
+            operands.extend([_by_head(dy[text]), _by_head(y[text]), log_sum[None, :, text].contiguous(), seed, offset])
+            own = attention_gradient(*operands, scale=scale, options=options, **settings)
             for whole, part in zip(gradients, own, strict=True):
                 whole[text] = _by_token(part)
     elif _flash_fits(q, keys, options):

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
+from ortsweep.runtime.torch.operators.movement import slice_of
 from ortsweep.runtime.torch.operators.registry import Cost
 from ortsweep.runtime.torch.translate import COST, ON_HOST, write
 
@@ -42,9 +43,10 @@ def _repeats(x: Tensor) -> int:
 
 
 class Cut:
-    """The groups of a graph, for which `examples` has each node's result."""
+    """The groups of a graph, for which `examples` has each node's result, and `others` that for other sizes."""
 
-    def __init__(self, graph: fx.Graph, examples: Mapping[fx.Node, Any]) -> None:
+    def __init__(self, graph: fx.Graph, examples: Mapping[fx.Node, Any], others: Mapping[fx.Node, Any]) -> None:
+        self._others = others
         self._examples, self.places = examples, {node: place for place, node in enumerate(graph.nodes)}
         self._bases: dict[fx.Node, fx.Node] = {}
         self.group_of: dict[fx.Node, Group] = {}
@@ -101,14 +103,18 @@ class Cut:
     def _is_light(self, node: fx.Node) -> bool:
         if node.target is write:  # unless its value was computed in place
             return len({id(self._examples[each]) for each in node.all_input_nodes}) > 1
-        return node.meta.get(COST, Cost.HEAVY) != Cost.HEAVY
+        # A table that is cut to a text's length would hold that region to lengths within the table.
+        ends = (each for each in node.all_input_nodes[1:] if node.target is slice_of)
+        if any(self._examples[each] != self._others[each] for each in ends):
+            return False
+        return bool(node.meta.get(COST, Cost.HEAVY) != Cost.HEAVY)
 
     def _follow(self, node: fx.Node) -> None:
         sources = list(dict.fromkeys(self.sources([node])))
         makers = [self.group_of[each] for each in sources if each in self.group_of]
         is_light = self._is_light(node) or (node.target is getitem and bool(makers))
-        is_heavy = node.op == "call_function" and not is_light and not node.meta.get(ON_HOST)
-        if is_heavy or (is_light and not self._computed.isdisjoint(sources)):
+        is_heavy = node.meta.get(COST) == Cost.HEAVY
+        if is_heavy or (not node.meta.get(ON_HOST) and not self._computed.isdisjoint(sources)):
             self._computed.add(node)
         if not is_light:
             for group in makers:

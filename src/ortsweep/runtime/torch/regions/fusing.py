@@ -47,7 +47,7 @@ def fuse_segments(
     """
     with TRACING:
         found = list(_rehearsed(segments, translate, context, device))
-    cuts = [Cut(translation.module.graph, examples[0]) for translation, examples in found]
+    cuts = [Cut(translation.module.graph, *examples) for translation, examples in found]
     candidates = [
         {group: _candidate(cut, group, examples) for group in cut.groups}
         for cut, (_, examples) in zip(cuts, found, strict=True)

@@ -34,7 +34,7 @@ def compile_region(
 ) -> Kernels:
     """`function` takes inputs of that signature, and returns a tuple of tensors."""
     mode = FakeTensorMode(shape_env=(sizes := ShapeEnv()), allow_non_fake_inputs=True)
-    symbols = []
+    symbols: list[Any] = []
     for number, typical in enumerate(signature.typical_values()):
         source = LocalSource(f"size{number}")
         symbol = sizes.create_symbol(typical, source, DimDynamic.DYNAMIC)

@@ -78,9 +78,9 @@ class Signature(NamedTuple):
     def values_for(self, inputs: Sequence[Any]) -> list[int] | None:
         """Returns the symbols' values, or None if no values give these inputs' sizes."""
         values: list[Any] = [None] * self.symbols
-        for axis in (1, 0):
+        for axis in (1, 0):  # sizes last, since a stride may not show
             for form, x in zip(self.forms, inputs, strict=True):
-                for term, number in zip(form[1 + axis], outline(x)[axis], strict=False):
+                for term, number in zip(form.strides if axis else form.sizes, outline(x)[axis], strict=False):
                     if len(term.symbols) == 1 and number:
                         values[term.symbols[0]] = number // term.factor
         if not all(values):
