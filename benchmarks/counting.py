@@ -93,7 +93,7 @@ def count(job: Job, settings: dict[str, Any], details: bool) -> list[str]:
         print(f"| {label} | {found:.1f} | {bound:.1f} | {found / bound:.2f} |")
     print(f"| Moved by thin products, GB | {thin / 1e9:.1f} | | |")
     print(f"| Calls from the host | {graphs:.0f} graph, {others:.0f} others | 1 graph | |")
-    print(f"| Operators and regions that run | {each * work.kernels.total():,.0f} | | |")
+    print(f"| Kernels, if each of torch's operators has one | {each * work.kernels.total():,.0f} | | |")
     print(f"| Attention | {', '.join(kernels) or 'in chunks'} | | |")
     print(f"| Regions compiled | {len(gpu.regions)} | | |")
     print(f"| Graphs recorded in {2 * job.batches} updates | {recorded} | | |", flush=True)

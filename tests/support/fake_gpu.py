@@ -4,6 +4,7 @@ Mixing a fake tensor with a CPU tensor raises, and so does reading one back.
 """
 
 import contextlib
+import copy
 from collections import Counter
 from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ortsweep.runtime.onnxruntime.sessions import Gpu
 from ortsweep.runtime.torch.regions import inductor, region
 from ortsweep.runtime.torch.regions.cutting import bytes_of
+from support.fake_inductor import METHODS, triton_code
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm")
 THIN = 128  # a product with a side as short as this takes as long as it takes to move its operands
@@ -37,8 +39,8 @@ class Work:
     def types_of(self, name):
         return {dtype for each, dtype in self.types if each == name}
 
-    def launch(self, name, moved):
-        self.kernels[name] += 1
+    def launch(self, name, moved, kernels=1):
+        self.kernels[name] += kernels
         self.from_host[name] += 1
         self.bytes[name] += moved
 
@@ -74,7 +76,7 @@ class FakeGpu:
 
     def __init__(self):
         self.start_counting()
-        self.regions = {}
+        self.regions, self.code = {}, []
 
     def start_counting(self):
         self.work, self.reads, self.pinned, self.recorded = Work(), 0, 0, 0
@@ -94,7 +96,9 @@ class FakeGpu:
         self.recorded += 1
         return SimpleNamespace(replay=lambda: self.work.replay(recorded), pool=lambda: None), made
 
-    def _lowered(self, graph, *_):
+    def _lowered(self, graph, *arguments):
+        code = triton_code(copy.deepcopy(graph), *arguments)
+        self.code.append(code)
         written = [node.args[0].name for node in graph.graph.nodes if node.target is torch.ops.aten.copy_.default]
         inputs = graph.graph.find_nodes(op="placeholder")
 
@@ -105,7 +109,7 @@ class FakeGpu:
             changed = [
                 x for x, node in zip(values, inputs, strict=True) if node.name in written and len(node.users) > 1
             ]
-            self.work.launch("region", bytes_of([values, changed, results]))
+            self.work.launch("region", bytes_of([values, changed, results]), code.count(".run("))
             return results
 
         return run
@@ -158,11 +162,7 @@ class FakeGpu:
             "pin_memory": lambda tensor: self._pin(tensor),
             "record_stream": lambda *_: None,
             "data_ptr": lambda _: 0,
-            # These methods ask for CUDA's libraries, and their operators do not.
-            "copy_": lambda *tensors: torch.ops.aten.copy_(*tensors),
-            "__invert__": lambda tensor: torch.ops.aten.bitwise_not(tensor),
-            "contiguous": lambda x: x if x.is_contiguous() else x.clone(memory_format=torch.contiguous_format),
-            "__getitem__": lambda tensor, part: torch.ops.aten.slice(tensor, 0, part.start, part.stop),
+            **METHODS,
         }
         others = {
             "torch.random.fork_rng": lambda devices: contextlib.nullcontext(),

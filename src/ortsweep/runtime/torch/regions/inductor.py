@@ -71,6 +71,10 @@ def lowered(graph: fx.GraphModule, inputs: list[Any], device: torch.device, dete
         os.environ[_CACHE] = str(cache_dir() / "regions" / (_processor() if device.type == "cpu" else device.type))
     # Inductor otherwise picks among orders of summation by timing them. Its workers would take longer to start.
     options = {"deterministic": deterministic, "compile_threads": 1, "cpp.dynamic_threads": True}
+    # Or the kernel for a norm's gradients would hold only for some thousands of tokens.
+    options["triton.mix_order_reduction_non_strict_mode"] = True
+    known = torch._inductor.list_options()
+    options = {name: value for name, value in options.items() if name in known or name == "deterministic"}
     return torch._inductor.compile(graph, inputs, options)
 
 

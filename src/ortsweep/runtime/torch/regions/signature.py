@@ -11,7 +11,7 @@ from torch import Tensor
 _MOST_FACTORS = 3  # as in the scores of attention
 # Inductor tunes a kernel, and orders its sums, for one size. That must follow from the region alone, or a result would
 # depend on which trial had filled the cache.
-_TYPICAL_ELEMENTS, _LEAST_TYPICAL, _MOST_TYPICAL = 2**25, 8, 16384
+_TYPICAL_ELEMENTS, _LEAST_TYPICAL, _MOST_TYPICAL = 2**27, 8, 16384
 
 
 class Term(NamedTuple):
