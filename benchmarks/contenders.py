@@ -116,14 +116,20 @@ def update_of(learner: Any) -> Callable[[int], float]:
     return update
 
 
-def adamw_update(module: Any, loss_at: Callable[[int], Any]) -> Callable[[int], float]:
+def adamw_for(module: Any, rate: float = RATE) -> Any:
     import torch
 
-    weights = list(module.parameters())
+    weights = [each for each in module.parameters() if each.requires_grad]
     groups = [
         {"params": [w for w in weights if (w.ndim > 1) == decays], "weight_decay": DECAY * decays} for decays in (0, 1)
     ]
-    optimizer = torch.optim.AdamW(groups, lr=RATE, fused=True)
+    return torch.optim.AdamW(groups, lr=rate, fused=True)
+
+
+def update_with(optimizer: Any, loss_at: Callable[[int], Any]) -> Callable[[int], float]:
+    import torch
+
+    weights = [each for group in optimizer.param_groups for each in group["params"]]
 
     def update(number: int) -> float:
         optimizer.zero_grad()
@@ -198,4 +204,4 @@ def pytorch_update(
         rows = torch.randint(SAMPLES, (MODELS[name][3],))
         return forward([each[rows] for each in inputs], labels[rows])
 
-    return adamw_update(module, loss_at)
+    return update_with(adamw_for(module), loss_at)

@@ -141,13 +141,13 @@ def batches_of(job: Job, small: bool = False) -> list[list[Text]]:
     return [texts[first : first + job.batch_size] for first in range(0, len(texts), job.batch_size)]
 
 
-def padded(texts: Sequence[Text], length: int) -> dict[str, np.ndarray]:
+def padded(job: Job, texts: Sequence[Text]) -> dict[str, np.ndarray]:
     def rows(values: Sequence[np.ndarray], filler: int) -> np.ndarray:
-        return np.stack([np.pad(each, (0, length - len(each)), constant_values=filler) for each in values])
+        return np.stack([np.pad(each, (0, job.context - len(each)), constant_values=filler) for each in values])
 
     ids, labels = zip(*texts, strict=True)
-    mask = rows([np.ones_like(each) for each in ids], 0)
-    return {"input_ids": rows(ids, 0), "attention_mask": mask, "labels": rows(labels, IGNORED)}
+    mask = {} if job.texts is documents else {"attention_mask": rows([np.ones_like(each) for each in ids], 0)}
+    return {"input_ids": rows(ids, 0), **mask, "labels": rows(labels, IGNORED)}
 
 
 def model_folder(job: Job, hollow: bool = False) -> Path:
@@ -176,9 +176,7 @@ def trial_for(job: Job, hollow: bool = False, **settings: Any) -> "Trial":
 
 def build(job: Job, hollow: bool = False, **settings: Any) -> "Trial":
     """Writes the model, the shards and the artifacts, for which it needs no GPU."""
-    samples = padded([text for batch in batches_of(job) for text in batch], job.context)
-    if job.texts is documents:
-        del samples["attention_mask"]
+    samples = padded(job, [text for batch in batches_of(job) for text in batch])
     with quantizing_to_holes() if hollow else contextlib.nullcontext():
         prepare_trial(trial := trial_for(job, hollow, **settings), samples, threads=1)
     return trial

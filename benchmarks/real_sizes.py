@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
-from contenders import DECAY, RATE, adamw_update, quiet_transformers
+from contenders import DECAY, RATE, adamw_for, quiet_transformers, update_with
 from turns import PROCESSES
 from watching import Watch, empty_cache, status_mb, watched
 
@@ -137,7 +137,7 @@ def train_in_pytorch(case: Case, folder: Path, threads: int, batch_sizes: list[i
         labels = batch.pop("labels").flatten()
         return torch.nn.functional.cross_entropy(model(**batch).logits.flatten(0, -2), labels)
 
-    update, losses = adamw_update(model, loss_at), []
+    update, losses = update_with(adamw_for(model), loss_at), []
     for number in range(len(batch_sizes)):
         start = time.perf_counter()
         losses.append(update(number))

@@ -27,9 +27,13 @@ class Contender:
         """Raises EOFError if it has failed."""
         self._pipe.recv()
 
-    def take_turn(self) -> None:
+    def ask(self) -> Any:
+        """Has that function called, and returns its result."""
         self._pipe.send(True)
-        self.turns.append(self._pipe.recv())
+        return self._pipe.recv()
+
+    def take_turn(self) -> None:
+        self.turns.append(self.ask())
 
     def finish(self) -> None:
         self._pipe.send(False)
