@@ -13,7 +13,7 @@ CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 # One more worker than two cores, since the tests of clusters and signals mostly wait.
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu bench-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-parallel bench-workflow bench-search bench-planner bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-parallel bench-workflow bench-search bench-planner bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete
@@ -63,7 +63,10 @@ bench-chat: $(INSTALLED)
 	$(PYTHON) benchmarks/chat.py
 
 bench-gpu:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/gpu.py
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/gpu.py $(OPTIONS)
+
+pack-gpu: $(INSTALLED)
+	$(PYTHON) benchmarks/gpu_bundle.py $(OPTIONS)
 
 bench-parallel: $(INSTALLED)
 	$(PYTHON) benchmarks/parallel.py speed memory compression

@@ -37,6 +37,7 @@ def packages_for(job: Job, device: str) -> list[str]:
 class Rival:
     def __init__(self, job: Job, folder: Path, device: str, compiled: bool) -> None:
         self._device, self._on_host = torch.device(device), dict[Tensor, Tensor]()
+        torch._dynamo.config.fail_on_recompile_limit_hit = True  # or it would silently run eagerly
         make = _padded_loss if is_compiled_whole(job) else _unpadded_loss
         self._model, loss_of, arrays_of = make(job, folder, self._device, compiled)
         batches = [{name: self._pinned(x) for name, x in arrays_of(each).items()} for each in batches_of(job)]
@@ -128,6 +129,9 @@ def _add_adapters(model: Any, lora: dict[str, Any]) -> None:
     for each in model.modules():
         if isinstance(each, peft.tuners.lora.LoraLayer):
             each.cast_input_dtype_enabled = False  # to float32, only for autocast to narrow it again
+    # The experts' adapters give their module a new class at every call, for which Dynamo would compile anew.
+    of_experts = peft.tuners.lora.layer.ParamWrapper
+    of_experts.forward = torch.compiler.disable(of_experts.forward)
 
 
 def in_one_row(texts: list[Text]) -> dict[str, Any]:
