@@ -115,7 +115,8 @@ _MIXTURE |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 12
 _MIXTURE |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 
 LORA = {"rank": 16, "alpha": 16}
-LORA_OF_THE_MIXTURE = LORA
+# Attention's matrices, and the experts' two stacks.
+LORA_OF_THE_MIXTURE = LORA | {"targets": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_up_proj", "down_proj"]}
 
 _1B_LORA = Job("1b-lora", "1b", llama_settings("1.2B"), conversations, 8, 2048, lora=LORA)
 _8B_LORA = replace(_1B_LORA, name="8b-lora", model="8b", architecture=llama_settings("8B"), batch_size=4)

@@ -124,8 +124,11 @@ def _unpadded_loss(job: Job, folder: Path, device: torch.device, compiled: bool)
 def _add_adapters(model: Any, lora: dict[str, Any]) -> None:
     import peft
 
-    targets = lora.get("targets") or "all-linear"
-    peft.get_peft_model(model, peft.LoraConfig(r=lora["rank"], lora_alpha=lora["alpha"], target_modules=targets))
+    # PEFT takes a mixture's stacks of matrices by the names of parameters, and not of modules.
+    stacks = {name.rpartition(".")[2] for name, each in model.named_parameters() if each.ndim == 3}
+    targets = set(lora.get("targets", ()))
+    chosen = {"target_modules": targets - stacks or "all-linear", "target_parameters": sorted(targets & stacks)}
+    peft.get_peft_model(model, peft.LoraConfig(r=lora["rank"], lora_alpha=lora["alpha"], **chosen))
     for each in model.modules():
         if isinstance(each, peft.tuners.lora.LoraLayer):
             each.cast_input_dtype_enabled = False  # to float32, only for autocast to narrow it again
