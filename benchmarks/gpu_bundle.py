@@ -25,7 +25,7 @@ EXPECTED = {"torch", "triton", "numpy", "scipy", "pandas", "pyarrow", "scikit-le
 EXPECTED |= {"onnx", "onnxscript", "ml-dtypes", "protobuf", "sympy", "safetensors", "tokenizers", "sentencepiece"}
 EXPECTED |= {"hf-xet", "regex", "psutil", "pyyaml", "markupsafe", "ninja", "setuptools", "pytest", "pytest-xdist"}
 _RIVALS, _NOT_INSTALLED = ["peft", "bitsandbytes"], ["liger-kernel"]
-_UNUSED = ["bin", "pulp/solverdir/cbc/osx", "pulp/solverdir/cbc/win", "pulp/solverdir/cbc/linux/[ai]*[24]"]
+_UNUSED = ["bin", *(f"pulp/solverdir/cbc/{each}" for each in ("osx", "win", "linux/arm64", "linux/i32"))]
 _RUN = """#!/bin/sh
 # Runs a command in the checkout, with the packages beside it: run make test-gpu
 here=$(cd "$(dirname "$0")" && pwd)
@@ -71,8 +71,8 @@ def gather_packages(folder: Path, cuda: str) -> None:
     pip += ["--constraint", ROOT / "envs/constraints.txt", "--only-binary=:all:", "--python-version=3.12"]
     pip += [f"--platform=manylinux{each}_x86_64" for each in ("1", "2014", *(f"_2_{n}" for n in range(17, 29)))]
     subprocess.run([*pip, *fetched], check=True)
-    for path in (path for pattern in _UNUSED for path in folder.glob(pattern)):
-        shutil.rmtree(path)
+    for name in _UNUSED:
+        shutil.rmtree(folder / name)
     libraries = {each.stem.partition("_")[2]: each for each in folder.glob("bitsandbytes/libbitsandbytes_*.so")}
     if (wanted := f"cuda{cuda.replace('.', '')}") not in libraries:
         sys.exit(f"bitsandbytes has no library for CUDA {cuda}. It has {', '.join(sorted(libraries))}.")

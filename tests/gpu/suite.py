@@ -1,4 +1,4 @@
-"""`make test-gpu`: all checks and benchmarks for one GPU, without a network. It goes on after a failure."""
+"""`make test-gpu`: all checks and the short benchmarks for one GPU, without a network. It goes on after a failure."""
 
 import os
 import subprocess
@@ -42,14 +42,14 @@ def steps(scratch):
     of_operators += [f"tests/compiler/test_{name}.py" for name in ("fused_attention", "other_fusions", "operators")]
     demo = ["-m", "snakemake", "-s", ROOT / "Snakefile", "-d", scratch / "demo", "--cores", 2 * workers]
     demo += ["--quiet", "rules", "progress"]
-    benchmark = ["benchmarks/gpu.py", "--keep", scratch]
+    benchmark = ["benchmarks/gpu.py", "--jobs", "gpt2", "bert", "--keep", scratch]
     return [
         [
             ("The optimizer's kernels", *pytest, *optimizer),
             ("The operators", *pytest, "-n", 2, *of_operators),
             ("Training beside the CPU, and resuming", *pytest, "-n", 2 * workers, "tests/gpu/test_training.py"),
             ("The demo's sweep", *demo, "--keep-going", "--config", "device=cuda"),
-            ("The benchmark's artifacts", *benchmark, "--only-prepare", "--threads", workers),
+            ("The benchmark's artifacts", *benchmark, "--only-prepare", "--threads", 2 * workers),
         ],
         [
             ("Every layout over NCCL", *pytest, "tests/gpu/test_layouts.py"),

@@ -1,24 +1,89 @@
 """The GPU's benchmark and its suite, as far as a CPU can run them."""
 
+import importlib
+import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ortsweep.store.programs import runs_unpadded
 
 from .suite import ROOT, run, run_all, steps
 
 
+@pytest.fixture
+def module(monkeypatch):
+    """Imports one of the benchmarks' modules."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
 @pytest.mark.slow
 def test_the_benchmark_runs_small(tmp_path):
+    """It fails unless the contenders begin at the same loss, train as many weights, and learn."""
     command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device", "cpu", "--small", "--keep", tmp_path]
-    subprocess.run([*command, "--only-prepare"], check=True)
-    assert len(list(tmp_path.glob("results/artifacts/*/program.json"))) == 2
-    command += ["--rounds", "2", "--contenders", "ortsweep", "PyTorch"]
+    command += ["--jobs", "bert", "8b-qlora", "--contenders", "ortsweep", "eager"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith(("| ortsweep", "| PyTorch"))]
-    assert [row[0] for row in rows] == 2 * ["| PyTorch", "| ortsweep"]
+    assert [row[0] for row in rows] == 2 * ["| PyTorch, eager", "| ortsweep"]
     assert all(float(row[2].replace(",", "")) > 0 for row in rows)
+    assert [runs_unpadded(each) for each in tmp_path.glob("*/results/guards/*.json")] == 4 * [True]
+
+
+def test_the_conversations_are_those_that_the_docs_describe(module):
+    jobs = module("gpu_jobs")
+    batches = jobs.batches_of(jobs.JOBS["1b-lora"])
+    ids, labels = map(np.concatenate, zip(*(text for batch in batches for text in batch), strict=True))
+    is_counted = labels != jobs.IGNORED
+    assert len(ids) / len(batches) == pytest.approx(4200, rel=0.01)
+    assert is_counted.mean() == pytest.approx(0.62, abs=0.005)
+    assert (labels[is_counted] == np.roll(ids, -1)[is_counted]).all()
+
+
+def test_a_ratio_is_to_the_faster_rival_and_a_contender_must_learn(module):
+    report, turns, job = module("gpu_report"), module("gpu_turns"), module("gpu_jobs").JOBS["1b-full"]
+
+    def result(seconds, first=9.0, last=8.0, weights=100):
+        return turns.Start(0.0, weights), [turns.Timing(seconds, 1.0, [first], [last])]
+
+    rivals = {"eager": result(3.0), "compiled": result(4.0)}
+    assert "| ortsweep | 250.0 | 32,768 | 1.50x " in report.table(job, rivals | {"ortsweep": result(2.0)})
+    assert "x (" not in report.table(job, {"compiled": result(4.0), "ortsweep": result(2.0)})
+    assert report.faults(job, rivals) == []
+    wrongs = {"did not fall": [{"last": 9.0}, {"last": math.nan}], "same work": [{"first": 9.5}, {"weights": 50}]}
+    for words, wrong in ((words, each) for words, some in wrongs.items() for each in some):
+        (fault,) = report.faults(job, rivals | {"ortsweep": result(2.0, **wrong)})
+        assert words in fault
+
+
+def test_the_benchmark_names_the_packages_that_its_rivals_lack(module, monkeypatch, capsys):
+    gpu = module("gpu")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--jobs", "8b-qlora"])
+    for name in ("liger_kernel", "bitsandbytes"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(SystemExit):
+        gpu.parse_arguments()
+    assert "bitsandbytes liger-kernel" in capsys.readouterr().err
+
+
+def test_the_rivals_flash_attention_takes_grouped_queries_in_one_row(module):
+    with FakeTensorMode():
+        tensors = [torch.empty(1, heads, 50, 64, device="cuda") for heads in (8, 2, 2)]
+        sizes = {"cu_seq_lens_q": torch.empty(3, dtype=torch.int32, device="cuda"), "max_length_q": 30}
+        mixed, _ = module("gpu_rivals").flash_attention(None, *tensors, None, scaling=0.125, **sizes)
+    assert (mixed.shape, mixed.dtype) == ((1, 50, 8, 64), torch.bfloat16)
+
+
+def test_the_bundle_has_what_is_needed_indirectly_and_leaves_out_what_is_expected(module):
+    packages = module("gpu_bundle").packages()
+    assert {"onnxruntime-training-cpu", "pydantic-core", "connection-pool", "accelerate"} <= packages
+    assert packages.isdisjoint({"torch", "mpmath", "numpy", "ruff"})
 
 
 @pytest.mark.slow
