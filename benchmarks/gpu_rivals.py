@@ -37,7 +37,8 @@ def packages_for(job: Job, device: str) -> list[str]:
 class Rival:
     def __init__(self, job: Job, folder: Path, device: str, compiled: bool) -> None:
         self._device, self._on_host = torch.device(device), dict[Tensor, Tensor]()
-        torch._dynamo.config.fail_on_recompile_limit_hit = True  # or it would silently run eagerly
+        if compiled:
+            torch._dynamo.config.fail_on_recompile_limit_hit = True  # or it would silently run eagerly
         make = _padded_loss if is_compiled_whole(job) else _unpadded_loss
         self._model, loss_of, arrays_of = make(job, folder, self._device, compiled)
         batches = [{name: self._pinned(x) for name, x in arrays_of(each).items()} for each in batches_of(job)]

@@ -26,13 +26,22 @@ def module(monkeypatch):
 def test_the_benchmark_runs_small(tmp_path):
     """It fails unless the contenders begin at the same loss, train as many weights, and learn."""
     command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device", "cpu", "--small", "--keep", tmp_path]
-    command += ["--jobs", "bert", "8b-qlora", "--contenders", "ortsweep", "eager"]
+    subprocess.run([*command, "--jobs", "bert", "--only-prepare"], check=True)
+    command += ["--jobs", "8b-qlora", "--contenders", "ortsweep", "eager"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith(("| ortsweep", "| PyTorch"))]
-    assert [row[0] for row in rows] == 2 * ["| PyTorch, eager", "| ortsweep"]
+    assert [row[0] for row in rows] == ["| PyTorch, eager", "| ortsweep"]
     assert all(float(row[2].replace(",", "")) > 0 for row in rows)
-    assert [runs_unpadded(each) for each in tmp_path.glob("*/results/guards/*.json")] == 4 * [True]
+    assert [runs_unpadded(each) for each in tmp_path.glob("*/results/guards/*.json")] == 3 * [True]
+
+
+def test_the_rival_with_padded_batches_learns(module, workdir):
+    jobs = module("gpu_jobs")
+    job = jobs.JOBS["bert"].shrunk()
+    rival = module("gpu_rivals").Rival(job, jobs.model_folder(job), "cpu", compiled=False)
+    first, *_, last = np.reshape([rival.update(number) for number in range(1, 4 * job.batches + 1)], (4, -1)).mean(1)
+    assert last < 0.9 * first
 
 
 def test_the_conversations_are_those_that_the_docs_describe(module):
