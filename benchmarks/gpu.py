@@ -20,7 +20,7 @@ import torch
 from gpu_jobs import JOBS, Job
 from gpu_report import faults, table
 from gpu_rivals import packages_for
-from gpu_turns import GB_OF_A_PLACE, OURS, RIVALS, get_ready, prepare_for_all
+from gpu_turns import GB_TO_REHEARSE, OURS, RIVALS, get_ready, prepare_for_all
 from turns import PROCESSES, Contender
 from watching import empty_cache
 
@@ -59,13 +59,12 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def places_on_the_gpu(arguments: argparse.Namespace) -> int:
-    """Returns how many processes can get ready at once. On a CPU, that is one for each core."""
+def free_gb(arguments: argparse.Namespace) -> int:
+    """Returns what those who get ready can share of the GPU's memory. A CPU takes one of them for each core."""
     if arguments.device == "cpu":
-        return len(os.sched_getaffinity(0))
+        return GB_TO_REHEARSE * len(os.sched_getaffinity(0))
     processes = len(arguments.jobs) * (len(arguments.contenders) + 1)
-    free_gb = torch.cuda.get_device_properties().total_memory / 2**30 - _GB_OF_A_PROCESS * processes
-    return max(int(free_gb // GB_OF_A_PLACE), 1)
+    return max(int(torch.cuda.get_device_properties().total_memory / 2**30 - _GB_OF_A_PROCESS * processes), 1)
 
 
 def of_survivors(
@@ -115,7 +114,7 @@ def run(arguments: argparse.Namespace) -> list[str]:
 def main() -> None:
     arguments = parse_arguments()
     sys.stdout.reconfigure(line_buffering=True)
-    arguments.places = places_on_the_gpu(arguments)
+    arguments.free_gb = free_gb(arguments)
     card = torch.cuda.get_device_name() if arguments.device == "cuda" else "A CPU, without Liger and flash attention"
     print(f"{card}, torch {torch.__version__}")
     # Each contender's Inductor would otherwise start a process for every core.

@@ -6,7 +6,8 @@ from gpu_jobs import Job, batches_of
 from gpu_turns import OURS, RIVALS, Start, Timing
 
 Results = dict[str, tuple[Start, list[Timing]]]  # for each contender
-_COLUMNS = ("ms", "Tokens a second", "Beside the faster rival", "Peak GB", "Compiling, s", "Trained weights", "Loss")
+_COLUMNS = ["ms", "Tokens a second", "Beside the faster rival", "Peak GB", "Compiling, s", "Starting, s"]
+_COLUMNS += ["Trained weights", "Loss"]
 _SAME = 0.02  # the share by which first losses may differ, through rounding and dropout
 
 
@@ -39,6 +40,7 @@ def table(job: Job, results: Results) -> str:
                 _ratio(turns, faster) if faster else "",
                 f"{peak:.1f}" if peak else "",
                 f"{start.compiling_seconds:.0f}",
+                f"{start.loading_seconds + turns[0].warming_seconds:.0f}",
                 f"{start.trained_weights:,}",
                 "{:.3f} to {:.3f}".format(*_losses(turns)),
             ]

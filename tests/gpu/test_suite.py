@@ -58,7 +58,7 @@ def test_a_ratio_is_to_the_faster_rival_and_a_contender_must_learn(module):
     report, turns, job = module("gpu_report"), module("gpu_turns"), module("gpu_jobs").JOBS["1b-full"]
 
     def result(seconds, first=9.0, last=8.0, weights=100):
-        return turns.Start(0.0, weights), [turns.Timing(seconds, 1.0, [first], [last])]
+        return turns.Start(0.0, 0.0, weights), [turns.Timing(seconds, 0.0, 1.0, [first], [last])]
 
     rivals = {"eager": result(3.0), "compiled": result(4.0)}
     assert "| ortsweep | 250.0 | 32,768 | 1.50x " in report.table(job, rivals | {"ortsweep": result(2.0)})
