@@ -13,7 +13,7 @@ CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 # One more worker than two cores, since the tests of clusters and signals mostly wait.
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu bench-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-parallel bench-workflow bench-search bench-planner bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-parallel bench-workflow bench-search bench-planner bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete
@@ -49,6 +49,7 @@ reference: $(INSTALLED)
 
 coverage: $(INSTALLED)
 	PYTHONPATH=tests $(PYTHON) -m support.coverage --page docs/architectures.md
+	PYTHONPATH=tests $(PYTHON) -m support.coverage --fused traced
 
 bench: $(INSTALLED)
 	$(PYTHON) benchmarks/training.py
@@ -67,6 +68,9 @@ bench-gpu:
 
 pack-gpu: $(INSTALLED)
 	$(PYTHON) benchmarks/gpu_bundle.py $(OPTIONS)
+
+count-gpu: $(INSTALLED)
+	PYTHONPATH=tests $(PYTHON) benchmarks/counting.py $(OPTIONS)
 
 bench-parallel: $(INSTALLED)
 	$(PYTHON) benchmarks/parallel.py speed memory compression

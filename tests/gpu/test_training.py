@@ -12,6 +12,7 @@ import torch
 
 from ortsweep.errors import OutOfGpuMemory
 from ortsweep.jobs.evaluate import evaluate
+from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
 from ortsweep.store import records
 from ortsweep.store.programs import load_program
@@ -19,6 +20,7 @@ from ortsweep.training.learner import Learner
 from support import families, layouts, project
 from support.devices import HAS_GPU, REFERENCE, TESTED
 from support.families import PRECISIONS
+from support.fusing import ran_fused, watching_regions
 from support.layouts import assert_same_training, layout
 from support.project import final_weights, metrics, record, same_bits
 
@@ -49,8 +51,8 @@ def test_the_loss_curve_follows_onnx_runtimes_in_three_precisions(name):
 @needs_gpu
 @pytest.mark.parametrize(
     "settings",
-    [{"allow_tf32": True}, PRECISIONS["bfloat16"], PRECISIONS["float16"] | {"torch_compile": True}],
-    ids=["tf32", "bfloat16", "compiled"],
+    [{"allow_tf32": True}, PRECISIONS["bfloat16"], PRECISIONS["float16"] | {"fused_regions": False}],
+    ids=["tf32", "bfloat16", "unfused"],
 )
 @pytest.mark.parametrize("name", families.NAMES)
 def test_the_fastest_kernels_follow_it_too(name, settings):
@@ -59,6 +61,20 @@ def test_the_fastest_kernels_follow_it_too(name, settings):
     np.testing.assert_allclose(
         found, curve(REFERENCE, config), rtol=TOLERANCES["bfloat16" if "use_bfloat16" in settings else "float16"]
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("name", "dropout", "settings"), [("bert", 0.1, {}), ("llama", 0.0, {"lora": {"rank": 8}})])
+def test_uneven_texts_run_unpadded_in_regions_and_graphs(name, dropout, settings, precision, caplog):
+    config = families.config(name, dropout, uneven=True) | settings | {"num_updates": 40}
+    with watching_regions(with_inductor=True) as regions:
+        assert guard(project.prepare(TESTED | PRECISIONS[precision], config)).runs_unpadded
+        found = curve(TESTED | PRECISIONS[precision], config)
+    assert ran_fused(regions) and "without" not in "".join(
+        x.message for x in caplog.records if x.levelname == "WARNING"
+    )
+    np.testing.assert_allclose(found, curve(REFERENCE, config), rtol=TOLERANCES[precision])
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,20 @@ def test_auto_takes_torch_on_a_cpu_only_for_real_bfloat16(has_bfloat16, monkeypa
 
 def test_the_new_keys_rename_a_trial_only_when_they_are_set_and_share_its_artifacts():
     project.write_data()
-    defaults = {"executor": "auto", "torch_compile": False, "allow_tf32": False, "deterministic": True}
-    changes = {"executor": "torch", "torch_compile": True, "allow_tf32": True, "deterministic": False}
+    defaults = {
+        "executor": "auto",
+        "torch_compile": False,
+        "allow_tf32": False,
+        "deterministic": True,
+        "fused_regions": True,
+    }
+    changes = {
+        "executor": "torch",
+        "torch_compile": True,
+        "allow_tf32": True,
+        "deterministic": False,
+        "fused_regions": False,
+    }
     trials = [trial_of(defaults), *(trial_of({key: value}) for key, value in changes.items())]
     assert trials[0].name == "sgd-lr0.01-b8-ce6a99958c"  # as it was before those keys
     assert len({each.name for each in trials}) == 5

@@ -154,7 +154,7 @@ class FakeGpu:
             "Stream": type("Stream", (), stream | {"device": torch.device("cuda", 0)}),
             "current_stream": mock.Mock(),
             "stream": lambda stream: contextlib.nullcontext(),
-            "get_device_capability": lambda device: (9, 0),
+            "get_device_capability": lambda device=None: (9, 0),
             "manual_seed": lambda seed: None,
         }
         methods = {

@@ -23,7 +23,7 @@ _LEAST_SHARE = 0.002  # of what all regions save, for one to be compiled
 
 # Two values of each size, without a common factor. How a tensor differs between them shows what it depends on.
 _TRIED = {BATCH_SIZE: (8, 37), TOKENS: (4096, 4099), COUNTED: (2048, 2053)}
-_LENGTHS = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3, 2, 1, 1)
+_LONGEST_TRIED = 32  # and one less, so that lengths which are a few longer or shorter have no common factor either
 
 
 class _Candidate(NamedTuple):
@@ -70,7 +70,8 @@ def _rehearsed(
     segments: Sequence[ModelProto], translate: Callable[..., Translation], context: int, device: torch.device
 ) -> Iterator[tuple[Translation, list[dict[fx.Node, Any]]]]:
     """Yields each translation, and its nodes' results for both tried sizes."""
-    tried = _TRIED | {LENGTH: tuple(each for each in _LENGTHS if each <= max(context, 1))}
+    length = min(context - context % 2, _LONGEST_TRIED)
+    tried = _TRIED | {LENGTH: (length, length - 1) if length > 2 else (context, context)}
     rehearsal, known = Rehearsal(), [dict[str, Tensor](), dict[str, Tensor]()]
 
     def example(declared: ValueInfoProto, side: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Has Inductor compile a region for all sizes. It is the only module that uses Inductor."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -33,36 +34,45 @@ def compile_region(
     function: Callable[..., Any], signature: Signature, device: torch.device, deterministic: bool
 ) -> Kernels:
     """`function` takes inputs of that signature, and returns a tuple of tensors."""
-    mode = FakeTensorMode(shape_env=(sizes := ShapeEnv()), allow_non_fake_inputs=True)
-    symbols: list[Any] = []
-    for number, typical in enumerate(signature.typical_values()):
-        source = LocalSource(f"size{number}")
-        symbol = sizes.create_symbol(typical, source, DimDynamic.DYNAMIC)
-        symbols.append(sizes.create_symintnode(symbol, hint=typical, source=source))
-    names = [each.node.expr for each in symbols]
-    with mode:
-        tensors = [
-            torch.empty_strided(
-                *([term.at(symbols) for term in terms] for terms in form[1:]), dtype=form.kind, device=device
-            )
-            for form in signature.forms
-            if isinstance(form.kind, torch.dtype)
-        ]
+    trace = None
+    with contextlib.suppress(RuntimeError):  # the typical sizes may be more than a table of the model holds
+        trace = _Trace(function, signature, device, signature.typical_values())
+    if trace is None or not trace.holds_for(signature.tried):
+        trace = _Trace(function, signature, device, signature.tried)
+    with tracing(TracingContext(trace.mode)):
+        return Kernels(lowered(trace.graph, trace.inputs, device, deterministic), trace.holds_for)
 
-    def flat(*inputs: Any) -> Any:
-        return function(*signature.arranged(inputs[: len(symbols)], iter(inputs[len(symbols) :])))
 
-    with registry.tracing():
-        graph = make_fx(flat, tracing_mode="symbolic")(*symbols, *tensors)
-    with tracing(TracingContext(mode)):
-        run = lowered(graph, [*symbols, *tensors], device, deterministic)
+class _Trace:
+    """The function in aten's operators. Its sizes are symbols, and a choice that depends on them goes by `values`."""
 
-    def take(values: Sequence[int]) -> bool:
-        known = dict(zip(names, values, strict=True))
-        are_free = all(each.node.expr.subs(known) == value for each, value in zip(symbols, values, strict=True))
-        return are_free and all(guard.expr.subs(known) for guard in sizes.guards)
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, device: torch.device, values: Sequence[int]
+    ) -> None:
+        self._sizes = sizes = ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+        symbols: list[Any] = []
+        for number, value in enumerate(values):
+            symbol = sizes.create_symbol(value, source := LocalSource(f"size{number}"), DimDynamic.DYNAMIC)
+            symbols.append(sizes.create_symintnode(symbol, hint=value, source=source))
+        self._symbols, self.inputs = {each.node.expr: each for each in symbols}, list(symbols)
+        with self.mode:
+            for kind, *layout in signature.forms:
+                if isinstance(kind, torch.dtype):
+                    shape, strides = ([term.at(symbols) for term in terms] for terms in layout)
+                    self.inputs.append(torch.empty_strided(shape, strides, dtype=kind, device=device))
 
-    return Kernels(run, take)
+        def flat(*inputs: Any) -> Any:
+            return function(*signature.arranged(inputs[: len(symbols)], iter(inputs[len(symbols) :])))
+
+        with registry.tracing():
+            self.graph = make_fx(flat, tracing_mode="symbolic")(*self.inputs)
+
+    def holds_for(self, values: Sequence[int]) -> bool:
+        """Whether these values would have led to the same choices, Inductor's included."""
+        known = dict(zip(self._symbols, values, strict=True))
+        are_free = all(self._symbols[name].node.expr.subs(known) == value for name, value in known.items())
+        return are_free and all(guard.expr.subs(known) for guard in self._sizes.guards)
 
 
 def lowered(graph: fx.GraphModule, inputs: list[Any], device: torch.device, deterministic: bool) -> Callable[..., Any]:

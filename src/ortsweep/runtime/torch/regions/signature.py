@@ -36,7 +36,7 @@ class Signature(NamedTuple):
     """All inputs of a region."""
 
     forms: tuple[Form, ...]
-    symbols: int
+    tried: tuple[int, ...]  # for each symbol, a value at which the region is known to run
 
     @classmethod
     def of(cls, first: Sequence[Any], second: Sequence[Any]) -> "Signature | None":
@@ -57,13 +57,14 @@ class Signature(NamedTuple):
             Form(kind, *(tuple(terms.get(pair, Term(pair[0])) for pair in numbers) for numbers in each))
             for kind, each in zip(kinds, outlines, strict=True)
         )
-        return cls(tuple(forms), len(pairs))
+        return cls(tuple(forms), tuple(first for first, _ in pairs))
 
     @classmethod
     def of_rows(cls, matrices: Sequence[Tensor]) -> "Signature":
         """Any contiguous matrices that differ from these only in their number of rows, which they share."""
         return cls(
-            tuple(Form(x.dtype, (Term(1, (0,)), Term(x.shape[1])), (Term(x.shape[1]), Term(1))) for x in matrices), 1
+            tuple(Form(x.dtype, (Term(1, (0,)), Term(x.shape[1])), (Term(x.shape[1]), Term(1))) for x in matrices),
+            (_LEAST_TYPICAL,),
         )
 
     def typical_values(self) -> list[int]:
@@ -73,11 +74,11 @@ class Signature(NamedTuple):
             if degree := sum(len(size.symbols) for size in sizes):
                 fixed = max(math.prod(size.factor for size in sizes), 1)
                 value = min(value, round((_TYPICAL_ELEMENTS / fixed) ** (1 / degree)))
-        return [max(value, _LEAST_TYPICAL) + number for number in range(self.symbols)]
+        return [max(value, _LEAST_TYPICAL) + number for number in range(len(self.tried))]
 
     def values_for(self, inputs: Sequence[Any]) -> list[int] | None:
         """Returns the symbols' values, or None if no values give these inputs' sizes."""
-        values: list[Any] = [None] * self.symbols
+        values: list[Any] = [None] * len(self.tried)
         for axis in (1, 0):  # sizes last, since a stride may not show
             for form, x in zip(self.forms, inputs, strict=True):
                 for term, number in zip(form.strides if axis else form.sizes, outline(x)[axis], strict=False):

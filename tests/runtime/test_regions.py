@@ -1,0 +1,118 @@
+"""Fused regions on batches of one shape, and what happens where a region or a CUDA graph cannot be made."""
+
+import numpy as np
+import pytest
+import torch
+
+from ortsweep.runtime.torch import cuda_graphs
+from ortsweep.runtime.torch.regions import inductor, region
+from ortsweep.runtime.torch.regions.signature import Signature
+from ortsweep.training.shaping import _TOKENS, _rounded
+from support import families, layouts, project
+from support.families import PRECISIONS
+from support.fusing import FUSED, Replays, ran_fused, watching_regions
+from support.layouts import assert_same_training, layout
+from support.project import final_weights, metrics, same_bits
+
+pytestmark = pytest.mark.usefixtures("workdir")
+TORCH, SHORT = {"executor": "torch"}, {"num_updates": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "precision"), [("resnet", "float32"), ("gpt2", "float16"), ("llama", "bfloat16")])
+def test_fused_updates_follow_the_unfused_ones(name, precision):
+    config = families.config(name, dropout=0.1) | PRECISIONS[precision] | SHORT
+    with watching_regions(with_inductor=False) as regions:
+        fused = layouts.trained(FUSED, config)
+    assert ran_fused(regions) and len(regions) <= 16
+    for column in ("loss", "grad_norm"):
+        expected = metrics(layouts.trained(TORCH, config), column)
+        np.testing.assert_allclose(metrics(fused, column), expected, rtol=1e-4 if precision == "float32" else 2e-2)
+
+
+@pytest.mark.slow
+def test_layers_and_batch_sizes_share_their_regions():
+    project.write_data(project.tokens)
+    with watching_regions(with_inductor=False) as regions:
+        counts = []
+        for layers, batch_size in [(3, 2), (5, 3)]:
+            model = {"factory": "ortsweep.models.gpt:gpt", "args": {"width": 8, "layers": layers}}
+            layouts.trained(
+                FUSED | {"batch_size": batch_size, "num_updates": 1}, layouts.TRANSFORMER | {"model": model}
+            )
+            counts.append(len(regions))
+    assert ran_fused(regions) and counts[0] == counts[1]
+
+
+@pytest.mark.slow
+def test_gradients_that_are_sent_early_are_written_in_time():
+    config = families.config("llama") | SHORT
+    sending = layout(dp=2, zero=2, minimum_parameter_group_size=1, overlap=True) | {"batch_size": 2}
+    with watching_regions(with_inductor=False) as regions, Replays().in_use():
+        assert_same_training(layouts.trained(FUSED | sending, config), layouts.trained({}, config))
+    assert ran_fused(regions)
+
+
+def failing(*_):
+    raise RuntimeError("no such luck")
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "missed"),
+    [
+        (inductor, "lowered", "some fused kernels"),
+        ("ortsweep.runtime.torch.regions.fusing", "Cut", "fused regions"),
+        (cuda_graphs, "capture", "CUDA graphs"),
+    ],
+)
+def test_training_goes_on_without_what_fails_and_says_so_once(module, function, missed, monkeypatch, caplog):
+    project.write_data()
+    expected = project.run(TORCH)
+    with watching_regions(with_inductor=False), Replays().in_use(), monkeypatch.context() as patch:
+        patch.setattr(region.Region, "has_failed", False)
+        patch.setattr(*([f"{module}.{function}"] if isinstance(module, str) else [module, function]), failing)
+        trial = project.run(TORCH if missed == "CUDA graphs" else FUSED)
+    (warning,) = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    assert f"goes on without {missed}" in warning and "no such luck" in warning
+    assert_same_training(trial, expected, 1e-6)
+
+
+def test_a_replay_gives_the_same_bits():
+    project.write_data()
+    with Replays().in_use() as replays:
+        replayed = project.run(TORCH | {"output_dir": "replayed", "global_batch_size": 16})
+    assert (replays.recorded, replays.replayed) == (1, 11)
+    assert same_bits(final_weights(replayed), final_weights(project.run(TORCH | {"global_batch_size": 16})))
+
+
+def inputs_at(batch, length):
+    rows = torch.arange(batch * length * 6.0).view(batch * length, 6)
+    return [rows[:, :4], torch.ones(length + 1, batch).t(), [batch, length, 4], 0.5]
+
+
+def summed(rows, weights, shape, factor):
+    return (rows.reshape(shape) * weights.narrow(1, 1, shape[1]).unsqueeze(2) * factor).sum(1), rows.sum(0)
+
+
+@pytest.mark.slow
+def test_inductors_kernels_take_any_size_and_any_strides(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setattr("os.environ", dict(inductor.os.environ))
+    signature = Signature.of(inputs_at(8, 32), inputs_at(37, 31))
+    fused = region.Region(summed, signature, torch.device("cpu"), True)
+    for batch, length in [(5, 7), (1, 9), (3, 1), (1, 1), (40, 33)]:
+        inputs = inputs_at(batch, length)
+        for given in (inputs, [x.contiguous() for x in inputs[:2]] + inputs[2:]):
+            torch.testing.assert_close(list(fused.run(*given)), list(summed(*given)))
+    assert fused.unfused_runs == 0 and list(tmp_path.glob("cache/regions/*/fxgraph/*"))
+    other = [*inputs[:3], 0.25]
+    torch.testing.assert_close(list(fused.run(*other)), list(summed(*other)))
+    assert fused.unfused_runs == 1
+
+
+def test_rounding_adds_few_tokens_and_leaves_few_sizes():
+    sizes = np.arange(1024, 16385)
+    rounded = np.array([_rounded(int(size), _TOKENS) for size in sizes])
+    assert (rounded >= sizes).all() and (rounded / sizes).max() <= 1.125 and (rounded / sizes).mean() < 1.05
+    assert len(set(rounded)) == 33
