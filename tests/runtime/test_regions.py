@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from ortsweep.runtime.torch import cuda_graphs
 from ortsweep.runtime.torch.regions import inductor, region
@@ -71,7 +72,7 @@ def test_training_goes_on_without_what_fails_and_says_so_once(module, function, 
     with watching_regions(with_inductor=False), Replays().in_use(), monkeypatch.context() as patch:
         patch.setattr(region.Region, "has_failed", False)
         patch.setattr(*([f"{module}.{function}"] if isinstance(module, str) else [module, function]), failing)
-        trial = project.run(TORCH if missed == "CUDA graphs" else FUSED)
+        trial = project.run(TORCH | {"output_dir": "again"} if missed == "CUDA graphs" else FUSED)
     (warning,) = [each.message for each in caplog.records if each.levelname == "WARNING"]
     assert f"goes on without {missed}" in warning and "no such luck" in warning
     assert_same_training(trial, expected, 1e-6)
@@ -97,8 +98,7 @@ def summed(rows, weights, shape, factor):
 @pytest.mark.slow
 def test_inductors_kernels_take_any_size_and_any_strides(tmp_path, monkeypatch):
     monkeypatch.setenv("ORTSWEEP_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
-    monkeypatch.setattr("os.environ", dict(inductor.os.environ))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", inductor.default_cache_dir())
     signature = Signature.of(inputs_at(8, 32), inputs_at(37, 31))
     fused = region.Region(summed, signature, torch.device("cpu"), True)
     for batch, length in [(5, 7), (1, 9), (3, 1), (1, 1), (40, 33)]:
@@ -109,6 +109,9 @@ def test_inductors_kernels_take_any_size_and_any_strides(tmp_path, monkeypatch):
     other = [*inputs[:3], 0.25]
     torch.testing.assert_close(list(fused.run(*other)), list(summed(*other)))
     assert fused.unfused_runs == 1
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    region.Region(summed, signature, torch.device("cpu"), True).run(*inputs)
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 def test_rounding_adds_few_tokens_and_leaves_few_sizes():

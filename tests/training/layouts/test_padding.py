@@ -170,8 +170,8 @@ def test_a_resume_gives_the_same_bits(config, shapes):
 @pytest.mark.parametrize(
     ("kind", "overrides", "of_both"),
     [
-        *((kind, {}, {}) for kind in TASKS),
-        ("llama", {"recompute_activations": True, "batch_size": 1}, {"lora": {"rank": 2, "dropout": 0.2}}),
+        *((kind, {}, {}) for kind in ("gpt2", "bert", "modernbert")),
+        ("gemma3_text", {"recompute_activations": True, "batch_size": 1}, {"lora": {"rank": 2, "dropout": 0.2}}),
         ("llama", layout(dp=2, tp=2, pp=2, zero=2), {}),
         ("bert", layout(dp=2, zero=3) | {"recompute_activations": True}, {}),
     ],
@@ -180,7 +180,7 @@ def test_fused_regions_and_replays(config, overrides, of_both, shapes):
     with watching_regions(with_inductor=False) as regions, Replays().in_use() as replays:
         assert_as_with_padding(config, FUSED | overrides, shapes, of_both)
         assert ran_fused(regions)
-    assert_ran_unpadded(shapes)
+    assert any(0 < tokens < samples * length for samples, length, tokens in shapes)
     if "data_parallel_size" not in overrides:
         assert replays.replayed > replays.recorded > 1
         assert all(length == CONTEXT and tokens % 16 == 0 for _, length, tokens in shapes)
@@ -195,7 +195,7 @@ def test_fused_regions_and_replays_on_rows(config, shapes, monkeypatch):
     assert replays.replayed > replays.recorded
 
 
-@pytest.mark.parametrize("kind", ["llama"])
+@pytest.mark.parametrize("kind", ["gemma3_text"])
 def test_inductors_kernels_give_the_same_weights_and_resume_exactly(config, shapes):
     adapted = {"lora": {"rank": 2}, "checkpoints_dir": "compiled", "checkpoint_period": 2}
     with watching_regions(with_inductor=True) as regions, Replays().in_use():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._dynamo.source import LocalSource
@@ -72,7 +73,9 @@ class _Trace:
         """Whether these values would have led to the same choices, Inductor's included."""
         known = dict(zip(self._symbols, values, strict=True))
         are_free = all(self._symbols[name].node.expr.subs(known) == value for name, value in known.items())
-        return are_free and all(guard.expr.subs(known) for guard in self._sizes.guards)
+        # That two sizes differ has only ruled out a shortcut, such as a view in the place of a copy.
+        conditions = (guard.expr for guard in self._sizes.guards if not isinstance(guard.expr, sympy.Ne))
+        return are_free and all(each.subs(known) for each in conditions)
 
 
 def lowered(graph: fx.GraphModule, inputs: list[Any], device: torch.device, deterministic: bool) -> Callable[..., Any]:
