@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,14 +68,21 @@ class _Trace:
 
         with registry.tracing():
             self.graph = make_fx(flat, tracing_mode="symbolic")(*self.inputs)
+        self._traced_guards = len(sizes.guards)
 
     def holds_for(self, values: Sequence[int]) -> bool:
         """Whether these values would have led to the same choices, Inductor's included."""
         known = dict(zip(self._symbols, values, strict=True))
         are_free = all(self._symbols[name].node.expr.subs(known) == value for name, value in known.items())
-        # That two sizes differ has only ruled out a shortcut, such as a view in the place of a copy.
-        conditions = (guard.expr for guard in self._sizes.guards if not isinstance(guard.expr, sympy.Ne))
-        return are_free and all(each.subs(known) for each in conditions)
+        return are_free and all(each.subs(known) for each in self._conditions())
+
+    def _conditions(self) -> Iterator[sympy.Basic]:
+        for number, guard in enumerate(self._sizes.guards):
+            # Inductor asks whether a sum is long enough for a better method, which is right for a short one too.
+            is_tuning = number >= self._traced_guards and getattr(guard.expr, "lts", guard.expr).is_Integer
+            # That two sizes differ has only ruled out a shortcut, such as a view in the place of a copy.
+            if not is_tuning and not isinstance(guard.expr, sympy.Ne):
+                yield guard.expr
 
 
 def lowered(graph: fx.GraphModule, inputs: list[Any], device: torch.device, deterministic: bool) -> Callable[..., Any]:
@@ -84,10 +91,6 @@ def lowered(graph: fx.GraphModule, inputs: list[Any], device: torch.device, dete
         os.environ[_CACHE] = str(cache_dir() / "regions" / (_processor() if device.type == "cpu" else device.type))
     # Inductor otherwise picks among orders of summation by timing them. Its workers would take longer to start.
     options = {"deterministic": deterministic, "compile_threads": 1, "cpp.dynamic_threads": True}
-    # Or the kernel for a norm's gradients would hold only for some thousands of tokens.
-    options["triton.mix_order_reduction_non_strict_mode"] = True
-    known = torch._inductor.list_options()
-    options = {name: value for name, value in options.items() if name in known or name == "deterministic"}
     return torch._inductor.compile(graph, inputs, options)
 
 
