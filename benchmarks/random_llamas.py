@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from contenders import quiet_transformers
 
-from ortsweep.ir import four_bits, stored_tensors
+from ortsweep.ir import eight_bits, four_bits, stored_tensors
+from ortsweep.ir.packed import Packed
 from ortsweep.ir.tensor_index import header_for
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -84,15 +85,23 @@ class _FileWithHoles(io.FileIO):
 
 @contextmanager
 def quantizing_to_holes() -> Iterator[None]:
-    """Within this, NF4 takes every matrix for zeros, and its file takes no room either."""
+    """Within this, quantizing takes every matrix for zeros, and its file takes no room either."""
 
-    def zeros(matrix: np.ndarray) -> four_bits.Packed:
+    def zeros(matrix: np.ndarray) -> Packed:
         blocks = -(-matrix.size // four_bits.BLOCK)
         codes, scales = np.zeros((blocks, four_bits.BLOCK // 2), np.uint8), np.zeros((blocks, 1), np.float32)
-        return four_bits.Packed(codes, scales, four_bits.NF4, matrix.shape)
+        return Packed(codes, scales, four_bits.NF4, matrix.shape)
+
+    def rows_of_zeros(matrix: np.ndarray) -> Packed:
+        codes, scales = np.zeros(matrix.shape, np.uint8), np.zeros((len(matrix), 1), np.float32)
+        return Packed(codes, scales, eight_bits.E4M3, matrix.shape)
 
     def with_holes(path: Path) -> Any:
         return nullcontext(SimpleNamespace(open=lambda mode: _FileWithHoles(path, mode)))
 
-    with mock.patch.object(four_bits, "quantized", zeros), mock.patch.object(stored_tensors, "atomically", with_holes):
+    with (
+        mock.patch.object(four_bits, "quantized", zeros),
+        mock.patch.object(eight_bits, "quantized", rows_of_zeros),
+        mock.patch.object(stored_tensors, "atomically", with_holes),
+    ):
         yield

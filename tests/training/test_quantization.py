@@ -1,8 +1,9 @@
-"""`model.quantization: nf4`, against bitsandbytes and PEFT."""
+"""`model.quantization`, against bitsandbytes, torch's FP8 and PEFT."""
 
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import bitsandbytes
 import numpy as np
@@ -13,17 +14,23 @@ import transformers
 from safetensors.torch import load_file
 
 from ortsweep.errors import UserError
-from ortsweep.ir import four_bits
+from ortsweep.ir import eight_bits, four_bits
 from ortsweep.ir.model_file import read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, QUANTIZED
+from ortsweep.ir.stored_tensors import Stored, write_quantized
 from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
-from ortsweep.jobs.guard import guard
+from ortsweep.jobs.guard import guard, judge
 from ortsweep.jobs.train import train
 from ortsweep.report.delivery import deliver
 from ortsweep.runtime.onnxruntime import executor as on_onnxruntime
+from ortsweep.runtime.torch import fp8_products
+from ortsweep.runtime.torch.operators import scaled_products
 from ortsweep.store.programs import load_program
+from ortsweep.training.learner import Learner
 from support import project
+from support.fake_gpu import FakeGpu
+from support.fusing import FUSED, ran_fused, watching_regions
 from support.layouts import assert_same_training, layout
 from support.pretrained import NO_DROPOUT, everything_in, exported, save_model, trained
 from support.project import final_weights, metrics, record, same_bits
@@ -46,6 +53,8 @@ QLORA = {
     "training_optimizer_name": "SGD",
     "lr_params": {"initial_lr": 0.3},
 }
+FP8 = {"model.quantization": "fp8"}
+FP8_PRODUCTS = FP8 | {"use_mixed_precision": True, "use_bfloat16": True, "executor": "torch", "output_dir": "units"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -133,7 +142,7 @@ def test_a_checkpoint_of_bitsandbytes_trains_as_it_is(kind, options, request):
     assert not (trial.inputs.artifacts / QUANTIZED).exists()
 
 
-@pytest.mark.parametrize("quantization", ["nf4", None], ids=["nf4", "bfloat16"])
+@pytest.mark.parametrize("quantization", ["nf4", "fp8", None], ids=["nf4", "fp8", "bfloat16"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -207,6 +216,8 @@ def test_refusals():
     with pytest.raises(UserError, match="needs `lora`"):
         project.trial_of({"lora": None}, QLORA)
     in_four_bits("llama").save_pretrained("packed")
+    with pytest.raises(UserError, match="stored in 4 bits"):
+        build_artifacts(exported(QLORA, FP8 | {"model.huggingface": "./packed"}))
     config = Path(shutil.copytree("packed", "gptq"), "config.json")
     config.write_text(config.read_text().replace('"bitsandbytes"', '"gptq"'))
     with pytest.raises(UserError, match="quantized by gptq"):
@@ -258,3 +269,105 @@ def test_a_metric_gets_the_scores_of_the_quantized_model():
     evaluate(trial := trained(QLORA, {"output_dir": "measured", "metrics": {"again": "own.py:again"}}))
     figures = record(trial, "evaluation.json")
     assert figures["again"] == pytest.approx(figures["test_loss"], rel=1e-5)
+
+
+def rounded_to_fp8(weight, axis):
+    scales = weight.abs().amax(axis, keepdim=True).clamp(min=1e-20) / 448
+    return (weight / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+def in_eight_bits(kind):
+    model = transformers.AutoModelForCausalLM.from_pretrained(kind, dtype=torch.float32)
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            layer.weight.data = rounded_to_fp8(layer.weight.data, int(isinstance(layer, torch.nn.Linear)))
+    return model
+
+
+def test_fp8_weights_are_rounded_as_torch_rounds_them(tmp_path):
+    matrices = {name: np.random.default_rng(0).standard_cauchy((5, 27)).astype(np.float32) for name in "ab"}
+    matrices["b"][2] = 0
+    write_quantized(file := tmp_path / QUANTIZED, dict.fromkeys(matrices, (5, 27)), matrices.get, "fp8")
+    for name, values in matrices.items():
+        np.testing.assert_array_equal(Stored(file, name).values(), rounded_to_fp8(torch.tensor(values), 1))
+    assert not np.isfinite(eight_bits.quantized(np.array([[1, np.inf]])).values()).all()
+
+
+@pytest.mark.parametrize(("kind", "executor"), [("llama", "onnxruntime"), ("gpt2", "torch")])
+def test_the_model_with_fp8_weights_trains_is_evaluated_and_is_delivered(kind, executor, tmp_path):
+    evaluate(trial := trained(QLORA, FP8 | {"model.huggingface": f"./{kind}", "executor": executor}))
+    np.testing.assert_allclose(metrics(trial, "loss"), losses_in_peft(in_eight_bits(kind), trial), rtol=1e-5)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(kind, dtype=torch.float32)
+    assert metrics(trial, "loss")[0] != pytest.approx(loss_of(plain, TOKENS[:4]).item(), rel=3e-5)
+    assert guard(trial).difference is None
+
+    deliver(trial, trial.paths.weights, None, None, tmp_path)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    for name, axis in json.loads((tmp_path / "adapter/quantization_config.json").read_text())["input_axes"].items():
+        weight = adapted.get_base_model().get_submodule(name).weight
+        weight.data = rounded_to_fp8(weight.data, axis)
+    expected = record(trial, "evaluation.json")["test_loss"]
+    assert [loss_of(x, TOKENS[:6]).item() for x in (merged, adapted)] == pytest.approx([expected] * 2, rel=2e-6)
+
+
+def test_a_checkpoint_tells_fp8_from_nf4():
+    assert len({load_program(trained(QLORA, x).inputs.artifacts).hashes["model"] for x in ({}, FP8)}) == 2
+
+
+@pytest.fixture
+def scaled_products_on_the_cpu(monkeypatch):
+    """Runs the GPU's FP8 path with the CPU's kernel, and returns a record of its calls."""
+    monkeypatch.setattr(fp8_products, "has_fp8_units", lambda device: True)
+    monkeypatch.setattr(torch, "_scaled_mm", kernel := mock.Mock(wraps=torch._scaled_mm))
+    return kernel
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"model.huggingface": "./gpt2"}, layout(dp=2, tp=2, zero=3) | {"recompute_activations": True}],
+    ids=["llama", "gpt2", "split"],
+)
+def test_fp8_products_follow_autograd(settings, scaled_products_on_the_cpu):
+    trial = trained(QLORA, FP8_PRODUCTS | settings)
+    assert scaled_products_on_the_cpu.call_count >= 14 * trial.settings.num_updates
+    expected = losses_in_peft(in_eight_bits(trial.settings.model.huggingface), trial)
+    np.testing.assert_allclose(metrics(trial, "loss"), expected, rtol=2e-2)
+    verdict = guard(trial)
+    print("ERR", verdict.largest_error)
+    assert verdict.difference is None and verdict.largest_error < 0.025
+
+
+def test_fp8_products_are_right_in_regions(scaled_products_on_the_cpu):
+    with watching_regions(with_inductor=False) as regions:
+        assert judge(trained(QLORA, FP8_PRODUCTS | FUSED), 1).difference is None
+    assert ran_fused(regions) and scaled_products_on_the_cpu.called
+
+
+@pytest.mark.parametrize("fault", ["saturation", "scales", "kernel"])
+def test_the_guard_finds_a_fault_in_fp8_products(fault, scaled_products_on_the_cpu, monkeypatch):
+    trial, rounded = trained(QLORA, FP8_PRODUCTS), scaled_products.rounded_rows
+    if fault == "kernel":
+        kernel = scaled_products_on_the_cpu
+        monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, x, y, *r, **k: kernel(a, b, x, y.flip(1), *r, **k))
+    elif fault == "scales":  # backwards only
+        monkeypatch.setattr(scaled_products, "rounded_rows", lambda x: (rounded(x)[0], 1.25 * rounded(x)[1]))
+    else:
+        monkeypatch.setattr(scaled_products, "LARGEST", 896)
+    verdict = judge(trial, 1)
+    print("ERR", verdict.largest_error)
+    assert "the gradient of" in verdict.difference and "no `model.quantization: fp8`" in verdict.cause
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of torch would ask the driver")
+@pytest.mark.parametrize(("capability", "count"), [((8, 9), 15), ((8, 6), 0)])
+def test_a_gpu_multiplies_in_fp8_if_it_can(capability, count):
+    """Each of two blocks has four products in each direction, but the first needs no gradient of its input."""
+    trial = trained(QLORA, FP8_PRODUCTS)
+    with FakeGpu().present() as gpu, mock.patch("torch.cuda.get_device_capability", return_value=capability):
+        learner = Learner(trial.settings, trial.inputs, load_program(trial.inputs.artifacts), 1, None)
+        for _ in range(3):
+            gpu.start_counting()
+            learner.compute_gradients(1)
+    print(gpu.work.kernels)
+    assert gpu.work.kernels["_scaled_mm"] == 2 * count and ran_fused(gpu.regions.values())

@@ -13,8 +13,9 @@ from safetensors.numpy import load_file, save
 from ortsweep.config.settings import Lora, Settings
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.adapters import rows_of
-from ortsweep.ir.model_file import weight_names
-from ortsweep.ir.program import Program
+from ortsweep.ir.hollow import reference_of
+from ortsweep.ir.model_file import initializers_in, weight_names
+from ortsweep.ir.program import INFERENCE_MODEL, QUANTIZED, Program
 from ortsweep.ir.stored_tensors import FOUR_BITS
 from ortsweep.ir.trained_weights import read_trained_weight
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
@@ -55,12 +56,21 @@ def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, tr
     config |= {"trainable_token_indices": dict.fromkeys(with_rows, program.adapters.tokens)} if with_rows else {}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     if settings.model.quantization:
-        (folder / QUANTIZATION_CONFIG).write_text(json.dumps(_quantization(program, roles), indent=2) + "\n")
+        rounding = _in_fp8(inputs.artifacts) if settings.model.quantization == "fp8" else _in_nf4(program, roles)
+        (folder / QUANTIZATION_CONFIG).write_text(json.dumps(rounding, indent=2) + "\n")
     if (inputs.blueprint / GENERATION_CONFIG).exists():  # the base model's may lack the tokens that end an answer
         shutil.copyfile(inputs.blueprint / GENERATION_CONFIG, folder / GENERATION_CONFIG)
 
 
-def _quantization(program: Program, roles: Roles) -> dict[str, Any]:
+def _in_fp8(artifacts: Path) -> dict[str, Any]:
+    """No loader of transformers rounds like this on every machine, so it lists what a few lines of torch need."""
+    stored = {name: reference_of(each) for name, each in initializers_in(artifacts / INFERENCE_MODEL).items()}
+    rounded = {name: each for name, each in sorted(stored.items()) if each and each.file.name == QUANTIZED}
+    axes = {name.removesuffix(".weight"): int(not each.is_transposed) for name, each in rounded.items()}
+    return {"dtype": "float8_e4m3fn", "input_axes": axes}
+
+
+def _in_nf4(program: Program, roles: Roles) -> dict[str, Any]:
     matrices = {name for name, shape in program.shapes_when_merged.items() if len(shape) == 2}
     plain = (name for name in matrices.union(roles.head) if program.narrow_forms.get(name) != FOUR_BITS)
     skipped = sorted(name.removesuffix(".weight") for name in plain if name.endswith(".weight"))

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from ortsweep.capture.lazy_weights import LazyWeight
 from ortsweep.errors import UserError
 from ortsweep.ir.hollow import FEWEST_ELEMENTS
-from ortsweep.ir.stored_tensors import FOUR_BITS, PARTS_OF_FOUR_BITS, Stored
+from ortsweep.ir.stored_tensors import FOUR_BITS, PARTS_OF_PACKED, Stored
 from ortsweep.ir.tensor_index import index_of
 from ortsweep.store.pretrained import Pretrained
 
@@ -48,7 +48,7 @@ class _LazyFile:
         """It holds nothing open."""
 
     def keys(self) -> list[str]:
-        return [name for name in index_of(self._file) if not name.endswith(PARTS_OF_FOUR_BITS)]
+        return [name for name in index_of(self._file) if not name.endswith(PARTS_OF_PACKED)]
 
     def get_slice(self, name: str) -> "_Slice":
         stored = Stored(self._file, name)

@@ -48,7 +48,8 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
         return {name: list(c.weights[name].shape) for name in names}
 
     assert c.identity
-    model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels, sorted(c.quantized))
+    quantized = sorted(c.quantized) + ["fp8"] * (c.options.quantization == "fp8")
+    model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels, quantized)
     built = Program(
         loss=c.options.loss,
         inputs=c.inputs,

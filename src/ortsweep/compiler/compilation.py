@@ -127,7 +127,7 @@ class Fitting(Compilation):
     of_any_length: dict[str, ValueInfoProto] = field(default_factory=dict)  # the inputs and outputs of `model.onnx`
     identity: ModelIdentity | None = None
     frozen: list[str] = field(default_factory=list)
-    quantized: dict[str, bool] = field(default_factory=dict)  # those to hold in NF4, and whether outputs come first
+    quantized: dict[str, bool] = field(default_factory=dict)  # those to quantize, and whether outputs come first
     statistics: list[str] = field(default_factory=list)  # BatchNorm's running means and variances, and `carried`
     label_feature: str = ""  # the tensor of the shards that holds the labels
     initial: dict[str, TensorProto] = field(default_factory=dict)  # the weights, of which the large ones are hollow

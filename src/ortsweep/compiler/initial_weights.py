@@ -20,7 +20,7 @@ from ortsweep.ir.hollow import bytes_of, fill, is_hollow, move_references, place
 from ortsweep.ir.model_file import write_data
 from ortsweep.ir.program import CHECKPOINT, CHECKPOINT_DATA
 from ortsweep.ir.reading import references_as_written
-from ortsweep.ir.stored_tensors import FOUR_BITS
+from ortsweep.ir.stored_tensors import PACKED
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 
@@ -31,11 +31,11 @@ _CHECKPOINT_VERSION = 2  # that onnxruntime-training 1.19 reads
 def narrow_forms(weights: Mapping[str, TensorProto], frozen: Collection[str]) -> dict[str, str]:
     """Returns the type of each frozen weight that a rank holds as it is stored, and widens only while it uses it.
 
-    Below MOST_WIDENED_BYTES that is only those in 4 bits, since widening takes time at each use.
+    Below MOST_WIDENED_BYTES that is only those in 4 or 8 bits, since widening takes time at each use.
     """
     kinds = {name: stored.kind for name in frozen if (stored := reference_of(weights[name]))}
     is_large = sum(bytes_of(weights[name]) for name in kinds) > MOST_WIDENED_BYTES
-    return {name: str(kind) for name, kind in kinds.items() if kind == FOUR_BITS or (is_large and kind != "float32")}
+    return {name: str(kind) for name, kind in kinds.items() if kind in PACKED or (is_large and kind != "float32")}
 
 
 def place_weights(

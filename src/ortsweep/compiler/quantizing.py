@@ -1,4 +1,4 @@
-"""Replaces a model's frozen linear layers by their NF4 form, which all artifacts of that model share as one file."""
+"""Replaces a model's frozen linear layers by their NF4 or FP8 form, which all its artifacts share as one file."""
 
 import logging
 from collections.abc import Mapping
@@ -12,7 +12,6 @@ from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.fingerprints import hash_of_tensor
 from ortsweep.errors import UserError
 from ortsweep.files import remove
-from ortsweep.ir.four_bits import block_of_slices
 from ortsweep.ir.hollow import refer_to, reference_of, values_as_stored
 from ortsweep.ir.program import QUANTIZED
 from ortsweep.ir.slicing import Slicing
@@ -27,9 +26,12 @@ def quantize(c: Fitting) -> None:
     if c.options.quantization and not c.quantized:
         raise UserError("`model.quantization` finds no frozen linear layer apart from the head. Remove it.")
     layers = {name: is_plain for name, is_plain in c.quantized.items() if not _in_four_bits(c.initial[name])}
+    if c.options.quantization == "fp8" and len(layers) < len(c.quantized):
+        raise UserError("This model is stored in 4 bits. Remove `model.quantization: fp8`, or name its original.")
     if not layers:
         remove(c.paths.artifacts / QUANTIZED)
         return
+    quantization = str(c.options.quantization)
     shapes = {name: tuple(c.initial[name].dims[:: 1 if is_plain else -1]) for name, is_plain in layers.items()}
 
     def read(name: str) -> np.ndarray:
@@ -39,12 +41,12 @@ def quantize(c: Fitting) -> None:
 
     def make(folder: Path) -> None:
         with stages.stage("Quantizing"):
-            write_quantized(folder / QUANTIZED, shapes, read)
+            write_quantized(folder / QUANTIZED, shapes, read, quantization)
 
     key = {name: [hash_of_tensor(c.initial[name]).hex(), is_plain] for name, is_plain in layers.items()}
     if not c.paths.output_dir:
         make(c.paths.artifacts)
-    elif obtain(c.paths.output_dir, "quantized", key, c.paths.artifacts, make):
+    elif obtain(c.paths.output_dir, "quantized", [quantization, key], c.paths.artifacts, make):
         logger.info("These weights have been quantized before.")
     for name, is_plain in layers.items():
         refer_to(c.initial[name], Stored(c.paths.artifacts.resolve() / QUANTIZED, name, is_transposed=not is_plain))
@@ -58,10 +60,8 @@ def obstacle_to_splitting(c: Fitting, slicings: Mapping[str, Slicing]) -> str | 
     """Says why tensor-parallel ranks cannot share the weights in 4 bits. Returns None if they can."""
     for name in (name for name in c.frozen if name in slicings):
         if stored := _in_four_bits(c.initial[name]):
-            packed, (axis, turns) = stored.packed(), slicings[name]
-            if not block_of_slices(
-                packed.shape, 2 * packed.codes.shape[1], Slicing(axis ^ stored.is_transposed, turns)
-            ):
+            axis, turns = slicings[name]
+            if not stored.packed().block_of_slices(Slicing(axis ^ stored.is_transposed, turns)):
                 return (
                     f"'{name}' is held in 4 bits, and a rank's part of it would have an odd number of inputs. "
                     "Lower `horizontal_parallel_size`."

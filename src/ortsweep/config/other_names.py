@@ -42,7 +42,7 @@ _ANYWHERE = {
     "log_dir": ("logging_dir", "report_to"),
     "model_name": ("run_name",),
     "model.huggingface": ("model_name_or_path",),
-    "model.quantization": ("load_in_4bit", "quantization_config", "bnb_4bit_quant_type"),
+    "model.quantization": ("load_in_4bit", "load_in_8bit", "quantization_config", "bnb_4bit_quant_type"),
     "fit_memory": ("auto_find_batch_size",),
     "seed": ("data_seed",),
     "data.context": ("max_length", "max_seq_length", "block_size"),
@@ -58,7 +58,7 @@ _OURS = {name: key for key, names in _ANYWHERE.items() for name in names}
 _NOTES = {
     "lr_params.warmup_updates": "It needs a `lr_params.warmup_mode`, such as Linear or CosineAfterWarmup.",
     "lr_params.warmup_mode": "transformers' cosine is CosineAfterWarmup.",
-    "model.quantization": "Its value is nf4.",
+    "model.quantization": "Its value is nf4 or fp8.",
     "use_bfloat16": "It needs `use_mixed_precision: true`.",
     "use_mixed_precision": "Set `loss_scale: 0` too, for a dynamic scale.",
     "checkpoint_period": "It counts updates, and needs `checkpoints_dir`.",

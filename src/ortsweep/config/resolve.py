@@ -43,7 +43,7 @@ def resolve(given: Settings) -> Resolved:
     check(given)
     if given.model.quantization and not given.lora:
         raise UserError(
-            f"{show('model.quantization', given.model.quantization)} needs `lora`, since 4 bits cannot train. "
+            f"{show('model.quantization', given.model.quantization)} needs `lora`, since such layers cannot train. "
             "Add `lora: {}`, or remove it."
         )
     config = given.model_dump()

@@ -76,8 +76,8 @@ class Model(Section):
     fresh_weights: bool = setting(
         False, EXPORT, "Take only the Hugging Face model's config, and draw its weights from `seed`."
     )
-    quantization: Annotated[Literal["nf4"], one_of("nf4")] | None = setting(
-        None, GRAPH, "Holds the frozen linear layers in 4 bits, as QLoRA does. It needs `lora`."
+    quantization: Annotated[Literal["nf4", "fp8"], one_of("nf4", "fp8")] | None = setting(
+        None, GRAPH, "Holds the frozen linear layers in 4 bits, as QLoRA does, or in 8. It needs `lora`."
     )
     output: Text | None = setting(
         None,

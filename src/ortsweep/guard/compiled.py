@@ -71,7 +71,7 @@ class Compiled:
         loss, weight = torch.zeros((), device=device), torch.tensor(scale / case.counted_labels, device=device)
         scalars, size = {names.LOSS_SUM: loss, names.LOSS_WEIGHT: weight}, len(next(iter(case.batch.values())))
         options = {"deterministic": self._settings.deterministic, "fuses": self._settings.fuses_on(device.type)}
-        options |= {"are_threads": mesh.world.size > 1, "keeps_all": True}
+        options |= {"are_threads": mesh.world.size > 1, "keeps_all": True, "undoes_rounding": True}
         options["recomputes"] = self._settings.recompute_activations and not case.length  # or it may not fit
         options |= {"shapes_vary": bool(case.length), "is_unpadded": case.is_unpadded}
         runner = StageRunner(case.artifacts, program, state, mesh, scalars, size, False, machine, **options)

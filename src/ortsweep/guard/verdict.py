@@ -21,6 +21,7 @@ from ortsweep.guard.locating import first_differing_module
 from ortsweep.guard.module_judge import ModuleJudge
 from ortsweep.ir.exported import BRANCHES_KEY, SIZES_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL
+from ortsweep.ir.stored_tensors import EIGHT_BITS
 from ortsweep.store.programs import load_program
 
 _BATCHES_IF_VALUES_ARE_READ = 8  # so that an `if` on the data has a chance to go the other way
@@ -140,6 +141,7 @@ def _cause_in_training(
         return _TRACE_CAUSE if is_forward else _BACKWARD_CAUSE
     others = ["the other `executor`"]
     others += ["no `use_mixed_precision`"] * bool(case.program.narrow_type)
+    others += ["no `model.quantization: fp8`"] * (EIGHT_BITS in case.program.narrow_forms.values())
     others += ["a layout without tensor or pipeline parallelism"] * case.program.is_partitioned
     return (
         f"The cause lies in the gradient graph or its kernels, as run by {compiled.description}. "

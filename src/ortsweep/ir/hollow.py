@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from ortsweep.ir.stored_tensors import FOUR_BITS, Stored
+from ortsweep.ir.stored_tensors import PACKED, Stored
 
 FEWEST_ELEMENTS = 1024  # a smaller tensor stays in its graph
 _FLOAT32 = np.dtype("<f4")
@@ -81,7 +81,7 @@ def move_references(tensors: Iterable[TensorProto], new_place: Callable[[Path], 
 def values_as_stored(tensor: TensorProto) -> np.ndarray:
     """Like `values_of`, but those of a reference to 16 bits come mapped, in that type."""
     stored = reference_of(tensor)
-    return stored.raw() if stored and stored.kind != FOUR_BITS else values_of(tensor)
+    return stored.raw() if stored and stored.kind not in PACKED else values_of(tensor)
 
 
 def values_of(tensor: TensorProto) -> np.ndarray:

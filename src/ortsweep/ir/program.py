@@ -16,7 +16,7 @@ INFERENCE_MODEL = "inference_model.onnx"  # the user's model with its initial we
 # Under LoRA it holds the initial adapters too, which no node of it reads.
 CHECKPOINT = "checkpoint"  # the same weights, for onnxruntime-training's own API
 CHECKPOINT_DATA = "checkpoint.data"  # the large ones of both, unless the model is small
-QUANTIZED = "quantized.safetensors"  # the layers that `model.quantization` has put into 4 bits
+QUANTIZED = "quantized.safetensors"  # the layers that `model.quantization` has put into 4 or 8 bits
 
 # Model metadata that lists the initializers that are parameters, where the exporter said so.
 PARAMETERS_KEY = "ortsweep.parameters"
@@ -61,7 +61,7 @@ def half_copy(weight: str) -> str:
 
 
 def packed_parts(weight: str) -> tuple[str, str]:
-    """Returns the names of the inputs that hold the codes and the scales of a weight in 4 bits."""
+    """Returns the names of the inputs that hold the codes and the scales of a weight in 4 or 8 bits."""
     return f"{weight}/codes", f"{weight}/scales"
 
 
@@ -112,7 +112,7 @@ class Program:
     label_smoothing: float = 0.0
     class_weights: list[float] = field(default_factory=list)  # like the smoothing, only in training
     most_labels: int | None = None  # that count in a sample, if that is known
-    narrow_forms: dict[str, str] = field(default_factory=dict)  # of the frozen weights that stay in 16 or 4 bits
+    narrow_forms: dict[str, str] = field(default_factory=dict)  # of the frozen weights that stay in 16, 8 or 4 bits
 
     @property
     def shapes(self) -> dict[str, list[int]]:

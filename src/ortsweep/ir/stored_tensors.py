@@ -1,4 +1,4 @@
-"""Weights that stay in safetensors files, in 32, 16 or 4 bits. A file is mapped for as long as a part is in use."""
+"""Weights that stay in safetensors files, in 32, 16, 8 or 4 bits. A file is mapped while a part is in use."""
 
 import json
 import math
@@ -12,25 +12,26 @@ import numpy as np
 
 from ortsweep.errors import UserError
 from ortsweep.files import atomically
-from ortsweep.ir import four_bits
-from ortsweep.ir.four_bits import Packed
+from ortsweep.ir import eight_bits, four_bits
+from ortsweep.ir.packed import Packed, codes_in_a_byte
 from ortsweep.ir.tensor_index import Entry, header_for, index_of
 from ortsweep.machine import in_threads
 
-FOUR_BITS = "4 bits"
+FOUR_BITS, EIGHT_BITS = "4 bits", "8 bits"
+PACKED = (FOUR_BITS, EIGHT_BITS)
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "F16": np.float16, "U8": np.uint8}
-# bitsandbytes stores these beside the codes, under the weight's name and that ending.
-_STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
+# bitsandbytes stores these beside the codes, under the weight's name and that ending. We store FP8 likewise.
+_STATES = {"nf4": ".quant_state.bitsandbytes__nf4", "fp4": ".quant_state.bitsandbytes__fp4", "fp8": ".quant_state.fp8"}
 _SCALES, _TABLE, _NESTED_SCALES, _NESTED_TABLE = ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"
-PARTS_OF_FOUR_BITS = (*_STATES, _SCALES, _TABLE, _NESTED_SCALES, _NESTED_TABLE)
+PARTS_OF_PACKED = (*_STATES.values(), _SCALES, _TABLE, _NESTED_SCALES, _NESTED_TABLE)
 _AT_ONCE = 2**21  # elements
 
 _mapped = weakref.WeakValueDictionary[tuple[int, ...], np.memmap]()
 
 
 class Stored(NamedTuple):
-    """A tensor of a file, or the transpose of a matrix in 4 bits."""
+    """A tensor of a file, or the transpose of a packed matrix."""
 
     file: Path
     name: str
@@ -38,8 +39,10 @@ class Stored(NamedTuple):
 
     @property
     def kind(self) -> str | None:
-        """One of FLOAT_TYPES' values, or FOUR_BITS. None for a tensor of any other type."""
-        return FOUR_BITS if self._state() else FLOAT_TYPES.get(index_of(self.file)[self.name].dtype)
+        """One of FLOAT_TYPES' values, or of PACKED. None for a tensor of any other type."""
+        if state := self._state():
+            return EIGHT_BITS if state["quant_type"] == "fp8" else FOUR_BITS
+        return FLOAT_TYPES.get(index_of(self.file)[self.name].dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +51,7 @@ class Stored(NamedTuple):
 
     def parts(self) -> list[tuple[Path, str]]:
         """Returns the file and the name of each tensor from which its values follow."""
-        return [place for ending in ("", *PARTS_OF_FOUR_BITS) if (place := self._place(ending))]
+        return [place for ending in ("", *PARTS_OF_PACKED) if (place := self._place(ending))]
 
     def raw(self, ending: str = "") -> np.ndarray:
         """Returns the mapped tensor in its own type, read-only."""
@@ -58,26 +61,27 @@ class Stored(NamedTuple):
 
     def values(self) -> np.ndarray:
         """Returns the tensor in float32. It is the mapped file if that has this type."""
-        if self.kind == FOUR_BITS:
+        if self.kind in PACKED:
             values = self.packed().values()
             return np.ascontiguousarray(values.T) if self.is_transposed else values
         return widened(self.raw())
 
     def packed(self) -> Packed:
-        """Returns a matrix in 4 bits as it is stored, whatever `is_transposed` says."""
+        """Returns a matrix in 4 or 8 bits as it is stored, whatever `is_transposed` says."""
         state, scales = self._state(), self.raw(_SCALES)
-        assert state, "it is in 4 bits"
+        assert state, "it is packed"
         if "nested_offset" in state:  # the scales are quantized in turn
             outer = self.raw(_NESTED_SCALES).repeat(state["nested_blocksize"])[: len(scales)]
             scales = self.raw(_NESTED_TABLE)[scales] * outer + np.float32(state["nested_offset"])
-        codes, half = self.raw().reshape(-1).view(np.uint8), state["blocksize"] // 2
-        codes = np.pad(codes, (0, missing)) if (missing := len(scales) * half - len(codes)) else codes
-        return Packed(codes.reshape(-1, half), scales.reshape(-1, 1), self.raw(_TABLE), tuple(state["shape"]))
+        codes, table = self.raw().reshape(-1).view(np.uint8), self.raw(_TABLE)
+        length = len(scales) * state["blocksize"] // codes_in_a_byte(table)
+        codes = np.pad(codes, (0, length - len(codes))) if len(codes) < length else codes[:length]
+        return Packed(codes.reshape(len(scales), -1), scales.reshape(-1, 1), table, tuple(state["shape"]))
 
     def _state(self) -> dict[str, Any] | None:
         if index_of(self.file)[self.name].shape[1:] != (1,):
             return None
-        return next((json.loads(self.raw(each).tobytes()) for each in _STATES if self._place(each)), None)
+        return next((json.loads(self.raw(each).tobytes()) for each in _STATES.values() if self._place(each)), None)
 
     def _place(self, ending: str) -> tuple[Path, str] | None:
         """A model's files may be cut between the parts of one weight."""
@@ -111,18 +115,23 @@ def widened(narrow: np.ndarray) -> np.ndarray:
     return wide
 
 
-def write_quantized(path: Path, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], np.ndarray]) -> None:
-    """Writes matrices of these shapes in NF4, one at a time, with the names that bitsandbytes gives their parts."""
-    wide, states = dict[str, tuple[str, tuple[int, ...], int]](), {}
+def write_quantized(
+    path: Path, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], np.ndarray], quantization: str
+) -> None:
+    """Writes matrices of these shapes in "nf4" or "fp8", one at a time, with bitsandbytes' names for their parts."""
+    is_fp8, wide, states = quantization == "fp8", dict[str, tuple[str, tuple[int, ...], int]](), {}
+    quantized, table = (eight_bits.quantized, eight_bits.E4M3) if is_fp8 else (four_bits.quantized, four_bits.NF4)
     for name, shape in shapes.items():
-        blocks = -(-math.prod(shape) // four_bits.BLOCK)
-        state = {"quant_type": "nf4", "blocksize": four_bits.BLOCK, "dtype": "float32", "shape": shape}
-        states[name + _STATES[0]] = json.dumps(state).encode()
-        wide[name] = "U8", (length := blocks * four_bits.BLOCK // 2, 1), length
-        wide[name + _SCALES], wide[name + _TABLE] = ("F32", (blocks,), 4 * blocks), ("F32", (16,), 64)
+        blocks = -(-math.prod(shape) // (block := shape[1] if is_fp8 else four_bits.BLOCK))
+        state = {"quant_type": quantization, "blocksize": block, "dtype": "float32", "shape": shape}
+        states[name + _STATES[quantization]] = json.dumps(state).encode()
+        length = blocks * block // codes_in_a_byte(table)
+        length += -length % 4  # which aligns the scales
+        wide[name], wide[name + _SCALES] = ("U8", (length, 1), length), ("F32", (blocks,), 4 * blocks)
+        wide[name + _TABLE] = "F32", table.shape, table.nbytes
     with atomically(path) as partial, partial.open("wb") as file:
         file.write(header_for(wide | {name: ("U8", (len(text),), len(text)) for name, text in states.items()}))
         for name in shapes:
-            codes, scales, table, _ = four_bits.quantized(read(name))
-            file.writelines([codes.data, scales.data, table.data])
+            codes, scales, *_ = quantized(read(name))
+            file.writelines([codes.data, bytes(-codes.size % 4), scales.data, table.data])
         file.writelines(states.values())

@@ -1,4 +1,4 @@
-"""Lets a graph run on frozen weights that a rank holds only in 16 or 4 bits."""
+"""Lets a graph run on frozen weights that a rank holds only in 16, 8 or 4 bits."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ortsweep.ir.edit import Nodes, attribute, declare, producers, remove_unused, replace_all
 from ortsweep.ir.exported import write_metadata
 from ortsweep.ir.facts import data_dependent, dependents
-from ortsweep.ir.four_bits import pairs_of
+from ortsweep.ir.packed import codes_in_a_byte, values_of_bytes
 from ortsweep.ir.program import NATIVE_DOMAIN, REPEATS_KEY, half_copy, packed_parts
 
 
@@ -57,6 +57,10 @@ class Packing(NamedTuple):
     shape: Sequence[int]  # of the matrix that the blocks run through
     is_transposed: bool
 
+    @property
+    def shape_of_codes(self) -> list[int]:
+        return [self.blocks, self.block // codes_in_a_byte(self.table)]
+
 
 def read_packed_weights(model: ModelProto, weights: Mapping[str, Packing], natively: bool) -> None:
     """Replaces the graph's inputs for `weights`, in float32 or in 16 bits, by their codes and scales."""
@@ -65,11 +69,11 @@ def read_packed_weights(model: ModelProto, weights: Mapping[str, Packing], nativ
     for each in [each for each in graph.input if each.name in weight_of]:
         (blocks, block, table, shape, is_transposed), parts = weights[name := weight_of[each.name]], packed_parts(name)
         if natively:
-            matrix = n.Unpack(*parts, pairs_of(table), [*shape], domain=NATIVE_DOMAIN)
+            matrix = n.Unpack(*parts, values_of_bytes(table), [*shape], domain=NATIVE_DOMAIN)
             graph.value_info.append(declare(matrix, np.float32, shape))
         else:
-            pairs = n.Gather(pairs_of(table), n.Cast(parts[0], to=TensorProto.INT32))
-            matrix = n.Mul(n.Reshape(pairs, [blocks, block]), parts[1])
+            values = n.Gather(values_of_bytes(table), n.Cast(parts[0], to=TensorProto.INT32))
+            matrix = n.Mul(n.Reshape(values, [blocks, block]), parts[1])
             if blocks * block > math.prod(shape):
                 matrix = n.Slice(n.Reshape(matrix, [-1]), [0], [math.prod(shape)])
             matrix = n.Reshape(matrix, [*shape])
@@ -78,7 +82,7 @@ def read_packed_weights(model: ModelProto, weights: Mapping[str, Packing], nativ
         n.rename(n.Transpose(matrix, perm=[1, 0]) if is_transposed else matrix, each.name)
         graph.value_info.append(each)
         graph.input.extend(
-            [declare(parts[0], np.uint8, [blocks, block // 2]), declare(parts[1], np.float32, [blocks, 1])]
+            [declare(parts[0], np.uint8, weights[name].shape_of_codes), declare(parts[1], np.float32, [blocks, 1])]
         )
     if not n.made:
         return

@@ -16,7 +16,7 @@ from ortsweep.store.pretrained import FILES
 COPIED_FROM_THE_WINNER = (records.EVALUATION, records.PROVENANCE, DESCRIPTION, TOKENIZER)
 _MADE_FROM_THE_WINNER = (records.MODEL, records.MODEL_DATA, records.HUGGINGFACE, records.PEFT_ADAPTER)
 IN_BEST = (*_MADE_FROM_THE_WINNER, *COPIED_FROM_THE_WINNER, CONFIG, "best.json")
-QUANTIZATION_CONFIG = "quantization_config.json"  # how bitsandbytes is to load an adapter's base model
+QUANTIZATION_CONFIG = "quantization_config.json"  # how to quantize an adapter's base model
 
 # What transformers and PEFT load from a folder. One of these left over from a former model would change the new one.
 # Wider patterns would take in the user's own files.

@@ -18,7 +18,7 @@ from ortsweep.checkpoint.saving import save_checkpoint
 from ortsweep.config.identity import Identity
 from ortsweep.config.settings import Settings
 from ortsweep.errors import list_some
-from ortsweep.ir.stored_tensors import FOUR_BITS
+from ortsweep.ir.stored_tensors import PACKED
 from ortsweep.logs import progress
 from ortsweep.parallel.exchange import all_gather_json
 from ortsweep.store.hashes import Hashes
@@ -138,7 +138,7 @@ class Checkpointer:
                 fragment.load(read(name))
             elif not fragment.extent.is_same_in(read(name), own.initial.read(name)):
                 differing.append(name)
-        for name in (name for name, form in own.resting.forms.items() if form == FOUR_BITS):
+        for name in (name for name, form in own.resting.forms.items() if form in PACKED):
             is_given = name in elsewhere or f"weights/{name}" in stored
             differing += [name] * (is_given and not np.array_equal(read(name), own.initial.read(name)))
         if inherited := {name for names in all_gather_json(self._world, differing) for name in names}:

@@ -17,7 +17,7 @@ from ortsweep.errors import UserError, list_some
 from ortsweep.ir import program as names
 from ortsweep.ir.hollow import values_as_stored
 from ortsweep.ir.program import Program
-from ortsweep.ir.stored_tensors import FOUR_BITS
+from ortsweep.ir.stored_tensors import PACKED
 from ortsweep.optim.average import WeightAverage
 from ortsweep.optim.flat import FlatOptimizer
 from ortsweep.optim.rule import UpdateRule
@@ -196,7 +196,7 @@ class RankState:
         return Fragment(Extent(self._program.shapes[name], first, len(values), *turn), values)
 
     def local_weights(self) -> dict[str, Fragment]:
-        """Returns this rank's fragments of the weights, trained and frozen, and of the state. None is in 4 bits."""
+        """Returns this rank's fragments of the weights, trained and frozen, and of the state. None is quantized."""
         return self.changing_weights() | self.resting.fragments
 
     def changing_weights(self) -> dict[str, Fragment]:
@@ -214,9 +214,10 @@ class RankState:
         Those that are held in 16 bits keep their exact values on disk, in a file without a name in `scratch`.
         """
         forms = {name: self._program.narrow_forms[name] for name in frozen if name in self._program.narrow_forms}
-        if packed := sorted(name for name, form in forms.items() if form == FOUR_BITS):
+        if packed := sorted(name for name, form in forms.items() if form in PACKED):
             raise UserError(
-                f"The checkpoint has other values for {list_some(packed, 3)}, which this trial holds in 4 bits. Use "
+                f"The checkpoint has other values for {list_some(packed, 3)}, "
+                f"which this trial holds in {forms[packed[0]]}. Use "
                 "the `model` of the trial that wrote it, or name that trial's exported model in `model.huggingface`."
             )
         if forms:

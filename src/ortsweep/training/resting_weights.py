@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ortsweep.checkpoint.extent import Extent
 from ortsweep.checkpoint.fragments import Fragment, viewed
-from ortsweep.ir.four_bits import Packed, block_of_slices
 from ortsweep.ir.hollow import reference_of, values_as_stored
+from ortsweep.ir.packed import Packed
 from ortsweep.ir.program import QUANTIZED, Program, half_copy, packed_parts
 from ortsweep.ir.slicing import Slicing
-from ortsweep.ir.stored_tensors import FOUR_BITS
+from ortsweep.ir.stored_tensors import EIGHT_BITS, PACKED
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.narrow_weights import (
@@ -24,6 +24,7 @@ from ortsweep.runtime.narrow_weights import (
 )
 from ortsweep.runtime.onnxruntime.native_library import native_library
 from ortsweep.runtime.segments import Segment
+from ortsweep.runtime.torch import fp8_products
 from ortsweep.training.flat import FlatBuffer, FlatLayout
 
 
@@ -50,13 +51,13 @@ class RestingWeights:
         self._rounded = narrow_only({name: self._shapes[name] for name in names}, narrow_type)
         stored = {name: program.narrow_forms.get(name, "float32") for name in names}
         self.forms = {
-            x: form if form == FOUR_BITS or x not in self._rounded else str(narrow_type) for x, form in stored.items()
+            x: form if form in PACKED or x not in self._rounded else str(narrow_type) for x, form in stored.items()
         }
-        self._packings = {name: self._packing(name) for name, form in self.forms.items() if form == FOUR_BITS}
+        self._packings = {name: self._packing(name) for name, form in self.forms.items() if form in PACKED}
         self._weight_of = {key: name for name in names for key in self._keys(name)}
 
         self.fragments: dict[str, Fragment] = {}
-        """Of all but those in 4 bits."""
+        """Of all but the packed ones."""
         self.tensors: dict[str, Tensor] = {}
         """Those that need no gathering, by their keys."""
         self.sliced: dict[str, tuple[FlatBuffer, str]] = {}
@@ -79,20 +80,19 @@ class RestingWeights:
 
     def _whole(self, name: str) -> tuple[Packed, bool, Slicing | None]:
         stored, split = reference_of(self._find(name)), self._program.splits.get(name)
-        assert stored, "only a reference can be in 4 bits"
+        assert stored, "only a reference can be packed"
         return stored.packed(), stored.is_transposed, split and Slicing(split.axis ^ stored.is_transposed, split.turns)
 
     def _packing(self, name: str) -> Packing:
         whole, is_transposed, split = self._whole(name)
-        (blocks, half), shape, table = whole.codes.shape, whole.shape, whole.table.copy()
         if not split:
-            return Packing(blocks, 2 * half, table, shape, is_transposed)
-        block, shape = int(block_of_slices(shape, 2 * half, split) or 0), split.shape(shape, self._tensor.size)
-        return Packing(shape[0] * shape[1] // block, block, table, shape, is_transposed)
+            return Packing(len(whole.scales), whole.block, whole.table.copy(), whole.shape, is_transposed)
+        blocks, shape = whole.blocks_in_slice(split, self._tensor.size), split.shape(whole.shape, self._tensor.size)
+        return Packing(blocks, shape[0] * shape[1] // blocks, whole.table.copy(), shape, is_transposed)
 
     def _layout(self, name: str) -> dict[str, tuple[torch.dtype, list[int]]]:
         if packing := self._packings.get(name):
-            kinds = (torch.uint8, [packing.blocks, packing.block // 2]), (torch.float32, [packing.blocks, 1])
+            kinds = (torch.uint8, packing.shape_of_codes), (torch.float32, [packing.blocks, 1])
             return dict(zip(packed_parts(name), kinds, strict=True))
         return {self._keys(name)[0]: (getattr(torch, self.forms[name]), self._extent(name).slice_shape)}
 
@@ -140,17 +140,26 @@ class RestingWeights:
                 }
             yield {key: found[key] for key in segment.weights if key in found}
 
-    def fit(self, model: ModelProto, machine: Machine) -> None:
-        """Makes a graph read the weights as they are held."""
+    def fit(self, model: ModelProto, machine: Machine, undoes_rounding: bool = False) -> None:
+        """Makes a graph read the weights as they are held. `multiply_in_fp8` explains `undoes_rounding`."""
         if self._narrow_type:
             read_narrow_weights(model, self._rounded, self._narrow_type)
         for form in {"bfloat16", "float16"}.intersection(self.forms.values()) if not self._narrow_type else ():
             read_narrow_weights(model, {name for name, each in self.forms.items() if each == form}, form)
+        if self._multiplies_in_fp8(machine):
+            in_fp8 = {name: each for name, each in self._packings.items() if self.forms[name] == EIGHT_BITS}
+            fp8_products.multiply_in_fp8(model, in_fp8, undoes_rounding)
         if self._packings:
             natively = machine.executor == "onnxruntime" and not machine.gpu and native_library()
             read_packed_weights(model, self._packings, bool(natively))
 
+    def _multiplies_in_fp8(self, machine: Machine) -> bool:
+        is_wanted = EIGHT_BITS in self.forms.values() and self._narrow_type == "bfloat16"
+        return is_wanted and machine.executor == "torch" and fp8_products.has_fp8_units(self._device)
+
     def fit_segment(self, model: ModelProto, machine: Machine) -> None:
         """Call it for each part into which that graph is then cut."""
+        if self._multiplies_in_fp8(machine):
+            fp8_products.round_early(model)
         narrow = {key for key, name in self._weight_of.items() if self.forms[name] != "float32"}
         widen_at_each_use(model, narrow, may_reorder=machine.executor == "onnxruntime")

@@ -64,7 +64,8 @@ class StageRunner:
     `scalars` are further buffers of the graph. `are_threads` says that the ranks are threads of one process. With
     `shapes_vary`, micro-batches may be smaller than `batch_size`, and shorter. `is_unpadded` has them run as tokens.
     With `only_forward`, it is an objective's first pass, and `forward` leaves OUTPUT among the values.
-    `fuses` asks the torch executor for regions. `KernelOptions` explains `keeps_all`.
+    `fuses` asks the torch executor for regions. `KernelOptions` explains `keeps_all`, and `multiply_in_fp8`
+    `undoes_rounding`.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class StageRunner:
         shapes_vary: bool = False,
         only_forward: bool = False,
         keeps_all: bool = False,
+        undoes_rounding: bool = False,
         is_unpadded: bool = False,
     ) -> None:
         self._mesh, self._replicas, self._device, stage = mesh, state.replicas, state.device, state.stage
@@ -113,7 +115,7 @@ class StageRunner:
         if not shapes_vary and not (is_torch and fuses):
             bind(model, full)
         inputs_to_initializers(model, {names.TENSOR_RANK: np.array(mesh.tensor_rank)})
-        state.resting.fit(model, machine)
+        state.resting.fit(model, machine, undoes_rounding)
         if only_forward:
             _keep_only_forward(model)
         elif accumulates:

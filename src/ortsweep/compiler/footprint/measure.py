@@ -21,7 +21,7 @@ from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Program, Stage, gradient_of, half_copy
 from ortsweep.ir.schedule import schedule
 from ortsweep.ir.sizes import bind
-from ortsweep.ir.stored_tensors import FOUR_BITS
+from ortsweep.ir.stored_tensors import EIGHT_BITS, FOUR_BITS, PACKED
 from ortsweep.memory.footprint import GraphFootprint, Line, LiveTensors, StageFootprint
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
@@ -55,12 +55,14 @@ def measure_stages(c: Fitting, program: Program, targets: Targets) -> list[Stage
     def held_bytes(name: str) -> int:
         if (form := program.narrow_forms.get(name)) == FOUR_BITS:
             return elements(name) * 9 // 16  # with a scale for each 64
+        if form == EIGHT_BITS:  # with a scale for each row
+            return elements(name) + 4 * c.weights[name].shape[0 if c.quantized[name] else 1]
         return elements(name) * (2 if form or name in narrow else 4)
 
     def widened_bytes(stage: Stage) -> int:
         """One at a time. Mixed precision computes with those in 16 bits as they are."""
         forms = {name: program.narrow_forms.get(name) for name in stage.untrained}
-        widened = (name for name, form in forms.items() if form == FOUR_BITS or (form and name not in narrow))
+        widened = (name for name, form in forms.items() if form in PACKED or (form and name not in narrow))
         return 4 * max(map(elements, widened), default=0)
 
     footprints = []

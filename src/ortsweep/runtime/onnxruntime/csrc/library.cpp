@@ -4,9 +4,9 @@
 
 #include "attention.h"
 #include "elementwise.h"
-#include "four_bits.h"
 #include "loss.h"
 #include "normalization.h"
+#include "packed.h"
 #include "rotary.h"
 #include "windows.h"
 

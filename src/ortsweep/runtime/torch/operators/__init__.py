@@ -10,6 +10,7 @@ from ortsweep.runtime.torch.operators import (  # noqa: F401
     movement,
     normalization,
     reductions,
+    scaled_products,
     text_attention,
 )
 from ortsweep.runtime.torch.operators.registry import OPERATORS
