@@ -64,7 +64,9 @@ def test_random_numbers_have_their_distribution(operator):
 
 
 def test_every_operator_has_a_case():
-    assert CASES.keys() | RANDOM.keys() == OPERATORS.keys()
+    # ONNX Runtime has no such products, so test_scaled_products.py compares them with float64.
+    in_fp8 = {name for name, each in OPERATORS.items() if each.function.__module__.endswith(".scaled_products")}
+    assert CASES.keys() | RANDOM.keys() == OPERATORS.keys() - in_fp8
 
 
 def test_a_size_that_is_only_passed_on_outlives_the_call():

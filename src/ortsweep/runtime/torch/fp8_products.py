@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from onnx import ModelProto, NodeProto, TensorProto
 
-from ortsweep.ir.edit import Nodes, attribute, optional_input, remove_unused, replace_all
-from ortsweep.ir.links import Links, sort_nodes
+from ortsweep.ir.edit import Nodes, attribute, optional_input, reads, remove_unused, replace_all
+from ortsweep.ir.links import Links
 from ortsweep.ir.program import TORCH_DOMAIN, half_copy, packed_parts
 from ortsweep.runtime.narrow_weights import Packing
 
 _MULTIPLE = 16  # of which both sizes of a weight must be, for the kernel
-_ROUNDINGS = ("RoundedRows", "BackwardOperands")
-_PREFIX = "ortsweep/fp8"
 
 
 def has_fp8_units(device: torch.device) -> bool:
@@ -30,7 +28,7 @@ def multiply_in_fp8(model: ModelProto, weights: Mapping[str, Packing], undoes_ro
     With `undoes_rounding`, the same kernels run, but each result gets back what rounding the other operand has cost.
     It is then as exact as one in bfloat16, which lets the guard keep that type's tolerance.
     """
-    links, n = Links(model), Nodes(_PREFIX)
+    links, n = Links(model), Nodes("ortsweep/fp8")
     fitting = {half_copy(name): name for name, each in weights.items() if not any(x % _MULTIPLE for x in each.shape)}
     for node in model.graph.node:
         joined = links.producer(node.input[1], "Joined") if _is_plain_product(node) else None
@@ -56,17 +54,17 @@ def _replace(node: NodeProto, weights: Sequence[str], packing: Packing, n: Nodes
         n.Joined(*parts, axis=0, domain=TORCH_DOMAIN) if parts[1:] else parts[0]
         for parts in zip(*map(packed_parts, weights), strict=True)
     )
-    x, folded = node.input[0], ""
-    if bool(attribute(node, "transB")) != packing.is_transposed:
-        operands = [*n.several("RoundedRows", 2, x, domain=TORCH_DOMAIN), codes, scales]
-    else:
-        operands, folded = n.several("BackwardOperands", 3, x, codes, scales, domain=TORCH_DOMAIN), scales
-        operands.append(n.constant(np.ones((packing.shape[1], 1), np.float32)))
+    x = rounded = node.input[0]
+    if is_backward := bool(attribute(node, "transB")) == packing.is_transposed:
+        rounded, codes = n.several("BackwardOperands", 2, x, codes, scales, domain=TORCH_DOMAIN)
+    x_scales = n.RowScales(rounded, domain=TORCH_DOMAIN)
+    outer = n.constant(np.ones((packing.shape[1], 1), np.float32)) if is_backward else scales
+    operands = n.InFp8(rounded, x_scales, domain=TORCH_DOMAIN), x_scales, codes, outer
     term = node.input[2:4] if node.op_type == "TwoProducts" else []
     bias, options = optional_input(node, 2 + len(term)), {"transD": attribute(node, "transD", 0)}
     result = n.ScaledProduct(*operands, bias, *term, **options, domain=TORCH_DOMAIN)
     if undoes_rounding:
-        result = n.Add(result, n.LostInRounding(x, *operands, folded, domain=TORCH_DOMAIN))
+        result = n.Add(result, n.LostInRounding(x, *operands, *[scales] * is_backward, domain=TORCH_DOMAIN))
     if attribute(node, "widens"):
         n.Cast(result, to=TensorProto.FLOAT)
     n.made[-1].output[0] = node.output[0]
@@ -74,21 +72,20 @@ def _replace(node: NodeProto, weights: Sequence[str], packing: Packing, n: Nodes
 
 def round_early(model: ModelProto) -> None:
     """Moves each rounding to where its operand is made, so that they are fused although an adapter reads that first."""
-    links, graph = Links(model), model.graph
-    following, moved = defaultdict[str, list[NodeProto]](list), set[str]()
-    for node in (node for node in graph.node if node.op_type in _ROUNDINGS):
-        chain = [*filter(None, map(links.producer, node.input[1:])), node]
+    links, following, ordered = Links(model), defaultdict[str, list[NodeProto]](list), dict[str, NodeProto]()
+    for node in (node for node in model.graph.node if node.op_type == "InFp8"):
         source = node.input[0]
-        while (view := links.producer(source, "Reshape", "Identity")) and view.output[0] not in moved:
-            chain.insert(0, view)
-            source = view.input[0]
-        if links.producer(source):
-            following[source] += (each for each in chain if each.output[0] not in moved)
-            moved.update(each.output[0] for each in chain)
+        while maker := links.producer(source, "BackwardOperands", "Reshape", "Identity"):
+            source = maker.input[0]
+        following[source].append(node)
 
-    def with_followers(node: NodeProto) -> list[NodeProto]:
-        return [node, *(x for name in node.output for each in following.get(name, ()) for x in with_followers(each))]
+    def place(node: NodeProto) -> None:
+        if (key := "".join(node.output)) not in ordered:
+            for maker in filter(None, map(links.producer, reads(node))):
+                place(maker)
+            ordered[key] = node
 
-    if moved:
-        replace_all(graph.node, [x for node in graph.node if node.output[0] not in moved for x in with_followers(node)])
-        sort_nodes(model)
+    for node in model.graph.node:
+        for each in (node, *(rounding for name in node.output for rounding in following.get(name, ()))):
+            place(each)
+    replace_all(model.graph.node, ordered.values())

@@ -10,21 +10,24 @@ _FP8 = torch.float8_e4m3fn
 _LEAST_NORMAL, _STEPS = 2.0**-6, 8  # between one power of two and the next
 
 
-@light("RoundedRows")
-def rounded_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a matrix in FP8, and the column of scales by which to multiply it."""
-    wide = x.float()
-    scales = (wide.abs().amax(1, keepdim=True) / LARGEST).clamp(min=LEAST_SCALE)
-    return (wide / scales).to(_FP8, memory_format=torch.contiguous_format), scales
+@light("RowScales")
+def row_scales(x: Tensor) -> Tensor:
+    """The column by which to divide a matrix, so that each row fills FP8's range."""
+    return (x.abs().amax(1, keepdim=True).float() / LARGEST).clamp(min=LEAST_SCALE)
+
+
+@light("InFp8")
+def in_fp8(x: Tensor, scales: Tensor) -> Tensor:
+    return (x / scales).to(_FP8, memory_format=torch.contiguous_format)
 
 
 @light("BackwardOperands")
-def backward_operands(gradient: Tensor, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def backward_operands(gradient: Tensor, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """Backwards, a product sums along the weight's rows, so their scales go into the gradient before it is rounded.
 
     The kernel also needs that axis contiguous. As part of this operator, the transposition is no region of its own.
     """
-    return *rounded_rows(gradient * scales.t()), codes.t().clone(memory_format=torch.contiguous_format)
+    return gradient * scales.t(), codes.t().clone(memory_format=torch.contiguous_format)
 
 
 @operator("ScaledProduct")
@@ -57,4 +60,5 @@ def lost_in_rounding(
     """
     wanted = (exact if folded is None else exact * folded.t()) / x_scales
     half_step = wanted.abs().clamp(min=_LEAST_NORMAL).log2().floor().exp2() / (2 * _STEPS)
-    return scaled_product(*rounded_rows((wanted - x.float()).clamp(-half_step, half_step) * x_scales), codes, scales)
+    lost = (wanted - x.float()).clamp(-half_step, half_step) * x_scales
+    return scaled_product(in_fp8(lost, own_scales := row_scales(lost)), own_scales, codes, scales)
