@@ -37,7 +37,7 @@ def steps(scratch):
     workers = max(len(os.sched_getaffinity(0)) // 4, 1)
     pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
     optimizer = ["tests/optim", "-k", "cuda and not (spills or 16_bytes)"]
-    of_runtime = "attention_kernels", "fake_cuda", "translations", "triton_attention"
+    of_runtime = "attention_kernels", "fake_cuda", "scaled_products", "translations", "triton_attention"
     of_operators = [f"tests/runtime/test_{name}.py" for name in of_runtime]
     of_operators += [f"tests/compiler/test_{name}.py" for name in ("fused_attention", "other_fusions", "operators")]
     demo = ["-m", "snakemake", "-s", ROOT / "Snakefile", "-d", scratch / "demo", "--cores", 2 * workers]

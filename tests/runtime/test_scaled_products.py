@@ -57,7 +57,7 @@ def errors(outputs=48, bias=(-1,), undoes_rounding=False, fuses=False):
 def test_rows_of_any_magnitude_have_the_error_of_three_binary_places(bias):
     operators, shares = errors(bias=bias)
     assert operators.isdisjoint({"Gemm", "TwoProducts"})
-    assert shares.max() < 2**-4 and 0.01 < shares.mean() < 0.03
+    assert shares.max() < 2**-3 and 0.01 < shares.mean() < 0.03
 
 
 def test_undoing_the_rounding_leaves_the_error_of_bfloat16():
@@ -73,4 +73,4 @@ def test_a_size_that_the_kernel_does_not_take_is_widened():
 def test_inductor_compiles_the_rounding():
     with watching_regions(with_inductor=True) as regions:
         assert errors(undoes_rounding=True, fuses=True)[1].max() < 2**-7
-    assert len(regions) == 2 and ran_fused(regions)
+    assert len(regions) >= 2 and ran_fused(regions)

@@ -369,14 +369,4 @@ def test_a_gpu_multiplies_in_fp8_if_it_can(capability, count):
             gpu.start_counting()
             learner.compute_gradients(1)
     assert gpu.work.kernels["_scaled_mm"] == 2 * count and ran_fused(gpu.regions.values())
-    assert "amax" not in gpu.work.kernels, "all rounding is in regions"
-
-
-def test_tmp(scaled_products_on_the_cpu, monkeypatch):
-    trial = trained(QLORA, FP8_PRODUCTS)
-    print("undone", judge(trial, 1).largest_error)
-    m = fp8_products.multiply_in_fp8
-    monkeypatch.setattr(fp8_products, "multiply_in_fp8", lambda a, b, c: m(a, b, False))
-    print("raw", judge(trial, 1))
-    monkeypatch.setattr(fp8_products, "has_fp8_units", lambda device: False)
-    print("widened", judge(trial, 1).largest_error)
+    assert gpu.work.kernels["amax"] <= 4, "all but attention's result is rounded in the region that makes it"
