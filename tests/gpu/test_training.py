@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from ortsweep.errors import OutOfGpuMemory
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
+from ortsweep.runtime.torch import fp8_products
 from ortsweep.store import records
 from ortsweep.store.programs import load_program
 from ortsweep.training.learner import Learner
@@ -46,6 +48,19 @@ def test_the_loss_curve_follows_onnx_runtimes_in_three_precisions(name):
     for precision, settings in PRECISIONS.items():
         found = curve(TESTED | settings, config)
         np.testing.assert_allclose(found, expected, rtol=TOLERANCES[precision], err_msg=precision)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+def test_products_in_fp8_pass_the_guard_and_follow_the_widened_weights(name, monkeypatch):
+    if not fp8_products.has_fp8_units(torch.device("cuda")):
+        pytest.skip("needs a GPU with FP8 units")
+    monkeypatch.setattr(torch, "_scaled_mm", kernel := mock.Mock(wraps=torch._scaled_mm))
+    config, settings = families.config(name, dropout=0.1), {"lora": {"rank": 8}, "model.quantization": "fp8"}
+    expected, settings = curve(REFERENCE | settings, config), TESTED | PRECISIONS["bfloat16"] | settings
+    np.testing.assert_allclose(curve(settings, config), expected, rtol=TOLERANCES["bfloat16"])
+    assert kernel.called and expected[-2] < expected[0]
+    assert guard(project.prepare(settings, config)).difference is None
 
 
 @needs_gpu

@@ -312,6 +312,12 @@ def test_the_model_with_fp8_weights_trains_is_evaluated_and_is_delivered(kind, e
     assert [loss_of(x, TOKENS[:6]).item() for x in (merged, adapted)] == pytest.approx([expected] * 2, rel=2e-6)
 
 
+def test_the_memory_of_fp8_weights_is_predicted():
+    trial = trained(QLORA, FP8)
+    learner = Learner(trial.settings, trial.inputs, program := load_program(trial.inputs.artifacts), 1, None)
+    assert program.footprints[0]["frozen_bytes"] == sum(x.nbytes for x in learner.state.resting.tensors.values())
+
+
 def test_a_checkpoint_tells_fp8_from_nf4():
     assert len({load_program(trained(QLORA, x).inputs.artifacts).hashes["model"] for x in ({}, FP8)}) == 2
 
@@ -362,11 +368,11 @@ def test_the_guard_finds_a_fault_in_fp8_products(fault, scaled_products_on_the_c
 @pytest.mark.parametrize(("capability", "count"), [((8, 9), 15), ((8, 6), 0)])
 def test_a_gpu_multiplies_in_fp8_if_it_can(capability, count):
     """Each of two blocks has four products in each direction, but the first needs no gradient of its input."""
-    trial = trained(QLORA, FP8_PRODUCTS)
+    trial = trained(QLORA, FP8_PRODUCTS | {"fused_regions": bool(count)})
     with FakeGpu().present() as gpu, mock.patch("torch.cuda.get_device_capability", return_value=capability):
         learner = Learner(trial.settings, trial.inputs, load_program(trial.inputs.artifacts), 1, None)
         for _ in range(3):
             gpu.start_counting()
             learner.compute_gradients(1)
-    assert gpu.work.kernels["_scaled_mm"] == 2 * count and ran_fused(gpu.regions.values())
+    assert gpu.work.kernels["_scaled_mm"] == 2 * count and (not count or ran_fused(gpu.regions.values()))
     assert gpu.work.kernels["amax"] <= 4, "all but attention's result is rounded in the region that makes it"
