@@ -6,6 +6,10 @@
 #include <cstring>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "call.h"
 
 namespace ortsweep {
@@ -57,10 +61,10 @@ inline float sum_of(Index count, const Term term) {
   return total;
 }
 
-template <class Value>
+template <class Counter = Index, class Value>
 inline void fill(float* out, Index count, const Value value) {
 #pragma omp simd
-  for (Index i = 0; i < count; ++i) out[i] = value(i);
+  for (Counter i = 0; i < Counter(count); ++i) out[i] = value(i);
 }
 
 // The vector with each lane exchanged for the one that is Distance lanes away.

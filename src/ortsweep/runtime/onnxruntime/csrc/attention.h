@@ -174,7 +174,8 @@ class Attention {
     const float *bias, *visible;
     int32_t first, end;
 
-    bool shows(Index key) const { return (int32_t(key) >= first) & (int32_t(key) < end) & (visible[key] != 0); }
+    // Keys are counted in 32 bits, or a vector of scores would need two of their numbers.
+    bool shows(int32_t key) const { return (key >= first) & (key < end) & (visible[key] != 0); }
   };
 
   RowMask mask_of(const Block& block, Index row) const {
@@ -220,7 +221,7 @@ class Attention {
     const float scale = factors_[0], filler = hiding(kFiller), of_score = hiding(kKeepsScore), of_bias = hiding(kKeepsBias);
     float highest[kRows], totals[kRows];  // a pass over all rows at a time lets their reductions overlap
     for (Index row = 0; row < block.rows; ++row) {
-      fill(out[row], count, [=, in = out[row], mask = mask_of(block, row)](Index i) {
+      fill<int32_t>(out[row], count, [=, in = out[row], mask = mask_of(block, row)](int32_t i) {
         const float score = in[i] * scale, bias = mask.bias[i];
         const float hidden = (of_score != 0 ? score : 0) + filler + (of_bias != 0 ? bias : 0);
         return mask.shows(i) ? score + bias : hidden;

@@ -43,20 +43,22 @@ class Product {
     Index least_cost = INT64_MAX;
     for (Index down = 1; down <= std::min(threads, divide_up(rows_, kStrip)); ++down) {
       const Index teams = threads / down;
-      const Index across = std::min(divide_up(fewest, teams) * teams, divide_up(columns_, kLanes));
-      const Index height = divide_up(rows_, down), width = padded(divide_up(columns_, across));
+      const Index across = std::min(divide_up(fewest, teams) * teams, divide_up(columns_, kLine));
+      const Index height = divide_up(rows_, down), width = divide_up(columns_, across * kLine) * kLine;
       const Index cost = divide_up(across, teams) * (height + 24) * (width + 16);
       if (cost < least_cost) least_cost = cost, row_parts_ = down, column_parts_ = across;
     }
   }
 
   Block block(Index number) const {
+    // The larger parts come first, so that the threads end together.
     const auto edge = [](Index size, Index unit, Index part, Index parts) {
-      return std::min(size, divide_up(size, unit) * part / parts * unit);
+      const Index units = divide_up(size, unit);
+      return std::min(size, (units / parts * part + std::min(part, units % parts)) * unit);
     };
     const Index down = number % row_parts_, across = number / row_parts_;
     // Whole panels are fastest, and with enough of them the threads' shares are even all the same.
-    const Index unit = columns_ >= 16 * kWidth && columns_ >= 2 * kPanel * column_parts_ ? kPanel : kLanes;
+    const Index unit = columns_ >= 16 * kWidth && columns_ >= 2 * kPanel * column_parts_ ? kPanel : kLine;
     const Index row = edge(rows_, kStrip, down, row_parts_), column = edge(columns_, unit, across, column_parts_);
     return {row, edge(rows_, kStrip, down + 1, row_parts_) - row, column,
             edge(columns_, unit, across + 1, column_parts_) - column};

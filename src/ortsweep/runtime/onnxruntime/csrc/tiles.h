@@ -36,6 +36,22 @@ struct RowsOf {
 using Rows = RowsOf<float>;
 using ConstRows = RowsOf<const float>;
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// AVX2 shuffles only within the halves of a vector, so the loads bring the right halves together.
+inline void transpose_square(ConstRows from, Rows to) {
+#pragma GCC unroll 2
+  for (int half = 0; half < 8; half += 4) {
+    const auto both = [=](int row) { return _mm256_loadu2_m128(from[row + 4] + half, from[row] + half); };
+    const __m256 a = both(0), b = both(1), c = both(2), d = both(3);
+    const __m256 low_ab = _mm256_unpacklo_ps(a, b), high_ab = _mm256_unpackhi_ps(a, b);
+    const __m256 low_cd = _mm256_unpacklo_ps(c, d), high_cd = _mm256_unpackhi_ps(c, d);
+    vector_at(to[half]) = _mm256_shuffle_ps(low_ab, low_cd, 0x44);
+    vector_at(to[half + 1]) = _mm256_shuffle_ps(low_ab, low_cd, 0xEE);
+    vector_at(to[half + 2]) = _mm256_shuffle_ps(high_ab, high_cd, 0x44);
+    vector_at(to[half + 3]) = _mm256_shuffle_ps(high_ab, high_cd, 0xEE);
+  }
+}
+#else
 // Alternates between the elements of `a` and of `b`, from the element First on.
 template <int First, int... Lane>
 inline Vector interleaved(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
@@ -60,6 +76,7 @@ inline void transpose_square(ConstRows from, Rows to) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) vector_at(to[i]) = rows[i];
 }
+#endif
 
 // Copies a matrix, and fills each row with zeros up to a whole number of vectors.
 inline void pack(Matrix from, Index rows, Index columns, Rows to) {
