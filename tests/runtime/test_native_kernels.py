@@ -96,3 +96,15 @@ def test_attention_skips_only_keys_without_weight(filler, replaces, groups):
     )[:3]
     for own, expected in zip(found, [result.detach(), *(each.grad for each in exact)], strict=True):
         assert relative_error(own, expected.numpy()) < 1e-5
+
+
+def test_computed_dropout_masks_are_those_of_the_middle_square_method():
+    step, count, keys, below = -0x1E3779B97F4A7C15, 1003, np.array([12345677, -987654321], np.int32), np.int32(2**29)
+    weyl = state = np.arange(1, count + 1) * step
+    for _ in range(3):
+        mixed = state * state + weyl
+        state = np.sign(mixed) * (np.abs(mixed) >> 32)
+    kept = (2 * state.astype(np.int32) + 1) * keys[:, None] < below
+    (x,), recipe = normal((2, count)), np.array([step, 1, count, 0, 2**62, 0, 2**62, 0]).view(np.int32)
+    (found,) = kernel("MaskedDropout", 1, x, recipe, keys, below, np.float32(2))
+    np.testing.assert_array_equal(found, 2 * x * kept)
