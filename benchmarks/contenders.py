@@ -46,7 +46,7 @@ def minilm(num_outputs: int, attention: str = "eager") -> Any:
 
 
 def samples_for(name: str) -> dict[str, np.ndarray]:
-    model, shape, choices, _ = MODELS[name]
+    model, shape, choices, batch_size = MODELS[name]
     is_causal = name == "gpt" or model.get("task") == "causal_lm"
     random = np.random.default_rng(0)
     if model.get("task") == "masked_lm":  # packed, so without padding
@@ -57,7 +57,9 @@ def samples_for(name: str) -> dict[str, np.ndarray]:
     if name in ("mlp", "cnn"):
         return {"input": random.standard_normal((SAMPLES, *shape), np.float32), "labels": labels}
     tokens = {"input_ids": random.integers(1, choices if is_causal else 30000, (SAMPLES, *shape))}
-    mask = np.arange(shape[0]) < random.integers(shape[0] // 2, shape[0] + 1, (SAMPLES, 1))
+    # In this order, every batch has the same lengths: from half of a row to all of it.
+    lengths = np.resize(np.linspace(shape[0] // 2, shape[0], batch_size).round(), (SAMPLES, 1))
+    mask = np.arange(shape[0]) < lengths
     return tokens | ({} if is_causal else {"attention_mask": mask.astype(np.int64)}) | {"labels": labels}
 
 

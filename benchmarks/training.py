@@ -1,9 +1,9 @@
 """Times a whole update (batch, forward, backward, clip, Adam) in ortsweep and in PyTorch, on the same model.
 
 Each contender has a process of its own, for its memory and its thread pools. They take turns, so that all meet the
-same noise, and each ratio is the median of the ratios within a round, with their quartiles. The last column
-is the arithmetic of the dense layers over the time of the whole update, as a share of the machine's best rate on
-large matrices. For a quick look at one row:
+same noise, and each ratio is the median of the ratios within a round, with their quartiles. The last column is the
+arithmetic that ortsweep's dense layers really do, over the time of the whole update, as a share of the machine's best
+rate on large matrices. For a quick look at one row:
 
     benchmarks/training.py --models smollm2-2x128 --contenders ortsweep eager --rounds 3
 """
@@ -15,16 +15,19 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from contenders import MODELS, learner_for, prepare, pytorch_update, samples_for, trial_for, update_of
 from products import OPERATIONS, dense_operations, fastest_product
 from turns import PROCESSES, Contender, Turn, run_rounds
 
 # ONNX Runtime with and without the native kernels, the torch executor, and PyTorch itself.
-CONTENDERS = ("ortsweep", "portable", "torch", "eager", "compiled")
-OF_PRETRAINED = ("ortsweep", "eager", "compiled")  # each takes gigabytes, and all are in memory together
+RIVALS = ("eager", "compiled")
+CONTENDERS = ("ortsweep", "portable", "torch", *RIVALS)
+OF_PRETRAINED = ("ortsweep", *RIVALS)  # each takes gigabytes, and all are in memory together
 
 
 def peak_memory_mb() -> float:
@@ -37,9 +40,22 @@ def is_pretrained(name: str) -> bool:
     return "huggingface" in MODELS[name][0]
 
 
-def prepare_and_count(name: str, threads: int) -> int:
+def trial_of(name: str, contender: str) -> Any:
+    """Unshuffled, so that every batch has the same number of tokens."""
+    return trial_for(name, executor="torch" if contender == "torch" else "onnxruntime", shuffle_data=False)
+
+
+def prepare_and_count(name: str, contenders: Sequence[str], threads: int) -> int:
     prepare(name, threads)
-    return dense_operations(trial_for(name), (samples_for(name)["labels"] >= 0).mean())
+    samples = samples_for(name)
+    mask = samples.get("attention_mask", np.ones(1))
+    if not mask.all():  # as in the workflow, padding is skipped only with the guard's consent
+        from ortsweep.jobs.guard import guard
+
+        for trial in (trial_of(name, each) for each in contenders if each not in RIVALS):
+            guard(trial, threads)
+    labels_per_sample = np.count_nonzero(samples["labels"] >= 0) / len(samples["labels"])
+    return dense_operations(trial_of(name, "ortsweep"), mask.mean(), labels_per_sample)
 
 
 def make_products(threads: int) -> Callable[[], Turn]:
@@ -54,11 +70,10 @@ def make_products(threads: int) -> Callable[[], Turn]:
 
 
 def make(name: str, contender: str, threads: int, seconds: float) -> Callable[[], Turn]:
-    if contender in ("eager", "compiled"):
+    if contender in RIVALS:
         update = pytorch_update(name, threads, compiled=contender == "compiled")
     else:
-        trial = trial_for(name, executor="torch" if contender == "torch" else "onnxruntime")
-        update = update_of(learner_for(trial, threads, portable=contender == "portable"))
+        update = update_of(learner_for(trial_of(name, contender), threads, portable=contender == "portable"))
     numbers = itertools.count(1)
     at_least = 1 if is_pretrained(name) else 3  # updates in a turn
     for number in itertools.islice(numbers, max(at_least, 2)):
@@ -77,19 +92,20 @@ def make(name: str, contender: str, threads: int, seconds: float) -> Callable[[]
 
 
 def compare(name: str, arguments: argparse.Namespace) -> None:
+    labels = arguments.contenders or (OF_PRETRAINED if is_pretrained(name) else CONTENDERS)
     with PROCESSES.Pool(1) as pool:
-        operations = pool.apply(prepare_and_count, (name, arguments.threads))
+        operations = pool.apply(prepare_and_count, (name, labels, arguments.threads))
     contenders = {}
-    for label in arguments.contenders or (OF_PRETRAINED if is_pretrained(name) else CONTENDERS):
+    for label in labels:
         contenders[label] = Contender(make, name, label, arguments.threads, arguments.seconds)
         contenders[label].await_start()
     (products := Contender(make_products, arguments.threads)).await_start()
     run_rounds([*contenders.values(), products], arguments.rounds)
     rate = OPERATIONS / products.seconds
-    rivals = [rival for rival in ("eager", "compiled") if rival in contenders]
+    rivals = [rival for rival in RIVALS if rival in contenders]
     for label, each in contenders.items():
         ratios = "  ".join(f"{each.speed_beside(contenders[rival])} {rival}" for rival in rivals)
-        share = f"{operations / each.seconds / rate:4.0%} of {rate / 1e9:.0f} GFLOP/s"
+        share = f"{operations / each.seconds / rate:4.0%} of {rate / 1e9:.0f} GFLOP/s" if label == "ortsweep" else ""
         figures = f"{1e3 * each.seconds:8.2f} ms  {each.turns[-1][1]:5.0f} MB  {ratios}  {share}"
         print(f"{name:16} {label:9} {figures}", flush=True)
 
