@@ -121,6 +121,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error("quartiles need at least 2 rounds")
+    if vectors := os.environ.get("ATEN_CPU_CAPABILITY"):  # Inductor would reuse code of another width, and crash
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{vectors}")
     if arguments.keep:
         arguments.keep.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(arguments.keep or scratch):
