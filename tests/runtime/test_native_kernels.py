@@ -36,7 +36,9 @@ def leaves(*arrays):
     return [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in arrays]
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (7, 530, 33), (103, 17, 701), (50, 40, 5300)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 1, 1), (7, 530, 33), (103, 17, 701), (50, 40, 5300), (700, 600, 90)]
+)
 def test_products_are_right_and_do_not_depend_on_the_threads(rows, depth, columns):
     a, b, *addends = normal((rows, depth), (depth, columns), (columns,), (rows, columns))
     for flips, addend in zip(itertools.product((0, 1), repeat=2), [None, *addends, None], strict=True):

@@ -4,6 +4,8 @@
 // while the rows of a pass by. Meanwhile it prefetches the next block, since weights come from main memory.
 #pragma once
 
+#include <unistd.h>
+
 #include "tiles.h"
 
 namespace ortsweep {
@@ -21,13 +23,20 @@ class Product {
     const Index threads = std::clamp<Index>(rows_ * depth_ * columns_ / kTermsPerThread, 1, pool_size);
     divide(threads);
     std::atomic<Index> next{threads};  // each has its first block for certain, even if it wakes late
+    std::vector<Untaken> last_slabs(blocks());
     call.parallel(threads, [&](Index number) {
-      while (number < blocks()) number = compute(number, next);
+      while (number < blocks()) number = compute(number, next, last_slabs[number]);
+      // No two cores are equally fast, so one that is done takes rows from those that are not.
+      for (Index other = blocks() - 1; other >= std::max<Index>(blocks() - 2 * threads, 0); --other) {
+        if (last_slabs[other].rows.load(std::memory_order_relaxed) > 2 * portion(0))
+          compute_slab(block(other), last_slab(), last_slabs[other], {}, 0);
+      }
     });
   }
 
  private:
-  static constexpr Index kDepth = 256, kWidth = kLanes == 16 ? 320 : 160;  // of a packed block
+  // Of a packed block. Processors without AVX-512 often have only 512 KB of that cache, and it takes a third.
+  static constexpr Index kDepth = kLanes == 16 ? 256 : 288, kWide = 320, kWidth = kLanes == 16 ? kWide : 160;
   static constexpr Index kGroup = 48;  // rows of a, in whole strips and vectors
   static constexpr Index kTermsPerThread = 1 << 18;
 
@@ -35,11 +44,31 @@ class Product {
     Index row, rows, column, columns;
   };
 
+  // How many of a block's last rows no thread has begun, in one slab.
+  struct alignas(64) Untaken {
+    std::atomic<Index> rows{0};
+  };
+
+  // Each block of columns transposes a again if it must, so wide ones pay where they fit. The bits stay the same.
+  static bool has_large_cache() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    static const bool is_large = sysconf(_SC_LEVEL2_CACHE_SIZE) >= 1 << 20;
+    return is_large;
+#else
+    return false;
+#endif
+  }
+
+  Index last_slab() const { return depth_ ? (depth_ - 1) / slab_ * slab_ : 0; }
+
+  // The rows to take at once. At the end they are few, unless they must be transposed.
+  Index portion(Index left) const { return a_.column_stride != 1 || left > 2 * kGroup ? kGroup : 2 * kStrip; }
+
   Index blocks() const { return row_parts_ * column_parts_; }
 
   // Into a multiple of `threads` blocks. Each part of the rows packs b again, and each part of the columns reads a.
   void divide(Index threads) {
-    const Index fewest = divide_up(columns_, kWidth);
+    const Index fewest = divide_up(columns_, a_.column_stride != 1 && has_large_cache() ? kWide : kWidth);
     Index least_cost = INT64_MAX;
     for (Index down = 1; down <= std::min(threads, divide_up(rows_, kStrip)); ++down) {
       const Index teams = threads / down;
@@ -65,35 +94,41 @@ class Product {
   }
 
   // Returns the number of the block that this thread takes next.
-  Index compute(Index number, std::atomic<Index>& next) const {
+  Index compute(Index number, std::atomic<Index>& next, Untaken& shared) const {
     const Block own = block(number);
-    const Index pitch = slab_ + kLine, panels = divide_up(own.columns, kPanel);
-    const auto [packed, group] = carve(slab_ * panels * kPanel, kGroup * pitch);
-    for (Index k = 0; k < std::max<Index>(depth_, 1); k += slab_ ? slab_ : 1) {
-      const Index depth = std::min(slab_, depth_ - k), steps_per_strip = panels * divide_up(depth, kTermsPerStep);
-      pack_panels(b_.from(k, own.column), depth, own.columns, packed);
-
-      const bool is_last = k + depth == depth_;
-      if (is_last) number = next++;
-      const Block coming = !is_last ? own : number < blocks() ? block(number) : Block{};
-      const Index coming_k = is_last ? 0 : k + depth, coming_depth = std::min(slab_, depth_ - coming_k);
-      Ahead ahead;
-      ahead.b = {b_.from(coming_k, coming.column), coming_depth, coming.columns, own.rows / kStrip * steps_per_strip};
-
-      for (Index row = own.row, end = own.row + own.rows; row < end; row += kGroup) {
-        const Index rows = std::min(kGroup, end - row), steps = rows / kStrip * steps_per_strip;
-        if (row + rows < end) {
-          ahead.a = {a_.from(row + rows, k), std::min(kGroup, end - row - rows), depth, steps};
-        } else {
-          ahead.a = {a_.from(coming.row, coming_k), std::min(kGroup, coming.rows), coming_depth, steps};
-        }
-        Matrix a = a_.from(row, k);
-        if (a.column_stride != 1) pack(a, rows, depth, {group, pitch}), a = {group, pitch, 1};
-        const ConstRows addend = k > 0 ? ConstRows(c_) : addend_;
-        multiply_group(a, packed, c_.from(row, own.column), addend.from(row, own.column), rows, depth, own.columns, ahead);
-      }
+    for (Index k = 0; k < last_slab(); k += slab_) {
+      Untaken alone{own.rows};
+      compute_slab(own, k, alone, own, k + slab_);
     }
+    number = next++;
+    shared.rows = own.rows;
+    compute_slab(own, last_slab(), shared, number < blocks() ? block(number) : Block{}, 0);
     return number;
+  }
+
+  // Adds the terms from k on to the rows that it can take, and prefetches those of the coming block from coming_k on.
+  void compute_slab(const Block& own, Index k, Untaken& untaken, const Block& coming, Index coming_k) const {
+    const Index pitch = slab_ + kLine, panels = divide_up(own.columns, kPanel), end = own.row + own.rows;
+    const Index depth = std::min(slab_, depth_ - k), coming_depth = std::min(slab_, depth_ - coming_k);
+    const Index steps_per_strip = panels * divide_up(depth, kTermsPerStep);
+    const auto [packed, group] = carve(slab_ * panels * kPanel, kGroup * pitch);
+    pack_panels(b_.from(k, own.column), depth, own.columns, packed);
+    Ahead ahead;
+    ahead.b = {b_.from(coming_k, coming.column), coming_depth, coming.columns, own.rows / kStrip * steps_per_strip};
+
+    for (Index left = untaken.rows; left > 0; left = untaken.rows) {
+      const Index rows = std::min(portion(left), left), row = end - left, steps = rows / kStrip * steps_per_strip;
+      if (!untaken.rows.compare_exchange_weak(left, left - rows)) continue;
+      if (rows < left) {
+        ahead.a = {a_.from(row + rows, k), std::min(portion(left - rows), left - rows), depth, steps};
+      } else {
+        ahead.a = {a_.from(coming.row, coming_k), std::min(kGroup, coming.rows), coming_depth, steps};
+      }
+      Matrix a = a_.from(row, k);
+      if (a.column_stride != 1) pack(a, rows, depth, {group, pitch}), a = {group, pitch, 1};
+      const ConstRows addend = k > 0 ? ConstRows(c_) : addend_;
+      multiply_group(a, packed, c_.from(row, own.column), addend.from(row, own.column), rows, depth, own.columns, ahead);
+    }
   }
 
   static void pack_panels(Matrix b, Index depth, Index columns, float* packed) {
