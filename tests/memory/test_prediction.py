@@ -8,6 +8,7 @@ import torch
 
 from ortsweep.compiler.footprint.live_tensors import NodeUse, highest_lines, live_bytes
 from ortsweep.compiler.footprint.tensor_sizes import Size
+from ortsweep.jobs.compile import build_artifacts
 from ortsweep.memory.footprint import Footprint, bytes_at
 from ortsweep.memory.prediction import predict
 from ortsweep.parallel import launch
@@ -17,6 +18,8 @@ from ortsweep.training.learner import Learner
 from support import project
 from support.footprints import program_of
 from support.layouts import layout, prepared
+from support.mixtures import saved
+from support.pretrained import exported
 
 GPT = {
     "model": {"factory": "ortsweep.models.gpt:gpt", "args": {"width": 32, "layers": 4, "bias": True}},
@@ -116,3 +119,12 @@ def test_early_stages_keep_several_micro_batches(shared, micro_batches, in_fligh
     settings = project.trial_of(layout(pp=4) | {"global_batch_size": 8 * micro_batches}, GPT).settings
     stages = predict(settings, Footprint.of(program_of(0, stages=4, per_sample=1000)), on_gpu=False)
     assert [each.activations for each in stages] == [8000 * count for count in in_flight]
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora.targets": ["q_proj", "experts"], "recompute_activations": True}])
+def test_a_mixtures_activations_are_those_of_its_chosen_experts(workdir, settings):
+    *_, config = saved("qwen3_moe", num_experts=32, moe_intermediate_size=64, num_hidden_layers=2)
+    build_artifacts(trial := exported(config, settings | {"executor": "torch", "skip_padding": False}))
+    (learner := learner_of(trial)).compute_gradients(1)
+    (predicted,) = predict(trial.settings, trial.footprint, on_gpu=False)
+    assert predicted.activations == pytest.approx(peak_of_allocations(lambda: learner.compute_gradients(2)), rel=0.15)

@@ -459,6 +459,26 @@ def _(operator, r, n):
     return fused(n, operator, 4, x, weight, bias, labels, incoming, transB=is_transposed), expected
 
 
+@case("Route", "ExpertProduct", "ExpertWeightGrad")
+def _(operator, r, n):
+    (tokens, picks, experts), (inputs, outputs), turned = r.wholes(1, 5, 3), r.wholes(1, 9, 2), r.whole(0, 1)
+    index = r.ints([tokens, picks], 0, experts - 1)
+    *routing, ends = fused(n, "Route", 5, index, experts=experts)
+    order = np.argsort(flat := r.inputs[index].ravel(), kind="stable")
+    if operator == "Route":
+        expected = (each.reshape(tokens, picks) for each in (order // picks, order, order.argsort(), flat[order]))
+        counts = np.bincount(flat, minlength=experts)
+        return [*routing, ends], [n.Identity(each) for each in (*expected, counts.cumsum().astype(np.int32))]
+    x, is_own = r.floats([tokens, picks, inputs]), np.eye(experts, dtype=np.float32)[flat[order].reshape(tokens, picks)]
+    if operator == "ExpertProduct":
+        stack = r.floats([experts, outputs, inputs] if turned else [experts, inputs, outputs])
+        expected = n.Einsum(x, is_own, stack, equation=f"tki,tke,{'eoi' if turned else 'eio'}->tko")
+        return fused(n, operator, 1, x, stack, ends, transB=turned, kind="float32"), [expected]
+    dy, so_far = r.floats([tokens, picks, outputs]), r.one_of("", r.floats([experts, inputs, outputs]))
+    expected = n.Add(n.Einsum(x, is_own, dy, equation="tki,tke,tko->eio"), so_far or np.float32(0))
+    return fused(n, operator, 1, x, dy, ends, so_far, kind="float32"), [expected]
+
+
 @case("AttentionMask", "FusedAttention", "FusedAttentionGrad")
 def _(operator, r, n):
     (batch, groups, repeats), (queries, keys), width = r.wholes(1, 3, 3), r.wholes(2, 9, 2), r.one_of(3, 8)

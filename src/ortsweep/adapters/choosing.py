@@ -14,6 +14,7 @@ from ortsweep.ir.adapters import Adapters, is_adapter
 from ortsweep.ir.initializers import Initializers
 from ortsweep.ir.linear_weights import LinearWeight, last_layers, linear_weight, uses_of_table
 from ortsweep.ir.links import Links
+from ortsweep.ir.mixtures import expert_weights
 from ortsweep.store.blueprint import Roles
 
 logger = logging.getLogger(__name__)
@@ -63,8 +64,14 @@ def _layers(models: Sequence[ModelProto], found: Initializers, wishes: Wishes) -
     frozen = found.named_to_freeze(wishes.weights_not_to_train)
     layers, objections = _linear_layers(models, found, roles)
     head = _head(models, found, layers, roles)
+    experts = _experts(models, found)
     if wishes.lora.targets:
-        targets = {name for pattern in wishes.lora.targets for name in _named(pattern, layers, objections)}
+        targets = {name for pattern in wishes.lora.targets for name in _named(pattern, layers, experts, objections)}
+        if wishes.lora.dropout and not targets.isdisjoint(experts):
+            raise UserError(
+                f"{show('lora.dropout', wishes.lora.dropout)} cannot apply to a mixture's experts, and PEFT would not "
+                "load such an adapter. Remove it, or leave the experts out of `lora.targets`."
+            )
         _refuse_conflicts(targets, {"weights_to_train": trained, "weights_not_to_train": frozen})
     else:
         # A parameter that a factory has frozen looks like a buffer, but for its name.
@@ -83,7 +90,7 @@ def _layers(models: Sequence[ModelProto], found: Initializers, wishes: Wishes) -
             "If not, naming it in `weights_not_to_train` ends this warning.",
             list_some(sorted(undecided), 3),
         )
-    return {name: each.has_outputs_first for name, each in layers.items() if name in targets}, trained
+    return {name: each.has_outputs_first for name, each in (layers | experts).items() if name in targets}, trained
 
 
 def _tables(
@@ -128,14 +135,27 @@ def _linear_layers(
     return layers, objections
 
 
-def _named(pattern: str, layers: Collection[str], objections: Mapping[str, str]) -> list[str]:
-    """A pattern may also name a module, or the end of a module's name, as PEFT's `q_proj` does."""
+def _experts(models: Sequence[ModelProto], found: Initializers) -> dict[str, LinearWeight]:
+    """Returns the stacks of a mixture's matrices that can get an adapter."""
+    first, *others = map(expert_weights, models)
+    names = (name for name in found.candidates if name in first and len(found.floats[name].dims) == 3)
+    return {name: first[name] for name in names if all(name in each for each in others)}
+
+
+def _named(pattern: str, layers: Collection[str], experts: Collection[str], objections: Mapping[str, str]) -> list[str]:
+    """A pattern may also name a module, or the end of a module's name, as PEFT's `q_proj` does.
+
+    Experts' adapters are many times as large as the others. So only a pattern that names no linear layer selects them.
+    """
     globs = [pattern, f"{pattern}.weight", f"*.{pattern}.weight"]
 
     def is_named(name: str) -> bool:
         return name == pattern or any(fnmatchcase(name, glob) for glob in globs)
 
     if named := list(filter(is_named, layers)):
+        return named
+    of_experts = [pattern, f"*.{pattern}", f"{pattern}.*", f"*.{pattern}.*"]
+    if named := [name for name in experts if any(fnmatchcase(name, glob) for glob in of_experts)]:
         return named
     setting = show("lora.targets", pattern)
     if other := next(filter(is_named, objections), None):
@@ -144,7 +164,8 @@ def _named(pattern: str, layers: Collection[str], objections: Mapping[str, str])
             "Name only linear layers there. `weights_to_train` names what is to train in full."
         )
     kinds = [name.removesuffix(".weight").rpartition(".")[2] for name in layers if name.endswith(".weight")]
-    choices = [*layers] if "." in pattern or not kinds else dict.fromkeys(kinds)
+    kinds += [kind for name in experts for kind in name.split(".")[-2:]]
+    choices = [*layers, *experts] if "." in pattern or not kinds else dict.fromkeys(kinds)
     advice = suggest(pattern, choices) if layers else "It has no linear layer, so leave out `lora`."
     raise UserError(f"{setting} matches no weight of the model. {advice}")
 

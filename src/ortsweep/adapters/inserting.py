@@ -16,6 +16,7 @@ from ortsweep.ir.dims import RANK, symbol
 from ortsweep.ir.edit import Nodes, declare, replace_all
 from ortsweep.ir.linear_weights import linear_weight, uses_of_table, weight_behind
 from ortsweep.ir.links import Links
+from ortsweep.ir.mixtures import expert_weights
 from ortsweep.ir.model_file import LARGEST_BYTES
 from ortsweep.ir.program import ADAPTER_SCALE
 from ortsweep.ir.rewrite import like
@@ -30,15 +31,17 @@ def initial_adapters(
 
     The values depend only on the seed and the layer's name. A smaller rank gets the first rows of a larger one's A.
     """
-    sizes = {name: weights[name].shape[:: 1 if is_first else -1] for name, is_first in adapters.layers.items()}
-    if 4 * rank * sum(map(sum, sizes.values())) > LARGEST_BYTES:
+    shapes = {name: weights[name].shape for name in adapters.layers}
+    if 4 * rank * sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in shapes.values()) > LARGEST_BYTES:
         raise UserError(f"With {show('lora.rank', rank)} the adapters take over 2 GB. Lower it, or name fewer targets.")
     values = dict[str, np.ndarray]()
-    for weight, (outputs, inputs) in sizes.items():
-        a, b = adapter_of(weight)
-        bits = hashed(Stream.ADAPTERS, seed, zlib.crc32(a.encode()), np.arange(rank * inputs)) >> np.uint64(64 - _BITS)
-        uniform = (bits.astype(np.float32) * np.float32(2 ** (1 - _BITS)) - 1).reshape(rank, inputs)
-        values |= {a: uniform * np.float32(1 / math.sqrt(inputs)), b: np.zeros((outputs, rank), np.float32)}
+    for weight, shape in shapes.items():
+        (a, b), experts = adapter_of(weight), shape[:-2]
+        outputs, inputs = shape[-2:][:: 1 if adapters.layers[weight] else -1]
+        places = np.moveaxis(np.arange(rank * math.prod(experts) * inputs).reshape(rank, *experts, inputs), 0, -2)
+        bits = hashed(Stream.ADAPTERS, seed, zlib.crc32(a.encode()), places.ravel()) >> np.uint64(64 - _BITS)
+        uniform = (bits.astype(np.float32) * np.float32(2 ** (1 - _BITS)) - 1).reshape(places.shape)
+        values |= {a: uniform * np.float32(1 / math.sqrt(inputs)), b: np.zeros((*experts, outputs, rank), np.float32)}
     for table in adapters.tables:
         values[rows_of(table)] = np.zeros((len(adapters.tokens), weights[table].shape[1]), np.float32)
     return {name: numpy_helper.from_array(each, name) for name, each in values.items()}
@@ -62,14 +65,19 @@ def insert_adapters(model: ModelProto, adapters: Adapters, weights: Mapping[str,
         model.graph.input.append(declare(rows_of(table), np.float32, weights[rows_of(table)].shape))
         for use in uses_of_table(links, table) or ():
             add_term(use, partial(_of_rows, use, table, len(weights[table]), adapters.tokens))
+    stacks = expert_weights(model)
     for weight in adapters.layers:
-        layer = linear_weight(links, weight)
+        layer = stacks.get(weight) or linear_weight(links, weight)
         assert not isinstance(layer, str), f"'{weight}' is no linear layer any more, since {layer}"
         a, b = adapter_of(weight)
-        model.graph.input.append(declare(a, np.float32, [symbol(RANK), inputs := weights[a].shape[1]]))
-        model.graph.input.append(declare(b, np.float32, [len(weights[b]), symbol(RANK)]))
+        *experts, _, inputs = weights[a].shape
+        model.graph.input.append(declare(a, np.float32, [*experts, symbol(RANK), inputs]))
+        model.graph.input.append(declare(b, np.float32, [*weights[b].shape[:-1], symbol(RANK)]))
         for product in layer.products:
-            add_term(product, partial(_adapter, product, weight, inputs, adapters.dropout))
+            if experts:
+                add_term(product, partial(_of_experts, product, weight))
+            else:
+                add_term(product, partial(_adapter, product, weight, inputs, adapters.dropout))
     model.graph.input.append(declare(ADAPTER_SCALE, np.float32, []))
     replace_all(model.graph.node, (x for node in model.graph.node for x in [node, *additions.get(node.output[0], ())]))
 
@@ -88,6 +96,12 @@ def _adapter(layer: NodeProto, weight: str, inputs: int, dropout: float, n: Node
     (a, b), x = adapter_of(weight), n.Dropout(layer.input[0], np.float32(dropout)) if dropout else layer.input[0]
     thin = n.Mul(n.Gemm(n.Reshape(x, [-1, inputs]), a, transB=1), ADAPTER_SCALE)
     return like(n, n.Gemm(thin, b, transB=1), layer.output[0])
+
+
+def _of_experts(product: NodeProto, weight: str, n: Nodes) -> str:
+    """In the dense form, as the product itself is. The compiler routes all three alike."""
+    a, b = (n.Transpose(name, perm=[0, 2, 1]) for name in adapter_of(weight))
+    return n.MatMul(n.Mul(n.MatMul(product.input[0], a), ADAPTER_SCALE), b)
 
 
 def _bias_after(links: Links, product: NodeProto, weights: Mapping[str, np.ndarray]) -> NodeProto | None:

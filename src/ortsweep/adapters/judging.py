@@ -43,7 +43,7 @@ def collect_gradients(case: Case, tensors: Mapping[str, Tensor]) -> dict[str, np
         assert weight.grad is not None
         whole, weight.grad = _outputs_first(case, name, weight.grad), None  # or they would add up to a second model
         a, b = _matrices(case, name)
-        for key, term in zip(adapter_of(name), (b.T @ whole, whole @ a.T), strict=True):
+        for key, term in zip(adapter_of(name), (b.mT @ whole, whole @ a.mT), strict=True):
             gradients[key] += scale * term.numpy()
 
     def select_rows(name: str, table: Tensor) -> None:
@@ -63,7 +63,7 @@ def _matrices(case: Case, name: str) -> list[Tensor]:
 
 
 def _outputs_first(case: Case, name: str, matrix: Tensor) -> Tensor:
-    return matrix if case.program.adapters.layers[name] else matrix.T
+    return matrix if case.program.adapters.layers[name] else matrix.mT
 
 
 def _scale(case: Case, training: bool) -> float:

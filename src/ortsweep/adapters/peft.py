@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from safetensors.numpy import load_file, save
 
 from ortsweep.config.settings import Lora, Settings
 from ortsweep.errors import UserError, list_some
-from ortsweep.ir.adapters import rows_of
+from ortsweep.ir.adapters import adapter_of, rows_of
 from ortsweep.ir.hollow import reference_of
 from ortsweep.ir.model_file import initializers_in, weight_names
 from ortsweep.ir.program import INFERENCE_MODEL, QUANTIZED, Program
@@ -25,7 +26,7 @@ from ortsweep.store.pretrained import GENERATION_CONFIG, Pretrained
 from ortsweep.store.programs import load_program
 from ortsweep.tasks import task_named
 
-_PREFIX = "base_model.model."
+_PREFIX, _WRAPPED = "base_model.model.", ".base_layer"
 
 
 def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, trained: Path, folder: Path) -> None:
@@ -44,15 +45,20 @@ def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, tr
     for module, name in with_rows.items():
         rows = read(name)[program.adapters.tokens] + read(rows_of(name))
         tensors[f"{module}.token_adapter.trainable_tokens_delta"] = rows
-    modules = [name.removesuffix(".weight") for name in program.adapters.layers]
-    named = {_key(name, modules): each for name, each in tensors.items()}
+    stacks = [name for name in program.adapters.layers if len(program.shapes[name]) == 3]
+    linear = {name: is_plain for name, is_plain in program.adapters.layers.items() if name not in stacks}
+    modules = [name.removesuffix(".weight") for name in linear]
+    wrapped = Counter([*modules, *(name.rpartition(".")[0] for name in stacks)])
+    named = dict(_of_experts(stacks, tensors))
+    named |= {_key(name, wrapped): each for name, each in tensors.items()}
     (folder / "adapter_model.safetensors").write_bytes(save(named, {"format": "pt"}))
 
     # PEFT keeps a copy of such a module for each adapter. It loads any other tensor into the base model itself.
     heads = {name.partition(".")[0] for name in roles.head} if set(roles.head) <= set(roles.of_the_task) else ()
     config = _base_model(source) | _hyperparameters(settings.lora)
     config |= {"task_type": task_named(settings.model.task).peft_type, "modules_to_save": sorted(heads) or None}
-    config |= {"target_modules": modules, "fan_in_fan_out": not any(program.adapters.layers.values())}
+    config |= {"target_modules": modules, "fan_in_fan_out": not (stacks or any(linear.values()))}
+    config |= {"target_parameters": stacks} if stacks else {}
     config |= {"trainable_token_indices": dict.fromkeys(with_rows, program.adapters.tokens)} if with_rows else {}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     if settings.model.quantization:
@@ -77,9 +83,23 @@ def _in_nf4(program: Program, roles: Roles) -> dict[str, Any]:
     return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": skipped}
 
 
-def _key(name: str, adapted_modules: Collection[str]) -> str:
-    module, _, own = name.rpartition(".")
-    return _PREFIX + (f"{module}.base_layer.{own}" if module in adapted_modules else name)
+def _of_experts(stacks: Sequence[str], tensors: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    """Takes their adapters out of `tensors`. PEFT wraps a module once for each of its parameters, the first innermost.
+
+    Its A is [experts * rank, inputs], and its B [outputs, rank * experts].
+    """
+    depths = Counter[str]()
+    for name in reversed(stacks):
+        module, (a, b) = name.rpartition(".")[0], map(tensors.pop, adapter_of(name))
+        keys = adapter_of(_PREFIX + module + _WRAPPED * depths[module])
+        matrices = a.reshape(-1, a.shape[2]), np.ascontiguousarray(b.transpose(1, 2, 0)).reshape(b.shape[1], -1)
+        yield from zip(keys, matrices, strict=True)
+        depths[module] += 1
+
+
+def _key(name: str, wrapped: Counter[str]) -> str:
+    module, dot, own = name.rpartition(".")
+    return _PREFIX + module + _WRAPPED * wrapped[module] + dot + own
 
 
 def _base_model(source: Pretrained) -> dict[str, Any]:

@@ -10,6 +10,8 @@ import onnx
 from ortsweep.compiler import graph_files
 from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.footprint.measure import measure_stages
+from ortsweep.compiler.fusions.experts.lowering import lower_experts
+from ortsweep.compiler.fusions.experts.routing import chosen_shares
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.initial_weights import narrow_forms, place_weights, write_checkpoint
 from ortsweep.compiler.length_limit import refuse_longer_texts
@@ -85,7 +87,8 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
         program.EVAL_MODEL: graph_files.of_evaluation(None),
     }
     for name, source in whole.items():
-        (folder / name).write_bytes(targets.bound(onnx.load(folder / graph_files.FOLDER / source)).SerializeToString())
+        lower_experts(graph := targets.bound(onnx.load(folder / graph_files.FOLDER / source)), natively=False)
+        (folder / name).write_bytes(graph.SerializeToString())
     for role, group in [("Trained", built.trainable), ("Frozen", built.frozen), ("State", built.state)]:
         logger.info("%s: %s", role, ", ".join(f"{name} {shape}" for name, shape in group.items()) or "none")
     return replace(built, footprints=list(map(asdict, measure_stages(c, built, targets))))
@@ -104,10 +107,11 @@ def _measure(c: Fitting, stages: list[Stage], split_weights: Collection[str]) ->
     """Returns the sizes from which a cluster job's memory is estimated."""
     ranks = c.options.tensor_parallel_size
     own = {name: each.size // (ranks if name in split_weights else 1) for name, each in c.weights.items()}
-    activation_bytes = 0
-    for fact in (fact for name, fact in c.model_facts.items() if name not in c.weights and not fact.is_constant):
-        if c.fixed_batch_size or not is_fixed(fact.shape):
-            activation_bytes += 4 * elements_per_sample(fact.shape) // (c.fixed_batch_size or 1)
+    activation_bytes, shares = 0, dict(chosen_shares(c.forward, c.model_facts))
+    for name, fact in c.model_facts.items():
+        if name not in c.weights and not fact.is_constant and (c.fixed_batch_size or not is_fixed(fact.shape)):
+            elements = round(elements_per_sample(fact.shape) * shares.get(name, 1))
+            activation_bytes += 4 * elements // (c.fixed_batch_size or 1)
     return {
         "weights": sum(each.size for each in c.weights.values()),
         "largest_share": max((sum(map(own.__getitem__, each.trained + each.untrained)) for each in stages), default=0),

@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from ortsweep.compiler.frontend.specialize import fold_constants
 from ortsweep.compiler.identity import ModelIdentity
-from ortsweep.compiler.infer import Memo
+from ortsweep.compiler.infer import Memo, infer_facts
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.partition.split_loss import SplitLoss
 from ortsweep.compiler.partition.stages import StageCutter
@@ -97,6 +97,10 @@ class Compilation:
         return (
             fact if axis == -1 else replace(fact, shape=(*fact.shape[:axis], *fact.shape[axis + 1 :], fact.shape[axis]))
         )
+
+    def facts_of(self, graph: ModelProto) -> Facts:
+        """Returns those of a graph that takes the samples and the weights."""
+        return infer_facts(graph, [batch | self.weights for batch in self.sample_batches], self.memo, self.symbols)
 
     def fold_constants(self, graph: ModelProto, values: Mapping[str, np.ndarray]) -> Facts:
         """Calls the function of that name. `values` are those of the graph's inputs that the sample batches lack."""

@@ -26,6 +26,7 @@ COMPILING: tuple[Callable[[Compilation], None], ...] = (
     loss_passes.add_loss,
     frontend.name_the_length_of_labels,
     frontend.add_adapters_to_evaluation,
+    frontend.route_experts_in_evaluation,
     frontend.switch_to_training_mode,
     # From there to the gradient of the whole model.
     autodiff.expand_operators,

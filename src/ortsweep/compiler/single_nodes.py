@@ -9,6 +9,7 @@ import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ortsweep.ir.edit import NEWEST_IR_VERSION, attribute, declare, label
+from ortsweep.ir.experts import EXPERTS_DOMAIN, result_shapes
 from ortsweep.runtime.onnxruntime import sessions
 
 # ONNX Runtime rounds the sizes of their results in ways of its own.
@@ -75,6 +76,9 @@ def inferred_results(node: NodeProto, inputs: Mapping[str, Specs], opsets: Mappi
         return [Spec(sizes.dtype, sizes.shape, sizes.tobytes())]
     if node.op_type in ("Gelu", "FastGelu"):  # also in ONNX Runtime's own domain
         return [tensors[node.input[0]]._replace(content=None)]
+    if node.domain == EXPERTS_DOMAIN:
+        dtype = np.dtype(np.int64 if node.op_type == "Route" else np.float32)
+        return [Spec(dtype, shape) for shape in result_shapes(node, [tensors[name].shape for name in node.input])]
     if node.domain:
         return None
     types = {name: declare(name, spec.dtype, spec.shape).type for name, spec in tensors.items()}

@@ -51,7 +51,7 @@ def load_graph(
     artifacts: Path, program: Program, machine: Machine, stage: int | None = None, keeps_scores: bool = False
 ) -> onnx.ModelProto:
     """Returns the evaluation graph for this executor: that of one rank of a pipeline `stage`, or else the whole."""
-    model = Targets(artifacts, program).evaluation(machine.executor, stage)
+    model = Targets(artifacts, program).evaluation(machine.executor, stage, on_cpu=not machine.gpu)
     classes = next((each.choices for each in program.inputs if each.name == LABELS), None)
     if classes and not keeps_scores and any(each.name == program.output for each in model.graph.output):
         chunk_output_layer(model, program.output, classes)

@@ -11,7 +11,10 @@ _ENDINGS = (".lora_A.weight", ".lora_B.weight")  # PEFT's
 
 
 def adapter_of(weight: str) -> tuple[str, str]:
-    """Returns the names of a weight's adapter: A of shape [rank, inputs], and B of shape [outputs, rank]."""
+    """Returns the names of a weight's adapter: A of shape [rank, inputs], and B of shape [outputs, rank].
+
+    Those of a mixture's experts have a first axis more, as their weight has.
+    """
     a, b = (weight.removesuffix(".weight") + ending for ending in _ENDINGS)
     return a, b
 
@@ -59,5 +62,5 @@ class Adapters:
             return read(name)
         a, b = map(read, adapter_of(name))
         a = a * np.float32(self.scale)
-        change = b @ a if self.layers[name] else a.T @ b.T
+        change = b @ a if self.layers[name] else a.swapaxes(-1, -2) @ b.swapaxes(-1, -2)
         return np.asarray(np.add(change, read(name), out=change))

@@ -6,6 +6,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ortsweep.errors import UserError
 from ortsweep.ir.edit import attribute, label, reads
+from ortsweep.ir.experts import EXPERTS_DOMAIN
 from ortsweep.ir.exported import stops_gradient
 
 # Operators whose gradient in onnxruntime-training the tests confirm. All others are rewritten, registered or refused.
@@ -32,7 +33,7 @@ BUILT_IN = {
 # How many leading inputs carry a gradient, where not all do.
 _DIFFERENTIABLE_INPUTS = dict.fromkeys(
     [
-        *("Shape", "Size", "ConstantOfShape", "Range", "OneHot", "EyeLike", "NonZero", "ArgMax", "ArgMin"),
+        *("Shape", "Size", "ConstantOfShape", "Range", "OneHot", "EyeLike", "NonZero", "ArgMax", "ArgMin", "Route"),
         *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"),
         *("Floor", "Ceil", "Round", "Sign", "RandomNormalLike", "RandomUniformLike", "Bernoulli"),
     ],
@@ -84,7 +85,7 @@ def refuse_unknown_gradients(model: ModelProto, weights: Collection[str], output
     """
     for node in nodes_between(model, weights, output):
         is_standard = node.domain in ("", "ai.onnx") or node.op_type in ("Gelu", "FastGelu")
-        if node.op_type not in known or not is_standard:
+        if (node.op_type not in known or not is_standard) and node.domain != EXPERTS_DOMAIN:
             way_out = _WAYS_OUT.get(node.op_type, "Replace it with operators that docs/operators.md lists")
             raise UserError(
                 f"No gradient flows through {label(node)}. "

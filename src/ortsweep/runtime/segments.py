@@ -20,8 +20,8 @@ from ortsweep.ir.schedule import schedule
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.recomputation import recompute
 
-# Native kernels that add a further input to a result: the operator, its number of inputs without that, and the result.
-_TAKE_AN_ADDEND = (("MatrixProduct", 3, 0), ("ChunkedCrossEntropy", 8, 2))
+# Kernels that add a further input to a result: the operator, its number of inputs without that, and the result.
+_TAKE_AN_ADDEND = (("MatrixProduct", 3, 0), ("ExpertWeightGrad", 3, 0), ("ChunkedCrossEntropy", 8, 2))
 
 
 @dataclass

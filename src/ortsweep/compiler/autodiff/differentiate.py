@@ -9,6 +9,7 @@ from onnx import ModelProto, helper, numpy_helper
 
 from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES
 from ortsweep.compiler.frontend.dropout import is_part_of_large_table
+from ortsweep.compiler.fusions.experts import gradients as of_experts
 from ortsweep.errors import UserError, list_some
 from ortsweep.ir.edit import Nodes, copy_of, declare, inputs_to_initializers, remove_unused, replace_all
 from ortsweep.ir.exported import stops_gradient
@@ -41,12 +42,14 @@ def differentiate(
     stops = _cut_at_stops(whole)
     ranges = _hide_dropout_tables(whole)
     _separate_untrained_operands(whole, trainable)
+    of_experts.disguise(whole)
     replace_all(whole.graph.input, sorted(whole.graph.input, key=lambda each: each.name in weights))
     with without_native_logging():
         try:
             built = _built(whole, set(trainable))
         except Exception as error:
             raise UserError(f"onnxruntime-training cannot differentiate the model: {error}") from None
+    of_experts.reveal(built)
     _restore(built, ranges)
     if training_model is not None:
         training_model.CopyFrom(_with_accumulators(built, whole, set(trainable)))
@@ -132,16 +135,26 @@ def _register_gradients() -> None:
         nodes = Nodes("derivative")
         nodes.Mul("GO(0)", derivative(nodes, "I(0)", "O(0)"), output="GI(0)")
         native.register_gradient_definition(f"::{operator}", [_definition(node) for node in nodes.made])
+    for key, made in of_experts.definitions():
+        native.register_gradient_definition(key, list(map(_definition, made)))
 
 
 def _definition(node: onnx.NodeProto) -> object:
     definition = native.GradientNodeDefinition()
     definition.op_type, definition.inputs, definition.outputs = node.op_type, list(node.input), list(node.output)
-    if node.op_type == "Constant":
-        value = native.GradientNodeAttributeDefinition()
-        value.name, value.dtype, value.is_tensor = "value", "float", True
-        value.value_json = json.dumps(numpy_helper.to_array(node.attribute[0].t).item())
-        definition.attributes = [value]
+    definition.domain, definition.attributes = node.domain, list(map(_attribute_definition, node.attribute))
+    return definition
+
+
+def _attribute_definition(attribute: onnx.AttributeProto) -> object:
+    """It is a constant's one number, or a text."""
+    definition, is_tensor = native.GradientNodeAttributeDefinition(), attribute.HasField("t")
+    definition.name, definition.dtype, definition.is_tensor = (
+        attribute.name,
+        "float" if is_tensor else "string",
+        is_tensor,
+    )
+    definition.value_json = json.dumps(numpy_helper.to_array(attribute.t).item() if is_tensor else attribute.s.decode())
     return definition
 
 

@@ -10,6 +10,7 @@ from ortsweep.compiler.autodiff.expand.elementwise import DERIVATIVES, STOPS
 from ortsweep.compiler.autodiff.expand.movement import scatter_elements, split_with_unused_part
 from ortsweep.compiler.autodiff.linear_layers import fuse_linear_layers
 from ortsweep.compiler.compilation import Compilation
+from ortsweep.compiler.fusions.experts.routing import route_experts
 from ortsweep.compiler.tidy import tidy
 from ortsweep.ir.edit import copy_of, remove_unused
 from ortsweep.ir.facts import declare_facts
@@ -25,6 +26,7 @@ def expand_operators(c: Compilation) -> None:
     """Rewrites each operator between a weight and the loss as operators whose gradient is known to be right."""
     c.differentiable = model = copy_of(c.forward)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    route_experts(model, c.facts_of)
     while True:
         c.differentiable_facts = c.fold_constants(model, c.weights)
         on_path = {name for node in nodes_between(model, c.trainable, OBJECTIVE) for name in node.output if name}

@@ -18,6 +18,7 @@ from ortsweep.compiler.frontend.loss import (
     attach_objective,
 )
 from ortsweep.compiler.frontend.optimizer_faults import avoid_faults
+from ortsweep.compiler.fusions.experts.routing import route_experts
 from ortsweep.compiler.identity import identify
 from ortsweep.compiler.infer import infer_facts
 from ortsweep.compiler.signature import name_the_length
@@ -165,6 +166,11 @@ def add_adapters_to_evaluation(c: Compilation) -> None:
     """Under LoRA, adds the adapters to the graph that evaluates, without their dropout."""
     if c.adapters:
         insert_adapters(c.evaluation, replace(c.adapters, dropout=0), c.weights)
+
+
+def route_experts_in_evaluation(c: Compilation) -> None:
+    """Has the graph that evaluates run only a mixture's chosen experts. The inference graph runs them all."""
+    route_experts(c.evaluation, c.facts_of)
 
 
 def switch_to_training_mode(c: Compilation) -> None:

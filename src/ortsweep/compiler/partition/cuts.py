@@ -67,7 +67,7 @@ class Activations:
         operand = self._facts[node.input[0]].shape
         if node.op_type in ("Reshape", "Identity"):
             return 0
-        if node.op_type in ("Gemm", "MatMul"):
+        if node.op_type in ("Gemm", "MatMul", "ExpertProduct"):
             depth = operand[0 if attribute(node, "transA") else -1]
         else:
             depth = math.prod(fixed_sizes(self._facts[node.input[1]].shape[1:])) if "Conv" in node.op_type else 0

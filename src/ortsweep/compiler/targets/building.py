@@ -9,6 +9,7 @@ from onnx import ModelProto
 from ortsweep.compiler import graph_files
 from ortsweep.compiler.frontend.specialize import fold_constants
 from ortsweep.compiler.fusions import fuse
+from ortsweep.compiler.fusions.experts.lowering import lower_experts, lower_experts_for_torch
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.infer import Memo
 from ortsweep.compiler.targets import precision
@@ -59,10 +60,13 @@ def _training(folder: Path, graphs: Graphs, wanted: Wanted) -> ModelProto:
     if target == "torch":
         merge_products(model, facts, [each.name for each in model.graph.input if each.name in graphs.weights])
         finish_for_torch(model, facts, graphs.narrow_type, graphs.trainable)
+        lower_experts_for_torch(model, graphs.narrow_type)
     elif target == "native":
         use_native_kernels(model, facts)
+        lower_experts(model, natively=True)
         model = lower(model)
     else:
+        lower_experts(model, natively=False)
         model = lower(model)
         if graphs.narrow_type:
             narrow_tensors = precision.narrow(model, graphs.narrow_type, graphs.trainable)
@@ -77,6 +81,7 @@ def _evaluation(folder: Path, graphs: Graphs, wanted: Wanted) -> ModelProto:
     if wanted.stage is None:
         _fold_and_expand(model, graphs)
     finish_for_torch(model, _fuse(model, "torch"), None, ())
+    lower_experts_for_torch(model, None)
     return model
 
 

@@ -10,11 +10,13 @@ from onnx import ModelProto
 
 from ortsweep.compiler import graph_files
 from ortsweep.compiler.fusions import all_fusions
+from ortsweep.compiler.fusions.experts.lowering import lower_experts
 from ortsweep.compiler.targets.wanted import LACKING_KEY, Wanted
 from ortsweep.errors import list_some
 from ortsweep.files import remove
 from ortsweep.ir.dims import CONTEXT, RANK
 from ortsweep.ir.edit import inputs_to_initializers
+from ortsweep.ir.experts import ROUTED_KEY, is_routed
 from ortsweep.ir.exported import read_metadata
 from ortsweep.ir.program import ADAPTER_SCALE, EVAL_MODEL, Program
 from ortsweep.ir.sizes import CONTEXT_INPUT, bind
@@ -36,14 +38,19 @@ class Targets:
             purpose = "train_masked"
         return self.bound(self._graph(Wanted(purpose, target, stage)))
 
-    def evaluation(self, executor: str, stage: int | None = None) -> ModelProto:
-        """Returns the graph with the loss for one rank of a pipeline `stage`, or else for the whole model."""
+    def evaluation(self, executor: str, stage: int | None = None, on_cpu: bool = False) -> ModelProto:
+        """Returns the graph with the loss for one rank of a pipeline `stage`, or else for the whole model.
+
+        `on_cpu` lets a mixture's experts run in the native kernels.
+        """
         stage = stage if self._program.is_partitioned else None
         if executor == "torch":
             return self.bound(self._graph(Wanted("evaluate", "torch", stage)))
-        if stage is None:
-            return onnx.load(self._artifacts / EVAL_MODEL)
-        return self.bound(onnx.load(self._artifacts / graph_files.FOLDER / graph_files.of_evaluation(stage)))
+        if stage is None and not read_metadata(whole := onnx.load(self._artifacts / EVAL_MODEL), ROUTED_KEY):
+            return whole
+        model = self.bound(onnx.load(self._artifacts / graph_files.FOLDER / graph_files.of_evaluation(stage)))
+        lower_experts(model, natively=on_cpu and is_routed(model) and _has_native_kernels())
+        return model
 
     def judge(self) -> ModelProto:
         """Returns the forward graph with its loss, which the guard has autograd differentiate."""
@@ -65,7 +72,7 @@ class Targets:
         """Writes the context, and the adapters' rank and scale, into one of the signature's graphs."""
         program, inputs = self._program, {each.name for each in model.graph.input}
         values = {CONTEXT: program.lengths.full} if program.lengths else {}
-        values |= {RANK: program.trainable[program.adapters.matrices[0]][0]} if program.adapters else {}
+        values |= {RANK: program.trainable[program.adapters.matrices[0]][-2]} if program.adapters else {}
         if program.adapters or CONTEXT_INPUT in inputs:
             bind(model, values)
         if ADAPTER_SCALE in inputs:
@@ -88,6 +95,12 @@ class Targets:
             model = _read_if_whole(folder)
         assert model is not None, f"{folder} has just been written"
         return model
+
+
+def _has_native_kernels() -> bool:
+    from ortsweep.runtime.onnxruntime.native_library import native_library  # which imports torch
+
+    return bool(native_library())
 
 
 def lacking_in_torch(model: ModelProto) -> list[str]:

@@ -6,6 +6,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ortsweep.compiler.targets import precision
 from ortsweep.compiler.tidy import remove_identities
+from ortsweep.ir import experts
 from ortsweep.ir.edit import attribute, remove_unused, set_attribute
 from ortsweep.ir.links import Links, sort_nodes
 from ortsweep.ir.program import TORCH_DOMAIN
@@ -14,9 +15,11 @@ _FIRST = (0,)
 _FUSED = (
     *("ConvTransposeGrad", "FusedAttention", "FusedAttentionGrad", "DenseCrossEntropy"),
     *("TextAttention", "TextAttentionGrad", "TwoProducts"),
+    *experts.PRODUCTS,
+    *("Dispatch", "Reorder"),
 )
 _FOLLOWING = (
-    *("Spread", "ByToken"),
+    *("Spread", "ByToken", "Combine"),
     *("Mul", "Neg", "Masked", "QuickGelu", "LeakyRelu", "CrossEntropy", "ImagePool", "BatchNormInternal"),
     *("ReluGrad", "GeluGrad", "FastGeluGrad", "QuickGeluGrad", "SigmoidGrad", "TanhGrad"),
     *("ImagePoolGrad", "BatchNormalizationGrad"),
@@ -26,11 +29,13 @@ _POLICY = precision.Policy(
     following=(*precision.ELEMENTWISE, *_FOLLOWING),
     operands=dict.fromkeys(("Masked", "Spread", "CrossEntropy", "ImagePoolGrad", "BatchNormInternal"), _FIRST)
     | {"BatchNormalizationGrad": (0, 1), "DenseCrossEntropy": (0, 1, 2)}
+    | (dict.fromkeys(experts.MOVES, _FIRST) | dict.fromkeys(experts.PRODUCTS, (0, 1)))
     | {"FusedAttention": (0, 1, 2), "FusedAttentionGrad": (0, 1, 2, 8, 9)}
     | {"TextAttention": (0, 1, 2), "TextAttentionGrad": (0, 1, 2, 7, 8), "Gemm": (0, 1, 2)},
     results=dict.fromkeys(
         ("FusedAttention", "TextAttention", "ImagePool", "BatchNormInternal", "BatchNormalizationGrad"), _FIRST
     )
+    | dict.fromkeys(("Combine", "ExpertWeightGrad"), ())
     | dict.fromkeys(("CrossEntropy", "DenseCrossEntropy"), (1,)),
     cast_before=("Reshape", "Masked", "Joined", "Diagonal", "ByToken"),
 )

@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "elementwise.h"
+#include "experts.h"
 #include "loss.h"
 #include "normalization.h"
 #include "packed.h"
@@ -30,6 +31,8 @@ const Kernel kKernels[] = {
     {"EmbeddingGrad", "llffF", "f", embedding_gradient},
     {"ExactGelu", "f", "f", gelu<exact_gate>},
     {"ExactGeluGrad", "ff", "f", gelu_gradient<exact_gate>},
+    {"ExpertProduct", "ffll", "f", expert_product},
+    {"ExpertWeightGrad", "fflF", "f", expert_weight_gradient},
     {"LayerNorm", "ffff", "fff", layer_norm},
     {"LayerNormGrad", "fffff", "fff", layer_norm_gradient},
     {"MaskedDropout", "fiiifL", "f", dropout},
@@ -42,6 +45,7 @@ const Kernel kKernels[] = {
     {"Rotary", "fffl", "f", rotary<false>},
     {"RotaryGrad", "fffl", "f", rotary<true>},
     {"RowSoftmaxGrad", "ff", "f", softmax_gradient},
+    {"SumOfPicks", "fl", "f", sum_of_picks},
     {"SumOfRows", "f", "f", sum_of_rows},
     {"Swiglu", "ff", "f", swiglu},
     {"SwigluGrad", "fff", "ff", swiglu_gradient},

@@ -4,6 +4,7 @@ from ortsweep.runtime.torch.operators import (  # noqa: F401
     attention,
     convolution,
     elementwise,
+    experts,
     indexing,
     linear,
     loss,
