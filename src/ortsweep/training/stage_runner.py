@@ -96,6 +96,7 @@ class StageRunner:
         is_torch, self._is_last = self.target == "torch", mesh.stage == mesh.pipeline.size - 1
         if is_torch:
             from ortsweep.runtime.torch.executor import TorchExecutor, kernel_options
+            from ortsweep.runtime.torch.operators.experts import reads_back
 
             kernels = kernel_options(state.device, deterministic, keeps_all)
         needs_rows = bool(is_torch and machine.gpu and not kernels.has_triton)
@@ -107,6 +108,7 @@ class StageRunner:
         replays = (
             _has_cuda_graphs(machine) and _may_replay(mesh, shapes_vary) and not (are_threads or state.comes_by_blocks)
         )
+        replays = replays and not reads_back(model, kernels)
         self.shaping = Shaping(
             program, model, "fixed" if is_torch and not shapes_vary else "rounded" if replays else "exact"
         )
