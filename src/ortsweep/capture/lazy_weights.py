@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from ortsweep.ir.stored_tensors import Stored, widened
 
 aten = torch.ops.aten
+_BEFORE_A_BATCHED_PRODUCT = (aten.transpose.int, aten.expand.default, aten.view.default)  # of a mixture's experts
 _skips_products = ContextVar("skips_products", default=False)
 
 
@@ -77,8 +78,11 @@ class LazyWeight(Tensor):
             return cls(first.shape, first.origin, first.is_turned)
         if func is aten.t.default and first.ndim == 2:
             return cls(first.shape[::-1], first.origin, not first.is_turned)
-        if func in (aten.mm.default, aten.addmm.default) and _skips_products.get():
-            return torch.zeros(args[-2].shape[0], args[-1].shape[1])
+        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and _skips_products.get():
+            return torch.zeros(*args[-2].shape[:-1], args[-1].shape[-1])
+        if func in _BEFORE_A_BATCHED_PRODUCT and first.ndim == 3 and _skips_products.get():
+            shape = func(torch.empty(first.shape, device="meta"), *args[1:], **kwargs).shape
+            return cls(shape, _Origin(lambda: func(first.now(), *args[1:], **kwargs).contiguous(), None))
         if func is aten.embedding.default and (rows := _rows(first, args[1])) is not None:
             return rows
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
