@@ -13,7 +13,7 @@ CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 # One more worker than two cores, since the tests of clusters and signals mostly wait.
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu bench-gpu count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-parallel bench-workflow bench-search bench-planner bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-experts bench-parallel bench-workflow bench-search bench-planner bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete
@@ -62,6 +62,9 @@ bench-memory: $(INSTALLED)
 bench-chat: $(INSTALLED)
 	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt trl
 	$(PYTHON) benchmarks/chat.py
+
+bench-experts: $(INSTALLED)
+	$(PYTHON) benchmarks/experts.py
 
 bench-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/gpu.py $(OPTIONS)

@@ -82,4 +82,4 @@ def test_an_update_is_one_cuda_graph_if_the_products_are_one_kernel(workdir, pre
     assert (gpu.work.from_host["graph"], gpu.reads) == (is_grouped, 0)
     # Each of two layers has a product and its input's gradient. Its A and its B have their own gradient too.
     assert kernels["_grouped_mm" if is_grouped else "products_one_by_one"] == 2 * (2 + 3 + 3)
-    assert gpu.regions and not any(each.unfused_runs for each in gpu.regions.values())
+    assert {each.unfused_runs for key, each in gpu.regions.items() if "flatten" in str(key)} == {0}

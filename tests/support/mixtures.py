@@ -1,4 +1,4 @@
-"""Tiny mixtures of experts, each with a padded batch that leaves some expert without a token."""
+"""Tiny mixtures of experts, each with a padded batch."""
 
 import numpy as np
 import torch

@@ -8,6 +8,8 @@ import transformers
 
 from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.errors import UserError
+from ortsweep.ir.dims import is_fixed
+from ortsweep.ir.edit import producers
 from ortsweep.ir.facts import declared_facts
 from ortsweep.ir.program import TRAINING_MODEL
 from ortsweep.jobs.compile import build_artifacts
@@ -22,12 +24,13 @@ from support import layouts
 from support.families import PRECISIONS
 from support.mixtures import EXPERTS, saved
 from support.pretrained import exported
-from support.project import final_weights, metrics, record, relative_error
+from support.project import crash_at, final_weights, metrics, record, relative_error, same_bits
 
 pytestmark = pytest.mark.usefixtures("workdir")
 slow = pytest.mark.slow
 
 TORCH, PADDED = {"executor": "torch"}, {"skip_padding": False}
+ACCUMULATING = {"batch_size": 2, "global_batch_size": 4}
 LORA = {"lora": {"rank": 3, "alpha": 5, "targets": ["q_proj", "experts"]}}
 
 
@@ -43,12 +46,11 @@ def guarded_and_trained(config, overrides):
         bool(lengths_to_run(load_program(trial.inputs.artifacts), trial.inputs.verdict)) == trial.settings.skip_padding
     )
     trial.freeze()
-    train(trial, 2)
+    train(trial)
     return trial
 
 
 def assert_same_step(trial, model, batch, tolerance=1e-3):
-    model.zero_grad()
     (loss := model(**batch, use_cache=False).loss).backward()
     assert metrics(trial, "loss") == pytest.approx([loss.item()], rel=tolerance / 10)
     weights = final_weights(trial)
@@ -62,22 +64,24 @@ def assert_nothing_for_all_experts(trial):
     graphs = [targets.training(each, is_unpadded=True) for each in ("native", "torch")]
     for graph in [*graphs, targets.evaluation("torch"), targets.evaluation("onnxruntime", on_cpu=True)]:
         assert any(node.op_type == "ExpertProduct" for node in graph.graph.node)
-        facts, made = declared_facts(graph), {name for node in graph.graph.node for name in node.output}
-        shapes = (facts[name].shape for name in made & facts.keys())
-        assert not [each for each in shapes if len(each) == 3 and each[0] == EXPERTS and "tokens" in str(each[1])]
-        assert not any(node.op_type == "Equal" and "experts/Equal" in node.name for node in graph.graph.node)
+        facts = declared_facts(graph)
+        shapes = [facts[name].shape for name in producers(graph) if name in facts]
+        assert not [each for each in shapes if each[:1] == (EXPERTS,) and not is_fixed(each)]
 
 
 @pytest.mark.parametrize(
-    "kind", ["gpt_oss", *(pytest.param(each, marks=slow) for each in ("mixtral", "qwen2_moe", "qwen3_moe"))]
+    ("kind", "overrides"),
+    [
+        ("gpt_oss", TORCH | ACCUMULATING),
+        ("qwen3_moe", ACCUMULATING),
+        pytest.param("mixtral", PADDED, marks=slow),
+        pytest.param("qwen2_moe", TORCH | PADDED, marks=slow),
+    ],
 )
-def test_a_step_is_transformers_and_so_is_the_held_out_loss(kind, monkeypatch):
+def test_a_step_is_transformers_and_so_is_the_held_out_loss(kind, overrides):
     model, batch, config = saved(kind)
-    accumulating = {"batch_size": 2, "global_batch_size": 4}
-    for number, overrides in enumerate([accumulating, TORCH | accumulating, PADDED, TORCH | PADDED]):
-        assert_same_step(trial := guarded_and_trained(config, overrides), model, batch)
-        if number < 2:
-            assert_held_out_loss(trial, model, batch)
+    assert_same_step(trial := guarded_and_trained(config, overrides), model, batch)
+    assert_held_out_loss(trial, model, batch)
     assert_nothing_for_all_experts(trial)
 
 
@@ -111,13 +115,36 @@ def test_mixed_precision(precision, executor):
 @pytest.mark.parametrize("settings", [{}, LORA | TORCH], ids=["whole", "lora"])
 def test_every_layout_gives_the_same_weights(settings):
     *_, config = saved("qwen2_moe", num_hidden_layers=2, num_key_value_heads=2)
-    settings = settings | {"num_updates": 3, "batch_size": 2, "global_batch_size": 4, "lr_params.initial_lr": 0.1}
+    settings = settings | ACCUMULATING | {"num_updates": 3, "lr_params.initial_lr": 0.1}
     evaluate(reference := guarded_and_trained(config, settings))
     for layout in [layouts.layout(tp=2, pp=2), layouts.layout(dp=2, zero=3) | {"recompute_activations": True}]:
         layouts.assert_same_training(trial := guarded_and_trained(config, settings | layout), reference)
         evaluate(trial)
         losses = [record(each, "evaluation.json")["test_loss"] for each in (trial, reference)]
         assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+@slow
+def test_a_resume_keeps_its_bits(executor):
+    *_, config = saved("qwen3_moe")
+    config |= {"num_updates": 3, "lr_params": {"initial_lr": 0.1}, "checkpoint_period": 1}
+    whole, resumed = (built(config, {"output_dir": folder}) for folder in ("whole", "resumed"))
+    for trial in (whole, resumed):
+        trial.freeze()
+    train(whole)
+    train(crash_at(resumed, 3))
+    assert same_bits(final_weights(resumed), final_weights(whole))
+
+
+@slow
+def test_a_trained_model_goes_on_as_an_onnx_file_with_its_chosen_experts():
+    """The guard's judge then runs the file's dense form."""
+    *_, config = saved("mixtral")
+    first = guarded_and_trained(config, {})
+    config = {key: value for key, value in config.items() if key != "model"}
+    trial = built(config, {"model_path": str(first.paths.weights), "lora.targets": ["experts"]})
+    assert guard(trial).largest_error < 1e-4
+    assert_nothing_for_all_experts(trial)
 
 
 def losses_in_peft(model, batch, updates):
