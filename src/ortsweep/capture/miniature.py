@@ -26,6 +26,7 @@ _TOKENS, _LAYERS = 512, 2
 _DEPTHS = re.compile(r"(^|_)(n|num)_(?!.*(shared|dense|window))\w*layers?$|^(en|de)coder_layers$")
 _HEADS = re.compile(r"(^|_)(n|num)_heads?$|(num|encoder|decoder)_attention_heads$")
 _WIDTHS = re.compile(r"intermediate_size|ffn_dim$|^d_ff$|^n_inner$|^hidden_dim$|ffn_hidden_size$")
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def miniatures_of(source: Source) -> Iterator[Source]:
@@ -61,6 +62,7 @@ def _shrunk(config: Any, is_shallow: bool) -> Any:
             elif "vocab_size" in key and isinstance(value, int):
                 settings[key] = min(value, _TOKENS)
         _narrow(part)
+        _keep_few_experts(settings)
         for key in (
             key for key, value in settings.items() if is_shallow and _DEPTHS.search(key) and type(value) is int
         ):
@@ -80,6 +82,13 @@ def _narrow(config: Any) -> None:
         settings.update({key: fewer for key, value in settings.items() if _HEADS.search(key) and value == heads})
         settings.update({"num_key_value_heads": min(groups, 2)} if settings.get("num_key_value_heads") else {})
     settings.update({key: min(x, 2 * width) for key, x in settings.items() if _WIDTHS.search(key) and type(x) is int})
+
+
+def _keep_few_experts(settings: dict[str, Any]) -> None:
+    """Twice as many as a token takes, in each group of them. In PyTorch every expert runs on every token here."""
+    if picks := settings.get("num_experts_per_tok"):
+        enough = 2 * picks * (settings.get("n_group") or 1)
+        settings.update({key: min(settings[key], enough) for key in _EXPERTS if type(settings.get(key)) is int})
 
 
 def _keep_first_layers(settings: dict[str, Any], depth: str) -> None:
