@@ -97,4 +97,4 @@ def lowered(graph: fx.GraphModule, inputs: list[Any], device: torch.device, dete
 def _processor() -> str:
     """Inductor builds for the very processor that it runs on, and nodes that share the cache may differ."""
     flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
-    return hashlib.sha256(flags.encode()).hexdigest()[:10]
+    return hashlib.sha256(f"{flags} {torch.backends.cpu.get_cpu_capability()}".encode()).hexdigest()[:10]
