@@ -39,6 +39,7 @@ def test_the_new_keys_rename_a_trial_only_when_they_are_set_and_share_its_artifa
         "allow_tf32": False,
         "deterministic": True,
         "fused_regions": True,
+        "cuda_graphs": True,
     }
     changes = {
         "executor": "torch",
@@ -46,6 +47,7 @@ def test_the_new_keys_rename_a_trial_only_when_they_are_set_and_share_its_artifa
         "allow_tf32": True,
         "deterministic": False,
         "fused_regions": False,
+        "cuda_graphs": False,
     }
     trials = [trial_of(defaults), *(trial_of({key: value}) for key, value in changes.items())]
     assert trials[0].name == "sgd-lr0.01-b8-ce6a99958c"  # as it was before those keys

@@ -1,14 +1,21 @@
 """Fused regions on batches of one shape, and what happens where a region or a CUDA graph cannot be made."""
 
+import contextlib
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from onnx import ModelProto
 from torch._dynamo.utils import counters
 
+from ortsweep.errors import UserError
+from ortsweep.ir.lengths import Lengths
+from ortsweep.ir.places import COUNTED_PLACES, COUNTED_TOKENS, TEXT_STARTS, TOKEN_PLACES, declare_places
 from ortsweep.runtime.torch import cuda_graphs
 from ortsweep.runtime.torch.regions import inductor, region
 from ortsweep.runtime.torch.regions.signature import Signature
-from ortsweep.training.shaping import _TOKENS, _rounded
+from ortsweep.training.shaping import _TOKENS, Shaping, _rounded
 from support import families, layouts, project
 from support.families import PRECISIONS
 from support.fusing import FUSED, Replays, ran_fused, watching_regions
@@ -82,6 +89,7 @@ def test_a_replay_gives_the_same_bits():
     project.write_data()
     with Replays().in_use() as replays:
         replayed = project.run(TORCH | {"output_dir": "replayed", "global_batch_size": 16})
+        project.run(TORCH | {"output_dir": "unrecorded", "cuda_graphs": False})
     assert (replays.recorded, replays.replayed) == (1, 11)
     assert same_bits(final_weights(replayed), final_weights(project.run(TORCH | {"global_batch_size": 16})))
 
@@ -119,3 +127,35 @@ def test_rounding_adds_few_tokens_and_leaves_few_sizes():
     rounded = np.array([_rounded(int(size), _TOKENS) for size in sizes])
     assert (rounded >= sizes).all() and (rounded / sizes).max() <= 1.125 and (rounded / sizes).mean() < 1.05
     assert len(set(rounded)) == 33
+
+
+@pytest.mark.parametrize(("is_void", "raised"), [(True, UserError), (False, torch.OutOfMemoryError)])
+def test_only_a_void_recording_ends_the_trial(is_void, raised, monkeypatch):
+    @contextlib.contextmanager
+    def recording(*_, **__):
+        yield
+        if is_void:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    def work():
+        raise torch.OutOfMemoryError("the cause")
+
+    monkeypatch.setattr(torch.cuda, "graph", recording)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    with pytest.raises(raised, match="the cause.*cuda_graphs: false" if is_void else "the cause"):
+        cuda_graphs.capture(work, None, None)
+
+
+def test_conversations_of_any_length_and_share_of_answers_need_few_graphs():
+    random, lengths = np.random.default_rng(0), Lengths(4096, ["labels", "attention_mask"], {"attention_mask": 0})
+    declare_places(model := ModelProto(), [TOKEN_PLACES, COUNTED_PLACES, COUNTED_TOKENS])
+    shaping, shapes = Shaping(SimpleNamespace(lengths=lengths), model, "rounded"), set()
+    for _ in range(1000):
+        ends = random.lognormal(6, 0.9, (4, 1)).clip(16, 4096)
+        mask = np.arange(4096) < ends
+        labels = np.where(mask & (np.arange(4096) > ends * random.uniform(0.1, 0.9, (4, 1))), 1, -100)
+        inputs = shaping.inputs_for({"attention_mask": mask * 1, "labels": labels}, None)
+        assert (labels.ravel()[inputs[COUNTED_PLACES]] == 1).sum() == (labels == 1).sum()
+        assert np.diff(inputs[TEXT_STARTS]).max() <= 4096 and inputs[TEXT_STARTS][-1] == len(inputs[TOKEN_PLACES])
+        shapes.add(tuple(each.shape for each in inputs.values()))
+    assert len(shapes) < cuda_graphs._MOST_SHAPES / 4

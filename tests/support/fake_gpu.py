@@ -89,7 +89,7 @@ class FakeGpu:
         finally:
             self.work = outer
 
-    def _capture(self, work, pool):
+    def _capture(self, work, *_):
         with self._apart() as recorded:
             made = work()
         assert not +recorded.with_host_tensors, "a CUDA graph cannot hold an upload"

@@ -32,7 +32,7 @@ class Replays:
     def __init__(self):
         self.recorded = self.replayed = 0
 
-    def _capture(self, work, pool):
+    def _capture(self, work, *_):
         made, first = work(), [True]  # which has done the work of the first replay
         self.recorded += 1
 
@@ -49,6 +49,6 @@ class Replays:
         with (
             mock.patch.object(cuda_graphs, "capture", self._capture),
             mock.patch.object(stage_runner, "_has_cuda_graphs", lambda machine: machine.executor == "torch"),
-            mock.patch.multiple(shaping, _TOKENS=(2, 16), _LABELS=(1, 16)),  # for texts of a few tokens
+            mock.patch.multiple(shaping, _TOKENS=(2, 16)),  # for texts of a few tokens
         ):
             yield self

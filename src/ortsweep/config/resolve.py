@@ -22,6 +22,8 @@ from ortsweep.optim.rules import all_rules
 _STAYING = {"checkpoints_dir", "checkpoint_period", "max_num_checkpoints", "log_dir", "scalar_names"}
 _STAYING |= {"histogram_names", "histogram_period"}
 
+_OF_TORCH_ON_A_GPU = ("fused_regions", "cuda_graphs")
+
 
 class Idle(NamedTuple):
     """A setting without effect in one trial. It may still act in another trial of the sweep."""
@@ -205,9 +207,11 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     if not given.tracking.is_on:
         yield Idle("tracking.project", "without `tracking.mlflow` or `tracking.wandb`")
     if given.device == "cpu":
-        yield from (Idle(key, "with `device: cpu`") for key in ("gpu_mem_limit_in_gb", "allow_tf32", "fused_regions"))
+        yield from (
+            Idle(key, "with `device: cpu`") for key in ("gpu_mem_limit_in_gb", "allow_tf32", *_OF_TORCH_ON_A_GPU)
+        )
     if given.executor == "onnxruntime":
-        yield from (Idle(key, "with `executor: onnxruntime`") for key in ("torch_compile", "fused_regions"))
+        yield from (Idle(key, "with `executor: onnxruntime`") for key in ("torch_compile", *_OF_TORCH_ON_A_GPU))
     elif given.torch_compile:
         yield Idle("fused_regions", "with `torch_compile: true`")
     if data:

@@ -343,6 +343,7 @@ class Settings(Section):
         "auto", KERNELS, "What runs the graph. `auto`: torch on a GPU, and for bfloat16 on a CPU that has it."
     )
     fused_regions: bool = setting(True, KERNELS, "On a GPU, compile what lies between the products into few kernels.")
+    cuda_graphs: bool = setting(True, KERNELS, "On a GPU, record the kernels of a micro-batch, and launch them as one.")
     torch_compile: bool = setting(False, KERNELS, "Take the torch executor, with fused regions also on a CPU.")
     allow_tf32: bool = setting(False, KERNELS, "On a GPU, float32 products may round their operands to TF32.")
     deterministic: bool = setting(True, KERNELS, "`false` allows faster GPU kernels, whose sums or dropout masks vary.")

@@ -72,6 +72,7 @@ class Compiled:
         scalars, size = {names.LOSS_SUM: loss, names.LOSS_WEIGHT: weight}, len(next(iter(case.batch.values())))
         options = {"deterministic": self._settings.deterministic, "fuses": self._settings.fuses_on(device.type)}
         options |= {"are_threads": mesh.world.size > 1, "keeps_all": True, "undoes_rounding": True}
+        options["records"] = self._settings.cuda_graphs
         options["recomputes"] = self._settings.recompute_activations and not case.length  # or it may not fit
         options |= {"shapes_vary": bool(case.length), "is_unpadded": case.is_unpadded}
         runner = StageRunner(case.artifacts, program, state, mesh, scalars, size, False, machine, **options)
@@ -79,9 +80,10 @@ class Compiled:
         self.description = f"`executor: {machine.executor}`{kernels}, on {'a GPU' if machine.gpu else 'the CPU'}"
 
         state.replicas.begin(torch.tensor([scale], device=device), accumulate=False)
-        values: Values = {**neutral_keys(size), **runner.shaping.inputs_for(unmixed(case.batch), case.length)}
-        runner.forward(values)
-        runner.backward(values, is_last_micro_batch=True)
+        for _ in range(2 if runner.replays and not program.state else 1):  # the second is a CUDA graph's
+            values: Values = {**neutral_keys(size), **runner.shaping.inputs_for(unmixed(case.batch), case.length)}
+            runner.forward(values)
+            runner.backward(values, is_last_micro_batch=True)
         state.replicas.before_step()
         mesh.pipeline.all_reduce(loss.view(1))  # only the last stage has one
 

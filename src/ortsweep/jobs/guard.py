@@ -22,6 +22,7 @@ _OF_THE_KERNELS = {
     "device",
     "torch_compile",
     "fused_regions",
+    "cuda_graphs",
     "deterministic",
     "allow_tf32",
     "allow_mismatch",

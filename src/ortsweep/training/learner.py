@@ -35,6 +35,8 @@ from ortsweep.training.rank_state import RankState, replica_options
 from ortsweep.training.stage_runner import StageRunner
 from ortsweep.training.transforms import choose_transform, reading_ahead
 
+_ROOM_FOR_EVALUATION = 3  # times what training holds. Evaluation has weights of its own, in float32
+
 
 class Outcome(NamedTuple):
     """What an update came to. It is the same on all ranks."""
@@ -107,6 +109,7 @@ class Learner:
                 self.machine,
                 deterministic=settings.deterministic,
                 fuses=settings.fuses_on(device.type),
+                records=settings.cuda_graphs,
                 are_threads=settings.backend == "in_memory",
                 recomputes=settings.recompute_activations,
                 shapes_vary=bool(regrouping),
@@ -207,6 +210,15 @@ class Learner:
                 self._settle_running_statistics(math.isfinite(norm))
         may_overflow, has_labels = scale.is_dynamic and can_halve(used_scale), self._counted_labels > 0
         return Outcome(loss if has_labels else math.nan, rate, norm, used_scale, may_overflow, has_labels, requests > 0)
+
+    def make_room(self) -> None:
+        """Frees the executors' memory for an evaluation, unless a GPU has so much left that its graphs may stay."""
+        if (gpu := self.machine.gpu) and self.runner.replays:
+            held, (free, total) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
+            if min(free, (gpu.memory_limit or total) - held) > _ROOM_FOR_EVALUATION * held:
+                return
+        for runner in [self.runner, self._first_runner] if self._first_pass else [self.runner]:
+            runner.executor.release_memory()
 
     def write_model(self, path: Path) -> None:
         """Writes the weights, or their average, as an ONNX file. All ranks bring their fragments, and rank 0 writes."""

@@ -1,5 +1,6 @@
 """Gives a micro-batch the sizes at which it runs, and the inputs that say where its tokens and labels are."""
 
+import math
 from collections.abc import Collection
 from typing import Literal
 
@@ -16,7 +17,9 @@ SIZES = "ortsweep/micro_batch"  # among the values: its samples, length and toke
 
 # A graph is recorded for each size, so those are rounded up: to so many steps between two powers of two, of at least so
 # much. Tokens are most of the work, and 4% of them are then padding.
-_TOKENS, _LABELS, _LENGTH = (8, 64), (4, 64), (4, 16)
+_TOKENS, _LENGTH = (8, 64), (2, 16)
+_TWELFTHS = (1, 2, 4, 6, 8, 12)  # of the tokens, whose labels count. So each number of tokens has few graphs
+_ALIGNED_ROWS = 16
 _MOST_RETURNS_TO_ROWS = 4  # as a classifier has for its pooling
 
 
@@ -50,13 +53,17 @@ class Shaping:
         if COUNTED_PLACES in self._fed:
             counts = batch[LABELS] != IGNORED_LABEL
             among = batch[TOKEN_PLACES] if COUNTED_TOKENS in self._fed else None
-            batch = batch | places_of_labels(counts, self._slots_for(counts), among)
+            batch = batch | places_of_labels(counts, self._slots_for(counts, among), among)
         return batch | {SIZES: np.array([samples, length, len(batch.get(TOKEN_PLACES, ()))])}
 
-    def _slots_for(self, counts: np.ndarray) -> int | None:
+    def _slots_for(self, counts: np.ndarray, tokens: np.ndarray | None) -> int | None:
         if self._sizes == "fixed":
             return len(counts) * (self._program.most_labels or counts[0].size)
-        return _rounded(max(int(counts.sum()), 1), _LABELS) if self._sizes == "rounded" else None
+        if self._sizes == "exact":
+            return None
+        whole = counts.size if tokens is None else len(tokens)
+        choices = (math.ceil(whole * each / 12 / _ALIGNED_ROWS) * _ALIGNED_ROWS for each in _TWELFTHS)
+        return next(each for each in choices if each >= counts.sum())
 
 
 def _hardly_uses_rows(model: ModelProto) -> bool:

@@ -64,7 +64,8 @@ class StageRunner:
     `scalars` are further buffers of the graph. `are_threads` says that the ranks are threads of one process. With
     `shapes_vary`, micro-batches may be smaller than `batch_size`, and shorter. `is_unpadded` has them run as tokens.
     With `only_forward`, it is an objective's first pass, and `forward` leaves OUTPUT among the values.
-    `fuses` asks the torch executor for regions. `KernelOptions` explains `keeps_all`, and `multiply_in_fp8`
+    `fuses` asks the torch executor for regions, and `records` for CUDA graphs.
+    `KernelOptions` explains `keeps_all`, and `multiply_in_fp8`
     `undoes_rounding`.
     """
 
@@ -81,6 +82,7 @@ class StageRunner:
         *,
         deterministic: bool,
         fuses: bool,
+        records: bool,
         are_threads: bool,
         recomputes: bool = False,
         shapes_vary: bool = False,
@@ -105,10 +107,8 @@ class StageRunner:
             raise UserError(f"The torch executor cannot run {list_some(lacking, 4)}.")
         on_the_host = nodes_without_cuda_kernel(model) if self.target == "cuda" else []
         # Threads would disturb each other's recording, and a graph would keep its own copy of each gathered weight.
-        replays = (
-            _has_cuda_graphs(machine) and _may_replay(mesh, shapes_vary) and not (are_threads or state.comes_by_blocks)
-        )
-        replays = replays and not reads_back(model, kernels)
+        may_record = records and _has_cuda_graphs(machine) and not (are_threads or state.comes_by_blocks)
+        self.replays = replays = may_record and _may_replay(mesh, shapes_vary) and not reads_back(model, kernels)
         self.shaping = Shaping(
             program, model, "fixed" if is_torch and not shapes_vary else "rounded" if replays else "exact"
         )

@@ -63,7 +63,7 @@ class Validation:
         They come with the ids of the code that measured them.
         """
         state, world, evaluator = self._learner.state, self._world, self._evaluator
-        self._learner.runner.executor.release_memory()
+        self._learner.make_room()
         with state.averaged():
             if isinstance(evaluator, MeshEvaluator):
                 figures = evaluator.measure(state.tensors)

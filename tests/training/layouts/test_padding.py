@@ -225,6 +225,31 @@ def test_torchs_attention_takes_rows_only_if_the_masks_have_gaps(gap, shapes):
     assert any(node.op_type == "TextAttention" for node in graph.node) == (gap.start == gap.stop)
 
 
+class SeeingTheStart(torch.nn.Module):
+    """Its mask follows from `attention_mask` alone, and hides nothing of a short text."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = (
+            torch.nn.Embedding(len(pretrained.WORDS), 8),
+            torch.nn.Linear(8, len(pretrained.WORDS)),
+        )
+        self.projections = torch.nn.ModuleList(torch.nn.Linear(8, 8, bias=False) for _ in range(3))
+
+    def forward(self, input_ids, attention_mask):
+        x, is_seen = self.embedding(input_ids), (attention_mask.cumsum(1) <= 28) & (attention_mask == 1)
+        q, k, v = (each(x).unflatten(2, (2, 4)).transpose(1, 2) for each in self.projections)
+        weights = (q @ k.transpose(2, 3)).masked_fill(~is_seen[:, None, None, :], -1e9).softmax(-1)
+        return self.head(x + (weights @ v).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.usefixtures("workdir")
+def test_a_mask_that_counts_the_tokens_is_not_taken_for_padding(shapes):
+    write_texts(True)
+    assert_as_with_padding(BASE | {"model": {"factory": f"{__file__}:SeeingTheStart"}, "executor": "torch"}, {}, shapes)
+    assert_ran_unpadded(shapes)
+
+
 class Pooling(torch.nn.Module):
     def __init__(self, how):
         super().__init__()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ortsweep.errors import first_line
+from ortsweep.errors import UserError, first_line
 from ortsweep.runtime.protocol import Values, tensor_in
 from ortsweep.runtime.torch.rehearsal import upload_ahead
 from ortsweep.runtime.torch.translate import Translation
@@ -15,7 +15,7 @@ from ortsweep.runtime.torch.translate import Translation
 logger = logging.getLogger(__name__)
 
 Segment = Callable[[Sequence[Tensor]], dict[str, Tensor]]
-_MOST_SHAPES = 128  # the driver keeps some megabytes for each
+_MOST_SHAPES = 512  # more than rounding usually leaves. The driver keeps some megabytes for each
 
 
 class _Recording(NamedTuple):
@@ -25,15 +25,27 @@ class _Recording(NamedTuple):
     uploads: list[Any]  # which it reads too
 
 
-def capture(work: Callable[[], dict[str, Tensor]], pool: Any) -> tuple[torch.cuda.CUDAGraph, dict[str, Tensor]]:
-    """Records the kernels that `work` launches, and runs none. Returns the tensors that they will fill."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+def capture(
+    work: Callable[[], dict[str, Tensor]], pool: Any, stream: torch.cuda.Stream | None
+) -> tuple[torch.cuda.CUDAGraph, dict[str, Tensor]]:
+    """Records the kernels that `work` launches, and runs none. Returns the tensors that they will fill.
+
+    If CUDA calls the recording void, torch's allocator is left in doubt. That raises UserError.
+    """
+    graph, failure = torch.cuda.CUDAGraph(), None
     try:
         # Other threads may use CUDA meanwhile, as NCCL's watchdog does.
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-            return graph, work()
-    finally:
-        torch.cuda.set_stream(stream)  # which torch does not do if the recording is void
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            try:
+                made = work()
+            except RuntimeError as error:
+                failure = error
+    except RuntimeError as error:
+        cause = first_line(failure or error)
+        raise UserError(f"A CUDA graph could not be recorded: {cause} Set `cuda_graphs: false`.") from error
+    if failure:
+        raise failure
+    return graph, made
 
 
 class Recordings:
@@ -42,8 +54,10 @@ class Recordings:
     All graphs share one pool of memory, in which each finds what the earlier segments left at the same addresses.
     """
 
-    def __init__(self, results: Collection[str]) -> None:
+    def __init__(self, results: Collection[str], device: torch.device) -> None:
         self._results = results
+        # Freeing a graph frees the workspace that cuBLAS has for its stream. So those of a stream all go together.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._by_shapes: dict[tuple[Any, ...], list[_Recording]] = {}
         self._current: list[_Recording] | None = None
         self._made: set[str] = set()
@@ -82,7 +96,7 @@ class Recordings:
         pool = next((each[0].graph.pool() for each in self._by_shapes.values() if each), None)
         uploads = upload_ahead(translation, fed)
         try:
-            graph, made = capture(lambda: segment(fed), pool)
+            graph, made = capture(lambda: segment(fed), pool, self._stream)
         except RuntimeError as error:  # a lack of memory too, of which running without graphs needs less
             logger.warning(
                 "Training goes on without CUDA graphs, which is slower. Recording failed: %s", first_line(error)

@@ -87,7 +87,7 @@ class TorchExecutor:
         if replays:
             from ortsweep.runtime.torch import cuda_graphs  # fake tensors take long to import
 
-            self._recordings = cuda_graphs.Recordings({*results, *summed})
+            self._recordings = cuda_graphs.Recordings({*results, *summed}, device)
         if device.type == "cpu":
             heap.keep_freed_memory()
 

@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
 from ortsweep.compiler.fusions.attention.masks import Masks
 from ortsweep.compiler.fusions.attention.pattern import Attention, Mask, View, before_repeating, replace_attention
-from ortsweep.compiler.fusions.attention.positions import holds_everywhere
+from ortsweep.compiler.fusions.attention.positions import holds_everywhere, number
 from ortsweep.compiler.fusions.fusion import fused
 from ortsweep.data.readers.text import ATTENTION_MASK
 from ortsweep.ir.attention import ABSORBING, EVENLY, SAMPLES, UNEVENLY, WIDEST_HEAD, WITHIN_TEXTS_KEY
 from ortsweep.ir.dims import BATCH, LENGTH, symbol
 from ortsweep.ir.edit import Nodes
 from ortsweep.ir.exported import read_metadata
-from ortsweep.ir.facts import Fact, Facts, dependents
+from ortsweep.ir.facts import Fact, Facts
 from ortsweep.ir.links import Links
 from ortsweep.ir.places import TEXT_STARTS
 from ortsweep.ir.rewrite import Op
 from ortsweep.ir.sizes import are_at_hand, sizes_tensor
 
 _BROADCASTING = ("Expand", "Identity", "Cast", "Where", "And", "Or", "Not", "Equal", "Add", "Sub", "Mul")
+_MOVING = ("Expand", "Reshape", "Flatten", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Gather", "GatherND")
 
 
 def fuse_attention(model: ModelProto, facts: Facts) -> None:
@@ -32,8 +34,6 @@ def fuse_attention(model: ModelProto, facts: Facts) -> None:
 class _Fusion:
     def __init__(self, model: ModelProto, facts: Facts) -> None:
         self._facts, self._within_texts, self._starts = facts, read_metadata(model, WITHIN_TEXTS_KEY), ""
-        others = [each.name for each in model.graph.input if each.name != ATTENTION_MASK]
-        self._of_padding = dependents(model, [ATTENTION_MASK]) - dependents(model, others)
         self._masks: dict[object, list[str]] = {}  # all layers usually have the same
 
     def __call__(self, found: Attention, links: Links, n: Nodes) -> list[str]:
@@ -98,11 +98,22 @@ class _Fusion:
             return None
         if found.gradients and found.gradients.incoming.tensor not in self._facts:
             return None
+        return Masks(self._facts).band(found, links, partial(self._is_alike_within_texts, links))
 
-        def is_padding(tensor: str) -> bool:
-            return tensor in self._of_padding and self._is_alike_for_all_queries(links, tensor, 4)
-
-        return Masks(self._facts).band(found, links, is_padding)
+    def _is_alike_within_texts(self, links: Links, tensor: str) -> bool:
+        """Whether it has one value wherever `attention_mask` is 1. The guard finds out if that hides anything."""
+        if (
+            tensor == ATTENTION_MASK
+            or number(self._facts, tensor) is not None
+            or holds_everywhere(links, self._facts, tensor)
+        ):
+            return True
+        if (node := links.producer(tensor, *_BROADCASTING, *_MOVING, "ConstantOfShape")) is None:
+            return False
+        operands = (
+            [] if node.op_type == "ConstantOfShape" else node.input[:1] if node.op_type in _MOVING else node.input
+        )
+        return all(self._is_alike_within_texts(links, name) for name in operands)
 
     def _texts(self, n: Nodes) -> list[str]:
         self._starts = self._starts or n.Cast(TEXT_STARTS, to=TensorProto.INT32)

@@ -40,6 +40,8 @@ class Region:
         with TRACING:
             try:
                 self._kernels = self._kernels or inductor.compile_region(self.function, self._signature, *self._target)
+                if self._fit(inputs) is None:  # a later run may be in a CUDA graph, where no kernel can be tuned
+                    self._run(self._signature.zeros(self._target[0]))
                 results = self._run(inputs)  # a GPU loads and tunes the kernels now
             except (MemoryError, torch.OutOfMemoryError):
                 raise

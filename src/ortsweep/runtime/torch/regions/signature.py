@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -97,6 +97,15 @@ class Signature(NamedTuple):
             if any(size > 1 and own != other for size, own, other in zip(sizes, strides, needed, strict=False)):
                 found[place] = needed
         return found
+
+    def zeros(self, device: torch.device) -> list[Any]:
+        """Returns inputs of the tried sizes."""
+        forms = (form for form in self.forms if isinstance(form.kind, torch.dtype))
+        tensors = (
+            torch.zeros([size.at(self.tried) for size in x.sizes], dtype=cast(torch.dtype, x.kind), device=device)
+            for x in forms
+        )
+        return list(self.arranged(self.tried, tensors))
 
     def arranged(self, values: Sequence[Any], tensors: Iterator[Tensor]) -> Iterator[Any]:
         """Yields the inputs, of which all but the tensors follow from the symbols' values."""
