@@ -31,6 +31,7 @@ dependencies:
       - scipy==1.17.1
       - sentencepiece==0.2.3
       - setuptools==84.2.1
+      - sympy==1.14.0
       - tensorboard==2.22.0
       - tokenizers==0.23.3
       - torch==2.13.0

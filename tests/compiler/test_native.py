@@ -152,7 +152,8 @@ def test_four_bits_unpack_as_in_bitsandbytes(shape, natively):
 
 def test_every_kernel_has_a_case():
     source = Path(onnxruntime.__file__).with_name("csrc") / "library.cpp"
-    covered = {"MaskedDropout", "Unpack"}.union(*(kernels for _, kernels in CASES.values()))
+    of_experts = {"ExpertProduct", "ExpertWeightGrad", "SumOfPicks"}  # in tests/runtime/test_experts.py
+    covered = {"MaskedDropout", "Unpack", *of_experts}.union(*(kernels for _, kernels in CASES.values()))
     assert set(re.findall(r'^    \{"(\w+)",', source.read_text(), re.MULTILINE)) == covered
 
 

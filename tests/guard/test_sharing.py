@@ -49,8 +49,8 @@ def test_the_kernels_that_will_train_are_judged(judged, monkeypatch):
     options, start = [], StageRunner.__init__
 
     def noting(runner, *arguments, **given):
-        options.append((given["deterministic"], given["compiles"]))
-        start(runner, *arguments, **given | {"compiles": False})
+        options.append((given["deterministic"], given["fuses"]))
+        start(runner, *arguments, **given | {"fuses": False})
 
     monkeypatch.setattr(StageRunner, "__init__", noting)
     for settings in ({}, {"deterministic": False}, {"torch_compile": True}):

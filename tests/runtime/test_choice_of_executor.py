@@ -51,7 +51,7 @@ def test_the_new_keys_rename_a_trial_only_when_they_are_set_and_share_its_artifa
     }
     trials = [trial_of(defaults), *(trial_of({key: value}) for key, value in changes.items())]
     assert trials[0].name == "sgd-lr0.01-b8-ce6a99958c"  # as it was before those keys
-    assert len({each.name for each in trials}) == 5
+    assert len({each.name for each in trials}) == len(changes) + 1
     assert len({each.inputs.artifacts for each in trials}) == 1
 
 

@@ -44,6 +44,13 @@ def test_native_kernels_are_right_and_do_not_depend_on_the_threads(inputs, outpu
         assert one.tobytes() == five.tobytes()
 
 
+def test_the_native_sum_of_each_tokens_picks():
+    random = np.random.default_rng(0)
+    rows, places = random.standard_normal((7, 3, 21), np.float32), random.permutation(21)
+    (sums,) = kernel("SumOfPicks", 1, rows, places)
+    np.testing.assert_allclose(sums, rows.reshape(21, -1)[places].reshape(rows.shape).sum(1, np.float64), atol=1e-6)
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 24), (3, 37)])
 def test_the_gpus_grouped_kernel_gets_the_right_operands(inputs, outputs, monkeypatch):
     """torch runs it on a CPU too, and has the same demands on its strides there."""

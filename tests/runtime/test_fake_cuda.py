@@ -72,7 +72,9 @@ def test_an_update_without_regions_stays_on_the_gpu_and_takes_torchs_fused_kerne
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_a_micro_batch_of_uneven_texts_is_one_graph_of_few_products(recomputes):
     config = families.config("llama", uneven=True) | PRECISIONS["bfloat16"] | {"lora": {"rank": 4}}
-    work = later_update(unpadded(project.prepare({"recompute_activations": recomputes}, config)))
+    work = later_update(
+        unpadded(project.prepare({"recompute_activations": recomputes, "fused_regions": not recomputes}, config))
+    )
     assert work.from_host["graph"] == MICRO_BATCHES and work.from_host.total() <= 20
     assert work.kernels["_flash_attention_backward"] == LAYERS * MICRO_BATCHES
     if not recomputes:

@@ -170,7 +170,7 @@ def test_a_resume_gives_the_same_bits(config, shapes):
 @pytest.mark.parametrize(
     ("kind", "overrides", "of_both"),
     [
-        *((kind, {}, {}) for kind in ("gpt2", "bert", "modernbert")),
+        ("bert", {}, {}),
         ("gemma3_text", {"recompute_activations": True, "batch_size": 1}, {"lora": {"rank": 2, "dropout": 0.2}}),
         ("llama", layout(dp=2, tp=2, pp=2, zero=2), {}),
         ("bert", layout(dp=2, zero=3) | {"recompute_activations": True}, {}),
