@@ -92,7 +92,8 @@ class Recordings:
         known = {name: x for each in earlier for name, x in each.inputs.items()}
         outside = (name for name in translation.fed if name not in self._made and name not in known)
         inputs = {name: tensor_in(values, name).clone() for name in outside}
-        fed = [tensor_in({**values, **known, **inputs}, name) for name in translation.fed]
+        at_hand = values | known | inputs
+        fed = [tensor_in(at_hand, name) for name in translation.fed]
         pool = next((each[0].graph.pool() for each in self._by_shapes.values() if each), None)
         uploads = upload_ahead(translation, fed)
         try:

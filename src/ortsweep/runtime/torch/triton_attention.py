@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ortsweep.ir.attention import WIDEST_HEAD
 from ortsweep.runtime.torch.operators.attention_blocks import Dropout
 
-WIDEST = 256
 _UNBOUNDED = 1 << 30  # a side of a band, which can still be added to a position in 32 bits
 _VECTOR_BYTES = 16
 _TABLE_UNIT = tl.constexpr(_VECTOR_BYTES // 4)
@@ -88,9 +88,9 @@ def _check(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: i
     tokens, heads, width = query.shape
     if {key.dtype, value.dtype} != {query.dtype} or query.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise ValueError(f"Attention needs one float type of 16 or 32 bits: {query.dtype}, {key.dtype}, {value.dtype}.")
-    if key.shape != value.shape or key.shape[::2] != (tokens, width) or heads % key.shape[1] or width > WIDEST:
+    if key.shape != value.shape or key.shape[::2] != (tokens, width) or heads % key.shape[1] or width > WIDEST_HEAD:
         raise ValueError(
-            f"Attention needs equal tokens, one width of at most {WIDEST}, and heads in equal groups: "
+            f"Attention needs equal tokens, one width of at most {WIDEST_HEAD}, and heads in equal groups: "
             f"{list(query.shape)}, {list(key.shape)}, {list(value.shape)}."
         )
     if any(each.dtype != torch.int32 for each in (starts, *(dropout or ())[:2])):
