@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx import ModelProto, NodeProto
 
 from ortsweep.ir.adapters import adapter_of, is_adapter
-from ortsweep.ir.edit import attribute, optional_input, reads
+from ortsweep.ir.edit import attribute, is_plain_gemm, optional_input, reads
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TO_PREVIOUS, gradient_of
 
@@ -42,17 +42,12 @@ def find_layers(model: ModelProto, links: Links, weights: Collection[str]) -> di
     layers = {}
     for name in weights:
         uses = [node for node in links.consumers(name) if node.op_type != "Shape"]
-        if not 0 < len(uses) < 3 or not all(_is_plain(node) and node.input[1] == name for node in uses):
+        if not 0 < len(uses) < 3 or not all(is_plain_gemm(node) and node.input[1] == name for node in uses):
             continue
         if [node.output[0] in forward for node in uses] == [True, False][: len(uses)]:
             gradient = links.producer(gradient_of(name), "Gemm")
             layers[name] = Layer(name, uses[0], uses[1] if uses[1:] else None, gradient)
     return layers
-
-
-def _is_plain(node: NodeProto) -> bool:
-    has_factors = attribute(node, "alpha", 1) != 1 or (len(node.input) > 2 and attribute(node, "beta", 1) != 1)
-    return node.op_type == "Gemm" and not has_factors and not attribute(node, "transA")
 
 
 def sibling_groups(links: Links, layers: dict[str, Layer], weights: Collection[str]) -> list[list[Layer]]:

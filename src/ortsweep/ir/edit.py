@@ -45,6 +45,13 @@ def optional_input(node: NodeProto, slot: int) -> str:
     return str(node.input[slot]) if slot < len(node.input) else ""
 
 
+def is_plain_gemm(node: NodeProto) -> bool:
+    """Whether the node is a Gemm without factors, whose first operand is not transposed."""
+    has_factors = optional_input(node, 3) or attribute(node, "alpha", 1) != 1
+    has_factors = has_factors or (optional_input(node, 2) and attribute(node, "beta", 1) != 1)
+    return node.op_type == "Gemm" and not has_factors and not attribute(node, "transA")
+
+
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
     """Returns the branches of an If, or the body of a Loop or Scan."""
     return [each.g for each in node.attribute if each.HasField("g")] if node.op_type in _WITH_SUBGRAPHS else []

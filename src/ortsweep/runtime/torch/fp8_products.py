@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from onnx import ModelProto, NodeProto, TensorProto
 
-from ortsweep.ir.edit import Nodes, attribute, optional_input, reads, remove_unused, replace_all
+from ortsweep.ir.edit import Nodes, attribute, is_plain_gemm, optional_input, reads, remove_unused, replace_all
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import TORCH_DOMAIN, half_copy, packed_parts
 from ortsweep.runtime.narrow_weights import Packing
@@ -43,10 +43,7 @@ def multiply_in_fp8(model: ModelProto, weights: Mapping[str, Packing], undoes_ro
 
 
 def _is_plain_product(node: NodeProto) -> bool:
-    has_factors = optional_input(node, 3) or attribute(node, "alpha", 1) != 1
-    has_factors = has_factors or (optional_input(node, 2) and attribute(node, "beta", 1) != 1)
-    is_gemm = node.op_type == "Gemm" and not has_factors and not attribute(node, "transA")
-    return is_gemm or node.op_type == "TwoProducts"
+    return is_plain_gemm(node) or node.op_type == "TwoProducts"
 
 
 def _replace(node: NodeProto, weights: Sequence[str], packing: Packing, n: Nodes, undoes_rounding: bool) -> None:

@@ -89,7 +89,7 @@ def _aligned(x: Tensor, axes: int) -> Tensor:
 def _one_by_one(a: Tensor, b: Tensor, ends: Tensor, out: Tensor, adds: bool) -> None:
     """Multiplies each expert's rows of `a` by its matrix in `b`, or else their transpose by its rows of `b`.
 
-    It is an operator of its own, so that torch.compile does not look at the sizes that it reads.
+    It is an operator of its own, so that a run on fake tensors does not ask for the sizes that it reads.
     """
     sizes = [end - start for start, end in itertools.pairwise([0, *ends.tolist()])]
     if b.ndim == 3:
