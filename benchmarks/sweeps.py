@@ -1,0 +1,122 @@
+"""Times whole sweeps, from the command to the winner's folder, beside Optuna with the usual trainer.
+
+Both have the same batches. Each starts with the model's files and ortsweep's native kernels on the disk, and with all
+other caches empty. The rival is spared the tokenizing and the report.
+"""
+
+import argparse
+import contextlib
+import csv
+import json
+import os
+import pickle
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from sweep_jobs import SWEEPS, Sweep
+from watching import empty_cache
+
+from ortsweep import SNAKEFILE
+from ortsweep.data.shards.reader import Shards
+from ortsweep.store.pretrained import pretrained_model
+from ortsweep.sweep.trial import Trial
+
+AVX2_ALONE = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+_IGNORED = -100
+
+
+def seconds_of(name: str, *arguments: object) -> float:
+    """Runs Python with empty caches of compiled code, and ends the benchmark if it fails."""
+    with tempfile.TemporaryDirectory() as caches, empty_cache(), Path(f"{name}.log").open("w+") as log:
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": caches, "TRITON_CACHE_DIR": f"{caches}/triton"}
+        start, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+        if subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, env=environment, check=False).returncode:
+            sys.exit(Path(log.name).read_text()[-4000:])
+        return time.perf_counter() - start
+
+
+def ours() -> tuple[float, list[float]]:
+    """Returns the seconds, and the held-out losses by rising rate."""
+    shutil.rmtree("results", ignore_errors=True)
+    seconds = seconds_of("ours", "-m", "snakemake", "-s", SNAKEFILE, "--configfile", "my.yaml", "--cores", "all")
+    with Path("results/summary.csv").open() as stream:
+        rows = sorted(csv.DictReader(stream), key=lambda row: float(row["lr_params.initial_lr"]))
+    return seconds, [float(row["test_loss"]) for row in rows]
+
+
+def samples_in(folder: Path, is_causal: bool) -> list[dict[str, Any]]:
+    """Without padding, and with a language model's labels unshifted, as transformers takes them."""
+    shards, samples = Shards(folder), []
+    stored = shards.read(np.arange(len(shards)), shards.features)
+    for sample in (dict(zip(stored, row, strict=True)) for row in zip(*stored.values(), strict=True)):
+        if "attention_mask" not in sample:
+            samples.append(sample | {"labels": int(sample["labels"])})
+            continue
+        tokens = sample["input_ids"][is_real := sample["attention_mask"] > 0].tolist()
+        if is_causal:
+            labels = sample["labels"][is_real].tolist()
+            tokens += labels[-1:] * (labels[-1] != _IGNORED)
+        labels = [_IGNORED, *labels][: len(tokens)] if is_causal else int(sample["labels"])
+        samples.append({"input_ids": tokens, "labels": labels})
+    return samples
+
+
+def theirs(config: dict[str, Any]) -> tuple[float, list[float]]:
+    trial = Trial.from_config(config | {"sweep": {}})
+    is_causal, data = config["model"]["task"] == "causal_lm", trial.inputs.data
+    samples = {"train": samples_in(data.train, is_causal), "test": samples_in(data.test, is_causal)}
+    given = {"config": config, "model": str(pretrained_model(trial.settings).folder), "samples": samples}
+    Path("given.pickle").write_bytes(pickle.dumps(given))
+    seconds = seconds_of("rival", Path(__file__).with_name("sweep_rival.py"), "given.pickle")
+    return seconds, json.loads(Path("losses.json").read_text())
+
+
+def compare(sweep: Sweep, rounds: int, has_rival: bool) -> None:
+    Path("my.yaml").write_text(yaml.safe_dump(config := sweep.config()))
+    print(f"{sweep.name}: {sweep.trials} trials of {sweep.updates} updates, with batches of {sweep.batch_size}")
+    ratios = []
+    for _ in range(rounds):
+        seconds, losses = ours()
+        print(f"  ortsweep {seconds:6.1f} s, held-out losses {np.round(losses, 3).tolist()}")
+        if has_rival:
+            rivals_seconds, losses = theirs(config)
+            print(f"  Optuna   {rivals_seconds:6.1f} s, held-out losses {np.round(losses, 3).tolist()}")
+            ratios.append(rivals_seconds / seconds)
+    if ratios:
+        print(f"  ortsweep is {statistics.median(ratios):.2f} times as fast ({min(ratios):.2f}-{max(ratios):.2f}).")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sweeps", nargs="+", choices=SWEEPS, help="by default those that are made for the device")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--small", action="store_true", help="tiny sweeps, which show only that it runs")
+    parser.add_argument("--alone", action="store_true", help="without the rival")
+    parser.add_argument("--all-instructions", action="store_true", help="do not hold the processor to AVX2")
+    parser.add_argument("--keep", type=Path, help="an empty folder in which to leave the projects")
+    arguments = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    os.environ.update({} if arguments.all_instructions or arguments.device == "cuda" else AVX2_ALONE)
+    build = f"from ortsweep.optim.native import kernels_for; kernels_for('{arguments.device}')"
+    build += "; from ortsweep.runtime.onnxruntime.native_library import native_library; native_library()"
+    subprocess.run([sys.executable, "-c", build], check=True)
+    for name in arguments.sweeps or [name for name, each in SWEEPS.items() if each.device == arguments.device]:
+        sweep = replace(SWEEPS[name].shrunk() if arguments.small else SWEEPS[name], device=arguments.device)
+        with tempfile.TemporaryDirectory() as scratch:
+            (folder := Path(arguments.keep or scratch, name)).mkdir(parents=True)
+            with contextlib.chdir(folder):
+                compare(sweep, arguments.rounds, not arguments.alone)
+
+
+if __name__ == "__main__":
+    main()
