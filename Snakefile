@@ -12,12 +12,14 @@ include: "rules/common.smk"
 include: "rules/reuse.smk"
 include: "rules/resources.smk"
 include: "rules/slurm.smk"
+include: "rules/workers.smk"
 include: "rules/run.smk"
 include: "rules/data.smk"
 include: "rules/artifacts.smk"
 include: "rules/train.smk"
 include: "rules/sharing.smk"
 include: "rules/search.smk"
+include: "rules/steering.smk"
 include: "rules/extensions.smk"
 include: "rules/evaluate.smk"
 include: "rules/prune.smk"
@@ -27,6 +29,7 @@ include: "rules/report.smk"
 rule all:
     default_target: True
     input:
+        steered,
         OUTPUT / "summary.csv",
         OUTPUT / "best/best.json",
         OUTPUT / "report.html",

@@ -1,3 +1,4 @@
+# These come before any trial, since a warm worker gives its memory up for each of them.
 rule export:
     input:
         factory_source,
@@ -8,6 +9,7 @@ rule export:
         update(OUTPUT / "models/{id}/model.onnx"),
     log:
         LOGS / "export/{id}.log",
+    priority: 1
     conda:
         "../envs/cpu.yaml"
     resources:
@@ -27,6 +29,7 @@ rule artifacts:
         [OUTPUT / "artifacts/{id}" / name for name in ARTIFACTS],
     log:
         LOGS / "artifacts/{id}.log",
+    priority: 1
     conda:
         "../envs/compiler.yaml"
     resources:
@@ -50,6 +53,7 @@ checkpoint guard:
         OUTPUT / "guards/{id}.json",
     log:
         LOGS / "guard/{id}.log",
+    priority: 1
     conda:
         runtime_environment(lambda wildcards: sharer("guards", wildcards))
     threads: guard_threads

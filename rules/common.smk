@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 import sys
+from collections import ChainMap
 
 from snakemake.exceptions import IncompleteCheckpointException
 from snakemake.settings.types import DeploymentMethod
@@ -37,7 +38,8 @@ from ortsweep.sweep.expand import plan_sweep, safe_to_store
 from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError, message_for
 from ortsweep.logs import printable
-from ortsweep.config.secrets import originals_of
+from ortsweep.config.secrets import hide_secrets, originals_of
+from ortsweep.sweep.steering import Wish
 from ortsweep.store.reads import fix_surroundings
 from ortsweep.files import check_writable
 from ortsweep.machine import require_local_ranks
@@ -48,6 +50,7 @@ from ortsweep.sweep.halving import has_nothing_left_to_train, products_up_to, pr
 
 USES_CONDA = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
 IS_MODULE = not workflow.modifier.is_main_snakefile()
+SETTLED = set()  # the names of the trials from which TPE has gone on
 FOLLOWERS = []  # functions that are told the file of each new plan
 PREDICTED_MB = "predicted_mb"  # the resource by which a local run starts no more trials at once than fit
 
@@ -71,24 +74,35 @@ def load_plan():
     named = (workflow.resource_settings.default_resources or {}).get("site")
     site = read_site(find_site(named.raw, Path(workflow.workdir_init), sys.argv[1:])) if named else None
     fix_surroundings(site.setup if site else [])
-    return planned(site, capacity_of(site)), site
+    return planned(WISH, site, capacity_of(site)), site
 
 
-def planned(site, capacity, settled=()):
+def planned(wish, site, capacity, settled=()):
     check = site and functools.partial(geometry.geometry_of, site)
-    return plan_sweep(config, workflow.config_settings.config, check, capacity, settled)
+    return plan_sweep(wish.config, wish.overrides, check, capacity, settled)
 
 
 def replan():
     """Adds the trials that TPE has just proposed."""
-    global PLAN, TRIALS
-    before = PLAN.points_to_come
+    SETTLED.update(TRIALS)
     with exiting_on_mistakes():
-        PLAN = planned(SITE, PLAN.capacity, settled=TRIALS)
-        if PLAN.points_to_come >= before:
+        plan = planned(WISH, SITE, PLAN.capacity, SETTLED)
+        if plan.points_to_come >= PLAN.points_to_come:
             raise UserError("A trial's results changed while TPE proposed the next round from them. Run again.")
-    repeat_killed_jobs(trial for name, trial in PLAN.trials.items() if name not in TRIALS)
-    TRIALS = PLAN.trials
+    adopt(plan)
+
+
+def know_sharers_of(plan):
+    SHARERS.update({(kind, id): name for kind, names in plan.sharing.items() for id, name in names.items()})
+
+
+def adopt(plan):
+    """Makes it the plan of this run from now on."""
+    global PLAN, TRIALS
+    repeat_killed_jobs(trial for name, trial in plan.trials.items() if name not in KNOWN)
+    PLAN, TRIALS = plan, plan.trials
+    KNOWN.update(plan.trials)
+    know_sharers_of(plan)
     plan_on_unknown_machines.cache_clear()
     artifacts_for_torch.cache_clear()
     freeze_plan()
@@ -121,6 +135,8 @@ def is_whole_sweep():
 def freeze_plan(is_whole_sweep=True):
     with exiting_on_mistakes():
         plan_to_run().freeze(is_whole_sweep)
+    for trial in TRIALS.values():
+        trial.paths.removal_mark.unlink(missing_ok=True)
     os.environ.update({PLAN_VARIABLE: str(PLAN.file), SITE_VARIABLE: SITE.model_dump_json() if SITE else ""})
     is_search = PLAN.stops or PLAN.studies
     retries = getattr(workflow.execution_settings, "retries", 0)  # unknown while a module is read
@@ -129,7 +145,9 @@ def freeze_plan(is_whole_sweep=True):
 
 with exiting_on_mistakes():
     config = safe_to_store(config)  # Snakemake writes it into each job's script
+    WISH = Wish(config, hide_secrets(dict(workflow.config_settings.config or {})))
     PLAN, SITE = load_plan()
+    TRIALS = PLAN.trials
     if not Path(".snakemake/locks").exists():
         check_writable(Path(".snakemake"), "Snakemake's own folder in the working directory")
 for warning in PLAN.warnings:
@@ -145,7 +163,9 @@ shell.prefix("\n".join(SETUP).replace("{", "{{").replace("}", "}}"))
 
 gc.freeze()  # or the collector walks through all trials' settings again and again while the DAG is built
 
-TRIALS = PLAN.trials
+# By name, and by what they share. They include trials that have been removed, whose jobs may still be ending.
+KNOWN, SHARERS = ChainMap({}, TRIALS), {}
+know_sharers_of(PLAN)
 OUTPUT = PLAN.output_dir
 LOGS = OUTPUT / "logs"
 TRIAL = OUTPUT / "trials/{trial}"
@@ -159,13 +179,14 @@ ARTIFACTS = ["training_model.onnx", "eval_model.onnx", "inference_model.onnx", "
 wildcard_constraints:
     trial="[^/]+",
     id="[0-9a-f]+",
+    search="[0-9a-f]+",
     checksum="[0-9a-f]+",
     stop="[0-9.e-]+",
 
 
 def sharer(kind, wildcards):
     """Trials that share shards or artifacts agree on all that those depend on, so any one can stand for the rest."""
-    return TRIALS[PLAN.sharing[kind][wildcards.id]]
+    return KNOWN[SHARERS[kind, wildcards.id]]
 
 
 def only_for_trials(producer, applies):
@@ -176,7 +197,7 @@ def only_for_trials(producer, applies):
     matches = producer.is_producer
 
     def is_producer(path):
-        trial = TRIALS.get(os.path.basename(os.path.dirname(path))) if matches(path) else None
+        trial = KNOWN.get(os.path.basename(os.path.dirname(path))) if matches(path) else None
         return bool(trial and applies(trial.settings))
 
     producer.is_producer = is_producer
@@ -217,12 +238,12 @@ def converted_shards(wildcards):
 
 def evaluation_inputs(wildcards):
     """The last of the artifacts to be written stands for all."""
-    trial = TRIALS[wildcards.trial]
+    trial = KNOWN[wildcards.trial]
     return [trial.inputs.artifacts / PROGRAM, *shards_of(trial, trial.inputs.data.validation, trial.inputs.data.test)]
 
 
 def training_inputs(wildcards):
-    trial = TRIALS[wildcards.trial]
+    trial = KNOWN[wildcards.trial]
     start = trial.settings.checkpoint_to_load_path
     evaluates = trial.settings.is_steered_by_validation or "stop" in wildcards.keys()
     inputs = evaluation_inputs(wildcards) if evaluates else [trial.inputs.artifacts / PROGRAM]
@@ -265,7 +286,7 @@ def factory_source(wildcards):
 
 def await_preflight(wildcards):
     """It names no file, since a trial that is done must not rerun when the site or the preflight changes."""
-    trial, stop = TRIALS[wildcards.trial], wildcards.get("stop")
+    trial, stop = KNOWN[wildcards.trial], wildcards.get("stop")
     is_done = (trial.paths.stop_record(stop) if stop else trial.folder / "training.json").exists()
     if workflow.is_main_process and not is_done:
         checkpoints.preflight.get()

@@ -1,6 +1,6 @@
 rule evaluate:
     input:
-        lambda wildcards: TRIALS[wildcards.trial].paths.weights,
+        lambda wildcards: KNOWN[wildcards.trial].paths.weights,
         TRIAL / "training.json",
         evaluation_inputs,
         checked_for_trial(products.evaluation),
@@ -22,7 +22,7 @@ rule evaluate:
 # `trial` is the sweep's trial from which the extension descends, and whose resources it needs.
 use rule evaluate as evaluate_extension with:
     input:
-        lambda wildcards: TRIALS[wildcards.trial].folder / "pruning.json",
+        lambda wildcards: KNOWN[wildcards.trial].folder / "pruning.json",
         evaluation_inputs,
     output:
         touch(EXTENSION_EVALUATED),

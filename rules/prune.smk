@@ -1,7 +1,7 @@
 rule prune:
     input:
         outcome_of,
-        lambda wildcards: pending_layout(TRIALS[wildcards.trial]),
+        lambda wildcards: pending_layout(KNOWN[wildcards.trial]),
         checked_for_trial(products.pruning),
     output:
         TRIAL / "pruning.json",

@@ -32,7 +32,7 @@ def preparation_resources(bytes_of=lambda wildcards: PREPARING):
 
 def evaluation_resources():
     def resources(wildcards, input, attempt, rulename):
-        if (trial := TRIALS[wildcards.trial]).settings.spreads_the_model:
+        if (trial := KNOWN[wildcards.trial]).settings.spreads_the_model:
             return geometry.for_evaluation_in_layout(SITE, geometry_of(wildcards, rulename), attempt)
         return geometry.for_evaluation(SITE, trial, attempt)
 
@@ -54,7 +54,7 @@ def geometry_of(wildcards, rulename):
     nodes = workflow.resource_settings.overwrite_resources.get(rulename, {}).get("nodes")
     count = int(nodes.raw) if nodes and str(nodes.raw).isdigit() else None
     try:
-        return geometry.geometry_of(SITE, TRIALS[wildcards.trial], count)
+        return geometry.geometry_of(SITE, KNOWN[wildcards.trial], count)
     except UserError as error:
         raise WorkflowError(f"ortsweep: {error}") from None
 
@@ -66,13 +66,13 @@ def training_resources():
             if workflow.remote_exec or workflow.dryrun
             else commands.jobs_of(wildcards.trial, os.fspath(workflow.workdir_init))
         )
-        return geometry.for_training(SITE, TRIALS[wildcards.trial], geometry_of(wildcards, rulename), earlier)
+        return geometry.for_training(SITE, KNOWN[wildcards.trial], geometry_of(wildcards, rulename), earlier)
 
     return {PREDICTED_MB: predicted_mb} if IS_ON_THIS_MACHINE else on_site(resources, geometry.RESOURCES_WITH_SRUN)
 
 
 def predicted_mb(wildcards):
-    trial = TRIALS[wildcards.trial]
+    trial = KNOWN[wildcards.trial]
     needed = (
         PLAN.capacity.host_bytes_of(trial.settings_on(PLAN.capacity), trial.footprint) if workflow.local_exec else 0
     )
@@ -99,13 +99,13 @@ def conversion_threads(wildcards):
 def evaluation_threads(wildcards):
     if SITE:
         return geometry_of(wildcards, "evaluate").cpus_per_task
-    settings = TRIALS[wildcards.trial].settings
+    settings = KNOWN[wildcards.trial].settings
     return max(SHARE_OF_CORES, settings.ranks if settings.spreads_the_model else 1)
 
 
 def training_threads(wildcards, rulename):
     """On a cluster, for each rank. Locally for all: Snakemake lowers them to `--cores`, and the ranks then share."""
-    trial = TRIALS[wildcards.trial]
+    trial = KNOWN[wildcards.trial]
     if SITE:
         return geometry_of(wildcards, rulename).cpus_per_task
     return CORES if trial.settings.is_perf_test else max(SHARE_OF_CORES, trial.settings.ranks)
@@ -120,7 +120,7 @@ def environment_for(trials):
     return f"{WORKFLOW}/envs/{'cuda' if any(map(wants_gpu, trials)) else 'cpu'}.yaml"
 
 
-def runtime_environment(trial_of=lambda wildcards: TRIALS[wildcards.trial]):
+def runtime_environment(trial_of=lambda wildcards: KNOWN[wildcards.trial]):
     """Without conda it is never used, and a function for each job would only slow the DAG."""
     return (lambda wildcards: environment_for([trial_of(wildcards)])) if USES_CONDA else environment_for([])
 

@@ -61,7 +61,7 @@ def checked_shared(kind, product_of):
 
 
 def checked_for_trial(product_of):
-    return lambda wildcards: checked(product_of(TRIALS[wildcards.trial]))
+    return lambda wildcards: checked(product_of(KNOWN[wildcards.trial]))
 
 
 def checked_for_sweep(rule):
@@ -69,7 +69,7 @@ def checked_for_sweep(rule):
 
 
 def checked_training(wildcards):
-    return checked(products.training(TRIALS[wildcards.trial], float(wildcards.get("stop", 0)) or None))
+    return checked(products.training(KNOWN[wildcards.trial], float(wildcards.get("stop", 0)) or None))
 
 
 def checked_download(wildcards):

@@ -5,13 +5,9 @@ import logging
 from snakemake.settings.enums import Quietness
 
 from ortsweep.console.quieting import CONSOLE_VARIABLE, FullDisk, Interruption, Quieting
-from ortsweep.jobs.forks.client import PREPARING_VARIABLE
-from ortsweep.jobs.forks.forking import FOR_PRETRAINED_MODELS, FOR_PRUNING, FOR_TRAINING
 from ortsweep.logs import VIEW_VARIABLE
 from ortsweep.store.running import running_in
 
-FORKS_VARIABLE = "ORTSWEEP_FORKS"  # "0" starts each job as a process of its own
-PREPARING_RULES = ("convert", "export", "artifacts")
 SERVICES = contextlib.ExitStack()
 QUIETING, INTERRUPTION = Quieting(), Interruption()
 OUTPUT_SETTINGS = workflow.output_settings
@@ -59,7 +55,6 @@ def refuse_too_many_ranks():
 
 def start_services():
     from ortsweep.console.view import watching
-    from ortsweep.jobs.forks.server import serving
     from ortsweep.tracking.process import tracking
     from ortsweep.tracking.tracker import URI_VARIABLE
 
@@ -75,11 +70,9 @@ def start_services():
     environment = os.environ | {"PYTHONPATH": search_path}
     has_one_environment = not workflow.deployment_settings.deployment_method
     if has_one_environment and os.environ.get(FORKS_VARIABLE) != "0":
-        prepares = workflow.local_exec and any(job.rule.name in PREPARING_RULES for job in workflow.dag.needrun_jobs())
-        if prepares and any(trial.settings.model.huggingface for trial in TRIALS.values()):
-            SERVICES.enter_context(serving(FOR_PRETRAINED_MODELS, environment, PREPARING_VARIABLE, patience=1.5))
-        if len(TRIALS) > 1:
-            SERVICES.enter_context(serving(FOR_TRAINING if workflow.local_exec else FOR_PRUNING, environment))
+        SERVICES.callback(start_workers(lambda: INTERRUPTION.has_come, search_path).close)
+    if any(job.rule.name == "all" for job in workflow.dag.targetjobs):
+        SERVICES.enter_context(steerable())
     if (trackers := next(iter(TRIALS.values())).settings.tracking).is_on:
         environment |= {URI_VARIABLE: each for each in originals_of(trackers.mlflow or "") if each}
         FOLLOWERS.append(follow := SERVICES.enter_context(tracking(LOGS / "tracking.log", environment)))

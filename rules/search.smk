@@ -13,15 +13,19 @@ def await_forecast():
         checkpoints.forecast.get()
 
 
+def await_promotion(stop):
+    checkpoints.promote.get(search=PLAN.search_folder.name, stop=stop)
+
+
 def outcome_of(wildcards):
     """The record with which the trial ends."""
-    trial = TRIALS[wildcards.trial]
+    trial = KNOWN[wildcards.trial]
     await_layout(trial)
     await_forecast()
     if plan_to_run().obstacle_of(trial):
         return trial.inputs.artifacts / PROGRAM
     for stop in PLAN.stops:
-        checkpoints.promote.get(stop=stop)
+        await_promotion(stop)
         if trial.name not in promoted_at(PLAN, stop):
             if has_nothing_left_to_train(trial, stop):
                 break
@@ -49,7 +53,7 @@ def records_at_stop(wildcards):
     for trial in TRIALS.values():
         await_layout(trial)
     for earlier in (each for each in PLAN.stops if each < stop):
-        checkpoints.promote.get(stop=earlier)
+        await_promotion(earlier)
     return records_of(rivals_at(plan_to_run(), stop), stop)
 
 
@@ -101,9 +105,9 @@ checkpoint promote:
         records_at_stop,
         checked_promotion,
     output:
-        promotion_file(PLAN, "{stop}"),
+        OUTPUT / "search/{search}/{stop}.json",
     log:
-        LOGS / "promote/{stop}.log",
+        LOGS / "promote/{stop}.{search}.log",
     localrule: True
     conda:
         "../envs/cpu.yaml"

@@ -21,7 +21,7 @@ rule train:
     input:
         training_inputs,
         # A new verdict is no reason to train again.
-        ancient(lambda wildcards: TRIALS[wildcards.trial].inputs.verdict),
+        ancient(lambda wildcards: KNOWN[wildcards.trial].inputs.verdict),
         await_preflight if SITE else [],
         checked_training,
     output:

@@ -1,4 +1,12 @@
-from ortsweep.jobs.forks.client import run_on_shared
+from ortsweep.jobs.workers.job import SHARED_RESULT, run
 
 given = snakemake.params
-run_on_shared("ortsweep.jobs.compile:build_artifacts", snakemake.log[0], given.settings, given.for_torch, given.targets)
+run(
+    "apart",
+    "ortsweep.jobs.compile:build_artifacts",
+    SHARED_RESULT,
+    given.settings,
+    snakemake.log[0],
+    given.for_torch,
+    given.targets,
+)

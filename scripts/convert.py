@@ -1,3 +1,10 @@
-from ortsweep.jobs.forks.client import run_on_shared
+from ortsweep.jobs.workers.job import SHARED_RESULT, run
 
-run_on_shared("ortsweep.jobs.convert:convert", snakemake.log[0], snakemake.params.settings, snakemake.threads)
+run(
+    "apart",
+    "ortsweep.jobs.convert:convert",
+    SHARED_RESULT,
+    snakemake.params.settings,
+    snakemake.log[0],
+    snakemake.threads,
+)

@@ -1,7 +1,7 @@
-from ortsweep.jobs.forks.client import run_on_trial
+from ortsweep.jobs.workers.job import TRIAL, run
 
-job = snakemake.log[0], snakemake.params.config, snakemake.threads
+job = TRIAL, snakemake.params.config, snakemake.log[0], snakemake.threads
 if extension := snakemake.wildcards.get("extension"):
-    run_on_trial("ortsweep.jobs.evaluate_extension:evaluate_extension_rule", *job, snakemake.params.plan, extension)
+    run("apart", "ortsweep.jobs.evaluate_extension:evaluate_extension_rule", *job, snakemake.params.plan, extension)
 else:
-    run_on_trial("ortsweep.jobs.evaluate:evaluate_rule", *job)
+    run("evaluation", "ortsweep.jobs.evaluate:evaluate_rule", *job)

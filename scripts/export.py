@@ -1,3 +1,3 @@
-from ortsweep.jobs.forks.client import run_on_shared
+from ortsweep.jobs.workers.job import SHARED_RESULT, run
 
-run_on_shared("ortsweep.jobs.export:export", snakemake.log[0], snakemake.params.settings)
+run("apart", "ortsweep.jobs.export:export", SHARED_RESULT, snakemake.params.settings, snakemake.log[0])

@@ -1,3 +1,3 @@
-from ortsweep.jobs.forks.client import run_on_shared
+from ortsweep.jobs.workers.job import SHARED_RESULT, run
 
-run_on_shared("ortsweep.jobs.guard:guard", snakemake.log[0], snakemake.params.settings, snakemake.threads)
+run("apart", "ortsweep.jobs.guard:guard", SHARED_RESULT, snakemake.params.settings, snakemake.log[0], snakemake.threads)

@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.workers.job import TRIAL, run
 
-with job(snakemake.log[0]):
-    from ortsweep.jobs.merge import merge
-    from ortsweep.sweep.trial import Trial
-
-    merge(Trial.load(snakemake.params.config))
+run("apart", "ortsweep.jobs.merge:merge", TRIAL, snakemake.params.config, snakemake.log[0])

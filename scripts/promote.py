@@ -1,7 +1,4 @@
-from ortsweep.logs import job
+from ortsweep.jobs.workers.job import PLAN, run
 
-with job(snakemake.log[0]):
-    from ortsweep.sweep.plan import Plan
-    from ortsweep.sweep.promotion import promote
-
-    promote(Plan.load(snakemake.params.plan), float(snakemake.wildcards.stop))
+stop = float(snakemake.wildcards.stop)
+run("records", "ortsweep.sweep.promotion:promote", PLAN, snakemake.params.plan, snakemake.log[0], stop)

@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.workers.job import PLAN, run
 
-with job(snakemake.log[0]):
-    from ortsweep.sweep.plan import Plan
-    from ortsweep.sweep.tpe import propose
-
-    propose(Plan.load(snakemake.params.plan))
+run("records", "ortsweep.sweep.tpe:propose", PLAN, snakemake.params.plan, snakemake.log[0])

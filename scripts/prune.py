@@ -1,3 +1,3 @@
-from ortsweep.jobs.forks.client import run_on_trial
+from ortsweep.jobs.workers.job import TRIAL, run
 
-run_on_trial("ortsweep.jobs.prune:prune", snakemake.log[0], snakemake.params.config)
+run("records", "ortsweep.jobs.prune:prune", TRIAL, snakemake.params.config, snakemake.log[0])

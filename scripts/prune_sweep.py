@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.workers.job import PLAN, run
 
-with job(snakemake.log[0]):
-    from ortsweep.jobs.prune_sweep import prune_sweep
-    from ortsweep.sweep.plan import Plan
-
-    prune_sweep(Plan.load(snakemake.params.plan))
+run("records", "ortsweep.jobs.prune_sweep:prune_sweep", PLAN, snakemake.params.plan, snakemake.log[0])

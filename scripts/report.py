@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.workers.job import PLAN, run
 
-with job(snakemake.log[0]):
-    from ortsweep.report.page import write_report
-    from ortsweep.sweep.plan import Plan
-
-    write_report(Plan.load(snakemake.params.plan))
+run("apart", "ortsweep.report.page:write_report", PLAN, snakemake.params.plan, snakemake.log[0])

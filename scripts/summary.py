@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.workers.job import PLAN, run
 
-with job(snakemake.log[0]):
-    from ortsweep.report.summary import summarize
-    from ortsweep.sweep.plan import Plan
-
-    summarize(Plan.load(snakemake.params.plan))
+run("apart", "ortsweep.report.summary:summarize", PLAN, snakemake.params.plan, snakemake.log[0])

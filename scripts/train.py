@@ -1,4 +1,4 @@
-from ortsweep.jobs.forks.client import run_on_trial
+from ortsweep.jobs.workers.job import TRIAL, run
 
-stop = float(snakemake.wildcards.get("stop", 0)) or None
-run_on_trial("ortsweep.jobs.train_rule:train_rule", snakemake.log[0], snakemake.params.config, snakemake.threads, stop)
+job = TRIAL, snakemake.params.config, snakemake.log[0], snakemake.threads
+run("training", "ortsweep.jobs.train_rule:train_rule", *job, float(snakemake.wildcards.get("stop", 0)) or None)

@@ -13,7 +13,7 @@ gpu_type: # such as a100
 memory_gb_per_gpu: # such as 80; a trial that needs more is skipped
 
 trials_per_job: 25 # short trials of one rank take turns in a job; 1 gives each its own
-trials_per_gpu: 1 # above 1, trials of one rank share a GPU
+trials_per_gpu: # blank: short trials share a GPU while that is faster; a number is the most, for long ones too
 
 time_limit: "4:00:00" # of one job; a longer trial continues in the next
 seconds_to_save: 120

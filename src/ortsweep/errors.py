@@ -23,6 +23,10 @@ class Stopped(UserError):
     """Training answered a signal by saving its state."""
 
 
+class Removed(Stopped):
+    """Training saved its state, because the user took the trial out of its sweep."""
+
+
 class OutOfMemory(UserError):
     """The host's memory is full. A cluster job can ask for more of it."""
 

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from ortsweep.errors import Stopped, causes_of, message_for
@@ -15,6 +16,7 @@ terminal = logging.getLogger("ortsweep.terminal")
 # So do these, unless the view of the whole sweep stands in for them.
 progress = logging.getLogger("ortsweep.progress")
 VIEW_VARIABLE = "ORTSWEEP_HAS_VIEW"
+_job: ContextVar[object] = ContextVar("job", default=None)  # tells a worker's jobs apart, each of which has its own log
 
 
 def printable(text: str) -> str:
@@ -63,7 +65,8 @@ def noting_warnings(found: list[str]) -> AbstractContextManager[logging.Handler]
 
 @contextmanager
 def _handled_by(handler: logging.Handler) -> Iterator[logging.Handler]:
-    logger = logging.getLogger("ortsweep")
+    logger, owner = logging.getLogger("ortsweep"), _job.get()
+    handler.addFilter(lambda _: not (owner and _job.get()) or _job.get() is owner)
     logger.addHandler(handler)
     try:
         yield handler
@@ -73,12 +76,8 @@ def _handled_by(handler: logging.Handler) -> Iterator[logging.Handler]:
             handler.close()
 
 
-@contextmanager
-def job(log_path: str | Path) -> Iterator[None]:
-    """Wraps a rule's script: logs to its file and the terminal, and ends with one message at a UserError.
-
-    Scripts import the library within it, since that takes seconds, in which Ctrl-C would end in a traceback.
-    """
+def log_to_the_terminal() -> None:
+    """Call it once in a process that runs jobs."""
     to_terminal = logging.StreamHandler()
     to_terminal.setFormatter(PrintableFormatter())
     shown = [terminal.name] if os.environ.get(VIEW_VARIABLE) else [terminal.name, progress.name]
@@ -88,8 +87,24 @@ def job(log_path: str | Path) -> Iterator[None]:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     logger.handlers = [to_terminal]
+
+
+def job(log_path: str | Path) -> AbstractContextManager[None]:
+    """Wraps a rule's script: logs to its file and the terminal, and ends with one message at a UserError.
+
+    Scripts import the library within it, since that takes seconds, in which Ctrl-C would end in a traceback.
+    """
+    log_to_the_terminal()
+    return one_of_several_jobs(log_path)
+
+
+@contextmanager
+def one_of_several_jobs(log_path: str | Path) -> Iterator[None]:
+    """The same in a process that logs to the terminal already. The file gets nothing of other threads' jobs."""
+    logger, ending = logging.getLogger("ortsweep"), ExitStack()
+    ending.callback(_job.reset, _job.set(object()))
     try:
-        logger.addHandler(_FileHandler(log_path))
+        ending.enter_context(also_logging_to(Path(log_path)))
         yield
     except Stopped as error:
         terminal.info("%s", error)
@@ -103,6 +118,8 @@ def job(log_path: str | Path) -> Iterator[None]:
         else:
             logger.exception("ortsweep failed unexpectedly:")
         sys.exit(1)
+    finally:
+        ending.close()
 
 
 def flush_output() -> None:

@@ -17,6 +17,7 @@ from ortsweep.config.tasks import TASKS
 Shared = Literal["data", "models", "artifacts", "guards"]  # the kinds of result that several trials can share
 
 _UNORDERED = ("weights_to_train", "weights_not_to_train", "lora.targets", "optimizer.no_decay")
+_BOUND_AT_RUN_TIME = ("seed", "lora.rank", "lora.alpha")
 _NAME = Affects.WEIGHTS | Affects.LAYOUT | Affects.SCHEDULING
 
 
@@ -79,6 +80,11 @@ class Identity:
     def recipe(self) -> str:
         """An id that is the same for trials that differ only in layout and micro-batch. See `sweep/recipes.py`."""
         return digest_of(self._affecting(Affects.WEIGHTS) | self._steering)
+
+    @cached_property
+    def family(self) -> str:
+        """An id that is the same for trials that run one program on the same kernels, and so can share a worker."""
+        return digest_of({key: x for key, x in self.values_for("guards").items() if key not in _BOUND_AT_RUN_TIME})
 
     @property
     def layout(self) -> dict[str, Any]:

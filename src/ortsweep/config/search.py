@@ -31,6 +31,9 @@ class Halving(Section):
 
     stops: list[Share] = setting([], NOTHING, "Shares of the schedule after which only the best trials go on.")
     keep: Share = setting(1 / 3, NOTHING, "The share of them that does, rounded up.")
+    asynchronous: bool = setting(
+        False, NOTHING, "Where a device would wait for a stop's slowest trials, the best so far go on ahead."
+    )
 
 
 class Sweep(Section):

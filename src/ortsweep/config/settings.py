@@ -438,6 +438,11 @@ class Settings(Section):
         return bool(self.early_stopping.patience or self.export_best_weights)
 
     @property
+    def has_own_metrics(self) -> bool:
+        """Whether a trial runs the user's code."""
+        return any(function not in ON_REQUEST for function in self.metric_functions.values())
+
+    @property
     def metric_functions(self) -> dict[str, str]:
         """`metrics`, and a built-in one that only `sweep.metric` asks for."""
         name = self.sweep.metric.removeprefix("validation_")

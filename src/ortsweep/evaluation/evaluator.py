@@ -20,14 +20,17 @@ from ortsweep.evaluation.chunks import chunk_output_layer
 from ortsweep.evaluation.functions import MetricFunctions, OfAllRows, Rows
 from ortsweep.evaluation.gathered_loss import GatheredLoss
 from ortsweep.evaluation.text_metrics import TextMetrics, has_text_metrics
+from ortsweep.files import read_once, sha256_of
 from ortsweep.ir.lengths import cut_if_short
 from ortsweep.ir.places import COUNTED_PLACES, places_of_labels
-from ortsweep.ir.program import LOSS_SUM, PREDICTED, Program
+from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, PREDICTED, Program
 from ortsweep.objectives import objective_named
 from ortsweep.objectives.two_passes import TwoPasses
+from ortsweep.runtime import warm
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
 from ortsweep.runtime.protocol import Inference
+from ortsweep.runtime.turns import give_way
 from ortsweep.store import records
 from ortsweep.store.description import read_description
 from ortsweep.store.paths import DataFolders, Inputs
@@ -84,6 +87,13 @@ class Evaluator:
 
     @cached_property
     def _inference(self) -> Inference:
+        return warm.borrowed((type(self).__name__, self._folder), self._what_is_opened, self._open)[0]
+
+    def _what_is_opened(self) -> object:
+        graph = read_once(sha256_of, self._artifacts / EVAL_MODEL)
+        return graph, self._program.without_data, self._machine.for_sessions, self._keeps_scores, self._batch_size
+
+    def _open(self) -> Inference:
         machine = self._machine
         model = load_graph(self._artifacts, self._program, machine, keeps_scores=self._keeps_scores)
         if machine.executor == "onnxruntime":
@@ -129,6 +139,7 @@ class Evaluator:
         totals, resident = np.zeros(2 + self._metrics.size), None
         scores = self._program.output if self._objective.has_classes else None
         for indices, share, length in batches:
+            give_way()
             batch = cut_if_short(self._lengths, self.feed.batch(indices), length)
             resident = resident or self._inference.resident(weights)
             counted = places_of_labels(batch[LABELS] != IGNORED_LABEL, None) if scores else {}

@@ -129,6 +129,11 @@ class Program:
         return replace(self, narrow_forms={name: x for name, x in self.narrow_forms.items() if name not in names})
 
     @property
+    def without_data(self) -> "Program":
+        """What is equal for programs that have the same graphs."""
+        return replace(self, hashes={}, sizes={})
+
+    @property
     def is_partitioned(self) -> bool:
         """Whether no rank has the whole model."""
         return bool(self.splits or self.stages[1:])

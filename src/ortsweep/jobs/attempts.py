@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
-from ortsweep.errors import OutOfMemory, Stopped, first_line, message_for
+from ortsweep.errors import OutOfMemory, Removed, Stopped, first_line, message_for
 from ortsweep.files import write_record
 from ortsweep.logs import also_logging_to, terminal
 from ortsweep.slurm import commands
@@ -17,7 +17,9 @@ from ortsweep.store.running import is_alive
 
 logger = logging.getLogger(__name__)
 
-_OUTCOMES: dict[type, str] = {Stopped: "stopped", KeyboardInterrupt: "stopped", OutOfMemory: OUT_OF_MEMORY}
+_OUTCOMES: dict[type, str] = dict.fromkeys((Stopped, Removed, KeyboardInterrupt), "stopped") | {
+    OutOfMemory: OUT_OF_MEMORY
+}
 _SECONDS_BETWEEN_LOOKS = 2
 
 
@@ -57,6 +59,12 @@ def next_attempt(paths: TrialPaths, job: commands.SlurmJob | None = None) -> Ite
                 write_record(attempt.file(paths), FORMAT_VERSION, asdict(attempt))
 
 
+def excuse(attempt: Attempt, paths: TrialPaths, reason: str) -> None:
+    """Records that an attempt has ended through no fault of its trial, so that it counts as no failure."""
+    attempt.outcome, attempt.reason = "stopped", reason
+    write_record(attempt.file(paths), FORMAT_VERSION, asdict(attempt))
+
+
 def _in_one_line(error: BaseException) -> str:
     heading, has_traceback, rest = str(error).partition("\nTraceback")
     return f"{heading} {rest.splitlines()[-1]}" if has_traceback else first_line(error)
@@ -68,9 +76,8 @@ def _claim(paths: TrialPaths, job: commands.SlurmJob | None) -> Attempt:
     while True:
         last = next(reversed(attempts_of(paths)), None)
         # A requeued job has the id of its earlier attempt.
-        if last and job and last.slurm_job == job.id and not last.outcome:  # so that it counts as no failure
-            last.outcome, last.reason = "stopped", "its job was put back in the queue"
-            write_record(last.file(paths), FORMAT_VERSION, asdict(last))
+        if last and job and last.slurm_job == job.id and not last.outcome:
+            excuse(last, paths, "its job was put back in the queue")
         if last and is_running(last):
             if awaited != last.number:
                 owner = f"SLURM job {last.slurm_job}" if last.slurm_job else f"process {last.process[0]}"

@@ -10,6 +10,7 @@ from ortsweep.ir.trained_weights import read_trained
 from ortsweep.jobs.fitting import settings_here
 from ortsweep.parallel.launcher.failures import RankKilled
 from ortsweep.parallel.launcher.local import launch
+from ortsweep.runtime import warm
 from ortsweep.runtime.device import choose_machine
 from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.out_of_memory import LESS_MEMORY, explaining_lack_of_memory
@@ -49,7 +50,7 @@ def _outcome(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
         trial.paths.full_gpu_mark.unlink(missing_ok=True)
         try:
             with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):
-                result |= _measure(trial, threads, site)
+                result |= _measure_with_room(trial, threads, site)
         except OutOfGpuMemory:
             trial.paths.full_gpu_mark.touch()
             raise
@@ -57,6 +58,17 @@ def _outcome(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
             if not math.isfinite(result.get(name, 0)):
                 result |= {"status": "diverged", "reason": f"the {name.replace('_', ' ')} is {result[name]}"}
     return result
+
+
+def _measure_with_room(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
+    """What a worker keeps for its next trial may be in the way."""
+    try:
+        with explaining_lack_of_memory(trial.name, trial.settings.gpu_mem_limit_in_gb):
+            return _measure(trial, threads, site)
+    except OutOfGpuMemory:
+        if not warm.forget():
+            raise
+    return _measure(trial, threads, site)
 
 
 def _measure(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:

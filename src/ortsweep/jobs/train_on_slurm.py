@@ -1,7 +1,7 @@
 """The training rule within a SLURM job. A job that made progress and then ended early puts itself back in the queue."""
 
 from ortsweep.checkpoint.format import Checkpoint
-from ortsweep.errors import OutOfGpuMemory, OutOfMemory, UserError
+from ortsweep.errors import OutOfGpuMemory, OutOfMemory, Removed, UserError
 from ortsweep.jobs.attempts import next_attempt
 from ortsweep.jobs.train import be_rank, making_results, skipping_what_does_not_fit
 from ortsweep.parallel.launcher.failures import RankError
@@ -25,8 +25,8 @@ def train_in_job(trial: Trial, site: Site, stop: float | None = None) -> None:
                     if must_train:
                         _start_ranks(trial, job, site, stop)
         except (UserError, RankError) as error:
-            needs_other_resources = isinstance(error, OutOfMemory | OutOfGpuMemory)
-            if before is not None and newest_update(trial) > before and not needs_other_resources:
+            is_in_vain = isinstance(error, OutOfMemory | OutOfGpuMemory | Removed)
+            if before is not None and newest_update(trial) > before and not is_in_vain:
                 go_on_later(job.id)
             raise
 

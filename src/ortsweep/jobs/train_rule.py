@@ -4,9 +4,10 @@ import itertools
 import logging
 import os
 
-from ortsweep.errors import Stopped, first_line, is_disk_full
+from ortsweep.errors import Removed, Stopped, first_line, is_disk_full
 from ortsweep.jobs.train import record_without_weights, train
 from ortsweep.jobs.train_on_slurm import train_in_job
+from ortsweep.logs import terminal
 from ortsweep.slurm.site import site_of_this_job
 from ortsweep.store import products, records
 from ortsweep.store.attempts import attempts_of
@@ -22,22 +23,28 @@ def train_rule(trial: Trial, threads: int, stop: float | None) -> None:
     failures = itertools.takewhile(lambda each: each.has_failed, reversed(attempts_of(trial.paths)))
     is_last_try = 0 < tries <= len(list(failures)) + 1
     try:
+        if trial.paths.removal_mark.exists():
+            raise Removed(f"{trial.name} was removed from the sweep.")
         if site := site_of_this_job():
             train_in_job(trial, site, stop)
         else:
             train(trial, threads, stop, outlives_ranks=is_last_try)
+    except Removed as removal:
+        terminal.info("%s", removal)
+        _end_without_result(trial, stop, "stopped", "it was removed from the sweep")
     except Exception as error:
         # A full disk says nothing about the trial, and would fail all others too.
         if isinstance(error, Stopped) or is_disk_full(error) or not is_last_try:
             raise
-        _give_up(trial, stop, attempts_of(trial.paths)[-1].reason or first_line(error))
+        reason = attempts_of(trial.paths)[-1].reason or first_line(error)
+        logger.warning("%s has failed again, so the search goes on without it: %s", trial.name, reason)
+        _end_without_result(trial, stop, "failed", reason)
 
 
-def _give_up(trial: Trial, stop: float | None, reason: str) -> None:
+def _end_without_result(trial: Trial, stop: float | None, status: str, reason: str) -> None:
     """The job succeeds, since Snakemake runs nothing below a failed one. Without a receipt, the next run repeats it."""
-    logger.warning("%s has failed again, so the search goes on without it: %s", trial.name, reason)
     products.training(trial, stop).file.unlink(missing_ok=True)
     if stop:
-        records.write(trial.paths.stop_record(stop), {"status": "failed", "reason": reason, "updates": 0})
+        records.write(trial.paths.stop_record(stop), {"status": status, "reason": reason, "updates": 0})
     else:
-        record_without_weights(trial, "failed", reason)
+        record_without_weights(trial, status, reason)

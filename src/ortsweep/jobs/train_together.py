@@ -4,18 +4,19 @@ Snakemake's groups would not do: when one member fails, Snakemake deletes the re
 """
 
 import logging
-import os
-import signal
-import time
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortsweep.errors import OutOfMemory, Stopped
-from ortsweep.jobs.forks.forking import FOR_TRAINING, fork, preload
+from ortsweep.jobs.going_on import Round, following_round
 from ortsweep.jobs.train import train
 from ortsweep.jobs.train_on_slurm import newest_update
-from ortsweep.logs import job as logging_to
+from ortsweep.jobs.workers import imports
+from ortsweep.jobs.workers.job import TRIAL, Job
+from ortsweep.jobs.workers.pool import Pool
+from ortsweep.memory.capacity import Capacity
 from ortsweep.parallel.launcher.failures import RankError
 from ortsweep.parallel.launcher.signals import stop_requests
 from ortsweep.slurm.batch import go_on_later
@@ -32,22 +33,17 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.05
 
 
 def train_together(plan: Plan, shared: SharedJob, site: Site) -> None:
     """Trains the trials that are still due. One that fails is no failure of this job: it gets a job of its own."""
-    job, trials = SlurmJob.current(), [plan.trials[name] for name in shared.trials]
-
-    def progress() -> list[tuple[bool, int]]:
-        return [(is_due(trial, shared.stop), newest_update(trial)) for trial in trials]
-
-    before, folder = progress(), SharedJob.file(plan.output_dir, shared.id).parent
+    job, folder = SlurmJob.current(), SharedJob.file(plan.output_dir, shared.id).parent
     with stop_requests() as own_signals:
         try:
-            signals = launch_step(
-                _in_turns,
-                *(trials, shared, job),
+            signals, has_progressed, has_work_left = launch_step(
+                _in_workers,
+                *(plan.file, shared, job, site),
                 ranks=1,
                 backend="gloo",
                 timeout=60,
@@ -57,53 +53,73 @@ def train_together(plan: Plan, shared: SharedJob, site: Site) -> None:
             )
         except (OutOfMemory, RankError) as error:
             logger.warning("%s The remaining trials get jobs of their own.", error)
-            signals = []
-        signals = [*signals, *own_signals]
-        if signals and any(is_due(trial, shared.stop) for trial in trials):
-            if progress() != before:
+            signals, has_progressed, has_work_left = [], False, True
+        if (signals := [*signals, *own_signals]) and has_work_left:
+            if has_progressed:
                 go_on_later(job.id)
             raise Stopped(f"The job stopped on {signals[0]}. Run again to resume its trials.")
 
 
-def _in_turns(_: "Backend", trials: list[Trial], shared: SharedJob, job: SlurmJob, __: int) -> list[str]:
-    """Runs each trial in a fork, until all have ended or a signal has come. Returns the signals' names."""
-    import torch
+def train_in_turn(trial: Trial, threads: int, stop: float | None, job: SlurmJob) -> None:
+    """What a worker of that job calls."""
+    train(trial, threads, stop, job=job)
 
-    torch.set_num_threads(1)
-    preload(FOR_TRAINING)
-    waiting, running, passed_on = [each for each in reversed(trials) if is_due(each, shared.stop)], set[int](), 0
-    threads = max(1, job.cpus_per_task // shared.at_once)
+
+def _in_workers(
+    _: "Backend", plan_file: Path, shared: SharedJob, job: SlurmJob, site: Site, __: int
+) -> tuple[list[str], bool, bool]:
+    """Returns the names of the signals that have ended it, whether any trial got further, and whether one is due."""
+    plan, has_progressed = Plan.load(plan_file), False
+    due: Round | None = Round(plan, [plan.trials[name] for name in shared.trials], shared.stop)
     with stop_requests() as signals:
-        while running or (waiting and not signals):
-            if waiting and not signals and len(running) < shared.at_once:
-                running.add(fork(partial(_train_and_evaluate, waiting.pop(), threads, shared.stop, job)))
-                continue
+        limits = Capacity.of_this_machine(), job.cpus_per_task, lambda: bool(signals)
+        with closing(Pool(*limits, imports.FOR_TRIALS, most_lanes=shared.at_once)) as pool:
+            while due:
+                before = _progress(due)
+                _run_round(pool, due, shared.at_once, job, signals)
+                has_progressed |= (after := _progress(due)) != before
+                if signals:
+                    return list(signals), has_progressed, any(is_left for is_left, _ in after)
+                due = following_round(due.plan, shared, site, job) if shared.wish else None
+    return [], has_progressed, False
+
+
+def _progress(due: Round) -> list[tuple[bool, int]]:
+    return [(is_due(trial, due.stop), newest_update(trial)) for trial in due.trials]
+
+
+def _run_round(pool: Pool, due: Round, at_once: int, job: SlurmJob, signals: list[str]) -> None:
+    threads, passed_on = max(1, job.cpus_per_task // at_once), 0
+
+    def train_and_evaluate(trial: Trial) -> None:
+        if signals or not is_due(trial, due.stop):
+            return
+        config, arguments = str(trial.paths.config), (threads, due.stop, job)
+        if products.training(trial, due.stop).fault():
+            training = Job(
+                "training", f"{__name__}:train_in_turn", TRIAL, config, _new_log(trial, "train", due.stop), arguments
+            )
+            if not pool.run(training, threads, trial):
+                return
+        if not due.stop:
+            log = _new_log(trial, "evaluate")
+            pool.run(
+                Job("evaluation", "ortsweep.jobs.evaluate:evaluate", TRIAL, config, log, (threads,)), threads, trial
+            )
+
+    with ThreadPoolExecutor(at_once) as lanes:
+        turns = [lanes.submit(train_and_evaluate, trial) for trial in due.trials]
+        while wait(turns, _POLL_SECONDS).not_done:
             for name in signals[passed_on:]:
                 passed_on += 1
-                for pid in running:
-                    os.kill(pid, signal.Signals[name])
-            time.sleep(_POLL_SECONDS)
-            running = {pid for pid in running if not os.waitpid(pid, os.WNOHANG)[0]}
-        return list(signals)
+                pool.pass_on(name)
+    for turn in turns:
+        turn.result()
 
 
-def _train_and_evaluate(trial: Trial, threads: int, stop: float | None, job: SlurmJob) -> None:
-    import torch
-
-    from ortsweep.jobs.evaluate import evaluate
-
-    torch.set_num_threads(threads)
-    if products.training(trial, stop).fault():
-        with logging_to(_new_log(trial, "train", stop)):
-            train(trial, threads, stop, job=job)
-    if not stop:
-        with logging_to(_new_log(trial, "evaluate")):
-            evaluate(trial, threads)
-
-
-def _new_log(trial: Trial, rule: str, stop: float | None = None) -> Path:
+def _new_log(trial: Trial, rule: str, stop: float | None = None) -> str:
     """The file to which the trial's own job would log."""
     log = Path(trial.settings.output_dir, "logs", rule, f"{trial.name}.{stop}.log" if stop else f"{trial.name}.log")
     log.parent.mkdir(parents=True, exist_ok=True)
     log.unlink(missing_ok=True)
-    return log
+    return str(log)

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ortsweep.config.settings import Settings
@@ -28,6 +29,11 @@ class Machine(NamedTuple):
     executor: ExecutorName
     gpu: Gpu | None
     threads: int
+
+    @property
+    def for_sessions(self) -> "Machine":
+        """What is equal for machines that can run each other's executors. ONNX Runtime's stay on their first stream."""
+        return self._replace(gpu=replace(self.gpu, stream=0)) if self.gpu and self.executor == "torch" else self
 
 
 def choose_machine(
@@ -57,6 +63,8 @@ def choose_gpu(settings: Settings, local_rank: int = 0) -> Gpu | None:
         return None
     import torch  # evaluation on a CPU does without it
 
+    from ortsweep.runtime.streams import leave_the_default_stream
+
     if reason := _why_unusable(settings):
         if _needs_gpu(settings):
             demand = "`device: cuda` needs a usable GPU" if settings.device == "cuda" else "This job was given GPUs"
@@ -69,9 +77,7 @@ def choose_gpu(settings: Settings, local_rank: int = 0) -> Gpu | None:
         logger.warning("This machine has fewer GPUs than the trial has ranks, so ranks share them, which is slow.")
     torch.cuda.set_device(index := local_rank % count)
     # ONNX Runtime takes the default stream's handle, 0, for none given, and would then make a stream of its own.
-    if not torch.cuda.current_stream().cuda_stream:
-        torch.cuda.synchronize()
-        torch.cuda.set_stream(torch.cuda.Stream())
+    leave_the_default_stream()
     limit = round(settings.gpu_mem_limit_in_gb * 2**30) if settings.gpu_mem_limit_in_gb > 0 else None
     gpu = Gpu(index, torch.cuda.current_stream().cuda_stream, limit, settings.allow_tf32, settings.deterministic)
     _configure_torch(gpu)

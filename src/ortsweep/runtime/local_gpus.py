@@ -15,23 +15,24 @@ from ortsweep.config.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 @contextmanager
 def least_busy_gpus_first(settings: Settings, count: int = 1) -> Iterator[None]:
     """Reorders the GPUs that this process and its children see. CUDA reads the order when it is first used."""
-    gpus = [] if settings.device == "cpu" else _visible_gpus()
+    gpus = [] if settings.device == "cpu" else visible_gpus()
     with ExitStack() as held:
         if count < len(gpus):
-            chosen = _claim(gpus, count, held)
+            chosen = claim(gpus, count, held)
             logger.info("The least busy GPUs: %s.", ", ".join(chosen))
-            os.environ[_VISIBLE] = ",".join(dict.fromkeys([*chosen, *gpus]))
+            os.environ[VISIBLE_VARIABLE] = ",".join(dict.fromkeys([*chosen, *gpus]))
         yield
 
 
-def _visible_gpus() -> list[str]:
-    if (given := os.environ.get(_VISIBLE)) is not None:
+def visible_gpus() -> list[str]:
+    """Returns their names for CUDA_VISIBLE_DEVICES, as far as they can be told."""
+    if (given := os.environ.get(VISIBLE_VARIABLE)) is not None:
         # CUDA ignores all from the first entry that is no device, such as -1.
         names = (name.strip() for name in given.split(","))
         return list(dict.fromkeys(itertools.takewhile(lambda name: name[:1].isalnum(), names)))
@@ -42,7 +43,7 @@ def _visible_gpus() -> list[str]:
     return []
 
 
-def _claim(gpus: list[str], count: int, held: ExitStack) -> list[str]:
+def claim(gpus: list[str], count: int, held: ExitStack) -> list[str]:
     """Each GPU has a row of seats, and a job takes the lowest that are free. A job that dies frees its own."""
     folder = Path(tempfile.gettempdir(), f"ortsweep-gpus-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -51,6 +52,6 @@ def _claim(gpus: list[str], count: int, held: ExitStack) -> list[str]:
     while len(chosen) < count:
         seat, gpu = next(seats)
         with suppress(Timeout):
-            held.enter_context(FileLock(folder / f"{gpu.replace('/', '-')}.{seat}.lock", timeout=0))
+            held.enter_context(FileLock(folder / f"{gpu.replace('/', '-')}.{seat}.lock", timeout=0, thread_local=False))
             chosen.append(gpu)
     return chosen

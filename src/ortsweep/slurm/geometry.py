@@ -146,8 +146,19 @@ def for_shared_job(site: Site, trials: Collection[Trial], at_once: int, attempt:
     """Returns the Snakemake resources of a job in which these trials of one rank take turns."""
     largest = max((geometry_of(site, trial) for trial in trials), key=lambda each: each.memory_mb)
     cpus = min(max(largest.cpus_per_task, at_once), site.node(largest.gpus_per_node > 0)[0])
-    geometry = replace(largest, memory_mb=largest.memory_mb * at_once * 2 ** (attempt - 1))
+    geometry = replace(largest, memory_mb=memory_of_shared_job(site, trials, at_once) * 2 ** (attempt - 1))
     return _with_own_srun(site, geometry, *_for_requeuing(site)) | {"cpus_per_task": cpus}
+
+
+def memory_of_shared_job(site: Site, trials: Collection[Trial], at_once: int) -> int:
+    """Returns the MB for so many of these trials at a time, and for the process that hands them out."""
+
+    def of(trial: Trial) -> int:
+        alone, on_gpu = geometry_of(site, trial).memory_mb, uses_gpus(site, trial)
+        in_common = HOST_BESIDE_A_GPU // MB if on_gpu and not trial.settings.has_own_metrics else 0
+        return min(alone + (at_once - 1) * max(alone - in_common, 0) + LIBRARIES // MB, site.node(on_gpu)[1])
+
+    return max(map(of, trials))
 
 
 def _for_requeuing(site: Site) -> list[str]:

@@ -47,7 +47,7 @@ class Site(Section):
     gpu_type: Text | None = None
     memory_gb_per_gpu: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     trials_per_job: Positive = 25
-    trials_per_gpu: Positive = 1
+    trials_per_gpu: Positive | None = None
     time_limit: Annotated[int, Field(ge=1), BeforeValidator(_minutes)] = 240
     seconds_to_save: Annotated[Positive, Field(le=65535)] = 120
     setup: Names = Field([])
@@ -96,10 +96,10 @@ def _with_options_as_keys(site: Site) -> Site:
 def _completed(site: Site) -> Site:
     if site.seconds_to_save >= 60 * site.time_limit:
         raise UserError(f"{show('seconds_to_save', site.seconds_to_save)} leaves no time to train. Raise `time_limit`.")
-    if site.trials_per_gpu > site.trials_per_job:
+    if (site.trials_per_gpu or 1) > site.trials_per_job:
         raise UserError(f"{show('trials_per_gpu', site.trials_per_gpu)} is above `trials_per_job`. Raise that.")
     for key in ("gpu_type", "memory_gb_per_gpu", "trials_per_gpu"):
-        if getattr(site, key) != Site.model_fields[key].default and not site.gpus_per_node:
+        if getattr(site, key) and (key, getattr(site, key)) != ("trials_per_gpu", 1) and not site.gpus_per_node:
             raise UserError(f"{show(key, getattr(site, key))} has no effect without `gpus_per_node`. Set that.")
     if (site.cpus_per_cpu_node or site.memory_mb_per_cpu_node) and not site.cpu_partition:
         raise UserError("The sizes of a `cpu_node` have no effect without `cpu_partition`. Set that, or remove them.")

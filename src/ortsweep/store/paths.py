@@ -73,6 +73,11 @@ class TrialPaths:
         """Exists if a full GPU failed the last evaluation, so that the retry asks for no more of the host's memory."""
         return self.folder / "evaluation.gpu_was_full"
 
+    @property
+    def removal_mark(self) -> Path:
+        """Exists from when the trial is taken out of a running sweep, until a sweep has it again."""
+        return self.folder / "removed"
+
     def kept(self, result: Path) -> Path:
         """Returns where the second copy of one of the trial's results is."""
         return self.folder / KEPT / result.relative_to(self.folder)

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -28,16 +28,26 @@ def is_alive(host: str, process: tuple[int, float]) -> bool:
 
 
 @contextmanager
-def running_in(output_dir: Path) -> Iterator[None]:
-    """Marks the folder as this process's, within the block."""
-    records.write(output_dir / _RECORD, {"host": socket.gethostname(), "process": this_process()})
+def marked(mark: Path) -> Iterator[None]:
+    """Within the block, that file names this process."""
+    records.write(mark, {"host": socket.gethostname(), "process": this_process()})
     try:
         yield
     finally:
-        (output_dir / _RECORD).unlink(missing_ok=True)
+        mark.unlink(missing_ok=True)
+
+
+def is_marked(mark: Path) -> bool:
+    """A process on another machine cannot be asked, and is taken at its word."""
+    found = records.read_if_whole(mark)
+    return bool(found) and (found["host"] != socket.gethostname() or is_alive(found["host"], found["process"]))
+
+
+def running_in(output_dir: Path) -> AbstractContextManager[None]:
+    """Marks the folder as this process's, within the block."""
+    return marked(output_dir / _RECORD)
 
 
 def has_a_run(output_dir: Path) -> bool:
-    """A process on another machine cannot be asked, and is taken at its word."""
-    mark = records.read_if_whole(output_dir / _RECORD)
-    return bool(mark) and (mark["host"] != socket.gethostname() or is_alive(mark["host"], mark["process"]))
+    """Whether a process has marked it so."""
+    return is_marked(output_dir / _RECORD)

@@ -131,6 +131,7 @@ def _expand(
         warnings,
         studies=[study for study, _ in studies],
         best_layouts=sweep.best_layouts,
+        is_asynchronous=sweep.halving.asynchronous,
     )
 
 
@@ -140,6 +141,8 @@ def _check_search(sweep: Sweep) -> None:
         raise UserError("`sweep.sample.round_size` has no effect without `sweep.sample.method: tpe`. Remove it.")
     if is_tpe and not sweep.sample.space:
         raise UserError("`sweep.sample.method: tpe` needs a `space` and a `count`. Give them.")
+    if sweep.halving.asynchronous and not sweep.halving.stops:
+        raise UserError("`sweep.halving.asynchronous` has no effect without `sweep.halving.stops`. Give those.")
     if sweep.best_layouts and not sweep.layouts:
         raise UserError("`sweep.best_layouts` has no effect without `sweep.layouts`. Set those, or remove it.")
     if sweep.best_layouts and is_tpe:

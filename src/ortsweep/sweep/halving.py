@@ -12,15 +12,30 @@ from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
 
-def promotion_file(plan: Plan, stop: float | str) -> Path:
+def promotion_file(plan: Plan, stop: float) -> Path:
     """The record of the decision at a stop."""
     return plan.search_folder / f"{stop}.json"
+
+
+def early_file(plan: Plan, stop: float) -> Path:
+    """The record of the trials that went on before that decision."""
+    return plan.search_folder / f"{stop}.early.json"
+
+
+def promoted_early_at(plan: Plan, stop: float) -> dict[str, float]:
+    """Their names and scores. One whose score at the stop has changed since no longer counts."""
+    stored = records.read_if_whole(early_file(plan, stop)).get("promoted", {})
+    found = ((name, plan.trials[name].paths.stop_record(stop)) for name in stored if name in plan.trials)
+    return {
+        name: stored[name] for name, file in found if records.read_if_whole(file).get(plan.metric.name) == stored[name]
+    }
 
 
 def promotion_product(plan: Plan, stop: float) -> Product:
     """The decision at a stop, as the store sees it. The stop before it must have been decided."""
     stop_records = [trial.paths.stop_record(stop) for trial in rivals_at(plan, stop)]
-    return products.promotion(plan.output_dir, promotion_file(plan, stop), stop_records)
+    early = filter(Path.exists, [early_file(plan, stop)])
+    return products.promotion(plan.output_dir, promotion_file(plan, stop), [*stop_records, *early])
 
 
 def products_up_to(plan: Plan, stop: float) -> Iterator[Product]:

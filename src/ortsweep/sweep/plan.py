@@ -51,6 +51,7 @@ class Plan:
     capacity: Capacity | None = None  # of the machine or the site. Without it, no trial is skipped for its memory
     studies: list[Study] = field(default_factory=list)  # of TPE
     best_layouts: int = 0
+    is_asynchronous: bool = False  # of halving
 
     @property
     def points_to_come(self) -> int:
@@ -100,7 +101,7 @@ class Plan:
         return None if has_results else obstacle
 
     def _record(self) -> dict[str, Any]:
-        plain = ("sharing", "swept_keys", "stops", "keep", "warnings", "best_layouts")
+        plain = ("sharing", "swept_keys", "stops", "keep", "warnings", "best_layouts", "is_asynchronous")
         record = {name: getattr(self, name) for name in plain} | {"studies": list(map(asdict, self.studies))}
         record["capacity"] = self.capacity and asdict(self.capacity)
         return record | {"trials": list(self.trials), "skipped": list(map(asdict, self.skipped))}
@@ -112,14 +113,14 @@ class Plan:
         skipped = sorted(each.name for each in self.skipped)
         content = [configs, sorted(self.swept_keys), skipped, self.stops, self.keep]
         content += [[study.id, study.count, len(study.draws)] for study in self.studies]
-        content += [self.best_layouts] * bool(self.best_layouts)
+        content += filter(None, [self.best_layouts, self.is_asynchronous])
         return self.output_dir / "plans" / f"{digest_of(content)}.json"
 
     @cached_property
     def search_folder(self) -> Path:
         """Holds who was promoted at each stop, which depends on all the rivals."""
         rivals = sorted(f"{study.id} {study.count}" for study in self.studies) or sorted(self.trials)
-        rules = [rivals, self.stops, self.keep, asdict(self.metric)]
+        rules = [rivals, self.stops, self.keep, asdict(self.metric), *["asynchronous"] * self.is_asynchronous]
         return self.output_dir / "search" / digest_of(rules)
 
     def product(self, rule: str) -> Product:

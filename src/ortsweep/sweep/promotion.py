@@ -9,7 +9,7 @@ import pandas as pd
 from ortsweep.config.metrics import Metric
 from ortsweep.logs import terminal
 from ortsweep.store import records
-from ortsweep.sweep.halving import promotion_file, promotion_product, rivals_at
+from ortsweep.sweep.halving import promoted_early_at, promotion_file, promotion_product, rivals_at
 from ortsweep.sweep.plan import Plan
 
 
@@ -26,7 +26,10 @@ def rank_over_seeds(scores: pd.Series, points: pd.Series, metric: Metric) -> pd.
 
 
 def promote(plan: Plan, stop: float) -> None:
-    """Writes the stop's promotion file, in which the best `plan.keep` of the points go on with all their seeds."""
+    """Writes the stop's promotion file, in which the best `plan.keep` of the points go on with all their seeds.
+
+    So do those that have gone on early.
+    """
     with promotion_product(plan, stop).making():
         _decide(plan, stop)
 
@@ -42,13 +45,15 @@ def _decide(plan: Plan, stop: float) -> None:
     ranks = rank_over_seeds(pd.Series(scores, dtype=float), points, plan.metric)
     losses = pd.Series({name: loss_for_ties(record) for name, record in figures.items()}, dtype=float)
     ordered = ranks.assign(loss=losses.groupby(points).mean()).sort_values([*ranks.columns, "loss", "point"])
-    leading = ordered.index[: math.ceil(round(plan.keep * len(ranks), 6))]
+    kept = math.ceil(round(plan.keep * len(ranks), 6))
+    early = {point_of[name] for name in promoted_early_at(plan, stop) if name in figures}
+    leading = ordered.index[[place < kept or point in early for place, point in enumerate(ordered.index)]]
     ranked = sorted(
         (name for name in scores if point_of[name] in leading), key=lambda name: leading.get_loc(point_of[name])
     )
     promoted = {name: scores[name] for name in ranked if scores[name] is not None}
     record = {"metric": plan.metric.name, "scores": scores, "promoted": promoted}
-    tie = _tie(ordered, len(leading), plan.metric)
+    tie = _tie(ordered, kept, plan.metric)
     records.write(promotion_file(plan, stop), record | ({"tie": tie} if tie else {}))
     terminal.info(
         "After %g of the schedule, %d of %d points go on.%s", stop, len(leading), len(ranks), tie and f" {tie}"

@@ -9,6 +9,7 @@ from ortsweep.data.shards.pb import Batch
 from ortsweep.ir.program import DROPOUT_KEYS, UPDATE_KEY
 from ortsweep.optim.table import upload
 from ortsweep.runtime.protocol import Values
+from ortsweep.runtime.streams import own_stream
 from ortsweep.training.shaping import SIZES
 from ortsweep.training.stage_runner import StageRunner
 
@@ -19,8 +20,9 @@ class Batches:
     """Hands a rank its micro-batches on its device, and reads the next ones ahead."""
 
     def __init__(self, updates: Updates | UpdatesAhead, runner: StageRunner, device: torch.device) -> None:
-        self._updates, self._runner, self._device = updates, runner, device
-        self._uploads = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._updates, self._device = updates, device
+        self._shaping, self._has_dropout = runner.shaping, runner.has_dropout
+        self._uploads = own_stream(device) if device.type == "cuda" else None
         self._ahead: dict[tuple[int, int], tuple[Batch, Values]] = {}
         self.last: Batch = {}
         """The samples that were taken last, on the host and with all of their padding."""
@@ -45,8 +47,8 @@ class Batches:
 
     def _read(self, update: Update, number: int) -> tuple[Batch, Values]:
         batch, (positions, _, length) = self._updates.micro_batch(update, number), update.micro_batches[number]
-        arrays = self._runner.shaping.inputs_for(batch, length)
-        if self._runner.has_dropout:
+        arrays = self._shaping.inputs_for(batch, length)
+        if self._has_dropout:
             arrays = arrays | {DROPOUT_KEYS: update.dropout_keys[positions], UPDATE_KEY: update.dropout_keys[:1]}
         if not self._uploads:
             return batch, dict(arrays)

@@ -53,6 +53,10 @@ class _StoredWeights:
         stage = program.stages[mesh.stage]
         self.weight_names = stage.trained + stage.untrained
         self.shards_weights = settings.deepspeed_zero.stage == 3 and mesh.data.size > 1
-        self.resting = RestingWeights(self.weight_names, find, program, mesh, device, is_sliced=self.shards_weights)
-        self.tensors, sliced = self.resting.tensors, self.resting.sliced
+        of_either = partial(
+            RestingWeights, find=find, program=program, mesh=mesh, device=device, is_sliced=self.shards_weights
+        )
+        self.resting = of_either([x for x in self.weight_names if x in program.frozen], is_shared=mesh.world.size == 1)
+        trained = of_either([x for x in self.weight_names if x not in program.frozen])
+        self.tensors, sliced = trained.tensors | self.resting.tensors, trained.sliced | self.resting.sliced
         self.gatherer = Gatherer(mesh.data, sliced, bool(sliced) and settings.sharding.overlap is not False, device)

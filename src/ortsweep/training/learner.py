@@ -13,7 +13,6 @@ from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.data.loader.updates import Update, Updates, require_room_for_batches
 from ortsweep.data.shards.reader import Shards
-from ortsweep.ir import program as names
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import write_trained
 from ortsweep.objectives import objective_of
@@ -28,10 +27,10 @@ from ortsweep.store.paths import Inputs
 from ortsweep.store.programs import lengths_to_run, runs_unpadded
 from ortsweep.training import micro_batches
 from ortsweep.training.batches import Batches
+from ortsweep.training.engine import Engine, Passes
 from ortsweep.training.first_pass import FirstPass
 from ortsweep.training.length import checked_updates
 from ortsweep.training.performance import Performance
-from ortsweep.training.rank_state import RankState, replica_options
 from ortsweep.training.stage_runner import StageRunner
 from ortsweep.training.transforms import choose_transform, reading_ahead
 
@@ -86,45 +85,24 @@ class Learner:
             shards, program.inputs, objective.divisor, order, settings.seed, in_order, regrouping, transform
         )
         self._accumulates = len(in_order) > 1 or bool(regrouping and regrouping.sizes[1:])
-
-        device = torch.device("cuda", gpu.index) if (gpu := self.machine.gpu) else torch.device("cpu")
-        sharing = replica_options(settings.sharding, settings.deepspeed_zero.stage, device)
-        optimizer = settings.training_optimizer_name, settings.optimizer
-        self.state = state = RankState(program, inputs.artifacts, mesh, device, *optimizer, sharing)
+        passes = Passes(
+            at_once, self._accumulates, bool(regrouping), self.is_unpadded, isinstance(objective, TwoPasses)
+        )
+        self.engine = Engine.of(settings, inputs, program, mesh, self.machine, passes)
+        self.state, device = self.engine.state, self.engine.device
         self.loss_scale = LossScale(settings.loss_scale, device)
-        self._statistics_before_update = torch.zeros_like(state.running_statistics)
-        self._loss_sum, self._loss_weight = torch.zeros((), device=device), torch.zeros((), device=device)
+        self._statistics_before_update = torch.zeros_like(self.state.running_statistics)
         self._loss = torch.zeros(1, dtype=torch.float64, device=device)
-        scalars = {names.LOSS_SUM: self._loss_sum, names.LOSS_WEIGHT: self._loss_weight}
-
-        def runner(only_forward: bool) -> StageRunner:
-            return StageRunner(
-                inputs.artifacts,
-                program,
-                state,
-                mesh,
-                scalars,
-                at_once,
-                self._accumulates,
-                self.machine,
-                deterministic=settings.deterministic,
-                fuses=settings.fuses_on(device.type),
-                records=settings.cuda_graphs,
-                are_threads=settings.backend == "in_memory",
-                recomputes=settings.recompute_activations,
-                shapes_vary=bool(regrouping),
-                is_unpadded=self.is_unpadded,
-                only_forward=only_forward,
-            )
-
-        self.runner = runner(only_forward=False)
         self._first_pass = None
         if isinstance(objective, TwoPasses):
             self._first_pass = FirstPass(objective, program, shards, mesh, device)
-            self._first_runner = runner(only_forward=True)
         self._counted_labels = 0.0
         ahead = reading_ahead(updates, self.total_updates, self.machine) if transform else updates
         self.batches = Batches(ahead, self.runner, device)
+
+    @property
+    def runner(self) -> StageRunner:
+        return self.engine.runner
 
     def compute_gradients(self, update: int) -> None:
         """Runs every micro-batch. The optimizer then has the global batch's mean gradient, times the loss scale."""
@@ -159,16 +137,17 @@ class Learner:
                     runner.forward(in_flight[number])
                 continue
             with timing("compute"):
-                torch.mul(self.loss_scale.value.view(()), share / count, out=self._loss_weight)
+                torch.mul(self.loss_scale.value.view(()), share / count, out=self.engine.loss_weight)
                 is_last, forward_is_next = not following, bool(following and following.direction == "forward")
                 hand_back = runner.backward(in_flight.pop(number), is_last, forward_is_next)
                 if not first_pass:
-                    self._loss.add_(self._loss_sum, alpha=share / count)
+                    self._loss.add_(self.engine.loss_sum, alpha=share / count)
         with timing("communication"):
             replicas.before_step()
 
     def _only_forward(self, data: Update, number: int) -> Values:
-        self._first_runner.forward(values := self.batches.take(data.number, number))
+        assert self.engine.first_runner
+        self.engine.first_runner.forward(values := self.batches.take(data.number, number))
         return values
 
     def _seed_torch(self, update: int) -> None:
@@ -217,7 +196,7 @@ class Learner:
             held, (free, total) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
             if min(free, (gpu.memory_limit or total) - held) > _ROOM_FOR_EVALUATION * held:
                 return
-        for runner in [self.runner, self._first_runner] if self._first_pass else [self.runner]:
+        for runner in self.engine.runners:
             runner.executor.release_memory()
 
     def write_model(self, path: Path) -> None:

@@ -1,7 +1,6 @@
 """Evaluation by all ranks of a layout, each with the weights that it has."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +38,10 @@ class MeshEvaluator(Evaluator):
         super().__init__(inputs, folder, batch_size, program, machine)
         self._mesh, self._held, self._replicas = mesh, held, 1 if replicas_differ else mesh.data.size
 
-    @cached_property
-    def _inference(self) -> Inference:
+    def _what_is_opened(self) -> object:
+        return super()._what_is_opened(), self._held.resting.forms, self._held.resting.narrow_type
+
+    def _open(self) -> Inference:
         model = load_graph(self._artifacts, self._program, self._machine, self._mesh.stage, self._keeps_scores)
         return StageInference(model, self._held, self._mesh, self._machine)
 

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,14 @@ class Performance:
             },
             "ranks": ranks,
         }
+
+
+def forget_peaks() -> None:
+    """Lets this process's peaks start from what it holds now, which a worker does between trials."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _peak_bytes() -> int:

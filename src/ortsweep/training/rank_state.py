@@ -49,8 +49,12 @@ class RankState:
         optimizer: Optimizer,
         options: ReplicaOptions,
         streams: bool = False,
+        shares: bool = False,
     ) -> None:
-        """With `streams`, frozen weights are read from their files at each use. That suits a single pass."""
+        """With `streams`, frozen weights are read from their files at each use. That suits a single pass.
+
+        With `shares`, other trials of a worker have the same ones, and `inherit` must not be called.
+        """
         self._program, self._mesh, self.device = program, mesh, device
         self.stage = stage = program.stages[mesh.stage]
         self._stages_of = {
@@ -70,12 +74,10 @@ class RankState:
         self._half_weights = self._buffer(stage.trained, getattr(torch, narrow_type)) if narrow_type else None
         state = self._buffer([name for name in stage.untrained if name in program.state], torch.float32, is_state=True)
         self._stores, self.running_statistics = [self._weights, state], state.own
-        for name, fragment in self.changing_weights().items():
-            fragment.load(values_as_stored(self.initial.tensor(name)))
-        self.refresh_half_weights()
+        self._load_initial_weights()
         frozen = [name for name in stage.untrained if name in program.frozen]
         self.resting = RestingWeights(
-            frozen, self.initial.tensor, program, mesh, device, narrow_type, self.shards_weights, streams
+            frozen, self.initial.tensor, program, mesh, device, narrow_type, self.shards_weights, streams, shares
         )
 
         sources = {name: (each, name) for each in self._stores for name in each.layout.shapes}
@@ -108,10 +110,27 @@ class RankState:
         )
         self.gradients = {name: replicas.gradient_of[self._ids[name]].view(self._shape(name)) for name in stage.trained}
         self.accumulated = [name for name in stage.trained if self._ids[name] in replicas.accumulated]
-        self.optimizer = self._make_optimizer(optimizer.rule_of(optimizer_name), optimizer)
+        self._start_optimizer(optimizer_name, optimizer)
+
+    def restart(self, program: Program, artifacts: Path, optimizer_name: str, optimizer: Optimizer) -> None:
+        """Becomes the state of a new trial with the same shapes and frozen weights, in the same memory."""
+        self._program, self.initial = program, InitialWeights(artifacts, program, self._mesh.world)
+        del self.optimizer, self.moments, self.average
+        for tensor in (self.replicas.optimizer_view.gradients, *self._next.values()):
+            tensor.zero_()
+        self._load_initial_weights()
+        self._start_optimizer(optimizer_name, optimizer)
+
+    def _load_initial_weights(self) -> None:
+        for name, fragment in self.changing_weights().items():
+            fragment.load(values_as_stored(self.initial.tensor(name)))
+        self.refresh_half_weights()
+
+    def _start_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        self.optimizer = self._make_optimizer(optimizer.rule_of(name), optimizer)
         self.moments = dict(zip(self.optimizer.rule.moments, self.optimizer.moments, strict=True))
         decay = optimizer.ema_decay
-        self.average = WeightAverage(replicas.optimizer_view.weights, decay) if decay else None
+        self.average = WeightAverage(self.replicas.optimizer_view.weights, decay) if decay else None
 
     def _buffer(self, tensors: Sequence[str], dtype: torch.dtype, is_state: bool = False) -> FlatBuffer:
         ids = self._ids if self._ids.keys() >= set(tensors) else None
@@ -220,6 +239,7 @@ class RankState:
                 f"which this trial holds in {forms[packed[0]]}. Use "
                 "the `model` of the trial that wrote it, or name that trial's exported model in `model.huggingface`."
             )
+        assert not self.resting.is_shared, "only a starting checkpoint has other frozen weights"
         if forms:
             raise NeedsFloat32(forms)
         self.inherited |= set(frozen)

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ortsweep.errors import UserError, first_line
 from ortsweep.runtime.protocol import Values, tensor_in
+from ortsweep.runtime.streams import own_stream
 from ortsweep.runtime.torch.rehearsal import upload_ahead
 from ortsweep.runtime.torch.translate import Translation
+from ortsweep.runtime.turns import alone_on_the_device
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ def capture(
     graph, failure = torch.cuda.CUDAGraph(), None
     try:
         # Other threads may use CUDA meanwhile, as NCCL's watchdog does.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        with alone_on_the_device(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             try:
                 made = work()
             except RuntimeError as error:
@@ -57,7 +59,7 @@ class Recordings:
     def __init__(self, results: Collection[str], device: torch.device) -> None:
         self._results = results
         # Freeing a graph frees the workspace that cuBLAS has for its stream. So those of a stream all go together.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = own_stream(device) if device.type == "cuda" else None
         self._by_shapes: dict[tuple[Any, ...], list[_Recording]] = {}
         self._current: list[_Recording] | None = None
         self._made: set[str] = set()

@@ -35,7 +35,13 @@ enum class Function {
 };
 
 inline void* const* api = nullptr;
-inline std::atomic<Index> pool_size{1};  // the API does not tell. It decides how work is divided, and never a result
+inline std::atomic<Index> pool_size{1};  // the API does not tell
+// Above the pool's size, so many of OpenMP's threads take its place. ONNX Runtime's own kernels keep the pool, since
+// their results can depend on its size.
+inline std::atomic<Index> team_size{0};
+
+// It decides how work is divided, and never a result.
+inline Index all_threads() { return std::max<Index>(pool_size, team_size); }
 
 template <class Result = Status, class... Arguments>
 Result invoke(Function function, Arguments... arguments) {
@@ -112,7 +118,12 @@ class Call {
       }
     };
     void (*run)(void*, size_t) = [](void* self, size_t number) { (*static_cast<decltype(guarded)*>(self))(number); };
-    if (tasks > 0) checked(Function::ParallelFor, context_, run, size_t(tasks), size_t(0), &guarded);
+    if (const int team = team_size; tasks > 1 && team > pool_size) {
+#pragma omp parallel for schedule(dynamic) num_threads(team)
+      for (Index number = 0; number < tasks; ++number) run(&guarded, number);
+    } else if (tasks > 0) {
+      checked(Function::ParallelFor, context_, run, size_t(tasks), size_t(0), &guarded);
+    }
     if (failed) throw std::bad_alloc();
   }
 

@@ -23,14 +23,14 @@ void for_each_expert(Call& call, const Input<int64_t>& ends, Index all_rows, con
           "the experts' rows do not add up");
   std::vector<Index> quiet;
   for (Index expert = 0; expert < ends.size; ++expert) {
-    if ((ends[expert] - start(expert)) * 8 * pool_size > all_rows) {
+    if ((ends[expert] - start(expert)) * 8 * all_threads() > all_rows) {
       make(expert).run(call);
     } else {
       quiet.push_back(expert);
     }
   }
   std::atomic<size_t> next{0};
-  call.parallel(std::min<Index>(pool_size, quiet.size()), [&](Index) {
+  call.parallel(std::min<Index>(all_threads(), quiet.size()), [&](Index) {
     OneThread alone;
     for (size_t at = next++; at < quiet.size(); at = next++) make(quiet[at]).run(alone);
   });

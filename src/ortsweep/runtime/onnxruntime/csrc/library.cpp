@@ -124,6 +124,7 @@ struct ApiBase {
 }  // namespace ortsweep
 
 extern "C" __attribute__((visibility("default"))) void SetPoolSize(int threads) { ortsweep::pool_size = std::max(threads, 1); }
+extern "C" __attribute__((visibility("default"))) void SetTeamSize(int threads) { ortsweep::team_size = threads; }
 
 extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* options, const void* api_base) {
   using namespace ortsweep;

@@ -20,7 +20,7 @@ class Product {
   template <class Pool>
   void run(Pool& call) {
     if (rows_ == 0 || columns_ == 0) return;
-    const Index threads = std::clamp<Index>(rows_ * depth_ * columns_ / kTermsPerThread, 1, pool_size);
+    const Index threads = std::clamp<Index>(rows_ * depth_ * columns_ / kTermsPerThread, 1, all_threads());
     divide(threads);
     std::atomic<Index> next{threads};  // each has its first block for certain, even if it wakes late
     std::vector<Untaken> last_slabs(blocks());

@@ -7,8 +7,7 @@ from ortsweep.data.hub import import_transformers
 
 _MODULES = (
     *("transformers.models.auto.tokenization_auto", "transformers.modeling_utils", "transformers.generation"),
-    *("ortsweep.jobs.convert", "ortsweep.jobs.export", "ortsweep.capture.exporter", "ortsweep.jobs.compile"),
-    *("ortsweep.compiler.compiling", "ortsweep.jobs.guard", "ortsweep.guard.judging"),
+    "ortsweep.capture.exporter",
 )
 
 with suppress(Exception):  # the job that needs a package says what is wrong with it

@@ -1,0 +1,229 @@
+"""Starts and ends workers, and takes each job to one. Many threads call it at once, one for each job."""
+
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from multiprocessing.connection import Connection
+
+import psutil
+
+from ortsweep.jobs.attempts import excuse
+from ortsweep.jobs.workers import imports
+from ortsweep.jobs.workers.job import Job
+from ortsweep.jobs.workers.needs import RECORDS, Needs, needs_of
+from ortsweep.jobs.workers.nursery import THREAD_VARIABLES, Nursery
+from ortsweep.jobs.workers.seating import MOST_LANES, Seat, Seating
+from ortsweep.jobs.workers.worker import Ending, Order, Report, Threads
+from ortsweep.logs import printable
+from ortsweep.memory.capacity import Capacity
+from ortsweep.runtime.local_gpus import VISIBLE_VARIABLE, claim, visible_gpus
+from ortsweep.store.attempts import attempts_of
+from ortsweep.sweep.trial import Trial
+
+_SECONDS_BETWEEN_LOOKS = 0.2  # at whether the run is stopping
+
+
+@dataclass(eq=False)
+class _Try(Seat):
+    has_succeeded: bool | None = None
+    has_died: bool = False
+    had_company: bool = False  # other jobs, or what they left on the GPU
+
+
+@dataclass(eq=False)
+class _Worker:
+    connection: Connection
+    family: str | None  # None once it is to take no more jobs
+    gpu: str | None
+    seat_on_the_machine: ExitStack
+    process: psutil.Process | None = None
+    tries: dict[int, _Try] = field(default_factory=dict)
+    warm_lanes: int = 0
+    is_ending: bool = False
+
+
+class Pool:
+    """`ahead` names modules that jobs will need. Once `is_stopping`, no job starts. `Seating` explains the rest."""
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        cores: int,
+        is_stopping: Callable[[], bool],
+        ahead: Sequence[str] = (),
+        environment: Mapping[str, str] = {},
+        most_lanes: int = MOST_LANES,
+    ) -> None:
+        self._is_stopping, self._environment = is_stopping, environment
+        self._capacity = replace(capacity, has_gpus=capacity.has_gpus and _torch_has_cuda())
+        self._gpus = (visible_gpus() or [""]) if self._capacity.has_gpus else []
+        self._seating, self._numbers = Seating(cores, capacity.gpu, most_lanes), itertools.count()
+        self._changed, self._workers, self._waiting = threading.Condition(), list[_Worker](), list[Needs]()
+        self._nursery = Nursery(ahead, {**os.environ, **environment})
+
+    @property
+    def has_a_queue(self) -> bool:
+        """Whether a trial waits for room on a device."""
+        return any(each.trains for each in tuple(self._waiting))
+
+    def run(self, job: Job, threads: int = 1, trial: Trial | None = None, environment: Mapping[str, str] = {}) -> bool:
+        """Returns whether the job has succeeded. `trial` is the one that it trains or evaluates.
+
+        If a worker dies, or a job fails beside others, nobody knows whose fault that was. So each tries again alone.
+        """
+        needs = RECORDS if job.work == "records" else Needs(threads=threads)
+        if trial and job.work in ("training", "evaluation"):
+            needs = needs_of(trial, job.work, threads, self._capacity)
+        before = attempts_of(trial.paths) if trial and needs.trains else []
+        done = self._try(job, needs, environment)
+        if done and not done.has_succeeded and needs.family and (done.has_died or done.had_company):
+            cause = "its worker died" if done.has_died else "it failed on a GPU that it shared"
+            for attempt in attempts_of(trial.paths)[len(before) :] if trial and needs.trains else ():
+                excuse(attempt, trial.paths, cause)  # type: ignore[union-attr]
+            time.sleep(_SECONDS_BETWEEN_LOOKS)  # the signal that ended the worker may be on its way here
+            if not self._is_stopping():
+                _say(f"{trial.name if trial else 'A job'} goes on in a process of its own, because {cause}.")
+                done = self._try(job, replace(needs, family=None), environment)
+        if done and done.has_died and not self._is_stopping():
+            _say(f"ortsweep: the job's process died. The usual cause is a lack of memory. Its log is {job.log}.")
+        return bool(done and done.has_succeeded)
+
+    def pass_on(self, signal_name: str) -> None:
+        """Sends each worker that signal."""
+        for worker in tuple(self._workers):
+            with suppress(psutil.Error):
+                if worker.process:
+                    worker.process.send_signal(signal.Signals[signal_name])
+
+    def close(self) -> None:
+        """Ends all processes. Call it when no job runs."""
+        with self._changed:
+            self._nursery.close()
+            for worker in self._workers:
+                self._end(worker)
+            self._changed.wait_for(lambda: not self._workers, timeout=10)
+
+    def _try(self, job: Job, needs: Needs, environment: Mapping[str, str]) -> _Try | None:
+        """Returns None if the run has stopped before the job began."""
+        with self._changed:
+            self._waiting.append(needs)
+            while not self._is_stopping() and not (worker := self._worker_for(job, needs)):
+                self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+            self._waiting.remove(needs)
+            if self._is_stopping():
+                return None
+            assert worker
+            threads = max(needs.threads, 1)
+            worker.tries[number := next(self._numbers)] = own = _Try(needs, time.monotonic(), threads)
+            for each in worker.tries.values() if needs.on_gpu else ():
+                each.had_company |= len(worker.tries) > 1 or worker.warm_lanes > 0
+            worker.warm_lanes = max(worker.warm_lanes, sum(each.needs.trains for each in worker.tries.values()))
+            self._changed.wait_for(lambda: worker.process or own.has_died)
+            own.started = time.monotonic()
+            if has_begun := not self._is_stopping():
+                variables = {**os.environ, **self._environment, **environment}
+                variables |= dict.fromkeys(THREAD_VARIABLES, str(threads))
+                variables |= {VISIBLE_VARIABLE: worker.gpu} if worker.gpu else {}
+                _send(worker, Order(number, job, variables, threads, bool(needs.family) and needs != RECORDS))
+                self._changed.wait_for(lambda: own.has_succeeded is not None)
+            del worker.tries[number]
+            worker.family = worker.family if own.has_succeeded else None  # a failure may have left anything behind
+            if not (worker.family or worker.tries):
+                self._end(worker)
+            self._changed.notify_all()
+            return own if has_begun else None
+
+    def _worker_for(self, job: Job, needs: Needs) -> _Worker | None:
+        """Returns None if the job must wait. Idle workers of other families end first, to free their memory."""
+        own = [
+            x
+            for x in self._workers
+            if needs.family and x.family == needs.family and (x.gpu is not None) == needs.on_gpu
+        ]
+        if idle := next((each for each in own if not each.tries), None):
+            return idle
+        if needs == RECORDS:
+            return self._start(job, needs)
+        free_gpus = [gpu for gpu in self._gpus if all(each.gpu != gpu for each in self._workers)]
+        if needs.on_gpu and free_gpus:
+            return self._start(job, needs, free_gpus)
+        others = [x for x in self._workers if not x.tries and x.family != RECORDS.family]
+        others = [x for x in others if x.gpu is not None] if needs.on_gpu else others
+        for each in others[:1] if needs.family or needs.on_gpu else others:
+            self._end(each)
+        if not needs.on_gpu:
+            return self._start(job, needs)
+        waiting = sum(each.trains for each in self._waiting)
+        admitting = (x for x in own if self._seating.admits(needs, [*x.tries.values()], waiting, x.warm_lanes))
+        return None if others else min(admitting, key=lambda each: len(each.tries), default=None)
+
+    def _start(self, job: Job, needs: Needs, free_gpus: Sequence[str] = ()) -> _Worker:
+        if not self._nursery.is_alive:
+            self._nursery = Nursery((), {**os.environ, **self._environment})
+        held = ExitStack()
+        gpu = claim([*free_gpus], 1, held)[0] if free_gpus else None
+        connection = self._nursery.fork(*imports.for_job(job), MOST_LANES if needs.on_gpu and needs.family else 1)
+        self._workers.append(worker := _Worker(connection, needs.family, gpu, held))
+        threading.Thread(target=self._follow, args=[worker], daemon=True).start()
+        return worker
+
+    def _end(self, worker: _Worker) -> None:
+        """It counts until its connection has closed, when its memory is free."""
+        worker.family, worker.is_ending = None, True
+        with suppress(psutil.Error):
+            if worker.process:
+                worker.process.kill()
+
+    def _follow(self, worker: _Worker) -> None:
+        with suppress(EOFError, OSError, psutil.Error):
+            process = psutil.Process(worker.connection.recv())
+            with self._changed:
+                worker.process = process
+                if worker.is_ending:
+                    self._end(worker)
+                self._changed.notify_all()
+            while True:
+                self._hear(worker, worker.connection.recv())
+        with self._changed:
+            worker.connection.close()
+            worker.seat_on_the_machine.close()
+            self._workers.remove(worker)
+            for each in (each for each in worker.tries.values() if each.has_succeeded is None):
+                each.has_succeeded, each.has_died = False, True
+            self._changed.notify_all()
+
+    def _hear(self, worker: _Worker, message: "Ending | Report") -> None:
+        with self._changed:
+            seat = worker.tries[message.number]
+            if isinstance(message, Ending):
+                seat.has_succeeded = message.has_succeeded
+            else:
+                self._seating.note(seat, message.pace, worker.tries.values(), time.monotonic())
+                seated = [seat for each in self._workers for seat in each.tries.values()]
+                if (threads := self._seating.threads_for(seat, seated)) != seat.threads:
+                    seat.threads = threads
+                    _send(worker, Threads(message.number, threads))
+            if self._waiting or isinstance(message, Ending):
+                self._changed.notify_all()
+
+
+def _send(worker: _Worker, message: Order | Threads) -> None:
+    with suppress(OSError):  # its death is noticed where it is listened to
+        worker.connection.send(message)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def _torch_has_cuda() -> bool:
+    with suppress(metadata.PackageNotFoundError):
+        return not metadata.version("torch").endswith("+cpu")
+    return False
