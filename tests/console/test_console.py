@@ -1,4 +1,4 @@
-"""A plain run of the real workflow: its console, and the forks in which its jobs run."""
+"""A plain run of the real workflow: its console, and the workers in which its jobs run."""
 
 import os
 import pty
@@ -41,21 +41,22 @@ def prepared(updates):
     return trials
 
 
-def process_training(trial, running):
-    while not (trial.folder / "metrics.csv").exists():
+def process_training(trial, running, attempt):
+    while not ((log := trial.paths.attempts / f"{attempt}.log").exists() and "update 1/" in log.read_text()):
         assert running.poll() is None
         time.sleep(0.01)
     return psutil.Process(attempts_of(trial.paths)[-1].process[0])
 
 
 @pytest.mark.slow
-def test_a_killed_trial_takes_no_other_with_it_and_a_log_gets_few_lines():
+def test_a_trial_that_is_killed_twice_takes_no_other_with_it_and_a_log_gets_few_lines():
     victim, *others = prepared([10**7, 5, 6, 7])
     with subprocess.Popen(COMMAND, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as running:
-        fork = process_training(victim, running)
-        server = fork.parent()
-        assert "ortsweep.jobs.forks.server" in server.cmdline()
-        fork.kill()
+        for attempt in (1, 2):
+            worker = process_training(victim, running, attempt)
+            server = worker.parent()
+            assert "ortsweep.jobs.workers.nursery" in server.cmdline()
+            worker.kill()
         output = running.communicate()[0]
     assert ("the job's process died" in output, "localrule" in output, server.is_running()) == (True, False, False)
     assert [row["status"] for row in table("results/summary.csv")] == 3 * ["completed"] + ["failed"]

@@ -19,6 +19,7 @@ from ortsweep.store.attempts import attempts_of
 from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.project import final_weights, metrics, record, same_bits, table
+from support.sweeps import RATE, results_of, swept
 from support.workflow import ROOT, SNAKEMAKE, jobs
 
 pytestmark = [
@@ -319,3 +320,21 @@ def test_trials_share_a_job_and_a_gpu_through_a_time_limit_a_grace_time_and_a_fa
     ]
     assert_as_locally(short[0])
     assert_as_locally(first)
+
+
+def test_one_job_stays_warm_over_the_rounds_and_stops_of_a_search(cluster):
+    sample = {"method": "tpe", "count": 8, "round_size": 2, "space": {RATE: {"log_uniform": [1e-3, 1e-1]}}}
+    config = GPT | {"num_updates": 8, "sweep": {"sample": sample, "halving": {"stops": [0.25, 0.5], "keep": 0.5}}}
+    prepared(config)
+    output = inside(*PROFILE, "--retries", "0")
+    assert [rule for rule in jobs(output) if "train" in rule or rule == "evaluate"] == ["train_together"]
+    trials = plan_sweep(config).trials.values()
+    assert len({tuple(attempt.process) for trial in trials for attempt in attempts_of(trial.paths)}) == 1
+
+    expected = results_of(swept({"output_dir": "local"}, config))
+    assert [(row["trial"], row["status"]) for row in table("results/summary.csv")] == [
+        (x.name, x.status) for x in expected
+    ]
+    winner = expected[0].trial
+    assert len(expected) == 8 and same_bits(final_weights(winner.moved(Path("results"))), final_weights(winner))
+    assert jobs(inside(*PROFILE)) == []

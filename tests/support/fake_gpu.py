@@ -5,6 +5,7 @@ Mixing a fake tensor with a CPU tensor raises, and so does reading one back.
 
 import contextlib
 import copy
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
@@ -149,7 +150,12 @@ class FakeGpu:
             with _disable_current_modes():
                 return compile_region(*arguments)
 
-        stream = {"__init__": lambda self, device: None, "wait_event": mock.Mock(), "record_event": mock.Mock()}
+        handles = itertools.count(1)
+        stream = {
+            "__init__": lambda self, device: setattr(self, "cuda_stream", next(handles)),
+            "wait_event": mock.Mock(),
+            "record_event": mock.Mock(),
+        }
         of_cuda = {
             "Stream": type("Stream", (), stream | {"device": torch.device("cuda", 0)}),
             "current_stream": mock.Mock(),

@@ -31,5 +31,5 @@ def test_a_trials_job_does_not_import_pandas(rule):
     assert loads(statements, ["pandas"]) == []
 
 
-def test_handing_a_job_to_a_fork_imports_nothing_of_size():
-    assert loads(["import ortsweep.jobs.forks.client"], ["pydantic", "yaml", "numpy"]) == []
+def test_snakemakes_side_of_the_workers_imports_nothing_heavy():
+    assert loads(["import ortsweep.jobs.workers.pool"], ["pandas", "numpy", "torch"]) == []

@@ -77,7 +77,8 @@ def _measure(trial: Trial, threads: int, site: Site | None) -> dict[str, Any]:
     if settings.spreads_the_model and not needs_whole_weights:
         return _measure_in_layout(trial, threads, site)
     with least_busy_gpus_first(settings):
-        if program.narrow_forms and not program.is_partitioned and not needs_whole_weights:
+        # Such frozen weights are held as in training, where a worker has them already.
+        if (program.narrow_forms or program.adapters) and not program.is_partitioned and not needs_whole_weights:
             return _be_rank(None, trial, threads, 0)
         machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads)
         batch_size = int(settings_here(trial).batch_size or 0)

@@ -1,4 +1,4 @@
-"""What one rank does in the evaluation rule, if a trial's model is spread over its ranks or held in fewer bits."""
+"""What one rank does in the evaluation rule, if a trial's model is spread over its ranks or mostly frozen."""
 
 from collections.abc import Callable
 from functools import partial

@@ -4,19 +4,11 @@ import statistics
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple
 
 from ortsweep.runtime.onnxruntime.native_library import lend_threads
+from ortsweep.training.pace import Pace
 
 _SECONDS_BETWEEN_REPORTS = 0.1
-
-
-class Pace(NamedTuple):
-    """What a trial reports while it trains."""
-
-    seconds: float  # of an update, of late
-    updates_left: int
-    threads: int | None  # that it had for those, if it can take more
 
 
 # Takes a pace, or None when the last update is made. It returns the threads that the trial may have.

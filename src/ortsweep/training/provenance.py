@@ -1,5 +1,6 @@
 """What a trial's weights came from."""
 
+import functools
 import hashlib
 import platform
 import re
@@ -42,7 +43,7 @@ def write_provenance(
         "working_directory": str(Path.cwd()),
         "hashes": hashes,
         "packages": _versions(),
-        "code": {"ortsweep": _revision(_LIBRARY), "ortsweep_sources": _hash_of_sources(), "project": _revision(Path())},
+        "code": _library() | {"project": _revision(Path())},
         "hardware": _hardware(machine["device"]) | machine,
         "slurm_jobs": list(dict.fromkeys(each.slurm_job for each in attempts_of(paths) if each.slurm_job)),
     }
@@ -50,6 +51,13 @@ def write_provenance(
     return machine
 
 
+@functools.cache
+def _library() -> dict[str, str | None]:
+    """Once, since a process keeps the code that it has imported."""
+    return {"ortsweep": _revision(_LIBRARY), "ortsweep_sources": _hash_of_sources()}
+
+
+@functools.cache
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "onnxruntime": sys.modules["onnxruntime"].__version__}
     for name in _PACKAGES:

@@ -199,7 +199,7 @@ class Pool:
                 each.has_succeeded, each.has_died = False, True
             self._changed.notify_all()
 
-    def _hear(self, worker: _Worker, message: "Ending | Report") -> None:
+    def _hear(self, worker: _Worker, message: Ending | Report) -> None:
         with self._changed:
             seat = worker.tries[message.number]
             if isinstance(message, Ending):

@@ -5,12 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ortsweep.jobs.workers.needs import Needs
-
-if TYPE_CHECKING:
-    from ortsweep.training.pacing import Pace
+from ortsweep.training.pace import Pace
 
 MOST_LANES = 6  # torch has 32 streams on a device, and a trial takes up to 4
 _LEAST_GAIN = 1.05
@@ -25,7 +22,7 @@ class Seat:
     needs: Needs
     started: float
     threads: int
-    pace: "Pace | None" = None
+    pace: Pace | None = None
     has_trained: bool = False  # and only writes its results, which leaves the device to others
 
     @property
@@ -43,7 +40,7 @@ class Seating:
         self._seconds_to_start: dict[str, float] = {}  # of the first trial of a kind, which had to warm up
         self._updates: dict[str, int] = {}
 
-    def note(self, seat: Seat, pace: "Pace | None", on_its_device: Collection[Seat], now: float) -> None:
+    def note(self, seat: Seat, pace: Pace | None, on_its_device: Collection[Seat], now: float) -> None:
         """Takes a trial's report. Its first says how long it took to start, and nothing of its speed."""
         kind, is_first = seat.needs.kind, seat.pace is None
         seat.pace, seat.has_trained = pace, pace is None
@@ -84,7 +81,7 @@ class Seating:
         idle = max(self._cores - sum(each.needs.threads for each in seated), 0)
         threads = own + len(range(takers.index(seat), idle, len(takers)))
         without, with_more = (self._median(seat.needs.kind, each) for each in (own, threads))
-        return own if without and with_more and without / with_more < _LEAST_GAIN else threads
+        return own if not without or (with_more and without / with_more < _LEAST_GAIN) else threads
 
     def _repays_a_lane(self, seated: Sequence[Seat], waiting: int) -> bool:
         """A further trial at once must warm up, which is not worth it for a little work."""

@@ -10,14 +10,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ortsweep.jobs.workers.job import Job
 from ortsweep.logs import flush_output, log_to_the_terminal
 from ortsweep.parallel.launcher.signals import STOP_SIGNALS, raise_on_third_interrupt, stop_requests
-
-if TYPE_CHECKING:
-    from ortsweep.training.pacing import Pace
+from ortsweep.training.pace import Pace
 
 
 class Order(NamedTuple):
@@ -41,7 +39,7 @@ class Report(NamedTuple):
     """To the pool: how fast that order's trial goes, or None after its last update."""
 
     number: int
-    pace: "Pace | None"
+    pace: Pace | None
 
 
 class Ending(NamedTuple):
@@ -130,7 +128,7 @@ class _Worker:
         from ortsweep.runtime import turns, warm
         from ortsweep.training.pacing import LISTENER
 
-        def report(pace: "Pace | None") -> int:
+        def report(pace: Pace | None) -> int:
             self._send(Report(number, pace))
             return self._allowed[number][0]
 
