@@ -13,7 +13,7 @@ CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 # One more worker than two cores, since the tests of clusters and signals mostly wait.
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu bench-gpu count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-experts bench-parallel bench-workflow bench-search bench-planner bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu bench-gpu-updates bench-gpu-sweeps count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-experts bench-parallel bench-workflow bench-search bench-planner bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete
@@ -33,6 +33,7 @@ test-installed: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(PYTHON) benchmarks/soak.py
+	$(PYTHON) benchmarks/soak_sweep.py
 	PYTHONPATH=tests $(PYTHON) -m support.histories
 
 lint: $(INSTALLED)
@@ -66,8 +67,13 @@ bench-chat: $(INSTALLED)
 bench-experts: $(INSTALLED)
 	$(PYTHON) benchmarks/experts.py
 
-bench-gpu:
+bench-gpu: bench-gpu-updates bench-gpu-sweeps
+
+bench-gpu-updates:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/gpu.py $(OPTIONS)
+
+bench-gpu-sweeps:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/sweeps.py --device cuda $(OPTIONS)
 
 pack-gpu: $(INSTALLED)
 	$(PYTHON) benchmarks/gpu_bundle.py $(OPTIONS)
@@ -79,6 +85,8 @@ bench-parallel: $(INSTALLED)
 	$(PYTHON) benchmarks/parallel.py speed memory compression
 
 bench-workflow: $(INSTALLED)
+	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt trl
+	$(PYTHON) benchmarks/sweeps.py
 	$(PYTHON) benchmarks/workflow.py
 	$(PYTHON) benchmarks/unchanged.py
 

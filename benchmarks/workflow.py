@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -21,6 +22,19 @@ CONFIG = {
     "model": {"factory": "ortsweep.models.mlp:mlp", "args": {"hidden": [128]}},
     "data": {"train": "sklearn:digits"},
     "batch_size": 8,
+    "num_updates": 1,
+}
+# One conversation to train on, and one to evaluate.
+WITH_LORA = {
+    "model": {"huggingface": "HuggingFaceTB/SmolLM2-135M-Instruct", "task": "causal_lm"},
+    "data": {
+        "train": str(Path(SNAKEFILE).parent / "config/examples/orders.jsonl"),
+        "context": 128,
+        "test_fraction": 0.005,
+    },
+    "lora": {"rank": 16},
+    "training_optimizer_name": "Adam",
+    "batch_size": 1,
     "num_updates": 1,
 }
 # One chain of three rules for each trial, as ours has, and enough single jobs to make up the rest.
@@ -67,9 +81,9 @@ def snakemake(folder: Path, *arguments: str) -> tuple[float, int]:
     return time.perf_counter() - start, int(jobs[1]) if jobs else 0
 
 
-def with_trials(folder: Path, count: int) -> list[str]:
+def with_trials(folder: Path, count: int, config: dict[str, Any] = CONFIG) -> list[str]:
     sweep = {"grid": {"lr_params.initial_lr": [number / 10**4 for number in range(1, count + 1)]}}
-    (folder / "my.yaml").write_text(yaml.safe_dump(CONFIG | {"sweep": sweep}))
+    (folder / "my.yaml").write_text(yaml.safe_dump(config | {"sweep": sweep}))
     return ["--snakefile", SNAKEFILE, "--configfile", "my.yaml"]
 
 
@@ -98,19 +112,21 @@ def fixed_cost(folder: Path) -> None:
     """What one more trial adds to a run. All processes share one core, so the seconds are core-seconds."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
-    snakemake(folder, *with_trials(folder, 2))
-    rounds = []
-    for done in range(2, 2 + 14 * ROUNDS, 14):
-        two, twelve = (snakemake(folder, *with_trials(folder, done + more))[0] for more in (2, 14))
-        rounds.append(((twelve - two) / 10, two, (optuna(202) - (start := optuna(2))) / 200, start))
-    os.sched_setaffinity(0, cores)
-    costs, *others = zip(*rounds, strict=True)
-    print(
-        f"One more trial: {statistics.median(costs):.2f} s ({min(costs):.2f}-{max(costs):.2f}). "
-        "A run of two, with Snakemake's start and the report: {:.1f} s. Optuna: {:.3f} s and {:.1f} s".format(
-            *map(statistics.median, others)
+    for name, config, more in [("the MLP", CONFIG, 40), ("SmolLM2 with LoRA", WITH_LORA, 20)]:
+        (own := folder / name).mkdir()
+        snakemake(own, *with_trials(own, 2, config))
+        rounds = []
+        for done in range(2, 2 + (4 + more) * ROUNDS, 4 + more):
+            two, many = (snakemake(own, *with_trials(own, done + new, config))[0] for new in (2, 4 + more))
+            rounds.append(((many - two) / more, two))
+        costs, of_two = zip(*rounds, strict=True)
+        print(
+            f"One more trial of {name}: {statistics.median(costs):.2f} s ({min(costs):.2f}-{max(costs):.2f}). "
+            f"A run of two, with Snakemake's start and the report: {statistics.median(of_two):.1f} s"
         )
-    )
+    rounds = [((optuna(202) - (start := optuna(2))) / 200, start) for _ in range(ROUNDS)]
+    print("The MLP in Optuna: {:.3f} s and {:.1f} s".format(*map(statistics.median, zip(*rounds, strict=True))))
+    os.sched_setaffinity(0, cores)
 
 
 def cluster(folder: Path) -> None:

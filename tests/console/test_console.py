@@ -42,7 +42,7 @@ def prepared(updates):
 
 
 def process_training(trial, running, attempt):
-    while not ((log := trial.paths.attempts / f"{attempt}.log").exists() and "update 1/" in log.read_text()):
+    while not ((log := trial.paths.attempts / f"{attempt}.log").exists() and ": update " in log.read_text()):
         assert running.poll() is None
         time.sleep(0.01)
     return psutil.Process(attempts_of(trial.paths)[-1].process[0])

@@ -54,6 +54,7 @@ def steps(scratch):
         [
             ("Every layout over NCCL", *pytest, "tests/gpu/test_layouts.py"),
             ("Each task, LoRA, ZeRO-3 and recomputation through Snakemake", *pytest, "tests/gpu/test_workflow.py"),
+            ("Trials side by side in a worker", *pytest, "tests/workers/test_pool.py"),
         ],
         [("The optimizer's speed", "benchmarks/optimizer.py", "--device", "cuda")],
         [("The speed of whole updates", *benchmark)],

@@ -101,11 +101,11 @@ def test_only_short_trials_share_a_job_unless_a_gpu_is_to_be_shared(workdir):
         write_program(trials[0], program_of(weights))
         return [(len(job.trials), job.at_once) for job in shared_jobs(site, trials, None)]
 
-    assert sizes(site_with("trials_per_job: 4"), 10) == [(4, 1), (3, 1)]
-    assert sizes(site_with("trials_per_job: 3"), 10) == [(3, 1), (3, 1)]
+    assert sizes(site_with("trials_per_job: 4"), 10) == [(4, 4), (3, 3)]
+    assert sizes(site_with("trials_per_job: 3\ntrials_per_gpu: 1"), 10) == [(3, 1), (3, 1)]
     assert sizes(site_with(""), 10**6) == []
     assert sizes(site_with("trials_per_gpu: 4"), 10**6) == [(4, 4), (3, 3)]
     assert sizes(site_with("trials_per_gpu: 4\nmemory_gb_per_gpu: 20"), 10**6, weights=10**9) == 3 * [(2, 2)]
     with pytest.raises(UserError), next_attempt(project.trial_of({"num_updates": 10}).paths):
         raise UserError("It failed.")
-    assert sizes(site_with(""), 10) == [(6, 1)]
+    assert sizes(site_with(""), 10) == [(6, 4)]

@@ -325,6 +325,7 @@ def test_trials_share_a_job_and_a_gpu_through_a_time_limit_a_grace_time_and_a_fa
 def test_one_job_stays_warm_over_the_rounds_and_stops_of_a_search(cluster):
     sample = {"method": "tpe", "count": 8, "round_size": 2, "space": {RATE: {"log_uniform": [1e-3, 1e-1]}}}
     config = GPT | {"num_updates": 8, "sweep": {"sample": sample, "halving": {"stops": [0.25, 0.5], "keep": 0.5}}}
+    Path("slurm/site.yaml").write_text(yaml.safe_dump(SITE | {"gpus_per_node": 0}))
     prepared(config)
     output = inside(*PROFILE, "--retries", "0")
     assert [rule for rule in jobs(output) if "train" in rule or rule == "evaluate"] == ["train_together"]

@@ -1,4 +1,4 @@
-"""Real workers. A pretended GPU has trials run in the threads of one, on the CPU."""
+"""Real workers. Without a GPU, a pretended one has trials run in the threads of a worker on the CPU."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +14,7 @@ from ortsweep.jobs.workers.job import TRIAL, Job
 from ortsweep.jobs.workers.pool import Pool
 from ortsweep.jobs.workers.seating import Seating
 from ortsweep.memory.capacity import Capacity
+from ortsweep.runtime.local_gpus import visible_gpus
 from ortsweep.store.attempts import attempts_of
 from support import project
 from support.project import final_weights, same_bits
@@ -34,7 +35,7 @@ def pool(workdir, monkeypatch):
     project.write_data(project.tokens)
     monkeypatch.setattr("ortsweep.jobs.workers.pool._torch_has_cuda", lambda: True)
     monkeypatch.setattr(Seating, "admits", lambda *_: True)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("ortsweep.jobs.workers.pool.visible_gpus", lambda: visible_gpus()[:1])
     search_path = {"PYTHONPATH": os.pathsep.join(str(ROOT / each) for each in ("src", "tests"))}
     with closing(Pool(Capacity(2**34, 2**34, True), 2, lambda: False, imports.FOR_TRIALS, search_path)) as made:
         yield made
