@@ -5,7 +5,6 @@ dependencies:
   - python=3.11
   - pip
   - pip:
-      - altair==6.4.0
       - charset-normalizer==3.5.3
       - filelock==4.7.0
       - flatbuffers==26.12.11

@@ -1,9 +1,11 @@
 """The report in headless Chromium, which may load nothing but the file."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
+import altair
 import pytest
 
 from ortsweep.cli.extend import extension_of
@@ -42,6 +44,10 @@ def opened(workdir, browser):
 
     def show(plan):
         write_report(plan)
+        specifications = re.search(r'Object.entries\((\{"curves.*)\)\) \{', Path("results/report.html").read_text())[1]
+        for section in json.loads(specifications).values():
+            for chart in section[:1]:
+                altair.Chart.validate(chart | {"data": {"values": chart["data"]["values"][:2]}})
         page.goto(Path("results/report.html").resolve().as_uri())
         page.wait_for_function(
             "[...document.querySelectorAll('.charts > div, .small > div')].every(x => x.querySelector('svg'))"

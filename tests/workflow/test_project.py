@@ -70,7 +70,7 @@ def test_the_cpu_environment_has_all_that_a_job_needs():
     ],
 )
 def test_a_lean_environment_has_what_its_rules_import(name, modules):
-    absent = {"pillow": "PIL", "scikit-learn": "sklearn", "altair": "altair", "pyarrow": "pyarrow", "psutil": "psutil"}
+    absent = {"pillow": "PIL", "scikit-learn": "sklearn", "pyarrow": "pyarrow", "psutil": "psutil"}
     absent |= {"pandas": "pandas"}
     blocked = [module for package, module in absent.items() if package not in environment(name)]
     program = f"import sys; sys.modules.update(dict.fromkeys({blocked}))"

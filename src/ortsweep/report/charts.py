@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import altair as alt
 import numpy as np
 import pandas as pd
 
@@ -21,11 +20,21 @@ Chart = dict[str, Any]
 Rows = list[dict[str, float]]
 
 PALETTE = ("#2a6fdb", "#e8710a", "#1e9e6a", "#c53b8c", "#7a5cd6", "#b59a00", "#11a0b8", "#8c564b", "#d6392f", "#5f6b7a")
+_SCHEMA = "https://vega.github.io/schema/vega-lite/v6.json"
 _MOST_DOTS, _MOST_TENSORS, _MOST_KEYS = 100, 120, 12
 
 
-def _chart(title: str, values: list[dict[str, Any]], height: int | alt.Step = 260) -> alt.Chart:
-    return alt.Chart(alt.InlineData(values=values), title=title, width="container", height=height)
+def _chart(title: str, values: list[dict[str, Any]], height: int | Chart, mark: Chart, **encoding: Any) -> Chart:
+    size = {
+        "width": "container",
+        "height": height,
+        "config": {"view": {"continuousWidth": 300, "continuousHeight": 300}},
+    }
+    return {"$schema": _SCHEMA, "title": title, "data": {"values": values}, "mark": mark, "encoding": encoding, **size}
+
+
+def _field(name: str, kind: str = "quantitative", **options: Any) -> Chart:
+    return {"field": name, "type": kind, **options}
 
 
 def _words(name: str) -> str:
@@ -47,7 +56,7 @@ def curves(entries: Sequence[Entry]) -> list[Chart]:
     columns = [f"{prefix or 'test_'}loss", first.settings.watched_metric.name, f"{prefix}accuracy", f"{prefix}rmse"]
     columns += [prefix + name for name in first.settings.metric_functions]
     plots = [("Training loss", training, "loss")] + [(_words(x), evaluations, x) for x in dict.fromkeys(columns)]
-    colours = alt.Scale(domain=[each.name for each in leaders], range=PALETTE)
+    colours = {"domain": [each.name for each in leaders], "range": PALETTE}
     return [chart for plot in plots if (chart := _lines(*plot, fitted, colours))]
 
 
@@ -61,15 +70,15 @@ def _thinned(rows: Rows) -> Rows:
     return rows[:: -max(1, math.ceil(len(rows) / _MOST_DOTS))][::-1]
 
 
-def _scale(values: Sequence[float]) -> alt.Scale:
+def _scale(values: Sequence[float]) -> Chart:
     low, high = min(values), max(values)
     if low > 0 and high > 10 * low:
-        return alt.Scale(type="log", domain=[low / 1.2, high * 1.2], nice=False)
+        return {"type": "log", "domain": [low / 1.2, high * 1.2], "nice": False}
     margin = 0.05 * ((high - low) or abs(high) or 1)
-    return alt.Scale(domain=[low - margin, high + margin], nice=False)
+    return {"domain": [low - margin, high + margin], "nice": False}
 
 
-def _lines(title: str, rows: dict[str, Rows], column: str, fitted: list[str], colours: alt.Scale) -> Chart | None:
+def _lines(title: str, rows: dict[str, Rows], column: str, fitted: list[str], colours: Chart) -> Chart | None:
     dots: list[dict[str, Any]] = [
         {"trial": name, "update": row["update"], "value": float(f"{row[column]:.5g}")}
         for name in rows
@@ -78,13 +87,16 @@ def _lines(title: str, rows: dict[str, Rows], column: str, fitted: list[str], co
     ]
     if not (values := [dot["value"] for dot in dots if dot["trial"] in fitted]):
         return None
-    lines = _chart(title, dots).mark_line(point=column != "loss", clip=True, strokeWidth=1.5)
-    return lines.encode(
-        x=alt.X("update:Q", axis=alt.Axis(tickMinStep=1, tickCount=6)),
-        y=alt.Y("value:Q", title=None, scale=_scale(values), axis=alt.Axis(format="~g", tickCount=6)),
-        color=alt.Color("trial:N", scale=colours, legend=None),
-        tooltip=["trial:N", "update:Q", "value:Q"],
-    ).to_dict()
+    return _chart(
+        title,
+        dots,
+        260,
+        {"type": "line", "point": column != "loss", "clip": True, "strokeWidth": 1.5},
+        x=_field("update", axis={"tickMinStep": 1, "tickCount": 6}),
+        y=_field("value", title=None, scale=_scale(values), axis={"format": "~g", "tickCount": 6}),
+        color=_field("trial", "nominal", scale=colours, legend=None),
+        tooltip=[_field("trial", "nominal"), _field("update"), _field("value")],
+    )
 
 
 def metric_by_key(entries: Sequence[Entry], plan: Plan) -> list[Chart]:
@@ -115,51 +127,57 @@ def _against(dots: Sequence[tuple[Entry, str, float]], key: str, metric: str) ->
         numbers = [float(text) for text in texts]
     except ValueError:
         numbers = []
-    x = alt.X("setting:N", title=key, axis=alt.Axis(labelAngle=0, labelLimit=120))
+    x = _field("setting", "nominal", title=key, axis={"labelAngle": 0, "labelLimit": 120})
     if len(set(numbers)) > 4:
-        x = alt.X("setting:Q", title=key, scale=_scale(numbers), axis=alt.Axis(format="~g", tickCount=5))
+        x = _field("setting", title=key, scale=_scale(numbers), axis={"format": "~g", "tickCount": 5})
     elif numbers:
-        x = x.sort(sorted(set(texts), key=float))
+        x["sort"] = sorted(set(texts), key=float)
     means = [float(f"{mean:.5g}") for _, _, mean in dots]
     values = [
         {"trial": entry.leader.name, "when": moment, "setting": text, "value": mean}
         for (entry, moment, _), text, mean in zip(dots, texts, means, strict=True)
     ]
     moments = list(dict.fromkeys(moment for _, moment, _ in dots))
-    colours = alt.Scale(domain=moments, range=PALETTE[: len(moments)][::-1])
-    legend = None if moments == ["at the end"] else alt.Legend(title=None, orient="top", columns=3)
-    circles = _chart("", values, 200).mark_circle(size=60, opacity=0.8)
-    return circles.encode(
+    colours = {"domain": moments, "range": PALETTE[: len(moments)][::-1]}
+    legend = None if moments == ["at the end"] else {"title": None, "orient": "top", "columns": 3}
+    return _chart(
+        "",
+        values,
+        200,
+        {"type": "circle", "size": 60, "opacity": 0.8},
         x=x,
-        y=alt.Y("value:Q", title=_words(metric), scale=_scale(means), axis=alt.Axis(format="~g", tickCount=5)),
-        color=alt.Color("when:N", scale=colours, legend=legend),
-        tooltip=["trial:N", "setting:N", "value:Q"],
-    ).to_dict()
+        y=_field("value", title=_words(metric), scale=_scale(means), axis={"format": "~g", "tickCount": 5}),
+        color=_field("when", "nominal", scale=colours, legend=legend),
+        tooltip=[_field("trial", "nominal"), _field("setting", "nominal"), _field("value")],
+    )
 
 
 def layout_bars(layouts: Sequence[Layout]) -> list[Chart]:
     """Two bar charts: each layout's speed, and where the time of its updates goes."""
     if not layouts:
         return []
-    y = alt.Y("layout:N", title=None, sort=[each.label for each in layouts], axis=alt.Axis(labelLimit=260))
+    y = _field("layout", "nominal", title=None, sort=[each.label for each in layouts], axis={"labelLimit": 260})
     speeds = [{"layout": each.label, "value": each.result.found["samples_per_second"]} for each in layouts]
     shares = [
         {"layout": each.label, "activity": activity, "order": order, "share": round(share, 4)}
         for each in layouts
         for order, (activity, share) in enumerate(each.shares.items())
     ]
-    colours = alt.Scale(domain=list(layouts[0].shares), range=PALETTE)
-    speed = _chart("Samples per second", speeds, alt.Step(24)).mark_bar(color=PALETTE[0])
-    time = _chart("Where an update's time goes", shares, alt.Step(24)).mark_bar()
+    colours, rows = {"domain": list(layouts[0].shares), "range": PALETTE}, {"step": 24}
+    speed, bars = _field("value", title=None, axis={"tickCount": 5}), {"type": "bar", "color": PALETTE[0]}
     return [
-        speed.encode(y=y, x=alt.X("value:Q", title=None, axis=alt.Axis(tickCount=5)), tooltip=["value:Q"]).to_dict(),
-        time.encode(
+        _chart("Samples per second", speeds, rows, bars, y=y, x=speed, tooltip=[_field("value")]),
+        _chart(
+            "Where an update's time goes",
+            shares,
+            rows,
+            {"type": "bar"},
             y=y,
-            x=alt.X("share:Q", title=None, stack="normalize", axis=alt.Axis(tickCount=5)),
-            color=alt.Color("activity:N", scale=colours, legend=alt.Legend(title=None, orient="bottom")),
-            order="order:Q",
-            tooltip=["activity:N", alt.Tooltip("share:Q", format=".1%")],
-        ).to_dict(),
+            x=_field("share", title=None, stack="normalize", axis={"tickCount": 5}),
+            color=_field("activity", "nominal", scale=colours, legend={"title": None, "orient": "bottom"}),
+            order=_field("order"),
+            tooltip=[_field("activity", "nominal"), _field("share", format=".1%")],
+        ),
     ]
 
 
@@ -172,11 +190,14 @@ def trust_ratios(trial: Trial) -> list[Chart]:
         for (update, column), ratio in shown.stack().items()
         if 0 < ratio < math.inf
     ]
-    heat = _chart("", cells, alt.Step(13)).mark_rect()
-    chart = heat.encode(
-        x=alt.X("update:O", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
-        y=alt.Y("tensor:N", title=None, sort=None, axis=alt.Axis(labelLimit=340)),
-        color=alt.Color("ratio:Q", scale=alt.Scale(type="log", scheme="viridis"), legend=alt.Legend(format="~g")),
-        tooltip=["tensor:N", "update:O", "ratio:Q"],
+    chart = _chart(
+        "",
+        cells,
+        {"step": 13},
+        {"type": "rect"},
+        x=_field("update", "ordinal", axis={"labelAngle": 0, "labelOverlap": True}),
+        y=_field("tensor", "nominal", title=None, sort=None, axis={"labelLimit": 340}),
+        color=_field("ratio", scale={"type": "log", "scheme": "viridis"}, legend={"format": "~g"}),
+        tooltip=[_field("tensor", "nominal"), _field("update", "ordinal"), _field("ratio")],
     )
-    return [chart.to_dict()] if cells else []
+    return [chart] if cells else []
