@@ -176,6 +176,30 @@ def test_ready_shards_that_are_padded_on_the_left_leave_with_the_models_own_toke
     assert transformers.AutoTokenizer.from_pretrained(BEST / "huggingface")("a b")["input_ids"] == [5, 6]
 
 
+@pytest.mark.parametrize(("kind", "task"), [("llama", "causal_lm"), ("bert", "sequence_classification")])
+def test_streaming_writes_what_transformers_would(monkeypatch, kind, task):
+    trial = trained(config_of(save_model(kind, HEADS[task], tie_word_embeddings=True, dtype="bfloat16"), task))
+    source, blueprint = pretrained_model(trial.settings), trial.inputs.blueprint
+    tensors = merged_tensors(trial.inputs.artifacts, None, trial.paths.weights)
+
+    def written(dtype, largest_shard, folder):
+        monkeypatch.setattr("ortsweep.delivery.to_transformers.LARGEST_SHARD", largest_shard)
+        write_transformers_folder(source, blueprint, *tensors, dtype, folder := Path(folder, dtype))
+        texts = {path.name: json.loads(path.read_text()) for path in folder.glob("*.json")}
+        metadata = texts.pop("model.safetensors.index.json", {}).get("metadata")
+        return (texts, metadata), {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+    cases = [("float32", 10**9), ("source", 2000)]
+    with monkeypatch.context() as patch:
+        patch.delattr("ortsweep.delivery.by_transformers.save_weights")
+        ours = [written(*case, "ours") for case in cases]
+    (blueprint / "saved.json").unlink()
+    for (texts, weights), case in zip(ours, cases, strict=True):
+        expected_texts, expected = written(*case, "theirs")
+        assert texts == expected_texts
+        torch.testing.assert_close(weights, expected, atol=0, rtol=0)
+
+
 def test_any_trial_is_exported_in_shards_and_in_the_sources_type(monkeypatch, capsys):
     folder = save_model("llama", AutoModelForCausalLM, tie_word_embeddings=True, dtype="bfloat16")
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 3], "temperature": 0.6}))

@@ -17,6 +17,7 @@ from ortsweep.capture.untrained_tokens import Vocabulary
 from ortsweep.data.hub import import_transformers
 from ortsweep.data.model_config import setting_of
 from ortsweep.data.tokenizer import load_tokenizer
+from ortsweep.delivery.by_transformers import note_what_is_saved
 from ortsweep.errors import UserError
 from ortsweep.files import atomically
 from ortsweep.objectives import objective_named
@@ -47,6 +48,7 @@ def write_blueprint(
             roles = replace(roles, tables=_tables(model))
             vocabulary = _vocabulary(options.pretrained, model, original.get_text_config().vocab_size, in_graph)
         (roles if is_pretrained else replace(roles, resized=list(model.state_dict()))).save(partial)
+        note_what_is_saved(options.pretrained, partial)
         module.task.write_files(options.pretrained, options.description, partial)
         if "tokenizer" not in options.description:  # the data came tokenized
             for path in files_matching(source, TOKENIZER_FILES):

@@ -1,22 +1,12 @@
-"""Writes a trained model as a folder that transformers' `from_pretrained` loads, one file's weights at a time."""
+"""Writes a trained model as a folder that transformers' `from_pretrained` loads."""
 
 import shutil
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
-
-from ortsweep.capture.lazy_weights import as_tensor
-from ortsweep.capture.module_state import owner_of
-from ortsweep.data.hub import import_transformers
-from ortsweep.errors import UserError, list_some
+from ortsweep.delivery.streamed import stream_weights
 from ortsweep.ir.adapters import Read
-from ortsweep.store.blueprint import OTHER_TENSORS, ROLES
+from ortsweep.store.blueprint import OTHER_TENSORS, ROLES, SAVED
 from ortsweep.store.pretrained import CONFIG, Pretrained
 
 LARGEST_SHARD = 2 * 10**9  # bytes
@@ -25,62 +15,10 @@ LARGEST_SHARD = 2 * 10**9  # bytes
 def write_transformers_folder(
     source: Pretrained, blueprint: Path, shapes: Mapping[str, Sequence[int]], read: Read, dtype: str, folder: Path
 ) -> None:
-    """Fills `folder` with the tensors of these shapes, and with the configs. `dtype` is `export_dtype`.
+    """Fills `folder` with the tensors of these shapes, and with the configs. `dtype` is `export_dtype`."""
+    if not stream_weights(blueprint, shapes, read, dtype, LARGEST_SHARD, folder):
+        from ortsweep.delivery.by_transformers import save_weights  # whose imports take seconds
 
-    The module has no memory of its own. transformers takes its weights for offloaded, and asks for each in turn.
-    """
-    transformers = import_transformers(source)
-    config = transformers.AutoConfig.from_pretrained(blueprint, local_files_only=True, trust_remote_code=False)
-    weight_type = config.dtype if dtype == "source" else torch.float32
-    with torch.device("meta"):
-        model = getattr(transformers, config.architectures[0])(config)
-    others = load_file(blueprint / OTHER_TENSORS)
-    stored_as = _stored_names(model, {name: each.shape for name, each in others.items()} | dict(shapes))
-    weights = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-
-    def tensor(name: str) -> Tensor:
-        values = as_tensor(read(stored_as[name])) if stored_as[name] in shapes else others[stored_as[name]]
-        return values.to(weight_type) if name in weights else values
-
-    blanks: dict[str, Tensor] = {}
-    for name, stored in stored_as.items():
-        owner, last = owner_of(model, name)
-        if name not in weights:
-            owner._buffers[last] = tensor(name)
-        else:  # tied weights are one object
-            blank = torch.empty_like(owner._parameters[last], dtype=weight_type)  # type: ignore[arg-type]
-            owner._parameters[last] = blanks.setdefault(stored, torch.nn.Parameter(blank))  # type: ignore[assignment]
-    model.hf_device_map = {"": "disk"}
-    offloaded = mock.patch.object(transformers.modeling_utils, "load_offloaded_parameter", lambda _, name: tensor(name))
-    with offloaded, warnings.catch_warnings(action="ignore"):
-        model.save_pretrained(folder, max_shard_size=LARGEST_SHARD, save_original_format=_converts_singly(model))
-    unwanted = shutil.ignore_patterns(".*", CONFIG, OTHER_TENSORS, ROLES)
+        save_weights(source, blueprint, shapes, read, dtype, LARGEST_SHARD, folder)
+    unwanted = shutil.ignore_patterns(".*", CONFIG, OTHER_TENSORS, ROLES, SAVED)
     shutil.copytree(blueprint, folder, ignore=unwanted, copy_function=shutil.copyfile, dirs_exist_ok=True)
-    for path in folder.glob("*.safetensors"):  # which safetensors makes readable by their owner alone
-        shutil.copymode(folder / CONFIG, path)
-
-
-def _converts_singly(model: Any) -> bool:
-    """Whether the published form can be restored within each file. Not if it joins weights that may lie in two."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    is_sharded = sum(each.nbytes for each in model.state_dict().values()) > LARGEST_SHARD
-    return not (is_sharded and any(len(each.target_patterns) > 1 for each in get_model_conversion_mapping(model)))
-
-
-def _stored_names(model: Any, stored: Mapping[str, Sequence[int]]) -> dict[str, str]:
-    """For each name in the model's state dict. A tied weight is stored under only one of its names."""
-    blanks = model.state_dict(keep_vars=True)
-    of_blank = {blanks[name]: name for name in stored if name in blanks}
-    found = {name: name if name in stored else of_blank[blank] for name, blank in blanks.items() if blank in of_blank}
-    faults = {
-        "lacks": [name for name in blanks if name not in found],
-        "has the surplus tensors": [name for name in stored if name not in blanks],
-        "has another shape for": [name for name, each in found.items() if [*stored[each]] != [*blanks[name].shape]],
-    }
-    if listed := [f"{fault} {list_some(names, 4)}" for fault, names in faults.items() if names]:
-        raise UserError(
-            f"The trained model does not fit transformers' {type(model).__name__}: it {', and '.join(listed)}. "
-            "Use the version of transformers that exported the model, which the trial's provenance.json names."
-        )
-    return found

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ortsweep.adapters.peft import write_peft_folder
+from ortsweep.delivery.to_transformers import write_transformers_folder
 from ortsweep.files import data_of, mirror
 from ortsweep.ir.trained_weights import merged_tensors, write_merged
 from ortsweep.store import records
@@ -39,13 +40,12 @@ def deliver(
     if source is None or trial.settings.is_perf_test:
         write_onnx_model(trial, weights, folder)
         return [folder / records.MODEL]
-    from ortsweep.delivery.to_transformers import write_transformers_folder  # other models need no torch here
-
     shapes, read = merged_tensors(artifacts, load_program(artifacts) if trial.settings.lora else None, weights)
     is_large, made = 4 * sum(map(math.prod, shapes.values())) > LARGE_MODEL_BYTES, []
     if needs_onnx or not is_large:
         write_onnx_model(trial, weights, folder)
         made.append(folder / records.MODEL)
+        shapes, read = merged_tensors(artifacts, None, folder / records.MODEL)  # so that adapters are merged once
     dtype = dtype or ("source" if is_large else "float32")
     with _with_tokenizer(folder / records.HUGGINGFACE, tokenizer) as partial:
         write_transformers_folder(source, trial.inputs.blueprint, shapes, read, dtype, partial)

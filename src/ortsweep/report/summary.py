@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -10,16 +11,18 @@ from ortsweep.config import keys
 from ortsweep.errors import UserError
 from ortsweep.files import as_text_in_spreadsheets, mirror, revising, write_text
 from ortsweep.logs import progress
+from ortsweep.machine import in_threads
 from ortsweep.report.delivery import deliver
 from ortsweep.report.leaderboard import Entry, all_results, read_leaderboard, winner
 from ortsweep.report.results import Result, figures_of
 from ortsweep.store import records
-from ortsweep.store.delivered import COPIED_FROM_THE_WINNER, IN_BEST, delivering, remove_own
-from ortsweep.store.paths import CONFIG, TOKENIZER
+from ortsweep.store.delivered import COPIED_FROM_THE_WINNER, IN_BEST, delivering, digest_of_own, remove_own
+from ortsweep.store.paths import CONFIG, TOKENIZER, digests_in
 from ortsweep.sweep.plan import Plan
 from ortsweep.sweep.trial import Trial
 
 _ALWAYS_SHOWN = ("test_loss", "train_loss", "samples_per_second", "peak_memory_mb")
+_LARGE = (records.MODEL, records.HUGGINGFACE, records.MODEL_DATA)
 
 
 def summarize(plan: Plan) -> None:
@@ -32,6 +35,8 @@ def summarize(plan: Plan) -> None:
             raise UserError(f"{result.name} has no result, and may be the best: {result.reason}. Run the sweep again.")
         write_summary(entries, plan)
         write_best(entries, plan)
+        # The receipt would hash the large files one after the other. It finds these hashes remembered.
+        in_threads(partial(digest_of_own, digests_in(plan.output_dir)), [plan.output_dir / "best" / x for x in _LARGE])
 
 
 def write_summary(entries: Sequence[Entry], plan: Plan) -> None:

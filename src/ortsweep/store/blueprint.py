@@ -1,5 +1,6 @@
 """The folder beside a Hugging Face model's export, with all of that model that its graph does not hold."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from ortsweep.errors import Damaged
 from ortsweep.files import read_record, write_record
 
 FORMAT_VERSION = 2
-ROLES = "roles.json"
+ROLES, SAVED = "roles.json", "saved.json"
 OTHER_TENSORS = "others.safetensors"  # the buffers, and the weights that the graph does not read
 
 
@@ -31,3 +32,25 @@ class Roles:
             return cls(**read_record(blueprint / ROLES, FORMAT_VERSION))
         except FileNotFoundError:
             raise Damaged(f"{blueprint / ROLES} is missing. Run the sweep again, which repairs it.") from None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The tensors that transformers saves of a model. A blueprint has this only if it saves them as they are."""
+
+    shapes: dict[str, list[int]]  # in the model's order
+    buffers: list[str]  # those that are no weights
+    ties: dict[str, str]  # each further name of a weight, and the one under which it is saved
+
+    def save(self, blueprint: Path) -> None:
+        write_record(blueprint / SAVED, FORMAT_VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, blueprint: Path) -> "Saved | None":
+        return cls(**read_record(blueprint / SAVED, FORMAT_VERSION)) if (blueprint / SAVED).exists() else None
+
+    def find_in(self, stored: Mapping[str, Sequence[int]]) -> dict[str, str] | None:
+        """Returns each tensor's name among those with these shapes, or None unless they are the same tensors."""
+        found = {self.ties.get(name, name): name for name in stored}
+        fits = {saved: [*stored[name]] for saved, name in found.items()} == self.shapes
+        return {name: found[name] for name in self.shapes} if fits else None
