@@ -98,15 +98,15 @@ def _generate(
 ) -> list[Answer]:
     import torch  # other models predict without it
 
-    length = max(map(len, prompts))
+    length, device = max(map(len, prompts)), model.device
 
     def have_ended(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.tensor([writing.answer(each).has_ended for each in tokens[:, length:].tolist()])
+        return torch.tensor([writing.answer(each).has_ended for each in tokens[:, length:].tolist()], device=device)
 
     # Only `have_ended` stops a text, so that the model's own settings cannot end one unseen.
     tokens = model.eval().generate(
-        input_ids=torch.tensor([[0] * (length - len(each)) + each for each in prompts]),
-        attention_mask=torch.tensor([[0] * (length - len(each)) + [1] * len(each) for each in prompts]),
+        input_ids=torch.tensor([[0] * (length - len(each)) + each for each in prompts], device=device),
+        attention_mask=torch.tensor([[0] * (length - len(each)) + [1] * len(each) for each in prompts], device=device),
         stopping_criteria=[have_ended],
         eos_token_id=None,
         do_sample=False,
