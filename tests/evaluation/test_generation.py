@@ -7,18 +7,20 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from ortsweep.errors import UserError
 from ortsweep.evaluation.generation import Writing, generate_with_transformers
 from ortsweep.evaluation.predict import predict
+from ortsweep.jobs import answer as job
 from ortsweep.jobs.evaluate import evaluate
-from ortsweep.report import answers
 from ortsweep.report.page import write_report
 from ortsweep.report.summary import summarize
 from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.chats import chat_config, save_chat_model, save_chat_tokenizer, template_of, turns, write_chats, write_rows
+from support.forked import run
 from support.pretrained import trained
 
 pytestmark = pytest.mark.slow
@@ -88,7 +90,9 @@ def test_an_answer_that_is_cut_off_and_a_mistake_are_reported(plan, caplog):
 
 
 def test_the_report_shows_answers_before_and_after_and_generates_them_once(plan, monkeypatch):
-    write_report(plan)
+    threads, chance = torch.get_num_threads(), torch.get_rng_state()
+    job.answer(plan, threads + 1)
+    assert torch.get_num_threads() == threads and torch.equal(torch.get_rng_state(), chance)
     rows = json.loads(Path("results/answers.json").read_text())["answers"]
     assert [(row["expected"], row["after"]) for row in rows] == [(each, each) for each in ANSWERS]
     Path(shutil.copytree("chatty", "base"), "generation_config.json").write_text('{"eos_token_id": [1, 3]}')
@@ -97,13 +101,59 @@ def test_the_report_shows_answers_before_and_after_and_generates_them_once(plan,
     def fail(*_):
         raise MemoryError("none is left")
 
-    monkeypatch.setattr(answers, "generate_with_transformers", fail)
+    monkeypatch.setattr(job, "generate_with_transformers", fail)
+    job.answer(plan, 1)
     write_report(plan)
     page = Path("results/report.html").read_text()
     assert f"<td>{html.escape(ANSWERS[2])}</td></tr>" in page and "Train: 3 conversations" in page
     (config := Path("results/best/huggingface/config.json")).write_text(config.read_text() + " ")  # another model
     write_report(plan)
+    assert "No answers were generated. `ortsweep predict`" in Path("results/report.html").read_text()
+    job.answer(plan, 1)
+    write_report(plan)
     assert "No answers were generated. MemoryError: none is left." in Path("results/report.html").read_text()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_under_lora_one_model_gives_both_answers(workdir, monkeypatch, kind):
+    save_chat_model(kind=kind, dtype="bfloat16")
+    write_chats(CHATS)
+    lora = {"lora": {"rank": 4, "alpha": 6}, "weights_to_train": ["*norm.weight" if kind == "llama" else "*ln_f.*"]}
+    config = chat_config(test="chats.jsonl", test_fraction=None, context=64)
+    evaluate(trial := trained(config, LEARNING | lora | {"num_updates": 10}))
+    summarize(plan := plan_sweep(trial.config))
+    merged, seen = AutoModelForCausalLM.from_pretrained("results/best/huggingface"), []
+    tokens = torch.arange(20, 26).view(2, 3)
+
+    def generate(model, *arguments):
+        seen.append(model.eval()(tokens).logits.float())
+        return generate_with_transformers(model, *arguments)
+
+    monkeypatch.setattr(job, "generate_with_transformers", generate)
+    monkeypatch.delattr(job, "load_for_generating")
+    monkeypatch.setattr(job, "_MOST_NEW_TOKENS", 8)
+    job.answer(plan, 1)
+    rows = json.loads(Path("results/answers.json").read_text())["answers"]
+    expected = [by_transformers("results/best/huggingface", chat[:1], 8) for chat in CHATS]
+    assert [row["after"].removesuffix(" …") for row in rows] == expected
+    pretrained = AutoModelForCausalLM.from_pretrained("chatty", dtype="float32")
+    torch.testing.assert_close(seen, [each(tokens).logits for each in (pretrained, merged)], atol=1e-4, rtol=0)
+
+    Path("results/answers.json").unlink()
+    monkeypatch.setattr(job, "_device_for", lambda _: (torch.device("cpu"), torch.bfloat16))
+    job.answer(plan, 1)
+    assert 0 < (seen[3] - seen[1]).norm() < 0.05 * (seen[1] - seen[0]).norm()
+
+
+def test_the_workflow_answers_once_and_keeps_the_report_if_that_job_fails(plan, workdir):
+    Path("my.yaml").write_text(yaml.safe_dump(next(iter(plan.trials.values())).config))
+    (in_the_way := Path("results/answers.json")).mkdir()
+    run(workdir, succeeds=False)
+    assert "Their job did not end" in Path("results/report.html").read_text()
+    in_the_way.rmdir()
+    assert run(workdir).jobs == ["answer", "report"]
+    assert f"<td>{html.escape(ANSWERS[2])}</td></tr>" in Path("results/report.html").read_text()
+    assert run(workdir).jobs == []
 
 
 def test_a_long_prompt_loses_its_start_to_fit_the_models_positions(workdir):

@@ -18,7 +18,11 @@ def test_the_snakefile_imports_nothing_heavy():
     text = "\n".join(path.read_text() for path in [ROOT / "Snakefile", *ROOT.glob("rules/*.smk")])
     statements = re.findall(r"^(?:from ortsweep\S* import (?:\([^)]*\)|.*)|import ortsweep.*)", text, re.MULTILINE)
     assert statements
-    assert loads(statements, ["pandas", "numpy", "torch", "altair"]) == []
+    assert loads(statements, ["pandas", "numpy", "torch"]) == []
+
+
+def test_the_summary_and_the_report_import_no_model_library():
+    assert loads(["import ortsweep.report.page"], ["torch", "transformers", "sklearn", "altair"]) == []
 
 
 @pytest.mark.parametrize("rule", ["train", "evaluate", "prune"])

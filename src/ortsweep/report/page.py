@@ -12,7 +12,7 @@ from ortsweep.config.metrics import OF_TRAINING, on_validation_data, shown_figur
 from ortsweep.errors import UserError
 from ortsweep.files import write_text
 from ortsweep.report import charts
-from ortsweep.report.answers import held_out_answers
+from ortsweep.report.answers import REMEDY, lacks_answers, stored_answers
 from ortsweep.report.bundle import vega_bundle
 from ortsweep.report.findings import importances, remarks_on_ranking
 from ortsweep.report.layouts import compare_layouts
@@ -36,7 +36,7 @@ def write_report(plan: Plan) -> None:
     """Writes `report.html` into the sweep's output folder."""
     with plan.product("report").making():
         best = winner(entries := read_leaderboard(plan))
-        _write_page(entries, plan, held_out_answers(best.trial) if best and best.trial else {})
+        _write_page(entries, plan, stored_answers(best.trial) if best and best.trial else {})
 
 
 def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any], is_delivered: bool = True) -> None:
@@ -93,9 +93,13 @@ def report_despite_failures(plan: Plan, due: Mapping[str, str], may_replace_best
 
     The rules for those do not run then, since Snakemake runs nothing downstream of a failed job. `due` is as from
     `due_trials`. A winner so far fills `best/` if that is empty, or if all other trials have had their turn.
+    If only the job for the answers has failed, it writes just the report.
     """
     entries = read_leaderboard(plan, due)
     if winner(entries) and not plan.points_to_come and all(each.has_ended for each in all_results(entries)):
+        if lacks_answers(plan) and not plan.product("summary").fault() and plan.product("report").fault():
+            _write_page(entries, plan, {"obstacle": f"Their job did not end. {REMEDY}"})
+            logger.warning("%s has all but the winner's answers.", plan.output_dir / "report.html")
         return False
     write_summary(entries, plan)
     may_replace_best &= not plan.points_to_come and "waiting" not in {each.status for each in all_results(entries)}
