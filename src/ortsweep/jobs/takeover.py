@@ -7,15 +7,15 @@ from pathlib import Path
 from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.checkpoint.resuming import find_newest_usable, objection_to
 from ortsweep.config.data import Data
-from ortsweep.errors import Damaged, UserError
-from ortsweep.files import data_of, link, mirror, read_record, remove
+from ortsweep.errors import UserError
+from ortsweep.files import data_of, link, mirror, remove
 from ortsweep.jobs.attempts import is_running
+from ortsweep.jobs.leftovers import trials_by_data
 from ortsweep.logs import terminal
 from ortsweep.store import hashes, products, records
 from ortsweep.store.attempts import attempts_of
 from ortsweep.store.paths import CONFIG
 from ortsweep.store.reuse import duplicate, lacks_stopped_model, whole_results
-from ortsweep.sweep.plan import FORMAT_VERSION as PLAN_VERSION
 from ortsweep.sweep.trial import Trial
 
 
@@ -45,15 +45,10 @@ def _twins(trial: Trial) -> Iterator[Trial]:
 
 def _other_data(output_dir: Path, own_id: str) -> Iterator[Data | None]:
     """The sections `data` of earlier sweeps. A plan names a trial for each, whose folder may since have gone."""
-    candidates: dict[str, list[str]] = {}
-    for path in sorted(output_dir.glob("plans/*.json")):
-        with suppress(Damaged):
-            plan = read_record(path, PLAN_VERSION)
-            for data_id, name in plan["sharing"]["data"].items():
-                candidates[data_id] = [name, *candidates.get(data_id, []), *plan["trials"]]
+    candidates = trials_by_data(output_dir)
     candidates.pop(own_id, None)
     for data_id, names in candidates.items():
-        for name in dict.fromkeys(names):
+        for name in names:
             with suppress(UserError):
                 if (example := Trial.load(output_dir / "trials" / name / CONFIG)).identity.id_of("data") == data_id:
                     yield example.settings.data
