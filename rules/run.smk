@@ -5,6 +5,7 @@ import logging
 from snakemake.settings.enums import Quietness
 
 from ortsweep.console.quieting import CONSOLE_VARIABLE, FullDisk, Interruption, Quieting
+from ortsweep.jobs.leftovers import remove_leftovers
 from ortsweep.logs import VIEW_VARIABLE
 from ortsweep.store.running import running_in
 
@@ -91,6 +92,7 @@ def announce(due={}):
 def finish():
     SERVICES.close()
     if is_whole_sweep():
+        remove_leftovers(PLAN, Path(workflow.workdir_init))
         announce()
 
 
