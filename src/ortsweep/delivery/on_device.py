@@ -55,7 +55,7 @@ def _on(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return values.to(device, dtype, copy=True)  # the mapped file is read-only
 
 
-def _linear(weights: dict[str, Tensor], inputs: Tensor) -> Tensor:
+def _linear(weights: dict[str, Any], inputs: Tensor) -> Tensor:
     """With a few rows, MKL is up to three times as fast if the weight is the left factor."""
     weight, bias = weights["weight"], weights["bias"]
     if inputs.numel() > _FEW_ROWS * inputs.shape[-1]:
