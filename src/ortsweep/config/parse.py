@@ -1,5 +1,7 @@
 """From a raw mapping to typed settings, with one plain message for a mistake."""
 
+import copy
+import functools
 import io
 import json
 from collections.abc import Hashable, Mapping
@@ -108,10 +110,8 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 def read_yaml(path: Path) -> Any:
     """Reads a YAML file. Unlike Snakemake, it refuses a repeated key instead of taking the last value."""
     text = _read_utf8(path)
-    stream = io.StringIO(text.replace("\t", " ") if _is_json(text) else text)
-    stream.name = str(path)
     try:
-        return yaml.load(stream, _UniqueKeyLoader)
+        return copy.deepcopy(_parsed(text, str(path)))
     except RecursionError:
         raise too_deep(str(path)) from None
     except yaml.MarkedYAMLError as error:
@@ -121,6 +121,14 @@ def read_yaml(path: Path) -> Any:
         raise UserError(f"{path}, line {line} holds a control character. Remove it, and save as UTF-8.") from None
     except ValueError as error:  # YAML takes 2024-13-01 for a date
         raise UserError(f"{path} has a value that YAML cannot read: {error}. Put it in quotes.") from None
+
+
+@functools.lru_cache(1024)
+def _parsed(text: str, name: str) -> Any:
+    """Parsing is most of what it costs to load a trial, which each job on a whole sweep does for all of them."""
+    stream = io.StringIO(text.replace("\t", " ") if _is_json(text) else text)
+    stream.name = name
+    return yaml.load(stream, _UniqueKeyLoader)
 
 
 def _read_utf8(path: Path) -> str:
