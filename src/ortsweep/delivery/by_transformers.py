@@ -1,6 +1,7 @@
 """Has transformers save a trained model, one file's weights at a time, and finds out whether others could."""
 
 import shutil
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,10 +33,14 @@ def note_what_is_saved(source: Pretrained, blueprint: Path) -> None:
         return
     blanks = model.state_dict(keep_vars=True)
     names = {blanks[name]: name for name in remove_tied_weights_from_state_dict(dict(blanks), model)}
+    with tempfile.TemporaryDirectory() as scratch:
+        model.config.save_pretrained(scratch)
+        config = Path(scratch, CONFIG).read_text("utf-8")
     Saved(
         shapes={name: [*blank.shape] for blank, name in names.items()},
         buffers=[name for blank, name in names.items() if not isinstance(blank, torch.nn.Parameter)],
         ties={name: names[blank] for name, blank in blanks.items() if names[blank] != name},
+        config=config,
     ).save(blueprint)
 
 

@@ -28,12 +28,13 @@ def stream_weights(
     blueprint: Path, shapes: Mapping[str, Sequence[int]], read: Read, dtype: str, largest_shard: int, folder: Path
 ) -> bool:
     """Writes the weights and config.json as `save_pretrained` would. If only that can, it returns False instead."""
-    config, others = json.loads((blueprint / CONFIG).read_bytes()), index_of(blueprint / OTHER_TENSORS)
+    if not (saved := Saved.load(blueprint)):
+        return False
+    config, others = json.loads(saved.config), index_of(blueprint / OTHER_TENSORS)
     config["dtype"] = config.get("dtype") if dtype == "source" else "float32"
     stored = {name: each.shape for name, each in others.items()} | dict(shapes)
-    if not (saved := Saved.load(blueprint)) or config["dtype"] not in _WEIGHT_TYPES:
-        return False
-    if not (stored_as := saved.find_in(stored)) or any(others[x].dtype not in _CODES.values() for x in others):
+    has_known_types = config["dtype"] in _WEIGHT_TYPES and all(x.dtype in _CODES.values() for x in others.values())
+    if not (has_known_types and (stored_as := saved.find_in(stored))):
         return False
 
     def values_of(name: str) -> np.ndarray:
@@ -71,7 +72,7 @@ def stream_weights(
     if len(files) > 1:
         count = sum(math.prod(shape) for name, shape in saved.shapes.items() if name not in saved.buffers)
         sizes = {"total_parameters": count, "total_size": sum(size for _, _, size in tensors.values())}
-        places = {name: file for file, names in files.items() for name in names}
+        places = dict(sorted((name, file) for file, names in files.items() for name in names))
         _write_json(folder / "model.safetensors.index.json", {"metadata": sizes, "weight_map": places})
     return True
 
@@ -99,4 +100,4 @@ def _write_at(descriptor: int, place: int, values: np.ndarray, kind: type) -> No
 
 
 def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

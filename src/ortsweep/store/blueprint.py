@@ -36,11 +36,12 @@ class Roles:
 
 @dataclass(frozen=True)
 class Saved:
-    """The tensors that transformers saves of a model. A blueprint has this only if it saves them as they are."""
+    """What transformers saves of a model. A blueprint has this only if it saves the tensors as they are."""
 
     shapes: dict[str, list[int]]  # in the model's order
     buffers: list[str]  # those that are no weights
     ties: dict[str, str]  # each further name of a weight, and the one under which it is saved
+    config: str  # the text of config.json, from which saving drops some keys
 
     def save(self, blueprint: Path) -> None:
         write_record(blueprint / SAVED, FORMAT_VERSION, asdict(self))
