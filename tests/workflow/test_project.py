@@ -66,7 +66,16 @@ def test_the_cpu_environment_has_all_that_a_job_needs():
     ("name", "modules"),
     [
         ("compiler", ["jobs.compile"]),
-        ("cuda", ["jobs.train_on_slurm", "training.run", "jobs.evaluate", *(f"tasks.{name}" for name in TASKS)]),
+        (
+            "cuda",
+            [
+                "jobs.train_on_slurm",
+                "training.run",
+                "jobs.evaluate",
+                "jobs.answer",
+                *(f"tasks.{name}" for name in TASKS),
+            ],
+        ),
     ],
 )
 def test_a_lean_environment_has_what_its_rules_import(name, modules):
