@@ -1,7 +1,3 @@
-from ortsweep.logs import job
+from ortsweep.jobs.workers.job import PLAN, run
 
-with job(snakemake.log[0]):
-    from ortsweep.jobs.answer import answer
-    from ortsweep.sweep.plan import Plan
-
-    answer(Plan.load(snakemake.params.plan), snakemake.threads)
+run("apart", "ortsweep.jobs.answer:answer", PLAN, snakemake.params.plan, snakemake.log[0], snakemake.threads)
