@@ -44,13 +44,14 @@ def seconds_of(name: str, *arguments: object) -> float:
         return time.perf_counter() - start
 
 
-def ours() -> tuple[float, list[float]]:
-    """Returns the seconds, and the held-out losses by rising rate."""
+def ours() -> tuple[float, float, list[float]]:
+    """Returns the seconds to the winner's folder and those of the report after it, and the losses by rising rate."""
     shutil.rmtree("results", ignore_errors=True)
     seconds = seconds_of("ours", "-m", "snakemake", "-s", SNAKEFILE, "--configfile", "my.yaml", "--cores", "all")
+    afterwards = time.time() - Path("results/best").stat().st_ctime
     with Path("results/summary.csv").open() as stream:
         rows = sorted(csv.DictReader(stream), key=lambda row: float(row["lr_params.initial_lr"]))
-    return seconds, [float(row["test_loss"]) for row in rows]
+    return seconds - afterwards, afterwards, [float(row["test_loss"]) for row in rows]
 
 
 def samples_in(folder: Path, is_causal: bool) -> list[dict[str, Any]]:
@@ -85,8 +86,9 @@ def compare(sweep: Sweep, rounds: int, has_rival: bool) -> None:
     print(f"{sweep.name}: {sweep.trials} trials of {sweep.updates} updates, with batches of {sweep.batch_size}")
     ratios = []
     for _ in range(rounds):
-        seconds, losses = ours()
+        seconds, afterwards, losses = ours()
         print(f"  ortsweep {seconds:6.1f} s, held-out losses {np.round(losses, 3).tolist()}")
+        print(f"  {afterwards:15.1f} s more for the report")
         if has_rival:
             rivals_seconds, losses = theirs(config)
             print(f"  Optuna   {rivals_seconds:6.1f} s, held-out losses {np.round(losses, 3).tolist()}")

@@ -10,7 +10,7 @@ from ortsweep.sweep.early import promote_early, store_promotions
 from ortsweep.sweep.halving import promoted_early_at
 
 DECIDING_RULES = {"prune", "promote", "propose"}
-SWEEP_RULES = {"summary", "answer", "report", "prune_sweep"}
+SWEEP_RULES = {"summary", "answer", "answer_in_a_job", "report", "prune_sweep"}
 EARLY = []  # the names of the trials that go on ahead of a decision, each with the stop that it has passed
 SPARED = set()  # jobs that were running when the plan changed. Snakemake must find them in the DAG when they end
 REMOVED = set()  # the names of the trials that were taken out at some time

@@ -27,7 +27,8 @@ def start_workers(is_stopping, search_path):
     )
     has_own_threads = TRAINING_RULES & {*workflow.resource_settings.overwrite_threads}
     capacity = PLAN.capacity if IS_ON_THIS_MACHINE else Capacity.of_this_machine()
-    POOL = Pool(capacity, 0 if has_own_threads else CORES, is_stopping, ahead, {"PYTHONPATH": search_path})
+    later = imports.for_the_end(ranks_settings=len({*PLAN.swept_keys} - {"seed"}) > 1)
+    POOL = Pool(capacity, 0 if has_own_threads else CORES, is_stopping, ahead, later, {"PYTHONPATH": search_path})
     for each in workflow.rules:
         if each.name in RULES_IN_WORKERS or (prepares and each.name in PREPARING_RULES):
             if Path(each.snakefile).resolve().is_relative_to(WORKFLOW):

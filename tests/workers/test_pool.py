@@ -37,7 +37,7 @@ def pool(workdir, monkeypatch):
     monkeypatch.setattr(Seating, "admits", lambda *_: True)
     monkeypatch.setattr("ortsweep.jobs.workers.pool.visible_gpus", lambda: visible_gpus()[:1])
     search_path = {"PYTHONPATH": os.pathsep.join(str(ROOT / each) for each in ("src", "tests"))}
-    with closing(Pool(Capacity(2**34, 2**34, True), 2, lambda: False, imports.FOR_TRIALS, search_path)) as made:
+    with closing(Pool(Capacity(2**34, 2**34, True), 2, lambda: False, imports.FOR_TRIALS, (), search_path)) as made:
         yield made
 
 

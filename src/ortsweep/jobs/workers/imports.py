@@ -1,9 +1,6 @@
 """The modules that the nursery imports for its workers, since that takes longer than a small trial does."""
 
-from ortsweep.jobs.workers.job import Job
-
 FOR_TRIALS = ["ortsweep.jobs.train_rule", "ortsweep.training.run", "ortsweep.jobs.evaluate", "ortsweep.jobs.prune"]
-FOR_THE_END = ["ortsweep.report.summary", "ortsweep.report.page"]
 _FOR_PREPARING = [
     *("ortsweep.jobs.convert", "ortsweep.jobs.export", "ortsweep.jobs.compile", "ortsweep.compiler.compiling"),
     *("ortsweep.jobs.guard", "ortsweep.guard.judging"),
@@ -16,9 +13,6 @@ def ahead(prepares: bool, trains: bool, is_pretrained: bool) -> list[str]:
     return (_FOR_PRETRAINED_MODELS * is_pretrained + _FOR_PREPARING) * prepares + FOR_TRIALS * trains
 
 
-def for_job(job: Job) -> tuple[list[str], list[str]]:
-    """Returns those to import before the job's worker is forked, and those that it is then time to import.
-
-    The report's libraries come only once the trials have their workers, in whose memory they would count.
-    """
-    return (FOR_TRIALS, FOR_THE_END) if job.work in ("training", "evaluation") else ([], [])
+def for_the_end(ranks_settings: bool) -> list[str]:
+    """Returns those of the summary and the report, which says which settings mattered if several were swept."""
+    return ["ortsweep.report.summary", "ortsweep.report.page", *["sklearn.ensemble"] * ranks_settings]

@@ -50,7 +50,11 @@ class _Worker:
 
 
 class Pool:
-    """`ahead` names modules that jobs will need. Once `is_stopping`, no job starts. `Seating` explains the rest."""
+    """Once `is_stopping`, no job starts. `Seating` explains `cores` and `most_lanes`.
+
+    `ahead` names modules that jobs will need. `later` ones wait until a trial has its worker, in whose memory they would
+    count.
+    """
 
     def __init__(
         self,
@@ -58,10 +62,11 @@ class Pool:
         cores: int,
         is_stopping: Callable[[], bool],
         ahead: Sequence[str] = (),
+        later: Sequence[str] = (),
         environment: Mapping[str, str] = {},
         most_lanes: int = MOST_LANES,
     ) -> None:
-        self._is_stopping, self._environment = is_stopping, environment
+        self._is_stopping, self._environment, self._later = is_stopping, environment, later
         self._capacity = replace(capacity, has_gpus=capacity.has_gpus and _torch_has_cuda())
         self._gpus = (visible_gpus() or [""]) if self._capacity.has_gpus else []
         self._seating, self._numbers = Seating(cores, capacity.gpu, most_lanes), itertools.count()
@@ -169,7 +174,9 @@ class Pool:
             self._nursery = Nursery((), {**os.environ, **self._environment})
         held = ExitStack()
         gpu = claim([*free_gpus], 1, held)[0] if free_gpus else None
-        connection = self._nursery.fork(*imports.for_job(job), MOST_LANES if needs.on_gpu and needs.family else 1)
+        # Or each worker would import them for itself.
+        modules = (imports.FOR_TRIALS, self._later) if job.work in ("training", "evaluation") else ((), ())
+        connection = self._nursery.fork(*modules, MOST_LANES if needs.on_gpu and needs.family else 1)
         self._workers.append(worker := _Worker(connection, needs.family, gpu, held))
         threading.Thread(target=self._follow, args=[worker], daemon=True).start()
         return worker
