@@ -1,15 +1,17 @@
 """LoRA for a PyTorch module that knows nothing of it: the judge merges each adapter into its layer's weight.
 
 The chain rule then gives the adapter's gradients from that weight's. So none of the compiler's steps is repeated here.
+In a large model, a plain Linear layer's own call runs the adapter beside the weight instead, which takes far less time.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ortsweep.ir.adapters import adapter_of, rows_of
 from ortsweep.ir.program import Program
@@ -34,8 +36,29 @@ def merged_weight(case: Case, name: str, training: bool) -> Tensor:
     return weight
 
 
-def collect_gradients(case: Case, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    """Returns the adapters' gradients, which are zero until a backward pass through `tensors` fills them in."""
+def run_beside(
+    case: Case, name: str, layer: torch.nn.Linear, unmerged: Callable[[], Tensor | None], training: bool
+) -> dict[str, Tensor]:
+    """Makes the layer's call add its adapter's product to that with `unmerged()`. Returns the adapter's A and B.
+
+    The layer's weight must be the merged one all the same: for other code that reads it, and for when that gives None.
+    """
+    (a, b), scale = (each.requires_grad_(training) for each in _matrices(case, name)), _scale(case, training)
+
+    def forward(input: Tensor) -> Tensor:
+        if (weight := unmerged()) is None:
+            return linear(input, layer.weight, layer.bias)
+        return linear(input, weight, layer.bias) + scale * linear(linear(input, a), b)
+
+    layer.forward = forward  # type: ignore[method-assign]
+    return dict(zip(adapter_of(name), (a, b), strict=True))
+
+
+def collect_gradients(case: Case, tensors: Mapping[str, Tensor], beside: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Returns the adapters' gradients, which are zero until a backward pass fills them in.
+
+    They come through the module's `tensors`, and through the matrices that run `beside` their layers.
+    """
     shapes, scale = case.program.trainable, _scale(case, training=True)
     gradients = {name: np.zeros(shapes[name], np.float32) for name in case.program.adapters.names}
 
@@ -51,6 +74,11 @@ def collect_gradients(case: Case, tensors: Mapping[str, Tensor]) -> dict[str, np
         gradients[rows_of(name)] += table.grad[case.program.adapters.tokens].numpy()
         table.grad = None
 
+    def add(name: str, gradient: Tensor) -> None:
+        gradients[name] += gradient.numpy()
+
+    for name, matrix in beside.items():
+        matrix.register_hook(partial(add, name))  # type: ignore[no-untyped-call]
     for name in case.program.adapters.tables:
         tensors[name].requires_grad_().register_post_accumulate_grad_hook(partial(select_rows, name))
     for name in case.program.adapters.layers:

@@ -16,6 +16,7 @@ from ortsweep.ir.stored_tensors import Stored, widened
 
 aten = torch.ops.aten
 _BEFORE_A_BATCHED_PRODUCT = (aten.transpose.int, aten.expand.default, aten.view.default)  # of a mixture's experts
+_AT_ONCE, _FEWEST_ROWS = 3 * 2**16, 256  # elements, and rows of a wide matrix
 _skips_products = ContextVar("skips_products", default=False)
 
 
@@ -85,6 +86,8 @@ class LazyWeight(Tensor):
             return cls(shape, _Origin(lambda: func(first.now(), *args[1:], **kwargs).contiguous(), None))
         if func is aten.embedding.default and (rows := _rows(first, args[1])) is not None:
             return rows
+        if func is aten.mm.default and (product := _product(*args)) is not None:
+            return product
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         for argument in (each for each in func._schema.arguments if each.alias_info):
             tree_map_only(cls, lambda weight: weight.now(keeps=True), given.get(argument.name))
@@ -98,6 +101,24 @@ def _rows(table: Tensor, indices: Tensor) -> Tensor | None:
     if not stored or stored.raw().shape != table.shape or (indices.numel() and indices.min() < 0):
         return None
     return torch.from_numpy(widened(stored.raw()[indices.numpy()]))
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor | None:
+    """Widens a matrix in 16 bits a few rows at a time, since fresh memory for all of it costs more than the product."""
+    if isinstance(x, LazyWeight) or not isinstance(weight, LazyWeight) or not (stored := weight.origin.stored):
+        return None
+    if stored.kind not in ("bfloat16", "float16"):
+        return None
+    narrow = as_tensor(stored.raw().view(np.int16)).view(getattr(torch, stored.kind))
+    parts = narrow.split(rows := max(_FEWEST_ROWS, _AT_ONCE // narrow.shape[1]))
+    room = torch.empty(parts[0].shape, dtype=torch.float32)
+    wide = (room[: len(part)].copy_(part) for part in parts)
+    if weight.is_turned:
+        return torch.cat([x @ part.T for part in wide], dim=1)
+    total = x.new_zeros(len(x), narrow.shape[1])
+    for columns, part in zip(x.split(rows, dim=1), wide, strict=True):
+        total.addmm_(columns, part)
+    return total
 
 
 def as_tensor(values: np.ndarray) -> Tensor:

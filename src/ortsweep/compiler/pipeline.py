@@ -1,9 +1,7 @@
 """From the user's file and the data to a folder of artifacts. Its graphs are compiled once for each signature."""
 
-import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.dumping import Passes
 from ortsweep.compiler.frontend import loss_passes
 from ortsweep.compiler.frontend import passes as frontend
+from ortsweep.compiler.garbage import without_collecting_garbage
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.picking import picks_along_texts
@@ -44,19 +43,7 @@ FITTING: tuple[Callable[[Fitting], None], ...] = (
 )
 
 
-@contextmanager
-def _without_collecting_garbage() -> Iterator[None]:
-    """The passes make millions of small objects but hardly a cycle, and each search for cycles visits them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collecting_garbage()
+@without_collecting_garbage()
 def compile_model(options: CompileOptions, paths: CompilePaths) -> Program:
     """Fits the model to the data, writes its artifacts, and returns the `Program` that describes them.
 

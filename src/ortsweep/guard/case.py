@@ -1,6 +1,7 @@
 """What both sides of a comparison are given, and what each returns."""
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ Results = Iterator[tuple[str, np.ndarray]]
 
 _SAMPLES = 4  # the export and the compiler have seen batches of two and of three
 _SAMPLES_IF_LARGE = 1
+_MOST_DRAWS = 65521  # for one tensor. It is a prime, so that no two of as many rows get the same
 
 
 @dataclass(frozen=True)
@@ -59,17 +61,21 @@ class Case:
             np.require(values, requirements="W") if name in self.program.frozen else self._moved(name, values, random)
         )
         if self.rounding:
-            values = values + values * np.float32(self.rounding) * random.standard_normal(values.shape, np.float32)
+            values = values + values * np.float32(self.rounding) * _noise(random, values.shape)
         return np.asarray(values)
+
+    def as_stored(self, name: str) -> stored_tensors.Stored | None:
+        """Returns the tensor of a file that a frozen weight is, before any adapter is merged into it."""
+        return None if self.rounding else reference_of(initializers_in(self.artifacts / INFERENCE_MODEL)[name])
 
     def has_as_stored(self, name: str, stored: stored_tensors.Stored | None) -> bool:
         """Whether the user's model has exactly that tensor of a file as this weight."""
-        own, adapters = reference_of(initializers_in(self.artifacts / INFERENCE_MODEL)[name]), self.program.adapters
-        is_changed = self.rounding or name in adapters.layers or name in adapters.tables
-        return bool(own and stored and not is_changed and own[1:] == stored[1:] and own.file.samefile(stored.file))
+        own, adapters = self.as_stored(name), self.program.adapters
+        is_adapted = name in adapters.layers or name in adapters.tables
+        return bool(own and stored and not is_adapted and own[1:] == stored[1:] and own.file.samefile(stored.file))
 
     def _moved(self, name: str, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        noise = np.asarray(random.standard_normal(values.shape, np.float32))
+        noise = _noise(random, values.shape)
         noise *= np.float32(self.jitter)
         if values.any():
             noise *= values
@@ -81,6 +87,13 @@ class Case:
         """Yields the tensors of the user's model, with any adapters merged into them."""
         program = self.program
         yield from ((name, program.adapters.merged(name, self.weight)) for name in program.shapes_when_merged)
+
+
+def _noise(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """A large tensor's draws repeat, since drawing them all would take longer than the pass that reads it."""
+    size = math.prod(shape)
+    draws = random.standard_normal(min(size, _MOST_DRAWS), np.float32)
+    return np.tile(draws, -(-size // _MOST_DRAWS))[:size].reshape(shape)
 
 
 class Side(Protocol):
@@ -143,6 +156,9 @@ class Stored(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.asarray(np.load(self._paths[name]))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths  # Mapping's own would read the file
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._paths)

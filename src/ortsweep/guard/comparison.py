@@ -64,7 +64,7 @@ def _attempt(judge: Pass, judged: Pass, case: Case, precision: Precision, scratc
     expected = Stored(judge(case), scratch)
     if case.jitter and not all(np.isfinite(expected[name]).all() for name in expected.keys() & {LOSS, OUTPUT}):
         return _attempt(judge, judged, replace(case, jitter=0.0), precision, scratch)  # a weight has left its domain
-    norms = {name: _norm(np.where(np.isfinite(values), values, 0)) for name, values in expected.items()}
+    norms = {name: _norm_where_finite(values, values) for name, values in expected.items()}
     # A gradient that is zero in exact arithmetic, such as that of attention's key bias, is all rounding.
     whole = math.hypot(*(norms.get(name, 0) for name in case.program.trainable))
     sizes = {name: max(norms[name], 1e-3 * whole if name in case.program.trainable else 1e-4, 1e-30) for name in norms}
@@ -80,13 +80,18 @@ def _attempt(judge: Pass, judged: Pass, case: Case, precision: Precision, scratc
 
 def _distances(expected: Mapping[str, np.ndarray], results: Results) -> dict[str, float]:
     """Where the judge's own value is not finite, anything agrees: that is the model's fault, and training shows it."""
-    distances = {name: math.inf if expected[name].size else 0.0 for name in expected}
+    distances = {}
     for name, found in results:
         if name in expected and found.shape == (wanted := expected[name]).shape:
             with np.errstate(invalid="ignore", over="ignore"):
-                distance = _norm(np.where(np.isfinite(wanted), found - wanted, 0))
+                distance = _norm_where_finite(found - wanted, wanted)
             distances[name] = distance if math.isfinite(distance) else math.inf
-    return distances
+    return distances | {name: math.inf if expected[name].size else 0.0 for name in expected if name not in distances}
+
+
+def _norm_where_finite(values: np.ndarray, reference: np.ndarray) -> float:
+    """`values` is not finite where `reference` is not, so a finite norm needs no second look."""
+    return norm if math.isfinite(norm := _norm(values)) else _norm(np.where(np.isfinite(reference), values, 0))
 
 
 def _norm(values: np.ndarray) -> float:

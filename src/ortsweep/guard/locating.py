@@ -27,7 +27,7 @@ def first_differing_module(judge: ModuleJudge, case: Case) -> str | None:
         if first is not None:
             results.append((name, type(module).__name__, first.detach().double().norm().item()))
 
-    with judge.loaded(case, training=False) as (source, inputs):
+    with judge.loaded(case, training=False) as (source, inputs, _):
         for name, module in source.module.named_modules():
             module.register_forward_hook(partial(note, name))
         source.run(inputs, training=False)

@@ -4,15 +4,17 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import onnx
 import torch
 from torch import Tensor
 
-from ortsweep.adapters.judging import collect_gradients, merged_weight
+from ortsweep.adapters.judging import collect_gradients, merged_weight, run_beside
 from ortsweep.capture.draws import FixedDraws
 from ortsweep.capture.huggingface import Wrapper
 from ortsweep.capture.lazy_weights import LazyWeight, make_real, stored_form
+from ortsweep.capture.module_state import owner_of
 from ortsweep.capture.source import Source, blamed_on
 from ortsweep.guard.branches import frozen_choice
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
@@ -24,6 +26,14 @@ from ortsweep.objectives import objective_of
 _WORTH_A_COLLECTION = 10**6  # weights. One takes a quarter of a second
 
 
+class Loaded(NamedTuple):
+    """The module with a case's weights."""
+
+    source: Source
+    inputs: dict[str, Tensor]
+    beside: dict[str, Tensor]  # the matrices of the adapters that run beside their layers
+
+
 class ModuleJudge:
     """Builds the module anew for each pass, and frees it afterwards."""
 
@@ -33,23 +43,24 @@ class ModuleJudge:
         self._build, self._culprit = build, culprit
 
     @contextmanager
-    def loaded(self, case: Case, training: bool) -> Iterator[tuple[Source, dict[str, Tensor]]]:
+    def loaded(self, case: Case, training: bool) -> Iterator[Loaded]:
         """Yields the module with the case's weights, and its inputs. Its random draws are neutral meanwhile."""
         source = self._build()
         if not is_large(case.program.sizes["weights"]):
             make_real(source.module)
-        tensors = source.tensors()
+        tensors, beside = source.tensors(), dict[str, Tensor]()
         for name in case.program.shapes_when_merged:
             weight, program = tensors[name], case.program
             if not (isinstance(weight, LazyWeight) and name in program.frozen and is_large(program.sizes["weights"])):
                 weight.data = merged_weight(case, name, training)
             elif not case.has_as_stored(name, stored_form(weight)):
                 weight.read_from(partial(merged_weight, case, name, training))
+                beside |= _adapter_beside(case, name, source.module, weight, training)
             tensors[name].requires_grad_(name in case.program.trainable)
         inputs = source.inputs | {name: torch.tensor(x) for name, x in case.batch.items() if name in source.inputs}
         try:
             with blamed_on(self._culprit, "fails in PyTorch itself"), FixedDraws():
-                yield source, inputs
+                yield Loaded(source, inputs, beside)
         finally:
             del source, tensors
             if case.program.sizes["weights"] > _WORTH_A_COLLECTION:
@@ -57,12 +68,12 @@ class ModuleJudge:
 
     def frozen_choice(self, case: Case) -> str | None:
         """Returns a place at which the user's own code chooses by the data, in a way that no graph follows."""
-        with self.loaded(case, training=False) as (source, _):
+        with self.loaded(case, training=False) as (source, _, _):
             return frozen_choice(source)
 
     def training_pass(self, case: Case) -> Results:
-        with self.loaded(case, training=True) as (source, inputs):
-            of_adapters = collect_gradients(case, source.tensors())
+        with self.loaded(case, training=True) as (source, inputs, beside):
+            of_adapters = collect_gradients(case, source.tensors(), beside)
             loss = _loss(source, inputs, case)
             if loss.requires_grad:
                 loss.backward()
@@ -81,9 +92,26 @@ class ModuleJudge:
                 yield name, weight.grad.to_dense().numpy()
 
     def evaluation_pass(self, case: Case) -> Results:
-        with self.loaded(case, training=False) as (source, inputs):
+        with self.loaded(case, training=False) as (source, inputs, _):
             output = source.run(inputs, training=False)[0].detach()
         yield OUTPUT, output.numpy()
+
+
+def _adapter_beside(
+    case: Case, name: str, module: torch.nn.Module, merged: LazyWeight, training: bool
+) -> dict[str, Tensor]:
+    """Spares the merging where a layer's call is known to be one product with the weight. Returns its A and B then."""
+    layer, last = owner_of(module, name)
+    if type(layer) is not torch.nn.Linear or last != "weight" or "forward" in vars(layer):
+        return {}
+    if not case.program.adapters.layers.get(name) or not (stored := case.as_stored(name)):
+        return {}
+
+    def unmerged() -> Tensor | None:
+        """There is none once the model's own code may have changed the weight."""
+        return LazyWeight.of(stored) if layer.weight is merged and merged.origin.kept is None else None
+
+    return run_beside(case, name, layer, unmerged, training)
 
 
 def _loss(source: Source, inputs: dict[str, Tensor], case: Case) -> Tensor:

@@ -10,6 +10,7 @@ from ortsweep.compiler import graph_files
 from ortsweep.compiler.frontend.specialize import fold_constants
 from ortsweep.compiler.fusions import fuse
 from ortsweep.compiler.fusions.experts.lowering import lower_experts, lower_experts_for_torch
+from ortsweep.compiler.garbage import without_collecting_garbage
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.infer import Memo
 from ortsweep.compiler.targets import precision
@@ -32,6 +33,7 @@ from ortsweep.ir.schedule import outputs_by_depth, schedule
 logger = logging.getLogger(__name__)
 
 
+@without_collecting_garbage()
 def build(folder: Path, wanted: Wanted) -> ModelProto:
     """Builds a graph from the compiler's files in `folder`. It still holds every symbol."""
     graphs = Graphs.read(folder)
