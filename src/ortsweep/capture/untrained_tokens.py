@@ -34,15 +34,17 @@ def untrained_tokens(vocabulary: Vocabulary, model: Path, shards: Shards, labels
     if not (suspects := counted.intersection(vocabulary.special) - new):
         return sorted(new)
     weights = {each.name: each for each in read_model(model, is_ours=True).graph.initializer}
-    inputs, outputs = (
-        hollow.values_as_stored(weights[x])[: vocabulary.known] for x in (vocabulary.inputs, vocabulary.outputs)
-    )
+    names = vocabulary.inputs, vocabulary.outputs
+    tables = {name: hollow.values_as_stored(weights[name])[: vocabulary.known] for name in names}
+    inputs, outputs = map(tables.__getitem__, names)
     return sorted({*new, *_unseen(inputs, outputs, suspects)})
 
 
 def _unseen(inputs: np.ndarray, outputs: np.ndarray, suspects: Collection[int]) -> list[int]:
     """No adapter can tell a token from another that has the same row."""
-    zero, equal = _AS_GOOD_AS_ZERO * _usual_distance(inputs), _AS_GOOD_AS_EQUAL * _usual_distance(outputs)
+    usual = _usual_distance(inputs)
+    zero = _AS_GOOD_AS_ZERO * usual
+    equal = _AS_GOOD_AS_EQUAL * (usual if outputs is inputs else _usual_distance(outputs))
     tokens = np.array([*suspects])
     own, alike = outputs[tokens].astype(np.float64), np.zeros(len(tokens), int)
     for start in range(0, len(outputs), _ROWS_AT_ONCE):

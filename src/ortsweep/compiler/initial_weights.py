@@ -80,7 +80,7 @@ def write_checkpoint(weights: Mapping[str, TensorProto], trainable: Collection[s
     tensor, state, checkpoint = (
         importlib.import_module(f"ort_flatbuffers_py.fbs.{name}") for name in ("Tensor", "ModuleState", "Checkpoint")
     )
-    builder = flatbuffers.Builder()
+    builder = flatbuffers.Builder(1024 + sum(each.ByteSize() + 128 for each in weights.values()))  # growing copies
 
     def vector(items: Collection[int], width: int, prepend: Any) -> int:
         builder.StartVector(width, len(items), width)

@@ -46,7 +46,7 @@ class NodeKey(NamedTuple):
 
 def key_of(node: NodeProto) -> NodeKey:
     """Returns what nodes that compute the same have in common."""
-    attributes = tuple(each.SerializeToString() for each in node.attribute)
+    attributes = tuple(each.SerializeToString() for each in node.attribute[:])
     inputs, outputs = tuple(map(bool, node.input[:])), tuple(map(bool, node.output[:]))
     return NodeKey(node.domain, node.op_type, attributes, inputs, outputs)
 

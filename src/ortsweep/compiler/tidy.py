@@ -6,7 +6,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from ortsweep.ir.dims import is_fixed
-from ortsweep.ir.edit import Nodes, declare, producers, remove_unused, replace_all
+from ortsweep.ir.edit import Nodes, arrange, declare, producers, remove_unused, replace_all
 from ortsweep.ir.facts import Facts, declared_facts
 from ortsweep.ir.links import Links, rename_tensors, sort_nodes
 from ortsweep.ir.rewrite import Op, apply_rewrites
@@ -47,7 +47,7 @@ def _give_pooled_shapes(model: ModelProto) -> None:
         if node.op_type == "MaxPoolGrad":
             node.input.append(nodes.Shape(made_by[node.input[1]].input[0]))
         nodes.made.append(node)
-    replace_all(model.graph.node, nodes.made)
+    arrange(model, nodes.made)
 
 
 def shapes_from_symbols(model: ModelProto, facts: Facts) -> None:
@@ -64,7 +64,7 @@ def shapes_from_symbols(model: ModelProto, facts: Facts) -> None:
                 names[node.output[0]] = node.output[0]
             elif are_at_hand(sizes):
                 names[node.output[0]] = sizes_tensor(sizes)
-    replace_all(model.graph.node, (node for node in model.graph.node if node.output[0] not in names))
+    arrange(model, (node for node in model.graph.node if node.output[0] not in names))
     rename_tensors(model.graph, names)
     provide_sizes(model)
 
@@ -88,7 +88,7 @@ def share_constants(model: ModelProto) -> None:
     for node in (node for node in graph.node if node.op_type == "Constant" and node.output[0] not in outputs):
         if (first := firsts.setdefault(node.attribute[0].SerializeToString(), node.output[0])) != node.output[0]:
             names[node.output[0]] = first
-    replace_all(graph.node, (node for node in graph.node if node.op_type != "Constant" or node.output[0] not in names))
+    arrange(model, (node for node in graph.node if node.op_type != "Constant" or node.output[0] not in names))
     rename_tensors(graph, names)
 
 
@@ -108,11 +108,12 @@ def remove_identities(model: ModelProto) -> None:
             promoted[source] = node.output[0]
         else:
             kept.append(node)
-    replace_all(graph.node, kept)
+    arrange(model, kept)
     # What is known of a tensor may stand under either name.
     declared = {sources.get(each.name, each.name): each for each in graph.value_info}
     declared |= {each.name: each for each in graph.value_info if each.name not in sources}
     for name, each in declared.items():
         each.name = name
-    replace_all(graph.value_info, (each for name, each in declared.items() if name not in fixed | promoted.keys()))
+    fixed |= promoted.keys()
+    replace_all(graph.value_info, (each for name, each in declared.items() if name not in fixed))
     rename_tensors(graph, {name: promoted.get(source, source) for name, source in sources.items()} | promoted)

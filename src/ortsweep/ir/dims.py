@@ -1,5 +1,6 @@
 """The sizes of a tensor's axes. Only this module reads or writes the text that ONNX stores for one that varies."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,6 +40,7 @@ class Dim:
         return cls((BATCH_SIZE,), factor)
 
     @classmethod
+    @functools.cache
     def parse(cls, text: str) -> "Dim":
         """The inverse of `str`. Any other text names an irregular size."""
         if not (match := _TEXT.fullmatch(text)) or not (match["symbols"] or match["name"]):

@@ -29,6 +29,22 @@ def replace_all(field: Any, items: Iterable[Any]) -> None:
     field.extend(kept)
 
 
+def arrange(model: ModelProto, nodes: Iterable[NodeProto]) -> None:
+    """Makes these the graph's nodes. Its own are moved and not copied, which is quicker and takes no memory."""
+    field, wanted = model.graph.node, list(nodes)
+    own = field[:]  # while they are held, each node of the field is always the same Python object
+    unplaced, places = set(map(id, own)), {}
+    for place, node in enumerate(wanted):
+        if id(node) in unplaced:
+            unplaced.remove(id(node))
+        else:
+            field.append(node)
+            own.append(node := field[-1])
+        places[id(node)] = place
+    field.sort(key=lambda node: places.get(id(node), len(wanted)))
+    del field[len(wanted) :]
+
+
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     """Returns the value of a node's attribute, or `default` if the node does not have it."""
     return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
@@ -72,7 +88,7 @@ def reads(node: NodeProto) -> Iterator[str]:
 
 def producers(model: ModelProto) -> dict[str, NodeProto]:
     """Returns the node that writes each tensor."""
-    return {name: node for node in model.graph.node for name in node.output if name}
+    return {name: node for node in model.graph.node for name in node.output[:] if name}
 
 
 def label(node: NodeProto) -> str:
@@ -90,7 +106,7 @@ def remove_unused(model: ModelProto) -> None:
             kept.append(node)
             needed.update(reads(node))
     if len(kept) < len(graph.node):
-        replace_all(graph.node, reversed(kept))
+        arrange(model, reversed(kept))
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in needed:
             del graph.initializer[index]

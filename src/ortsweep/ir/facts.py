@@ -50,7 +50,7 @@ def dependents(model: ModelProto, sources: Iterable[str]) -> set[str]:
     found = set(sources)
     for node in model.graph.node:
         if node.op_type not in ("Shape", "Size") and not found.isdisjoint(reads(node)):
-            found.update(filter(None, node.output))
+            found.update(filter(None, node.output[:]))
     return found
 
 
@@ -78,7 +78,8 @@ def declare_facts(model: ModelProto, facts: Facts) -> None:
 
     graph = model.graph
     outputs = [each.name for each in graph.output]
-    inner = [name for node in graph.node for name in node.output if name in facts and name not in outputs]
+    within = facts.keys() - outputs
+    inner = [name for node in graph.node for name in node.output[:] if name in within]
     replace_all(graph.input, [declared(each.name) for each in graph.input])
     replace_all(graph.output, map(declared, outputs))
     replace_all(graph.value_info, map(declared, inner))
@@ -90,7 +91,7 @@ def declared_facts(model: ModelProto) -> Facts:
     for each in [*model.graph.value_info, *model.graph.input, *model.graph.output]:
         tensor = each.type.tensor_type
         if tensor.HasField("shape") and tensor.elem_type != TensorProto.UNDEFINED:
-            shape = tuple(map(size_of, tensor.shape.dim))
+            shape = tuple(map(size_of, tensor.shape.dim[:]))
             facts[each.name] = Fact(helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
     return facts | initializer_facts(model)
 

@@ -57,7 +57,7 @@ def gradient_inputs(node: NodeProto) -> list[str]:
 
 
 def _gradient_outputs(node: NodeProto) -> list[str]:
-    return list(node.output[:1] if node.op_type in ("TopK", "MaxPool", "Dropout") else node.output)
+    return list(node.output[: 1 if node.op_type in ("TopK", "MaxPool", "Dropout") else None])
 
 
 def influences(model: ModelProto, output: str, through_stops: bool = False) -> set[str]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from onnx import GraphProto, ModelProto, NodeProto
 
 from ortsweep.errors import UserError
-from ortsweep.ir.edit import reads, remove_unused, replace_all, subgraphs
+from ortsweep.ir.edit import arrange, reads, remove_unused, subgraphs
 from ortsweep.ir.sizes import provide_sizes
 
 
@@ -69,7 +69,7 @@ def _write_sorted(model: ModelProto, nodes: list[NodeProto], is_unchanged: bool 
     if waiting:
         raise UserError(f"The graph has a cycle, on which '{min(waiting)}' depends. Export the model again.")
     if not is_unchanged or order != sorted(order):
-        replace_all(model.graph.node, map(nodes.__getitem__, order))
+        arrange(model, map(nodes.__getitem__, order))
 
 
 def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
@@ -80,7 +80,7 @@ def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
         each.name = names.get(each.name, each.name)
     for node in graph.node:
         for tensors in (node.input, node.output):
-            if not names.keys().isdisjoint(tensors):
+            if not names.keys().isdisjoint(tensors[:]):
                 tensors[:] = [names.get(name, name) for name in tensors]
         for inner in subgraphs(node):
             rename_tensors(inner, names)

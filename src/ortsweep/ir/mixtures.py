@@ -23,8 +23,10 @@ class Mixture(NamedTuple):
 
 def find_mixtures(model: ModelProto) -> Iterator[Mixture]:
     """Yields them in the graph's order."""
+    if not (sums := [node for node in model.graph.node if node.op_type == "ReduceSum"]):
+        return
     links = Links(model)
-    for total in (node for node in model.graph.node if node.op_type == "ReduceSum"):
+    for total in sums:
         weighing = links.producer(total.input[0], "Mul")
         of_shares = weighing and links.producer(weighing.input[1], "ReduceSum")
         masking = of_shares and links.producer(of_shares.input[0], "Mul")
@@ -55,8 +57,10 @@ def stack_of(links: Links, product: NodeProto) -> tuple[str, bool]:
 
 def expert_weights(model: ModelProto) -> dict[str, LinearWeight]:
     """Returns each stack of experts' matrices that the graph reads in one product, and nowhere else."""
+    if not (mixtures := list(find_mixtures(model))):
+        return {}
     links, found = Links(model), {}
-    for mixture in find_mixtures(model):
+    for mixture in mixtures:
         for product in (node for node in inner_nodes(links, mixture) if node.op_type == "MatMul"):
             name, has_outputs_first = stack_of(links, product)
             if all(links.only_consumer(each, "Transpose", "MatMul") for each in (name, product.input[1])):

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from ortsweep.errors import UserError
 from ortsweep.ir.dims import Dim, Shape, Size, fixed_sizes, is_fixed
-from ortsweep.ir.edit import Nodes, attribute, label, optional_input, replace_all
+from ortsweep.ir.edit import Nodes, arrange, attribute, label, optional_input
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.sizes import are_at_hand, provide_sizes, sizes_tensor
 
@@ -102,7 +102,7 @@ def apply_rewrites(
     graph = model.graph
     if not any(node.op_type in rewrites for node in graph.node):
         return False
-    names = [*(name for node in graph.node for name in node.output), *(each.name for each in graph.initializer)]
+    names = [*(name for node in graph.node for name in node.output[:]), *(each.name for each in graph.initializer)]
     taken = {name.rpartition("/")[0] for name in [*names, *(each.name for each in graph.value_info)]}
     for node in graph.node:
         if node.op_type not in rewrites or (only is not None and not any(name in only for name in node.output)):
@@ -121,7 +121,7 @@ def apply_rewrites(
                 nodes.rename(new, old)
         result += nodes.made
     if changed:
-        replace_all(model.graph.node, result)
+        arrange(model, result)
         provide_sizes(model)
     return changed
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from onnx import ModelProto
 
-from ortsweep.ir.edit import reads, replace_all
+from ortsweep.ir.edit import arrange, reads
 
 
 def _ancestry(model: ModelProto) -> tuple[dict[str, int], list[list[int]], list[int]]:
     """The number of each tensor's node, and each node's parents and distance from the inputs."""
-    index_of = {name: index for index, node in enumerate(model.graph.node) for name in node.output if name}
+    index_of = {name: index for index, node in enumerate(model.graph.node) for name in node.output[:] if name}
     parents = [[index_of[name] for name in reads(node) if name in index_of] for node in model.graph.node]
     depths: list[int] = []
     for own in parents:
@@ -37,4 +37,4 @@ def schedule(model: ModelProto, outputs: Sequence[str]) -> None:
         else:
             done[stack.pop()] = None
     nodes = list(model.graph.node)
-    replace_all(model.graph.node, (nodes[index] for index in done))
+    arrange(model, (nodes[index] for index in done))

@@ -4,10 +4,11 @@ Such a tensor's name says what it holds. So a pass only reads it by that name, a
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto, numpy_helper
+from onnx import ModelProto, ValueInfoProto, numpy_helper
 
 from ortsweep.ir.dims import (
     BATCH_SIZE,
@@ -22,7 +23,7 @@ from ortsweep.ir.dims import (
     symbol,
     symbols_in,
 )
-from ortsweep.ir.edit import Nodes, declare, inputs_to_initializers, replace_all
+from ortsweep.ir.edit import Nodes, arrange, declare, inputs_to_initializers
 
 _PREFIX = "ortsweep/sizes/"
 
@@ -50,7 +51,8 @@ def provide_sizes(model: ModelProto) -> None:
     graph = model.graph
     nodes = list(graph.node)
     others = [node for node in nodes if not is_sizes_tensor(node.output[0])]
-    if not (wanted := dict.fromkeys(name for node in others for name in node.input[:] if is_sizes_tensor(name))):
+    read = dict.fromkeys(itertools.chain.from_iterable(node.input[:] for node in others))
+    if not (wanted := [name for name in read if name.startswith(_PREFIX)]):
         return
     present, n = {each.name for each in [*graph.input, *graph.initializer]}, Nodes("")
 
@@ -79,13 +81,8 @@ def provide_sizes(model: ModelProto) -> None:
         provided(_parsed(name))
     for node in n.made:
         node.name = node.output[0]
-    _put_first(model, n.made, nodes)
-
-
-def _put_first(model: ModelProto, made: list[NodeProto], nodes: list[NodeProto]) -> None:
-    """Rewriting all nodes takes long, so a graph that has them already is left alone."""
-    if made != nodes[: len(made)] or any(is_sizes_tensor(node.output[0]) for node in nodes[len(made) :]):
-        replace_all(model.graph.node, [*made, *(node for node in nodes if not is_sizes_tensor(node.output[0]))])
+    if n.made + others != nodes:  # moving all nodes takes long
+        arrange(model, n.made + others)
 
 
 @functools.cache
@@ -108,7 +105,7 @@ def bind(model: ModelProto, values: Mapping[str, Size]) -> None:
     """Writes values of symbols into the graph's shapes, so that ONNX Runtime does their arithmetic only once."""
     graph, texts = model.graph, dict[str, Size]()
     for each in [*graph.value_info, *graph.input, *graph.output]:
-        for axis in each.type.tensor_type.shape.dim:
+        for axis in each.type.tensor_type.shape.dim[:]:
             if text := axis.dim_param:
                 if text not in texts:
                     texts[text] = bound(size_of(axis), values)

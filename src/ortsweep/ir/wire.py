@@ -109,6 +109,8 @@ def _encoded(number: int) -> bytes:
 
 
 def _decoded(data: bytes | mmap.mmap, position: int, stop: int) -> tuple[int, int]:
+    if position < stop and (byte := data[position]) < 128:  # as most are
+        return byte, position + 1
     number = 0
     for count, byte in enumerate(data[position : min(position + 10, stop)]):
         number |= (byte & 127) << 7 * count

@@ -16,7 +16,7 @@ from ortsweep.compiler.targets.on_demand import Targets, lacking_in_torch
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.ir import dims
 from ortsweep.ir.dims import COUNTED, LENGTH, Dim
-from ortsweep.ir.edit import copy_of, reads, replace_all
+from ortsweep.ir.edit import arrange, copy_of, reads, replace_all
 from ortsweep.ir.facts import data_dependent
 from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Program, Stage, gradient_of, half_copy
 from ortsweep.ir.schedule import schedule
@@ -117,7 +117,7 @@ class _RunningGraph:
         constants = [each.name for each in graph.initializer]
         constants += [node.output[0] for node in graph.node if node.op_type == "Constant"]
         self.constant_bytes = sum(self._sizes[name].line()[0] for name in constants)
-        replace_all(graph.node, (node for node in graph.node if node.op_type != "Constant"))
+        arrange(model, (node for node in graph.node if node.op_type != "Constant"))
         del graph.value_info[:], graph.initializer[:]
 
         self._gradients = set(gradients := list(map(gradient_of, weights.trained)))
@@ -181,7 +181,7 @@ class _RunningGraph:
 
 def _step(node: NodeProto, is_torch: bool) -> NodeUse:
     is_view = node.op_type in (_VIEWS_IN_TORCH if is_torch else _VIEWS)
-    return NodeUse(list(reads(node)), list(filter(None, node.output)), is_view)
+    return NodeUse(list(reads(node)), list(filter(None, node.output[:])), is_view)
 
 
 def _adds_in_place(node: NodeProto, gradient: str) -> bool:

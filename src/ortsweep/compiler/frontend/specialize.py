@@ -9,7 +9,7 @@ from ortsweep.compiler.frontend.dropout import is_part_of_large_table
 from ortsweep.compiler.infer import Memo, infer_facts
 from ortsweep.data.shards.pb import Batch
 from ortsweep.ir.dims import LENGTH, Dim, elements_per_sample, symbols_in
-from ortsweep.ir.edit import Nodes, producers, reads, remove_unused, replace_all
+from ortsweep.ir.edit import Nodes, arrange, producers, reads, remove_unused
 from ortsweep.ir.facts import Facts
 from ortsweep.ir.rewrite import Op, Rewrites, apply_rewrites, reshaped
 from ortsweep.ir.sizes import are_at_hand, is_sizes_tensor, provide_sizes, sizes_tensor
@@ -54,14 +54,14 @@ def _store_constants(model: ModelProto, facts: Facts) -> None:
         return elements_per_sample(fact.shape) * fact.dtype.itemsize <= _LARGEST_FOLDED_BYTES
 
     for node in graph.node:
-        if all(map(is_foldable, names := list(filter(None, node.output)))):
+        if all(map(is_foldable, names := list(filter(None, node.output[:])))):
             folded += names
         else:
             kept.append(node)
     needed = {name for node in kept for name in reads(node)}
     values = ((name, facts[name].value) for name in folded if name in needed)
     graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in values)
-    replace_all(graph.node, kept)
+    arrange(model, kept)
 
 
 def _name_sizes(model: ModelProto, facts: Facts) -> bool:
