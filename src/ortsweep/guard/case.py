@@ -85,8 +85,15 @@ class Case:
 
     def delivered_weights(self) -> Results:
         """Yields the tensors of the user's model, with any adapters merged into them."""
-        program = self.program
-        yield from ((name, program.adapters.merged(name, self.weight)) for name in program.shapes_when_merged)
+        yield from ((name, self.delivered_weight(name)) for name in self.program.shapes_when_merged)
+
+    def delivered_weight(self, name: str) -> np.ndarray:
+        """Returns one of them. A layer in 16 bits is widened as its adapter is added, which spares a copy."""
+        adapters = self.program.adapters
+        stored = self.as_stored(name) if name in adapters.layers and name in self.program.frozen else None
+        if not stored or stored.kind in stored_tensors.PACKED:
+            return adapters.merged(name, self.weight)
+        return adapters.merged(name, lambda each: stored.raw() if each == name else self.weight(each))
 
 
 def _noise(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

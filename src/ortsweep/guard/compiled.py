@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -120,8 +119,8 @@ def delivered_output(
     """
     program = case.program
     if is_large(program.sizes["weights"]):
-        merged = partial(program.adapters.merged, read=case.weight)
-        found = by_blocks.run_by_blocks(delivered_graph(case), case.batch, program.shapes, merged, open_session)
+        graph = delivered_graph(case)
+        found = by_blocks.run_by_blocks(graph, case.batch, program.shapes, case.delivered_weight, open_session)
         return next(iter(found.values()))
     with tempfile.TemporaryDirectory() as folder:
         _write_delivered(case, path := Path(folder, "model.onnx"))
