@@ -4,7 +4,8 @@ The chain rule then gives the adapter's gradients from that weight's. So none of
 In a large model, a plain Linear layer's own call runs the adapter beside the weight instead, which takes far less time.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
 
@@ -36,10 +37,11 @@ def merged_weight(case: Case, name: str, training: bool) -> Tensor:
     return weight
 
 
-def run_beside(
+@contextmanager
+def running_beside(
     case: Case, name: str, layer: torch.nn.Linear, unmerged: Callable[[], Tensor | None], training: bool
-) -> dict[str, Tensor]:
-    """Makes the layer's call add its adapter's product to that with `unmerged()`. Returns the adapter's A and B.
+) -> Iterator[dict[str, Tensor]]:
+    """Meanwhile the layer's call adds its adapter's product to that with `unmerged()`. Yields the adapter's A and B.
 
     The layer's weight must be the merged one all the same: for other code that reads it, and for when that gives None.
     """
@@ -51,7 +53,10 @@ def run_beside(
         return linear(input, weight, layer.bias) + scale * linear(linear(input, a), b)
 
     layer.forward = forward  # type: ignore[method-assign]
-    return dict(zip(adapter_of(name), (a, b), strict=True))
+    try:
+        yield dict(zip(adapter_of(name), (a, b), strict=True))
+    finally:
+        del layer.forward
 
 
 def collect_gradients(case: Case, tensors: Mapping[str, Tensor], beside: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
@@ -74,11 +79,13 @@ def collect_gradients(case: Case, tensors: Mapping[str, Tensor], beside: Mapping
         gradients[rows_of(name)] += table.grad[case.program.adapters.tokens].numpy()
         table.grad = None
 
-    def add(name: str, gradient: Tensor) -> None:
-        gradients[name] += gradient.numpy()
+    def add(name: str, matrix: Tensor) -> None:
+        assert matrix.grad is not None
+        gradients[name] += matrix.grad.numpy()
+        matrix.grad = None
 
     for name, matrix in beside.items():
-        matrix.register_hook(partial(add, name))  # type: ignore[no-untyped-call]
+        matrix.register_post_accumulate_grad_hook(partial(add, name))
     for name in case.program.adapters.tables:
         tensors[name].requires_grad_().register_post_accumulate_grad_hook(partial(select_rows, name))
     for name in case.program.adapters.layers:

@@ -28,6 +28,7 @@ from ortsweep.runtime.device import Machine, choose_machine
 from ortsweep.runtime.onnxruntime import by_blocks, sessions
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.runtime.protocol import Values
+from ortsweep.runtime.torch.heap import return_freed_memory
 from ortsweep.training.rank_state import RankState, replica_options
 from ortsweep.training.stage_runner import StageRunner
 
@@ -43,20 +44,19 @@ class Compiled:
         """What ran last, for a message."""
 
     def training_pass(self, case: Case) -> Results:
+        return_freed_memory()  # what the judge has left in the heap
         settings = self._settings
         ranks = settings.horizontal_parallel_size * settings.pipeline_parallel_size
+        with tempfile.TemporaryDirectory() as folder:
 
-        def be_rank(backend: Backend | None) -> Results:
-            mesh = Mesh(backend, 1, settings.horizontal_parallel_size, settings.pipeline_parallel_size)
-            torch_obstacle = Targets(case.artifacts, case.program).torch_obstacle
-            return self._on_rank(case, mesh, choose_machine(settings, torch_obstacle, max(1, self._threads // ranks)))
+            def be_rank(backend: Backend | None) -> Stored:
+                mesh = Mesh(backend, 1, settings.horizontal_parallel_size, settings.pipeline_parallel_size)
+                torch_obstacle = Targets(case.artifacts, case.program).torch_obstacle
+                machine = choose_machine(settings, torch_obstacle, max(1, self._threads // ranks))
+                return Stored(self._on_rank(case, mesh, machine), Path(folder))  # only the first rank yields any
 
-        if ranks == 1:
-            yield from be_rank(None)
-            return
-        with tempfile.TemporaryDirectory() as folder:  # only the first rank yields any results
-            stored = launch(lambda backend: Stored(be_rank(backend), Path(folder)), ranks=ranks, backend="in_memory")
-            yield from stored[0].items()
+            stored = launch(be_rank, ranks=ranks, backend="in_memory")[0] if ranks > 1 else be_rank(None)
+            yield from stored.items()
 
     def _on_rank(self, case: Case, mesh: Mesh, machine: Machine) -> Results:
         program = case.program

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from ortsweep.adapters.judging import collect_gradients, merged_weight, run_beside
+from ortsweep.adapters.judging import collect_gradients, merged_weight, running_beside
 from ortsweep.capture.draws import FixedDraws
 from ortsweep.capture.huggingface import Wrapper
 from ortsweep.capture.lazy_weights import LazyWeight, make_real, stored_form
@@ -48,18 +48,18 @@ class ModuleJudge:
         source = self._build()
         if not is_large(case.program.sizes["weights"]):
             make_real(source.module)
-        tensors, beside = source.tensors(), dict[str, Tensor]()
+        tensors, beside, layers = source.tensors(), dict[str, Tensor](), ExitStack()
         for name in case.program.shapes_when_merged:
             weight, program = tensors[name], case.program
             if not (isinstance(weight, LazyWeight) and name in program.frozen and is_large(program.sizes["weights"])):
                 weight.data = merged_weight(case, name, training)
             elif not case.has_as_stored(name, stored_form(weight)):
                 weight.read_from(partial(merged_weight, case, name, training))
-                beside |= _adapter_beside(case, name, source.module, weight, training)
+                beside |= layers.enter_context(_adapter_beside(case, name, source.module, weight, training))
             tensors[name].requires_grad_(name in case.program.trainable)
         inputs = source.inputs | {name: torch.tensor(x) for name, x in case.batch.items() if name in source.inputs}
         try:
-            with blamed_on(self._culprit, "fails in PyTorch itself"), FixedDraws():
+            with layers, blamed_on(self._culprit, "fails in PyTorch itself"), FixedDraws():
                 yield Loaded(source, inputs, beside)
         finally:
             del source, tensors
@@ -99,19 +99,19 @@ class ModuleJudge:
 
 def _adapter_beside(
     case: Case, name: str, module: torch.nn.Module, merged: LazyWeight, training: bool
-) -> dict[str, Tensor]:
-    """Spares the merging where a layer's call is known to be one product with the weight. Returns its A and B then."""
+) -> AbstractContextManager[dict[str, Tensor]]:
+    """Spares the merging where a layer's call is known to be one product with the weight. Yields its A and B then."""
     layer, last = owner_of(module, name)
     if type(layer) is not torch.nn.Linear or last != "weight" or "forward" in vars(layer):
-        return {}
+        return nullcontext({})
     if not case.program.adapters.layers.get(name) or not (stored := case.as_stored(name)):
-        return {}
+        return nullcontext({})
 
     def unmerged() -> Tensor | None:
         """There is none once the model's own code may have changed the weight."""
         return LazyWeight.of(stored) if layer.weight is merged and merged.origin.kept is None else None
 
-    return run_beside(case, name, layer, unmerged, training)
+    return running_beside(case, name, layer, unmerged, training)
 
 
 def _loss(source: Source, inputs: dict[str, Tensor], case: Case) -> Tensor:
