@@ -70,6 +70,7 @@ def _import(modules: Sequence[str]) -> None:
 def _serve(requests: socket.socket, ahead: list[str]) -> None:
     from ortsweep.jobs.workers.worker import work
 
+    _import(["ortsweep.runtime"])  # which sets OpenMP up, before torch is imported
     gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
     while True:
         with suppress(ChildProcessError):

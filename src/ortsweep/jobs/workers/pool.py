@@ -52,8 +52,8 @@ class _Worker:
 class Pool:
     """Once `is_stopping`, no job starts. `Seating` explains `cores` and `most_lanes`.
 
-    `ahead` names modules that jobs will need. `later` ones wait until a trial has its worker, in whose memory they would
-    count.
+    `ahead` names modules that jobs will need. `later` ones wait until a trial has its worker, in whose memory they
+    would count.
     """
 
     def __init__(

@@ -7,7 +7,8 @@ from ortsweep.data.hub import import_transformers
 
 _MODULES = (
     *("transformers.models.auto.tokenization_auto", "transformers.modeling_utils", "transformers.generation"),
-    "ortsweep.capture.exporter",
+    *("transformers.masking_utils", "transformers.modeling_layers", "transformers.processing_utils"),
+    *("transformers.generation.utils", "ortsweep.capture.exporter"),
 )
 
 with suppress(Exception):  # the job that needs a package says what is wrong with it
