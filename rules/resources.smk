@@ -8,10 +8,17 @@ CORES = workflow.resource_settings.cores or 1
 # `--cores all` knows nothing of a container's quota, nor of an allocation that is not bound to its CPUs.
 if IS_ON_THIS_MACHINE and CORES == available_cpu_count() > usable_cpus():
     workflow.register_resource("_cores", CORES := usable_cpus())
-# Trials side by side use the cores better than threads within one do.
-SHARE_OF_CORES = max(1, CORES // PLAN.side_by_side)
 if IS_ON_THIS_MACHINE:
     workflow.register_resource(PREDICTED_MB, PLAN.capacity.host // MB)
+
+
+def share_of_cores():
+    """Trials side by side use the cores better than threads within one do."""
+    return max(1, CORES // PLAN.side_by_side)
+
+
+SHARE_OF_CORES = share_of_cores()
+SHARES = {}  # of the trials that were added to the running sweep. The others keep theirs, and so their bits
 
 
 def on_site(resources_of, names=geometry.RESOURCES):
@@ -100,7 +107,7 @@ def evaluation_threads(wildcards):
     if SITE:
         return geometry_of(wildcards, "evaluate").cpus_per_task
     settings = KNOWN[wildcards.trial].settings
-    return max(SHARE_OF_CORES, settings.ranks if settings.spreads_the_model else 1)
+    return max(SHARES.get(wildcards.trial, SHARE_OF_CORES), settings.ranks if settings.spreads_the_model else 1)
 
 
 def training_threads(wildcards, rulename):
@@ -108,7 +115,9 @@ def training_threads(wildcards, rulename):
     trial = KNOWN[wildcards.trial]
     if SITE:
         return geometry_of(wildcards, rulename).cpus_per_task
-    return CORES if trial.settings.is_perf_test else max(SHARE_OF_CORES, trial.settings.ranks)
+    return (
+        CORES if trial.settings.is_perf_test else max(SHARES.get(wildcards.trial, SHARE_OF_CORES), trial.settings.ranks)
+    )
 
 
 def wants_gpu(trial):

@@ -94,14 +94,28 @@ def steer(request):
     SPARED.update(workflow.scheduler.running)
     WISH = request.wish
     adopt(plan)
-    of_this_search = lambda job: job.wildcards.get("search") in (None, plan.search_folder.name)
-    outdated = [job for job in dag.jobs if job.rule.name in {"all", "promote", *SWEEP_RULES} and of_this_search(job)]
-    if plan.stops:  # who was stopped may now go on
-        pruning = [job for job in dag.jobs if job.rule.name == "prune" and job.wildcards.trial in plan.trials]
-        dag._finished.difference_update(outdated := [*pruning, *outdated])
-    update_dag(outdated)
+    SHARES.update(dict.fromkeys(plan.trials.keys() - SHARES.keys() - before.trials.keys(), share_of_cores()))
+    update_dag([*undecided(), *(job for job in dag.jobs if job.rule.name in {"all", *SWEEP_RULES})])
     logger.info(f"ortsweep: {printable(change)}")
     request.answer(change, is_granted=True)
+
+
+def undecided():
+    """Has the stops decided again, and so who is pruned where. Returns those jobs, as far as they stay in the DAG."""
+    global FAULTS
+    dag, FAULTS = workflow.dag, Faults()
+    is_open = lambda job: job.rule.name == "promote" or (job.rule.name == "prune" and PLAN.stops)
+    is_wanted = (
+        lambda job: job.wildcards.get("search") == PLAN.search_folder.name or job.wildcards.get("trial") in TRIALS
+    )
+    staying = {job for job in dag.jobs if is_open(job) and is_wanted(job)}
+    for key, job in [*dag.job_factory.cache.items()]:
+        if is_open(job):
+            dag._finished.discard(job)
+            workflow.checkpoints.created_output.difference_update(job.output)
+            if job not in staying:  # or it would come back with its old inputs
+                del dag.job_factory.cache[key]
+    return staying
 
 
 def is_ending():

@@ -93,6 +93,15 @@ def test_the_site_is_found_beside_the_profile(workdir, monkeypatch):
     assert find_site(name, workdir, [f"--profile={ROOT}/slurm"]) == workdir / name
 
 
+def test_seeds_and_ranks_of_one_model_are_one_family(workdir):
+    project.write_data()
+    families = [
+        project.trial_of(each).identity.family
+        for each in ({"lora": {"rank": 2}}, {"lora": {"rank": 4, "alpha": 3}, "seed": 1, "batch_size": 2}, {})
+    ]
+    assert families[0] == families[1] != families[2]
+
+
 def test_only_short_trials_share_a_job_unless_a_gpu_is_to_be_shared(workdir):
     project.write_data()
 

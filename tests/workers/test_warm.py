@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -163,13 +164,11 @@ def test_on_a_gpu_a_later_trial_replays_the_graphs_and_neighbours_have_their_own
 
 def test_a_stream_that_is_in_use_is_not_handed_out_again(monkeypatch):
     circle = iter(range(1000))
-    monkeypatch.setattr(torch.cuda, "Stream", lambda _: mock.Mock(cuda_stream=1 + next(circle) % 32))
-    monkeypatch.setattr(streams, "_taken", {})
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: SimpleNamespace(cuda_stream=-1 - next(circle) % 32))
     kept = streams.own_stream()
     for _ in range(70):
         other = streams.own_stream()
         assert other.cuda_stream != kept.cuda_stream
-        del streams._taken[other.cuda_stream]
 
 
 def test_a_graph_is_recorded_only_while_no_other_trial_is_within_an_update(monkeypatch):

@@ -6,9 +6,11 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
+from ortsweep.jobs.train import train
 from ortsweep.store.attempts import attempts_of
 from ortsweep.sweep.expand import plan_sweep
 from support import project
@@ -134,3 +136,43 @@ def test_the_best_so_far_goes_on_ahead_and_neither_an_edit_nor_a_rerun_takes_tha
     assert len({attempt.process[0] for each in (poor, fair, best, better) for attempt in attempts_of(each.paths)}) == 2
     decision.unlink()
     assert "train" not in " ".join(jobs(again())) and decision.read_text() == decided
+
+
+def test_removing_a_promoted_trial_of_tpe_promotes_another():
+    sweep = {"halving": {"stops": [0.5], "keep": 0.5}, "grid": {}}
+    sweep["sample"] = {"method": "tpe", "count": 4, "space": {RATE: {"log_uniform": [1e-4, 1e-1]}}}
+    trials = sorted(configured([], **sweep), key=lambda trial: -trial.settings.lr_params.initial_lr)
+    project.build(trials[0])
+    for trial in trials:
+        trial.freeze()
+        train(trial, stop=0.5)
+    slow(*trials[:2])
+    with sweeping(cores=2) as wait_for:
+        wait_for(lambda: len(outcomes(trials[0])) == len(outcomes(trials[1])) == 2)
+        configured([], **sweep, skip=[trials[0].name])
+        again()
+        wait_for(lambda: (trials[2].folder / "evaluation.json").exists())
+    assert [statuses()[each.name] for each in trials] == ["skipped", "completed", "completed", "stopped"]
+    assert jobs(again()) == []
+
+
+def test_workers_keep_to_the_memory_and_save_and_end_when_snakemake_is_killed():
+    *short, endless = configured([0.1], grid={"num_updates": [*range(1, 9), 10**7]})
+    configured([0.1], grid={"num_updates": [*range(1, 9)]})
+    project.build(endless)
+    again("-c3", "--resources", "predicted_mb=400")
+    assert len({attempts_of(trial.paths)[0].process[0] for trial in short}) == 1
+
+    configured([0.1], grid={"num_updates": [10**7]})
+    with subprocess.Popen([*COMMAND, "-c1"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as running:
+        while not has_begun(endless):
+            assert running.poll() is None
+            time.sleep(0.05)
+        others = psutil.Process(running.pid).children(recursive=True)
+        running.kill()
+        try:
+            running.communicate(timeout=60)  # until nobody has its stderr any more
+        finally:
+            for each in filter(psutil.Process.is_running, others):
+                each.kill()
+    assert outcomes(endless) == ["stopped"] and any(endless.paths.checkpoints.iterdir())

@@ -84,7 +84,8 @@ class Identity:
     @cached_property
     def family(self) -> str:
         """An id that is the same for trials that run one program on the same kernels, and so can share a worker."""
-        return digest_of({key: x for key, x in self.values_for("guards").items() if key not in _BOUND_AT_RUN_TIME})
+        values = {key: x for key, x in self.values_for("guards").items() if key not in _BOUND_AT_RUN_TIME}
+        return digest_of([values, bool(self._settings.lora)])
 
     @property
     def layout(self) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ortsweep.errors import OutOfMemory, Stopped
+from ortsweep.errors import OutOfMemory, Removed, Stopped
 from ortsweep.jobs.going_on import Round, following_round
 from ortsweep.jobs.train import train
 from ortsweep.jobs.train_on_slurm import newest_update
 from ortsweep.jobs.workers import imports
 from ortsweep.jobs.workers.job import TRIAL, Job
 from ortsweep.jobs.workers.pool import Pool
+from ortsweep.logs import terminal
 from ortsweep.memory.capacity import Capacity
 from ortsweep.parallel.launcher.failures import RankError
 from ortsweep.parallel.launcher.signals import stop_requests
@@ -62,7 +63,10 @@ def train_together(plan: Plan, shared: SharedJob, site: Site) -> None:
 
 def train_in_turn(trial: Trial, threads: int, stop: float | None, job: SlurmJob) -> None:
     """What a worker of that job calls."""
-    train(trial, threads, stop, job=job)
+    try:
+        train(trial, threads, stop, job=job)
+    except Removed as removal:  # which is no failure, after which the worker would have to end
+        terminal.info("%s", removal)
 
 
 def _in_workers(
@@ -80,7 +84,8 @@ def _in_workers(
                 has_progressed |= (after := _progress(due)) != before
                 if signals:
                     return list(signals), has_progressed, any(is_left for is_left, _ in after)
-                due = following_round(due.plan, shared, site, job) if shared.wish else None
+                may_go_on = shared.wish and not any(is_left for is_left, _ in after)
+                due = following_round(due.plan, shared, site, job) if may_go_on else None
     return [], has_progressed, False
 
 
@@ -101,7 +106,7 @@ def _run_round(pool: Pool, due: Round, at_once: int, job: SlurmJob, signals: lis
             )
             if not pool.run(training, threads, trial):
                 return
-        if not due.stop:
+        if not due.stop and is_due(trial, None):
             log = _new_log(trial, "evaluate")
             pool.run(
                 Job("evaluation", "ortsweep.jobs.evaluate:evaluate", TRIAL, config, log, (threads,)), threads, trial

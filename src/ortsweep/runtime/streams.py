@@ -6,7 +6,13 @@ import weakref
 import torch
 
 _STREAMS_OF_TORCH = 32  # on each device, which it hands out in a circle
-_taken: weakref.WeakValueDictionary[int, torch.cuda.Stream] = weakref.WeakValueDictionary()
+
+
+class _Claim:
+    """Lives as long as its stream. Before torch 2.13, a weak reference to the stream itself would dangle."""
+
+
+_taken: weakref.WeakValueDictionary[int, _Claim] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 _of_thread = threading.local()
 
@@ -19,7 +25,7 @@ def own_stream(device: torch.device | None = None) -> torch.cuda.Stream:
     with _lock:
         for _ in range(_STREAMS_OF_TORCH):
             if (stream := torch.cuda.Stream(device)).cuda_stream not in _taken:
-                _taken[stream.cuda_stream] = stream
+                _taken[stream.cuda_stream] = vars(stream)["claim"] = _Claim()
                 break
     return stream
 

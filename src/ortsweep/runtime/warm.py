@@ -70,10 +70,12 @@ def shared(use: Hashable, key_of: Callable[[], object], make: Callable[[], Thing
 
 
 def forget(use: Hashable | None = None) -> bool:
-    """Frees the idle things of that use, or all. Returns whether there were any."""
-    if not any(use in (None, each.use) for each in tuple(_idle)):
+    """Frees the idle things of that use. Without one it frees all that no job uses. Returns whether there was any."""
+    if not any(use in (None, each.use) for each in tuple(_idle)) and not (use is None and _shared):
         return False
     with alone_on_the_device(), _lock:
+        if use is None:
+            _shared.clear()
         _idle[:] = (each for each in _idle if use not in (None, each.use))
         gc.collect()
     return True

@@ -152,7 +152,15 @@ class Pool:
             for x in self._workers
             if needs.family and x.family == needs.family and (x.gpu is not None) == needs.on_gpu
         ]
-        if idle := next((each for each in own if not each.tries), None):
+        # Snakemake counts a trial's memory only while it trains. So no more workers may hold that than trials run.
+        own.sort(key=lambda each: bool(each.warm_lanes) != needs.trains)
+        idle = next((each for each in own if not each.tries), None)
+        if needs.trains and not needs.on_gpu and not (idle and idle.warm_lanes) and self._will_be_free(own, needs):
+            return None
+        if idle:
+            for each in self._workers if needs.trains and not idle.warm_lanes else ():
+                if each.warm_lanes and not each.tries and each.gpu is None:
+                    self._end(each)
             return idle
         if needs == RECORDS:
             return self._start(job, needs)
@@ -161,6 +169,7 @@ class Pool:
             return self._start(job, needs, free_gpus)
         others = [x for x in self._workers if not x.tries and x.family != RECORDS.family]
         others = [x for x in others if x.gpu is not None] if needs.on_gpu else others
+        others.sort(key=lambda each: (each.is_ending != needs.on_gpu, not each.warm_lanes))
         for each in others[:1] if needs.family or needs.on_gpu else others:
             self._end(each)
         if not needs.on_gpu:
@@ -168,6 +177,11 @@ class Pool:
         waiting = sum(each.trains for each in self._waiting)
         admitting = (x for x in own if self._seating.admits(needs, [*x.tries.values()], waiting, x.warm_lanes))
         return None if others else min(admitting, key=lambda each: len(each.tries), default=None)
+
+    def _will_be_free(self, workers: Sequence[_Worker], needs: Needs) -> bool:
+        """Whether enough workers that hold a trial's memory are only evaluating, for all trials that wait."""
+        evaluating = (x for x in workers if x.warm_lanes and not any(each.needs.trains for each in x.tries.values()))
+        return sum(1 for _ in evaluating) >= sum(x.trains and x.family == needs.family for x in self._waiting)
 
     def _start(self, job: Job, needs: Needs, free_gpus: Sequence[str] = ()) -> _Worker:
         if not self._nursery.is_alive:

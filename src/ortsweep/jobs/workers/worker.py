@@ -63,7 +63,7 @@ class _Worker:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._sending = connection, threading.Lock()
         self._orders, self._allowed = (
-            queue.SimpleQueue[Order](),
+            queue.SimpleQueue[Order | None](),
             dict[int, list[int]](),
         )  # the threads of each order under way
         log_to_the_terminal()
@@ -72,8 +72,8 @@ class _Worker:
 
     def one_by_one(self) -> None:
         """In the main thread, so that a job can handle signals itself."""
-        while True:
-            self._run(self._take(self._orders.get()))
+        while order := self._orders.get():
+            self._run(self._take(order))
 
     def side_by_side(self, lanes: int) -> None:
         """At a signal, it waits only for the trials that train, which save their state."""
@@ -82,9 +82,9 @@ class _Worker:
             while (training := [each for each in training if not each.done()]) or not signals:
                 raise_on_third_interrupt(signals)
                 with suppress(queue.Empty):
-                    order = self._orders.get(timeout=0.05)
-                    running = threads.submit(self._run, self._take(order))
-                    training += [running] * (order.job.work == "training")
+                    if order := self._orders.get(timeout=0.05):
+                        running = threads.submit(self._run, self._take(order))
+                        training += [running] * (order.job.work == "training")
 
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
@@ -95,7 +95,8 @@ class _Worker:
                     self._orders.put(message)
                 elif allowed := self._allowed.get(message.number):
                     allowed[0] = message.threads
-        os.kill(os.getpid(), signal.SIGTERM)
+        self._orders.put(None)
+        os.kill(os.getpid(), signal.SIGTERM)  # at which a trial saves its state
 
     def _send(self, message: object) -> None:
         with self._sending, suppress(OSError):

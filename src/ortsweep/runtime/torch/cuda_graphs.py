@@ -115,5 +115,7 @@ class Recordings:
 
     def clear(self) -> None:
         """Frees the pool for other work, so that the next run records again. Call it between micro-batches."""
+        if self._stream and self._by_shapes:  # their inputs may return to the pool of another trial's stream
+            torch.cuda.current_stream().synchronize()
         self._by_shapes.clear()
         self._current, self._largest = None, 0
