@@ -23,6 +23,7 @@ include: "rules/steering.smk"
 include: "rules/extensions.smk"
 include: "rules/evaluate.smk"
 include: "rules/prune.smk"
+include: "rules/answers.smk"
 include: "rules/report.smk"
 
 

@@ -49,7 +49,7 @@ class Sweep:
 
     def shrunk(self) -> "Sweep":
         """Returns a tiny sweep of the same kind, which shows only that it runs."""
-        return replace(self, trials=2, updates=3, batch_size=2, is_small=True)
+        return replace(self, trials=2, updates=5, batch_size=2, is_small=True)
 
 
 def _lengths(random: np.random.Generator, count: int) -> np.ndarray:

@@ -39,11 +39,11 @@ def with_lora(rate: float) -> Any:
     import trl
 
     datasets.disable_progress_bars()
-    loading = {"dtype": "bfloat16" if on_gpu else "float32", "use_kernels": False}
+    loading = {"dtype": "bfloat16" if on_gpu else "float32", "device_map": config["device"], "use_kernels": False}
     lora = {"r": config["lora"]["rank"], "lora_alpha": config["lora"]["alpha"], "target_modules": "all-linear"}
-    options = {"learning_rate": rate, "model_init_kwargs": loading, "max_length": None, "use_liger_kernel": on_gpu}
+    options = {"learning_rate": rate, "max_length": None, "use_liger_kernel": on_gpu}
     return trl.SFTTrainer(
-        folder,
+        transformers.AutoModelForCausalLM.from_pretrained(folder, **loading),
         trl.SFTConfig("trainer", **options, **OPTIONS),
         train_dataset=datasets.Dataset.from_list(samples["train"]),
         eval_dataset=datasets.Dataset.from_list(samples["test"]),

@@ -189,8 +189,8 @@ class Pool:
         held = ExitStack()
         gpu = claim([*free_gpus], 1, held)[0] if free_gpus else None
         # Or each worker would import them for itself.
-        modules = (imports.FOR_TRIALS, self._later) if job.work in ("training", "evaluation") else ((), ())
-        connection = self._nursery.fork(*modules, MOST_LANES if needs.on_gpu and needs.family else 1)
+        first, later = (imports.FOR_TRIALS, self._later) if job.work in ("training", "evaluation") else ([], [])
+        connection = self._nursery.fork(first, later, MOST_LANES if needs.on_gpu and needs.family else 1)
         self._workers.append(worker := _Worker(connection, needs.family, gpu, held))
         threading.Thread(target=self._follow, args=[worker], daemon=True).start()
         return worker
