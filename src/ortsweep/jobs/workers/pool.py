@@ -8,9 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import metadata
 from multiprocessing.connection import Connection
+from typing import cast
 
 import psutil
 
@@ -19,6 +20,7 @@ from ortsweep.jobs.workers import imports
 from ortsweep.jobs.workers.job import Job
 from ortsweep.jobs.workers.needs import RECORDS, Needs, needs_of
 from ortsweep.jobs.workers.nursery import THREAD_VARIABLES, Nursery
+from ortsweep.jobs.workers.placing import Place, on_a_gpu, on_the_cpu
 from ortsweep.jobs.workers.seating import MOST_LANES, Seat, Seating
 from ortsweep.jobs.workers.worker import Ending, Order, Report, Threads
 from ortsweep.logs import printable
@@ -30,23 +32,23 @@ from ortsweep.sweep.trial import Trial
 _SECONDS_BETWEEN_LOOKS = 0.2  # at whether the run is stopping
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class _Try(Seat):
+    number: int
     has_succeeded: bool | None = None
     has_died: bool = False
     had_company: bool = False  # other jobs, or what they left on the GPU
 
 
-@dataclass(eq=False)
-class _Worker:
+@dataclass(eq=False, kw_only=True)
+class _Worker(Place):
     connection: Connection
-    family: str | None  # None once it is to take no more jobs
-    gpu: str | None
     seat_on_the_machine: ExitStack
     process: psutil.Process | None = None
-    tries: dict[int, _Try] = field(default_factory=dict)
-    warm_lanes: int = 0
-    is_ending: bool = False
+
+    @property
+    def tries(self) -> list[_Try]:
+        return cast(list[_Try], self.seats)
 
 
 class Pool:
@@ -86,12 +88,14 @@ class Pool:
         needs = RECORDS if job.work == "records" else Needs(threads=threads)
         if trial and job.work in ("training", "evaluation"):
             needs = needs_of(trial, job.work, threads, self._capacity)
-        before = attempts_of(trial.paths) if trial and needs.trains else []
+        paths = trial.paths if trial and needs.trains else None
+        earlier = len(attempts_of(paths)) if paths else 0
         done = self._try(job, needs, environment)
         if done and not done.has_succeeded and needs.family and (done.has_died or done.had_company):
             cause = "its worker died" if done.has_died else "it failed on a GPU that it shared"
-            for attempt in attempts_of(trial.paths)[len(before) :] if trial and needs.trains else ():
-                excuse(attempt, trial.paths, cause)  # type: ignore[union-attr]
+            if paths:
+                for attempt in attempts_of(paths)[earlier:]:
+                    excuse(attempt, paths, cause)
             time.sleep(_SECONDS_BETWEEN_LOOKS)  # the signal that ended the worker may be on its way here
             if not self._is_stopping():
                 _say(f"{trial.name if trial else 'A job'} goes on in a process of its own, because {cause}.")
@@ -126,19 +130,19 @@ class Pool:
                 return None
             assert worker
             threads = max(needs.threads, 1)
-            worker.tries[number := next(self._numbers)] = own = _Try(needs, time.monotonic(), threads)
-            for each in worker.tries.values() if needs.on_gpu else ():
+            worker.seats.append(own := _Try(needs, time.monotonic(), threads, number=next(self._numbers)))
+            for each in worker.tries if needs.on_gpu else ():
                 each.had_company |= len(worker.tries) > 1 or worker.warm_lanes > 0
-            worker.warm_lanes = max(worker.warm_lanes, sum(each.needs.trains for each in worker.tries.values()))
+            worker.warm_lanes = max(worker.warm_lanes, sum(each.needs.trains for each in worker.tries))
             self._changed.wait_for(lambda: worker.process or own.has_died)
             own.started = time.monotonic()
             if has_begun := not self._is_stopping():
                 variables = {**os.environ, **self._environment, **environment}
                 variables |= dict.fromkeys(THREAD_VARIABLES, str(threads))
                 variables |= {VISIBLE_VARIABLE: worker.gpu} if worker.gpu else {}
-                _send(worker, Order(number, job, variables, threads, bool(needs.family) and needs != RECORDS))
+                _send(worker, Order(own.number, job, variables, threads, bool(needs.family) and needs != RECORDS))
                 self._changed.wait_for(lambda: own.has_succeeded is not None)
-            del worker.tries[number]
+            worker.seats.remove(own)
             worker.family = worker.family if own.has_succeeded else None  # a failure may have left anything behind
             if not (worker.family or worker.tries):
                 self._end(worker)
@@ -146,44 +150,19 @@ class Pool:
             return own if has_begun else None
 
     def _worker_for(self, job: Job, needs: Needs) -> _Worker | None:
-        """Returns None if the job must wait. Idle workers of other families end first, to free their memory."""
-        own = [
-            x
-            for x in self._workers
-            if needs.family and x.family == needs.family and (x.gpu is not None) == needs.on_gpu
-        ]
-        # Snakemake counts a trial's memory only while it trains. So no more workers may hold that than trials run.
-        own.sort(key=lambda each: bool(each.warm_lanes) != needs.trains)
-        idle = next((each for each in own if not each.tries), None)
-        if needs.trains and not needs.on_gpu and not (idle and idle.warm_lanes) and self._will_be_free(own, needs):
-            return None
-        if idle:
-            for each in self._workers if needs.trains and not idle.warm_lanes else ():
-                if each.warm_lanes and not each.tries and each.gpu is None:
-                    self._end(each)
-            return idle
-        if needs == RECORDS:
-            return self._start(job, needs)
-        free_gpus = [gpu for gpu in self._gpus if all(each.gpu != gpu for each in self._workers)]
-        if needs.on_gpu and free_gpus:
-            return self._start(job, needs, free_gpus)
-        others = [x for x in self._workers if not x.tries and x.family != RECORDS.family]
-        others = [x for x in others if x.gpu is not None] if needs.on_gpu else others
-        others.sort(key=lambda each: (each.is_ending != needs.on_gpu, not each.warm_lanes))
-        for each in others[:1] if needs.family or needs.on_gpu else others:
+        """Returns None if the job must wait."""
+        waiting = sum(each.trains and each.family == needs.family for each in self._waiting)
+
+        def admits(worker: _Worker) -> bool:
+            return self._seating.admits(needs, worker.seats, waiting, worker.warm_lanes)
+
+        workers = self._workers
+        choice = on_a_gpu(needs, workers, self._gpus, admits) if needs.on_gpu else on_the_cpu(needs, workers, waiting)
+        for each in choice.to_end:
             self._end(each)
-        if not needs.on_gpu:
-            return self._start(job, needs)
-        waiting = sum(each.trains for each in self._waiting)
-        admitting = (x for x in own if self._seating.admits(needs, [*x.tries.values()], waiting, x.warm_lanes))
-        return None if others else min(admitting, key=lambda each: len(each.tries), default=None)
+        return self._start(job, needs, choice.free_gpus) if choice.starts_one else choice.worker
 
-    def _will_be_free(self, workers: Sequence[_Worker], needs: Needs) -> bool:
-        """Whether enough workers that hold a trial's memory are only evaluating, for all trials that wait."""
-        evaluating = (x for x in workers if x.warm_lanes and not any(each.needs.trains for each in x.tries.values()))
-        return sum(1 for _ in evaluating) >= sum(x.trains and x.family == needs.family for x in self._waiting)
-
-    def _start(self, job: Job, needs: Needs, free_gpus: Sequence[str] = ()) -> _Worker:
+    def _start(self, job: Job, needs: Needs, free_gpus: Sequence[str]) -> _Worker:
         if not self._nursery.is_alive:
             self._nursery = Nursery((), {**os.environ, **self._environment})
         held = ExitStack()
@@ -191,7 +170,7 @@ class Pool:
         # Or each worker would import them for itself.
         first, later = (imports.FOR_TRIALS, self._later) if job.work in ("training", "evaluation") else ([], [])
         connection = self._nursery.fork(first, later, MOST_LANES if needs.on_gpu and needs.family else 1)
-        self._workers.append(worker := _Worker(connection, needs.family, gpu, held))
+        self._workers.append(worker := _Worker(needs.family, gpu, connection=connection, seat_on_the_machine=held))
         threading.Thread(target=self._follow, args=[worker], daemon=True).start()
         return worker
 
@@ -216,18 +195,18 @@ class Pool:
             worker.connection.close()
             worker.seat_on_the_machine.close()
             self._workers.remove(worker)
-            for each in (each for each in worker.tries.values() if each.has_succeeded is None):
+            for each in (each for each in worker.tries if each.has_succeeded is None):
                 each.has_succeeded, each.has_died = False, True
             self._changed.notify_all()
 
     def _hear(self, worker: _Worker, message: Ending | Report) -> None:
         with self._changed:
-            seat = worker.tries[message.number]
+            seat = next(each for each in worker.tries if each.number == message.number)
             if isinstance(message, Ending):
                 seat.has_succeeded = message.has_succeeded
             else:
-                self._seating.note(seat, message.pace, worker.tries.values(), time.monotonic())
-                seated = [seat for each in self._workers for seat in each.tries.values()]
+                self._seating.note(seat, message.pace, worker.tries, time.monotonic())
+                seated = [seat for each in self._workers for seat in each.tries]
                 if (threads := self._seating.threads_for(seat, seated)) != seat.threads:
                     seat.threads = threads
                     _send(worker, Threads(message.number, threads))
