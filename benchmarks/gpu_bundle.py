@@ -24,7 +24,7 @@ NAME, MOST_MB = "ortsweep-gpu", 60
 EXPECTED = {"torch", "triton", "numpy", "scipy", "pandas", "pyarrow", "scikit-learn", "pillow", "tensorboard"}
 EXPECTED |= {"onnx", "onnxscript", "ml-dtypes", "protobuf", "sympy", "safetensors", "tokenizers", "sentencepiece"}
 EXPECTED |= {"hf-xet", "regex", "psutil", "pyyaml", "markupsafe", "ninja", "setuptools", "pytest", "pytest-xdist"}
-_RIVALS, _NOT_INSTALLED = ["peft", "bitsandbytes", "trl"], ["liger-kernel"]
+_RIVALS, _NOT_INSTALLED = ["peft", "bitsandbytes"], ["liger-kernel"]
 _UNUSED = ["bin", *(f"pulp/solverdir/cbc/{each}" for each in ("osx", "win", "linux/arm64", "linux/i32"))]
 _RUN = """#!/bin/sh
 # Runs a command in the checkout, with the packages beside it: run make test-gpu
@@ -62,7 +62,7 @@ def copy(files: Iterable[Path], source: Path, target: Path) -> None:
 def gather_packages(folder: Path, cuda: str) -> None:
     """Those in plain Python come from this environment, since some have no wheel."""
     fetched = [*_NOT_INSTALLED]
-    for name in sorted(packages()):
+    for name in sorted(packages() | needed(["trl"])):  # whose dependencies only the benchmarks install
         if "-none-any" in (installed := metadata.distribution(name)).read_text("WHEEL"):
             copy(map(Path, installed.files), Path(installed.locate_file("")), folder)
         else:
