@@ -1,6 +1,7 @@
 """Real workers. Without a GPU, a pretended one has trials run in the threads of a worker on the CPU."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -90,3 +91,15 @@ def test_trials_side_by_side_have_their_own_bits_and_logs_and_outlive_a_bad_neig
     for trial in (*trials, calm, crowded, victim):
         assert_as_alone(trial)
     assert not psutil.pid_exists(worker)
+
+
+def test_a_job_that_never_began_in_a_dead_nurserys_worker_keeps_its_second_try(pool, capfd):
+    nursery = psutil.Process(pool._nursery._process.pid)
+    nursery.suspend()
+    with ThreadPoolExecutor() as thread:
+        running = thread.submit(side_by_side, pool, 0.1, [None])
+        while not (pool._workers or running.done()):
+            time.sleep(0.01)
+        nursery.kill()
+    (trial,), succeeded = running.result()
+    assert (succeeded, outcomes(trial), "worker died" in capfd.readouterr().err) == ([True], ["finished"], False)

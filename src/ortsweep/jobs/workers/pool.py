@@ -22,7 +22,7 @@ from ortsweep.jobs.workers.needs import RECORDS, Needs, needs_of
 from ortsweep.jobs.workers.nursery import THREAD_VARIABLES, Nursery
 from ortsweep.jobs.workers.placing import Place, on_a_gpu, on_the_cpu
 from ortsweep.jobs.workers.seating import MOST_LANES, Seat, Seating
-from ortsweep.jobs.workers.worker import Ending, Order, Report, Threads
+from ortsweep.jobs.workers.worker import Beginning, Ending, Order, Report, Threads
 from ortsweep.logs import printable
 from ortsweep.memory.capacity import Capacity
 from ortsweep.runtime.local_gpus import VISIBLE_VARIABLE, claim, visible_gpus
@@ -30,11 +30,13 @@ from ortsweep.store.attempts import attempts_of
 from ortsweep.sweep.trial import Trial
 
 _SECONDS_BETWEEN_LOOKS = 0.2  # at whether the run is stopping
+_MOST_FALSE_STARTS = 3
 
 
 @dataclass(eq=False, kw_only=True)
 class _Try(Seat):
     number: int
+    has_begun: bool = False
     has_succeeded: bool | None = None
     has_died: bool = False
     had_company: bool = False  # other jobs, or what they left on the GPU
@@ -120,7 +122,14 @@ class Pool:
             self._changed.wait_for(lambda: not self._workers, timeout=10)
 
     def _try(self, job: Job, needs: Needs, environment: Mapping[str, str]) -> _Try | None:
-        """Returns None if the run has stopped before the job began."""
+        """Returns None if the run has stopped before the job began. A death before that is no fault of the job."""
+        for _ in range(_MOST_FALSE_STARTS):
+            if not (done := self._hand_over(job, needs, environment)) or done.has_begun:
+                break
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        return done
+
+    def _hand_over(self, job: Job, needs: Needs, environment: Mapping[str, str]) -> _Try | None:
         with self._changed:
             self._waiting.append(needs)
             while not self._is_stopping() and not (worker := self._worker_for(job, needs)):
@@ -136,7 +145,7 @@ class Pool:
             worker.warm_lanes = max(worker.warm_lanes, sum(each.needs.trains for each in worker.tries))
             self._changed.wait_for(lambda: worker.process or own.has_died)
             own.started = time.monotonic()
-            if has_begun := not self._is_stopping():
+            if is_sent := not self._is_stopping():
                 variables = {**os.environ, **self._environment, **environment}
                 variables |= dict.fromkeys(THREAD_VARIABLES, str(threads))
                 variables |= {VISIBLE_VARIABLE: worker.gpu} if worker.gpu else {}
@@ -147,7 +156,7 @@ class Pool:
             if not (worker.family or worker.tries):
                 self._end(worker)
             self._changed.notify_all()
-            return own if has_begun else None
+            return own if is_sent else None
 
     def _worker_for(self, job: Job, needs: Needs) -> _Worker | None:
         """Returns None if the job must wait."""
@@ -199,10 +208,12 @@ class Pool:
                 each.has_succeeded, each.has_died = False, True
             self._changed.notify_all()
 
-    def _hear(self, worker: _Worker, message: Ending | Report) -> None:
+    def _hear(self, worker: _Worker, message: Beginning | Report | Ending) -> None:
         with self._changed:
             seat = next(each for each in worker.tries if each.number == message.number)
-            if isinstance(message, Ending):
+            if isinstance(message, Beginning):
+                seat.has_begun = True
+            elif isinstance(message, Ending):
                 seat.has_succeeded = message.has_succeeded
             else:
                 self._seating.note(seat, message.pace, worker.tries, time.monotonic())

@@ -35,6 +35,12 @@ class Threads(NamedTuple):
     threads: int
 
 
+class Beginning(NamedTuple):
+    """To the pool."""
+
+    number: int
+
+
 class Report(NamedTuple):
     """To the pool: how fast that order's trial goes, or None after its last update."""
 
@@ -111,6 +117,7 @@ class _Worker:
 
     def _run(self, order: Order) -> None:
         has_succeeded = False
+        self._send(Beginning(order.number))
         try:
             if torch := sys.modules.get("torch"):  # as if it had been imported with this job's environment
                 torch.set_num_threads(order.threads)
