@@ -20,17 +20,15 @@ from typing import Any
 
 import numpy as np
 import yaml
-from contenders import learner_for, quiet_transformers, update_of
+from contenders import WORDS, learner_for, quiet_transformers, samples_in, update_of
 from turns import Contender, Turn, run_rounds
 from watching import empty_cache, status_mb, watched
 
 from ortsweep import SNAKEFILE
-from ortsweep.data.shards.reader import Shards
 from ortsweep.store.pretrained import pretrained_model
 from ortsweep.sweep.trial import Trial
 
 BATCH, RANK, ALPHA, RATE = 8, 16, 16, 1e-4
-WORDS = ["the", "a", "of", "and", "to", "in", "river", "stone", "market", "answer", "because", "small", "under"]
 
 
 def config_for(updates: int) -> dict[str, Any]:
@@ -59,14 +57,8 @@ def write_conversations(count: int = 400) -> None:
 
 
 def first_samples(trial: Trial) -> list[dict[str, list[int]]]:
-    """Those that training reads, without padding, and with the labels unshifted, as transformers takes them."""
-    shards, samples = Shards(trial.inputs.data.train), []
-    stored = shards.read(np.arange(BATCH * trial.settings.num_updates), shards.features)
-    for tokens, mask, labels in zip(*(stored[name] for name in ("input_ids", "attention_mask", "labels")), strict=True):
-        tokens, labels = tokens[mask > 0].tolist(), labels[mask > 0].tolist()
-        tokens += labels[-1:] * (labels[-1] != -100)
-        samples.append({"input_ids": tokens, "labels": [-100, *labels][: len(tokens)]})
-    return samples
+    """Those that training reads."""
+    return samples_in(trial.inputs.data.train, is_causal=True)[: BATCH * trial.settings.num_updates]
 
 
 def timed(update: Callable[[], object]) -> Callable[[], Turn]:

@@ -27,6 +27,7 @@ MODELS: dict[str, tuple[dict[str, Any], tuple[int, ...], int, int]] = {
     "bert-mlm-8x128": (BERT, (128,), 30522, 8),
 }
 SAMPLES, RATE, DECAY = 1024, 1e-4, 0.1
+WORDS = ["the", "a", "of", "and", "to", "in", "river", "stone", "market", "answer", "because", "small", "under"]
 
 
 def quiet_transformers() -> Any:
@@ -61,6 +62,26 @@ def samples_for(name: str) -> dict[str, np.ndarray]:
     lengths = np.resize(np.linspace(shape[0] // 2, shape[0], batch_size).round(), (SAMPLES, 1))
     mask = np.arange(shape[0]) < lengths
     return tokens | ({} if is_causal else {"attention_mask": mask.astype(np.int64)}) | {"labels": labels}
+
+
+def samples_in(folder: Path, is_causal: bool) -> list[dict[str, Any]]:
+    """Without padding, and with a language model's labels unshifted, as transformers takes them."""
+    from ortsweep.data.loader.feed import IGNORED_LABEL
+    from ortsweep.data.shards.reader import Shards
+
+    shards, samples = Shards(folder), []
+    stored = shards.read(np.arange(len(shards)), shards.features)
+    for sample in (dict(zip(stored, row, strict=True)) for row in zip(*stored.values(), strict=True)):
+        if "attention_mask" not in sample:
+            samples.append(sample | {"labels": int(sample["labels"])})
+            continue
+        tokens = sample["input_ids"][is_real := sample["attention_mask"] > 0].tolist()
+        if is_causal:
+            labels = sample["labels"][is_real].tolist()
+            tokens += labels[-1:] * (labels[-1] != IGNORED_LABEL)
+        labels = [IGNORED_LABEL, *labels][: len(tokens)] if is_causal else int(sample["labels"])
+        samples.append({"input_ids": tokens, "labels": labels})
+    return samples
 
 
 def trial_for(name: str, **settings: Any) -> Any:

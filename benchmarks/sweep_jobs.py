@@ -14,12 +14,11 @@ from typing import Any
 
 import gpu_jobs
 import numpy as np
-from contenders import DECAY, MINILM, SMOLLM2, quiet_transformers
+from contenders import DECAY, MINILM, SMOLLM2, WORDS, quiet_transformers
 
 from ortsweep.data.shards.pb import ShardWriter
 
 HELD_OUT_BATCHES = 4
-_WORDS = ["the", "a", "of", "and", "to", "in", "river", "stone", "market", "answer", "because", "small", "under"]
 _MEDIAN_WORDS, _SPREAD = 24, 0.9  # of a text, whose length is log-normal
 _ON_A_GPU = {"device": "cuda", "use_mixed_precision": True, "use_bfloat16": True}
 
@@ -63,7 +62,7 @@ def _conversations(sweep: Sweep) -> dict[str, Any]:
         with Path(f"{part}.jsonl").open("w") as stream:
             for words in _lengths(random, count):
                 sizes = {"user": words // 3, "assistant": words - words // 3}
-                turns = [{"role": role, "content": " ".join(random.choice(_WORDS, n))} for role, n in sizes.items()]
+                turns = [{"role": role, "content": " ".join(random.choice(WORDS, n))} for role, n in sizes.items()]
                 print(json.dumps({"messages": turns}), file=stream)
     data = {"train": "train.jsonl", "test": "test.jsonl", "context": 512}
     return {"model": SMOLLM2, "data": data, "lora": gpu_jobs.LORA}
@@ -77,7 +76,7 @@ def _labelled_texts(sweep: Sweep) -> dict[str, Any]:
             (writer := csv.writer(stream)).writerow(["text", "label"])
             for number, words in enumerate(_lengths(random, count)):
                 label = ("river", "stone")[number % 2]
-                writer.writerow([" ".join(random.choice([x for x in _WORDS if x != label], words)), label])
+                writer.writerow([" ".join(random.choice([x for x in WORDS if x != label], words)), label])
     data = {"train": "train.csv", "test": "test.csv", "context": 512}
     return {"model": {"huggingface": MINILM, "task": "sequence_classification"}, "data": data}
 

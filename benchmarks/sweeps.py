@@ -22,16 +22,15 @@ from typing import Any
 
 import numpy as np
 import yaml
+from contenders import samples_in
 from sweep_jobs import SWEEPS, Sweep
 from watching import empty_cache
 
 from ortsweep import SNAKEFILE
-from ortsweep.data.shards.reader import Shards
 from ortsweep.store.pretrained import pretrained_model
 from ortsweep.sweep.trial import Trial
 
 AVX2_ALONE = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-_IGNORED = -100
 
 
 def seconds_of(name: str, *arguments: object) -> float:
@@ -52,23 +51,6 @@ def ours() -> tuple[float, float, list[float]]:
     with Path("results/summary.csv").open() as stream:
         rows = sorted(csv.DictReader(stream), key=lambda row: float(row["lr_params.initial_lr"]))
     return seconds - afterwards, afterwards, [float(row["test_loss"]) for row in rows]
-
-
-def samples_in(folder: Path, is_causal: bool) -> list[dict[str, Any]]:
-    """Without padding, and with a language model's labels unshifted, as transformers takes them."""
-    shards, samples = Shards(folder), []
-    stored = shards.read(np.arange(len(shards)), shards.features)
-    for sample in (dict(zip(stored, row, strict=True)) for row in zip(*stored.values(), strict=True)):
-        if "attention_mask" not in sample:
-            samples.append(sample | {"labels": int(sample["labels"])})
-            continue
-        tokens = sample["input_ids"][is_real := sample["attention_mask"] > 0].tolist()
-        if is_causal:
-            labels = sample["labels"][is_real].tolist()
-            tokens += labels[-1:] * (labels[-1] != _IGNORED)
-        labels = [_IGNORED, *labels][: len(tokens)] if is_causal else int(sample["labels"])
-        samples.append({"input_ids": tokens, "labels": labels})
-    return samples
 
 
 def theirs(config: dict[str, Any]) -> tuple[float, list[float]]:

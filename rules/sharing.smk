@@ -32,11 +32,7 @@ def pending_shared_job(trial, stop):
 
 def form_shared_jobs(trial, stop):
     """Of all trials of this one's family that are to go as far."""
-    passed = [each for each in PLAN.stops if not stop or each < stop]
-    going_on = (
-        TRIALS if not passed else promoted_at(PLAN, passed[-1]) if is_decided(passed[-1]) else early_at(passed[-1])
-    )
-    rivals = [TRIALS[name] for name in going_on if not PLAN.obstacle_of(TRIALS[name])]
+    rivals = rivals_so_far(stop)
     alike = [x for x in rivals if x.identity.family == trial.identity.family and (x.name, stop) not in SHARED_JOB_OF]
     SHARED_JOB_OF.update({(each.name, stop): None for each in [trial, *alike]})
     for job in shared_jobs(SITE, alike, stop):

@@ -137,17 +137,22 @@ def has_room_for_a_trial():
 
 def promote_one_early():
     """At the latest stop at which one can be. Returns whether that was so."""
-    for earlier, stop in reversed([*zip([None, *PLAN.stops], PLAN.stops)]):
+    for stop in reversed(PLAN.stops):
         if is_decided(stop):
             continue
-        names = TRIALS if not earlier else promoted_at(PLAN, earlier) if is_decided(earlier) else early_at(earlier)
-        rivals = [TRIALS[name] for name in names if not plan_to_run().obstacle_of(TRIALS[name])]
-        if promoted := promote_early(PLAN, stop, rivals, early_at(stop)):
+        if promoted := promote_early(PLAN, stop, rivals_so_far(stop), early_at(stop)):
             logger.info(f"ortsweep: {', '.join(promoted)} goes on early, after {stop:g} of the schedule.")
             EARLY.extend((name, stop) for name in promoted)
             update_dag([job for job in workflow.dag.jobs if job.rule.name == "all"])
             return True
     return False
+
+
+def rivals_so_far(stop):
+    """The trials that are known to go as far as that stop, or without one to their end."""
+    passed = max((each for each in PLAN.stops if not stop or each < stop), default=None)
+    names = TRIALS if not passed else promoted_at(PLAN, passed) if is_decided(passed) else early_at(passed)
+    return [TRIALS[name] for name in names if not plan_to_run().obstacle_of(TRIALS[name])]
 
 
 def early_at(stop):

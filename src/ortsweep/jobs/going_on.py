@@ -29,10 +29,10 @@ class Round(NamedTuple):
 
 def following_round(plan: Plan, shared: SharedJob, site: Site, job: SlurmJob) -> Round | None:
     """Returns the next work, if Snakemake would make one such job of it. Otherwise that is better at spreading it."""
-    if Plan.latest(plan.output_dir).file.name != shared.plan:  # the user has changed the sweep
+    if (latest := Plan.latest(plan.output_dir)).file.name != shared.plan:  # the user has changed the sweep
         return None
     due, faults = _next_round(plan, Wish.from_text(shared.wish), site), Faults()
-    like = Plan.load(plan.file.with_name(shared.plan)).trials[shared.trials[0]]
+    like = latest.trials[shared.trials[0]]
     for trial in due.trials:
         is_alike = trial.identity.family == like.identity.family and trial.settings.device == like.settings.device
         if not is_alike or faults.first_of([*products.shared_by(trial), products.verdict(trial)]):

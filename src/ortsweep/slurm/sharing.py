@@ -11,7 +11,7 @@ from ortsweep.memory.prediction import GB, GPU_CONTEXT, predict
 from ortsweep.slurm.geometry import uses_gpus
 from ortsweep.slurm.site import Site
 from ortsweep.store import products
-from ortsweep.store.attempts import attempts_of
+from ortsweep.store.attempts import has_just_failed
 from ortsweep.store.compiled import read_program
 from ortsweep.sweep.trial import Trial
 
@@ -48,7 +48,7 @@ class SharedJob:
 
 def is_due(trial: Trial, stop: float | None) -> bool:
     """Whether a shared job has work to do for the trial. One that has just failed gets a job of its own."""
-    if any(each.has_failed for each in attempts_of(trial.paths)[-1:]) or trial.paths.removal_mark.exists():
+    if has_just_failed(trial.paths) or trial.paths.removal_mark.exists():
         return False
     return bool(products.training(trial, stop).fault() or (not stop and products.evaluation(trial).fault()))
 

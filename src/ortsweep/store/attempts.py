@@ -59,3 +59,8 @@ def attempts_of(paths: TrialPaths) -> list[Attempt]:
             is_recent = time.time() - path.stat().st_mtime < _SECONDS_TO_BE_WRITTEN
             found.append(Attempt(int(path.stem), outcome=None if is_recent else "failed"))
     return sorted(found, key=lambda attempt: attempt.number)
+
+
+def has_just_failed(paths: TrialPaths) -> bool:
+    """Whether the trial's last attempt has."""
+    return any(each.has_failed for each in attempts_of(paths)[-1:])

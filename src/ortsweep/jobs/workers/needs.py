@@ -6,7 +6,7 @@ from ortsweep.config.identity import digest_of
 from ortsweep.jobs.workers.job import Work
 from ortsweep.memory.capacity import Capacity
 from ortsweep.memory.prediction import predict
-from ortsweep.store.attempts import attempts_of
+from ortsweep.store.attempts import has_just_failed
 from ortsweep.sweep.trial import Trial
 
 _OF_THE_PROCESS = {"allow_tf32", "deterministic", "gpu_mem_limit_in_gb"}  # torch has these once for all threads
@@ -38,7 +38,7 @@ def needs_of(trial: Trial, work: Work, threads: int, capacity: Capacity) -> Need
     ):
         return Needs(threads=threads)
     on_gpu = capacity.has_gpus and capacity.uses_gpus(settings)
-    if trains and any(each.has_failed for each in attempts_of(trial.paths)[-1:]):
+    if trains and has_just_failed(trial.paths):
         return Needs(None, threads, on_gpu, trains)
     sizes = settings.batch_size, settings.global_batch_size, settings.lora and settings.lora.rank
     kind = digest_of([trial.identity.family, *sizes, settings.recompute_activations, threads])

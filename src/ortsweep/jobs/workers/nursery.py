@@ -15,7 +15,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from ortsweep.jobs.workers.worker import work
 from ortsweep.logs import flush_output
+from ortsweep.parallel.launcher.signals import STOP_SIGNALS
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _LONGEST_REQUEST = 1 << 16
@@ -57,7 +59,7 @@ class Nursery:
 
 
 def _ignore_stop_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -68,10 +70,8 @@ def _import(modules: Sequence[str]) -> None:
 
 
 def _serve(requests: socket.socket, ahead: list[str]) -> None:
-    from ortsweep.jobs.workers.worker import work
-
     _import(["ortsweep.runtime"])  # which sets OpenMP up, before torch is imported
-    gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
+    gc.disable()  # imports make little garbage
     while True:
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
