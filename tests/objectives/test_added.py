@@ -66,7 +66,7 @@ def assert_trains_as_pytorch(trial, module, mean_loss, data, together=1):
     settings = trial.settings
     load_into(module.double(), weights_in(trial.inputs.model))
     optimizer, expected = torch.optim.SGD(module.parameters(), settings.lr_params.initial_lr), []
-    groups = SampleOrder(40 // together, settings.global_batch_size // together, settings.seed, shuffle=True)
+    groups = SampleOrder(40 // together, settings.global_batch_size, settings.seed, shuffle=True)
     for update in range(1, settings.num_updates + 1):
         optimizer.zero_grad()
         loss = mean_loss(in_float64(data, np.arange(40).reshape(-1, together)[groups.indices(update)].ravel()))
@@ -239,7 +239,6 @@ TABLE = {"train_data_dir": None, "test_data_dir": None, "data.train": "pairs.csv
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ({"batch_size": 3}, "`batch_size: 3` would part. Use a multiple of 2"),
         (TABLE, "`data.test_fraction` would part"),
         (TABLE | {"data.test_fraction": 0, "data.missing": "drop"}, "`data.missing: drop` would part"),
         ({"train_data_dir": "odd"}, "has 5 samples, but the loss takes groups of 2"),

@@ -26,7 +26,7 @@ def check_starts(trials: Sequence[Trial], prepared: Sequence[Trial], program: Pr
     starts = set[tuple[Checkpoint, int, int]]()  # a checkpoint is large, and many trials may start from it
     for real, trial in zip(trials, prepared, strict=True):
         per_weight(trial.settings.optimizer, program)
-        total = checked_updates(trial.settings, len(shards))
+        total = checked_updates(trial.settings, len(shards) // program.together)
         if (folder := trial.inputs.starting_checkpoint) and not _is_under_way(real, trial):
             starts.add((Checkpoint(0, folder), trial.settings.lr_params.start_update, total))
     initial = InitialWeights(prepared[0].inputs.artifacts, program, Alone())

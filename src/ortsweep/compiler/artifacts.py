@@ -76,6 +76,8 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
         class_axis=c.class_axis,
         label_smoothing=c.options.label_smoothing,
         class_weights=c.class_weights,
+        loss_args=dict(c.options.loss_args),
+        together=c.objective.together,
         most_labels=c.options.most_labels,
         ends_in_probabilities=c.ends_in_probabilities,
     )
@@ -116,5 +118,5 @@ def _measure(c: Fitting, stages: list[Stage], split_weights: Collection[str]) ->
         "weights": sum(each.size for each in c.weights.values()),
         "largest_share": max((sum(map(own.__getitem__, each.trained + each.untrained)) for each in stages), default=0),
         "activation_bytes": activation_bytes,
-        "samples": len(c.shards),
+        "samples": len(c.shards) // c.objective.together,
     }

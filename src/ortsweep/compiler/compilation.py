@@ -89,7 +89,14 @@ class Compilation:
     @property
     def objective(self) -> Objective:
         """The one that trains."""
-        return objective_named(self.options.loss, self.options.label_smoothing, self.class_weights, self.options.mixup)
+        return objective_named(
+            self.options.loss,
+            label_smoothing=self.options.label_smoothing,
+            class_weights=self.class_weights,
+            mixup=self.options.mixup,
+            given_args=self.options.loss_args,
+            given_together=self.options.together,
+        )
 
     def scores(self) -> Fact:
         """Returns what is known of `output`, once its classes are on the last axis."""

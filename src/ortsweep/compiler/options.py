@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ortsweep.config.settings import Lora
 from ortsweep.store.blueprint import Roles
@@ -14,6 +15,8 @@ class CompileOptions:
 
     is_exported: bool = False  # the file is our own export of a PyTorch module, by any release
     loss: str = "cross_entropy"
+    loss_args: Mapping[str, Any] = field(default_factory=dict)  # those that shape the graph
+    together: int = 1  # samples in a group, if the conversion made any
     output: str | None = None  # the key `model.output`, unless an export has put that output first
     class_axis: int | None = None
     label_smoothing: float = 0.0

@@ -1,5 +1,7 @@
 """Checks that span several keys."""
 
+import math
+
 from ortsweep.config import metrics
 from ortsweep.config.backends import check_backend_name
 from ortsweep.config.data import Data, held_share
@@ -17,6 +19,7 @@ def check(settings: Settings) -> None:
     """Raises UserError if the settings contradict each other."""
     _check_layout(settings)
     _check_model(settings)
+    _check_loss_args(settings)
     _check_data(settings)
     _check_metric_functions(settings)
     _check_evaluation(settings)
@@ -128,7 +131,7 @@ def _check_task(settings: Settings) -> None:
     fitting = [name for name, rules in losses().items() if rules.tasks is None or task.name in rules.tasks]
     if settings.loss not in fitting:
         raise UserError(
-            f"{show('loss', settings.loss)} does not go with {show('model.task', task.name)}. Use {fitting[0]}."
+            f"{show('loss', settings.loss)} does not go with {show('model.task', task.name)}. Use {task.usual_loss}."
         )
 
 
@@ -158,7 +161,7 @@ def _check_metric_functions(settings: Settings) -> None:
                 f"{setting} cannot have that name. Choose one of letters, digits and _ that the results do not use "
                 "yet, and that neither starts with validation_ or test_ nor ends with _id."
             )
-        if not losses()[settings.loss].has_labels or not metrics.is_measured(function, settings.loss):
+        if not settings.loss_rules.has_labels or not metrics.is_measured(function, settings.loss):
             raise UserError(f"{setting} cannot be measured with `loss: {settings.loss}`. Remove it.")
         if name == settings.ranking_function and not is_built_in and not settings.sweep.direction:
             raise UserError(f"{show('sweep.metric', name)} needs `sweep.direction`. Set it to max or min.")
@@ -213,14 +216,28 @@ def _check_logging(settings: Settings) -> None:
         )
 
 
-def check_groups(loss: str, batch_size: int, data: Data | None) -> None:
-    """Refuses what would part the samples that the loss keeps together."""
-    if (together := losses()[loss].together) == 1:
+def _check_loss_args(settings: Settings) -> None:
+    rules = settings.loss_rules
+    for name, value in settings.loss_args.items():
+        setting, known = show(f"loss_args.{name}", value), [*rules.args, *rules.compiled_args]
+        if name not in known:
+            advice = suggest(name, known) if known else "It takes none."
+            raise UserError(f"{setting} is no argument of {show('loss', settings.loss)}. {advice}")
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if name in rules.shares and not (is_number and 0 <= value <= 1):
+            raise UserError(f"{setting} is not valid: it must be a number from 0 to 1.")
+        if name in rules.args and name not in rules.shares and not (is_number and 0 < value < math.inf):
+            raise UserError(f"{setting} is not valid: it must be a number above 0.")
+
+
+def check_groups(settings: Settings, data: Data | None) -> None:
+    """Refuses what would part the samples that the loss keeps together, if the reader knows of no groups."""
+    if (rules := settings.loss_rules).together == 1 or rules.reads_data or not data:
         return
-    keeps = f"{show('loss', loss)} keeps groups of {together} samples together"
-    if batch_size % together:
-        raise Impossible(f"{keeps}, which {show('batch_size', batch_size)} would part. Use a multiple of {together}.")
-    for part in (part for part in ("validation", "test") if data and held_share(data, part)):
+    if (task := settings.model.task_rules) and task.usual_loss == settings.loss:
+        return
+    keeps = f"{show('loss', settings.loss)} keeps groups of {rules.together} samples together"
+    for part in (part for part in ("validation", "test") if held_share(data, part)):
         raise UserError(f"{keeps}, which `data.{part}_fraction` would part. Set it to 0, or give `data.{part}`.")
-    if data and data.missing == "drop":
+    if data.missing == "drop":
         raise UserError(f"{keeps}, which `data.missing: drop` would part. Remove the incomplete groups instead.")

@@ -106,7 +106,11 @@ class Identity:
         # By the task alone, since the conversion is not told the model unless it depends on it.
         task = TASKS.get(self._settings.model.task or "") if kind == "data" else None
         of_task = {key: self._changed[key] for key in (task.shards_depend_on if task else ()) if key in self._changed}
-        values = self._affecting(kinds[kind]) | of_task
+        values, rules = self._affecting(kinds[kind]) | of_task, self._settings.loss_rules
+        if kind == "data" and rules.reads_data:
+            values["loss"] = self._settings.loss
+        if kind in ("artifacts", "guards") and (compiled := rules.compiled(self._settings.loss_args)):
+            values["loss_args"] = compiled
         return values | {"data.pack": data.pack} if "data.pack" in values and (data := self._settings.data) else values
 
     def id_of(self, kind: Shared) -> str:

@@ -10,7 +10,7 @@ import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticKnownError
@@ -28,7 +28,18 @@ class LossRules:
     own_keys: tuple[str, ...] = ()  # that have no effect under a loss that does not list them
     has_labels: bool = True
     takes_mixup: bool = False
-    together: int = 1  # so many consecutive samples are a group, which stays in order in one micro-batch
+    # So many consecutive samples are a group, unless the data's reader says more. Batches and epochs count groups.
+    together: int = 1
+    reads_data: bool = False  # its objective reads the data files, in place of the task
+    # The keys of `loss_args` that are bound at run time, with their defaults. They are above 0, unless among `shares`.
+    args: Mapping[str, float] = field(default_factory=dict)
+    shares: tuple[str, ...] = ()  # which lie from 0 to 1
+    scaling_args: tuple[str, ...] = ()  # that change the unit of the held-out loss
+    compiled_args: tuple[str, ...] = ()  # the other keys, which shape the graph
+
+    def compiled(self, loss_args: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns those of the arguments that shape the graph."""
+        return {name: value for name, value in loss_args.items() if name not in self.args}
 
 
 def losses() -> Mapping[str, LossRules]:

@@ -42,6 +42,8 @@ class Resolved(NamedTuple):
 
 def resolve(given: Settings) -> Resolved:
     """Checks the settings, and fills in those that follow from others."""
+    if (task := given.model.task_rules) and "loss" not in given.model_fields_set:
+        given = given.model_copy(update={"loss": task.usual_loss})
     check(given)
     if given.model.quantization and not given.lora:
         raise UserError(
@@ -59,7 +61,10 @@ def resolve(given: Settings) -> Resolved:
     if data:
         check_mixup(data.augment, given.loss, derived["global_batch_size"])
         derived |= {"data": data.model_dump()}
-    check_groups(given.loss, derived["batch_size"], data)
+    check_groups(given, data)
+    usual_args = given.loss_rules.args
+    config["loss_args"] = {name: x for name, x in given.loss_args.items() if usual_args.get(name, ...) != x}
+    config["loss_args"] |= {name: float(x) for name, x in config["loss_args"].items() if name in usual_args}
     derived |= _ranking(given)
 
     idle = [
@@ -196,7 +201,7 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     for other in (each for each in TASKS.values() if each is not task):
         yield from (Idle(key, f"without {show('model.task', other.name)}") for key in other.own_keys if data)
     for loss, rules in losses().items():
-        of_others = (key for key in rules.own_keys if key not in losses()[given.loss].own_keys)
+        of_others = (key for key in rules.own_keys if key not in given.loss_rules.own_keys)
         yield from (Idle(key, f"without `loss: {loss}`") for key in of_others)
     if not given.has_test_data and not given.has_validation_data:
         yield Idle("metrics", "without test or validation data")

@@ -20,7 +20,7 @@ from ortsweep.config.affects import (
     setting,
 )
 from ortsweep.config.data import Data
-from ortsweep.config.losses import USUAL_LOSS, Loss
+from ortsweep.config.losses import USUAL_LOSS, Loss, LossRules, losses
 from ortsweep.config.metrics import OF_TRAINING, ON_REQUEST, Metric, figures_with, usual_direction
 from ortsweep.config.search import Sweep
 from ortsweep.config.tasks import SPELLINGS, TASKS, TaskRules
@@ -262,6 +262,9 @@ class Settings(Section):
         EXPORT | GRAPH,
         "Compares the model's output with `labels`. With `model`, the output is itself the loss.",
     )
+    loss_args: Annotated[dict[str, Any], AfterValidator(typed)] = setting(
+        {}, WEIGHTS, "What the loss takes, such as `beta` for `dpo`."
+    )
     class_axis: Whole | None = setting(
         None, GRAPH, "The output's axis of classes: 1 as in PyTorch, or -1. Default: the one that fits the labels."
     )
@@ -436,6 +439,10 @@ class Settings(Section):
     def is_steered_by_validation(self) -> bool:
         """Whether the evaluations during training decide which weights the trial ends with."""
         return bool(self.early_stopping.patience or self.export_best_weights)
+
+    @property
+    def loss_rules(self) -> LossRules:
+        return losses()[self.loss]
 
     @property
     def has_own_metrics(self) -> bool:

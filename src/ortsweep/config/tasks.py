@@ -6,6 +6,7 @@ This much stands apart because the Snakefile checks configs, and must not import
 from dataclasses import dataclass
 
 from ortsweep.config.data import ARRAYS, TABLES
+from ortsweep.config.losses import USUAL_LOSS
 
 _TOKENIZED = tuple(each for each in ARRAYS if each != "idx")
 _OF_TEMPLATES = ("data.chat_template", "data.chat_template_args")
@@ -29,6 +30,7 @@ class TaskRules:
     idle_keys: tuple[str, ...] = ()  # that have no effect under it
     own_keys: tuple[str, ...] = ()  # that have none under any other
     figure: str | None = None  # the metric that only it has. More is better
+    usual_loss: str = USUAL_LOSS
     text_files_are: str = "text"  # the format of a file that ends in .txt
 
 

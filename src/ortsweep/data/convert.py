@@ -20,7 +20,7 @@ from ortsweep.data.readers.tables.survey import read_tables
 from ortsweep.data.readers.text import read_text
 from ortsweep.data.readers.tokenized import read_tokenized
 from ortsweep.data.scaling import Moments, Scaling
-from ortsweep.data.shards.pb import ShardWriter, listing
+from ortsweep.data.shards.pb import Batch, ShardWriter, listing
 from ortsweep.data.split import Assignment, assign_samples
 from ortsweep.errors import UserError, first_line
 from ortsweep.machine import require_disk, require_memory
@@ -117,7 +117,8 @@ def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[
     def write(assignment: Assignment) -> None:
         positions = dict(assignment.starts)
         for part, chunk in assignment.chunks(workers):
-            writers[part].write(scaling.apply(dict(sorted(chunk.items(), key=_labels_last))), positions[part])
+            samples = _as_stored(scaling.apply(dict(sorted(chunk.items(), key=_labels_last))), source, data.context)
+            writers[part].write(samples, positions[part] * source.together)
             positions[part] += length_of(chunk)
 
     workers.map(
@@ -129,10 +130,19 @@ def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[
     return {
         "format": data.format,
         **({"encoding": data.encoding} if data.encoding else {}),
-        "samples": {part: writer.samples for part, writer in writers.items()},
+        "samples": {part: writer.samples // source.together for part, writer in writers.items()},
+        **({"together": source.together} if source.together > 1 else {}),
         "shapes": {name: feature.shape for name, feature in writers["train"].features.items()},
         **facts,
     }
+
+
+def _as_stored(chunk: Batch, source: Source, context: int) -> Batch:
+    """Pads the texts, and makes a sample of each member of a group."""
+    for name, filler in source.fillers.items():
+        widths = [*[(0, 0)] * (chunk[name].ndim - 1), (0, context - chunk[name].shape[-1])]
+        chunk = chunk | {name: np.pad(chunk[name], widths, constant_values=filler)}
+    return chunk if source.together == 1 else {name: x.reshape(-1, *x.shape[2:]) for name, x in chunk.items()}
 
 
 def _require_room(source: Source, data: Data, folder: Path) -> None:
@@ -142,7 +152,7 @@ def _require_room(source: Source, data: Data, folder: Path) -> None:
     if size >= MOST_SAMPLE_BYTES:
         raise UserError(f"Each sample of {data.train} would be larger than 2 GB, which is the limit. {remedy}")
     require_memory(_COPIES_OF_A_SAMPLE * size, f"Converting a sample of {data.train}", remedy)
-    samples = sum(each.samples for part in source.sample_ranges.values() for each in part)
+    samples = source.together * sum(each.samples for part in source.sample_ranges.values() for each in part)
     require_disk(samples * size, folder, f"The {samples:,} samples of {data.train}", f"{remedy} Or free some space.")
 
 

@@ -24,7 +24,7 @@ from ortsweep.files import read_once, sha256_of
 from ortsweep.ir.lengths import cut_if_short
 from ortsweep.ir.places import COUNTED_PLACES, places_of_labels
 from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, PREDICTED, Program
-from ortsweep.objectives import objective_named
+from ortsweep.objectives import objective_of
 from ortsweep.objectives.two_passes import TwoPasses
 from ortsweep.runtime import warm
 from ortsweep.runtime.device import Machine
@@ -68,11 +68,12 @@ class Evaluator:
         self._folder, self._program, self._machine = folder, program, machine
         # Where a sample's result depends on its batch, trials can be compared only at one size.
         self._batch_size = records.read_if_whole(inputs.verdict).get("held_out_batch_size") or batch_size
+        self._batch_size *= program.together
         self._artifacts, self._lengths = inputs.artifacts, lengths_to_run(program, inputs.verdict)
-        self.feed = Feed(shards := Shards(folder), program.inputs)
-        self._objective = objective = objective_named(program.loss)
-        self.feed.check_groups(objective.rules.together)
-        self._batch_size += -self._batch_size % objective.rules.together
+        trained = objective_of(program, inputs.loss_args)
+        self.feed = Feed(shards := Shards(folder), program.inputs, trained.bound_inputs)
+        self._objective = objective = trained.plain
+        self.feed.check_groups(objective.together)
         self._gathered = GatheredLoss(objective, program.inputs, shards) if isinstance(objective, TwoPasses) else None
         self._gathered_rows: list[Rows] = []
         labels = next((each for each in program.inputs if each.name == LABELS), None)
@@ -84,6 +85,11 @@ class Evaluator:
         self._functions = MetricFunctions(inputs, program, self.feed) if inputs.metrics and not self._of_texts else None
         self._keeps_scores = bool(self._functions or self._gathered)
         self._rows: list[Rows] = []  # for the functions, from `totals` until `figures`
+
+    @property
+    def samples(self) -> int:
+        """How many there are, with each group as one."""
+        return len(self.feed) // self._program.together
 
     @cached_property
     def _inference(self) -> Inference:
@@ -131,7 +137,7 @@ class Evaluator:
         if not (lengths := self._lengths):
             return [MicroBatch(*each) for each in parts]
         needed = np.concatenate([lengths.needed_by(self.feed.batch(indices)) for indices, _ in parts])
-        of_groups = needed.reshape(-1, together := self._objective.rules.together).max(1)
+        of_groups = needed.reshape(-1, together := self._objective.together).max(1)
         order, needed = members_of(np.argsort(-of_groups, kind="stable"), together), of_groups.repeat(together)
         return [MicroBatch(order[places], length=lengths.if_short(needed[order[places[0]]])) for places, _ in parts]
 
@@ -189,5 +195,5 @@ def held_out_figures(
         found |= {on_validation_data(name): value for name, value in figures.items()}
     if data.test:
         totals = (evaluator := evaluator_of(data.test)).totals(weights)
-        found |= {"samples": len(evaluator.feed), **evaluator.figures(totals), "confusion": evaluator.confusion(totals)}
+        found |= {"samples": evaluator.samples, **evaluator.figures(totals), "confusion": evaluator.confusion(totals)}
     return found

@@ -30,7 +30,7 @@ class GatheredLoss:
         objective, total = self._objective, 0.0
         samples, outputs, _ = map(np.concatenate, zip(*parts, strict=True))
         outputs = outputs[np.unique(samples, return_index=True)[1]]
-        for rows, _ in cut_micro_batches(len(outputs), objective.held_out_at_once * objective.rules.together, None):
+        for rows, _ in cut_micro_batches(len(outputs), objective.held_out_at_once * objective.together, None):
             batch = {name: torch.tensor(each) for name, each in self._feed.batch(rows).items()}
             total += objective.of_all(torch.tensor(outputs[rows]), batch).item()
         return {LOSS_SUM: total}

@@ -129,7 +129,7 @@ def sample_batches(feed: Feed, program: Program, count: int, length: int | None 
 
 def batches_of(feed: Feed, program: Program, size: int, count: int, length: int | None) -> Iterator[Batch]:
     """Yields such batches of a given size, or of the next that the objective's groups fill."""
-    size += -size % objective_of(program).rules.together
+    size += -size % objective_of(program).together
     if not (length and program.lengths):
         return _batches(feed, program, size, count)
     if (samples := short_samples(feed, program.lengths.full, length, size * count)) is None:

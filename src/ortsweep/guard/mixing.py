@@ -40,7 +40,7 @@ class Mixing:
             rows = np.arange(2 * fixed)
             self._ways = [np.split(rows, 2), [rows[::2], rows[1::2]]]
         else:
-            together, fewest = self._objective.rules.together, 3 if self._objective.output_is_loss else 2
+            together, fewest = self._objective.together, 3 if self._objective.output_is_loss else 2
             groups = int(np.clip(LARGE_BYTES // 8 // per_sample // together, fewest, _MOST_SAMPLES))
             rows = np.arange(groups * together)
             self._ways = [[rows], np.split(rows, [max(1, groups // 3) * together])]

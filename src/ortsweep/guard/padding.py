@@ -78,7 +78,7 @@ def _two_short_texts(artifacts: Path, program: Program, lengths: Lengths, feed: 
     objective = objective_of(program)
     labelled = np.array(list(itertools.islice(feed.labelled_samples(objective.ignores_labels), _SAMPLES_TRIED)))
     texts = np.concatenate([lengths.of_texts(feed.batch(sample[None])) for sample in labelled])
-    short, size = np.flatnonzero(texts < lengths.full), 2 * objective.rules.together
+    short, size = np.flatnonzero(texts < lengths.full), 2 * objective.together
     if len(short) < size:
         return []
     short = short[np.argsort(texts[short], kind="stable")]
@@ -107,7 +107,7 @@ def uneven_texts(artifacts: Path, program: Program, feed: Feed) -> Case | None:
         row |= shortened({name: row[name] for name in lengths.inputs}, text, wanted) if text > wanted else {}
         row = lengths.cut(row, _FEW_TOKENS[0])
         rows += [row] * (LABELS not in row or bool((row[LABELS] != IGNORED_LABEL).any()))
-        if len(rows) == 2 * objective.rules.together:
+        if len(rows) == 2 * objective.together:
             batch = {name: np.concatenate([each[name] for each in rows]) for name in row}
             return Case(artifacts, program, batch, length=_FEW_TOKENS[0])
     return None

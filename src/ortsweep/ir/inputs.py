@@ -16,3 +16,4 @@ class Input:
     is_probability: bool = False  # values lie from 0 to 1
     ignores_minus_one: bool = False  # such a label counts as IGNORED_LABEL
     continues: str | None = None  # for a causal language model's labels, the feature of its tokens
+    stand_in: float | None = None  # for one without a feature. By default, values that differ from place to place

@@ -99,7 +99,7 @@ class Program:
     obstacle: str | None  # why the layout is impossible, in which case there are no stages
     sizes: dict[
         str, int
-    ]  # of `samples`, `weights`, `largest_share` of them on a rank, and `activation_bytes` for a sample
+    ]  # of `samples` (groups), `weights`, `largest_share` of them on a rank, and `activation_bytes` for a sample
     hashes: dict[str, str]  # of the training data and of the model
     carried: list[str] = field(default_factory=list)  # the state that is not BatchNorm's
     class_axis: int = -1  # of the model's own output
@@ -111,6 +111,8 @@ class Program:
     results: str = ""  # the way from the artifacts to the folder in which those programs share what is built later
     label_smoothing: float = 0.0
     class_weights: list[float] = field(default_factory=list)  # like the smoothing, only in training
+    loss_args: dict[str, Any] = field(default_factory=dict)  # those that shape the graph
+    together: int = 1  # consecutive samples that are a group. The config's batch sizes count groups
     most_labels: int | None = None  # that count in a sample, if that is known
     narrow_forms: dict[str, str] = field(default_factory=dict)  # of the frozen weights that stay in 16, 8 or 4 bits
 

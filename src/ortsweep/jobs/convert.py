@@ -6,6 +6,7 @@ from ortsweep.config.values import is_remote
 from ortsweep.data import convert as conversion
 from ortsweep.data.download import verify
 from ortsweep.errors import UserError
+from ortsweep.objectives import objective_named
 from ortsweep.stages import stage
 from ortsweep.store import products
 from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer
@@ -25,6 +26,7 @@ def convert(trial: Trial, threads: int = 1) -> None:
             verify(location, checksum, *paths[key])
     tokenizer, model = pretrained_tokenizer(trial.settings), pretrained_model(trial.settings)
     read = task_named(task).read if (task := trial.settings.model.task) else conversion.read_by_format
+    read = objective_named(trial.settings.loss).read if trial.settings.loss_rules.reads_data else read
     try:
         with stage(f"Converting {data.train}"), products.shards(trial).making():
             # Listed again, after they were hashed: a file that comes in between must not count as converted.

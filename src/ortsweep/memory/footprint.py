@@ -70,6 +70,11 @@ class Footprint:
     fixed_batch_size: int | None = None
     largest_trained: int = 0  # tensor of the whole model
     largest_frozen: int = 0
+    together: int = 1  # samples in a group
+
+    def samples_at(self, batch_size: int | None) -> int:
+        """Returns how many samples run at once under that setting."""
+        return self.fixed_batch_size or (batch_size or 1) * self.together
 
     @classmethod
     def of(cls, program: Mapping[str, Any]) -> "Footprint":
@@ -79,7 +84,8 @@ class Footprint:
         trained, frozen = (
             max(map(math.prod, program.get(kind, {}).values()), default=0) for kind in ("trainable", "frozen")
         )
-        return cls(list(map(_stage, stored)), program["sizes"]["weights"], program["fixed_batch_size"], trained, frozen)
+        sizes = program["sizes"]["weights"], program["fixed_batch_size"], trained, frozen, program.get("together", 1)
+        return cls(list(map(_stage, stored)), *sizes)
 
 
 _NO_TENSORS = LiveTensors([], [], (0, 0))

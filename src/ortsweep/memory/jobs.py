@@ -62,7 +62,7 @@ def evaluation_bytes(settings: Settings, footprint: Footprint, on_gpu: bool) -> 
     held = sum(stage.frozen_bytes + 4 * stage.trained + 2 * stage.widened_bytes for stage in narrow)
     if on_gpu:
         return HOST_BESIDE_A_GPU + (held or 4 * footprint.weights)
-    batch_size = footprint.fixed_batch_size or settings.batch_size or 1
+    batch_size = footprint.samples_at(settings.batch_size)
     targets = possible_targets(settings, on_gpu)
     activations = (evaluation_activations(stage, each, batch_size) for stage in footprint.stages for each in targets)
     # The torch executor copies what it cannot write to.

@@ -41,11 +41,11 @@ class RankMemory:
 def predict(settings: Settings, footprint: Footprint, on_gpu: bool, target: str | None = None) -> list[RankMemory]:
     """Returns the memory of one rank of each pipeline stage. `target` is by default the one that would run here."""
     target = target or possible_targets(settings, on_gpu)[0]
-    predicted, batch_size = [], footprint.fixed_batch_size or settings.batch_size or 1
+    predicted, batch_size = [], footprint.samples_at(settings.batch_size)
     for number, stage in enumerate(footprint.stages):
         graph = stage.graphs.get(target) or next(iter(stage.graphs.values()))
         state, saved = _model_state(settings, stage, graph, on_gpu)
-        activations = _activations(settings, graph, batch_size, len(footprint.stages) - number)
+        activations = _activations(settings, graph, footprint, len(footprint.stages) - number)
         logits = min(bytes_at([graph.logits], batch_size), LOGITS_AT_ONCE["cuda" if on_gpu else "cpu"])
         activations += _BYTES_OF_A_LOGIT * logits
         if settings.evaluation_period:
@@ -89,10 +89,14 @@ def _model_state(settings: Settings, stage: StageFootprint, graph: GraphFootprin
     return weights + gradients + moments + residual, 4 * (own if zero == 3 else stage.trained) + moments + residual
 
 
-def _activations(settings: Settings, graph: GraphFootprint, batch_size: int, stages_left: int) -> int:
+def _activations(settings: Settings, graph: GraphFootprint, footprint: Footprint, stages_left: int) -> int:
     """Under 1F1B a stage starts one micro-batch for each stage from itself to the last, before the first comes back."""
     live = graph.recomputing if settings.recompute_activations else graph.plain
-    micro_batches = -(-(settings.global_batch_size or 1) // (batch_size * settings.data_parallel_size))
+    batch_size, whole = (
+        footprint.samples_at(settings.batch_size),
+        (settings.global_batch_size or 1) * footprint.together,
+    )
+    micro_batches = -(-whole // (batch_size * settings.data_parallel_size))
     accumulates = micro_batches > 1 and settings.deepspeed_zero.stage < 2  # later stages add up outside the graph
     peak = bytes_at(live.peak_when_accumulating if accumulates else live.peak, batch_size)
     return peak + (min(stages_left, micro_batches) - 1) * bytes_at([live.kept], batch_size)

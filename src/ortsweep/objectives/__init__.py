@@ -4,23 +4,27 @@ The Snakefile imports this file to find the modules, so it loads none of them.
 """
 
 import importlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ortsweep.ir.program import Program
     from ortsweep.objectives.objective import Objective
 
 
-def objective_named(
-    name: str, label_smoothing: float = 0.0, class_weights: Sequence[float] = (), mixup: bool = False
-) -> "Objective":
-    """Returns the objective that `loss` names. Without the other arguments, it is the plain one that evaluates."""
+def objective_named(name: str, **fields: Any) -> "Objective":
+    """Returns the objective that `loss` names, with any further fields of `Objective`."""
     module = importlib.import_module(f"{__name__}.{name}")
-    objective: Objective = module.OBJECTIVE(name, module.RULES, label_smoothing, class_weights, mixup)
+    objective: Objective = module.OBJECTIVE(name, module.RULES, **fields)
     return objective
 
 
-def objective_of(program: "Program") -> "Objective":
-    """Returns the objective with which a compiled model trains."""
-    return objective_named(program.loss, program.label_smoothing, program.class_weights)
+def objective_of(program: "Program", loss_args: Mapping[str, Any] | None = None) -> "Objective":
+    """Returns the objective with which a compiled model trains. `loss_args` has those that are bound at run time."""
+    return objective_named(
+        program.loss,
+        label_smoothing=program.label_smoothing,
+        class_weights=program.class_weights,
+        given_args={**(loss_args or {}), **program.loss_args},
+        given_together=program.together,
+    )

@@ -4,7 +4,7 @@ The jobs that compile, evaluate and predict do without torch. So an objective im
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -22,6 +22,8 @@ from ortsweep.objectives.metrics import Metrics
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ortsweep.data.convert import Conversion
+    from ortsweep.data.readers.source import Source
     from ortsweep.tasks.task import Columns
 
 SCOPE = "ortsweep/loss"  # of the names of the loss's nodes
@@ -59,6 +61,8 @@ class Objective:
     label_smoothing: float = 0.0
     class_weights: Sequence[float] = ()
     mixup: bool = False
+    given_args: Mapping[str, Any] = field(default_factory=dict)  # the key `loss_args`
+    given_together: int = 1  # by the data's reader
 
     activation: ClassVar[str | None] = None  # the ONNX operator that it stands for, which a model may end in
     has_classes: ClassVar[bool] = False  # a label is a class's number, and the output has an axis with a score for each
@@ -70,9 +74,32 @@ class Objective:
     stored_scores: ClassVar[Mapping[str, Sequence[int]]] = {}
 
     @property
-    def is_sum_over_labels(self) -> bool:
-        """Whether a term reads only one label and its scores. The rows may then be picked and arranged in any way."""
-        return self.rules.has_labels and self.rules.together == 1 and not self.stored_scores
+    def together(self) -> int:
+        """So many consecutive samples are a group, which stays in order in one micro-batch."""
+        return max(self.rules.together, self.given_together)
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The key `loss_args`, with the defaults."""
+        return {**self.rules.args, **self.given_args}
+
+    @property
+    def plain(self) -> "Objective":
+        """The objective that evaluates."""
+        return replace(self, label_smoothing=0.0, class_weights=(), mixup=False)
+
+    @property
+    def bound_inputs(self) -> dict[str, float]:
+        """The values of the inputs that carry its arguments, for a `Feed`."""
+        return {input_of(name): self.args[name] for name in self.rules.args}
+
+    def read(self, conversion: "Conversion") -> "Source":
+        """Reads the data files, if its rules say `reads_data`."""
+        raise NotImplementedError
+
+    def arg(self, n: Nodes, name: str) -> str:
+        """Returns the scalar tensor with one of its rules' `args`. `reference` finds it in `batch[input_of(name)]`."""
+        return n.Gather(input_of(name), 0)
 
     def labels(self, feature: str, shape: Sequence[int]) -> Input:
         """Returns the labels for an output of this shape for each sample. A UserError says what it needs instead."""
@@ -80,7 +107,12 @@ class Objective:
 
     def further_inputs(self, shape: Sequence[int]) -> list[Input]:
         """Returns the inputs that its graph reads besides the labels, for an output of this shape for each sample."""
-        return [Input(name, name, "float32", list(each)) for name, each in self.stored_scores.items()]
+        stored = [Input(name, name, "float32", list(each)) for name, each in self.stored_scores.items()]
+        # The guard gets no default, which might hide a term.
+        return [
+            *stored,
+            *(Input(input_of(x), "", "float32", [], stand_in=0.75 * y) for x, y in self.rules.args.items()),
+        ]
 
     def attach(self, graph: GraphProto, n: Nodes, output: str, labels: Input | None) -> None:
         """Makes the nodes that lead from the model's `output` to LOSS_SUM."""
@@ -95,7 +127,7 @@ class Objective:
 
         So a group's term stands once for each of its samples, and the first axis remains the batch.
         """
-        samples, together = n.Gather(n.Shape(tensor), 0), self.rules.together
+        samples, together = n.Gather(n.Shape(tensor), 0), self.together
         rows = n.Add(n.Mul(n.Div(n.Range(0, samples, 1), together), together), place)
         return n.Gather(tensor, n.Min(rows, n.Sub(samples, 1)))  # the compiler tries sizes that are no whole groups
 
@@ -129,6 +161,11 @@ class Objective:
         """Returns the columns that `ortsweep predict` writes."""
         values = predicted.in_units_of_labels(predicted.outputs.reshape(len(predicted.outputs), -1))
         return dict(zip(predicted.label_names(values.shape[1]), values.T, strict=True))
+
+
+def input_of(argument: str) -> str:
+    """Returns the name of the input that holds an argument of the loss, once for each sample."""
+    return f"ortsweep/loss_args/{argument}"
 
 
 def as_columns(n: Nodes, output: str) -> tuple[str, str]:

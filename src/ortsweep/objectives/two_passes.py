@@ -29,10 +29,6 @@ class TwoPasses(Objective):
         """Returns the summed loss of a global batch, in PyTorch. `batch` has its labels and its stored scores."""
         raise NotImplementedError
 
-    @property
-    def is_sum_over_labels(self) -> bool:
-        return False
-
     def further_inputs(self, shape: Sequence[int]) -> list[Input]:
         return [*super().further_inputs(shape), Input(OUTPUT_GRADIENT, "", "float32", list(shape))]
 

@@ -93,7 +93,7 @@ def _seconds(trial: Trial, has_gpus: bool) -> float:
     """A rough estimate. It takes each activation for the result of a product, in a model of 16 square matrices."""
     settings, sizes = trial.settings, read_program(trial.inputs.artifacts).get("sizes", {})
     weights, activations = sizes.get("weights", 0), sizes.get("activation_bytes", 0) / 4
-    flops = 6 * max(weights, activations * math.sqrt(weights / 16))
+    flops = 6 * trial.footprint.together * max(weights, activations * math.sqrt(weights / 16))
     samples = (settings.num_updates or 0) * (settings.global_batch_size or 0)
     samples = samples or math.ceil((settings.num_epochs or 0) * sizes.get("samples", 0))
     overhead = _SECONDS_OF_A_TRIAL + _SECONDS_OF_A_MICRO_BATCH * samples / (settings.batch_size or 1)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ortsweep.config.identity import Identity, Shared
 from ortsweep.config.settings import Settings
@@ -120,6 +121,7 @@ class Inputs:
     metrics: Mapping[str, str]  # the function for each name
     ranking_function: str | None  # the one of those names that ranks trials and evaluations
     output_dir: Path
+    loss_args: Mapping[str, Any]
 
     @property
     def blueprint(self) -> Path:
@@ -148,4 +150,5 @@ class Inputs:
             settings.metric_functions,
             settings.ranking_function,
             Path(settings.output_dir),
+            settings.loss_args,
         )

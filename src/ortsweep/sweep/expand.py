@@ -201,6 +201,13 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
             "The trials differ in `loss` or `data.standardize_labels`, so their losses cannot be compared. "
             "Set `sweep.metric` to a figure such as rmse or accuracy."
         )
+    first = next(iter(trials))
+    for name in first.settings.loss_rules.scaling_args if first.settings.metric.name.endswith("_loss") else ():
+        if len({each.settings.loss_args.get(name) for each in trials}) > 1:
+            raise UserError(
+                f"The trials differ in `loss_args.{name}`, so their losses cannot be compared. "
+                f"Set `sweep.metric` to a figure such as {next(iter(first.settings.loss_rules.figures))}."
+            )
     targets = {(each.settings.label_smoothing, str(each.settings.class_weights)) for each in trials}
     if len(targets) > 1 and next(iter(trials)).settings.metric.name == "train_loss":
         raise UserError(
@@ -209,7 +216,7 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
         )
     if len({trial.settings.retention.keep_trials for trial in trials}) > 1:
         raise UserError("`retention.keep_trials` cannot be swept, since all trials share it. Set it outside `sweep`.")
-    stops, first = show("sweep.halving.stops", sweep.halving.stops), next(iter(trials))
+    stops = show("sweep.halving.stops", sweep.halving.stops)
     if not sweep.halving.stops and sweep.halving.keep != keys.DEFAULTS["sweep.halving.keep"]:
         raise UserError("`sweep.halving.keep` has no effect without `sweep.halving.stops`. Set them, or remove it.")
     if sweep.halving.stops and any(trial.settings.is_perf_test for trial in trials):

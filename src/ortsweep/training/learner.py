@@ -66,23 +66,24 @@ class Learner:
         self.mesh = mesh = mesh or Mesh()
         self.performance = Performance(mesh.world.traffic)
         assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
-        shards, at_once = Shards(inputs.data.train), program.fixed_batch_size or settings.batch_size
-        require_room_for_batches(shards, program.inputs, at_once, settings.global_batch_size)
-        self.total_updates = checked_updates(settings, len(shards))
+        shards, together = Shards(inputs.data.train), program.together
+        at_once = program.fixed_batch_size or settings.batch_size * together
+        require_room_for_batches(shards, program.inputs, at_once, settings.global_batch_size * together)
+        self.total_updates = checked_updates(settings, len(shards) // together)
 
         self.machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads, local_rank)
         self.lengths = lengths = lengths_to_run(program, inputs.verdict)
         self.is_unpadded = bool(lengths) and runs_unpadded(inputs.verdict)
-        objective = objective_of(program)
-        together = objective.rules.together
-        in_order = micro_batches.in_order(settings, mesh, program.fixed_batch_size)
+        objective = objective_of(program, settings.loss_args)
+        in_order = micro_batches.in_order(settings, mesh, program.fixed_batch_size, together)
         regrouping = None
         if lengths:
             regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths, together, self.is_unpadded)
         order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data, together)
         transform = choose_transform(settings, inputs.data, shards, program)
+        given = objective.bound_inputs
         updates = Updates(
-            shards, program.inputs, objective.divisor, order, settings.seed, in_order, regrouping, transform
+            shards, program.inputs, objective.divisor, order, settings.seed, in_order, regrouping, transform, given
         )
         self._accumulates = len(in_order) > 1 or bool(regrouping and regrouping.sizes[1:])
         passes = Passes(

@@ -11,11 +11,11 @@ from ortsweep.runtime.device import Machine
 _COST_OF_A_RUN_ON_A_CPU, _COST_OF_A_RUN_ON_A_GPU = 48, 1024
 
 
-def in_order(settings: Settings, mesh: Mesh, fixed_batch_size: int | None) -> list[MicroBatch]:
+def in_order(settings: Settings, mesh: Mesh, fixed_batch_size: int | None, together: int) -> list[MicroBatch]:
     """Returns the micro-batches of every update, for samples that all run at one length."""
     assert settings.global_batch_size and settings.batch_size, "resolved settings have both"
-    per_replica = settings.global_batch_size // mesh.data.size
-    own = cut_micro_batches(per_replica, settings.batch_size, fixed_batch_size)
+    per_replica = settings.global_batch_size // mesh.data.size * together
+    own = cut_micro_batches(per_replica, settings.batch_size * together, fixed_batch_size)
     return [MicroBatch(positions + mesh.replica * per_replica, share) for positions, share in own]
 
 
@@ -23,7 +23,7 @@ def by_length(
     settings: Settings, mesh: Mesh, machine: Machine, lengths: Lengths, together: int, is_unpadded: bool
 ) -> Regrouping:
     """Returns what plans each update's micro-batches, for texts whose padding is skipped."""
-    largest, sharding = int(settings.batch_size or 0) // together, settings.sharding
+    largest, sharding = int(settings.batch_size or 0), settings.sharding
     # A smaller micro-batch would spare no token, or need CUDA graphs of its own, or send all gradients once more.
     has_one_size = is_unpadded or (machine.gpu and machine.executor == "torch") or settings.deepspeed_zero.stage > 1
     sizes = [largest] if has_one_size else list(range(largest, 0, -1))

@@ -93,7 +93,7 @@ def inputs_for(objective: Objective, feature: str, output: Fact, fixed_batch_siz
         if set(output.shape) - {1}:
             raise UserError(f"{problem}. Return one number, or choose another loss.")
         return []
-    if fixed_batch_size and objective.rules.together > 1:
+    if fixed_batch_size and objective.together > 1:
         raise UserError(f"{problem}. It keeps samples together, so export the model with a dynamic batch size.")
     # The first axis is the batch, or the batch merged with what follows it.
     rows, *rest = output.shape or (0,)

@@ -27,7 +27,6 @@ from ortsweep.ir.exported import (
     read_metadata,
 )
 from ortsweep.ir.inputs import Input
-from ortsweep.objectives import objective_named
 from ortsweep.runtime.onnxruntime.sessions import open_session
 
 logger = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ def fit_labels(c: Fitting) -> None:
     # Every label and token is read now, so that one out of range does not end a trial after hours.
     feed = Feed(c.shards, c.inputs)
     feed.check_whole_numbers()
-    feed.check_groups(objective.rules.together)
+    feed.check_groups(objective.together)
     if feed.shifts_labels:
         logger.info("The labels equal the tokens, so they are shifted by one position, as transformers does.")
     if labels and next(feed.labelled_samples(objective.ignores_labels), None) is None:
@@ -93,7 +92,7 @@ def choose_targets_of_labels(c: Fitting) -> None:
 
 def add_loss(c: Compilation) -> None:
     """Makes the summed loss the first output, and keeps the graph that evaluates."""
-    plain, rank = objective_named(c.options.loss), len(c.model_facts[c.output].shape)
+    plain, rank = c.objective.plain, len(c.model_facts[c.output].shape)
     scores = with_classes_last(c.forward, c.output, c.class_axis, rank)
     attach_loss(c.forward, c.objective, c.inputs, scores, kept=list(map(next_value, c.carried)))
     if read_metadata(c.forward, OWN_LOSS_KEY):

@@ -54,10 +54,15 @@ def fitted_shape(wanted: Input, feature: Feature) -> tuple[int, ...] | None:
 
 
 class Feed:
-    """Reads batches from shards as the inputs of a model. Making one checks that the shards fit those inputs."""
+    """Reads batches from shards as the inputs of a model. Making one checks that the shards fit those inputs.
 
-    def __init__(self, shards: Shards, inputs: Collection[Input]) -> None:
-        self._shards = shards
+    An input without a feature gets what is `given` under its name: one number, or one for each sample.
+    """
+
+    def __init__(
+        self, shards: Shards, inputs: Collection[Input], given: Mapping[str, float | np.ndarray] | None = None
+    ) -> None:
+        self._shards, self.given = shards, dict(given or {})
         self._inputs = [(wanted, self._shape_for(wanted)) for wanted in inputs if wanted.feature]
         self._computed = [wanted for wanted in inputs if not wanted.feature]
         self._features = tuple(wanted.feature for wanted, _ in self._inputs)
@@ -87,7 +92,12 @@ class Feed:
         return {
             wanted.name: self._converted(stored[wanted.feature], wanted, indices).reshape(len(indices), *shape)
             for wanted, shape in self._inputs
-        } | {wanted.name: _stand_in(wanted, indices) for wanted in self._computed}
+        } | {wanted.name: self._without_feature(wanted, indices) for wanted in self._computed}
+
+    def _without_feature(self, wanted: Input, indices: np.ndarray) -> np.ndarray:
+        if (values := self.given.get(wanted.name, wanted.stand_in)) is None:
+            return _stand_in(wanted, indices)
+        return np.asarray(np.broadcast_to(values, len(self))[indices], wanted.dtype)
 
     def check_groups(self, together: int) -> None:
         """Refuses shards that do not hold whole groups of that many samples."""

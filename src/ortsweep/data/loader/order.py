@@ -16,8 +16,8 @@ class SampleOrder:
     """Epoch after epoch as one endless sequence, of which each update takes the next global batch."""
 
     def __init__(self, samples: int, global_batch_size: int, seed: int, shuffle: bool, together: int = 1) -> None:
-        """Groups of `together` consecutive samples are shuffled as a whole."""
-        self._groups, self._groups_in_batch = samples // together, global_batch_size // together
+        """Groups of `together` consecutive samples are shuffled as a whole, and `global_batch_size` counts those."""
+        self._groups, self._groups_in_batch = samples // together, global_batch_size
         self._seed, self._shuffle, self._together = seed, shuffle, together
         self._updates_at_once = max(1, _POSITIONS_AT_ONCE // global_batch_size)
         self._block = -1

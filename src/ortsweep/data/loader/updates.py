@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,11 +45,12 @@ class Updates:
         micro_batches: Sequence[MicroBatch],
         regrouping: Regrouping | None = None,
         transform: Transform | None = None,
+        given: Mapping[str, float | np.ndarray] | None = None,
     ) -> None:
         """This rank has the same `micro_batches` in every update, unless a `regrouping` plans them anew."""
         self._divisor, self._order, self._seed = divisor, order, seed
         self._micro_batches, self._regrouping, self._transform = micro_batches, regrouping, transform
-        self._feed = Feed(shards, inputs)
+        self._feed = Feed(shards, inputs, given)
         for_planning = {LABELS, *(regrouping.lengths.padding if regrouping else ())}
         self._planning_feed = Feed(shards, [each for each in inputs if each.name in for_planning] or inputs)
         samples = _BYTES_AT_ONCE // max(_sample_bytes(shards, inputs), 1)

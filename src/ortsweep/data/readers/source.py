@@ -54,6 +54,10 @@ class Source:
     # For each tensor that can be standardized, which values are. Along an axis of length 1 they share their scale.
     scalable: dict[str, np.ndarray] = field(default_factory=dict)
     size: SampleSize | None = None
+    # With more than 1, each tensor has a second axis of so many texts. They are stored as consecutive samples.
+    together: int = 1
+    # The tensors whose last axis may be shorter than `data.context`, with the value that fills it up.
+    fillers: dict[str, int] = field(default_factory=dict)
 
     def mapped(self, change: Callable[[Batch], Batch]) -> "Source":
         """Returns the source with each chunk of samples changed as it is read."""
