@@ -12,7 +12,6 @@ STOCK_RUNTIME := $(VENV)/stock-onnxruntime
 CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 # One more worker than two cores, since the tests of clusters and signals mostly wait.
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder
-WITH_TRL := $(PYTHON) -m pip install --quiet --constraint envs/constraints.txt trl
 
 .PHONY: demo test test-all test-gpu bench-gpu bench-gpu-updates bench-gpu-sweeps count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-experts bench-parallel bench-workflow bench-search bench-planner bench-data install
 
@@ -62,7 +61,6 @@ bench-memory: $(INSTALLED)
 	$(PYTHON) benchmarks/large_llamas.py
 
 bench-chat: $(INSTALLED)
-	$(WITH_TRL)
 	$(PYTHON) benchmarks/chat.py
 
 bench-experts: $(INSTALLED)
@@ -77,7 +75,6 @@ bench-gpu-sweeps:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/sweeps.py --device cuda $(OPTIONS)
 
 pack-gpu: $(INSTALLED)
-	$(WITH_TRL)
 	$(PYTHON) benchmarks/gpu_bundle.py $(OPTIONS)
 
 count-gpu: $(INSTALLED)
@@ -87,7 +84,6 @@ bench-parallel: $(INSTALLED)
 	$(PYTHON) benchmarks/parallel.py speed memory compression
 
 bench-workflow: $(INSTALLED)
-	$(WITH_TRL)
 	$(PYTHON) benchmarks/sweeps.py
 	$(PYTHON) benchmarks/workflow.py
 	$(PYTHON) benchmarks/unchanged.py
@@ -107,8 +103,6 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml envs/constraints.txt | $(PYTHON)
 	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt --editable '.[dev]'
-	@# The tests read only its chat templates.
-	$(PYTHON) -m pip install --quiet --constraint envs/constraints.txt --no-deps trl
 	@touch $@
 
 $(STOCK_RUNTIME): envs/constraints.txt | $(INSTALLED)

@@ -33,13 +33,15 @@ class Sweep:
     device: str = "cpu"
     updates: int = 40
     is_small: bool = False
+    betas: tuple[float, ...] = ()  # of DPO. The trials are divided among them
 
     def config(self) -> dict[str, Any]:
-        rates = [float(f"{rate:.3g}") for rate in np.geomspace(*self.rates, self.trials)]
+        rates = [float(f"{rate:.3g}") for rate in np.geomspace(*self.rates, self.trials // max(1, len(self.betas)))]
+        grid = {"lr_params.initial_lr": rates} | ({"loss_args.beta": list(self.betas)} if self.betas else {})
         config = {"batch_size": self.batch_size, "num_updates": self.updates, "shuffle_data": False}
         config |= {"training_optimizer_name": "Adam", "optimizer": {"lambda": DECAY}}
         config |= _ON_A_GPU if self.device == "cuda" else {"device": "cpu"}
-        return self.write(self) | config | {"sweep": {"grid": {"lr_params.initial_lr": rates}}}
+        return self.write(self) | config | {"sweep": {"grid": grid}}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -68,6 +70,23 @@ def _conversations(sweep: Sweep) -> dict[str, Any]:
     return {"model": SMOLLM2, "data": data, "lora": gpu_jobs.LORA}
 
 
+def _preferences(sweep: Sweep) -> dict[str, Any]:
+    """The prompt and each answer have lengths of their own. Only rejected answers have the first word."""
+    random = np.random.default_rng(0)
+    for part, count in sweep.counts.items():
+        with Path(f"{part}.jsonl").open("w") as stream:
+            for prompt, chosen, rejected in _lengths(random, 3 * count).reshape(-1, 3):
+                turns = {"prompt": ("user", WORDS, prompt // 2), "chosen": ("assistant", WORDS[1:], chosen)}
+                turns["rejected"] = "assistant", WORDS, rejected
+                row = {
+                    name: [{"role": role, "content": " ".join(random.choice(words, length))}]
+                    for name, (role, words, length) in turns.items()
+                }
+                print(json.dumps(row), file=stream)
+    data = {"train": "train.jsonl", "test": "test.jsonl", "context": 1024}
+    return {"model": SMOLLM2, "data": data, "lora": gpu_jobs.LORA, "loss": "dpo"}
+
+
 def _labelled_texts(sweep: Sweep) -> dict[str, Any]:
     """Each class lacks one of the words."""
     random = np.random.default_rng(0)
@@ -88,11 +107,23 @@ def _shards(sweep: Sweep, samples: Callable[[np.random.Generator, int], dict[str
     return {"train_data_dir": "train", "test_data_dir": "test"}
 
 
+def _pairs(job: gpu_jobs.Job, random: np.random.Generator, count: int) -> list[gpu_jobs.Text]:
+    """The first third of the shorter of two texts is their prompt."""
+    texts, pairs = job.texts(job, random, 2 * count), []
+    for (chosen, _), (rejected, _) in zip(texts[::2], texts[1::2], strict=True):
+        prompt = chosen[: min(len(chosen), len(rejected)) // 3]
+        for answer in (chosen[len(prompt) :], rejected[len(prompt) :]):
+            labels = [*[gpu_jobs.IGNORED] * (len(prompt) - 1), *answer, gpu_jobs.IGNORED]
+            pairs.append(gpu_jobs.Text(np.append(prompt, answer), np.array(labels)))
+    return pairs
+
+
 def _llama(sweep: Sweep) -> dict[str, Any]:
     job = gpu_jobs.JOBS["1b-lora"].shrunk() if sweep.is_small else gpu_jobs.JOBS["1b-lora"]
     model = {"huggingface": f"./{gpu_jobs.model_folder(job)}", "task": job.task}
-    shards = _shards(sweep, lambda random, count: gpu_jobs.padded(job, job.texts(job, random, count)))
-    return {"model": model, "lora": job.lora} | shards
+    texts, loss = (_pairs, "dpo") if sweep.betas else (job.texts, "cross_entropy")
+    shards = _shards(sweep, lambda random, count: gpu_jobs.padded(job, texts(job, random, count)))
+    return {"model": model, "lora": job.lora, "loss": loss} | shards
 
 
 def _random_model(auto_class: str, task: str, architecture: dict[str, Any]) -> dict[str, Any]:
@@ -138,8 +169,10 @@ SWEEPS = {
     sweep.name: sweep
     for sweep in (
         Sweep("smollm2", _conversations, 8, (3e-5, 2e-3), 4),
+        Sweep("dpo", _preferences, 4, (2e-5, 2e-4), 4, updates=16, betas=(0.1, 0.3)),
         Sweep("minilm", _labelled_texts, 16, (5e-6, 3e-4), 8),
         _on_a_gpu("llama", _llama, 8, (3e-5, 2e-3), 8),
+        _on_a_gpu("llama-dpo", _llama, 4, (2e-5, 2e-4), 4, betas=(0.1, 0.3)),
         _on_a_gpu("bert", _bert, 16, (5e-6, 1e-4), 16, updates=200),
         _on_a_gpu("vit", _vit, 32, (1e-5, 1e-3), 64, updates=200),
     )

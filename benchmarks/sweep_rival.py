@@ -1,12 +1,13 @@
 """A sweep as Optuna's users write it: one process, in which each trial loads the model, trains and evaluates.
 
 It takes a file with the settings and the tokenized samples, and leaves the winner in `best/`. A language model has
-TRL's SFTTrainer with PEFT, and a classifier transformers' Trainer. Both pad a batch to its longest text.
+TRL's SFTTrainer or DPOTrainer with PEFT, and a classifier transformers' Trainer. All pad a batch to its longest text.
 """
 
 import json
 import pickle
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import transformers
 
 given = pickle.loads(Path(sys.argv[1]).read_bytes())
 config, folder, samples = given["config"], given["model"], given["samples"]
-on_gpu, rates = config["device"] == "cuda", config["sweep"]["grid"]["lr_params.initial_lr"]
+on_gpu, grid = config["device"] == "cuda", config["sweep"]["grid"]
 # Without recomputation and without bfloat16 on a CPU, both of which TRL has by default, and which would slow it.
 OPTIONS = {"use_cpu": not on_gpu, "bf16": on_gpu, "gradient_checkpointing": False, "max_steps": config["num_updates"]}
 OPTIONS |= dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], config["batch_size"])
@@ -33,7 +34,16 @@ def padding_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=one_word, pad_token="<pad>", eos_token="<pad>")
 
 
-def with_lora(rate: float) -> Any:
+def as_pairs(texts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    rows = []
+    for chosen, rejected in zip(texts[::2], texts[1::2], strict=True):
+        start = next(place for place, label in enumerate(chosen["labels"]) if label >= 0)
+        answers = {"chosen_ids": chosen["input_ids"][start:], "rejected_ids": rejected["input_ids"][start:]}
+        rows.append({"prompt_ids": chosen["input_ids"][:start], **answers})
+    return rows
+
+
+def with_lora(rate: float, beta: float | None = None) -> Any:
     import datasets
     import peft
     import trl
@@ -42,11 +52,15 @@ def with_lora(rate: float) -> Any:
     loading = {"dtype": "bfloat16" if on_gpu else "float32", "device_map": config["device"], "use_kernels": False}
     lora = {"r": config["lora"]["rank"], "lora_alpha": config["lora"]["alpha"], "target_modules": "all-linear"}
     options = {"learning_rate": rate, "max_length": None, "use_liger_kernel": on_gpu}
-    return trl.SFTTrainer(
+    trainer, arguments, rows = trl.SFTTrainer, trl.SFTConfig, list
+    if beta:
+        trainer, arguments, rows = trl.DPOTrainer, partial(trl.DPOConfig, beta=beta), as_pairs
+        trainer._prepare_dataset = lambda self, dataset, *_: dataset  # it takes no tokenized rows otherwise
+    return trainer(
         transformers.AutoModelForCausalLM.from_pretrained(folder, **loading),
-        trl.SFTConfig("trainer", **options, **OPTIONS),
-        train_dataset=datasets.Dataset.from_list(samples["train"]),
-        eval_dataset=datasets.Dataset.from_list(samples["test"]),
+        args=arguments("trainer", **options, **OPTIONS),
+        train_dataset=datasets.Dataset.from_list(rows(samples["train"])),
+        eval_dataset=datasets.Dataset.from_list(rows(samples["test"])),
         processing_class=padding_tokenizer(),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **lora),
     )
@@ -66,19 +80,19 @@ def classifier(rate: float) -> Any:
     )
 
 
-losses: dict[float, float] = {}
+losses: dict[tuple[float, ...], float] = {}
 leader: list[Any] = []
 
 
 def objective(trial: optuna.Trial) -> float:
-    rate = trial.suggest_categorical("rate", rates)
-    (trainer := (with_lora if "lora" in config else classifier)(rate)).train()
-    losses[rate] = loss = trainer.evaluate()["eval_loss"]
+    point = tuple(trial.suggest_categorical(key, grid[key]) for key in sorted(grid, reverse=True))  # the rate first
+    (trainer := (with_lora if "lora" in config else classifier)(*point)).train()
+    losses[point] = loss = trainer.evaluate()["eval_loss"]
     if loss == min(losses.values()):
         leader[:] = [trainer.model]
     return loss
 
 
-optuna.create_study(sampler=optuna.samplers.GridSampler({"rate": rates})).optimize(objective)
+optuna.create_study(sampler=optuna.samplers.GridSampler(grid)).optimize(objective)
 (leader[0].merge_and_unload() if "lora" in config else leader[0]).save_pretrained("best")
-Path("losses.json").write_text(json.dumps([losses[rate] for rate in rates]))
+Path("losses.json").write_text(json.dumps([losses[point] for point in sorted(losses)]))

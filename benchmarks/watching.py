@@ -75,6 +75,22 @@ def status_mb(key: str, pid: int | str = "self") -> float:
     return int(re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+def proportional_mb(root: psutil.Process) -> float:
+    """The resident memory of a process and its descendants, in which a page that they share counts once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):  # it has just ended
+                total += process.memory_full_info().pss
+    return total / 2**20
+
+
+def gpu_mb() -> float:
+    """What all processes hold on the GPUs."""
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(float, subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()))
+
+
 @contextmanager
 def empty_cache() -> Iterator[None]:
     """Within the block, the user's cache holds the native kernels, and no earlier export, program or verdict."""

@@ -95,16 +95,20 @@ def _from_slurm(name: str) -> list[int]:
 
 
 @contextmanager
-def locking(path: Path) -> Iterator[bool]:
+def locking(path: Path, waits: bool = True) -> Iterator[bool]:
     """Waits for a lock on the file, and yields whether the file system has granted one. Its holder's death frees it.
 
     It may keep out only this machine's processes, as with Lustre's `localflock` and NFS's `local_lock`.
+    Unless it `waits`, it raises BlockingIOError if another holds the lock.
     """
     with path.open("a") as file:
-        is_granted = False
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-            is_granted = True
+        is_granted = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB * (not waits))
+        except BlockingIOError:
+            raise
+        except OSError:
+            is_granted = False
         yield is_granted
 
 

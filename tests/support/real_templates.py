@@ -8,7 +8,7 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-FOLDER = Path(metadata.distribution("trl").locate_file("trl/chat_templates"))  # importing it needs more packages
+FOLDER = Path(metadata.distribution("trl").locate_file("trl/chat_templates"))  # importing it takes seconds
 WITH_TWINS = sorted(each.name.removesuffix("_training.jinja") for each in FOLDER.glob("*_training.jinja"))
 _TAGS = re.compile(
     r"<[|｜][^<>\s'{}]+>|<\w+\|>|</?(?:think|tool_call|arg_\w+|assistant|s|\w+_of_\w+)>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001

@@ -23,9 +23,12 @@ class FixedDraws(TorchDispatchMode):
     The defaults are what a compiled graph draws from the neutral key.
     """
 
-    def __init__(self, uniform: float = NEUTRAL_UNIFORM, normal: float = NEUTRAL_NORMAL, keeps: bool = True) -> None:
+    def __init__(
+        self, uniform: float = NEUTRAL_UNIFORM, normal: float = NEUTRAL_NORMAL, keeps: bool = True, scales: bool = True
+    ) -> None:
+        """Unless it `scales`, dropout passes its input on unchanged."""
         super().__init__()
-        self._uniform, self._normal, self._keeps = uniform, normal, keeps
+        self._uniform, self._normal, self._keeps, self._scales = uniform, normal, keeps, scales
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -53,5 +56,7 @@ class FixedDraws(TorchDispatchMode):
             return result.copy_(x * given["noise"].copy_(torch.where(x > 0, 1.0, slope)))
         if kind in (aten.bernoulli, aten.bernoulli_):
             chance = torch.as_tensor(given.get("p", given["self"]))
+            if not self._scales:
+                return result.copy_(chance)  # by which dropout then divides
             return result.copy_(chance > 0 if self._keeps else chance >= 1)
         return result

@@ -53,14 +53,23 @@ def factory_arguments(factory: Callable[..., Any], options: ExportOptions, shard
 
 
 def label_feature(options: ExportOptions, shards: Shards) -> str:
-    """Returns the name of the shards' tensor that holds the labels."""
+    """Returns the name of the shards' tensor that holds the labels, if there are any."""
+    if _scores_without_labels(options):
+        return LABELS
     name_map = {key: target for key, target in options.input_name_map.items() if target == LABELS}
     return pair_names([LABELS], shards.features, name_map)[LABELS]
+
+
+def _scores_without_labels(options: ExportOptions) -> bool:
+    objective = objective_named(options.loss)
+    return not objective.rules.has_labels and not objective.output_is_loss
 
 
 def count_outputs(options: ExportOptions, shards: Shards, labels: str) -> int:
     """Returns how many numbers the model must predict: one for each class or token, or for each target value."""
     objective = objective_named(options.loss)
+    if _scores_without_labels(options):
+        return 1
     if not (objective.has_classes or objective.output_is_loss):
         return math.prod(shards.features[labels].shape)
     description = options.description

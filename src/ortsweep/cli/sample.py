@@ -7,7 +7,7 @@ from ortsweep.data.shards.reader import Shards
 from ortsweep.data.stored_turns import runs_of
 from ortsweep.data.tokenizer import load_stored_tokenizer
 from ortsweep.logs import printable
-from ortsweep.store.description import read_description
+from ortsweep.store.description import is_for_chat, read_description
 
 _MOST_CHARACTERS, _MOST_RUNS = 400, 8
 
@@ -15,7 +15,7 @@ _MOST_CHARACTERS, _MOST_RUNS = 400, 8
 def describe_sample(converted: Path | None, train: Shards) -> list[tuple[str, str]]:
     """Returns titles and texts: what became of the conversations, and the first sample. Other data gets none."""
     description = read_description(converted)
-    if not converted or "conversations" not in description:
+    if not converted or not is_for_chat(description):
         return []
     tokenizer, runs = load_stored_tokenizer(converted), runs_of(train, 0)
     texts = ((run.is_counted, _shortened(tokenizer.decode(run.tokens))) for run in runs[:_MOST_RUNS])

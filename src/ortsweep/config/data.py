@@ -26,7 +26,7 @@ from ortsweep.config.values import (
 )
 from ortsweep.errors import UserError
 
-PLAIN = "plain"  # as a chat template
+PLAIN, OWN = "plain", "own"  # as a chat template
 DIGITS = "sklearn:digits"
 PARTS = ("train", "validation", "test")
 SOURCES = (*PARTS, *(f"{part}_labels" for part in PARTS))  # the keys that name files
@@ -164,7 +164,7 @@ class Data(Section):
         None, DATA, "The column of their answers, which the loss counts. Default: the one named `completion`."
     )
     chat_template: Text | None = setting(
-        None, DATA, "A Jinja template for conversations, a file with one, or `plain`. Default: the tokenizer's own."
+        None, DATA, "A Jinja template for conversations, a file with one, `plain`, or `own`, which is the default."
     )
     chat_template_args: TemplateArgs = setting(
         {}, DATA, "Variables for the template, such as `enable_thinking`. A row's `chat_template_kwargs` go first."
@@ -209,7 +209,11 @@ def format_of(location: str) -> str | None:
 def template_file(data: Data | None) -> Path | None:
     """Returns the file that `data.chat_template` names, unless that is a template itself."""
     given = data and data.chat_template
-    return Path(given).expanduser() if given and given != PLAIN and "{%" not in given and "{{" not in given else None
+    return (
+        Path(given).expanduser()
+        if given and given not in (PLAIN, OWN) and "{%" not in given and "{{" not in given
+        else None
+    )
 
 
 def format_for(data: Data) -> str:

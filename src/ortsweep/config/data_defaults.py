@@ -3,12 +3,13 @@
 import math
 
 from ortsweep.config.data import MOST_SAMPLE_BYTES, TABLES, Data, format_for, held_share
+from ortsweep.config.losses import LossRules
 from ortsweep.config.tasks import TaskRules
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
 
 
-def resolve_data(data: Data, huggingface: str | None, task: TaskRules | None) -> Data:
+def resolve_data(data: Data, huggingface: str | None, task: TaskRules | None, loss: LossRules) -> Data:
     """Returns the section with its format, tokenizer and other defaults filled in from the files and the model."""
     data_format = format_for(data)
     if task and data_format == "text":
@@ -25,9 +26,9 @@ def resolve_data(data: Data, huggingface: str | None, task: TaskRules | None) ->
     own_tokenizer = huggingface if task and task.reads_text else None
     tokenizer = (data.tokenizer or own_tokenizer) if data_format in (*TABLES, "text", "conll") else None
     is_text_table = bool(tokenizer) and data_format in TABLES
-    if is_text_table:
+    if has_usual_reader := is_text_table and not loss.reads_data:
         data = _with_columns_of_conversations(data, task)
-    pack = _packing(data, task, data_format) if is_text_table else None
+    pack = _packing(data, task, data_format) if has_usual_reader else None
     is_for_language_model = pack is not None
 
     if task and data_format not in task.formats:
@@ -58,7 +59,7 @@ def _with_columns_of_conversations(data: Data, task: TaskRules | None) -> Data:
     given = [show(f"data.{key}", value) for key in ("messages", of_pairs, "text") if (value := getattr(data, key))]
     if len(given) > 1:
         raise UserError(f"{given[0]} and {given[1]} exclude each other. Keep one.")
-    if given and not data.text and task and not task.predicts_next_token:
+    if given and not data.text and task and not task.reads_conversations:
         raise UserError(f"{given[0]} does not go with {show('model.task', task.name)}. Set `model.task: causal_lm`.")
     if not getattr(data, of_pairs):
         return data
@@ -70,7 +71,7 @@ def _packing(data: Data, task: TaskRules | None, data_format: str) -> bool | str
 
     Only the conversion sees whether a table holds conversations, unless their columns are named.
     """
-    if data.messages or data.prompt:
+    if (data.messages or data.prompt) and (not task or task.predicts_next_token):
         return data.pack is True
     if not data.pack and not (task and task.reads_documents):
         return None

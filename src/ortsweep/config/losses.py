@@ -28,6 +28,7 @@ class LossRules:
     own_keys: tuple[str, ...] = ()  # that have no effect under a loss that does not list them
     has_labels: bool = True
     takes_mixup: bool = False
+    has_dropout: bool = True
     # So many consecutive samples are a group, unless the data's reader says more. Batches and epochs count groups.
     together: int = 1
     reads_data: bool = False  # its objective reads the data files, in place of the task

@@ -22,6 +22,7 @@ from ortsweep.optim.rules import all_rules
 _STAYING = {"checkpoints_dir", "checkpoint_period", "max_num_checkpoints", "log_dir", "scalar_names"}
 _STAYING |= {"histogram_names", "histogram_period"}
 
+_OF_USUAL_READERS = ("text", "label", "messages", "completion", "pack", "categorical", "decimal", "standardize_labels")
 _OF_TORCH_ON_A_GPU = ("fused_regions", "cuda_graphs")
 
 
@@ -57,7 +58,7 @@ def resolve(given: Settings) -> Resolved:
     if given.ranks > 1:
         default = "nccl" if given.use_nccl else "gloo"
         derived["sharding.communication_backend"] = given.sharding.communication_backend or default
-    data = given.data and resolve_data(given.data, given.model.huggingface, given.model.task_rules)
+    data = given.data and resolve_data(given.data, given.model.huggingface, given.model.task_rules, given.loss_rules)
     if data:
         check_mixup(data.augment, given.loss, derived["global_batch_size"])
         derived |= {"data": data.model_dump()}
@@ -203,6 +204,10 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     for loss, rules in losses().items():
         of_others = (key for key in rules.own_keys if key not in given.loss_rules.own_keys)
         yield from (Idle(key, f"without `loss: {loss}`") for key in of_others)
+    if not given.loss_rules.has_dropout and given.lora:
+        yield Idle("lora.dropout", f"with {show('loss', given.loss)}, which trains without dropout")
+    if given.loss_rules.reads_data and data:
+        yield from (Idle(f"data.{key}", f"with {show('loss', given.loss)}") for key in _OF_USUAL_READERS)
     if not given.has_test_data and not given.has_validation_data:
         yield Idle("metrics", "without test or validation data")
     if not given.use_mixed_precision:

@@ -23,7 +23,8 @@ class TaskRules:
     wanted_data: str  # the same in words, to follow "Give"
     reads_text: bool = True  # through a tokenizer
     reads_documents: bool = False  # texts without labels, which can be packed
-    predicts_next_token: bool = False  # then it takes conversations, and labels that repeat the tokens are shifted
+    reads_conversations: bool = False
+    predicts_next_token: bool = False  # then labels that repeat the tokens are shifted
     most_texts: int = 1  # columns in `data.text`
     # The keys outside `data` on which its shards depend. Without any, it shares them with factories and ONNX files.
     shards_depend_on: tuple[str, ...] = ("model.task",)
@@ -41,6 +42,7 @@ _ALL = (
         formats=(*TABLES, *_TOKENIZED, "text"),
         wanted_data="text files, or a table with a column of texts or conversations",
         reads_documents=True,
+        reads_conversations=True,
         predicts_next_token=True,
         shards_depend_on=(),
     ),
@@ -49,6 +51,7 @@ _ALL = (
         spellings=("seq_cls", "text_classification", "classification"),
         formats=(*TABLES, *_TOKENIZED),
         wanted_data="a CSV file with a column of text and one of labels",
+        reads_conversations=True,
         most_texts=2,
         shards_depend_on=(),
     ),

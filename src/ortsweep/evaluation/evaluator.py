@@ -1,6 +1,7 @@
 """Measures a set of weights on every test or validation sample, once."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,12 @@ from ortsweep.evaluation.gathered_loss import GatheredLoss
 from ortsweep.evaluation.text_metrics import TextMetrics, has_text_metrics
 from ortsweep.files import read_once, sha256_of
 from ortsweep.ir.lengths import cut_if_short
+from ortsweep.ir.model_file import read_weights
 from ortsweep.ir.places import COUNTED_PLACES, places_of_labels
-from ortsweep.ir.program import EVAL_MODEL, LOSS_SUM, PREDICTED, Program
+from ortsweep.ir.program import EVAL_MODEL, INFERENCE_MODEL, LOSS_SUM, PREDICTED, Program
 from ortsweep.objectives import objective_of
-from ortsweep.objectives.two_passes import TwoPasses
+from ortsweep.objectives.objective import INITIAL_OUTPUT
+from ortsweep.objectives.two_passes import OUTPUT, TwoPasses
 from ortsweep.runtime import warm
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.inference import OnnxRuntimeInference
@@ -33,6 +36,7 @@ from ortsweep.runtime.protocol import Inference
 from ortsweep.runtime.turns import give_way
 from ortsweep.store import records
 from ortsweep.store.description import read_description
+from ortsweep.store.initial_outputs import InitialOutputs
 from ortsweep.store.paths import DataFolders, Inputs
 from ortsweep.store.programs import lengths_to_run
 
@@ -76,6 +80,9 @@ class Evaluator:
         self.feed.check_groups(objective.together)
         self._gathered = GatheredLoss(objective, program.inputs, shards) if isinstance(objective, TwoPasses) else None
         self._gathered_rows: list[Rows] = []
+        self._initial = None
+        if objective.compares_with_initial:
+            self._initial = InitialOutputs(inputs, program, folder, len(shards), None)
         labels = next((each for each in program.inputs if each.name == LABELS), None)
         self._metrics = objective.metrics(
             labels, self.feed.batch(np.arange(1)), read_description(inputs.data.converted)
@@ -108,6 +115,32 @@ class Evaluator:
 
         return TorchInference(model, machine.threads, machine.gpu)
 
+    def score_with_initial_weights(self, initial: Callable[[], Mapping[str, Any]]) -> None:
+        """Gets what the objective compares with. `initial` returns the weights, if the scores are not stored yet."""
+        if self._initial:
+            initial, everything = functools.cache(initial), np.arange(len(self.feed))
+            found = self._initial.complete(
+                everything, lambda x: self._outputs_of(x, initial()), give_way, *self._as_the_first()
+            )
+            self.feed.given[INITIAL_OUTPUT] = found
+
+    def _as_the_first(self) -> tuple[bool, Callable[[Any], Any]]:
+        return True, lambda value: value
+
+    def _outputs_of(self, samples: np.ndarray, weights: Mapping[str, Any]) -> np.ndarray:
+        found = np.zeros(len(self.feed))
+        for indices, _, _, outputs in self._run(self._own(self._batches_of(samples)), weights):
+            found[indices] = outputs[OUTPUT]
+        return self._summed(found)[samples]
+
+    def _own(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Those that this rank runs."""
+        return batches
+
+    def _summed(self, own: np.ndarray) -> np.ndarray:
+        """Over the ranks."""
+        return own
+
     def measure(self, weights: Mapping[str, Any]) -> dict[str, float]:
         """Returns the figures of these weights, by their names on test data."""
         return self.figures(self.totals(weights))
@@ -116,7 +149,9 @@ class Evaluator:
         """Returns the summed loss, the counted labels and the metrics' sums."""
         if self._of_texts:
             self._text_figures = self._on_generated_texts(self._of_texts, weights)
-        return self._sum_over(self._batches, weights)
+        if self._initial and INITIAL_OUTPUT not in self.feed.given:
+            self.score_with_initial_weights(lambda: read_weights(self._artifacts / INFERENCE_MODEL, self._program))
+        return self._summed(self._sum_over(self._own(self._batches), weights))
 
     def _on_generated_texts(self, functions: TextMetrics, weights: Mapping[str, Any]) -> dict[str, float]:
         """At the full length, since a generated text may be longer than the true one."""
@@ -132,26 +167,36 @@ class Evaluator:
 
     @cached_property
     def _batches(self) -> list[MicroBatch]:
+        return self._batches_of(np.arange(len(self.feed)))
+
+    def _batches_of(self, samples: np.ndarray) -> list[MicroBatch]:
         """Texts whose padding is skipped come by falling length."""
-        parts = list(cut_micro_batches(len(self.feed), self._batch_size, self._program.fixed_batch_size))
+        parts = list(cut_micro_batches(len(samples), self._batch_size, self._program.fixed_batch_size))
         if not (lengths := self._lengths):
-            return [MicroBatch(*each) for each in parts]
-        needed = np.concatenate([lengths.needed_by(self.feed.batch(indices)) for indices, _ in parts])
+            return [MicroBatch(samples[places], share) for places, share in parts]
+        needed = np.concatenate([lengths.needed_by(self.feed.batch(samples[places])) for places, _ in parts])
         of_groups = needed.reshape(-1, together := self._objective.together).max(1)
         order, needed = members_of(np.argsort(-of_groups, kind="stable"), together), of_groups.repeat(together)
-        return [MicroBatch(order[places], length=lengths.if_short(needed[order[places[0]]])) for places, _ in parts]
+        return [MicroBatch(samples[order[x]], length=lengths.if_short(needed[order[x[0]]])) for x, _ in parts]
 
-    def _sum_over(self, batches: Sequence[MicroBatch], weights: Mapping[str, Any]) -> np.ndarray:
-        totals, resident = np.zeros(2 + self._metrics.size), None
-        scores = self._program.output if self._objective.has_classes else None
+    def _run(
+        self, batches: Sequence[MicroBatch], weights: Mapping[str, Any]
+    ) -> Iterator[tuple[np.ndarray, float, Batch, Batch]]:
+        """Yields the samples, their share, their inputs and their outputs, unless another rank counts them."""
+        scores, resident = self._program.output if self._objective.has_classes else None, None
         for indices, share, length in batches:
             give_way()
             batch = cut_if_short(self._lengths, self.feed.batch(indices), length)
             resident = resident or self._inference.resident(weights)
             counted = places_of_labels(batch[LABELS] != IGNORED_LABEL, None) if scores else {}
             outputs = self._inference.run({**resident, **batch, **counted}, None if self._keeps_scores else scores)
-            if not outputs or not share:  # another rank counts these samples
-                continue
+            if outputs and share:
+                yield indices, share, batch, outputs
+
+    def _sum_over(self, batches: Sequence[MicroBatch], weights: Mapping[str, Any]) -> np.ndarray:
+        totals = np.zeros(2 + self._metrics.size)
+        scores = self._program.output if self._objective.has_classes else None
+        for indices, share, batch, outputs in self._run(batches, weights):
             totals[:2] += share * outputs[LOSS_SUM].item(), share * self._objective.count(batch)
             if self._gathered:
                 self._gathered_rows.append(self._gathered.rows_of(indices, outputs[self._program.output]))
@@ -160,7 +205,9 @@ class Evaluator:
             if self._keeps_scores and scores:
                 outputs |= {scores: outputs[scores].argmax(-1)}
             if self._metrics.size:
-                found = outputs[PREDICTED if PREDICTED in outputs else self._program.output]
+                found = outputs[
+                    OUTPUT if self._initial else PREDICTED if PREDICTED in outputs else self._program.output
+                ]
                 self._metrics.add(totals[2:], found, batch, share)
         return totals
 

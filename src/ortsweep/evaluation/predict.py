@@ -70,7 +70,8 @@ def predict(
     except ValueError as error:
         raise UserError(f"--encoding {encoding} is wrong: {error}.") from None
     with reading_as(encoding):
-        predictions = (task and description and task_named(task).predict(asked)) or _usual_predictions(asked, model)
+        predictions = description and (model.objective.predict(asked) or (task and task_named(task).predict(asked)))
+        predictions = predictions or _usual_predictions(asked, model)
         _write(predictions, source, output)
 
 

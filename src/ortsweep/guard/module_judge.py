@@ -59,7 +59,8 @@ class ModuleJudge:
             tensors[name].requires_grad_(name in case.program.trainable)
         inputs = source.inputs | {name: torch.tensor(x) for name, x in case.batch.items() if name in source.inputs}
         try:
-            with layers, blamed_on(self._culprit, "fails in PyTorch itself"), FixedDraws():
+            draws = FixedDraws(scales=not training or objective_of(case.program).rules.has_dropout)
+            with layers, blamed_on(self._culprit, "fails in PyTorch itself"), draws:
                 yield Loaded(source, inputs, beside)
         finally:
             del source, tensors

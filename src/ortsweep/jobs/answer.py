@@ -67,9 +67,9 @@ def _rows(winner: Trial, threads: int) -> list[dict[str, str]]:
             raise UserError(f"The model is too large to generate on a CPU while the sweep waits. {REMEDY}")
         # With room to spare, since a killed job would fail the run.
         require_memory(3 * dtype.itemsize * weights_of(winner) // 2, "Generating", REMEDY)
-    prompts, expected = _first_turns(Shards(held_out))
-    tokenizer = load_stored_tokenizer(data.converted)
-    writing, threads_before = Writing.of(read_description(data.converted), tokenizer), torch.get_num_threads()
+    description, tokenizer = read_description(data.converted), load_stored_tokenizer(data.converted)
+    prompts, expected = _first_turns(Shards(held_out), description.get("together", 1))
+    writing, threads_before = Writing.of(description, tokenizer), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         with torch.random.fork_rng([]):  # loading draws the weights that the pretrained files lack
@@ -118,11 +118,11 @@ def _before_and_after(
         return before, answers_of(model)
 
 
-def _first_turns(shards: Shards) -> tuple[list[Tokens], list[Tokens]]:
+def _first_turns(shards: Shards, together: int) -> tuple[list[Tokens], list[Tokens]]:
     """Returns the tokens up to a sample's first answer, and those of the answer, for samples from all over the data."""
-    count = min(len(shards), _SAMPLES_TRIED)
+    count = min(rows := len(shards) // together, _SAMPLES_TRIED)
     places = sorted(range(count), key=lambda each: each % max(count // _PROMPTS, 1))
-    turns = (runs_of(shards, place * len(shards) // count) for place in places)
+    turns = (runs_of(shards, place * rows // count * together) for place in places)
     short = (
         (prompt.tokens, answer.tokens) for prompt, answer, *_ in turns if len(prompt.tokens) <= _MOST_PROMPT_TOKENS
     )

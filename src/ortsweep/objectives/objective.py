@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 
     from ortsweep.data.convert import Conversion
     from ortsweep.data.readers.source import Source
-    from ortsweep.tasks.task import Columns
+    from ortsweep.tasks.task import Columns, Prediction, Predictions
 
 SCOPE = "ortsweep/loss"  # of the names of the loss's nodes
+INITIAL_OUTPUT = "ortsweep/initial_output"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Objective:
     most_named_classes: ClassVar[float] = 0  # that the labels may stand for
     ignores_labels: ClassVar[bool] = False  # it leaves out those that are IGNORED_LABEL
     output_is_loss: ClassVar[bool] = False  # the model reads any labels itself, and returns its mean loss
+    # Its graph makes OUTPUT, a number for each sample, and reads as INITIAL_OUTPUT what the initial weights make of it.
+    compares_with_initial: ClassVar[bool] = False
     problem_type: ClassVar[str] = "regression"  # by which transformers' pipeline makes scores of a classifier's logits
     # The tensors of the shards that it reads besides the labels, and the shape that each has for a sample.
     stored_scores: ClassVar[Mapping[str, Sequence[int]]] = {}
@@ -156,6 +159,10 @@ class Objective:
     def figures_from_loss(self, loss: float) -> dict[str, float]:
         """Returns those of the `figures` that follow from the mean loss."""
         return {}
+
+    def predict(self, prediction: "Prediction") -> "Predictions | None":
+        """Returns the rows of `ortsweep predict`, if it reads the new data itself."""
+        return None
 
     def columns(self, predicted: Predicted) -> "Columns":
         """Returns the columns that `ortsweep predict` writes."""

@@ -1,7 +1,7 @@
 """Python values and arrays of any size, from every rank."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,11 @@ def all_gather_json(group: Backend, value: Any) -> list[Any]:
     parts[group.rank].numpy()[:] = np.frombuffer(own, np.uint8)
     group.all_gather(text, sizes.tolist())
     return [json.loads(part.numpy().tobytes()) for part in parts]
+
+
+def as_the_first(group: Backend) -> tuple[bool, Callable[[Any], Any]]:
+    """Returns whether this is the first rank, and a function that gives every rank the first one's value."""
+    return group.rank == 0, lambda value: all_gather_json(group, value)[0]
 
 
 def gather_arrays(group: Backend, own: Sequence[np.ndarray]) -> list[np.ndarray]:

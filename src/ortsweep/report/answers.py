@@ -5,6 +5,7 @@ from typing import Any
 
 from ortsweep.store import products, records
 from ortsweep.store.compiled import read_program
+from ortsweep.store.description import is_for_chat
 from ortsweep.store.paths import DESCRIPTION
 from ortsweep.store.pretrained import pretrained_model
 from ortsweep.store.receipts import Product
@@ -31,7 +32,7 @@ def has_answers(trial: Trial) -> bool:
     if not (may_have_answers(trial) and (folder := trial.inputs.data.converted)):
         return False
     description = records.read_if_whole(folder / DESCRIPTION)
-    return not description or "conversations" in description
+    return not description or is_for_chat(description)
 
 
 def weights_of(trial: Trial) -> int:

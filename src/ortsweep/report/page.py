@@ -22,7 +22,7 @@ from ortsweep.report.summary import write_best, write_summary
 from ortsweep.report.warnings import warnings_of
 from ortsweep.store import records
 from ortsweep.store.compiled import is_language_model
-from ortsweep.store.description import read_description
+from ortsweep.store.description import is_for_chat, read_description
 from ortsweep.store.paths import CONFIG
 from ortsweep.sweep.plan import Plan
 
@@ -70,7 +70,7 @@ def _write_page(entries: list[Entry], plan: Plan, generated: dict[str, Any], is_
         importances=importances(entries, plan),
         extensions=extension_results(plan, checks_sources=True),
         generated=generated,
-        conversations=description["rows"] if "conversations" in description else {},
+        conversations=description["rows"] if is_for_chat(description) else {},
         layouts=layouts,
         with_lamb=with_lamb,
         confusion=confusion if confusion and len(confusion) <= _MOST_CLASSES else None,

@@ -12,8 +12,9 @@ from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.config.settings import Settings
 from ortsweep.evaluation.evaluator import held_out_figures
 from ortsweep.ir.model_file import weight_names
-from ortsweep.ir.program import Program
+from ortsweep.ir.program import INFERENCE_MODEL, Program
 from ortsweep.ir.trained_weights import trained_tensor
+from ortsweep.objectives import objective_of
 from ortsweep.parallel.backends.base import Backend
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import choose_machine
@@ -39,9 +40,23 @@ def evaluate_rank(
     )
     machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads, local_rank)
     device = torch.device("cuda", machine.gpu.index) if machine.gpu else torch.device("cpu")
-    held = _StoredWeights(partial(trained_tensor, inputs.artifacts, program, model), program, mesh, device, settings)
-    of_any = int(settings.batch_size or 0), program, machine, mesh, held
-    return held_out_figures(inputs.data, held.tensors, lambda folder: MeshEvaluator(inputs, folder, *of_any))
+
+    def holding(file: Path) -> tuple[dict[str, torch.Tensor], Callable[[Path], MeshEvaluator]]:
+        held = _StoredWeights(partial(trained_tensor, inputs.artifacts, program, file), program, mesh, device, settings)
+        of_any = int(settings.batch_size or 0), program, machine, mesh, held
+        return held.tensors, lambda folder: MeshEvaluator(inputs, folder, *of_any)
+
+    if objective_of(program).compares_with_initial:
+        _store_initial_outputs(inputs, *holding(inputs.artifacts / INFERENCE_MODEL))
+    return held_out_figures(inputs.data, *holding(model))
+
+
+def _store_initial_outputs(
+    inputs: Inputs, initial: dict[str, torch.Tensor], evaluator_of: Callable[[Path], MeshEvaluator]
+) -> None:
+    """The initial weights are freed again before the trained ones are read."""
+    for folder in filter(None, (inputs.data.validation, inputs.data.test)):
+        evaluator_of(folder).score_with_initial_weights(lambda: initial)
 
 
 class _StoredWeights:

@@ -5,10 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.config.settings import Settings
+from ortsweep.data.loader.feed import Feed
 from ortsweep.data.loader.order import SampleOrder
 from ortsweep.data.loader.randomness import Stream, hashed
 from ortsweep.data.loader.updates import Update, Updates, require_room_for_batches
@@ -16,19 +18,24 @@ from ortsweep.data.shards.reader import Shards
 from ortsweep.ir.program import Program
 from ortsweep.ir.trained_weights import write_trained
 from ortsweep.objectives import objective_of
+from ortsweep.objectives.objective import INITIAL_OUTPUT
 from ortsweep.objectives.two_passes import TwoPasses
 from ortsweep.optim.loss_scale import LossScale, can_halve
 from ortsweep.optim.schedule import learning_rate
+from ortsweep.parallel.exchange import as_the_first
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.parallel.schedule import one_forward_one_backward
 from ortsweep.runtime.device import choose_machine
 from ortsweep.runtime.protocol import Values
+from ortsweep.runtime.turns import give_way
+from ortsweep.store.initial_outputs import InitialOutputs
 from ortsweep.store.paths import Inputs
 from ortsweep.store.programs import lengths_to_run, runs_unpadded
 from ortsweep.training import micro_batches
 from ortsweep.training.batches import Batches
 from ortsweep.training.engine import Engine, Passes
 from ortsweep.training.first_pass import FirstPass
+from ortsweep.training.initial_pass import InitialPass
 from ortsweep.training.length import checked_updates
 from ortsweep.training.performance import Performance
 from ortsweep.training.stage_runner import StageRunner
@@ -81,7 +88,9 @@ class Learner:
             regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths, together, self.is_unpadded)
         order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data, together)
         transform = choose_transform(settings, inputs.data, shards, program)
-        given = objective.bound_inputs
+        self._initial_outputs = np.zeros(len(shards) * objective.compares_with_initial, np.float32)
+        given: dict[str, float | np.ndarray] = {**objective.bound_inputs, INITIAL_OUTPUT: self._initial_outputs}
+        self._shards, self._order, self._batch_size = shards, order, settings.batch_size
         updates = Updates(
             shards, program.inputs, objective.divisor, order, settings.seed, in_order, regrouping, transform, given
         )
@@ -104,6 +113,19 @@ class Learner:
     @property
     def runner(self) -> StageRunner:
         return self.engine.runner
+
+    def score_with_initial_weights(self, inputs: Inputs, updates: int) -> None:
+        """Gets what the objective compares with in that many updates. Call it before any other weights are loaded."""
+        program, shards, world = self.program, self._shards, self.mesh.world
+        if not len(self._initial_outputs):
+            return
+        is_needed = np.zeros(len(shards), bool)
+        for update in range(1, min(updates, -(-len(shards) // len(self._order.indices(1)))) + 1):
+            is_needed[self._order.indices(update)] = True
+        of_any = Feed(shards, program.inputs), self.lengths, self.mesh, self._batch_size, program.together
+        stored = InitialOutputs(inputs, program, inputs.data.train, len(shards), program.narrow_type)
+        compute = InitialPass(self.engine.open_forward_runner, *of_any).outputs
+        self._initial_outputs[:] = stored.complete(np.flatnonzero(is_needed), compute, give_way, *as_the_first(world))
 
     def compute_gradients(self, update: int) -> None:
         """Runs every micro-batch. The optimizer then has the global batch's mean gradient, times the loss scale."""

@@ -1,16 +1,17 @@
 """Evaluation by all ranks of a layout, each with the weights that it has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ortsweep.data.loader.regrouping import MicroBatch
 from ortsweep.evaluation.evaluator import Evaluator, load_graph
 from ortsweep.evaluation.functions import OfAllRows, Rows
 from ortsweep.ir.program import Program
-from ortsweep.parallel.exchange import all_gather_json, gather_arrays
+from ortsweep.parallel.exchange import all_gather_json, as_the_first, gather_arrays
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.protocol import Inference
@@ -45,14 +46,19 @@ class MeshEvaluator(Evaluator):
         model = load_graph(self._artifacts, self._program, self._machine, self._mesh.stage, self._keeps_scores)
         return StageInference(model, self._held, self._mesh, self._machine)
 
-    def totals(self, weights: Mapping[str, Any]) -> np.ndarray:
-        batches, replica, replicas = self._batches, self._mesh.replica, self._replicas
+    def _as_the_first(self) -> tuple[bool, Callable[[Any], Any]]:
+        return as_the_first(self._mesh.world)
+
+    def _own(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        replica, replicas = self._mesh.replica, self._replicas
         if self._held.shards_weights:
             # A replica without samples left still has weights that others need.
             batches = batches + [batches[-1]._replace(share=0.0)] * (-len(batches) % replicas)
-        totals = self._sum_over(batches[replica::replicas] if replica < replicas else [], weights)
-        self._mesh.world.all_reduce(torch.from_numpy(totals))
-        return totals
+        return batches[replica::replicas] if replica < replicas else []
+
+    def _summed(self, own: np.ndarray) -> np.ndarray:
+        self._mesh.world.all_reduce(torch.from_numpy(own))
+        return own
 
     def _of_functions(self, functions: OfAllRows, rows: list[Rows]) -> dict[str, float]:
         """Only rank 0 gets all rows, and calls the functions."""

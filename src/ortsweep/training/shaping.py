@@ -39,6 +39,10 @@ class Shaping:
         self._fed: Collection[str] = {each.name for each in model.graph.input}
         self._length_is_free = sizes == "rounded" and TOKEN_PLACES in self._fed and _hardly_uses_rows(model)
 
+    @property
+    def takes_any_batch_size(self) -> bool:
+        return self._sizes == "exact" and TOKEN_PLACES in self._fed
+
     def inputs_for(self, batch: Batch, length: int | None) -> Batch:
         """Returns what the graph takes for these samples, once they are cut to that length."""
         lengths, samples = self._program.lengths, len(next(iter(batch.values())))

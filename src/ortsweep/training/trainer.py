@@ -59,6 +59,8 @@ class Trainer:
         self.learner = learner = Learner(settings, inputs, program, threads, mesh, local_rank)
         if self.world.rank == 0:
             check_evaluation_data(inputs, program)  # now, and not after hours of training
+        is_short = settings.is_perf_test and not inputs.starting_checkpoint
+        learner.score_with_initial_weights(inputs, settings.perf_test_updates if is_short else learner.total_updates)
         self.validation = Validation(settings, paths, inputs, learner, bool(stop or settings.evaluation_period))
         self.checkpointer = Checkpointer(settings, paths, hashes.of_weights(inputs), learner)
 

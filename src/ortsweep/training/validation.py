@@ -50,6 +50,7 @@ class Validation:
             if evaluates_in_layout(inputs, learner.program):
                 replicas_differ = not settings.sharding.auto_sync_gradients
                 self._evaluator = MeshEvaluator(*of_any, learner.mesh, learner.state, replicas_differ)
+                self._evaluator.score_with_initial_weights(lambda: learner.state.tensors)
             elif self._world.rank == 0:
                 self._evaluator = Evaluator(*of_any)
         self.best_update: int | None = None

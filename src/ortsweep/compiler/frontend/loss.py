@@ -122,14 +122,16 @@ def attach_loss(
     graph.node.extend(nodes.made)
     scores = helper.make_tensor_value_info(output, TensorProto.FLOAT, None)
     others = [each for each in graph.output if each.name in kept]
+    others += [declare(OUTPUT, np.float32, [None])] * objective.compares_with_initial
     replace_all(graph.output, [declare(LOSS_SUM, np.float32, []), scores, *others])
 
 
-def add_own_loss(model: ModelProto) -> None:
-    """Adds the output OWN_LOSS to LOSS_SUM once for each counted label, since that sum is divided by their number."""
+def add_own_loss(model: ModelProto, counts_samples: bool) -> None:
+    """Adds the output OWN_LOSS to LOSS_SUM once for each counted label or sample, as the divisor counts them."""
     graph, nodes, of_labels = model.graph, Nodes("ortsweep/own_loss"), f"{LOSS_SUM}/of_labels"
     producers(model)[LOSS_SUM].output[0] = of_labels
-    counted = nodes.Cast(nodes.Not(nodes.Equal(LABELS, IGNORED_LABEL)), to=TensorProto.FLOAT)
+    counted = nodes.Shape(LABELS, end=1) if counts_samples else nodes.Not(nodes.Equal(LABELS, IGNORED_LABEL))
+    counted = nodes.Cast(counted, to=TensorProto.FLOAT)
     nodes.Add(of_labels, nodes.Mul(OWN_LOSS, nodes.ReduceSum(counted, keepdims=0)), output=LOSS_SUM)
     graph.node.extend(nodes.made)
 

@@ -96,7 +96,7 @@ def add_loss(c: Compilation) -> None:
     scores = with_classes_last(c.forward, c.output, c.class_axis, rank)
     attach_loss(c.forward, c.objective, c.inputs, scores, kept=list(map(next_value, c.carried)))
     if read_metadata(c.forward, OWN_LOSS_KEY):
-        add_own_loss(c.forward)
+        add_own_loss(c.forward, counts_samples=c.objective.together > 1)
     remove_unused(c.forward)
 
     c.evaluation = copy_of(c.inference)

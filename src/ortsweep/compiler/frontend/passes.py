@@ -175,6 +175,8 @@ def route_experts_in_evaluation(c: Compilation) -> None:
 
 def switch_to_training_mode(c: Compilation) -> None:
     """Turns on dropout and batch statistics, and makes the weighted loss the output that is differentiated."""
+    if not c.objective.rules.has_dropout:
+        dropout.remove_dropout(c.forward)
     dropout.make_draws_reproducible(c.forward, c.model_facts, c.fixed_batch_size)
     c.next_state = batch_norm.use_batch_statistics(c.forward, c.moving_batch_norms, is_unbiased=c.is_our_export)
     c.next_state |= {name: next_value(name) for name in c.carried}

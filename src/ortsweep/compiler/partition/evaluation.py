@@ -25,6 +25,7 @@ from ortsweep.ir.links import rename_tensors
 from ortsweep.ir.program import FROM_PREVIOUS, LOSS_SUM, TENSOR_RANK, TO_NEXT
 from ortsweep.ir.rewrite import Op, apply_rewrites
 from ortsweep.ir.slicing import Slicing
+from ortsweep.objectives.two_passes import OUTPUT
 
 
 def expand_as_in_training(model: ModelProto, facts: Facts, trainable: Collection[str]) -> bool:
@@ -48,7 +49,7 @@ def split_as_in_training(whole: WholeModel, slicings: Mapping[str, Slicing], ran
     candidates = [*find_blocks(whole, ranks), *vocabulary_shares(whole, ranks)]
     shares = [share for share in candidates if share.slicings.items() <= slicings.items()]
     if loss := loss_of(shares):
-        replace_all(model.graph.output, (each for each in model.graph.output if each.name == LOSS_SUM))
+        replace_all(model.graph.output, (each for each in model.graph.output if each.name in (LOSS_SUM, OUTPUT)))
     needed = needed_whole(whole, shares, [each.name for each in model.graph.output])
 
     n, names = Nodes("ortsweep/whole"), {}

@@ -11,6 +11,11 @@ FIRST = 1 << 30  # a document or conversation starts here
 _TOKEN = FIRST - 1
 
 
+def bare(tokens: np.ndarray) -> np.ndarray:
+    """Returns the tokens' own numbers."""
+    return np.asarray(tokens & _TOKEN)
+
+
 def without_flags(batch: Batch, with_positions: bool) -> Batch:
     """Turns flagged inputs and labels into plain ones. The positions restart at each document, and in each sample."""
     tokens, labels = batch[INPUT_IDS], batch[LABELS]

@@ -11,7 +11,7 @@ import numpy as np
 from ortsweep.config.data import PARTS, Data
 from ortsweep.config.values import show
 from ortsweep.data.loader.feed import LABELS
-from ortsweep.data.readers.flags import FIRST, UNCOUNTED, without_flags
+from ortsweep.data.readers.flags import FIRST, UNCOUNTED, bare, without_flags
 from ortsweep.data.readers.source import SampleRange, Source, Workers, steps
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, Spool, size_of_tokens
 from ortsweep.data.shards.pb import Batch
@@ -20,15 +20,24 @@ from ortsweep.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+# Why rows are left out, by their keys in dataset.json.
+_FLAWS = {
+    "without_answer": "have no answer within {context}",
+    "equal": "have two equal answers",
+    "cut_to_equal": "have answers that differ only beyond {context}",
+}
+
 
 @dataclass(frozen=True)
 class Encoding:
     """How rows become samples."""
 
     noun: str  # what a row holds, in the plural
-    tokens_of: Callable[[Batch], list[np.ndarray]]  # of each row, with the flag UNCOUNTED
+    tokens_of: Callable[[Batch], list[np.ndarray]]  # with the flag UNCOUNTED, `together` of them for each row
     padding: int
     packs: bool
+    together: int = 1  # a row in which those are equal is left out
+    has_labels: bool = True
 
 
 class _Samples:
@@ -43,23 +52,38 @@ class _Samples:
     def add(self, rows: Batch) -> None:
         context, whole = self._data.context, self._encoding.tokens_of(rows)
         cut = [np.concatenate([each[:1] | FIRST | UNCOUNTED, each[1:context]]) for each in whole]
-        kept = [each for each in cut if not (each & UNCOUNTED).all()]
-        truncated = sum(len(each) > context for each in whole)
-        self.counts.update(read=len(whole), truncated=truncated, without_answer=len(cut) - len(kept))
+        kept, together = list[np.ndarray](), self._encoding.together
+        for row in (slice(first, first + together) for first in range(0, len(whole), together)):
+            flaw = self._flaw_of(whole[row], cut[row])
+            self.counts.update(["read", *["truncated"] * (max(map(len, whole[row])) > context), *filter(None, [flaw])])
+            kept += [] if flaw else cut[row]
         self.longest = max(self.longest, *map(len, whole))
         if samples := _packed(kept, context) if self._encoding.packs else kept:
             self.ends += (self.ends[-1] + np.cumsum([len(each) for each in samples])).tolist()
             self._spool.append(np.concatenate(samples))
 
+    def _flaw_of(self, whole: list[np.ndarray], cut: list[np.ndarray]) -> str | None:
+        """Returns the one of _FLAWS for which a row is left out."""
+        if whole[1:] and np.array_equal(bare(whole[0]), bare(whole[1])):
+            return "equal"
+        if self._encoding.has_labels and any((each & UNCOUNTED).all() for each in cut):
+            return "without_answer"
+        return "cut_to_equal" if cut[1:] and np.array_equal(bare(cut[0]), bare(cut[1])) else None
+
+    def __len__(self) -> int:
+        return (len(self.ends) - 1) // self._encoding.together
+
     def chunks(self) -> Iterator[Batch]:
-        context = self._data.context
-        for run in steps(len(self.ends) - 1, context):
-            ends = self.ends[run.start : run.stop + 1]
+        context, together = self._data.context, self._encoding.together
+        for run in steps(len(self), context * together):
+            ends = self.ends[run.start * together : run.stop * together + 1]
             is_text = np.arange(context + 1) < np.diff(ends)[:, np.newaxis]
             tokens = np.full(is_text.shape, self._encoding.padding | FIRST | UNCOUNTED, np.int64)
             tokens[is_text] = self._spool.read(ends[0], ends[-1])
             batch = {INPUT_IDS: tokens[:, :-1], ATTENTION_MASK: is_text[:, :-1].astype(np.int64), LABELS: tokens[:, 1:]}
-            yield without_flags(batch, self._data.separate_documents)
+            batch = without_flags(batch, self._data.separate_documents)
+            batch = {name: x for name, x in batch.items() if name != LABELS or self._encoding.has_labels}
+            yield batch if together == 1 else {name: x.reshape(-1, together, x.shape[1]) for name, x in batch.items()}
 
 
 def whole_sequences(rows: Source, data: Data, workers: Workers, encoding: Encoding) -> Source:
@@ -79,9 +103,11 @@ def whole_sequences(rows: Source, data: Data, workers: Workers, encoding: Encodi
     of_files = workers.map(f"{encoding.noun} tokenized", spooled, {"": assignments}, total)[""]
     parts = {part: [each[part] for each in of_files] for part in PARTS}
     counts = {part: _report(part, each, data, encoding.noun) for part, each in parts.items()}
+    facts = rows.facts | ({"packed": encoding.packs} if encoding.has_labels else {})
     return Source(
-        {part: [SampleRange(len(x.ends) - 1, x.chunks) for x in each] for part, each in parts.items()},
-        rows.facts | {"packed": encoding.packs, "rows": {part: each for part, each in counts.items() if each}},
+        {part: [SampleRange(len(x), x.chunks) for x in each] for part, each in parts.items()},
+        facts | {"rows": {part: each for part, each in counts.items() if each}},
+        together=encoding.together,
         is_split=True,
         size=size_of_tokens(data, tensors=3),
     )
@@ -115,6 +141,9 @@ def _report(part: str, samples: list[_Samples], data: Data, noun: str) -> dict[s
         logger.warning(
             "%d of %s were truncated to %s. The longest has %d tokens.", counts["truncated"], which, context, longest
         )
-    if counts["without_answer"]:
-        logger.warning("%d of %s have no answer within %s, and are left out.", counts["without_answer"], which, context)
-    return dict(counts)
+    flaws = {words.format(context=context): counts[flaw] for flaw, words in _FLAWS.items() if counts[flaw]}
+    if flaws and sum(flaws.values()) == counts["read"]:
+        raise UserError(f"All of {which} {' or '.join(flaws)}, so there is nothing to learn from.")
+    for words, count in flaws.items():
+        logger.warning("%d of %s %s, and are left out.", count, which, words)
+    return dict.fromkeys(["read", "truncated", "without_answer"], 0) | counts if counts else {}

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -14,9 +14,14 @@ from ortsweep.config.data import Data
 from ortsweep.config.values import show
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.pretrained_classes import numbered_as_pretrained
-from ortsweep.data.readers.conversations.finding import choose_template, holds_conversations
-from ortsweep.data.readers.conversations.source import read_conversations
+from ortsweep.data.readers.conversations.finding import choose_template, has_labels, holds_conversations
+from ortsweep.data.readers.conversations.labelled import COLUMN, LabelledConversations, conversation_of
+from ortsweep.data.readers.conversations.messages import Columns
+from ortsweep.data.readers.conversations.rendering import check_template_args
+from ortsweep.data.readers.conversations.source import facts_of, read_conversations
+from ortsweep.data.readers.conversations.template import ChatTemplate
 from ortsweep.data.readers.documents import read_documents
+from ortsweep.data.readers.flags import bare
 from ortsweep.data.readers.source import Files, SampleRange, Source, Workers, length_of, steps
 from ortsweep.data.readers.tables.schema import text_key
 from ortsweep.data.readers.tables.survey import read_tables
@@ -33,7 +38,7 @@ def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretr
     """The reader of tables and text files with a tokenizer. It saves the tokenizer in the folder `copy`."""
     tokenizer, first = load_tokenizer(pretrained), files["train"][0]
     if is_chat := holds_conversations(first, data):
-        choose_template(tokenizer, first, data)
+        choose_template(tokenizer, first, data, is_labelled := has_labels(first, data))
     elif data.chat_template or data.chat_template_args:
         key = "chat_template" if data.chat_template else "chat_template_args"
         raise UserError(
@@ -41,7 +46,11 @@ def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretr
             "conversations' column in `data.messages`."
         )
     tokenizer.save_pretrained(copy)  # before use, which leaves its truncation switched on
-    if is_chat:
+    if is_chat and is_labelled:
+        source = numbered_as_pretrained(
+            _labelled_conversations(files, data, workers, tokenizer, day), pretrained.folder
+        )
+    elif is_chat:
         source = read_conversations(files, data, workers, tokenizer, day)
     elif data.format == "text" or data.pack is not None:
         source = read_documents(files, data, workers, tokenizer)
@@ -49,6 +58,21 @@ def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretr
         rows = numbered_as_pretrained(read_tables(files, data, workers), pretrained.folder)
         source = padded_rows(rows, files, data, tokenizer)
     return with_facts_of(tokenizer, source, data)
+
+
+def _labelled_conversations(files: Files, data: Data, workers: Workers, tokenizer: Any, day: date) -> Source:
+    check_template_args(data.chat_template_args, tokenizer, "`data.chat_template_args`")
+    template = ChatTemplate(tokenizer, day, data.chat_template_args)
+
+    def encode(chunk: Batch) -> tuple[Batch, dict[str, np.ndarray]]:
+        tokens = template.encode(list(map(conversation_of, chunk[text_key(0)])))
+        batch = as_batch(tokens, tokenizer, data.context, fills=True) | {LABELS: chunk[LABELS]}
+        return batch, {"context": np.array(list(map(len, tokens)))}
+
+    as_table = functools.partial(LabelledConversations, data=data, keeps_spaces=template.is_plain)
+    rows = read_tables(files, data.model_copy(update={"text": [COLUMN]}), workers, seen_as=as_table)
+    facts = facts_of(template, Columns.of(data), data, {}, writes=False)
+    return replace(encoded_rows(rows, files, {"context": data.context}, encode), facts=rows.facts | facts)
 
 
 def with_facts_of(tokenizer: Any, source: Source, data: Data) -> Source:
@@ -126,6 +150,14 @@ def padded(chunk: Batch, context: int, tokenizer: Any) -> tuple[Batch, np.ndarra
             encoded = tokenizer(*sides, return_attention_mask=True, truncation=True, max_length=context)
     fillers = {INPUT_IDS: tokenizer.pad_token_id or 0, ATTENTION_MASK: 0, TOKEN_TYPE_IDS: 0}
     return {name: filled(encoded[name], context, fillers[name]) for name in fillers if name in encoded}, lengths
+
+
+def as_batch(sequences: Sequence[np.ndarray], tokenizer: Any, context: int, fills: bool) -> Batch:
+    """Cuts flagged tokens to `context`, and pads them to the longest, or to `context` if it `fills` that."""
+    rows = [bare(each[:context]).tolist() for each in sequences]
+    length = context if fills else max(map(len, rows))
+    mask = filled([[1] * len(each) for each in rows], length, 0)
+    return {INPUT_IDS: filled(rows, length, tokenizer.pad_token_id or 0), ATTENTION_MASK: mask}
 
 
 def filled(rows: list[list[int]], length: int, filler: int) -> np.ndarray:

@@ -99,12 +99,18 @@ class NewData:
         template = ChatTemplate.of(self._description, self.tokenizer)
         prompts = Prompts(files_of(str(source)), self._description, template, sheet)
         self.identifiers, rows = prompts.identifiers, prompts.read()
+        as_samples = self.as_inputs if self.continues_text else self._whole
         for group in in_groups(rows, _CONVERSATIONS_AT_ONCE):
             kept = [tokens for tokens, _ in group if tokens]
-            yield (self.as_inputs(kept) if kept else NewSamples({}))._replace(
+            yield (as_samples(kept) if kept else NewSamples({}))._replace(
                 is_kept=np.array([bool(tokens) for tokens, _ in group]),
                 identifiers={name: [cells[name] for _, cells in group] for name in self.identifiers},
             )
+
+    def _whole(self, tokens: list[list[int]]) -> NewSamples:
+        context = self._description["context"]
+        self._truncated += sum(len(each) > context for each in tokens)
+        return NewSamples(tokenized.as_batch(list(map(np.array, tokens)), self.tokenizer, context, fills=True))
 
     def _files(self, paths: list[Path], sheet: str | None) -> Iterator[NewSamples]:
         kinds = {path: format_of(path.name) or self._description.get("format") for path in paths}

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.ir.dims import COUNTED, Size, elements_per_sample, symbol
 from ortsweep.ir.edit import Nodes, attribute, declare
-from ortsweep.ir.facts import Facts, dependents
+from ortsweep.ir.facts import Fact, Facts, dependents
 from ortsweep.ir.links import Links, replace_writers
 from ortsweep.ir.output_layer import Shaping, factor_of, find_output_layer
 from ortsweep.ir.places import COUNTED_PLACES, declare_places, spread
@@ -62,18 +62,51 @@ def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[Cross
         chosen, floor = find_smoothing(links, facts, choices[0])
         if len(links.consumers(logs)) != 2 + bool(floor) or (not floor and spreading.output[0] != backward.input[0]):
             continue
-        # The gradient of a focal loss, for one, needs the probabilities first.
-        if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)) or incoming in after_losses:
+        if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)):
             continue
         layer = _output_layer(links, facts, op.x, backward.output[0])
         ignores_labels = chosen.startswith(f"{SCOPE}/") and len(facts[LABELS].shape) > 1
-        made = fuse(CrossEntropy(op.x, labels, incoming, layer, floor, ignores_labels), n)
+        found = CrossEntropy(op.x, labels, incoming, layer, floor, ignores_labels)
+        if incoming not in after_losses:
+            made = fuse(found, n)
+        elif layer and (counting := links.producer(labels, "Where")) and ignores_labels:
+            made = _before_the_gradient(model, facts, found, counting.input[0], n, fuse)
+        else:
+            continue
         gradients = layer.gradients if layer else [backward.output[0]]
         for new, old in zip(made, [chosen, *gradients], strict=False):
             if old:
                 n.rename(new, old)
                 replaced.append(old)
     replace_writers(model, replaced, n.made)
+
+
+def _before_the_gradient(
+    model: ModelProto,
+    facts: Facts,
+    found: CrossEntropy,
+    is_counted: str,
+    n: Nodes,
+    fuse: Callable[[CrossEntropy, Nodes], list[str]],
+) -> list[str]:
+    """For a loss whose gradient needs the log-probabilities first, as DPO's does.
+
+    Each row of the input's gradient is that for an incoming gradient of 1, times the real one. So a frozen layer still
+    runs once. A layer that trains runs a second time, once that gradient is known.
+    """
+
+    def like(tensor: str, other: str) -> str:
+        facts[tensor] = fact = Fact(facts[other].dtype, facts[other].shape)
+        model.graph.value_info.append(declare(tensor, fact.dtype, fact.shape))
+        return tensor
+
+    layer, ones = found.layer, like(n.Cast(is_counted, to=TensorProto.FLOAT), found.incoming)
+    assert layer, "only a dense one comes here"
+    if any(layer.gradients[1:]):
+        first = fuse(found._replace(incoming=ones, layer=layer._replace(gradients=["", "", ""])), n)
+        return first and [first[0], *fuse(found, n)[1:]]
+    made = fuse(found._replace(incoming=ones), n)
+    return made and [made[0], n.Mul(like(made[1], layer.x), found.incoming)]
 
 
 def on_counted_rows(

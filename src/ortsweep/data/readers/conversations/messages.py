@@ -16,6 +16,7 @@ USUAL_MESSAGES = ("messages", "conversations", "conversation")
 PROMPT, COMPLETION = "prompt", "completion"
 INSTRUCTION, OUTPUT, _INPUT = "instruction", "output", "input"  # Alpaca's
 USUAL_PAIRS = ((PROMPT, COMPLETION), (INSTRUCTION, OUTPUT))
+ANSWERS = ("chosen", "rejected")  # of a row of preferences
 ROW_ARGS = "chat_template_kwargs"  # TRL's column
 CALLS = "tool_calls"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # which templates read
@@ -57,6 +58,10 @@ class Columns(NamedTuple):
         """The columns that a file may have."""
         return list(filter(None, self)) or [*USUAL_MESSAGES, *(name for pair in USUAL_PAIRS for name in pair)]
 
+    def found_in(self, record: Record) -> "Columns":
+        """Names the record's columns, so that others beside them, such as a label, raise no doubt."""
+        return self if self.messages or self.of_messages(record) else Columns(None, *self.of_pair(record))
+
     def of_messages(self, record: Record) -> str | None:
         """Returns the column in which the record has its messages, if it has any."""
         names = () if self.prompt else [self.messages] if self.messages else USUAL_MESSAGES
@@ -84,7 +89,7 @@ class Conversation:
         """Appends the messages in a cell. A cell that is plain text is one message, if it is given a role."""
         place = f"{self.place}, column '{column}'"
         if role_of_a_text and not isinstance(value, list | dict):
-            value = [{"role": role_of_a_text, "content": value}] if _is_filled(value) else []
+            value = [{"role": role_of_a_text, "content": value}] if is_filled(value) else []
         if not (turns := _list_in(value, place)):
             raise Missing(f"{place}: the value is missing")
         for number, turn in enumerate(turns, 1):
@@ -95,16 +100,12 @@ class Conversation:
 
 def conversation_in(record: Record, columns: Columns, needs_completion: bool = True) -> Conversation:
     """Reads a record's conversation, with the columns `system`, `tools` and `chat_template_kwargs` if it has them."""
-    args = _args_in(record)
-    tools = args.pop("tools", None) or record.get("tools")
-    found = Conversation(record.place, tools=_list_in(tools, f"{record.place}, column 'tools'") or None)
-    found.template_args = args
-    prompt, completion = columns.of_pair(record)
-    of_prompt = [prompt, _INPUT] if key_of(prompt) == INSTRUCTION and key_of(completion) != _INPUT else [prompt]
+    found, (prompt, completion) = opened(record), columns.of_pair(record)
+    of_prompt = [prompt] if key_of(completion) == _INPUT else with_input(prompt)
     if column := columns.of_messages(record):
         found.add(record.get(column), column)
     elif not columns.messages and record.get(*of_prompt) is not None:
-        found.add(_prompt_in(record, of_prompt), prompt, "user", counts=False)
+        found.add(prompt_in(record, of_prompt), prompt, "user", counts=False)
         if needs_completion:
             if not columns.prompt:
                 _check_all_is_read(record, *of_prompt, completion)
@@ -112,8 +113,20 @@ def conversation_in(record: Record, columns: Columns, needs_completion: bool = T
     else:
         wanted = " or ".join(f"'{name}'" for name in columns.names if name not in (completion, COMPLETION, OUTPUT))
         raise Missing(f"{record.place} has no value for {wanted}. Its columns are {list_some(record.cells)}")
+    return with_system(found, record)
+
+
+def opened(record: Record) -> Conversation:
+    """Returns a conversation with the record's tools and arguments, and no message yet."""
+    args = _args_in(record)
+    tools = _list_in(args.pop("tools", None) or record.get("tools"), f"{record.place}, column 'tools'")
+    return Conversation(record.place, tools=tools or None, template_args=args)
+
+
+def with_system(found: Conversation, record: Record) -> Conversation:
+    """Puts the record's system prompt first, unless the conversation has one."""
     system = record.get("system")
-    if isinstance(system, str | list) and _is_filled(system) and found.messages[0]["role"] != "system":
+    if isinstance(system, str | list) and is_filled(system) and found.messages[0]["role"] != "system":
         found.messages.insert(0, {"role": "system", "content": _text(system, record.place)})
         found.answers = [number + 1 for number in found.answers]
     return found
@@ -125,21 +138,32 @@ def reasoning_in(message: Message) -> dict[str, str]:
     return {key: x for key, x in entries if isinstance(x, str) and _OF_REASONING.fullmatch(key.lower())}
 
 
-def _is_filled(value: Any) -> bool:
+def holds_turns(cell: Any) -> bool:
+    """Whether a cell is a list of messages, which a CSV file has as JSON."""
+    return isinstance(cell, list | dict) or bool(isinstance(cell, str) and re.match(r'\s*\[\s*\{\s*["\']', cell))
+
+
+def with_input(column: str) -> list[str]:
+    """Returns the columns that make up the prompt in this one."""
+    return [column, _INPUT] if key_of(column) == INSTRUCTION else [column]
+
+
+def is_filled(value: Any) -> bool:
+    """Whether a cell holds more than spaces."""
     return value not in (None, [], {}) and bool(str(value).strip())
 
 
-def _prompt_in(record: Record, columns: list[str]) -> Any:
+def prompt_in(record: Record, columns: list[str]) -> Any:
     """Alpaca's input follows its instruction, after an empty line."""
     first, *others = map(record.get, columns)
-    if not any(map(_is_filled, others)):
+    if not any(map(is_filled, others)):
         return first
-    return "\n\n".join(_text(each, record.place) for each in (first, *others) if _is_filled(each))
+    return "\n\n".join(_text(each, record.place) for each in (first, *others) if is_filled(each))
 
 
 def _check_all_is_read(record: Record, *columns: str) -> None:
     """A column beside a prompt and its completion is often the context without which they make no sense."""
-    others = (name for name, cell in record.cells.items() if _is_filled(cell) and not is_identifier(name))
+    others = (name for name, cell in record.cells.items() if is_filled(cell) and not is_identifier(name))
     # pandas writes its index without a name.
     if unread := [name for name in others if key_of(name) not in (*columns, *_BESIDE_ANY, "", "unnamed:_0")]:
         raise UserError(

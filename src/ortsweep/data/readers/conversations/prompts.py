@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ortsweep.config.data import TABLES, format_of
 from ortsweep.data.readers.conversations.messages import ASSISTANT, PROMPT, Columns, Missing, conversation_in
 from ortsweep.data.readers.conversations.records import Record, Records
 from ortsweep.data.readers.conversations.template import ChatTemplate
+from ortsweep.data.readers.flags import bare
 from ortsweep.data.readers.names import is_identifier, key_of
 from ortsweep.data.readers.opening import TextFile
 from ortsweep.errors import UserError
@@ -20,7 +22,7 @@ class Prompts:
     def __init__(
         self, paths: Sequence[Path], description: Mapping[str, Any], template: ChatTemplate, sheet: str | None
     ) -> None:
-        self._template = template
+        self._template, self._is_classifier = template, "packed" not in description
         self._named, self._drops = Columns(**description["conversations"]), description.get("missing") == "drop"
         self._files: list[Records | list[Record]] = []
         for path in paths:
@@ -28,7 +30,7 @@ class Prompts:
                 raise UserError(f"{path} does not fit the model, which takes prompts or conversations as text.")
             expected = [*self._named.names, *Columns().names]
             self._files.append(
-                _lines_of(path) if kind == "text" else Records(path, kind, expected, sheet, template.is_plain)
+                lines_of(path, PROMPT) if kind == "text" else Records(path, kind, expected, sheet, template.is_plain)
             )
         firsts = (record for each in self._files for record in itertools.islice(each, 1))
         names = (name for record in firsts for name, cell in record.cells.items() if not isinstance(cell, list | dict))
@@ -44,7 +46,11 @@ class Prompts:
     def _tokens(self, record: Record) -> list[int] | None:
         has_named = record.get(*filter(None, [self._named.messages, self._named.prompt])) is not None
         try:
-            found = conversation_in(record, self._named if has_named else Columns(), needs_completion=False)
+            columns = self._named if has_named else Columns()
+            if self._is_classifier:
+                whole = replace(conversation_in(record, columns.found_in(record)), answers=[])
+                return list(bare(self._template.encode([whole])[0]))
+            found = conversation_in(record, columns, needs_completion=False)
         except Missing as error:
             if self._drops:
                 return None
@@ -56,7 +62,8 @@ class Prompts:
         return self._template.prompt(found)
 
 
-def _lines_of(path: Path) -> list[Record]:
+def lines_of(path: Path, column: str) -> list[Record]:
+    """Returns a record for each line of a text file that is not empty."""
     with TextFile(path).open() as text:
         lines = [(number, line.rstrip("\n")) for number, line in enumerate(text, 1) if line.strip()]
-    return [Record(f"{path}, line {number}", {PROMPT: line}) for number, line in lines]
+    return [Record(f"{path}, line {number}", {column: line}) for number, line in lines]

@@ -23,6 +23,7 @@ from ortsweep.errors import UserError
 from ortsweep.store.template_days import USUAL_DAY
 
 TEMPLATE_ARGS = "chat_template_args"  # in dataset.json, if there are any
+AS_TEXTS = "as_texts"  # there, if the rows went through no template, though the tokenizer keeps its own
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _PLAIN = "{# Each completion follows its prompt directly. #}"
 _MOST_DIALECTS = 64  # that are kept, since each row may have arguments of its own
@@ -34,6 +35,16 @@ def plain_template(tokenizer: Any) -> str:
     end = tokenizer.convert_ids_to_tokens(end_token(tokenizer))
     turn = "{{ message.content }}{% if message.role == 'assistant' %}{{ " + repr(end) + " }}{% endif %}"
     return _PLAIN + "{{ " + repr(start) + " }}{% for message in messages %}" + turn + "{% endfor %}"
+
+
+def named_turns_template(tokenizer: Any) -> str:
+    """Returns a template for a classifier: a line for each message, within the tokens that frame any of its texts."""
+    with TOKENIZING:
+        framed = tokenizer("a", return_special_tokens_mask=True)
+    marked = zip(tokenizer.convert_ids_to_tokens(framed["input_ids"]), framed["special_tokens_mask"], strict=True)
+    start, *_, end = "".join(token if is_special else "\n" for token, is_special in marked).split("\n")
+    turns = "{% for message in messages %}{{ message.role + ': ' + message.content + '\\n' }}{% endfor %}"
+    return "{{ " + repr(start) + " }}" + turns + "{{ " + repr(end) + " }}"
 
 
 class ChatTemplate:
@@ -55,6 +66,8 @@ class ChatTemplate:
     @classmethod
     def of(cls, description: Mapping[str, Any], tokenizer: Any) -> "ChatTemplate":
         """Returns the template as the samples of which this is the dataset.json went through it."""
+        if AS_TEXTS in description and "packed" in description:
+            tokenizer.chat_template = plain_template(tokenizer)
         return cls(tokenizer, day_in(description), description.get(TEMPLATE_ARGS))
 
     @property
@@ -62,6 +75,10 @@ class ChatTemplate:
         """The special tokens that end the answers and the calls that were encoded."""
         of_answers = (token for each in sorted(self._answer_ends) for token in each)
         return list(dict.fromkeys(filter(None, [*of_answers, *sorted(self._call_ends)])))
+
+    @property
+    def end_token_ids(self) -> list[int]:
+        return list(self._tokenizer.convert_tokens_to_ids(self.end_tokens))
 
     def usual_dialect(self) -> Dialect:
         """Returns that of a conversation without tools or arguments of its own."""

@@ -3,7 +3,7 @@
 import fnmatch
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,10 +66,18 @@ class _Survey:
                 self.labels.append((labels.astype(np.float32), parsed.names.get(name, [])))
 
 
-def read_tables(files: Files, data: Data, workers: Workers, processor: ImageProcessor | None = None) -> Source:
+def read_tables(
+    files: Files,
+    data: Data,
+    workers: Workers,
+    processor: ImageProcessor | None = None,
+    seen_as: Callable[[Table], Table] = lambda table: table,
+) -> Source:
     """The reader of CSV, TSV, Parquet, JSON Lines and workbooks. It checks every row before any is converted."""
     expected = [*(data.label or USUAL_LABELS), *(data.text or USUAL_TEXTS if data.tokenizer else ())]
-    tables = workers.map("files opened", lambda path: open_table(path, data.format, expected, data.sheet), files)
+    tables = workers.map(
+        "files opened", lambda path: seen_as(open_table(path, data.format, expected, data.sheet)), files
+    )
     schema = infer_schema(tables["train"][0], data)
 
     def survey(table: Table) -> _Survey:
