@@ -44,7 +44,8 @@ class Engine:
         given = inputs.artifacts, program, self.state, mesh, scalars, passes.batch_size, passes.accumulates, machine
         options = _runner_options(settings, self.device, passes)
         self.runner = StageRunner(*given, **options)
-        self.open_forward_runner = lambda: StageRunner(*given, **options | {"records": False}, only_forward=True)
+        once: dict[str, Any] = options | {"records": False}
+        self.open_forward_runner = lambda: StageRunner(*given, **once, only_forward=True)
         self.first_runner = StageRunner(*given, **options, only_forward=True) if passes.has_first_pass else None
 
     @classmethod
