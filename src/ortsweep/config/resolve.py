@@ -63,9 +63,7 @@ def resolve(given: Settings) -> Resolved:
         check_mixup(data.augment, given.loss, derived["global_batch_size"])
         derived |= {"data": data.model_dump()}
     check_groups(given, data)
-    usual_args = given.loss_rules.args
-    config["loss_args"] = {name: x for name, x in given.loss_args.items() if usual_args.get(name, ...) != x}
-    config["loss_args"] |= {name: float(x) for name, x in config["loss_args"].items() if name in usual_args}
+    config["loss_args"] |= {name: float(given.loss_args.get(name, x)) for name, x in given.loss_rules.args.items()}
     derived |= _ranking(given)
 
     idle = [
