@@ -2,6 +2,7 @@
 rule export:
     input:
         factory_source,
+        loss_source("models"),
         training_shards("models"),
         checked_shared("models", products.exported_model),
     output:
@@ -23,6 +24,7 @@ rule export:
 rule artifacts:
     input:
         lambda wildcards: made_by_a_rule([model_to_compile(wildcards)]),
+        loss_source("artifacts"),
         training_shards("artifacts"),
         checked_shared("artifacts", products.artifacts),
     output:

@@ -33,7 +33,7 @@ from ortsweep.slurm.setup import find_site, setup_lines
 from ortsweep.sweep.plan import PLAN_VARIABLE, TRIES_VARIABLE, Plan
 from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_preprocessing
 from ortsweep.store.reuse import mend_kept_copies
-from ortsweep.store.sources import data_files, data_sources, factory_file, has_images, shard_files
+from ortsweep.store.sources import data_files, data_sources, factory_file, has_images, loss_files, shard_files
 from ortsweep.sweep.expand import plan_sweep, safe_to_store
 from ortsweep.store.paths import CONFIG, DESCRIPTION
 from ortsweep.errors import UserError, message_for
@@ -282,6 +282,10 @@ def factory_source(wildcards):
     trial = sharer("models", wildcards)
     pretrained = pretrained_model(trial.settings)
     return made_by_a_rule(pretrained.inputs() if pretrained else [factory_file(trial.settings.model.factory)])
+
+
+def loss_source(kind):
+    return lambda wildcards: made_by_a_rule(loss_files(sharer(kind, wildcards).settings))
 
 
 def await_preflight(wildcards):

@@ -1,6 +1,7 @@
 # Local jobs run in workers. Their scripts only hand them over, so those run in Snakemake's own threads.
 from types import SimpleNamespace
 
+from ortsweep.config.losses import is_function
 from ortsweep.jobs.workers import imports
 from ortsweep.jobs.workers.job import HAND_OVER
 
@@ -18,8 +19,9 @@ def start_workers(is_stopping, search_path):
 
     global POOL
     due, models = {job.rule.name for job in workflow.dag.needrun_jobs()}, [x.settings.model for x in TRIALS.values()]
-    # What a factory imports is watched, so its process must not have imported anything else.
-    prepares = workflow.local_exec and not any(model.factory for model in models)
+    # What a factory or a loss imports is watched, so its process must not have imported anything else.
+    runs_own_code = any(x.settings.model.factory or is_function(x.settings.loss) for x in TRIALS.values())
+    prepares = workflow.local_exec and not runs_own_code
     ahead = imports.ahead(
         prepares=prepares and bool(due & PREPARING_RULES),
         trains=workflow.local_exec and bool(due - ENDING_RULES - {"all"}),

@@ -67,6 +67,8 @@ def _scores_without_labels(options: ExportOptions) -> bool:
 
 def count_outputs(options: ExportOptions, shards: Shards, labels: str) -> int:
     """Returns how many numbers the model must predict: one for each class or token, or for each target value."""
+    if options.outputs:
+        return options.outputs
     objective = objective_named(options.loss)
     if _scores_without_labels(options):
         return 1

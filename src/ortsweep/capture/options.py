@@ -15,7 +15,7 @@ class ExportOptions:
     model: Model
     pretrained: Pretrained | None  # where the files of `model.huggingface` are
     seed: int
-    loss: str
+    loss: str  # for the user's function, the built-in one that needs the same model
     input_name_map: Mapping[str, str]
     description: Mapping[str, Any]  # the data's dataset.json, which is empty for ready shards
-    outputs: int | None = None  # of a pretrained classifier, if they have been counted already
+    outputs: int | None = None  # of the model, if they have been counted already

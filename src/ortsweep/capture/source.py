@@ -5,9 +5,9 @@ import itertools
 import logging
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -47,6 +47,8 @@ class Source:
     inputs: dict[str, Tensor]
     output: str | None = None
     loss: str = "cross_entropy"
+    subject: str = "The model"  # of a message
+    free_axes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of the inputs, beside the batch
 
     @property
     def is_scripted(self) -> bool:
@@ -136,7 +138,7 @@ def _from_pretrained(
 ) -> tuple[torch.nn.Module, dict[str, Tensor]]:
     outputs, task = options.outputs, task_named(str(options.model.task))
     if task.classifies:
-        outputs = outputs or count_outputs(options, shards, label_feature(options, shards))
+        outputs = count_outputs(options, shards, label_feature(options, shards))
         if outputs == 1 and objective_named(options.loss).has_classes:
             raise UserError("The training labels name only one class. Give samples of at least two.")
     with blamed_on(str(source), "could not be loaded"):

@@ -32,7 +32,7 @@ from ortsweep.capture.watching import READING, caller, writes_in_place
 from ortsweep.errors import UserError
 from ortsweep.ir.dims import BATCH
 from ortsweep.ir.edit import OPSET, attribute, replace_all
-from ortsweep.ir.exported import SIZES_KEY, mark_as_stop, next_value, write_metadata
+from ortsweep.ir.exported import SEQUENCE, SIZES_KEY, mark_as_stop, next_value, write_metadata
 from ortsweep.logs import without_native_logging
 
 logger = logging.getLogger(__name__)
@@ -155,7 +155,7 @@ def _trace(source: Source, training: bool, findings: Findings) -> onnx.ModelProt
         stack.enter_context(_keeping_lazy_weights_apart())
         stack.enter_context(mock.patch.object(torch.jit._trace, "_create_interpreter_name_lookup_fn", _without_names))
         stack.enter_context(without_native_logging())
-        stack.enter_context(_explaining_failures(mode))
+        stack.enter_context(_explaining_failures(source, mode))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always", torch.jit.TracerWarning)
         # Constant folding, and a root module that is not training, each make the exporter merge or rename weights.
@@ -171,7 +171,10 @@ def _trace(source: Source, training: bool, findings: Findings) -> onnx.ModelProt
             opset_version=OPSET,
             input_names=list(source.inputs),
             output_names=names,
-            dynamic_axes={name: {0: str(BATCH)} for name in source.inputs},
+            dynamic_axes={
+                name: {0: str(BATCH)} | dict.fromkeys(source.free_axes.get(name, ()), SEQUENCE)
+                for name in source.inputs
+            },
         )
     # Nearly all are about comparing shapes. Probing reports the others, and the guard finds what they would break.
     for doubt in dict.fromkeys(f"{each.filename}, line {each.lineno}: {each.message}" for each in caught):
@@ -213,7 +216,7 @@ def _without_names() -> Callable[[Tensor], str]:
 
 
 @contextmanager
-def _explaining_failures(mode: _Faithful) -> Iterator[None]:
+def _explaining_failures(source: Source, mode: _Faithful) -> Iterator[None]:
     try:
         yield
     except torch.onnx.errors.OnnxExporterError as error:
@@ -222,7 +225,7 @@ def _explaining_failures(mode: _Faithful) -> Iterator[None]:
         first_sentence = re.split(r"\. |\[Caused", str(error))[0]
         problem = f"has no translation of {named[1]}" if named else f"says: {first_sentence}"
         raise UserError(
-            f"The model cannot be exported. torch's exporter {problem}. Write that part with other operators."
+            f"{source.subject} cannot be exported. torch's exporter {problem}. Write that part with other operators."
         ) from None
     except RuntimeError:
         if not mode.has_packed:
@@ -269,7 +272,7 @@ def _called_faithfully(
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(vars(module), _call_impl=call, forward=forward))
         for names_of_file in own_globals(module):
-            stack.enter_context(_with_traced_lengths(names_of_file))
+            stack.enter_context(with_traced_lengths(names_of_file))
         for owner, last in places:  # only what is in the state dict becomes an input
             hidden = owner._non_persistent_buffers_set - {last}
             stack.enter_context(mock.patch.object(owner, "_non_persistent_buffers_set", hidden))
@@ -277,7 +280,7 @@ def _called_faithfully(
 
 
 @contextmanager
-def _with_traced_lengths(names: dict[str, Any]) -> Iterator[None]:
+def with_traced_lengths(names: dict[str, Any]) -> Iterator[None]:
     """Python's own `len` must return an int, which would freeze the batch size."""
 
     def length(sized: Any) -> Any:

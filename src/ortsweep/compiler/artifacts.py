@@ -10,6 +10,7 @@ import onnx
 from ortsweep.compiler import graph_files
 from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.footprint.measure import measure_stages
+from ortsweep.compiler.frontend.loss_function import hash_of_loss
 from ortsweep.compiler.fusions.experts.lowering import lower_experts
 from ortsweep.compiler.fusions.experts.routing import chosen_shares
 from ortsweep.compiler.graph_files import Graphs
@@ -23,7 +24,7 @@ from ortsweep.files import sha256_of
 from ortsweep.ir import program
 from ortsweep.ir.dims import elements_per_sample, is_fixed
 from ortsweep.ir.edit import replace_all
-from ortsweep.ir.exported import CLASS_AXIS_KEY, LIMIT_KEY, OF_AN_EXPORT, read_metadata, write_metadata
+from ortsweep.ir.exported import CLASS_AXIS_KEY, LABELS_KEY, LIMIT_KEY, OF_AN_EXPORT, read_metadata, write_metadata
 from ortsweep.ir.lengths import Lengths
 from ortsweep.ir.program import Program, Stage
 from ortsweep.store.sources import shard_files
@@ -41,6 +42,7 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
     for key in OF_AN_EXPORT:  # a trained model may be trained further, as an ordinary file
         write_metadata(c.inference, key, None)
     write_metadata(c.inference, CLASS_AXIS_KEY, None if c.class_axis == -1 else c.class_axis)
+    write_metadata(c.inference, LABELS_KEY, c.loss_form and c.loss_form.like)
     narrow = narrow_forms(c.initial, c.frozen) if c.adapters else {}
     obstacle = graphs.obstacle or obstacle_to_splitting(c, slicings)
     stages = [] if obstacle else stages
@@ -52,6 +54,8 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
     assert c.identity
     quantized = sorted(c.quantized) + ["fp8"] * (c.options.quantization == "fp8")
     model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels, quantized)
+    hashes = {"data": sha256_of(*shard_files(c.paths.train_shards)), "model": model_hash}
+    hashes |= {"loss function": hash_of_loss(c.loss_form, c.loss_graph)} if c.loss_form else {}
     built = Program(
         loss=c.options.loss,
         inputs=c.inputs,
@@ -70,13 +74,14 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
         results=os.path.relpath(c.paths.output_dir, folder) if c.paths.output_dir else ".shared",
         lengths=lengths,
         sizes=_measure(c, stages, slicings),
-        hashes={"data": sha256_of(*shard_files(c.paths.train_shards)), "model": model_hash},
+        hashes=hashes,
         carried=c.carried,
         adapters=c.adapters,
         class_axis=c.class_axis,
         label_smoothing=c.options.label_smoothing,
         class_weights=c.class_weights,
         loss_args=dict(c.options.loss_args),
+        loss_form=c.loss_form,
         together=c.objective.together,
         most_labels=c.options.most_labels,
         ends_in_probabilities=c.ends_in_probabilities,

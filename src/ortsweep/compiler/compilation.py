@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
+from ortsweep.compiler.frontend.loss_function import LossCapture
 from ortsweep.compiler.frontend.specialize import fold_constants
 from ortsweep.compiler.identity import ModelIdentity
 from ortsweep.compiler.infer import Memo, infer_facts
@@ -21,6 +22,7 @@ from ortsweep.ir import program
 from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.facts import Fact, Facts
 from ortsweep.ir.inputs import Input
+from ortsweep.ir.loss_function import LossForm
 from ortsweep.ir.slicing import Slicing
 from ortsweep.objectives import objective_named
 from ortsweep.objectives.objective import Objective
@@ -74,6 +76,8 @@ class Compilation:
     class_axis: int = -1  # of the user's output
     model_facts: Facts = field(default_factory=dict)  # of the user's model, before the loss is attached
     class_weights: list[float] = field(default_factory=list)
+    loss_form: LossForm | None = None  # if the loss is the user's function
+    loss_graph: bytes = b""  # its trace
 
     # Each pass reads some fields and fills in others. These stand in the order in which they are filled.
     evaluation: ModelProto = field(default_factory=ModelProto)  # the user's model with its loss
@@ -89,6 +93,7 @@ class Compilation:
     @property
     def objective(self) -> Objective:
         """The one that trains."""
+        of_a_function = {"form": self.loss_form, "graph": self.loss_graph} if self.loss_form else {}
         return objective_named(
             self.options.loss,
             label_smoothing=self.options.label_smoothing,
@@ -96,6 +101,7 @@ class Compilation:
             mixup=self.options.mixup,
             given_args=self.options.loss_args,
             given_together=self.options.together,
+            **of_a_function,
         )
 
     def scores(self) -> Fact:
@@ -134,6 +140,7 @@ class Fitting(Compilation):
 
     paths: CompilePaths
     shards: Shards
+    loss_capture: LossCapture | None = None
     evaluation_mode: ModelProto | None = None  # if the export has a graph of its own for it
     of_any_length: dict[str, ValueInfoProto] = field(default_factory=dict)  # the inputs and outputs of `model.onnx`
     identity: ModelIdentity | None = None

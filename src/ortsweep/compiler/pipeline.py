@@ -11,6 +11,7 @@ from ortsweep.compiler.compilation import Fitting
 from ortsweep.compiler.dumping import Passes
 from ortsweep.compiler.frontend import loss_passes
 from ortsweep.compiler.frontend import passes as frontend
+from ortsweep.compiler.frontend.loss_function import LossCapture
 from ortsweep.compiler.garbage import without_collecting_garbage
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.options import CompileOptions, CompilePaths
@@ -37,20 +38,23 @@ FITTING: tuple[Callable[[Fitting], None], ...] = (
     frontend.free_batch_size,
     frontend.derive_inference_graph,
     frontend.add_adapters,
+    loss_passes.find_kind_of_labels,
     loss_passes.fit_labels,
+    loss_passes.trace_function,
     loss_passes.choose_targets_of_labels,
     frontend.avoid_optimizer_faults,
 )
 
 
 @without_collecting_garbage()
-def compile_model(options: CompileOptions, paths: CompilePaths) -> Program:
+def compile_model(options: CompileOptions, paths: CompilePaths, loss: LossCapture | None = None) -> Program:
     """Fits the model to the data, writes its artifacts, and returns the `Program` that describes them.
 
     The graphs are compiled only if the results hold none for that signature. If `ORTSWEEP_DUMP_GRAPHS` names a folder,
-    they always are, and each graph that a pass has made or changed is also written there.
+    they always are, and each graph that a pass has made or changed is also written there. `loss` is needed if the loss is
+    the user's function.
     """
-    c = Fitting(options, paths=paths, shards=Shards(paths.train_shards))
+    c = Fitting(options, paths=paths, shards=Shards(paths.train_shards), loss_capture=loss)
     passes = Passes(paths.artifacts)
     paths.artifacts.mkdir(parents=True, exist_ok=True)
     remove(paths.artifacts / BUILT)

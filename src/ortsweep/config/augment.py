@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from ortsweep.config.affects import GRAPH, WEIGHTS, setting
-from ortsweep.config.losses import losses
+from ortsweep.config.losses import rules_of
 from ortsweep.config.values import Section, show, typed
 from ortsweep.errors import Impossible
 
@@ -40,7 +40,7 @@ def check_mixup(augment: Augment, loss: str, global_batch_size: int) -> None:
     if not augment.mixup:
         return
     mixup = show("data.augment.mixup", augment.mixup)
-    if not losses()[loss].takes_mixup:
+    if not rules_of(loss).takes_mixup:
         raise Impossible(f"{mixup} needs a loss over two labels, which `loss: {loss}` is not. Remove one of them.")
     if global_batch_size == 1:
         raise Impossible(f"{mixup} blends the samples of one update, which has only one. Raise `global_batch_size`.")

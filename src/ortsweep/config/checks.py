@@ -5,7 +5,7 @@ import math
 from ortsweep.config import metrics
 from ortsweep.config.backends import check_backend_name
 from ortsweep.config.data import Data, held_share
-from ortsweep.config.losses import losses
+from ortsweep.config.losses import is_function
 from ortsweep.config.search import MOST_RANKS
 from ortsweep.config.settings import LearningRate, Settings
 from ortsweep.config.tasks import TASK_OF_FIGURE, TASKS
@@ -128,8 +128,7 @@ def _check_model(settings: Settings) -> None:
 def _check_task(settings: Settings) -> None:
     if (task := settings.model.task_rules) is None:
         raise UserError(f"`model.task` is missing. Set it to one of {', '.join(TASKS)}.")
-    fitting = [name for name, rules in losses().items() if rules.tasks is None or task.name in rules.tasks]
-    if settings.loss not in fitting:
+    if (fitting := settings.loss_rules.tasks) is not None and task.name not in fitting:
         raise UserError(
             f"{show('loss', settings.loss)} does not go with {show('model.task', task.name)}. Use {task.usual_loss}."
         )
@@ -217,6 +216,8 @@ def _check_logging(settings: Settings) -> None:
 
 
 def _check_loss_args(settings: Settings) -> None:
+    if is_function(settings.loss):  # only importing it tells what it takes
+        return
     rules = settings.loss_rules
     for name, value in settings.loss_args.items():
         setting, known = show(f"loss_args.{name}", value), [*rules.args, *rules.compiled_args]

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from ortsweep.config import keys
 from ortsweep.config.affects import Affects
+from ortsweep.config.losses import is_function
 from ortsweep.config.settings import Settings
 from ortsweep.config.tasks import TASKS
 
@@ -109,7 +110,9 @@ class Identity:
         values, rules = self._affecting(kinds[kind]) | of_task, self._settings.loss_rules
         if kind == "data" and rules.reads_data:
             values["loss"] = self._settings.loss
-        if kind in ("artifacts", "guards") and (compiled := rules.compiled(self._settings.loss_args)):
+        # A function's arguments may decide how many outputs the model has.
+        shaped = ("artifacts", "guards", *["models"] * is_function(self._settings.loss))
+        if kind in shaped and (compiled := rules.compiled(self._settings.loss_args)):
             values["loss_args"] = compiled
         return values | {"data.pack": data.pack} if "data.pack" in values and (data := self._settings.data) else values
 

@@ -15,6 +15,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticKnownError
 
+from ortsweep.importing import split_name
+
 USUAL_LOSS = "cross_entropy"
 
 
@@ -43,8 +45,30 @@ class LossRules:
         return {name: value for name, value in loss_args.items() if name not in self.args}
 
 
+# Which of the figures a function has follows from its labels, so the config allows them all.
+_OF_A_FUNCTION = LossRules(
+    figures={"accuracy": "max", "perplexity": "min", "macro_f1": "max", "rmse": "min", "mae": "min", "r2": "max"},
+    on_request=("roc_auc", "top5_accuracy"),
+    tasks=(
+        *("causal_lm", "masked_lm", "seq2seq_lm"),
+        *("sequence_classification", "token_classification", "image_classification"),
+    ),
+    own_keys=("class_axis",),
+)
+
+
+def is_function(loss: object) -> bool:
+    """Whether a value of `loss` names the user's own, as `file.py:function` or `module:function`."""
+    return isinstance(loss, str) and all(split_name(loss))
+
+
+def rules_of(loss: str) -> LossRules:
+    """Returns the rules of a built-in loss, or of the user's function."""
+    return _OF_A_FUNCTION if is_function(loss) else losses()[loss]
+
+
 def losses() -> Mapping[str, LossRules]:
-    """Returns the rules of each loss by its name, the usual one first."""
+    """Returns the rules of each built-in loss by its name, the usual one first."""
     return _losses_in(tuple(importlib.import_module("ortsweep.objectives").__path__))
 
 
@@ -64,9 +88,10 @@ def _rules_in(path: Path) -> LossRules | None:
 
 
 def _known(name: object) -> object:
-    if name not in list(losses()):
-        raise PydanticKnownError("literal_error", {"expected": ", ".join(losses())})
+    if name not in list(losses()) and not is_function(name):
+        raise PydanticKnownError("literal_error", {"expected": ", ".join([*losses(), "file.py:function"])})
     return name
 
 
-Loss = Annotated[str, BeforeValidator(_known), Field(json_schema_extra={"enum": [*losses()]})]
+_SCHEMA: dict[str, Any] = {"anyOf": [{"enum": [*losses()]}, {"type": "string", "pattern": "^.+:[^:]+$"}]}
+Loss = Annotated[str, BeforeValidator(_known), Field(json_schema_extra=_SCHEMA)]

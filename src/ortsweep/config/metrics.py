@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ortsweep.config.losses import losses
+from ortsweep.config.losses import losses, rules_of
 from ortsweep.config.tasks import TASK_OF_FIGURE
 
 OF_TRAINING = ("train_loss", "samples_per_second", "peak_memory_mb")
@@ -48,7 +48,7 @@ def is_free(name: str) -> bool:
 
 def is_measured(name: str, loss: str) -> bool:
     """Whether trials with this loss have the metric `name`."""
-    name, rules = name.removeprefix("validation_"), losses()[loss]
+    name, rules = name.removeprefix("validation_"), rules_of(loss)
     return name in (*rules.figures, *rules.on_request) or name not in (*_of_losses(), *ON_REQUEST)
 
 

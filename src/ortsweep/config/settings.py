@@ -20,7 +20,7 @@ from ortsweep.config.affects import (
     setting,
 )
 from ortsweep.config.data import Data
-from ortsweep.config.losses import USUAL_LOSS, Loss, LossRules, losses
+from ortsweep.config.losses import USUAL_LOSS, Loss, LossRules, rules_of
 from ortsweep.config.metrics import OF_TRAINING, ON_REQUEST, Metric, figures_with, usual_direction
 from ortsweep.config.search import Sweep
 from ortsweep.config.tasks import SPELLINGS, TASKS, TaskRules
@@ -260,7 +260,8 @@ class Settings(Section):
     loss: Loss = setting(
         USUAL_LOSS,
         EXPORT | GRAPH,
-        "Compares the model's output with `labels`. With `model`, the output is itself the loss.",
+        "Compares the model's output with `labels`. With `model`, the output is itself the loss. "
+        "[Your own](../docs/losses.md#your-own-loss) is `file.py:function`.",
     )
     loss_args: Annotated[dict[str, Any], AfterValidator(typed)] = setting(
         {}, WEIGHTS, "What the loss takes, such as `beta` for `dpo`."
@@ -442,7 +443,7 @@ class Settings(Section):
 
     @property
     def loss_rules(self) -> LossRules:
-        return losses()[self.loss]
+        return rules_of(self.loss)
 
     @property
     def has_own_metrics(self) -> bool:

@@ -14,6 +14,7 @@ from ortsweep.ir.links import Links
 from ortsweep.ir.output_layer import OutputLayer, find_output_layer, log_sum_exp
 from ortsweep.ir.places import COUNTED_PLACES, declare_places
 from ortsweep.ir.program import PREDICTED
+from ortsweep.objectives.objective import SCOPE
 
 CLASSES_AT_ONCE = 2048
 
@@ -59,7 +60,7 @@ def _chooses_labels(links: Links, node: NodeProto, scores: str) -> bool:
     """Whether this is the GatherElements of `objectives/cross_entropy.py`."""
     logs = links.producer(node.input[0], "LogSoftmax") if node.op_type == "GatherElements" else None
     rows = logs and links.producer(logs.input[0], "Reshape")
-    return bool(rows and rows.input[0] == scores)
+    return bool(rows and rows.input[0] == scores and node.output[0].startswith(f"{SCOPE}/"))
 
 
 def _in_chunks(n: Nodes, layer: OutputLayer, x: str, classes: int, labels: str) -> tuple[str, str]:

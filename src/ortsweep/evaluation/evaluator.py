@@ -208,7 +208,7 @@ class Evaluator:
                 found = outputs[
                     OUTPUT if self._initial else PREDICTED if PREDICTED in outputs else self._program.output
                 ]
-                self._metrics.add(totals[2:], found, batch, share)
+                self._metrics.add(totals[2:], found, batch | outputs, share)
         return totals
 
     def figures(self, totals: np.ndarray) -> dict[str, float]:

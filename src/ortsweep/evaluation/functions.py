@@ -16,7 +16,8 @@ from ortsweep.evaluation import ranking_metrics
 from ortsweep.importing import find_source_file, import_function
 from ortsweep.ir.program import Program
 from ortsweep.machine import require_memory
-from ortsweep.objectives import objective_named
+from ortsweep.objectives import objective_of
+from ortsweep.objectives.objective import Objective
 from ortsweep.store.description import read_description
 from ortsweep.store.functions import record_reads
 from ortsweep.store.paths import Inputs
@@ -90,13 +91,15 @@ class MetricFunctions:
 
     def __init__(self, inputs: Inputs, program: Program, feed: Feed) -> None:
         self._functions = Function.all_of(inputs)
-        self._objective = objective_named(program.loss)
+        self._objective = objective_of(program)
         wanted = next(each for each in program.inputs if each.name == LABELS)
         self._classes = wanted.choices
         self._scaling = read_description(inputs.data.converted).get("scaling", {}).get(wanted.feature)
         if "top5_accuracy" in inputs.metrics.values() and (self._classes or 0) <= ranking_metrics.TOP:
             raise UserError(f"top5_accuracy is always 1 for a model with {self._classes} classes. Use accuracy.")
-        labels = sum(self._objective.count(feed.batch(x)) for x, _ in cut_micro_batches(len(feed), 256, None))
+        labels = sum(
+            Objective.count(self._objective, feed.batch(x)) for x, _ in cut_micro_batches(len(feed), 256, None)
+        )
         require_memory(
             _BYTES_OF_A_SCORE * labels * (self._classes or 1),
             f"Holding the outputs for {labels:,} labels, as `metrics` needs,",
@@ -106,7 +109,9 @@ class MetricFunctions:
     def rows_of(self, samples: np.ndarray, outputs: np.ndarray, labels: np.ndarray) -> Rows:
         """Returns a batch in the form that the functions take: a row for each class label, or else for each sample."""
         once = np.unique(samples, return_index=True)[1]  # a model with a fixed batch size may have run copies
-        outputs = outputs.reshape(*labels.shape, *filter(None, [self._classes]))[once]
+        if self._classes or outputs.size == labels.size:  # the user's own loss may take more outputs than labels
+            outputs = outputs.reshape(*labels.shape, *filter(None, [self._classes]))
+        outputs = outputs[once]
         samples, labels = samples[once], labels[once]
         if self._classes or (self._objective.ignores_labels and labels[0].size == 1):
             counted = labels != IGNORED_LABEL

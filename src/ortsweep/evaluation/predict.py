@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from ortsweep.config.data import encoding_named
-from ortsweep.config.losses import USUAL_LOSS, losses
+from ortsweep.config.losses import USUAL_LOSS, is_function, losses
 from ortsweep.config.parse import read_yaml
 from ortsweep.data.loader.feed import LABELS, fitted_shape, pair_names
 from ortsweep.data.readers.opening import reading_as
@@ -22,7 +22,7 @@ from ortsweep.errors import UserError
 from ortsweep.evaluation.answering import USUAL_NEW_TOKENS, Answering
 from ortsweep.evaluation.output import RowWriter, check_output, open_output
 from ortsweep.ir.activation import ends_in_probabilities
-from ortsweep.ir.exported import CLASS_AXIS_KEY, read_metadata
+from ortsweep.ir.exported import CLASS_AXIS_KEY, LABELS_KEY, read_metadata
 from ortsweep.ir.inputs import Input
 from ortsweep.ir.reading import read_model
 from ortsweep.objectives import objective_named
@@ -112,12 +112,14 @@ def _usual_predictions(asked: Prediction, model: "_Model") -> Predictions:
 
 class _Model:
     def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
-        if (loss := config.get("loss", USUAL_LOSS)) not in list(losses()):
+        model = read_model(path) if path.is_file() else ModelProto()  # transformers generates without it
+        if is_function(loss := config.get("loss", USUAL_LOSS)):
+            loss = read_metadata(model, LABELS_KEY, USUAL_LOSS)
+        if loss not in list(losses()):
             raise UserError(f"{path} has the unknown `loss: {loss}`. Use the version of ortsweep that trained it.")
         self.objective = objective_named(loss)
         if self.objective.output_is_loss:
             raise UserError(f"With `loss: {loss}`, {path} returns its loss and no prediction. Run it with onnxruntime.")
-        model = read_model(path) if path.is_file() else ModelProto()  # transformers generates without it
         self._inputs = {each.name: each.type.tensor_type for each in model.graph.input}
         self._name_map = dict(config.get("input_name_map") or {})
         self.labels = next((key for key, name in self._name_map.items() if name == LABELS), LABELS)  # their tensor

@@ -10,6 +10,8 @@ from ortsweep.data.loader.augmentation.mixup import unmixed
 from ortsweep.errors import list_some
 from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
 from ortsweep.guard.compiled import delivered_output, neutral_keys
+from ortsweep.guard.module_judge import mean_loss
+from ortsweep.ir.loss_function import OUTPUTS
 from ortsweep.ir.program import LOSS_WEIGHT, OBJECTIVE, Program
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.runtime.torch.constants import Constants
@@ -22,8 +24,9 @@ class GraphJudge:
 
     description = "autograd through the ONNX graph"
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, calls_the_loss: bool = True) -> None:
+        """With `calls_the_loss`, a loss that the user wrote runs itself, in place of its graph."""
+        self._threads, self._calls_the_loss = threads, calls_the_loss
 
     @staticmethod
     def obstacle(artifacts: Path, program: Program) -> str | None:
@@ -42,6 +45,8 @@ class GraphJudge:
         graph = translate(model, {}, values, constants, KernelOptions())
         weights = [values[name].requires_grad_() for name in program.trainable]
         outputs = dict(zip(graph.made, graph.module(*map(values.get, graph.fed), *graph.bound), strict=True))
+        if program.loss_form and self._calls_the_loss:
+            outputs[OBJECTIVE] = mean_loss(outputs[OUTPUTS], case)
         gradients = torch.autograd.grad(outputs[OBJECTIVE], weights, materialize_grads=True)
         yield LOSS, outputs[OBJECTIVE].detach().numpy()
         yield from zip(program.trainable, (each.numpy() for each in gradients), strict=True)

@@ -117,14 +117,15 @@ def _adapter_beside(
 
 def _loss(source: Source, inputs: dict[str, Tensor], case: Case) -> Tensor:
     if not read_metadata(onnx.load(case.artifacts / EVAL_MODEL), OWN_LOSS_KEY):
-        return _mean_loss(source.run(inputs, training=True)[0], case)
+        return mean_loss(source.run(inputs, training=True)[0], case)
     assert isinstance(source.module, Wrapper), "no other export has the key"
     source.module.adds_to_loss = True
     logits, own_loss = source.run(inputs, training=True)
-    return _mean_loss(logits, case) + own_loss
+    return mean_loss(logits, case) + own_loss
 
 
-def _mean_loss(output: Tensor, case: Case) -> Tensor:
+def mean_loss(output: Tensor, case: Case) -> Tensor:
+    """Returns the objective's reference for the model's output."""
     program, batch = case.program, {name: torch.tensor(values) for name, values in case.batch.items()}
     scores = output if program.class_axis == -1 else output.movedim(program.class_axis, -1)
     # Both sides divide by the plain count, since the few labels here may all weigh 0.

@@ -9,6 +9,7 @@ import onnx
 
 from ortsweep import stages
 from ortsweep.config.settings import Settings
+from ortsweep.config.values import show
 from ortsweep.data.loader.feed import Feed
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import list_some
@@ -30,6 +31,10 @@ _TRACE_CAUSE = (
     "The likely cause is code that the export cannot follow: an `if` or a loop that depends on the data or on the "
     "batch size, `.item()`, NumPy, or a write into a view of a tensor. Write it with torch's operators and "
     "`torch.where`."
+)
+_LOSS_CAUSE = (
+    "The likely cause is code that a trace cannot follow: a hook on a tensor, an `if` on a size, or a write into a "
+    "view. Write it with torch's operators, `torch.where` and `detach()`."
 )
 _CHOICE_CAUSE = (
     "The graph holds only what it does for the first samples. Keep the value a tensor, and choose with `torch.where`."
@@ -132,7 +137,10 @@ def _what_differs(found: Comparison, judge: str) -> str:
 def _cause_in_training(
     found: Comparison, module: ModuleJudge | None, compiled: Compiled, precision: Precision, threads: int
 ) -> str:
-    case, graph = found.case, GraphJudge(threads)
+    case, graph = found.case, GraphJudge(threads, calls_the_loss=False)
+    has_function = case.program.loss_form and not GraphJudge.obstacle(case.artifacts, case.program)
+    if has_function and compare(GraphJudge(threads).training_pass, graph.training_pass, case, FLOAT32).mismatches:
+        return f"The graph of {show('loss', case.program.loss)} differs from the function. {_LOSS_CAUSE}"
     if module and (
         GraphJudge.obstacle(case.artifacts, case.program)
         or not compare(graph.training_pass, compiled.training_pass, case, precision).mismatches

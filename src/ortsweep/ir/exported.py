@@ -23,6 +23,7 @@ OF_OTHER_TEXTS, OF_PADDING = "other texts", "padding"
 OF_ITS_CODE = (LENGTH_KEY, LIMIT_KEY, BRANCHES_KEY, SIZES_KEY, OWN_LOSS_KEY, INDEPENDENCE_KEY)  # a miniature's too
 OF_AN_EXPORT = (VERSION_KEY, STATE_KEY, *OF_ITS_CODE)
 CLASS_AXIS_KEY = "ortsweep.class_axis"  # in a trained model, unless it is the last
+LABELS_KEY = "ortsweep.labels_like"  # in one that was trained with a function: `LossForm.like`
 
 VERSION = 2
 SEQUENCE = "sequence"

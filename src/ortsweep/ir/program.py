@@ -7,6 +7,7 @@ from typing import Any
 from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.inputs import Input
 from ortsweep.ir.lengths import Lengths
+from ortsweep.ir.loss_function import LossForm
 from ortsweep.ir.sizes import CONTEXT_INPUT
 from ortsweep.ir.slicing import Slicing
 
@@ -27,6 +28,7 @@ TORCH_DOMAIN = "ortsweep.torch"  # of those that only the torch executor has
 RANKS_DOMAIN = "ortsweep.ranks"  # of AllReduce, at which a graph is cut before it runs
 
 LOSS_SUM = "ortsweep/loss_sum"
+PLAIN_LOSS_SUM = "ortsweep/plain_loss_sum"  # the cross-entropy, where evaluation has it beside another loss
 LOSS_WEIGHT = "ortsweep/loss_weight"
 PREDICTED = "ortsweep/predicted"  # each row's most likely class, from a graph that never holds all logits
 OBJECTIVE = "ortsweep/objective"
@@ -100,7 +102,7 @@ class Program:
     sizes: dict[
         str, int
     ]  # of `samples` (groups), `weights`, `largest_share` of them on a rank, and `activation_bytes` for a sample
-    hashes: dict[str, str]  # of the training data and of the model
+    hashes: dict[str, str]  # of the training data, of the model, and of any function that is the loss
     carried: list[str] = field(default_factory=list)  # the state that is not BatchNorm's
     class_axis: int = -1  # of the model's own output
     ends_in_probabilities: bool = False  # in training mode
@@ -112,6 +114,7 @@ class Program:
     label_smoothing: float = 0.0
     class_weights: list[float] = field(default_factory=list)  # like the smoothing, only in training
     loss_args: dict[str, Any] = field(default_factory=dict)  # those that shape the graph
+    loss_form: LossForm | None = None  # if `loss` names a function
     together: int = 1  # consecutive samples that are a group. The config's batch sizes count groups
     most_labels: int | None = None  # that count in a sample, if that is known
     narrow_forms: dict[str, str] = field(default_factory=dict)  # of the frozen weights that stay in 16, 8 or 4 bits

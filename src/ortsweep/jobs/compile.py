@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ortsweep.compiler.options import CompileOptions, CompilePaths
 from ortsweep.compiler.pipeline import compile_model
+from ortsweep.config.losses import is_function
 from ortsweep.errors import UserError
 from ortsweep.ir.program import Program
 from ortsweep.ir.reading import external_files
@@ -64,6 +65,12 @@ def build_artifacts(trial: Trial, for_torch: bool = False, targets: Sequence[str
     paths = CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts, Path(settings.output_dir))
     with stage("Compiling the model"), (product := products.artifacts(trial)).making() as also_read:
         also_read |= product.hash_files(external_files(paths.model) if settings.model_path else ())
-        program = compile_model(options, paths)
+        if is_function(settings.loss):
+            from ortsweep.jobs.loss_function import UsersLoss  # which imports torch
+
+            program = compile_model(options, paths, loss := UsersLoss(trial))
+            also_read |= loss.reads()
+        else:
+            program = compile_model(options, paths)
     remove_unshared(trial.inputs.output_dir)
     return program

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ortsweep.capture import reusing
 from ortsweep.capture.from_data import count_outputs, label_feature
+from ortsweep.capture.options import ExportOptions
 from ortsweep.config.values import show
 from ortsweep.data.shards.reader import Shards
 from ortsweep.files import data_of, remove
@@ -31,18 +32,19 @@ def export(trial: Trial) -> None:
     """Writes `trial.inputs.model`, with initial weights drawn from the trial's seed, and records what it read."""
     with stage("Capturing the model"), products.exported_model(trial).making() as also_read:
         with replacing_export(trial):
+            options = export_options(trial, also_read)
             if factory := trial.settings.model.factory:
-                also_read |= _export_factory(trial, factory)
+                also_read |= _export_factory(trial, factory, options)
             else:
-                _export_pretrained(trial)
+                _export_pretrained(trial, options)
         _share_weights(trial.inputs.model, trial.inputs.output_dir)
 
 
-def _export_factory(trial: Trial, factory: str) -> Reads:
+def _export_factory(trial: Trial, factory: str, options: ExportOptions) -> Reads:
     """Nothing is reused, since only running the factory shows what it reads."""
     from ortsweep.capture.exporter import export_factory
 
-    options, shards, output_dir = export_options(trial), trial.inputs.data.train, trial.inputs.output_dir
+    shards, output_dir = trial.inputs.data.train, trial.inputs.output_dir
     with (watcher := Watcher()).watching():
         exported = export_factory(options, Shards(shards))
     found = watcher.found(output_dir, factory_file(factory), options.model.args, shard_files(shards))
@@ -52,8 +54,8 @@ def _export_factory(trial: Trial, factory: str) -> Reads:
     return also_read
 
 
-def _export_pretrained(trial: Trial) -> None:
-    options, inputs, shards = export_options(trial), trial.inputs, Shards(trial.inputs.data.train)
+def _export_pretrained(trial: Trial, options: ExportOptions) -> None:
+    inputs, shards = trial.inputs, Shards(trial.inputs.data.train)
     if task_named(str(options.model.task)).classifies:
         options = replace(options, outputs=count_outputs(options, shards, label_feature(options, shards)))
     length = reusing.text_length(shards, options.input_name_map)

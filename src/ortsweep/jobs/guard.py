@@ -70,6 +70,8 @@ def _key(trial: Trial, program: Program) -> list[Any]:
     if not settings.model_path:
         export = products.exported_model(trial).receipt()
         original = [settings.model.model_dump(), products.of_module(trial), export and export.also_read]
+    if program.loss_form and (compiled := products.artifacts(trial).receipt()):
+        original = [original, products.of_loss(trial), compiled.also_read]
     kernels = [settings.model_dump(include=_OF_THE_KERNELS), has_gpu_driver() and gpus(), cpu_has_bfloat16()]
     padding = program.lengths and [program.lengths.padding, program.lengths.has_gaps]
     return [program.key, program.narrow_forms, padding, original, kernels]

@@ -1,18 +1,25 @@
 """What several jobs derive from a trial or from their environment."""
 
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 from ortsweep.capture.options import ExportOptions
+from ortsweep.config.losses import USUAL_LOSS, is_function
 from ortsweep.store.description import read_description
 from ortsweep.store.pretrained import pretrained_model
+from ortsweep.store.reads import Reads
 from ortsweep.sweep.trial import Trial
+from ortsweep.tasks import task_named
 
 
-def export_options(trial: Trial) -> ExportOptions:
-    """Returns the trial's settings that say how its PyTorch module is built."""
+def export_options(trial: Trial, also_read: Reads | None = None) -> ExportOptions:
+    """Returns the trial's settings that say how its PyTorch module is built.
+
+    The user's loss may have a say in that. What it reads is then added to `also_read`.
+    """
     settings = trial.settings
-    return ExportOptions(
+    options = ExportOptions(
         model=settings.model,
         pretrained=pretrained_model(trial.settings),
         seed=settings.seed,
@@ -20,6 +27,16 @@ def export_options(trial: Trial) -> ExportOptions:
         input_name_map=settings.input_name_map,
         description=read_description(trial.inputs.data.converted),
     )
+    if not is_function(settings.loss):
+        return options
+    if settings.model.task and not task_named(settings.model.task).classifies:
+        return replace(options, loss=USUAL_LOSS)
+    from ortsweep.jobs.loss_function import UsersLoss  # which imports torch
+
+    options = (loss := UsersLoss(trial)).for_export(options)
+    if also_read is not None:
+        also_read |= loss.reads()
+    return options
 
 
 def has_compiler() -> bool:

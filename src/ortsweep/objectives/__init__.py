@@ -7,6 +7,8 @@ import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ortsweep.config.losses import is_function
+
 if TYPE_CHECKING:
     from ortsweep.ir.program import Program
     from ortsweep.objectives.objective import Objective
@@ -14,6 +16,10 @@ if TYPE_CHECKING:
 
 def objective_named(name: str, **fields: Any) -> "Objective":
     """Returns the objective that `loss` names, with any further fields of `Objective`."""
+    if is_function(name):
+        from ortsweep.objectives.function import objective_of_function
+
+        return objective_of_function(name, **fields)
     module = importlib.import_module(f"{__name__}.{name}")
     objective: Objective = module.OBJECTIVE(name, module.RULES, **fields)
     return objective
@@ -27,4 +33,5 @@ def objective_of(program: "Program", loss_args: Mapping[str, Any] | None = None)
         class_weights=program.class_weights,
         given_args={**(loss_args or {}), **program.loss_args},
         given_together=program.together,
+        **({"form": program.loss_form} if program.loss_form else {}),
     )

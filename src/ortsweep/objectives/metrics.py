@@ -8,6 +8,7 @@ import numpy as np
 
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.shards.pb import Batch
+from ortsweep.ir.program import PLAIN_LOSS_SUM
 
 if TYPE_CHECKING:
     from ortsweep.tasks.task import Score
@@ -21,7 +22,10 @@ class Metrics:
     size = 0  # of the sums
 
     def add(self, sums: np.ndarray, outputs: np.ndarray, batch: Batch, share: float) -> None:
-        """Counts a batch with the factor `share`. Of outputs with classes, it gets only the likeliest class."""
+        """Counts a batch with the factor `share`. Of outputs with classes, it gets only the likeliest class.
+
+        `batch` has the graph's inputs, and all its outputs.
+        """
 
     def figures(self, sums: np.ndarray) -> dict[str, float]:
         return {}
@@ -81,6 +85,23 @@ class ClassesAndScore(Metrics):
 
     def confusion(self, sums: np.ndarray) -> list[list[int]] | None:
         return self._classes.confusion(sums[self._score.size :])
+
+
+class WithPerplexity(Metrics):
+    """Other metrics, and the perplexity under a loss that is not the cross-entropy. Its two sums come first."""
+
+    def __init__(self, others: Metrics) -> None:
+        self._others, self.size = others, 2 + others.size
+
+    def add(self, sums: np.ndarray, outputs: np.ndarray, batch: Batch, share: float) -> None:
+        sums[:2] += share * batch[PLAIN_LOSS_SUM].item(), share * np.count_nonzero(batch[LABELS] != IGNORED_LABEL)
+        self._others.add(sums[2:], outputs, batch, share)
+
+    def figures(self, sums: np.ndarray) -> dict[str, float]:
+        return self._others.figures(sums[2:]) | {"perplexity": perplexity(sums[0] / sums[1])}
+
+    def confusion(self, sums: np.ndarray) -> list[list[int]] | None:
+        return self._others.confusion(sums[2:])
 
 
 class TwoClasses(Classes):

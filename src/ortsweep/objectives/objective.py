@@ -144,6 +144,10 @@ class Objective:
             return len(next(iter(batch.values())))
         return int(np.count_nonzero(batch[LABELS] != IGNORED_LABEL)) if self.ignores_labels else batch[LABELS].size
 
+    def terms(self, n: Nodes) -> str:
+        """Returns a tensor whose sum is the `count` of a text model's micro-batch."""
+        return n.Shape(LABELS, end=1) if self.together > 1 else n.Not(n.Equal(LABELS, IGNORED_LABEL))
+
     def divisor(self, batch: Batch) -> float:
         """Returns what training divides a global batch's sum by."""
         return self.count(batch)

@@ -18,7 +18,7 @@ from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
 from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_preprocessing
 from ortsweep.store.receipts import NOT_MADE, Product
-from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images
+from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images, loss_files
 from ortsweep.store.tensor_digests import digest_of_weights
 
 # Raised when the same Hugging Face files come to give other results, so that those are made again.
@@ -87,7 +87,9 @@ def exported_model(trial: StoredTrial) -> Product:
     settings, model = trial.settings, trial.inputs.model
 
     def sources() -> Hashes:
-        return _EXPORTING | _of_training_data(trial.inputs) | of_module(trial) | _place_of_weights(trial)
+        return (
+            _EXPORTING | _of_training_data(trial.inputs) | of_module(trial) | _place_of_weights(trial) | of_loss(trial)
+        )
 
     outputs = [model, data_of(model), trial.inputs.blueprint]
     return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: outputs)
@@ -100,6 +102,12 @@ def of_module(trial: StoredTrial) -> Hashes:
     return _of_pretrained(pretrained_model(trial.settings))
 
 
+def of_loss(trial: StoredTrial) -> Hashes:
+    """Hashes the file of the user's loss, if there is one. The jobs that call it add what it read."""
+    digests = trial.inputs.data.digests
+    return {f"source of {trial.settings.loss}": digests.of_content(file) for file in loss_files(trial.settings)}
+
+
 def _place_of_weights(trial: StoredTrial) -> Hashes:
     source = pretrained_model(trial.settings)
     if not source or source.kind != "model":
@@ -110,11 +118,11 @@ def _place_of_weights(trial: StoredTrial) -> Hashes:
 
 
 def artifacts(trial: StoredTrial) -> Product:
-    """The compiled model. The job adds the model's external data."""
+    """The compiled model. The job adds the model's external data, and what the user's loss read."""
     inputs = trial.inputs
 
     def sources() -> Hashes:
-        own = {"model": inputs.data.digests.of_content(inputs.model)} | _COMPILING
+        own = {"model": inputs.data.digests.of_content(inputs.model)} | _COMPILING | of_loss(trial)
         own |= {"use of the labels": _CONVENTIONS} if trial.settings.model.task == "causal_lm" else {}
         own |= of_module(trial) if trial.settings.model.huggingface else {}  # the export only refers to its weights
         return _of_training_data(inputs) | own | ({} if trial.settings.model_path else _of_data(inputs, inputs.model))

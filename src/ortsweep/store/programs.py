@@ -7,6 +7,7 @@ from ortsweep.files import read_record, write_record
 from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.inputs import Input
 from ortsweep.ir.lengths import Lengths
+from ortsweep.ir.loss_function import LossForm
 from ortsweep.ir.program import Program, Stage
 from ortsweep.ir.slicing import Slicing
 from ortsweep.store import migrate, records
@@ -26,6 +27,7 @@ def load_program(artifacts: Path) -> Program:
     record["splits"] = {name: Slicing(*each) for name, each in record["splits"].items()}
     record["adapters"] = Adapters(**record.get("adapters", {}))
     record["lengths"] = Lengths(**lengths) if (lengths := record.get("lengths")) else None
+    record["loss_form"] = LossForm(**form) if (form := record.get("loss_form")) else None
     return Program(**record)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ortsweep.config.data import DIGITS, PARTS, SOURCES, checksum_key, template_file
+from ortsweep.config.losses import is_function
 from ortsweep.config.settings import Settings
 from ortsweep.config.values import flatten, is_remote, show
 from ortsweep.errors import UserError
@@ -112,11 +113,21 @@ def _check_source(settings: Settings, key: str, source: str, checksum: str | Non
     _last_match[source] = found
 
 
-def factory_file(factory: str) -> Path:
-    """The factory's source file. Nothing is imported, since that would bring torch into the Snakefile."""
-    if file := find_source_file(factory):
+def source_file(key: str, function: str) -> Path:
+    """The file of the function that a key names. Nothing is imported, which would bring torch into the Snakefile."""
+    if file := find_source_file(function):
         return file
-    raise UserError(_not_found("model.factory", factory, "names no installed or local module"))
+    raise UserError(_not_found(key, function, "names no installed or local module"))
+
+
+def factory_file(factory: str) -> Path:
+    """The factory's source file."""
+    return source_file("model.factory", factory)
+
+
+def loss_files(settings: Settings) -> list[Path]:
+    """The source file of the loss, if that is the user's function."""
+    return [source_file("loss", settings.loss)] if is_function(settings.loss) else []
 
 
 def check_sources(settings: Settings, paths: TrialPaths) -> None:
@@ -127,6 +138,7 @@ def check_sources(settings: Settings, paths: TrialPaths) -> None:
         factory_file(settings.model.factory)
     elif settings.model_path and not Path(settings.model_path).is_file():
         raise UserError(_not_found("model_path", settings.model_path, "is not a file"))
+    loss_files(settings)
     for name, function in settings.metrics.items():
         digest_of_code(name, function)
     for pretrained in pretrained_of(settings):

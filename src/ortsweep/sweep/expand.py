@@ -9,6 +9,7 @@ from typing import Any
 from ortsweep.config import keys
 from ortsweep.config.extent import check_extent
 from ortsweep.config.identity import digest_of
+from ortsweep.config.losses import is_function
 from ortsweep.config.parse import parse
 from ortsweep.config.resolve import Idle, resolve
 from ortsweep.config.search import Sweep
@@ -202,8 +203,11 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
             "Set `sweep.metric` to a figure such as rmse or accuracy."
         )
     first = next(iter(trials))
-    for name in first.settings.loss_rules.scaling_args if first.settings.metric.name.endswith("_loss") else ():
-        if len({each.settings.loss_args.get(name) for each in trials}) > 1:
+    scaling = list(first.settings.loss_rules.scaling_args)
+    if is_function(first.settings.loss):  # any of its arguments may
+        scaling = sorted({name for each in trials for name in each.settings.loss_args})
+    for name in scaling if first.settings.metric.name.endswith("_loss") else ():
+        if len({repr(each.settings.loss_args.get(name)) for each in trials}) > 1:
             raise UserError(
                 f"The trials differ in `loss_args.{name}`, so their losses cannot be compared. "
                 f"Set `sweep.metric` to a figure such as {next(iter(first.settings.loss_rules.figures))}."

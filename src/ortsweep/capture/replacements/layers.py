@@ -1,6 +1,7 @@
 """Recurrent layers, normalizations, embeddings, attention and losses."""
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -189,6 +190,40 @@ def _smooth_l1(x: Tensor, target: Tensor, *, reduction: str = "mean", beta: floa
 @replaces(functional.huber_loss)
 def _huber(x: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0, weight: Any = None) -> Any:
     return None if weight is not None else delta * _smooth_l1(x, target, reduction=reduction, beta=delta)
+
+
+@replaces(functional.binary_cross_entropy_with_logits)
+def _binary_cross_entropy_of_logits(
+    x: Tensor, target: Tensor, *, weight: Any = None, reduction: str = "mean", pos_weight: Any = None, **_: Any
+) -> Tensor:
+    """The exporter's own is the logarithm of a sigmoid that may have rounded to zero or one."""
+    of_yes = target * functional.softplus(-x)
+    each = (of_yes if pos_weight is None else pos_weight * of_yes) + (1 - target) * functional.softplus(x)
+    return _reduced(each if weight is None else each * weight, reduction)
+
+
+@replaces(functional.l1_loss)
+def _l1(x: Tensor, target: Tensor, *, reduction: str = "mean", weight: Any = None, **_: Any) -> Tensor | None:
+    return None if weight is not None else _reduced((x - target).abs(), reduction)
+
+
+@replaces(functional.poisson_nll_loss)
+def _poisson(x: Tensor, target: Tensor, *, log_input: bool, full: bool, eps: float, reduction: str, **_: Any) -> Tensor:
+    each = x.exp() - target * x if log_input else x - target * (x + eps).log()
+    if full:  # Stirling's approximation of the factorial
+        count = target.clamp(min=1)
+        each = each + torch.where(target > 1, count * count.log() - count + (2 * math.pi * count).log() / 2, 0.0)
+    return _reduced(each, reduction)
+
+
+@replaces(functional.gaussian_nll_loss)
+def _gaussian(x: Tensor, target: Tensor, var: Any, *, full: bool, eps: float, reduction: str) -> Tensor:
+    """PyTorch clamps the variance, and lets its gradient pass."""
+    var = var if isinstance(var, Tensor) else torch.full_like(x, var)
+    var = var.unsqueeze(-1) if var.ndim < x.ndim else var
+    var = var - stopped(var) + stopped(var).clamp(min=eps)
+    each = (var.log() + (x - target).square() / var) / 2
+    return _reduced(each + math.log(2 * math.pi) / 2 if full else each, reduction)
 
 
 def _reduced(each: Tensor, reduction: str) -> Tensor:

@@ -60,6 +60,12 @@ def _expm1(x: Tensor) -> Tensor:
     return torch.tanh(x / 2) * (x.exp() + 1)
 
 
+@replaces(torch.pow, Tensor.pow, Tensor.__pow__)
+def _power(x: Any, exponent: Any = None, **_: Any) -> Tensor | None:
+    """The gradient of the power 0 would be NaN at 0."""
+    return torch.ones_like(x) if isinstance(exponent, int | float) and exponent == 0 else None
+
+
 @replaces(torch.cumsum, Tensor.cumsum)
 def _count_up(x: Tensor, dim: int, **keywords: Any) -> Tensor | None:
     return x.long().cumsum(dim, **keywords) if x.dtype == torch.bool else None

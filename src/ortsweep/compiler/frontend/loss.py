@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from ortsweep.config.values import show
-from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS, fitted_shape
+from ortsweep.data.loader.feed import LABELS, fitted_shape
 from ortsweep.data.shards.pb import Feature
 from ortsweep.errors import UserError
 from ortsweep.ir.activation import final_activation
@@ -95,20 +95,25 @@ def inputs_for(objective: Objective, feature: str, output: Fact, fixed_batch_siz
         return []
     if fixed_batch_size and objective.together > 1:
         raise UserError(f"{problem}. It keeps samples together, so export the model with a dynamic batch size.")
-    # The first axis is the batch, or the batch merged with what follows it.
+    if (shape := shape_of_a_sample(output, fixed_batch_size)) is None:
+        raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
+    try:
+        labels = [objective.labels(feature, shape)] if objective.rules.has_labels else []
+    except UserError as error:
+        raise UserError(f"{problem}. {error}") from None
+    return [*objective.further_inputs(shape), *labels]
+
+
+def shape_of_a_sample(output: Fact, fixed_batch_size: int | None) -> list[int] | None:
+    """Returns None unless the first axis is the batch, or the batch merged with what follows it."""
     rows, *rest = output.shape or (0,)
     if isinstance(rows, Dim):
         per_sample: float = rows.factor if rows.is_multiple_of_batch else 0
     else:
         per_sample = rows / fixed_batch_size if fixed_batch_size else 0
     if not per_sample or per_sample % 1 or not is_fixed(rest):
-        raise UserError(f"{problem}. Put the batch first, and only there; if it is the loss, set `loss: model`.")
-    shape = ([int(per_sample)] if per_sample > 1 else []) + fixed_sizes(rest)
-    try:
-        labels = [objective.labels(feature, shape)] if objective.rules.has_labels else []
-    except UserError as error:
-        raise UserError(f"{problem}. {error}") from None
-    return [*objective.further_inputs(shape), *labels]
+        return None
+    return ([int(per_sample)] if per_sample > 1 else []) + fixed_sizes(rest)
 
 
 def attach_loss(
@@ -126,12 +131,11 @@ def attach_loss(
     replace_all(graph.output, [declare(LOSS_SUM, np.float32, []), scores, *others])
 
 
-def add_own_loss(model: ModelProto, counts_samples: bool) -> None:
-    """Adds the output OWN_LOSS to LOSS_SUM once for each counted label or sample, as the divisor counts them."""
+def add_own_loss(model: ModelProto, objective: Objective) -> None:
+    """Adds the output OWN_LOSS to LOSS_SUM once for each of its terms, since that sum is divided by their number."""
     graph, nodes, of_labels = model.graph, Nodes("ortsweep/own_loss"), f"{LOSS_SUM}/of_labels"
     producers(model)[LOSS_SUM].output[0] = of_labels
-    counted = nodes.Shape(LABELS, end=1) if counts_samples else nodes.Not(nodes.Equal(LABELS, IGNORED_LABEL))
-    counted = nodes.Cast(counted, to=TensorProto.FLOAT)
+    counted = nodes.Cast(objective.terms(nodes), to=TensorProto.FLOAT)
     nodes.Add(of_labels, nodes.Mul(OWN_LOSS, nodes.ReduceSum(counted, keepdims=0)), output=LOSS_SUM)
     graph.node.extend(nodes.made)
 

@@ -25,9 +25,10 @@ from ortsweep.compiler.targets.wanted import LACKING_KEY, Wanted
 from ortsweep.compiler.unpadding import unpad
 from ortsweep.errors import first_line
 from ortsweep.ir.attention import WITHIN_TEXTS_KEY
-from ortsweep.ir.edit import label, remove_unused
+from ortsweep.ir.edit import label, producers, remove_unused
 from ortsweep.ir.exported import write_metadata
 from ortsweep.ir.facts import Facts, declare_facts, declared_facts
+from ortsweep.ir.loss_function import OUTPUTS
 from ortsweep.ir.schedule import outputs_by_depth, schedule
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,10 @@ def _evaluation(folder: Path, graphs: Graphs, wanted: Wanted) -> ModelProto:
 
 def _judge(folder: Path, graphs: Graphs, wanted: Wanted) -> ModelProto:
     """The forward graph in the operators that torch has, with none of them fused."""
-    _fold_and_expand(model := onnx.load(folder / graph_files.FORWARD), graphs)
+    model = onnx.load(folder / graph_files.FORWARD)
+    if OUTPUTS in producers(model):  # on which the guard calls the user's loss
+        model.graph.output.add(name=OUTPUTS).type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    _fold_and_expand(model, graphs)
     fit_to_autograd(model)
     return model
 

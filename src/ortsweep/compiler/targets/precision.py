@@ -10,6 +10,7 @@ from typing import NamedTuple
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortsweep.ir.edit import Nodes, optional_input, producers, remove_unused, replace_all
+from ortsweep.ir.loss_function import FUNCTION_SCOPE
 from ortsweep.ir.program import half_copy
 
 NARROW_TYPES = {"float16": TensorProto.FLOAT16, "bfloat16": TensorProto.BFLOAT16}
@@ -72,6 +73,8 @@ class Narrowing:
         return [slot for slot in slots if optional_input(node, slot)]
 
     def _runs_narrow(self, node: NodeProto) -> bool:
+        if node.name.startswith(FUNCTION_SCOPE):  # the user's loss, and its gradient
+            return False
         if node.op_type in self._policy.always:
             return True
         follows = node.op_type in _LAYOUT or node.op_type in self._policy.following

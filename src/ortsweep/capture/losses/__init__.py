@@ -1,0 +1,1 @@
+"""A loss that the user wrote in PyTorch: what its labels are, whether it keeps the contract, and its graph."""
