@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import transformers
@@ -14,14 +13,11 @@ from torch import nn
 from ortsweep.cli import main
 from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.errors import UserError
-from ortsweep.ir.loss_function import FUNCTION_SCOPE
-from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
 from ortsweep.models.mlp import mlp
 from ortsweep.store.programs import load_program
-from ortsweep.sweep.expand import plan_sweep
 from support import own_losses, pretrained, project
 from support.layouts import TRANSFORMER, assert_same_training, layout, trained
 from support.project import exported_weights, final_weights, load_into, metrics, record, table
@@ -200,25 +196,30 @@ def test_a_layout_gives_the_weights_of_one_process(function, executor):
 def test_it_stays_float32_in_mixed_precision_and_resumes_to_the_same_bits(executor):
     write_data("yes or no")
     Path("mine.py").write_text("def loss(x, y):\n    return (x.sigmoid() - y) ** 2")
-    settings = {"loss": "mine.py:loss", "use_mixed_precision": True, "loss_scale": 64, "checkpoint_period": 2}
+    settings = {
+        "loss": "mine.py:loss",
+        "use_mixed_precision": True,
+        "loss_scale": 64,
+        "checkpoint_period": 2,
+        "checkpoints_dir": "periodic",
+    }
     guard(whole := trained(settings, project.MLP))
     assert_same_training(whole, trained({"loss": "mine.py:loss"}, project.MLP), tolerance=1e-2)  # float16's digits
     train(resumed := project.crash_at(project.prepare(settings | {"output_dir": "resumed"}), 4))
     assert project.same_bits(final_weights(resumed), final_weights(whole))
-    built = [
-        node
-        for file in Path("results").rglob("train*")
-        if file.is_file() and "built" in str(file)
-        for node in onnx.load(file).graph.node
-    ]
-    names = [node.name for node in built if node.name.endswith("/narrow")]
-    assert names
-    assert [name for name in names if name.startswith(FUNCTION_SCOPE)] == []
+    folder = whole.inputs.artifacts
+    graph = Targets(folder, load_program(folder)).training("torch" if executor == "torch" else "cuda").graph
+    narrow = {node.op_type for node in graph.node if node.name.endswith("/narrow")}
+    assert ("Gemm" in narrow, narrow & {"Sigmoid", "SigmoidGrad"}) == (True, set())
 
 
 def test_only_another_computation_restarts_a_trial(caplog):
     write_data("numbers")
-    settings = as_onnx_file(mlp([5], 1, [8])) | {"loss": "mine.py:loss", "checkpoint_period": 2}
+    settings = as_onnx_file(mlp([5], 1, [8])) | {
+        "loss": "mine.py:loss",
+        "checkpoint_period": 2,
+        "checkpoints_dir": "periodic",
+    }
     for code, restarts in [("(x - y) ** 2", False), ("(x - y) ** 2  # a remark", False), ("(x - y) ** 4", True)]:
         Path("mine.py").write_text(f"def loss(x, y):\n    return 0.1 * {code}")
         project.crash_at(project.prepare(settings), 4)

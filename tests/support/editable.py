@@ -34,6 +34,14 @@ import scale
 def height(outputs, labels):
     return scale.FACTOR * outputs.max()
 """
+LOSS = """\
+import torch
+import power
+
+def focal(logits, labels):
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    return (1 - torch.exp(-losses)) ** power.GAMMA * losses
+"""
 DIVERGING = ["--config", "training_optimizer_name=Adam", "lr_params={initial_lr: 1e30}", "optimizer={lambda: 1}"]
 BROKEN = 9  # the version of the metric's module that cannot be imported
 GRAPH = """<ir_version: 10, opset_import: ["": 17]>
@@ -114,11 +122,13 @@ class Project:
     prunes: bool = False
     proposes: bool = False  # then TPE chooses the rates
     measures: bool = False  # with a metric of its own
+    has_own_loss: bool = False
     versions: dict = field(default_factory=dict)  # of `inputs`; 0 unless it is here
 
     @property
     def inputs(self):
-        return ["train", "test", "weights", *["module"] * (self.model == "factory"), *["metric"] * self.measures]
+        code = ["module"] * (self.model == "factory") + ["metric"] * self.measures + ["loss"] * self.has_own_loss
+        return ["train", "test", "weights", *code]
 
     @property
     def results(self):
@@ -132,6 +142,8 @@ class Project:
             return write("test", 10 + version) | write("other_test", 20 + version)
         if what == "metric":
             return {"metric.py": METRIC.encode(), "scale.py": f"FACTOR = 1 / ({BROKEN} - {version})".encode()}
+        if what == "loss":
+            return {"loss.py": LOSS.encode(), "power.py": f"GAMMA = {version + 1}".encode()}
         if what == "module":
             activation = ["Tanh", "ReLU", "SiLU"][version]
             return {"net.py": FACTORY.encode(), "parts.py": f"from torch.nn import {activation} as Activation".encode()}
@@ -151,6 +163,8 @@ class Project:
             del config["sweep"]["grid"][RATE]
             space = {RATE: {"log_uniform": [0.01, 3]}}
             config["sweep"]["sample"] = {"method": "tpe", "count": 6, "round_size": 2, "space": space}
+        if self.has_own_loss:
+            config["loss"] = "loss.py:focal"
         if self.measures:
             config["metrics"] = {"height": "metric.py:height"}
         if self.halves:

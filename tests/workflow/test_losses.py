@@ -110,6 +110,16 @@ def test_a_module_that_the_ranking_metric_imports_decides_the_winner(tmp_path):
     assert run(tmp_path).jobs == []
 
 
+def test_an_edit_of_what_the_loss_computes_retrains_and_no_other(tmp_path):
+    project = Project(tmp_path, model="onnx", rates=(0.1,), has_own_loss=True).write()
+    trained, before = run(tmp_path).trained, project.summary()
+    assert (len(trained), run(tmp_path).jobs) == (1, [])
+    project.edit("loss")  # in a module that it imports
+    assert (run(tmp_path).trained, project.summary() == before) == (trained, False)
+    (tmp_path / "loss.py").write_text("# A remark.\n" + (tmp_path / "loss.py").read_text())
+    assert not run(tmp_path).trained
+
+
 def test_the_reports_warnings_need_no_logs(tmp_path):
     project = Project(tmp_path, rates=(0.1,)).write()
     factory = Path(tmp_path, "net.py")

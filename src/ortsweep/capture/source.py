@@ -5,7 +5,7 @@ import itertools
 import logging
 import random
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -48,7 +48,7 @@ class Source:
     output: str | None = None
     loss: str = "cross_entropy"
     subject: str = "The model"  # of a message
-    free_axes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of the inputs, beside the batch
+    free_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # of the inputs, beside the batch
 
     @property
     def is_scripted(self) -> bool:

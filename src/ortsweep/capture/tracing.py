@@ -32,7 +32,7 @@ from ortsweep.capture.watching import READING, caller, writes_in_place
 from ortsweep.errors import UserError
 from ortsweep.ir.dims import BATCH
 from ortsweep.ir.edit import OPSET, attribute, replace_all
-from ortsweep.ir.exported import SEQUENCE, SIZES_KEY, mark_as_stop, next_value, write_metadata
+from ortsweep.ir.exported import SIZES_KEY, mark_as_stop, next_value, write_metadata
 from ortsweep.logs import without_native_logging
 
 logger = logging.getLogger(__name__)
@@ -171,10 +171,7 @@ def _trace(source: Source, training: bool, findings: Findings) -> onnx.ModelProt
             opset_version=OPSET,
             input_names=list(source.inputs),
             output_names=names,
-            dynamic_axes={
-                name: {0: str(BATCH)} | dict.fromkeys(source.free_axes.get(name, ()), SEQUENCE)
-                for name in source.inputs
-            },
+            dynamic_axes={name: {0: str(BATCH), **source.free_axes.get(name, {})} for name in source.inputs},
         )
     # Nearly all are about comparing shapes. Probing reports the others, and the guard finds what they would break.
     for doubt in dict.fromkeys(f"{each.filename}, line {each.lineno}: {each.message}" for each in caught):

@@ -18,6 +18,7 @@ from ortsweep.jobs.prepare import prepare
 from ortsweep.logs import terminal
 from ortsweep.memory.capacity import Capacity, expected_targets
 from ortsweep.memory.remedies import memory_obstacle
+from ortsweep.store.compiled import check_figures
 from ortsweep.store.description import read_description
 from ortsweep.store.programs import lengths_to_run, runs_unpadded
 from ortsweep.sweep.plan import Plan
@@ -50,6 +51,8 @@ def _check_group(group: list[Trial], scratch: Path, threads: int, capacity: Capa
     moved = [trial.moved(scratch) for trial in group]
     settings = [each.settings for each in group]
     program = prepare(moved[0], Path(group[0].settings.output_dir), threads, expected_targets(settings, capacity))
+    for trial in moved:
+        check_figures(trial.settings, trial.inputs.artifacts)
     tests = {folder: Shards(folder) for trial in moved if (folder := trial.inputs.data.test)}
     if not program.obstacle:
         check_starts(group, moved, program)

@@ -51,8 +51,8 @@ def compile_model(options: CompileOptions, paths: CompilePaths, loss: LossCaptur
     """Fits the model to the data, writes its artifacts, and returns the `Program` that describes them.
 
     The graphs are compiled only if the results hold none for that signature. If `ORTSWEEP_DUMP_GRAPHS` names a folder,
-    they always are, and each graph that a pass has made or changed is also written there. `loss` is needed if the loss is
-    the user's function.
+    they always are, and each graph that a pass has made or changed is also written there.
+    `loss` is the user's function, if the options name one.
     """
     c = Fitting(options, paths=paths, shards=Shards(paths.train_shards), loss_capture=loss)
     passes = Passes(paths.artifacts)

@@ -29,6 +29,7 @@ def table() -> str:
         default = keys.DEFAULTS[key]
         shown = "" if default is None else f"`{default if isinstance(default, str) else json.dumps(default)}`"
         extra: Any = field.json_schema_extra or {}
+        extra = extra.get("anyOf", [extra])[0]
         choices = ", ".join(f"`{choice}`" for choice in extra.get("enum") or _choices(field.annotation))
         rows.append(f"| `{key}` | {shown} | {choices and f'{choices}. '}{field.description} |")
     return "\n".join(rows) + "\n"

@@ -17,7 +17,6 @@ from ortsweep.importing import find_source_file, import_function
 from ortsweep.ir.program import Program
 from ortsweep.machine import require_memory
 from ortsweep.objectives import objective_of
-from ortsweep.objectives.objective import Objective
 from ortsweep.store.description import read_description
 from ortsweep.store.functions import record_reads
 from ortsweep.store.paths import Inputs
@@ -97,9 +96,8 @@ class MetricFunctions:
         self._scaling = read_description(inputs.data.converted).get("scaling", {}).get(wanted.feature)
         if "top5_accuracy" in inputs.metrics.values() and (self._classes or 0) <= ranking_metrics.TOP:
             raise UserError(f"top5_accuracy is always 1 for a model with {self._classes} classes. Use accuracy.")
-        labels = sum(
-            Objective.count(self._objective, feed.batch(x)) for x, _ in cut_micro_batches(len(feed), 256, None)
-        )
+        parts = (feed.batch(x)[LABELS] for x, _ in cut_micro_batches(len(feed), 256, None))
+        labels = sum(int(np.count_nonzero(each != IGNORED_LABEL)) for each in parts)
         require_memory(
             _BYTES_OF_A_SCORE * labels * (self._classes or 1),
             f"Holding the outputs for {labels:,} labels, as `metrics` needs,",

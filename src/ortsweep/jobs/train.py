@@ -16,6 +16,7 @@ from ortsweep.runtime.local_gpus import least_busy_gpus_first
 from ortsweep.runtime.out_of_memory import LESS_MEMORY, explaining_lack_of_memory
 from ortsweep.slurm.commands import SlurmJob
 from ortsweep.store import products, records
+from ortsweep.store.compiled import check_figures
 from ortsweep.store.reuse import keep_results, remove_outdated, reuse_results
 from ortsweep.sweep.trial import Trial
 
@@ -47,6 +48,7 @@ def train(
 @contextmanager
 def making_results(trial: Trial, stop: float | None) -> Iterator[bool]:
     """Gets earlier results back where they still hold, and yields whether the trial must train. Keeps the results."""
+    check_figures(trial.settings, trial.inputs.artifacts)
     with products.training(trial, stop).making():
         remove_outdated(trial)
         if stands := reuse_results(trial, stop) or (take_over_from_twin(trial) and reuse_results(trial, stop)):

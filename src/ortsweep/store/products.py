@@ -87,9 +87,8 @@ def exported_model(trial: StoredTrial) -> Product:
     settings, model = trial.settings, trial.inputs.model
 
     def sources() -> Hashes:
-        return (
-            _EXPORTING | _of_training_data(trial.inputs) | of_module(trial) | _place_of_weights(trial) | of_loss(trial)
-        )
+        code = of_module(trial) | of_loss(trial)
+        return _EXPORTING | _of_training_data(trial.inputs) | code | _place_of_weights(trial)
 
     outputs = [model, data_of(model), trial.inputs.blueprint]
     return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: outputs)

@@ -180,6 +180,6 @@ def _with_ignored_labels(call: Call, form: LossForm, probe: Probe, is_text: bool
     ignored = (labels == IGNORED_LABEL).view(-1, 1)
     rows = probe.scores.view(len(ignored), -1)
     others = [(torch.where(ignored, 1 - rows, rows).view_as(probe.scores), labels)]
-    others += [(probe.scores[:, :-1], labels[:, :-1])] * is_text
+    others += [(probe.scores[:, :-1], labels[:, :-1])] if is_text else []
     alike = all(is_close(total, call.total(probe.outputs(scores), each, form)) for scores, each in others)
     return replace(form, allows_ignored=alike)

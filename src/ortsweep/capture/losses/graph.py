@@ -22,6 +22,7 @@ from ortsweep.compiler.frontend.loss_function import Example
 from ortsweep.errors import UserError
 from ortsweep.importing import is_installed
 from ortsweep.ir.edit import NEWEST_IR_VERSION, remove_unused, subgraphs
+from ortsweep.ir.exported import SEQUENCE
 from ortsweep.ir.facts import dependents
 from ortsweep.ir.gradient_path import BUILT_IN, nodes_between
 from ortsweep.ir.links import rename_tensors
@@ -64,7 +65,6 @@ class _Module(torch.nn.Module):
         self._call = call
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        # With a gradient, as in training, or the trace would not mark where one stops.
         with _WithFixedShapes() as mode:
             losses = self._call(outputs, labels)
         return torch.where(mode.masks[losses], losses.flatten(), 0.0) if losses in mode.masks else losses
@@ -77,7 +77,7 @@ def trace_loss(call: Call, example: Example, form: LossForm) -> ModelProto:
     samples, length, other = unusual_sizes(example)[:3]
     outputs, labels = _inputs(Probe(example, samples, length), form)
     inputs = {"outputs": outputs.requires_grad_(), "labels": labels}
-    along = {name: [x.shape.index(length)] for name, x in inputs.items() if example.is_text and length in x.shape}
+    along = {key: {x.shape.index(length): SEQUENCE} for key, x in inputs.items() if length in x.shape}
     module = sys.modules.get(getattr(call.function, "__module__", None) or "")
     is_own = module and not is_installed(Path(getattr(module, "__file__", None) or __file__))
     with blamed_on(call.culprit, "cannot be exported"):
