@@ -45,6 +45,10 @@ CASES = {
     "soft labels": lambda x: fn.cross_entropy(x, (2 * x).softmax(1), WEIGHTS, reduction="none"),
     "bce": lambda x: fn.binary_cross_entropy(x.sigmoid(), (x > 0.3).float(), reduction="none"),
     "huber": lambda x: fn.huber_loss(x, x.detach().sin() + 0.5, delta=0.5) * fn.smooth_l1_loss(x, -x, reduction="none"),
+    "bce of logits": lambda x: (
+        fn.binary_cross_entropy_with_logits(99 * x, x.sin(), x.detach(), pos_weight=WEIGHTS[:3]) * x
+    ),
+    "powers": lambda x: x.relu() ** 0 * x.cosh(),
     "channel dropout": lambda x: fn.dropout1d(x.flatten(2), 0.3) + fn.dropout3d(x, 0.6).flatten(2),
     "alpha dropout": lambda x: fn.feature_alpha_dropout(x, 0.3, training=True),
     "draws": lambda x: torch.normal(x, 2.0) * x + x.clone().normal_(1, 3) + torch.bernoulli(x.sigmoid()),

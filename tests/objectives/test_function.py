@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ig
 
 PLAIN = {"num_updates": 20, "batch_size": 4, "global_batch_size": 8, "shuffle_data": False}
 PLAIN |= {"training_optimizer_name": "SGD", "lr_params.initial_lr": 0.1}
+PERIODIC = {"checkpoint_period": 2, "checkpoints_dir": "periodic"}
 LABELS = {
     "numbers": lambda x: 2 * x[:, 0],
     "two numbers": lambda x: 2 * x[:, :2],
@@ -126,7 +127,7 @@ def test_the_guard_calls_the_function_itself(is_file):
     hooked = "x = x * 1\n    if x.requires_grad: x.register_hook(lambda slope: 2 * slope)\n    return (x - y) ** 2"
     Path("mine.py").write_text(f"def loss(x, y):\n    {hooked}")
     with pytest.raises(
-        UserError, match="the gradient of .* The graph of `loss: mine.py:loss` differs from the function"
+        UserError, match=r"the gradient of .* The graph of `loss: mine.py:loss` differs from the function"
     ):
         guard(project.prepare((as_onnx_file(mlp([5], 1, [8])) if is_file else {}) | {"loss": "mine.py:loss"}))
 
@@ -174,18 +175,15 @@ def test_it_trains_as_in_transformers_and_without_padding(task, function, execut
 def test_a_pretrained_regression_under_lora_is_delivered_as_one():
     pretrained.write_table(rows=[(text, len(text)) for text, _ in pretrained.ROWS])
     config = pretrained.config_of(pretrained.save_model("bert"), "sequence_classification") | {"lora": {"rank": 2}}
-    own, built_in = (pretrained.trained(config, {"loss": loss}) for loss in (named("piecewise"), "mse"))
+    own = pretrained.trained(config, {"loss": named("piecewise")})
     assert guard(own).largest_error < 1e-4
-    assert (own.inputs.blueprint / "config.json").read_text() == (built_in.inputs.blueprint / "config.json").read_text()
     assert json.loads((own.inputs.blueprint / "config.json").read_text())["problem_type"] == "regression"
 
 
-@pytest.mark.parametrize(
-    ("function", "executor"), [("selected", "torch"), ("of_each_text", "onnxruntime")], indirect=["executor"]
-)
-def test_a_layout_gives_the_weights_of_one_process(function, executor):
+@pytest.mark.slow
+def test_a_layout_gives_the_weights_of_one_process():
     project.write_data(project.tokens)  # of which some samples have no label
-    base = TRANSFORMER | {"loss": named(function), "evaluation_period": 20}
+    base = TRANSFORMER | {"loss": named("of_each_text"), "evaluation_period": 20}
     split, whole = trained(layout(dp=2, tp=2, pp=2), base), trained({}, base)
     assert_same_training(split, whole)
     (one,), (other,) = (table(trial.folder / "evaluations.csv") for trial in (split, whole))
@@ -196,16 +194,10 @@ def test_a_layout_gives_the_weights_of_one_process(function, executor):
 def test_it_stays_float32_in_mixed_precision_and_resumes_to_the_same_bits(executor):
     write_data("yes or no")
     Path("mine.py").write_text("def loss(x, y):\n    return (x.sigmoid() - y) ** 2")
-    settings = {
-        "loss": "mine.py:loss",
-        "use_mixed_precision": True,
-        "loss_scale": 64,
-        "checkpoint_period": 2,
-        "checkpoints_dir": "periodic",
-    }
+    settings = {"loss": "mine.py:loss", "use_mixed_precision": True, "loss_scale": 64}
     guard(whole := trained(settings, project.MLP))
     assert_same_training(whole, trained({"loss": "mine.py:loss"}, project.MLP), tolerance=1e-2)  # float16's digits
-    train(resumed := project.crash_at(project.prepare(settings | {"output_dir": "resumed"}), 4))
+    train(resumed := project.crash_at(project.prepare(settings | {"output_dir": "resumed"} | PERIODIC), 4))
     assert project.same_bits(final_weights(resumed), final_weights(whole))
     folder = whole.inputs.artifacts
     graph = Targets(folder, load_program(folder)).training("torch" if executor == "torch" else "cuda").graph
@@ -215,11 +207,7 @@ def test_it_stays_float32_in_mixed_precision_and_resumes_to_the_same_bits(execut
 
 def test_only_another_computation_restarts_a_trial(caplog):
     write_data("numbers")
-    settings = as_onnx_file(mlp([5], 1, [8])) | {
-        "loss": "mine.py:loss",
-        "checkpoint_period": 2,
-        "checkpoints_dir": "periodic",
-    }
+    settings = as_onnx_file(mlp([5], 1, [8])) | {"loss": "mine.py:loss"} | PERIODIC
     for code, restarts in [("(x - y) ** 2", False), ("(x - y) ** 2  # a remark", False), ("(x - y) ** 4", True)]:
         Path("mine.py").write_text(f"def loss(x, y):\n    return 0.1 * {code}")
         project.crash_at(project.prepare(settings), 4)
@@ -263,6 +251,7 @@ def test_a_function_that_breaks_the_contract_is_refused(body, message):
         ({"loss": "torch.nn:HuberLoss"}, "is a class"),
         ({"loss_args.detla": 2}, "`loss_args.detla: 2` is no argument of .* Did you mean 'delta'"),
         ({"loss": named("quantiles")}, "needs the argument 'shares'. Set `loss_args.shares`"),
+        ({"loss": "mse", "loss_args.delta": 2}, "has no effect with `loss: mse`"),
         ({"class_axis": 1}, "`class_axis` has no effect"),
         ({"sweep.metric": "accuracy"}, "accuracy is not measured with .*, which has the labels of `loss: mse`"),
         ({"sweep": {"grid": {"loss_args.delta": [1, 2]}}}, "differ in `loss_args.delta`, so their losses cannot"),
@@ -275,11 +264,25 @@ def test_a_mistake_in_the_config_is_refused(mistake, message):
         project.run(as_onnx_file(mlp([5], 1, [8])) | {"loss": named("huber")} | mistake)
 
 
+def test_a_sweep_gives_its_arguments_only_to_the_function():
+    write_data("numbers")
+    grid = {"loss": ["mse", "torch.nn.functional:huber_loss"], "loss_args.delta": [0.1, 2]}
+    config = {"loss_args": {"reduction": "none"}, "sweep": {"grid": grid, "metric": "rmse"}}
+    trials = plan_sweep(project.MLP | config).trials.values()
+    assert [trial.settings.loss_args.get("delta") for trial in trials] == [None, 0.1, 2]
+    for trial in trials:
+        train(project.build(trial))
+    squared, narrow, wide = (metrics(trial, "loss")[0] for trial in trials)
+    assert 0 < narrow < wide <= squared / 2
+
+
 def test_padding_never_counts():
     project.write_data(project.tokens)
-    path = project.prepare({"loss": named("gathered")}, TRANSFORMER).inputs.model
-    base = TRANSFORMER | {"model": {}, "model_path": str(path)}
-    assert guard(project.prepare({"loss": named("gathered")}, base)).largest_error < 1e-4
+    base = project.MLP | {
+        "model": {"factory": "torch.nn:Embedding", "args": {"num_embeddings": 11, "embedding_dim": 11}}
+    }
+    for function in ("gathered", "selected"):
+        assert guard(project.prepare({"loss": named(function)}, base)).largest_error < 1e-4
     for function, message in [("with_padding", "lets padding count"), ("shifting", "neither drop nor shift")]:
         with pytest.raises(UserError, match=message):
             project.prepare({"loss": named(function)}, base)

@@ -128,3 +128,11 @@ def test_the_fakes_do_notice():
             on_gpu + torch.ones(2)
         with pytest.raises(DataDependentOutputException):
             on_gpu.sum().item()
+
+
+def test_the_users_own_loss_reads_nothing_back_though_it_selects_by_a_mask():
+    project.write_data(project.tokens)
+    model = {"factory": "torch.nn:Embedding", "args": {"num_embeddings": 11, "embedding_dim": 11}}
+    assert later_update(
+        project.prepare({"loss": "support.own_losses:selected"}, project.MLP | {"model": model})
+    ).kernels

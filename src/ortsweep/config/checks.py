@@ -5,7 +5,6 @@ import math
 from ortsweep.config import metrics
 from ortsweep.config.backends import check_backend_name
 from ortsweep.config.data import Data, held_share
-from ortsweep.config.losses import is_function
 from ortsweep.config.search import MOST_RANKS
 from ortsweep.config.settings import LearningRate, Settings
 from ortsweep.config.tasks import TASK_OF_FIGURE, TASKS
@@ -216,14 +215,12 @@ def _check_logging(settings: Settings) -> None:
 
 
 def _check_loss_args(settings: Settings) -> None:
-    if is_function(settings.loss):  # only importing it tells what it takes
-        return
-    rules = settings.loss_rules
-    for name, value in settings.loss_args.items():
-        setting, known = show(f"loss_args.{name}", value), [*rules.args, *rules.compiled_args]
+    """Only importing a function tells what it takes. Under a loss that takes none, `resolve` finds the key idle."""
+    known = (rules := settings.loss_rules).declared_args
+    for name, value in settings.loss_args.items() if known else ():
+        setting = show(f"loss_args.{name}", value)
         if name not in known:
-            advice = suggest(name, known) if known else "It takes none."
-            raise UserError(f"{setting} is no argument of {show('loss', settings.loss)}. {advice}")
+            raise UserError(f"{setting} is no argument of {show('loss', settings.loss)}. {suggest(name, known)}")
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if name in rules.shares and not (is_number and 0 <= value <= 1):
             raise UserError(f"{setting} is not valid: it must be a number from 0 to 1.")

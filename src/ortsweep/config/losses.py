@@ -40,6 +40,10 @@ class LossRules:
     scaling_args: tuple[str, ...] = ()  # that change the unit of the held-out loss
     compiled_args: tuple[str, ...] = ()  # the other keys, which shape the graph
 
+    @property
+    def declared_args(self) -> list[str]:
+        return [*self.args, *self.compiled_args]
+
     def compiled(self, loss_args: Mapping[str, Any]) -> dict[str, Any]:
         """Returns those of the arguments that shape the graph."""
         return {name: value for name, value in loss_args.items() if name not in self.args}

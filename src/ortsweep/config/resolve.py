@@ -11,7 +11,7 @@ from ortsweep.config.augment import check_mixup
 from ortsweep.config.checks import check, check_groups, check_update_rule, check_warmup
 from ortsweep.config.data import Data, without_effect
 from ortsweep.config.data_defaults import resolve_data
-from ortsweep.config.losses import losses
+from ortsweep.config.losses import is_function, losses
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Optimizer, Settings
 from ortsweep.config.tasks import TASKS
@@ -206,6 +206,8 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
         yield Idle("lora.dropout", f"with {show('loss', given.loss)}, which trains without dropout")
     if given.loss_rules.reads_data and data:
         yield from (Idle(f"data.{key}", f"with {show('loss', given.loss)}") for key in _OF_USUAL_READERS)
+    if not (given.loss_rules.declared_args or is_function(given.loss)):
+        yield Idle("loss_args", f"with {show('loss', given.loss)}")
     if not given.has_test_data and not given.has_validation_data:
         yield Idle("metrics", "without test or validation data")
     if not given.use_mixed_precision:

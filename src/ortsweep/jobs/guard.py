@@ -66,7 +66,8 @@ def _shared_verdict(trial: Trial, program: Program, threads: int) -> Verdict:
 
 def _key(trial: Trial, program: Program) -> list[Any]:
     """The program, the code that it is compared with, and what chooses the kernels."""
-    settings, original = trial.settings, None
+    settings = trial.settings
+    original: list[object] | None = None
     if not settings.model_path:
         export = products.exported_model(trial).receipt()
         original = [settings.model.model_dump(), products.of_module(trial), export and export.also_read]

@@ -52,6 +52,8 @@ class Call:
                 advice = suggest(key, named) if named else "It takes none."
                 raise UserError(f"{show(f'loss_args.{key}', value)} is no argument of {self.culprit}. {advice}")
         for key, parameter in named.items():
+            if isinstance(parameter.default, str) and self._arguments.get(key, "") is None:
+                self._arguments[key] = "none"  # as in `reduction: none`, which the config has read as null
             if parameter.default is parameter.empty and key not in self._arguments:
                 raise UserError(f"{self.culprit} needs the argument '{key}'. Set `loss_args.{key}`.")
 

@@ -60,6 +60,11 @@ def _expm1(x: Tensor) -> Tensor:
     return torch.tanh(x / 2) * (x.exp() + 1)
 
 
+@replaces(torch.cosh, Tensor.cosh)
+def _cosh(x: Tensor) -> Tensor:
+    return (x.exp() + (-x).exp()) / 2
+
+
 @replaces(torch.pow, Tensor.pow, Tensor.__pow__)
 def _power(x: Any, exponent: Any = None, **_: Any) -> Tensor | None:
     """The gradient of the power 0 would be NaN at 0."""
