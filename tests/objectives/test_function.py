@@ -18,6 +18,7 @@ from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
 from ortsweep.models.mlp import mlp
 from ortsweep.store.programs import load_program
+from ortsweep.sweep.expand import plan_sweep
 from support import own_losses, pretrained, project
 from support.layouts import TRANSFORMER, assert_same_training, layout, trained
 from support.project import exported_weights, final_weights, load_into, metrics, record, table
@@ -278,9 +279,8 @@ def test_a_sweep_gives_its_arguments_only_to_the_function():
 
 def test_padding_never_counts():
     project.write_data(project.tokens)
-    base = project.MLP | {
-        "model": {"factory": "torch.nn:Embedding", "args": {"num_embeddings": 11, "embedding_dim": 11}}
-    }
+    model = {"factory": "torch.nn:Embedding", "args": {"num_embeddings": 11, "embedding_dim": 11}}
+    base = project.MLP | {"model": model}
     for function in ("gathered", "selected"):
         assert guard(project.prepare({"loss": named(function)}, base)).largest_error < 1e-4
     for function, message in [("with_padding", "lets padding count"), ("shifting", "neither drop nor shift")]:
