@@ -202,7 +202,7 @@ def test_the_logits_never_exist_in_full(settings, runs):
     [
         ({"loss_args.bta": 1}, "is no argument of `loss: dpo`. Did you mean .beta"),
         ({"loss_args.beta": 0}, "must be a number above 0"),
-        ({"loss": "cross_entropy", "loss_args.beta": 1}, "It takes none"),
+        ({"loss": "cross_entropy", "loss_args.beta": 1}, "has no effect with `loss: cross_entropy`"),
         ({"lora.dropout": 0.1}, "lora.dropout.*trains without dropout"),
         ({"data.pack": True}, "data.pack.*`loss: dpo`"),
         ({"loss": "pairwise"}, "does not go with `model.task: causal_lm`"),
