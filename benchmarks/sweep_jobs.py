@@ -38,7 +38,7 @@ class Sweep:
     def config(self) -> dict[str, Any]:
         rates = [float(f"{rate:.3g}") for rate in np.geomspace(*self.rates, self.trials // max(1, len(self.betas)))]
         grid = {"lr_params.initial_lr": rates} | ({"loss_args.beta": list(self.betas)} if self.betas else {})
-        config = {"batch_size": self.batch_size, "num_updates": self.updates, "shuffle_data": False}
+        config = {"global_batch_size": self.batch_size, "num_updates": self.updates, "shuffle_data": False}
         config |= {"training_optimizer_name": "Adam", "optimizer": {"lambda": DECAY}}
         config |= _ON_A_GPU if self.device == "cuda" else {"device": "cpu"}
         return self.write(self) | config | {"sweep": {"grid": grid}}

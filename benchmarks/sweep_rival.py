@@ -20,7 +20,7 @@ config, folder, samples = given["config"], given["model"], given["samples"]
 on_gpu, grid = config["device"] == "cuda", config["sweep"]["grid"]
 # Without recomputation and without bfloat16 on a CPU, both of which TRL has by default, and which would slow it.
 OPTIONS = {"use_cpu": not on_gpu, "bf16": on_gpu, "gradient_checkpointing": False, "max_steps": config["num_updates"]}
-OPTIONS |= dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], config["batch_size"])
+OPTIONS |= dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], config["global_batch_size"])
 OPTIONS |= {"train_sampling_strategy": "sequential", "lr_scheduler_type": "constant", "prediction_loss_only": True}
 OPTIONS |= {"weight_decay": config["optimizer"]["lambda"], "logging_strategy": "no", "save_strategy": "no"}
 OPTIONS |= {"disable_tqdm": True, "report_to": "none"}

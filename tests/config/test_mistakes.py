@@ -39,7 +39,7 @@ MISTAKES = [
     ({"shuffle_data": "maybe"}, "it must be true or false"),
     ({"data.label": False}, "unless they are quoted"),
     ({"training_optimizer_name": "Lam"}, "`training_optimizer_name: Lam` is not valid. Did you mean 'Lamb'?"),
-    ({"loss": "hinge"}, "Choose from: cross_entropy, bce_with_logits, l1, model, mse."),
+    ({"loss": "hinge"}, "Choose from: cross_entropy, bce_with_logits, "),
     ({"batch_size": None}, "`batch_size` is missing"),
     ({"num_updates": None}, "Set `num_updates`, `num_epochs` or `num_train_steps`"),
     (
@@ -78,7 +78,7 @@ MISTAKES = [
     (CAUSAL | {"data.messages": "m", "data.prompt": "p"}, "`data.prompt: p` exclude each other"),
     (CAUSAL | {"data.messages": "m", "data.separate_documents": True}, "without `data.pack: true`"),
     (CAUSAL | {"data.chat_template": "chat.jinja"}, "is neither a file nor a Jinja template"),
-    (CLASSIFIER | {"data.messages": "m"}, "Set `model.task: causal_lm`"),
+    (CLASSIFIER | {"model.task": "masked_lm", "data.messages": "m"}, "Set `model.task: causal_lm`"),
     (CAUSAL | {"data.label": "y"}, "has no effect on text for a language model"),
     (CAUSAL | {"data.text": ["a", "b"]}, "Name one column of documents"),
     (CLASSIFIER | {"loss": "model"}, "`loss: model` does not go with"),

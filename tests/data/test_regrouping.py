@@ -43,3 +43,9 @@ def test_each_sample_runs_once_and_whole_and_the_replicas_stay_in_step(sizes, ac
 def test_a_group_runs_apart_only_if_that_saves_more_than_a_run_costs(cost, expected):
     plan = Regrouping(LENGTHS, [4, 3, 2, 1], cost).plan(batch_of([3, 60, 9, 30]))
     assert [(len(each.positions), each.length) for each in plan] == expected
+
+
+def test_without_padding_a_micro_batch_takes_the_groups_that_its_tokens_have_room_for():
+    texts = np.array([60, 64, 5, 9, 30, 20, 3, 3, 2, 2, 1, 1, 17, 4])
+    plan = Regrouping(LENGTHS, [3, 2, 1], 8, together=2, most_tokens=100).plan(batch_of(texts))
+    assert [texts[each.positions].tolist() for each in plan] == [[60, 64], [30, 20, 17, 4, 5, 9], [3, 3, 2, 2, 1, 1]]

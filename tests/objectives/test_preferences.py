@@ -21,6 +21,7 @@ from ortsweep.jobs.train import train
 from ortsweep.store.programs import load_program
 from ortsweep.sweep.expand import plan_sweep
 from ortsweep.training.initial_pass import InitialPass
+from ortsweep.training.stage_runner import StageRunner
 from support import project
 from support.chats import write_rows
 from support.layouts import assert_same_training, layout
@@ -149,6 +150,18 @@ def test_a_layout_gives_the_weights_and_figures_of_one_process(settings, others)
     for figure in ("test_loss", "ranked_right", "reward_margin"):
         expected = record(alone, "evaluation.json")[figure]
         assert record(split, "evaluation.json")[figure] == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_micro_batches_that_a_cpu_cuts_by_their_tokens_give_the_same_weights(monkeypatch):
+    set_up()
+    whole, sizes, forward = finished(LORA | SMALL), set(), StageRunner.forward
+    monkeypatch.setattr("ortsweep.training.micro_batches._FROM_WEIGHTS", 0)
+    monkeypatch.setattr("ortsweep.training.micro_batches._ENOUGH_TOKENS_ON_A_CPU", 200)
+    cut = prepared(LORA | SMALL | {"batch_size": None, "output_dir": "cut"})
+    monkeypatch.setattr(StageRunner, "forward", lambda self, x: sizes.add(len(x["input_ids"])) or forward(self, x))
+    train(cut)
+    assert_same_training(cut, whole)
+    assert min(sizes) < 8
 
 
 @pytest.fixture

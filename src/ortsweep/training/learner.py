@@ -85,7 +85,7 @@ class Learner:
         in_order = micro_batches.in_order(settings, mesh, program.fixed_batch_size, together)
         regrouping = None
         if lengths:
-            regrouping = micro_batches.by_length(settings, mesh, self.machine, lengths, together, self.is_unpadded)
+            regrouping = micro_batches.by_length(settings, mesh, self.machine, program, lengths, self.is_unpadded)
         order = SampleOrder(len(shards), settings.global_batch_size, settings.seed, settings.shuffle_data, together)
         transform = choose_transform(settings, inputs.data, shards, program)
         self._initial_outputs = np.zeros(len(shards) * objective.compares_with_initial, np.float32)

@@ -30,6 +30,7 @@ class Regrouping:
     replicas: int = 1
     across_replicas: bool = True  # if not, each replica keeps the samples that it would have had
     together: int = 1  # the samples of a group
+    most_tokens: int | None = None  # in a micro-batch of several groups. With it, padding is taken to cost nothing
 
     def plan(self, global_batch: Batch) -> list[MicroBatch]:
         """Returns the micro-batches that cost least, the longest first."""
@@ -41,12 +42,22 @@ class Regrouping:
             shares = np.arange(len(needed)).reshape(self.replicas, -1)
             rows = np.take_along_axis(shares, np.argsort(-needed[shares], kind="stable"), 1).T
         longest, planned, first = needed[rows].max(1), [], 0
-        best_size = self._best_sizes(longest)
+        if self.most_tokens:
+            tokens = self.lengths.of_texts(global_batch).reshape(-1, self.together).sum(1)
+            best_size = self._largest_sizes(tokens[rows].max(1), self.most_tokens)
+        else:
+            best_size = self._best_sizes(longest)
         while first < len(rows):
             own = rows[first : first + best_size[first], self.replica]
             planned.append(MicroBatch(members_of(own, self.together), length=self.lengths.if_short(longest[first])))
             first += len(own)
         return planned
+
+    def _largest_sizes(self, tokens: np.ndarray, most: int) -> list[int]:
+        """For each row, how many from there on have room."""
+        ends = np.cumsum(tokens)
+        fitting = ends.searchsorted(ends - tokens + most, "right") - np.arange(len(tokens))
+        return list(fitting.clip(1, max(self.sizes)).tolist())
 
     def _best_sizes(self, longest: np.ndarray) -> list[int]:
         """For each row, the size of the micro-batch that should start there."""
