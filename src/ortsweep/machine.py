@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import importlib.metadata
 import math
 import os
 import re
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 
 _MOST_THREADS = 8
 MOST_LOCAL_RANKS = 1024
+BFLOAT16_GENERATION = 8  # the compute capability of Ampere
 FEWER_RANKS = "Lower the parallel sizes or `sweep.layouts`, or use a cluster with `--profile slurm`."
 
 
@@ -125,17 +127,31 @@ def has_gpu_driver() -> bool:
     return not is_hidden and (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists())
 
 
-@functools.cache
-def gpus() -> dict[str, int]:
-    """Returns the bytes of memory of each kind of GPU that this process may use. It starts no CUDA context."""
+def _of_gpus(quantity: str) -> dict[str, float]:
+    """Asks nvidia-smi about each kind of GPU that this process may use. That starts no CUDA context."""
     visible, found = os.environ.get("CUDA_VISIBLE_DEVICES"), {}
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    command = ["nvidia-smi", f"--query-gpu=index,uuid,name,{quantity}", "--format=csv,noheader,nounits"]
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         rows = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
-        for index, uuid, name, megabytes in (map(str.strip, row.split(",")) for row in rows):
+        for index, uuid, name, value in (map(str.strip, row.split(",")) for row in rows):
             if visible is None or {index, uuid}.intersection(visible.split(",")) or len(rows) == 1:
-                found[name] = int(megabytes) << 20
+                found[name] = float(value)
     return found
+
+
+@functools.cache
+def gpus() -> dict[str, int]:
+    """Returns the bytes of memory of each kind of GPU that this process may use."""
+    return {name: int(megabytes) << 20 for name, megabytes in _of_gpus("memory.total").items()}
+
+
+@functools.cache
+def gpus_have_bfloat16() -> bool:
+    """Whether all those GPUs multiply in bfloat16, and torch is built for them. If not, a trial would simulate it."""
+    with suppress(importlib.metadata.PackageNotFoundError):
+        if has_gpu_driver() and not importlib.metadata.version("torch").endswith("+cpu"):
+            return min(_of_gpus("compute_cap").values(), default=0) >= BFLOAT16_GENERATION
+    return False
 
 
 @functools.cache

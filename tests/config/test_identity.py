@@ -61,5 +61,5 @@ def test_every_task_takes_ready_shards(task):
         "batch_size": 2,
         "num_updates": 1,
     }
-    settings, idle = resolve(parse(config))
+    settings, idle, _ = resolve(parse(config))
     assert settings.data is None and not idle

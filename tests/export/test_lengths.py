@@ -10,7 +10,7 @@ from torch import nn
 from ortsweep.jobs.guard import guard
 from support import project
 from support.pretrained import CONFIGS, save_tokenizer, trained
-from support.project import final_weights, load_into, metrics, relative_error, write_shards
+from support.project import PLAIN_SGD, final_weights, load_into, metrics, relative_error, write_shards
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -47,7 +47,7 @@ def test_positions_that_change_with_the_length(kind, settings, context, taken):
     tokens = torch.randint(3, 17, (4, context))
     write_shards("train", input_ids=tokens.numpy(), labels=tokens.numpy())
     base = {"model": {"huggingface": save_tokenizer(kind), "task": "causal_lm"}, "train_data_dir": "train"}
-    trial = trained(base | {"batch_size": 4, "num_updates": 1})
+    trial = trained(base | PLAIN_SGD | {"batch_size": 4, "num_updates": 1})
     assert guard(trial).largest_error < 1e-4
     assert metrics(trial, "loss") == pytest.approx([model(tokens, labels=tokens).loss.item()], rel=1e-5)
     load_into(model, final_weights(trial)).eval()

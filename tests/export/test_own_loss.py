@@ -29,6 +29,7 @@ def saved(kind, settings):
     batch = write_shards("train", input_ids=tokens, attention_mask=mask, labels=np.where(mask, tokens, -100))
     base = {"model": {"huggingface": save_tokenizer(kind), "task": "causal_lm"}, "lr_params": {"initial_lr": 0.1}}
     base |= {"train_data_dir": "train", "test_data_dir": "train", "shuffle_data": False, "num_updates": 1}
+    base |= {"training_optimizer_name": "SGD"}
     return model, {name: torch.tensor(x) for name, x in batch.items()}, base | {"batch_size": 4}
 
 

@@ -24,7 +24,7 @@ from support.workflow import ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 COMMON = {"num_updates": 20 if HAS_GPU else 3, "batch_size": 2, "global_batch_size": 4}
-COMMON |= {"training_optimizer_name": "Adam", "lr_params": {"initial_lr": 0.003}}
+COMMON |= {"use_mixed_precision": False, "lr_params": {"initial_lr": 0.003}}
 
 
 def lora_on_conversations():

@@ -167,7 +167,12 @@ texts:
 
 huggingface:
   like: factory
-  config: {model: {huggingface: someone/model, task: sequence_classification}}
+  config:
+    model: {huggingface: someone/model, task: sequence_classification}
+    # The release's defaults, which the upgrade step spells out.
+    data: {train: train.csv, context: 64}
+    training_optimizer_name: SGD
+    lr_params: {initial_lr: 0.01}
   changes:
     - model.huggingface: someone/model@v2
     - model.task: causal_lm

@@ -128,4 +128,5 @@ def write_chats(chats=CHATS, path="chats.jsonl"):
 def chat_config(model="chatty", **data):
     data = {"train": "chats.jsonl", "context": 96, "test_fraction": 0} | data
     task = {"model": {"huggingface": model, "task": "causal_lm"}}
+    task |= {"training_optimizer_name": "SGD", "lr_params": {"initial_lr": 0.01}}
     return task | {"data": data, "batch_size": 2, "num_updates": 3, "shuffle_data": False}

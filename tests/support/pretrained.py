@@ -15,11 +15,11 @@ from ortsweep.jobs.convert import convert
 from ortsweep.jobs.export import export
 from ortsweep.jobs.train import train
 from ortsweep.store.pretrained import pretrained_of
-from support.project import trial_of
+from support.project import PLAIN_SGD, trial_of
 
 WORDS = ["<end>", "<pad>", "<cls>", "<sep>", "<unk>", *["a", "b", "c", "d", "e", "f", "g", "h", "é", ",", ".", '"']]
 ROWS = [("a b c", "yes"), ("d", "no"), ("e f g h a", "maybe"), ("b b", "no"), ("c a é d", "yes"), ("h g", "maybe")]
-BASE = {"batch_size": 3, "num_updates": 4, "shuffle_data": False}
+BASE = PLAIN_SGD | {"batch_size": 3, "num_updates": 4, "shuffle_data": False}
 
 _SIZES = {"vocab_size": len(WORDS), "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _COMMON = _SIZES | {"max_position_embeddings": 12, "initializer_range": 0.2}

@@ -30,6 +30,8 @@ MLP = {
     "batch_size": 8,
     "num_updates": 6,
 }
+# For a Hugging Face model, whose own defaults would move a tiny one too little, and amplify rounding.
+PLAIN_SGD = {"training_optimizer_name": "SGD", "lr_params": {"initial_lr": 0.01}}
 FOR_EVERY_TRIAL = {}  # the `executor` fixture fills it
 
 

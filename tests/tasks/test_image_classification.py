@@ -68,6 +68,7 @@ def saved(kind, weights=True, processor=None, **settings):
         "global_batch_size": 4,
         "num_updates": 20,
         "shuffle_data": False,
+        "training_optimizer_name": "SGD",
         "lr_params": {"initial_lr": 0.02},
     }
 

@@ -160,13 +160,12 @@ def _extend(options: argparse.Namespace) -> bool:
 
 def _check(options: argparse.Namespace) -> None:
     """Convert the data, compile the model and run one batch, without training and without touching results."""
-    from ortsweep.memory.capacity import Capacity
-
-    plan, site = _planned(options)
+    plan, _ = _planned(options)
 
     from ortsweep.cli.check import check
 
-    count = check(plan, usable_cpus(), site.capacity if site else Capacity.of_this_machine())
+    assert plan.capacity
+    count = check(plan, usable_cpus(), plan.capacity)
     to_come = f" TPE will propose {plan.points_to_come} more points." * bool(plan.points_to_come)
     terminal.info("%s is ready to train %d trial%s.%s", options.configfile, count, "s" * (count > 1), to_come)
 
@@ -188,6 +187,7 @@ def _plan(options: argparse.Namespace) -> None:
 
 def _planned(options: argparse.Namespace) -> tuple["Plan", "Site | None"]:
     from ortsweep.config.parse import read_yaml
+    from ortsweep.memory.capacity import Capacity
     from ortsweep.slurm.geometry import geometry_of
     from ortsweep.slurm.site import read_site
     from ortsweep.sweep.expand import plan_sweep
@@ -198,7 +198,8 @@ def _planned(options: argparse.Namespace) -> tuple["Plan", "Site | None"]:
         raise UserError(f"{path} holds no settings. Write lines such as `batch_size: 32`.")
     overrides = _override(config, options.config) if options.config else {}
     site = read_site(options.site) if options.site else None
-    plan = plan_sweep(config, overrides, partial(geometry_of, site) if site else None)
+    capacity = site.capacity if site else Capacity.of_this_machine()
+    plan = plan_sweep(config, overrides, partial(geometry_of, site) if site else None, capacity)
     for warning in plan.warnings:
         logger.warning("%s", warning)
     return plan, site

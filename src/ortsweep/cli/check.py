@@ -9,6 +9,8 @@ from ortsweep.cli.memory import describe_memory
 from ortsweep.cli.sample import describe_sample
 from ortsweep.cli.starts import check_starts
 from ortsweep.compiler.targets.on_demand import Targets
+from ortsweep.config import keys
+from ortsweep.config.values import show
 from ortsweep.data.shards.pb import listing
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
@@ -70,7 +72,7 @@ def _check_group(group: list[Trial], scratch: Path, threads: int, capacity: Capa
     memory = [*describe_memory(moved, footprint, capacity, too_large)]
     remove(moved[0].inputs.artifacts)
     if not program.obstacle:
-        lines = _describe(moved[0], program, tests.values(), [trial.name for trial in group])
+        lines = _describe(moved[0], program, tests.values(), group)
         terminal.info("\n".join([*lines, *memory, ""]))
     return obstacles
 
@@ -82,13 +84,14 @@ def _guard_here(trial: Trial, threads: int) -> None:
     guard(Trial(trial.settings.model_copy(update={"device": "cpu"})), threads)
 
 
-def _describe(trial: Trial, program: Program, tests: Iterable[Shards], names: list[str]) -> list[str]:
+def _describe(trial: Trial, program: Program, tests: Iterable[Shards], group: list[Trial]) -> list[str]:
     def weights(shapes: dict[str, list[int]]) -> str:
         return f"{sum(map(math.prod, shapes.values())):,} weights in {len(shapes)} tensors: {list_some(shapes, 4)}"
 
     train = Shards(trial.inputs.data.train)
     rows = [
         ("Model", f"{trial.settings.model_name}, with the loss {trial.settings.loss}"),
+        ("Chosen", _describe_choices(group)),
         ("Trained", weights(program.trainable)),
         ("Frozen", program.frozen and weights(program.frozen)),
         ("Train", f"{len(train):,} samples of {listing(train.features)}"),
@@ -96,9 +99,15 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], names: li
         ("Classes", list_some(read_description(trial.inputs.data.converted).get("classes", []))),
         *describe_sample(trial.inputs.data.converted, train),
         ("Padding", _describe_padding(program, trial.inputs.verdict)),
-        ("Trials", list_some(names)),
+        ("Trials", list_some(each.name for each in group)),
     ]
     return [f"{title:<8} {text}" for title, text in rows if text]
+
+
+def _describe_choices(group: list[Trial]) -> str:
+    """The defaults that these trials got for their model."""
+    chosen = (show(key, keys.get(trial.config, key)) for trial in group for key in trial.chosen)
+    return ", ".join(dict.fromkeys(chosen))
 
 
 def _describe_padding(program: Program, verdict: Path) -> str | None:

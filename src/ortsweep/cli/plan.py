@@ -87,9 +87,7 @@ def candidates_for(recipe: Trial, ranks: int, site: Site | None) -> list[Trial]:
     derived = ("num_train_steps", "gradient_accumulation_steps", "pipeline_partition_cut_list", *_CHOSEN)
     sweep = {"layouts": [ranks], "grid": {"batch_size": divisors(int(recipe.settings.global_batch_size or 0))}}
     changes = dict.fromkeys(derived) | {"deepspeed_zero.stage": 3, "fit_memory": False, "sweep": sweep}
-    config = keys.overridden(keys.overridden({}, keys.changed(recipe.config)), changes)
-    if recipe.settings.lora:
-        config = keys.overridden(config, {"lora.rank": recipe.settings.lora.rank})
+    config = keys.overridden(recipe.config, changes)
     return list(plan_sweep(config, check=partial(geometry_of, site) if site else None).trials.values())
 
 

@@ -12,6 +12,7 @@ from ortsweep.config.checks import check, check_groups, check_update_rule, check
 from ortsweep.config.data import Data, without_effect
 from ortsweep.config.data_defaults import resolve_data
 from ortsweep.config.losses import is_function, losses
+from ortsweep.config.model_defaults import defaults_for
 from ortsweep.config.parse import parse
 from ortsweep.config.settings import Optimizer, Settings
 from ortsweep.config.tasks import TASKS
@@ -35,14 +36,17 @@ class Idle(NamedTuple):
 
 
 class Resolved(NamedTuple):
-    """A trial's complete settings, and the keys that were given but have no effect on it."""
+    """A trial's complete settings, the given keys that have no effect on it, and those chosen for its model."""
 
     settings: Settings
     idle: list[Idle]
+    chosen: tuple[str, ...]
 
 
-def resolve(given: Settings) -> Resolved:
+def resolve(given: Settings, gpus_have_bfloat16: bool = False) -> Resolved:
     """Checks the settings, and fills in those that follow from others."""
+    if chosen := defaults_for(given, gpus_have_bfloat16):
+        given = parse(keys.overridden(given.model_dump(exclude_unset=True), chosen))
     if (task := given.model.task_rules) and "loss" not in given.model_fields_set:
         given = given.model_copy(update={"loss": task.usual_loss})
     check(given)
@@ -72,7 +76,7 @@ def resolve(given: Settings) -> Resolved:
     # Logging and checkpoint settings stay, so that a trial's config.yaml shows them; they are no part of its name.
     cleared = {key: keys.DEFAULTS[key] for key, _, switched_off in idle if not switched_off or key not in _STAYING}
     check_update_rule(settings := parse(keys.overridden(config, derived | cleared)))
-    return Resolved(settings, idle)
+    return Resolved(settings, idle, tuple(chosen))
 
 
 def _ranking(given: Settings) -> dict[str, Any]:

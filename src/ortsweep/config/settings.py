@@ -45,6 +45,8 @@ from ortsweep.config.values import (
 from ortsweep.optim.rule import UpdateRule
 from ortsweep.optim.rules import all_rules, make_rule
 
+_ALL_LINEAR = "all-linear"
+
 WarmupMode = Annotated[
     Literal["None", "Constant", "Cosine", "CosineAfterWarmup", "Linear", "Poly"],
     one_of("None", "Constant", "Cosine", "CosineAfterWarmup", "Linear", "Poly"),
@@ -55,7 +57,8 @@ if TYPE_CHECKING:
 else:
     Task = Annotated[Literal[*TASKS], one_of(**SPELLINGS)]
     _RULES = [rule.name for rule in all_rules().values()]
-    OptimizerName = Annotated[Literal[*_RULES], one_of(*_RULES, **{f"{name}Optimizer": name for name in _RULES})]
+    _SPELLINGS = {f"{name}Optimizer": name for name in _RULES} | {"AdamW": "Adam"}
+    OptimizerName = Annotated[Literal[*_RULES], one_of(*_RULES, **_SPELLINGS)]
 
 
 class Model(Section):
@@ -91,14 +94,23 @@ class Model(Section):
         return TASKS[self.task] if self.huggingface and self.task else None
 
 
+def _targets(names: list[str]) -> list[str]:
+    """PEFT's `all-linear` is the default here."""
+    if _ALL_LINEAR in names and len(set(names)) > 1:
+        raise ValueError(f"`{_ALL_LINEAR}` stands alone. Remove the other names, or list every layer")
+    return [name for name in names if name != _ALL_LINEAR]
+
+
 class Lora(Section):
     """LoRA, which freezes the model and trains two thin matrices beside each of its linear layers."""
 
     rank: Positive = setting(8, GRAPH, "The adapters' inner size. Any key of `lora`, or `lora: {}`, turns LoRA on.")
     alpha: AboveZero = setting(16.0, GRAPH, "An adapter's result is multiplied by `alpha / rank`.")
     dropout: Fraction = setting(0.0, GRAPH, "Dropout on each adapter's input.")
-    targets: Names = setting(
-        [], GRAPH, "Names or globs of the weights or modules to adapt. Default: every linear layer but the head."
+    targets: Annotated[Names, AfterValidator(_targets)] = setting(
+        [],
+        GRAPH,
+        "Names or globs of the weights or modules to adapt. Default, or `all-linear`: every linear layer but the head.",
     )
 
 
@@ -166,7 +178,10 @@ class LearningRate(Section):
     """The learning rate and its schedule."""
 
     initial_lr: NonNegative = setting(
-        0.01, WEIGHTS, "The learning rate. With a schedule, the value to which warm-up rises."
+        0.01,
+        WEIGHTS,
+        "The learning rate. With a schedule, the value to which warm-up rises. "
+        "A Hugging Face model gets 2e-5, or 2e-4 under LoRA.",
     )
     warmup_ratio: Fraction = setting(0.0, WEIGHTS, "Share of the updates over which the rate rises from 0.")
     warmup_updates: Count = setting(0, WEIGHTS, "The same as a number of updates, in place of `warmup_ratio`.")
@@ -310,17 +325,30 @@ class Settings(Section):
         "Length of training, in micro-batches on each replica. A multiple of `gradient_accumulation_steps`.",
     )
     gradient_accumulation_steps: Positive = setting(1, NOTHING, "Micro-batches in an update.")
-    global_batch_size: Positive | None = setting(None, WEIGHTS, "Samples in an update, over all replicas.")
+    global_batch_size: Positive | None = setting(
+        None, WEIGHTS, "Samples in an update, over all replicas. Without `batch_size`, a Hugging Face model gets 8."
+    )
     num_updates: Positive | None = setting(None, WEIGHTS, "Weight updates in all, in place of `num_train_steps`.")
-    num_epochs: AboveZero | None = setting(None, WEIGHTS, "Passes over the data, rounded up to whole updates.")
+    num_epochs: AboveZero | None = setting(
+        None,
+        WEIGHTS,
+        "Passes over the data, rounded up to whole updates. A Hugging Face model's default length is 1.",
+    )
 
     training_optimizer_name: OptimizerName = setting(
-        "SGD", WEIGHTS, "Also `SGDOptimizer`, `AdamOptimizer`, `LambOptimizer`, in any letter case."
+        "SGD",
+        WEIGHTS,
+        "Also `AdamW`, `SGDOptimizer`, `AdamOptimizer`, `LambOptimizer`, in any letter case. "
+        "A Hugging Face model gets Adam.",
     )
     optimizer: Optimizer = Optimizer()
     lr_params: LearningRate = LearningRate()
 
-    use_mixed_precision: bool = setting(False, GRAPH, "Compute in float16, with float32 master weights.")
+    use_mixed_precision: bool = setting(
+        False,
+        GRAPH,
+        "Compute in float16, with float32 master weights. A Hugging Face model gets bfloat16 on a GPU that has it.",
+    )
     use_bfloat16: bool = setting(False, GRAPH, "With `use_mixed_precision`: bfloat16 in place of float16.")
     loss_scale: NonNegative = setting(1.0, WEIGHTS, "Factor on the loss in the backward pass. 0: dynamic.")
     recompute_activations: bool = setting(

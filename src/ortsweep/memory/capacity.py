@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ortsweep.config.settings import Settings
-from ortsweep.machine import gpus, has_gpu_driver, usable_memory
+from ortsweep.machine import gpus, gpus_have_bfloat16, has_gpu_driver, usable_memory
 from ortsweep.memory.footprint import Footprint
 from ortsweep.memory.prediction import GB, GPU_CONTEXT, SNAKEMAKE, RankMemory, in_words, possible_targets, predict
 
@@ -34,12 +34,13 @@ class Capacity:
     has_gpus: bool
     gpu: int | None = None  # of one card, if that is known
     is_cluster: bool = False
+    gpus_have_bfloat16: bool = False
 
     @classmethod
     def of_this_machine(cls, limit: int | None = None) -> "Capacity":
         """`limit` takes the place of the memory that the machine has."""
         memory = limit or usable_memory()
-        return cls(memory, memory, has_gpu_driver()).with_gpus_here()
+        return cls(memory, memory, has_gpu_driver(), gpus_have_bfloat16=gpus_have_bfloat16()).with_gpus_here()
 
     def with_gpus_here(self) -> "Capacity":
         """Looks up the size of this machine's smallest GPU, unless one is known."""

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from ortsweep.config.settings import Settings
 from ortsweep.errors import Impossible, UserError
-from ortsweep.machine import cpu_has_bfloat16, has_gpu_driver
+from ortsweep.machine import BFLOAT16_GENERATION, cpu_has_bfloat16, has_gpu_driver
 from ortsweep.runtime.onnxruntime.importing import onnxruntime
 from ortsweep.runtime.onnxruntime.sessions import CUDA_PROVIDER, Gpu
 
@@ -76,6 +76,8 @@ def choose_gpu(settings: Settings, local_rank: int = 0) -> Gpu | None:
             raise Impossible(f"A speed test needs a GPU for each rank, and this machine has {count}.")
         logger.warning("This machine has fewer GPUs than the trial has ranks, so ranks share them, which is slow.")
     torch.cuda.set_device(index := local_rank % count)
+    if settings.use_bfloat16 and torch.cuda.get_device_capability()[0] < BFLOAT16_GENERATION:
+        logger.warning("This GPU only simulates bfloat16, which is slow. Set `use_bfloat16: false`.")
     # ONNX Runtime takes the default stream's handle, 0, for none given, and would then make a stream of its own.
     leave_the_default_stream()
     limit = round(settings.gpu_mem_limit_in_gb * 2**30) if settings.gpu_mem_limit_in_gb > 0 else None

@@ -16,6 +16,9 @@ from ortsweep.slurm import commands
 from ortsweep.slurm.options import split_options
 
 SITE_VARIABLE = "ORTSWEEP_SITE"
+# SLURM knows a card only by the name that the site gave it.
+_OLDER_CARDS = "k[248]0|p40|[pv]100|t4|([gr]tx)?[12]0[678]0|titan|kepler|pascal|volta|turing"
+_BEFORE_AMPERE = re.compile(rf"(?<![a-z\d])(tesla|nvidia)?({_OLDER_CARDS})(?!\d)", re.IGNORECASE)
 
 
 def _minutes(value: Any) -> int:
@@ -64,7 +67,10 @@ class Site(Section):
     def capacity(self) -> Capacity:
         """The memory that a trial can have on each node."""
         gpu = round(self.memory_gb_per_gpu * GB) if self.memory_gb_per_gpu else None
-        return Capacity(self.node(False)[1] * MB, self.node(True)[1] * MB, self.gpus_per_node > 0, gpu, is_cluster=True)
+        has_gpus, names = self.gpus_per_node > 0, self.gpu_type or f"{self.partition} {self.constraint}"
+        memory = self.node(False)[1] * MB, self.node(True)[1] * MB
+        has_bfloat16 = has_gpus and not _BEFORE_AMPERE.search(names)
+        return Capacity(*memory, has_gpus, gpu, is_cluster=True, gpus_have_bfloat16=has_bfloat16)
 
 
 def site_of_this_job() -> Site | None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +42,12 @@ def plan_sweep(
     finished with, from whose scores TPE goes on even if they failed.
     """
     config = current_config(safe_to_store(config))
-    plan = replace(_expand(config, overrides, check, {}), capacity=capacity)
+    plan = _expand(config, overrides, check, capacity, {})
     start = starting_count(parse({"sweep": config.get("sweep")}).sweep.sample) if plan.studies else 0
     sound = {study.id: sound_draws(plan, study, start, settled) for study in plan.studies}
     if all(sound[study.id] == len(study.draws) for study in plan.studies):
         return plan
-    return replace(_expand(config, overrides, check, sound), capacity=capacity)
+    return _expand(config, overrides, check, capacity, sound)
 
 
 def safe_to_store(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,17 +60,19 @@ def _expand(
     config: Mapping[str, Any],
     overrides: Mapping[str, Any],
     check: Callable[[Trial], object] | None,
+    capacity: Capacity | None,
     most_draws: Mapping[str, int],
 ) -> Plan:
     sweep = parse({"sweep": config.get("sweep")}).sweep
     ranking = sweep.model_dump(include={"metric", "direction"}, exclude_unset=True)
     base = _ready_for_layouts({**config, "sweep": ranking}, sweep)
     _check_search(sweep)
+    has_bfloat16 = bool(capacity and capacity.gpus_have_bfloat16)
     pinned, with_stage_3 = flatten(overrides), typed(keys.get(base, "deepspeed_zero.stage")) == 3
     points, studies = points_of(sweep, pinned, with_stage_3), []
     if sweep.sample.method == "tpe":
         output_dir = Path(parse({"output_dir": config.get("output_dir")}).output_dir)
-        studies = studies_of(sweep, base, pinned, with_stage_3, output_dir, most_draws)
+        studies = studies_of(sweep, base, pinned, with_stage_3, output_dir, most_draws, has_bfloat16)
         points = [point for _, draws in studies for seeds in draws for point in seeds] or points
 
     trials: dict[str, Trial] = {}
@@ -84,8 +85,8 @@ def _expand(
     for point, unmeant in zip(points, keys_for_other_sources(base, points), strict=True):
         try:
             given = parse(keys.overridden(base, point | dict.fromkeys(unmeant)))
-            settings, idle = resolve(given)
-            trial = Trial(settings)
+            settings, idle, chosen = resolve(given, has_bfloat16)
+            trial = Trial(settings, chosen)
             check_sources(trial.settings, trial.paths)
             if check:
                 check(trial)
@@ -130,6 +131,7 @@ def _expand(
         sorted(set(sweep.halving.stops)),
         sweep.halving.keep,
         warnings,
+        capacity,
         studies=[study for study, _ in studies],
         best_layouts=sweep.best_layouts,
         is_asynchronous=sweep.halving.asynchronous,
@@ -163,9 +165,14 @@ def _ready_for_layouts(base: dict[str, Any], sweep: Sweep) -> dict[str, Any]:
     if not sweep.layouts:
         return base
     swept = {*flatten(sweep.grid), *(key for trial in sweep.trials for key in flatten(trial))}
-    if is_blank(base.get("global_batch_size")) and "global_batch_size" not in swept:
+
+    def is_given(key: str) -> bool:
+        return key in swept or not is_blank(keys.get(base, key))
+
+    has_default = is_given("model.huggingface") and not is_given("batch_size")
+    if not (is_given("global_batch_size") or has_default):
         raise UserError("`sweep.layouts` compares layouts at one `global_batch_size`. Set it.")
-    if not is_blank(base.get("num_train_steps")) or "num_train_steps" in swept:
+    if is_given("num_train_steps"):
         raise UserError(
             "`num_train_steps` gives each of `sweep.layouts` another length. Use `num_updates` or `num_epochs`."
         )

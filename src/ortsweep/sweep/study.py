@@ -53,6 +53,7 @@ def studies_of(
     with_stage_3: bool,
     output_dir: Path,
     most_draws: Mapping[str, int],
+    gpus_have_bfloat16: bool,
 ) -> list[tuple[Study, list[list[Point]]]]:
     """Reads each study's stored proposals, up to its number in `most_draws`.
 
@@ -71,7 +72,7 @@ def studies_of(
             return cell | {key: value for key, value in point_at(space, draw).items() if key not in pinned}
 
         ranges = {key: [kind, typed(values)] for key, (kind, values) in space.items()}
-        trained = [_point_id(base, point(draw)) for draw in start]
+        trained = [_point_id(base, point(draw), gpus_have_bfloat16) for draw in start]
         identifier = digest_of([trained, typed(cell), ranges, sample.seed, sample.round_size, ranking])
         study = Study(identifier, space, sample.seed, sample.count, sample.round_size, list(start))
         while (count := len(study.draws)) < most_draws.get(identifier, study.count):
@@ -83,9 +84,9 @@ def studies_of(
     return list(found.values())
 
 
-def _point_id(base: Mapping[str, Any], point: Point) -> str | None:
+def _point_id(base: Mapping[str, Any], point: Point, gpus_have_bfloat16: bool) -> str | None:
     """Stands for all that a point's score depends on. The expansion of the sweep reports its mistakes."""
     try:
-        return Trial.from_config(keys.overridden(base, point)).identity.point
+        return Trial.from_config(keys.overridden(base, point), gpus_have_bfloat16).identity.point
     except UserError:
         return None

@@ -1,7 +1,7 @@
 """A trial: one set of resolved settings, with what follows from them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Trial:
     """Ties together a trial's `settings`, `identity`, `paths` and `inputs`. Components take only the part they need."""
 
     settings: Settings
+    chosen: tuple[str, ...] = field(default=(), compare=False)  # the keys that planning filled in for its model
 
     @classmethod
     def load(cls, frozen_config: str | Path) -> "Trial":
@@ -40,9 +41,9 @@ class Trial:
         return cls.from_config(current_config(config, is_frozen=True))
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Trial":
+    def from_config(cls, config: dict[str, Any], gpus_have_bfloat16: bool = False) -> "Trial":
         """Parses, checks and resolves the config of a single trial."""
-        return cls(resolve(parse(config)).settings)
+        return cls(resolve(parse(config), gpus_have_bfloat16).settings)
 
     @classmethod
     def from_shared_settings(cls, shared: str) -> "Trial":

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 
 CONTEXT = 48
 BASE = {"train_data_dir": "train", "test_data_dir": "test", "batch_size": 4, "global_batch_size": 8, "num_updates": 6}
-BASE |= {"lr_params": {"initial_lr": 0.1}, "evaluation_period": 3}
+BASE |= {"training_optimizer_name": "SGD", "lr_params": {"initial_lr": 0.1}, "evaluation_period": 3}
 TASKS = dict.fromkeys(["gpt2", "llama", "gemma3_text"], "causal_lm")
 TASKS |= {"bert": "sequence_classification", "modernbert": "token_classification"}
 DROPOUT = {kind: {"attention_dropout": 0.1, "num_key_value_heads": 2} for kind in ("llama", "gemma3_text")}
