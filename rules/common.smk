@@ -275,7 +275,7 @@ def source_files(wildcards):
 
 def preprocessing_files(wildcards):
     pretrained = pretrained_preprocessing(sharer("data", wildcards).settings)
-    return made_by_a_rule(pretrained.inputs() if pretrained else [])
+    return made_by_a_rule(path for each in pretrained for path in each.inputs())
 
 
 def factory_source(wildcards):

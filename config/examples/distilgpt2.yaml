@@ -15,7 +15,6 @@ data:
 batch_size: 4
 num_updates: 60
 
-training_optimizer_name: Adam
 optimizer: {lambda: 0.01}
 lr_params: {initial_lr: 2e-4, warmup_mode: Linear, warmup_ratio: 0.1}
 

@@ -11,6 +11,7 @@ data:
   # Tiny Shakespeare, from Andrej Karpathy's char-rnn (MIT licence).
   train: https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt
   sha256: 86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed
+  context: 64
 
 batch_size: 32
 num_updates: 300

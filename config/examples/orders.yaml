@@ -6,13 +6,8 @@ model:
 
 data:
   train: config/examples/orders.jsonl # 200 made-up conversations
-  context: 128
 
 lora: {rank: 8}
-batch_size: 8
-num_epochs: 1
-
-training_optimizer_name: Adam
 lr_params: {initial_lr: 1e-3, warmup_mode: Linear, warmup_ratio: 0.1}
 
 output_dir: results/orders

@@ -8,13 +8,8 @@ data:
   train: config/examples/dates.csv # 300 made-up dates
   text: written
   label: iso
-  context: 16
-  target_context: 8
 
-batch_size: 8
 num_epochs: 4
-
-training_optimizer_name: Adam
 lr_params: {initial_lr: 1e-3, warmup_mode: Linear}
 
 sweep: {metric: exact_match}

@@ -11,10 +11,6 @@ data:
   augment: {crop: 0.7, flip: true, color_jitter: 0.4, mixup: 0.2}
 
 lora: {rank: 8}
-batch_size: 8
-num_epochs: 1
-
-training_optimizer_name: Adam
 lr_params: {initial_lr: 1e-3, warmup_mode: Linear, warmup_ratio: 0.1}
 
 output_dir: results/shapes

@@ -6,12 +6,8 @@ model:
 
 data:
   train: config/examples/trips.conll # 200 made-up sentences
-  context: 32
 
-batch_size: 8
 num_epochs: 3
-
-training_optimizer_name: Adam
 lr_params: {initial_lr: 3e-4}
 
 sweep: {metric: entity_f1}

@@ -199,8 +199,11 @@ def test_the_predicted_memory_is_printed_and_held_against_a_site(check):
 def test_a_conversation_is_shown_with_its_counted_tokens_marked(check):
     save_chat_model()
     write_chats([turns("Say yes.", "yes", "Again", "no\x1b"), turns("Say " * 99, "yes")])
-    status, out, err = check(chat_config())
+    model = chat_config()["model"] | {"args": {"max_position_embeddings": 96}}
+    status, out, err = check({"model": model, "data": {"train": "chats.jsonl", "test_fraction": 0}})
     assert status == 0
+    assert "Chosen   `training_optimizer_name: Adam`, `lr_params.initial_lr: 2e-05`, `global_batch_size: 8`" in out
+    assert re.search(r"Context  \d\d tokens, chosen from the data. The limit is 96.", out)
     assert "Chats    2 conversations, of which 1 are truncated and 1 left without an answer" in out
     assert "| Say yes.<|im_end|>\n         | <|im_start|>assistant\n         | [[yes<|im_end|>]]\n" in out
     assert "| [[no\\x1b<|im_end|>]]\n" in out

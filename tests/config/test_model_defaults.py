@@ -33,6 +33,9 @@ def planned(changes=None, capacity=None):
     [
         ({}, {"training_optimizer_name": "Adam", RATE: 2e-5, "num_epochs": 1, "use_mixed_precision": False}),
         ({}, {"global_batch_size": 8, "batch_size": 8, "fit_memory": True}),
+        ({}, {"data.context": "auto"}),
+        ({"data.context": 64}, {"data.context": 64}),
+        ({"data.format": "npz"}, {"data.context": 64}),
         ({"lora": {}}, {RATE: 2e-4, "lora.rank": 8}),
         ({"training_optimizer_name": "SGD", RATE: 0.01}, {"training_optimizer_name": "SGD", RATE: 0.01}),
         ({"training_optimizer_name": None, RATE: "null"}, {"training_optimizer_name": "Adam", RATE: 2e-5}),
@@ -55,6 +58,10 @@ def test_a_factory_keeps_the_defaults_of_training_runner():
     assert trial.name.startswith("sgd-lr0.01-b4-") and not trial.settings.use_mixed_precision and not trial.chosen
     with pytest.raises(UserError, match="`batch_size` is missing"):
         planned(factory)
+    with pytest.raises(UserError, match="context: auto` needs `model"):
+        planned(factory | {"batch_size": 4, "num_updates": 1, "data.context": "Auto"})
+    with pytest.raises(UserError, match="context: 0` is not valid"):
+        planned({"data.context": 0})
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ def test_the_console_script_makes_a_project_that_has_the_target_shards(project):
 
 
 def test_a_project_that_the_release_initialized_plans_every_path_that_it_did(project):
-    planned = outputs_in(snakemake(project, "remote.yaml", "--dry-run", snakefile="initialized/Snakefile"))
+    """Its Hugging Face model needs the upgrade step, which spells out the release's defaults."""
+    former = ["--config", "training_optimizer_name=SGD", "lr_params={initial_lr: 0.01}", "data={context: 64}"]
+    planned = outputs_in(snakemake(project, "remote.yaml", "--dry-run", *former, snakefile="initialized/Snakefile"))
     assert set(json.loads(Path("expected/outputs.json").read_text())) - set(planned) == set()
 
 

@@ -149,8 +149,12 @@ def test_what_a_pretrained_models_settings_change():
     for spelling in [{"model.task": "Text-Generation"}, {"data.tokenizer": "gpt2"}]:
         assert changed(spelling) == [False, False, False]
     assert changed({"data.pack": True}) == [True, True, False]  # it packs conversations too, if the file holds any
-    for of_model in [{"seed": 1}, {"model.huggingface": "gpt2-large", "data.tokenizer": "gpt2"}]:
+    for of_model in [{"seed": 1}, {"model.args.resid_pdrop": 0}]:
         assert changed(of_model) == [False, True, True]
+    for of_limit in [{"model.huggingface": "gpt2-large", "data.tokenizer": "gpt2"}, {"model.args.n_positions": 8}]:
+        assert changed(of_limit) == [True, True, True]
+        given = [trial(PRETRAINED | each | {"data.context": 8}).identity.id_of("data") for each in ({}, of_limit)]
+        assert given[0] == given[1]
     for of_data in [{"model.huggingface": "gpt2@v2"}, {"model.task": "text-classification"}, {"data.text": "body"}]:
         assert changed(of_data) == [True, True, True]
 

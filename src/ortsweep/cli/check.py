@@ -2,8 +2,9 @@
 
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ortsweep.cli.memory import describe_memory
 from ortsweep.cli.sample import describe_sample
@@ -11,6 +12,7 @@ from ortsweep.cli.starts import check_starts
 from ortsweep.compiler.targets.on_demand import Targets
 from ortsweep.config import keys
 from ortsweep.config.values import show
+from ortsweep.data.context import NO_LIMIT, limit_key
 from ortsweep.data.shards.pb import listing
 from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
@@ -88,15 +90,17 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], group: li
     def weights(shapes: dict[str, list[int]]) -> str:
         return f"{sum(map(math.prod, shapes.values())):,} weights in {len(shapes)} tensors: {list_some(shapes, 4)}"
 
-    train = Shards(trial.inputs.data.train)
+    train, description = Shards(trial.inputs.data.train), read_description(trial.inputs.data.converted)
     rows = [
         ("Model", f"{trial.settings.model_name}, with the loss {trial.settings.loss}"),
         ("Chosen", _describe_choices(group)),
         ("Trained", weights(program.trainable)),
         ("Frozen", program.frozen and weights(program.frozen)),
         ("Train", f"{len(train):,} samples of {listing(train.features)}"),
+        ("Context", _describe_context(description, "context")),
+        ("Targets", _describe_context(description, "target_context")),
         ("Test", ", ".join(f"{len(shards):,} samples" for shards in tests) or "none"),
-        ("Classes", list_some(read_description(trial.inputs.data.converted).get("classes", []))),
+        ("Classes", list_some(description.get("classes", []))),
         *describe_sample(trial.inputs.data.converted, train),
         ("Padding", _describe_padding(program, trial.inputs.verdict)),
         ("Trials", list_some(each.name for each in group)),
@@ -108,6 +112,14 @@ def _describe_choices(group: list[Trial]) -> str:
     """The defaults that these trials got for their model."""
     chosen = (show(key, keys.get(trial.config, key)) for trial in group for key in trial.chosen)
     return ", ".join(dict.fromkeys(chosen))
+
+
+def _describe_context(description: Mapping[str, Any], key: str) -> str | None:
+    """What an automatic length came to."""
+    if not (limit := description.get(limit_key(key))):
+        return None
+    bound = "The model sets no limit" if limit == NO_LIMIT else f"The limit is {limit:,}"
+    return f"{description[key]:,} tokens, chosen from the data. {bound}."
 
 
 def _describe_padding(program: Program, verdict: Path) -> str | None:

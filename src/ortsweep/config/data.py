@@ -1,12 +1,12 @@
 """The section `data`: its keys, and which apply to which source."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, TypeAdapter, WithJsonSchema, WrapValidator
 
 from ortsweep.config.affects import CHECKSUM, DATA, setting
 from ortsweep.config.augment import Augment
@@ -27,10 +27,12 @@ from ortsweep.config.values import (
 from ortsweep.errors import UserError
 
 PLAIN, OWN = "plain", "own"  # as a chat template
+AUTO = "auto"  # as a context
 DIGITS = "sklearn:digits"
 PARTS = ("train", "validation", "test")
 SOURCES = (*PARTS, *(f"{part}_labels" for part in PARTS))  # the keys that name files
 TABLES = ("csv", "parquet", "jsonl", "xlsx")
+OF_TEXT = (*TABLES, "text", "conll")  # the formats that may go through a tokenizer
 ARRAYS = ("npy", "npz", "idx")
 USUAL_LABELS = ("labels", "label", "target", "y")
 MOST_SAMPLE_BYTES = 2**31  # protobuf holds no more
@@ -64,6 +66,13 @@ Size = Annotated[
 _TRUTH = TypeAdapter(bool)
 Packing = Annotated[
     bool | Literal["texts"], BeforeValidator(lambda x: x if x == "texts" else _TRUTH.validate_python(x))
+]
+# `auto` is held as 0, so that readers can count on a number. The conversion puts the model's limit in its place.
+Context = Annotated[
+    Positive,
+    WrapValidator(lambda value, validate: 0 if str(value).strip().lower() == AUTO else validate(value)),
+    PlainSerializer(lambda value: value or AUTO),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": AUTO}]}),
 ]
 # `none` stays a word, since it is one of the values of `reasoning_effort`.
 TemplateArgs = Annotated[
@@ -178,7 +187,12 @@ class Data(Section):
     separate_documents: bool = setting(
         False, DATA, "Keep packed texts or conversations from attending to each other, and restart their positions."
     )
-    context: Positive = setting(64, DATA, "Tokens in a sample, or characters without a tokenizer.")
+    context: Context = setting(
+        64,
+        DATA,
+        "Tokens in a sample, or characters without a tokenizer. "
+        "A Hugging Face model gets `auto`, which holds the longest sample, within the model's limit.",
+    )
     target_context: Positive | None = setting(
         None, DATA, "Under `seq2seq_lm`, tokens in a target text. Default: `context`, which is the source's."
     )
@@ -186,6 +200,27 @@ class Data(Section):
         [], DATA, "Under `token_classification`, the tags' names in the order of their numbers."
     )
     stride: Positive | None = setting(None, DATA, "Distance between training windows. Default: `context`.")
+
+    _limits: tuple[str, ...] = ()
+
+    @property
+    def has_automatic_context(self) -> bool:
+        return not self.context
+
+    def within(self, limits: Mapping[str, int]) -> "Data":
+        """Returns the section as the readers get it under `auto`: these keys only bound the samples' length."""
+        data = self.model_copy(update=limits)
+        data._limits = tuple(limits)
+        return data
+
+    def is_limit(self, key: str = "context") -> bool:
+        """Whether the key is such a bound."""
+        return key in self._limits
+
+    def shown(self, key: str = "context") -> str:
+        """Returns what texts are truncated to, for messages."""
+        length = getattr(self, key) or self.context
+        return f"the model's limit of {length} tokens" if self.is_limit(key) else show(f"data.{key}", length)
 
 
 def held_share(data: Data, part: str) -> float:
@@ -259,7 +294,7 @@ def without_effect(data: Data) -> Iterator[tuple[str, str]]:
         tuple(map(checksum_key, PARTS)): (*labelled, "text", "conll"),
         ("image_size", "image_channels"): ("images", "parquet"),
         augmenting: ("images", "parquet", "digits", *ARRAYS),
-        ("tokenizer", "context"): (*TABLES, "text", "conll"),
+        ("tokenizer", "context"): OF_TEXT,
         ("stride", "separate_documents"): (*TABLES, "text"),
     }
     kind, is_table = f"on {data.format} data", data.format in TABLES

@@ -2,7 +2,7 @@
 
 import math
 
-from ortsweep.config.data import MOST_SAMPLE_BYTES, TABLES, Data, format_for, held_share
+from ortsweep.config.data import MOST_SAMPLE_BYTES, OF_TEXT, TABLES, Data, format_for, held_share
 from ortsweep.config.losses import LossRules
 from ortsweep.config.tasks import TaskRules
 from ortsweep.config.values import show
@@ -23,8 +23,10 @@ def resolve_data(data: Data, huggingface: str | None, task: TaskRules | None, lo
         )
     if data_format == "npz" and len(data.label) > 1:
         raise UserError(f"{show('data.label', data.label)} names several arrays. Save the targets as one.")
+    if data.has_automatic_context and not huggingface:
+        raise UserError("`data.context: auto` needs `model.huggingface`, whose limit it keeps to. Give a number.")
     own_tokenizer = huggingface if task and task.reads_text else None
-    tokenizer = (data.tokenizer or own_tokenizer) if data_format in (*TABLES, "text", "conll") else None
+    tokenizer = (data.tokenizer or own_tokenizer) if data_format in OF_TEXT else None
     is_text_table = bool(tokenizer) and data_format in TABLES
     if has_usual_reader := is_text_table and not loss.reads_data:
         data = _with_columns_of_conversations(data, task)

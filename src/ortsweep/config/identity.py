@@ -110,6 +110,9 @@ class Identity:
         values, rules = self._affecting(kinds[kind]) | of_task, self._settings.loss_rules
         if kind == "data" and rules.reads_data:
             values["loss"] = self._settings.loss
+        if kind == "data" and self._settings.data and self._settings.data.has_automatic_context:
+            model = self._settings.model  # for its limit
+            values |= {"model.huggingface": model.huggingface} | ({"model.args": x} if (x := model.length_args) else {})
         # A function's arguments may decide how many outputs the model has.
         shaped = ("artifacts", "guards", *["models"] * is_function(self._settings.loss))
         if kind in shaped and (compiled := rules.compiled(self._settings.loss_args)):

@@ -6,6 +6,7 @@ hashed, so a config that spells a value out has the same name whichever default 
 
 from typing import Any
 
+from ortsweep.config.data import AUTO, OF_TEXT, format_for
 from ortsweep.config.settings import Settings
 
 _RATE, _RATE_UNDER_LORA = 2e-5, 2e-4
@@ -26,6 +27,9 @@ def defaults_for(given: Settings, gpus_have_bfloat16: bool) -> dict[str, Any]:
         chosen["global_batch_size"] = _GLOBAL_BATCH_SIZE
     if not (given.num_epochs or given.num_updates or given.num_train_steps):
         chosen["num_epochs"] = 1
+    data, task = given.data, given.model.task_rules
+    if data and task and task.reads_text and "context" not in data.model_fields_set and format_for(data) in OF_TEXT:
+        chosen["data.context"] = AUTO
     if gpus_have_bfloat16 and given.device != "cpu" and given.model_fields_set.isdisjoint(_OF_PRECISION):
         chosen |= {"use_mixed_precision": True, "use_bfloat16": True}
     return chosen

@@ -1,5 +1,6 @@
 """Every setting, with its type, its default and what it affects. The schema and the reference are made from this."""
 
+import re
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -39,6 +40,7 @@ from ortsweep.config.values import (
     Section,
     Text,
     Whole,
+    flatten,
     one_of,
     typed,
 )
@@ -46,6 +48,7 @@ from ortsweep.optim.rule import UpdateRule
 from ortsweep.optim.rules import all_rules, make_rule
 
 _ALL_LINEAR = "all-linear"
+_OF_LENGTH = re.compile("position|seq_len|pad_token_id")
 
 WarmupMode = Annotated[
     Literal["None", "Constant", "Cosine", "CosineAfterWarmup", "Linear", "Poly"],
@@ -92,6 +95,11 @@ class Model(Section):
     def task_rules(self) -> TaskRules | None:
         """What goes with the task, if the model is from Hugging Face."""
         return TASKS[self.task] if self.huggingface and self.task else None
+
+    @property
+    def length_args(self) -> dict[str, Any]:
+        """Those of `args` that may change how many tokens a Hugging Face model takes."""
+        return {key: x for key, x in self.args.items() if any(map(_OF_LENGTH.search, flatten({key: x})))}
 
 
 def _targets(names: list[str]) -> list[str]:

@@ -32,6 +32,7 @@ class TaskRules:
     own_keys: tuple[str, ...] = ()  # that have none under any other
     figure: str | None = None  # the metric that only it has. More is better
     usual_loss: str = USUAL_LOSS
+    usual_context: int | None = None  # the most that `data.context: auto` gives, if it cuts long texts into windows
     text_files_are: str = "text"  # the format of a file that ends in .txt
 
 

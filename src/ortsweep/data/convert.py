@@ -10,11 +10,13 @@ import numpy as np
 
 from ortsweep import files
 from ortsweep.config.data import ARRAYS, MOST_SAMPLE_BYTES, PARTS, TABLES, Data, held_share
+from ortsweep.data.context import limit_key
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.arrays import read_arrays, read_digits
 from ortsweep.data.readers.images import read_images
 from ortsweep.data.readers.opening import reading_as
 from ortsweep.data.readers.overlap import without_overlap
+from ortsweep.data.readers.padding import filled_out
 from ortsweep.data.readers.source import Files, Source, Workers, length_of
 from ortsweep.data.readers.tables.survey import read_tables
 from ortsweep.data.readers.text import read_text
@@ -102,6 +104,7 @@ def convert(
 
 
 def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[str, Any]:
+    source = filled_out(source, data, workers)
     _require_room(source, data, staging)
     assignments = assign_samples(source, data)
     for number, part in enumerate(PARTS):
@@ -117,7 +120,7 @@ def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[
     def write(assignment: Assignment) -> None:
         positions = dict(assignment.starts)
         for part, chunk in assignment.chunks(workers):
-            samples = _as_stored(scaling.apply(dict(sorted(chunk.items(), key=_labels_last))), source, data.context)
+            samples = _as_stored(scaling.apply(dict(sorted(chunk.items(), key=_labels_last))), source)
             writers[part].write(samples, positions[part] * source.together)
             positions[part] += length_of(chunk)
 
@@ -134,14 +137,12 @@ def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[
         **({"together": source.together} if source.together > 1 else {}),
         "shapes": {name: feature.shape for name, feature in writers["train"].features.items()},
         **facts,
+        **{limit_key(key): getattr(data, key) for key in facts if data.is_limit(key)},
     }
 
 
-def _as_stored(chunk: Batch, source: Source, context: int) -> Batch:
-    """Pads the texts, and makes a sample of each member of a group."""
-    for name, filler in source.fillers.items():
-        widths = [*[(0, 0)] * (chunk[name].ndim - 1), (0, context - chunk[name].shape[-1])]
-        chunk = chunk | {name: np.pad(chunk[name], widths, constant_values=filler)}
+def _as_stored(chunk: Batch, source: Source) -> Batch:
+    """Makes a sample of each member of a group."""
     return chunk if source.together == 1 else {name: x.reshape(-1, *x.shape[2:]) for name, x in chunk.items()}
 
 
@@ -149,6 +150,8 @@ def _require_room(source: Source, data: Data, folder: Path) -> None:
     if source.size is None:
         return
     size, remedy = source.size
+    if data.is_limit():  # which is all that the reader knew
+        size = size * source.facts.get("context", data.context) // data.context
     if size >= MOST_SAMPLE_BYTES:
         raise UserError(f"Each sample of {data.train} would be larger than 2 GB, which is the limit. {remedy}")
     require_memory(_COPIES_OF_A_SAMPLE * size, f"Converting a sample of {data.train}", remedy)

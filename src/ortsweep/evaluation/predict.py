@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, helper
 
+from ortsweep.compiler.length_limit import limit_in
 from ortsweep.config.data import encoding_named
 from ortsweep.config.losses import USUAL_LOSS, is_function, losses
 from ortsweep.config.parse import read_yaml
+from ortsweep.data.context import limit_key
 from ortsweep.data.loader.feed import LABELS, fitted_shape, pair_names
 from ortsweep.data.readers.opening import reading_as
 from ortsweep.data.readers.source import length_of
+from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS
 from ortsweep.data.readers.unlabelled import NewData, NewSamples
 from ortsweep.data.scaling import Scaling
 from ortsweep.data.shards.pb import Batch, Feature
@@ -63,6 +66,9 @@ def predict(
         check_output(output, folder, source)
     description = read_description(folder) if config.get("data") else {}
     model, task = _Model(folder / "model.onnx", config), (config.get("model") or {}).get("task")
+    # New texts may be longer than any that trained.
+    if (limit := description.get(limit_key())) and model.has_free_length:
+        description |= {"context": min(limit, model.most_tokens or limit)}
     scores = partial(model.run, positions=None, source=source)
     asked = Prediction(folder, description, source, sheet, max_new_tokens, scores, model.has_free_length)
     try:
@@ -98,7 +104,10 @@ def _usual_predictions(asked: Prediction, model: "_Model") -> Predictions:
     def columns_for(samples: NewSamples) -> Columns:
         if answering:
             return {"answer": answering.answers(samples, source)}
-        outputs = model.run(scaling.apply(samples.batch), samples.positions, source)
+        if limit_key() in description and (samples.prompts or ATTENTION_MASK in samples.batch):
+            outputs = _run_by_length(model, samples, description["shapes"][INPUT_IDS][0], source)
+        else:
+            outputs = model.run(scaling.apply(samples.batch), samples.positions, source)
         in_units = partial(scaling.undo, model.labels)
         return model.objective.columns(
             Predicted(outputs, model.has_activation, description, in_units, new.class_name, new.continues_text)
@@ -108,6 +117,20 @@ def _usual_predictions(asked: Prediction, model: "_Model") -> Predictions:
         yield samples, columns_for(samples) if samples.batch else {}, new.identifiers
     if answering:
         answering.warn_of_cuts()
+
+
+def _run_by_length(model: "_Model", samples: NewSamples, trained: int, source: Path) -> np.ndarray:
+    """A text that is longer than those of training must not make all the others as long."""
+    batch, positions = samples.batch, samples.positions
+    if batch[INPUT_IDS].shape[1] <= trained:
+        return model.run(batch, positions, source)
+    widths = np.maximum(batch[ATTENTION_MASK].sum(1) if positions is None else positions + 1, trained)
+    outputs = []
+    for width in np.unique(widths):
+        rows = widths == width
+        texts = {name: x[rows, :width] for name, x in batch.items() if name != model.labels}
+        outputs.append(model.run(texts, None if positions is None else positions[rows], source))
+    return np.concatenate(outputs)[widths.argsort(kind="stable").argsort()]
 
 
 class _Model:
@@ -133,6 +156,7 @@ class _Model:
         self.has_free_length = self.width is None
         self.has_activation = bool(sizes) and ends_in_probabilities(model, self.objective.activation)
         self._class_axis = read_metadata(model, CLASS_AXIS_KEY, -1)
+        self.most_tokens = limit_in(model)
         self._path = path
 
     @cached_property

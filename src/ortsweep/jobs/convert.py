@@ -2,14 +2,16 @@
 
 from functools import partial
 
+from ortsweep.config.tasks import TASKS
 from ortsweep.config.values import is_remote
 from ortsweep.data import convert as conversion
+from ortsweep.data.context import within_model
 from ortsweep.data.download import verify
 from ortsweep.errors import UserError
 from ortsweep.objectives import objective_named
 from ortsweep.stages import stage
 from ortsweep.store import products
-from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer
+from ortsweep.store.pretrained import pretrained_limits, pretrained_model, pretrained_tokenizer
 from ortsweep.store.sources import data_files, data_sources
 from ortsweep.store.template_days import convert_on_one_day
 from ortsweep.sweep.trial import Trial
@@ -31,6 +33,9 @@ def convert(trial: Trial, threads: int = 1) -> None:
         with stage(f"Converting {data.train}"), products.shards(trial).making():
             # Listed again, after they were hashed: a file that comes in between must not count as converted.
             paths = data_files(trial.settings)
+            if limits := pretrained_limits(trial.settings):
+                most = TASKS[task].usual_context if task else None
+                data = within_model(data, limits, trial.settings.model.length_args, most)
             convert_on_one_day(
                 folder, partial(conversion.convert, data, paths, folder, tokenizer, threads, model, read)
             )

@@ -36,6 +36,8 @@ def memory_obstacle(settings: Settings, footprint: Footprint, capacity: Capacity
         advice = f"It would fit with {', or with '.join(_in_words(settings, each) for each in found)}."
     else:
         advice = _SPLIT_FURTHER if capacity.is_cluster or capacity.uses_gpus(settings) else _USE_A_CLUSTER
+    if settings.data and settings.data.has_automatic_context:
+        advice += " `data.context` now holds the longest sample: a lower one takes less, and truncates."
     return f"It is predicted to need {lacking}. {advice}"
 
 

@@ -150,13 +150,21 @@ def pretrained_tokenizer(settings: Settings) -> Pretrained | None:
     return Pretrained("tokenizer", name, Path(settings.output_dir)) if name else None
 
 
-def pretrained_preprocessing(settings: Settings) -> Pretrained | None:
-    """Returns that tokenizer, or else the image processor that the data is converted with, if any."""
+def pretrained_limits(settings: Settings) -> Pretrained | None:
+    """Returns the files whose config bounds an automatic context. The model's own tokenizer comes with that config."""
+    if not (settings.data and settings.data.has_automatic_context):
+        return None
+    name = str(settings.model.huggingface)
+    return Pretrained("tokenizer" if name == settings.data.tokenizer else "config", name, Path(settings.output_dir))
+
+
+def pretrained_preprocessing(settings: Settings) -> list[Pretrained]:
+    """Returns all that the data is converted with: those two, or else an image processor."""
     if settings.data and (task := settings.model.task_rules) and not task.reads_text:
-        return Pretrained("processor", str(settings.model.huggingface), Path(settings.output_dir))
-    return pretrained_tokenizer(settings)
+        return [Pretrained("processor", str(settings.model.huggingface), Path(settings.output_dir))]
+    return list(dict.fromkeys(filter(None, [pretrained_tokenizer(settings), pretrained_limits(settings)])))
 
 
 def pretrained_of(settings: Settings) -> list[Pretrained]:
     """Returns the Hugging Face model and the tokenizer or processor that the settings need."""
-    return [each for each in (pretrained_model(settings), pretrained_preprocessing(settings)) if each]
+    return list(dict.fromkeys(filter(None, [pretrained_model(settings), *pretrained_preprocessing(settings)])))

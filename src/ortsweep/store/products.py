@@ -76,7 +76,9 @@ def shards(trial: StoredTrial) -> Product:
         found = {f"data in {source}": digests.of_files(files_in(source)) for source in local}
         if template := template_file(settings.data):
             found[f"chat template in {template}"] = digests.of_content(template)
-        return found | _of_pretrained(pretrained_preprocessing(settings)) | {"way of converting": _CONVERTING}
+        for source in pretrained_preprocessing(settings):
+            found |= _of_pretrained(source)
+        return found | {"way of converting": _CONVERTING}
 
     outputs = [folder / name for name in (DESCRIPTION, *PARTS, TOKENIZER)]
     return Product(Path(settings.output_dir), f"convert/{folder.name}", sources, lambda: outputs)

@@ -12,6 +12,7 @@ from ortsweep.data.loader.transform import Transform
 from ortsweep.data.masking import FreshMasks, Masking, chosen_among
 from ortsweep.data.model_config import setting_of
 from ortsweep.data.readers.documents import Joints, joined_texts, rows_of_documents
+from ortsweep.data.readers.padding import filled_out
 from ortsweep.data.readers.source import Source
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS, windows_of
 from ortsweep.data.readers.tokenized import padded_rows, require_room_for_text
@@ -37,11 +38,15 @@ class MaskedLanguageModelling(TextTask):
             )
         require_room_for_text(data, tokenizer)
         if data.pack is False:
-            source = padded_rows(rows_of_documents(files, data, workers), files, data, tokenizer)
+            rows = padded_rows(rows_of_documents(files, data, workers), files, data, tokenizer)
+            source = filled_out(rows, data, workers)  # the masks depend on the padding
         else:
             source = _windows(conversion, tokenizer)
         masking = Masking(tokenizer.mask_token_id, sorted(set(tokenizer.all_special_ids)), len(tokenizer))
-        facts = {"masking": asdict(masking), "most_labels": int(chosen_among(data.context))}
+        facts = {
+            "masking": asdict(masking),
+            "most_labels": int(chosen_among(source.facts.get("context", data.context))),
+        }
         masked = source.mapped(lambda batch: masking.fixed({name: batch[name] for name in (INPUT_IDS, ATTENTION_MASK)}))
         return replace(masked, facts=source.facts | facts)
 
@@ -70,21 +75,22 @@ def _windows(conversion: Conversion, tokenizer: Any) -> Source:
     """Documents are joined by the end token. Each window is framed as a text is, such as by [CLS] and [SEP]."""
     data, start, end = conversion.data, own_start_tokens(tokenizer), end_token(tokenizer)
     texts, facts = joined_texts(conversion.files, data, conversion.workers, tokenizer, Joints([], [], [end]))
+    context = facts.get("context", data.context)
 
     def framed(windows: Batch) -> Batch:
         # A text's last token has no label. It is the end token, or else the first of the part that is held out.
         lengths = len(start) + (windows[LABELS] != IGNORED_LABEL).sum(1, keepdims=True)
-        tokens, places = np.pad(windows[INPUT_IDS], [(0, 0), (len(start), 1)]), np.arange(data.context)
+        tokens, places = np.pad(windows[INPUT_IDS], [(0, 0), (len(start), 1)]), np.arange(context)
         tokens[:, : len(start)] = start
         tokens = np.select([places < lengths, places == lengths], [tokens, end], tokenizer.pad_token_id)
         return {INPUT_IDS: tokens, ATTENTION_MASK: (places <= lengths).astype(np.int64)}
 
-    if len(texts["train"]) <= data.context:
+    if len(texts["train"]) <= context:
         raise UserError(
-            f"{show('data.context', data.context)} is too long for a training text of {len(texts['train'])} tokens. "
+            f"{show('data.context', context)} is too long for a training text of {len(texts['train'])} tokens. "
             "Lower it, or give more text."
         )
-    inner = data.model_copy(update={"context": max(data.context - len(start) - 1, 1)})
+    inner = data.model_copy(update={"context": max(context - len(start) - 1, 1)})
     return Source(windows_of(texts, inner, "tokens", finish=framed), facts, is_split=True)
 
 

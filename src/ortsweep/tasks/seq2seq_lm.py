@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ortsweep.config.values import show
+from ortsweep.data.context import limit_key
 from ortsweep.data.convert import Conversion
 from ortsweep.data.hub import load_for_generating
 from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
@@ -18,7 +19,7 @@ from ortsweep.data.readers.tables.formats import open_table
 from ortsweep.data.readers.tables.schema import text_key
 from ortsweep.data.readers.tables.survey import read_tables
 from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS
-from ortsweep.data.readers.tokenized import encoded_rows, filled, padded, require_room_for_text
+from ortsweep.data.readers.tokenized import encoded_rows, filled, fillers_of, padded, require_room_for_text
 from ortsweep.data.readers.unlabelled import NewData
 from ortsweep.data.shards.pb import Batch
 from ortsweep.data.tokenizer import TOKENIZING, end_token
@@ -52,6 +53,7 @@ class SequenceToSequence(TextTask):
         files, data, columns = conversion.files, conversion.data, _columns(conversion)
         require_room_for_text(data, tokenizer)
         length, end = data.target_context or data.context, end_token(tokenizer)
+        padding = tokenizer.pad_token_id or 0
 
         def encode(chunk: Batch) -> tuple[Batch, dict[str, np.ndarray]]:
             batch, lengths = padded({text_key(0): chunk[text_key(0)]}, data.context, tokenizer)
@@ -60,17 +62,18 @@ class SequenceToSequence(TextTask):
             # Each target ends with the end token, even if the tokenizer adds none or the target is cut.
             whole = [each if each[-1:] == [end] else [*each, end] for each in whole]
             targets = [[*each[:-1][: length - 1], end] for each in whole]
-            padding = tokenizer.pad_token_id or 0
             samples = {name: batch[name] for name in (INPUT_IDS, ATTENTION_MASK)}
-            samples[DECODER_INPUT_IDS] = filled([[padding, *each[:-1]] for each in targets], length, padding)
-            samples[LABELS] = filled(targets, length, IGNORED_LABEL)
+            samples[DECODER_INPUT_IDS] = filled([[padding, *each[:-1]] for each in targets], 0, padding)
+            samples[LABELS] = filled(targets, 0, IGNORED_LABEL)
             return samples, {"context": lengths, "target_context": np.array([len(each) for each in whole])}
 
         # With `pack`, the reader looks for no labels, and takes both columns as texts.
         rows = read_tables(files, data.model_copy(update={"text": columns, "pack": True}), conversion.workers)
         facts = {"columns": columns[:1], "label": columns[1:], "target_context": length, "end_token_ids": [end]}
-        source = encoded_rows(rows, files, {"context": data.context, "target_context": length}, encode)
-        return replace(source, facts=source.facts | facts)
+        source = encoded_rows(rows, files, data, encode)
+        of_targets = {DECODER_INPUT_IDS: padding, LABELS: IGNORED_LABEL}
+        fillers = fillers_of(tokenizer) | of_targets
+        return replace(source, facts=source.facts | facts, fillers=fillers, targets=tuple(of_targets))
 
     def configure(self, config: Any, description: Description) -> None:
         if getattr(config, "decoder_start_token_id", None) is None:
@@ -121,7 +124,8 @@ class SequenceToSequence(TextTask):
         folder, description = prediction.folder, prediction.description
         if not (folder / records.HUGGINGFACE).is_dir():
             raise UserError(f"{folder} has no model to generate with. Make it with `ortsweep export {folder}`.")
-        most = prediction.most_new_tokens(usual=description["target_context"])
+        room = 2 if limit_key("target_context") in description else 1  # the longest target so far is no limit
+        most = prediction.most_new_tokens(usual=room * description["target_context"])
         model, cut = load_for_generating(folder / records.HUGGINGFACE, self.auto_class), 0
         most = min(most, most_tokens(model.config, "decoder") or most)
         new = NewData(folder, description, LABELS, None)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ortsweep.config.data import format_of
-from ortsweep.config.values import show
 from ortsweep.data.convert import Conversion
+from ortsweep.data.loader.feed import IGNORED_LABEL, LABELS
 from ortsweep.data.pretrained_classes import in_pretrained_order
 from ortsweep.data.readers.conll import is_tagged
 from ortsweep.data.readers.conll_columns import USUAL_WORDS, Wanted
@@ -19,7 +19,8 @@ from ortsweep.data.readers.opening import TextFile
 from ortsweep.data.readers.rows import choose_column, files_to_predict_on, identifiers_in, ranges_of_rows
 from ortsweep.data.readers.source import Source
 from ortsweep.data.readers.tagged import TaggedFiles, encode_tagged, encode_words, list_in, records_in
-from ortsweep.data.readers.tokenized import require_room_for_text
+from ortsweep.data.readers.text import INPUT_IDS
+from ortsweep.data.readers.tokenized import fillers_of, require_room_for_text
 from ortsweep.data.readers.unlabelled import NewSamples
 from ortsweep.data.tokenizer import load_stored_tokenizer
 from ortsweep.errors import UserError
@@ -49,12 +50,13 @@ class TokenClassification(TextTask):
             conversion.workers,
             tagged.sentences,
             lambda sentences: encode_tagged(sentences, classes, data.context, tokenizer),
-            show("data.context", data.context),
+            data.shown(),
         )
         assert conversion.tokenizer
         classes = in_pretrained_order(tagged.classes(files["train"]), conversion.tokenizer.folder)
         of_words, of_tags = tagged.columns[files["train"][0]]
-        return Source(ranges, {"columns": [of_words], "label": [of_tags], "classes": classes})
+        facts = {"columns": [of_words], "label": [of_tags], "classes": classes}
+        return Source(ranges, facts, fillers=fillers_of(tokenizer) | {LABELS: IGNORED_LABEL})
 
     def score(self, description: Description) -> Score:
         return EntityScore(description["classes"])
@@ -88,10 +90,10 @@ def _new_records(path: Path, description: Description) -> Iterable[Record]:
 def _tags_of(words: list[str], tokenizer: Any, prediction: Prediction) -> Iterator[tuple[str, float | str]]:
     """Yields each word's tag and its probability. A sentence that is too long goes through the model in parts."""
     classes, context = prediction.description["classes"], prediction.description["context"]
-    done = 0
+    done, (trained,) = 0, prediction.description["shapes"][INPUT_IDS]
     while done < len(words):
         # No more words than that can fit, and tokenizing all the rest for each part would take quadratic time.
-        batch, (places,) = encode_words([words[done : done + context]], context, tokenizer)
+        batch, (places,) = encode_words([words[done : done + context]], context, tokenizer, trained)
         numbers, probabilities = prediction.likeliest({name: x[0] for name, x in batch.items()}, places)
         for place, number, probability in zip(places, numbers, probabilities.tolist(), strict=True):
             yield (classes[number], probability) if place >= 0 else ("", "")

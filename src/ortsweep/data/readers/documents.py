@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortsweep.config.data import PARTS, Data
+from ortsweep.data.context import length_to_fill
 from ortsweep.data.readers.flags import FIRST, UNCOUNTED, without_flags
 from ortsweep.data.readers.sequences import Encoding, whole_sequences
 from ortsweep.data.readers.source import Files, Source, Workers
@@ -39,7 +40,8 @@ def read_documents(files: Files, data: Data, workers: Workers, tokenizer: Any) -
     if data.pack is not False:
         texts, facts = joined_texts(files, data, workers, tokenizer, Joints.of(start, end, data.separate_documents))
         finish = functools.partial(without_flags, with_positions=data.separate_documents)
-        windows = windows_of(texts, data, "tokens", finish=finish)
+        fitted = data.model_copy(update={"context": facts.get("context", data.context)})
+        windows = windows_of(texts, fitted, "tokens", finish=finish)
         return Source(windows, facts | {"start_token_ids": start, "packed": True}, is_split=True)
     rows = rows_of_documents(files, data, workers)
     rows.facts["start_token_ids"] = start
@@ -59,11 +61,14 @@ def rows_of_documents(files: Files, data: Data, workers: Workers) -> Source:
 def joined_texts(
     files: Files, data: Data, workers: Workers, tokenizer: Any, joints: Joints
 ) -> tuple[dict[str, Stretch], dict[str, Any]]:
-    """Returns the tokens of each part's documents as one text, and the facts of a table."""
+    """Returns the tokens of each part's documents as one text, and the facts of a table and of an automatic context."""
     if data.format == "text":
-        return _text_of_files(files, data, workers, tokenizer, joints), {}
-    rows = rows_of_documents(files, data, workers)
-    return _text_of_rows(rows, data, workers, tokenizer, joints), rows.facts
+        texts, facts = _text_of_files(files, data, workers, tokenizer, joints), {}
+        longest = max(each.length for each in texts["train"].spools)
+    else:
+        rows = rows_of_documents(files, data, workers)
+        (texts, longest), facts = _text_of_rows(rows, data, workers, tokenizer, joints), rows.facts
+    return texts, facts | ({"context": length_to_fill(len(texts["train"]), data, longest)} if data.is_limit() else {})
 
 
 def _text_of_files(files: Files, data: Data, workers: Workers, tokenizer: Any, joints: Joints) -> dict[str, Stretch]:
@@ -87,13 +92,17 @@ def _text_of_files(files: Files, data: Data, workers: Workers, tokenizer: Any, j
     }
 
 
-def _text_of_rows(rows: Source, data: Data, workers: Workers, tokenizer: Any, joints: Joints) -> dict[str, Stretch]:
-    """Whole documents are held out."""
+def _text_of_rows(
+    rows: Source, data: Data, workers: Workers, tokenizer: Any, joints: Joints
+) -> tuple[dict[str, Stretch], int]:
+    """Whole documents are held out. The longest one's number of tokens is returned too."""
+    longest = [0]  # of each chunk
 
     def spooled(assignment: Assignment) -> dict[str, Spool]:
         spools = {part: Spool(workers.scratch) for part in PARTS}
         for part, chunk in assignment.chunks(workers):
-            documents = filter(None, tokens_of(chunk[text_key(0)].tolist(), tokenizer))
+            documents = list(filter(None, tokens_of(chunk[text_key(0)].tolist(), tokenizer)))
+            longest.append(max(map(len, documents), default=0))
             spools[part].append([token for each in documents for token in (*joints.before, *each, *joints.after)])
         return spools
 
@@ -102,4 +111,5 @@ def _text_of_rows(rows: Source, data: Data, workers: Workers, tokenizer: Any, jo
     spools = workers.map(
         "documents tokenized", spooled, {"": assignments}, sum(each.sample_range.samples for each in assignments)
     )[""]
-    return {part: Stretch.whole([opening, *(each[part] for each in spools)]) for part in PARTS}
+    texts = {part: Stretch.whole([opening, *(each[part] for each in spools)]) for part in PARTS}
+    return texts, max(longest) + sum(map(len, joints))

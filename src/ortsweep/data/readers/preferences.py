@@ -14,6 +14,7 @@ import numpy as np
 
 from ortsweep.config.data import PLAIN, TABLES, Data, format_of
 from ortsweep.config.values import show
+from ortsweep.data.context import warn_of_truncation
 from ortsweep.data.convert import Conversion
 from ortsweep.data.readers.conversations import messages
 from ortsweep.data.readers.conversations.finding import choose_template, first_record
@@ -214,7 +215,8 @@ class NewAnswers:
         tokens, context = _tokens_of(groups, self._tokenizer, self._template), self._description["context"]
         self._truncated += sum(len(each) > context for each in tokens)
         names = [f"reward_{name}" for name in ANSWERS] if self._are_pairs else ["reward"]
-        as_samples = functools.partial(as_batch, tokenizer=self._tokenizer, context=context, fills=not takes_any_length)
+        at_least = 0 if takes_any_length else context
+        as_samples = functools.partial(as_batch, tokenizer=self._tokenizer, context=context, at_least=at_least)
         return {name: as_samples(tokens[number :: len(names)]) for number, name in enumerate(names)}
 
     def _answers_in(self, record: Record) -> list[Answer]:
@@ -236,5 +238,4 @@ class NewAnswers:
         return [replace(each, answers=[]) if isinstance(each, Conversation) else each for each in found]
 
     def warn_of_truncation(self, source: Path) -> None:
-        if self._truncated:
-            logger.warning("%s: %d texts were truncated to `data.context`, as in training.", source, self._truncated)
+        warn_of_truncation(source, self._truncated, self._description)

@@ -1,6 +1,8 @@
 """A language model's samples from sequences that must stay whole, such as conversations: one in each, or several."""
 
 import bisect
+import functools
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortsweep.config.data import PARTS, Data
-from ortsweep.config.values import show
+from ortsweep.data.context import length_to_fill, length_to_hold
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.readers.flags import FIRST, UNCOUNTED, bare, without_flags
 from ortsweep.data.readers.source import SampleRange, Source, Workers, steps
@@ -46,6 +48,7 @@ class _Samples:
     def __init__(self, spool: Spool, data: Data, encoding: Encoding) -> None:
         self._spool, self._data, self._encoding = spool, data, encoding
         self.ends = [0]  # of the samples in the spool
+        self._groups = [0]  # the ends of those that were added together, as places in `ends`
         self.counts: Counter[str] = Counter()
         self.longest = 0
 
@@ -58,9 +61,21 @@ class _Samples:
             self.counts.update(["read", *["truncated"] * (max(map(len, whole[row])) > context), *filter(None, [flaw])])
             kept += [] if flaw else cut[row]
         self.longest = max(self.longest, *map(len, whole))
-        if samples := _packed(kept, context) if self._encoding.packs else kept:
-            self.ends += (self.ends[-1] + np.cumsum([len(each) for each in samples])).tolist()
-            self._spool.append(np.concatenate(samples))
+        if kept:
+            self._append(kept)
+
+    def _append(self, samples: list[np.ndarray]) -> None:
+        self.ends += (self.ends[-1] + np.cumsum([len(each) for each in samples])).tolist()
+        self._groups.append(len(self.ends) - 1)
+        self._spool.append(np.concatenate(samples))
+
+    def packed(self, spool: Spool, context: int) -> "_Samples":
+        """Returns the samples that these fill. Only those that were added together share one."""
+        packed = _Samples(spool, self._data, self._encoding)
+        for first, last in itertools.pairwise(self._groups):
+            start, *cuts, end = self.ends[first : last + 1]
+            packed._append(_packed(np.split(self._spool.read(start, end), [cut - start for cut in cuts]), context))
+        return packed
 
     def _flaw_of(self, whole: list[np.ndarray], cut: list[np.ndarray]) -> str | None:
         """Returns the one of _FLAWS for which a row is left out."""
@@ -73,8 +88,8 @@ class _Samples:
     def __len__(self) -> int:
         return (len(self.ends) - 1) // self._encoding.together
 
-    def chunks(self) -> Iterator[Batch]:
-        context, together = self._data.context, self._encoding.together
+    def chunks(self, context: int) -> Iterator[Batch]:
+        together = self._encoding.together
         for run in steps(len(self), context * together):
             ends = self.ends[run.start * together : run.stop * together + 1]
             is_text = np.arange(context + 1) < np.diff(ends)[:, np.newaxis]
@@ -104,13 +119,19 @@ def whole_sequences(rows: Source, data: Data, workers: Workers, encoding: Encodi
     parts = {part: [each[part] for each in of_files] for part in PARTS}
     counts = {part: _report(part, each, data, encoding.noun) for part, each in parts.items()}
     facts = rows.facts | ({"packed": encoding.packs} if encoding.has_labels else {})
-    return Source(
-        {part: [SampleRange(len(x), x.chunks) for x in each] for part, each in parts.items()},
-        facts | {"rows": {part: each for part, each in counts.items() if each}},
-        together=encoding.together,
-        is_split=True,
-        size=size_of_tokens(data, tensors=3),
-    )
+    facts |= {"rows": {part: each for part, each in counts.items() if each}}
+    context = data.context
+    if data.is_limit():
+        context = length_to_hold(np.concatenate([np.diff(x.ends) for each in parts.values() for x in each]), data)
+        if encoding.packs:
+            context = max(context, length_to_fill(sum(each.ends[-1] for each in parts["train"]), data))
+        facts["context"] = context
+    if encoding.packs:
+        parts = workers.map("files packed", lambda each: each.packed(Spool(workers.scratch), context), parts)
+    sample_ranges = {
+        part: [SampleRange(len(x), functools.partial(x.chunks, context)) for x in each] for part, each in parts.items()
+    }
+    return Source(sample_ranges, facts, together=encoding.together, is_split=True, size=size_of_tokens(data, tensors=3))
 
 
 def _packed(sequences: Sequence[np.ndarray], context: int) -> list[np.ndarray]:
@@ -133,9 +154,10 @@ def _report(part: str, samples: list[_Samples], data: Data, noun: str) -> dict[s
     for each in samples:
         counts.update(each.counts)
     which = f"the {counts['read']:,} {part.replace('train', 'training')} {noun} in {getattr(data, part) or data.train}"
-    context, longest = show("data.context", data.context), max(each.longest for each in samples)
+    context, longest = data.shown(), max(each.longest for each in samples)
     if counts and counts["without_answer"] == counts["read"]:
-        remedy = "Raise it" if counts["truncated"] else "Give each a turn of the assistant"
+        remedy = "Shorten them" if data.is_limit() else "Raise it"
+        remedy = remedy if counts["truncated"] else "Give each a turn of the assistant"
         raise UserError(f"None of {which} has an answer within {context}. {remedy}. The longest has {longest} tokens.")
     if counts["truncated"]:
         logger.warning(

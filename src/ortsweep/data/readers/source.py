@@ -58,6 +58,7 @@ class Source:
     together: int = 1
     # The tensors whose last axis may be shorter than `data.context`, with the value that fills it up.
     fillers: dict[str, int] = field(default_factory=dict)
+    targets: tuple[str, ...] = ()  # those of them that go up to `data.target_context` instead
 
     def mapped(self, change: Callable[[Batch], Batch]) -> "Source":
         """Returns the source with each chunk of samples changed as it is read."""

@@ -107,7 +107,9 @@ def _names_in_parquet(path: Path, column: str, data: Data) -> list[str]:
     return stored_class_names(path, column) if kind_of_table(path, data.format) == "parquet" else []
 
 
-def encode_words(sentences: Sequence[list[str]], context: int, tokenizer: Any) -> tuple[Batch, list[np.ndarray]]:
+def encode_words(
+    sentences: Sequence[list[str]], context: int, tokenizer: Any, at_least: int = 0
+) -> tuple[Batch, list[np.ndarray]]:
     """Returns the padded samples, and for each word that fits the place of its first token, or -1 if it has none.
 
     The words are joined by spaces, so that they get the tokens that they would have in a running text.
@@ -128,8 +130,8 @@ def encode_words(sentences: Sequence[list[str]], context: int, tokenizer: Any) -
         own[owners] = places[first]
         firsts.append(own)
     tokens = encoded[INPUT_IDS]
-    batch = {INPUT_IDS: filled(tokens, context, tokenizer.pad_token_id or 0)}
-    return batch | {ATTENTION_MASK: filled([[1] * len(each) for each in tokens], context, 0)}, firsts
+    batch = {INPUT_IDS: filled(tokens, at_least, tokenizer.pad_token_id or 0)}
+    return batch | {ATTENTION_MASK: filled([[1] * len(each) for each in tokens], at_least, 0)}, firsts
 
 
 def encode_tagged(

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ortsweep.config.data import Data
-from ortsweep.config.values import show
+from ortsweep.data.context import USUAL_LONGEST
 from ortsweep.data.loader.feed import LABELS
 from ortsweep.data.pretrained_classes import numbered_as_pretrained
 from ortsweep.data.readers.conversations.finding import choose_template, has_labels, holds_conversations
@@ -66,19 +67,19 @@ def _labelled_conversations(files: Files, data: Data, workers: Workers, tokenize
 
     def encode(chunk: Batch) -> tuple[Batch, dict[str, np.ndarray]]:
         tokens = template.encode(list(map(conversation_of, chunk[text_key(0)])))
-        batch = as_batch(tokens, tokenizer, data.context, fills=True) | {LABELS: chunk[LABELS]}
+        batch = as_batch(tokens, tokenizer, data.context) | {LABELS: chunk[LABELS]}
         return batch, {"context": np.array(list(map(len, tokens)))}
 
     as_table = functools.partial(LabelledConversations, data=data, keeps_spaces=template.is_plain)
     rows = read_tables(files, data.model_copy(update={"text": [COLUMN]}), workers, seen_as=as_table)
     facts = facts_of(template, Columns.of(data), data, {}, writes=False)
-    return replace(encoded_rows(rows, files, {"context": data.context}, encode), facts=rows.facts | facts)
+    return replace(encoded_rows(rows, files, data, encode), facts=rows.facts | facts, fillers=fillers_of(tokenizer))
 
 
 def with_facts_of(tokenizer: Any, source: Source, data: Data) -> Source:
     """Adds what dataset.json says of any text that went through a tokenizer."""
     facts = {"tokenizer": data.tokenizer, **sizes_of(tokenizer), "pad_token_id": tokenizer.pad_token_id}
-    facts |= {"context": data.context}
+    facts |= {"context": source.facts.get("context", data.context)}
     facts |= {"separate_documents": True} if data.separate_documents else {}
     return replace(source, facts=source.facts | facts, size=source.size or size_of_tokens(data))
 
@@ -87,7 +88,7 @@ def require_room_for_text(data: Data, tokenizer: Any, sides: int = 1) -> None:
     """Raises UserError if the special tokens around one text, or a pair, would fill a sample."""
     shortest = tokenizer.num_special_tokens_to_add(pair=sides == 2) + sides
     if data.context < shortest:
-        raise UserError(f"{show('data.context', data.context)} leaves no room for text. Set at least {shortest}.")
+        raise UserError(f"{data.shown()} leaves no room for text. Set at least {shortest}.")
 
 
 def padded_rows(rows: Source, files: Files, data: Data, tokenizer: Any) -> Source:
@@ -98,36 +99,34 @@ def padded_rows(rows: Source, files: Files, data: Data, tokenizer: Any) -> Sourc
         batch, lengths = padded(chunk, data.context, tokenizer)
         return batch | {name: x for name, x in chunk.items() if name == LABELS}, {"context": lengths}
 
-    return encoded_rows(rows, files, {"context": data.context}, encode)
+    return replace(encoded_rows(rows, files, data, encode), fillers=fillers_of(tokenizer))
 
 
 def encoded_rows(
     rows: Source,
     files: Files,
-    limits: Mapping[str, int],
+    data: Data,
     encode: Callable[[Batch], tuple[Batch, dict[str, np.ndarray]]],
 ) -> Source:
     """Makes a sample of each row, and warns of the texts that are truncated.
 
-    `limits` has the keys of `data` that do that. For each, `encode` also returns the lengths of the whole texts.
+    For each key of `data` that does that, `encode` also returns the lengths of the whole texts.
     """
     reported = set()
 
     def chunks(sample_range: SampleRange, path: Path) -> Iterator[Batch]:
-        truncated, longest = dict.fromkeys(limits, 0), dict.fromkeys(limits, 0)
-        for whole, run in (
-            (each, run) for each in sample_range.chunks() for run in steps(length_of(each), sum(limits.values()))
-        ):
+        truncated, longest, width = Counter[str](), Counter[str](), min(data.context, USUAL_LONGEST)
+        for whole, run in ((each, run) for each in sample_range.chunks() for run in steps(length_of(each), width)):
             batch, lengths = encode({name: values[run] for name, values in whole.items()})
             yield batch
             for key, each in lengths.items():
-                truncated[key] += int((each > limits[key]).sum())
+                truncated[key] += int((each > (getattr(data, key) or data.context)).sum())
                 longest[key] = max(longest[key], each.max())
-        for key in (key for key in limits if truncated[key] and (path, key) not in reported):
+        for key in (key for key in truncated if truncated[key] and (path, key) not in reported):
             reported.add((path, key))
             logger.warning(
                 "%d of the %d texts in %s were truncated to %s. The longest has %d tokens.",
-                *(truncated[key], sample_range.samples, path, show(f"data.{key}", limits[key]), longest[key]),
+                *(truncated[key], sample_range.samples, path, data.shown(key), longest[key]),
             )
 
     sample_ranges = {
@@ -140,26 +139,31 @@ def encoded_rows(
     return replace(rows, sample_ranges=sample_ranges)
 
 
-def padded(chunk: Batch, context: int, tokenizer: Any) -> tuple[Batch, np.ndarray]:
-    """A table's texts as tensors, and the number of tokens that each row had before."""
+def fillers_of(tokenizer: Any) -> dict[str, int]:
+    """Returns the value that pads each tensor that a tokenizer may make."""
+    return {INPUT_IDS: tokenizer.pad_token_id or 0, ATTENTION_MASK: 0, TOKEN_TYPE_IDS: 0}
+
+
+def padded(chunk: Batch, context: int, tokenizer: Any, at_least: int = 0) -> tuple[Batch, np.ndarray]:
+    """A table's texts as tensors as long as the longest, and the number of tokens that each row had before."""
     sides = [chunk[key].tolist() for key in map(text_key, range(2)) if key in chunk]
     with TOKENIZING:
         encoded = tokenizer(*sides, return_attention_mask=True)
         lengths = np.array([len(tokens) for tokens in encoded[INPUT_IDS]])
         if lengths.max() > context:
             encoded = tokenizer(*sides, return_attention_mask=True, truncation=True, max_length=context)
-    fillers = {INPUT_IDS: tokenizer.pad_token_id or 0, ATTENTION_MASK: 0, TOKEN_TYPE_IDS: 0}
-    return {name: filled(encoded[name], context, fillers[name]) for name in fillers if name in encoded}, lengths
+    fillers = fillers_of(tokenizer)
+    return {name: filled(encoded[name], at_least, fillers[name]) for name in fillers if name in encoded}, lengths
 
 
-def as_batch(sequences: Sequence[np.ndarray], tokenizer: Any, context: int, fills: bool) -> Batch:
-    """Cuts flagged tokens to `context`, and pads them to the longest, or to `context` if it `fills` that."""
+def as_batch(sequences: Sequence[np.ndarray], tokenizer: Any, context: int, at_least: int = 0) -> Batch:
+    """Cuts flagged tokens to `context`, and pads them to the longest."""
     rows = [bare(each[:context]).tolist() for each in sequences]
-    length = context if fills else max(map(len, rows))
-    mask = filled([[1] * len(each) for each in rows], length, 0)
-    return {INPUT_IDS: filled(rows, length, tokenizer.pad_token_id or 0), ATTENTION_MASK: mask}
+    mask = filled([[1] * len(each) for each in rows], at_least, 0)
+    return {INPUT_IDS: filled(rows, at_least, tokenizer.pad_token_id or 0), ATTENTION_MASK: mask}
 
 
 def filled(rows: list[list[int]], length: int, filler: int) -> np.ndarray:
-    """Returns rows of token ids as one array, each padded on the right to `length`."""
+    """Returns rows of token ids as one array, each padded on the right to `length`, or to the longest."""
+    length = max([length, *map(len, rows)])
     return np.array([row + [filler] * (length - len(row)) for row in rows], np.int64)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortsweep.config.data import ARRAYS, TABLES, USUAL_LABELS, format_of
+from ortsweep.data.context import warn_of_truncation
 from ortsweep.data.image_processor import processor_in
 from ortsweep.data.loader.feed import fitted_shape, pair_names
 from ortsweep.data.readers import tokenized
@@ -90,8 +91,7 @@ class NewData:
             yield from self._images(source)
         else:
             yield from self._files(files_of(str(source)), sheet)
-        if self._truncated:
-            logger.warning("%s: %d texts were truncated to `data.context`, as in training.", source, self._truncated)
+        warn_of_truncation(source, self._truncated, self._description)
 
     def _conversations(self, source: Path, sheet: str | None) -> Iterator[NewSamples]:
         if source.is_dir():
@@ -108,9 +108,9 @@ class NewData:
             )
 
     def _whole(self, tokens: list[list[int]]) -> NewSamples:
-        context = self._description["context"]
+        context, trained = self._description["context"], self._shapes[INPUT_IDS]
         self._truncated += sum(len(each) > context for each in tokens)
-        return NewSamples(tokenized.as_batch(list(map(np.array, tokens)), self.tokenizer, context, fills=True))
+        return NewSamples(tokenized.as_batch(list(map(np.array, tokens)), self.tokenizer, context, *trained))
 
     def _files(self, paths: list[Path], sheet: str | None) -> Iterator[NewSamples]:
         kinds = {path: format_of(path.name) or self._description.get("format") for path in paths}
@@ -223,16 +223,16 @@ class NewData:
             start = self._description.get("start_token_ids") or [end_token(self.tokenizer)]
             return self.as_inputs([*start, *each] for each in tokens_of(chunk[text_key(0)].tolist(), self.tokenizer))
         context = self._description["context"]
-        batch, lengths = tokenized.padded(chunk, context, self.tokenizer)
+        batch, lengths = tokenized.padded(chunk, context, self.tokenizer, *self._shapes[INPUT_IDS])
         self._truncated += int((lengths > context).sum())
         return NewSamples(batch)
 
     def as_inputs(self, tokens: Iterable[list[int]], is_padded: bool = True) -> NewSamples:
         """Gives a language model the end of each prompt, padded as its samples were or else to the longest."""
-        prompts, (context,) = list(tokens), self._shapes[INPUT_IDS]
-        ends = [each[-context:] for each in prompts]
+        prompts, (trained,) = list(tokens), self._shapes[INPUT_IDS]
+        ends = [each[-self._description.get("context", trained) :] for each in prompts]
         counts = np.array([len(each) for each in ends])
-        places = np.arange(context if is_padded else counts.max())
+        places = np.arange(max(trained * is_padded, counts.max()))
         is_text = (places < counts[:, np.newaxis]).astype(np.int64)
         batch = {INPUT_IDS: tokenized.filled(ends, len(places), 0), ATTENTION_MASK: is_text}
         batch[POSITION_IDS] = places * is_text
