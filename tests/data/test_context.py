@@ -198,7 +198,5 @@ def test_predictions_read_texts_that_are_longer_than_those_of_training(kind, tas
             assert float(row[column]) == pytest.approx(logits[0].softmax(0)[1].item(), abs=1e-5)
         else:
             logits = model(torch.tensor([[0, *tokenizer(each)["input_ids"]][-32:]])).logits
-            assert float(next(x for name, x in row.items() if name.startswith("probability"))) == pytest.approx(
-                logits[0, -1].softmax(0).max().item(), abs=1e-5
-            )
+            assert float(row["probability_next"]) == pytest.approx(logits[0, -1].softmax(0).max().item(), abs=1e-5)
     assert ("new.txt: 1 texts were truncated to the most that the model takes." in caplog.messages) == bool(column)

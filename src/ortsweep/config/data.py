@@ -194,7 +194,7 @@ class Data(Section):
         "A Hugging Face model gets `auto`, which holds the longest sample, within the model's limit.",
     )
     target_context: Positive | None = setting(
-        None, DATA, "Under `seq2seq_lm`, tokens in a target text. Default: `context`, which is the source's."
+        None, DATA, "Under `seq2seq_lm`, tokens in a target text. Default: `context`, or under `auto` the longest."
     )
     tag_names: Columns = setting(
         [], DATA, "Under `token_classification`, the tags' names in the order of their numbers."
