@@ -76,7 +76,7 @@ class Wrapper(torch.nn.Module):
         arguments = self.task.arguments(self.pretrained.config, inputs)
         if self.adds_to_loss and self.pretrained.training:
             return dict(zip(("logits", OWN_LOSS), logits_and_own_loss(self.pretrained, arguments), strict=True))
-        return self.pretrained(**arguments).logits
+        return self.task.output(self.pretrained(**arguments), inputs)
 
     def around(self, config: Any) -> "Wrapper":
         """Returns the same wrapper around a new model of this class, with another config and random weights."""

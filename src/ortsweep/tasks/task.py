@@ -98,6 +98,10 @@ class Task:
         """Turns the graph's inputs into the model's arguments. What it computes becomes part of the graph."""
         return inputs
 
+    def output(self, result: Any, inputs: Mapping[str, "Tensor"]) -> Any:
+        """Turns what the model returns into the graph's output, or a dict of several with the loss's first."""
+        return result.logits
+
     def check(self, source: Pretrained, module: Any, inputs: Mapping[str, "Tensor"]) -> None:
         """Raises UserError if the model does not suit the task. `module(**inputs)` returns its logits."""
 
