@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as fn
 
+from ortsweep.errors import UserError
 from ortsweep.jobs.guard import guard
 from support import project
 
@@ -42,6 +43,12 @@ CASES = {
     "bag max": lambda x: x.mean() + fn.embedding_bag(TOKENS, x.mean((0, 1)), mode="max", padding_idx=0).sum() * x,
     "bag sum": lambda x: fn.embedding_bag(TOKENS, x.mean((0, 1)), mode="sum", per_sample_weights=x[0, 0, :3]).sum() * x,
     "smoothing": lambda x: fn.cross_entropy(x, labels(x), WEIGHTS, label_smoothing=0.2) * x,
+    "ignored size": lambda x: fn.cross_entropy(x, labels(x).abs().clamp(0, x.size(1)), ignore_index=x.size(1)) * x,
+    "size in nll": lambda x: fn.nll_loss(x, labels(x).abs().clamp(0, x.size(1)), ignore_index=x.size(1)) * x,
+    "sizes in pools": lambda x: fn.avg_pool2d(x, x.shape[2:]) * fn.max_pool2d(x, (x.size(2), 1)),
+    "sizes in norms": lambda x: fn.layer_norm(x, x.shape[1:]) * fn.group_norm(x, x.size(1) // 2),
+    "sizes in windows": lambda x: fn.unfold(fn.pixel_shuffle(x, x.size(1) // 2), x.size(3)),
+    "size in a slope": lambda x: fn.interpolate(fn.leaky_relu(x, 1 / x.size(2)), scale_factor=x.size(1) // 2),
     "soft labels": lambda x: fn.cross_entropy(x, (2 * x).softmax(1), WEIGHTS, reduction="none"),
     "bce": lambda x: fn.binary_cross_entropy(x.sigmoid(), (x > 0.3).float(), reduction="none"),
     "huber": lambda x: fn.huber_loss(x, x.detach().sin() + 0.5, delta=0.5) * fn.smooth_l1_loss(x, -x, reduction="none"),
@@ -85,3 +92,11 @@ def test_it_agrees_with_pytorch(workdir, case):
     project.write_data()
     trial = project.prepare({"model": {}, "model.factory": f"{__file__}:Around", "model.args.case": case})
     assert guard(trial).largest_error < 1e-4
+
+
+def test_any_other_size_where_onnx_takes_a_constant_is_named(workdir, monkeypatch):
+    monkeypatch.setattr("ortsweep.capture.tracing.with_sizes_as_constants", lambda _, *arguments: arguments)
+    project.write_data()
+    for case, operator in {"ignored size": "cross_entropy_loss", "sizes in pools": "avg_pool2d"}.items():
+        with pytest.raises(UserError, match=f"`aten::{operator}` is given a tensor or a tensor's size"):
+            project.prepare({"model": {}, "model.factory": f"{__file__}:Around", "model.args.case": case})

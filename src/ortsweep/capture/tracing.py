@@ -5,6 +5,7 @@ import inspect
 import io
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -27,6 +28,7 @@ from ortsweep.capture.probing import Findings
 from ortsweep.capture.replacements import REPLACEMENTS
 from ortsweep.capture.replacements.chance import bernoulli_kept
 from ortsweep.capture.replacements.layers import attention_replaced, batch_norm_in_plain_operators
+from ortsweep.capture.replacements.sizes import with_sizes_as_constants
 from ortsweep.capture.source import Source
 from ortsweep.capture.watching import READING, caller, writes_in_place
 from ortsweep.errors import UserError
@@ -92,6 +94,7 @@ class _Faithful(TorchFunctionMode):
             return args[0]
         if self.scratch:
             args, kwargs = tree_map_only(Tensor, lambda x: self.scratch.get(x, x), (args, kwargs))
+        args, kwargs = with_sizes_as_constants(func, args, kwargs)
         if func is torch.nn.functional.batch_norm and (args[1] is None or args[1] in self.state):
             return batch_norm_in_plain_operators(*args, **kwargs)
         if func in REPLACEMENTS and (result := REPLACEMENTS[func](*args, **kwargs)) is not None:
@@ -216,8 +219,16 @@ def _without_names() -> Callable[[Tensor], str]:
 def _explaining_failures(source: Source, mode: _Faithful) -> Iterator[None]:
     try:
         yield
-    except torch.onnx.errors.OnnxExporterError as error:
+    except (torch.onnx.errors.OnnxExporterError, TypeError) as error:
+        needs_constant = re.search(r"^[a-z]s?_\(\): incompatible|is not constant|type 'onnx::Constant'", str(error))
+        if isinstance(error, TypeError) and not needs_constant:
+            raise
         logger.info("The exporter's traceback:", exc_info=True)
+        if needs_constant:
+            raise UserError(
+                f"The model cannot be exported. `{_translated_last(error)}` is given a tensor or a tensor's size "
+                "where ONNX takes only a constant. Give it a Python number, such as `int(x.shape[1])`."
+            ) from None
         named = re.search(r"operator '(\w+::\w+)' to ONNX opset", str(error))
         first_sentence = re.split(r"\. |\[Caused", str(error))[0]
         problem = f"has no translation of {named[1]}" if named else f"says: {first_sentence}"
@@ -232,6 +243,13 @@ def _explaining_failures(source: Source, mode: _Faithful) -> Iterator[None]:
             "A packed sequence can be exported only if it goes straight into a recurrent layer, and the model uses "
             "what `pad_packed_sequence` makes of that layer's output. Take the last step from there."
         ) from None
+
+
+def _translated_last(error: Exception) -> str:
+    """The operator at which the exporter failed."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    nodes = [each.f_locals["node"] for each in frames if each.f_code.co_name == "_run_symbolic_function"]
+    return str(nodes[-1].kind()) if nodes else "An operator"
 
 
 @contextmanager
