@@ -14,6 +14,7 @@ Pass = Callable[[Case], Results]
 
 _ATTEMPTS = 3
 _TIMES_THE_ROUNDING = 6
+_CANCELLED = 1e-4  # of the whole gradient's norm
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ def _attempt(judge: Pass, judged: Pass, case: Case, precision: Precision, scratc
     # A gradient that is zero in exact arithmetic, such as that of attention's key bias, is all rounding.
     whole = math.hypot(*(norms.get(name, 0) for name in case.program.trainable))
     sizes = {name: max(norms[name], 1e-3 * whole if name in case.program.trainable else 1e-4, 1e-30) for name in norms}
+    # Large terms that cancel, as in the bias of a softmax over tokens, leave their own rounding. In 16 bits that is far
+    # more than the judge's, and moving the judge's weights does not show it.
+    for name in (name for name in case.program.trainable if 0 < norms.get(name, 0) < _CANCELLED * whole):
+        sizes[name] = max(sizes[name], whole * precision.rounding / 8 / precision.tolerance)
     allowed = {name: precision.tolerance * size for name, size in sizes.items()}
 
     distances = _distances(expected, judged(case))
