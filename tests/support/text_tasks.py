@@ -32,11 +32,15 @@ def save_tiny_model(task):
     backend = Tokenizer(models.WordPiece({token: number for number, token in enumerate(TOKENS)}, unk_token="[UNK]"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     frame = "$A [SEP]" if task == "seq2seq_lm" else "[CLS] $A [SEP]"
-    backend.post_processor = processors.TemplateProcessing(frame, special_tokens=[("[CLS]", START), ("[SEP]", END)])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL).save_pretrained("tiny")
-    kind, settings = ("t5", _T5) if task == "seq2seq_lm" else ("bert", _BERT)
+    around = [("[CLS]", START), ("[SEP]", END)]
+    backend.post_processor = processors.TemplateProcessing(frame, f"{frame} $B:1 [SEP]:1", around)
+    kind, settings, options = *(("t5", _T5) if task == "seq2seq_lm" else ("bert", _BERT)), _SPECIAL
+    if task == "question_answering":
+        settings = settings | {"num_hidden_layers": 2}
+        options = options | {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained("tiny")
     torch.manual_seed(0)
-    head = transformers.AutoModel if task_named(task).classifies else class_of(task)
+    head = transformers.AutoModel if task_named(task).has_own_head else class_of(task)
     head.from_config(transformers.AutoConfig.for_model(kind, vocab_size=len(TOKENS), **settings)).save_pretrained(
         "tiny"
     )

@@ -44,7 +44,7 @@ def write_blueprint(
         save_file({name: each.detach().contiguous().clone() for name, each in others.items()}, partial / OTHER_TENSORS)
         roles = _roles(module, original, transformers.pytorch_utils.Conv1D)
         is_pretrained = options.pretrained.kind == "model"
-        if is_pretrained and not module.task.classifies and model.get_output_embeddings() is not None:
+        if is_pretrained and not module.task.has_own_head and model.get_output_embeddings() is not None:
             roles = replace(roles, tables=_tables(model))
             vocabulary = _vocabulary(options.pretrained, model, original.get_text_config().vocab_size, in_graph)
         (roles if is_pretrained else replace(roles, resized=list(model.state_dict()))).save(partial)
@@ -113,6 +113,6 @@ def _roles(module: Wrapper, original: Any, conv1d: type) -> Roles:
     return Roles(
         adaptable=[f"{name}.weight" for name in linear if name not in in_kernels],
         head=head,
-        of_the_task=sorted(module.fresh.difference(resized).union(head if module.task.classifies else ())),
+        of_the_task=sorted(module.fresh.difference(resized).union(head if module.task.has_own_head else ())),
         resized=resized,
     )

@@ -189,7 +189,7 @@ def _from_files(
     make_real(model, lambda tensor: source.has_adapter or not isinstance(tensor, torch.nn.Parameter))
     model, whole = merge_adapter(source, model)
     loading["missing_keys"] = [name for name in loading["missing_keys"] if whole.isdisjoint(name.split("."))]
-    fresh = _report_fresh_weights(source, model, loading, new_head=task.classifies)
+    fresh = _report_fresh_weights(source, model, loading, new_head=task.has_own_head)
     if rows:
         fitting.grow_embedding(source, model, rows)
     if padding is not None:
@@ -260,7 +260,7 @@ def is_in_body(model: Any, tensor: str) -> bool:
     """Whether a tensor is no part of the head. T5 and CLIP have no module for their body, so their head is sought."""
     if model.base_model is not model:
         return tensor.startswith(f"{model.base_model_prefix}.")
-    head = getattr(model, "classifier", None) or model.get_output_embeddings()
+    head = getattr(model, "classifier", None) or getattr(model, "qa_outputs", None) or model.get_output_embeddings()
     return model.get_submodule(tensor.rpartition(".")[0]) is not head
 
 
@@ -282,7 +282,7 @@ def _report_fresh_weights(source: Pretrained, model: Any, loading: Mapping[str, 
 
 def keep_own_loss(module: Logits, inputs: Mapping[str, torch.Tensor]) -> None:
     """Has a language model return what it adds to its loss in training, if it adds anything."""
-    if not module.task.classifies:
+    if not module.task.has_own_head:
         module.adds_to_loss = True
         with torch.no_grad(), torch.random.fork_rng([]), buffers_restored(module):
             module.adds_to_loss = bool(module.train()(**inputs)[OWN_LOSS])

@@ -55,7 +55,7 @@ def _signs_of_padding(c: Fitting, along: list[str]) -> dict[str, int]:
         return {}
     signs = {each.name: 0 for each in c.inputs if ATTENTION_MASK in (each.name, each.feature)}
     if LABELS in along:
-        if not objective.has_classes:
+        if not (objective.has_classes or objective.skips_padding):
             return {}
         signs[LABELS] = IGNORED_LABEL
     return signs if all(name in along and batch[name].ndim == 2 for name in signs) else {}

@@ -5,9 +5,10 @@ import math
 from ortsweep.config import metrics
 from ortsweep.config.backends import check_backend_name
 from ortsweep.config.data import Data, held_share
+from ortsweep.config.losses import USUAL_LOSS
 from ortsweep.config.search import MOST_RANKS
 from ortsweep.config.settings import LearningRate, Settings
-from ortsweep.config.tasks import TASK_OF_FIGURE, TASKS
+from ortsweep.config.tasks import TASKS, TASKS_OF_FIGURE
 from ortsweep.config.values import show
 from ortsweep.errors import Impossible, UserError, suggest
 
@@ -127,7 +128,8 @@ def _check_model(settings: Settings) -> None:
 def _check_task(settings: Settings) -> None:
     if (task := settings.model.task_rules) is None:
         raise UserError(f"`model.task` is missing. Set it to one of {', '.join(TASKS)}.")
-    if (fitting := settings.loss_rules.tasks) is not None and task.name not in fitting:
+    tasks = settings.loss_rules.tasks
+    if task.usual_loss != USUAL_LOSS if tasks is None else task.name not in tasks:
         raise UserError(
             f"{show('loss', settings.loss)} does not go with {show('model.task', task.name)}. Use {task.usual_loss}."
         )
@@ -171,10 +173,11 @@ def _check_evaluation(settings: Settings) -> None:
         raise UserError(f"{setting} is not valid. {suggest(metric, [*settings.figures, *metrics.ON_REQUEST], 24)}")
     if not metrics.is_measured(metric, settings.loss):
         raise UserError(f"{setting} is not measured with `loss: {settings.loss}`. Use test_loss.")
-    if (task := TASK_OF_FIGURE.get(metric.removeprefix("validation_"))) and (
-        task != settings.model.task or not settings.data
+    if (tasks := TASKS_OF_FIGURE.get(metric.removeprefix("validation_"))) and (
+        settings.model.task not in tasks or not settings.data
     ):
-        raise UserError(f"{setting} is measured only with {show('model.task', task)}, and on `data`. Use test_loss.")
+        named = " or ".join(show("model.task", task) for task in tasks)
+        raise UserError(f"{setting} is measured only with {named}, and on `data`. Use test_loss.")
     choosing = {"early_stopping.patience": settings.early_stopping.patience}
     choosing["export_best_weights"] = settings.export_best_weights
     chosen = [show(key, value) for key, value in choosing.items() if value]

@@ -123,7 +123,7 @@ class Data(Section):
     label: Columns = setting(
         [],
         DATA,
-        "The labels' column or array, or several columns; or that of tags or target texts. "
+        "The labels' column or array, or several columns; or that of tags, target texts or answers. "
         "Default: label, labels, target or y.",
     )
     columns: Columns = setting([], DATA, "Names or globs of the feature columns or arrays. Default: all others.")
@@ -157,7 +157,7 @@ class Data(Section):
     text: Columns = setting(
         [],
         DATA,
-        "The table's column to tokenize, or a pair. "
+        "The table's column to tokenize, or a pair, such as a question and its context. "
         "Default: the one named `text` or `sentence`, or else the only one besides the label.",
     )
     messages: Text | None = setting(
@@ -199,7 +199,12 @@ class Data(Section):
     tag_names: Columns = setting(
         [], DATA, "Under `token_classification`, the tags' names in the order of their numbers."
     )
-    stride: Positive | None = setting(None, DATA, "Distance between training windows. Default: `context`.")
+    stride: Positive | None = setting(
+        None,
+        DATA,
+        "Distance between training windows. Default: `context`. "
+        "Under `question_answering`, between all windows, which otherwise overlap by a third.",
+    )
 
     _limits: tuple[str, ...] = ()
 
@@ -277,8 +282,8 @@ def format_for(data: Data) -> str:
     return str(found)
 
 
-def without_effect(data: Data) -> Iterator[tuple[str, str]]:
-    """The keys that do nothing for this source, each with the reason."""
+def without_effect(data: Data, has_windows: bool) -> Iterator[tuple[str, str]]:
+    """The keys that do nothing for this source, each with the reason. `has_windows` is the task's rule."""
     labelled, augmenting = (*TABLES, *ARRAYS), tuple(f"augment.{key}" for key in Augment.known_keys())
     formats = {
         ("label",): (*TABLES, "npz", "conll"),
@@ -309,7 +314,8 @@ def without_effect(data: Data) -> Iterator[tuple[str, str]]:
         (not data.tokenizer, f"{kind} without `data.tokenizer`", ("separate_documents", *_OF_CONVERSATIONS)),
         (is_table and not data.tokenizer, f"{kind} without `data.tokenizer`", ("text", "pack", "context", "stride")),
         (is_table and bool(data.tokenizer), "on a table of text", ("columns", "drop_columns", "standardize")),
-        (is_table and not data.pack, f"{kind} without `data.pack: true`", ("stride", "separate_documents")),
+        (is_table and not data.pack, f"{kind} without `data.pack: true`", ("separate_documents",)),
+        (is_table and not (data.pack or has_windows), f"{kind} without `data.pack: true`", ("stride",)),
         (bool(data.messages or data.prompt), "on conversations", ("stride",)),
         (bool(data.text), "beside `data.text`", ("chat_template", "chat_template_args")),
         (

@@ -51,7 +51,7 @@ def resolve_data(data: Data, huggingface: str | None, task: TaskRules | None, lo
             f"{show('data.image_size', data.image_size)} makes each image larger than 2 GB, which is the limit for a "
             "sample. Lower it."
         )
-    stride = None if data.stride == data.context else data.stride
+    stride = None if data.stride == data.context and not (task and task.has_windows) else data.stride
     return data.model_copy(update={"format": data_format, "tokenizer": tokenizer, "stride": stride, "pack": pack})
 
 

@@ -26,7 +26,7 @@ class LossRules:
 
     figures: Mapping[str, str] = field(default_factory=dict)  # its metrics, and whether their "min" or "max" is best
     on_request: tuple[str, ...] = ()  # the built-in functions that `metrics` may name
-    tasks: tuple[str, ...] | None = ()  # the values of `model.task` that it goes with. None for all
+    tasks: tuple[str, ...] | None = ()  # the values of `model.task` that it goes with. None: all that have classes
     own_keys: tuple[str, ...] = ()  # that have no effect under a loss that does not list them
     has_labels: bool = True
     takes_mixup: bool = False

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ortsweep.config.losses import losses, rules_of
-from ortsweep.config.tasks import TASK_OF_FIGURE
+from ortsweep.config.tasks import TASKS_OF_FIGURE
 
 OF_TRAINING = ("train_loss", "samples_per_second", "peak_memory_mb")
 ON_REQUEST = ("roc_auc", "top5_accuracy")  # these need all scores at once, as the functions of users do
-_HIGHER_IS_BETTER = ("samples_per_second", *ON_REQUEST, *TASK_OF_FIGURE)
+_HIGHER_IS_BETTER = ("samples_per_second", *ON_REQUEST, *TASKS_OF_FIGURE)
 # What else a trial's records and the summary hold.
 _TAKEN = {"trial", "status", "reason", "log", "loss", "update", "updates", "exported_update", "stop", "has_ended"}
 _TAKEN |= {"samples", "confusion", "hashes", "seed", "seeds", "metric", "checkpoints", "format_version"}
@@ -21,7 +21,7 @@ def _of_losses() -> dict[str, str]:
 
 def on_test_data() -> tuple[str, ...]:
     """Returns the names of the figures that are measured without asking, wherever they fit the loss and the task."""
-    return ("test_loss", *_of_losses(), *TASK_OF_FIGURE)
+    return ("test_loss", *_of_losses(), *TASKS_OF_FIGURE)
 
 
 def on_validation_data(name: str) -> str:

@@ -229,7 +229,7 @@ def _inapplicable(given: Settings, data: Data | None) -> Iterator[Idle]:
     elif given.torch_compile:
         yield Idle("fused_regions", "with `torch_compile: true`")
     if data:
-        yield from (Idle(*each) for each in without_effect(data))
+        yield from (Idle(*each) for each in without_effect(data, bool(task and task.has_windows)))
     yield from _switched_off(given)
 
 

@@ -30,7 +30,8 @@ class TaskRules:
     shards_depend_on: tuple[str, ...] = ("model.task",)
     idle_keys: tuple[str, ...] = ()  # that have no effect under it
     own_keys: tuple[str, ...] = ()  # that have none under any other
-    figure: str | None = None  # the metric that only it has. More is better
+    figures: tuple[str, ...] = ()  # the metrics that it has beside those of its loss. More is better
+    has_windows: bool = False  # in which it reads a table's long texts, `data.stride` apart
     usual_loss: str = USUAL_LOSS
     usual_context: int | None = None  # the most that `data.context: auto` gives, if it cuts long texts into windows
     text_files_are: str = "text"  # the format of a file that ends in .txt
@@ -71,7 +72,7 @@ _ALL = (
         wanted_data="lists of words and tags in JSON Lines or Parquet, or a CoNLL file with `data.format: conll`",
         idle_keys=_OF_LABELLED_TABLES,
         own_keys=("data.tag_names",),
-        figure="entity_f1",
+        figures=("entity_f1",),
         text_files_are="conll",
     ),
     TaskRules(
@@ -81,7 +82,18 @@ _ALL = (
         wanted_data="a table with a column of source texts and one of target texts",
         idle_keys=_OF_LABELLED_TABLES,
         own_keys=("data.target_context",),
-        figure="exact_match",
+        figures=("exact_match",),
+    ),
+    TaskRules(
+        "question_answering",
+        spellings=("question_ans", "qa", "extractive_qa", "extractive_question_answering"),
+        formats=TABLES,
+        wanted_data="a table with the columns question, context and answers, or SQuAD's JSON",
+        most_texts=2,
+        idle_keys=_OF_LABELLED_TABLES,
+        figures=("exact_match", "answer_f1"),
+        has_windows=True,
+        usual_loss="span",
     ),
     TaskRules(
         "image_classification",
@@ -94,7 +106,7 @@ _ALL = (
     ),
 )
 TASKS = {each.name: each for each in _ALL}
-TASK_OF_FIGURE = {each.figure: each.name for each in _ALL if each.figure}
+TASKS_OF_FIGURE = {name: [x.name for x in _ALL if name in x.figures] for each in _ALL for name in each.figures}
 SPELLINGS = {
     spelling.replace("_", separator): each.name
     for each in _ALL

@@ -52,6 +52,14 @@ def load_stored_tokenizer(folder: Path) -> Any:
     return load_tokenizer(stored)
 
 
+def require_offsets(tokenizer: Any, source: Pretrained | None) -> None:
+    """Raises UserError unless the tokenizer tells which characters each token is from."""
+    if not tokenizer.is_fast:
+        raise UserError(
+            f"{source} cannot tell which word a token is from. Name one with a tokenizer.json in `data.tokenizer`."
+        )
+
+
 def sizes_of(tokenizer: Any) -> dict[str, int]:
     """Returns how many tokens there are, and how many of those were added, under their keys in dataset.json."""
     return {"vocabulary_size": len(tokenizer), "added_tokens": len(tokenizer) - tokenizer.vocab_size}

@@ -20,6 +20,7 @@ from ortsweep.errors import UserError
 from ortsweep.evaluation.chunks import chunk_output_layer
 from ortsweep.evaluation.functions import MetricFunctions, OfAllRows, Rows
 from ortsweep.evaluation.gathered_loss import GatheredLoss
+from ortsweep.evaluation.joined_answers import JoinedAnswers
 from ortsweep.evaluation.text_metrics import TextMetrics, has_text_metrics
 from ortsweep.files import read_once, sha256_of
 from ortsweep.ir.lengths import cut_if_short
@@ -89,7 +90,9 @@ class Evaluator:
         )
         self._of_texts = TextMetrics(inputs) if has_text_metrics(inputs) else None
         self._text_figures: dict[str, float] = {}  # from `totals` until `figures`
-        self._functions = MetricFunctions(inputs, program, self.feed) if inputs.metrics and not self._of_texts else None
+        self._functions = JoinedAnswers.of(inputs, shards) or (
+            MetricFunctions(inputs, program, self.feed) if inputs.metrics and not self._of_texts else None
+        )
         self._keeps_scores = bool(self._functions or self._gathered)
         self._rows: list[Rows] = []  # for the functions, from `totals` until `figures`
 

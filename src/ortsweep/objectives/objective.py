@@ -69,6 +69,7 @@ class Objective:
     has_classes: ClassVar[bool] = False  # a label is a class's number, and the output has an axis with a score for each
     most_named_classes: ClassVar[float] = 0  # that the labels may stand for
     ignores_labels: ClassVar[bool] = False  # it leaves out those that are IGNORED_LABEL
+    skips_padding: ClassVar[bool] = False  # without classes, it still reads nothing after a text's mask and labels end
     output_is_loss: ClassVar[bool] = False  # the model reads any labels itself, and returns its mean loss
     # Its graph makes OUTPUT, a number for each sample, and reads as INITIAL_OUTPUT what the initial weights make of it.
     compares_with_initial: ClassVar[bool] = False

@@ -17,6 +17,7 @@ from ortsweep.data.readers.text import ATTENTION_MASK, INPUT_IDS
 from ortsweep.data.readers.tokenized import with_facts_of
 from ortsweep.data.readers.unlabelled import NewSamples
 from ortsweep.data.shards.pb import Batch
+from ortsweep.data.shards.reader import Shards
 from ortsweep.data.tokenizer import load_tokenizer
 from ortsweep.errors import UserError
 from ortsweep.store.paths import TOKENIZER
@@ -73,6 +74,18 @@ class Score(Protocol):
     def figures(self, sums: np.ndarray) -> dict[str, float]: ...
 
 
+class Answers(Protocol):
+    """A task's own metrics, if it puts one answer together from several of the held-out samples."""
+
+    def choices(self, samples: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """Returns a short row for each sample of a batch, with all that `texts` needs of its output."""
+
+    def texts(self, choices: np.ndarray) -> tuple[list[str], list[list[str]]]:
+        """Takes the rows of all samples in their order. Returns the answers, and the true ones for each."""
+
+    def figures(self, found: Sequence[str], true: Sequence[Sequence[str]]) -> dict[str, float]: ...
+
+
 class Task:
     """A task's data, head, metric, prediction and export. A subclass sets the attributes and what else differs."""
 
@@ -82,6 +95,11 @@ class Task:
     classifies = False  # its head has an output for each class or label of the data, and is usually new
     inputs: tuple[str, ...] = (INPUT_IDS,)  # the arguments that the model cannot do without
     writes_targets = False  # then it has `generate`, and the user's metrics get texts
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whether its head is for this task alone, and so predicts no tokens. Under LoRA such a head trains in full."""
+        return self.classifies
 
     def read(self, conversion: Conversion) -> Source:
         """Reads the data files. A task that has a reader of its own must say so in `shards_depend_on`."""
@@ -106,7 +124,11 @@ class Task:
         """Raises UserError if the model does not suit the task. `module(**inputs)` returns its logits."""
 
     def score(self, description: Description) -> Score | None:
-        """Returns the metric that its rules name as `figure`, if any."""
+        """Returns the metric that its rules name in `figures`, if any."""
+        return None
+
+    def answers(self, description: Description, shards: Shards) -> Answers | None:
+        """Returns what measures its `figures` on these held-out shards, if no sum over samples does."""
         return None
 
     def write_files(self, source: Pretrained, description: Description, folder: Path) -> None:

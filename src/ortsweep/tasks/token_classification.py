@@ -22,7 +22,7 @@ from ortsweep.data.readers.tagged import TaggedFiles, encode_tagged, encode_word
 from ortsweep.data.readers.text import INPUT_IDS
 from ortsweep.data.readers.tokenized import fillers_of, require_room_for_text
 from ortsweep.data.readers.unlabelled import NewSamples
-from ortsweep.data.tokenizer import load_stored_tokenizer
+from ortsweep.data.tokenizer import load_stored_tokenizer, require_offsets
 from ortsweep.errors import UserError
 from ortsweep.tasks.entities import EntityScore
 from ortsweep.tasks.task import Columns, Description, Prediction, Predictions, Score, TextTask
@@ -39,11 +39,7 @@ class TokenClassification(TextTask):
 
     def read_with(self, tokenizer: Any, conversion: Conversion) -> Source:
         files, data, tagged = conversion.files, conversion.data, TaggedFiles(conversion.data)
-        if not tokenizer.is_fast:
-            raise UserError(
-                f"{conversion.tokenizer} cannot tell which word a token is from. "
-                "Name one with a tokenizer.json in `data.tokenizer`."
-            )
+        require_offsets(tokenizer, conversion.tokenizer)
         require_room_for_text(data, tokenizer)
         ranges = ranges_of_rows(
             files,

@@ -65,8 +65,9 @@ class Records:
     def _json_values(self, text: IO[str]) -> Iterator[tuple[str, Any]]:
         lines = ((number, kept) for number, line in enumerate(text, 1) if (kept := line.strip(AROUND_A_LINE)))
         for first, line in itertools.islice(lines, 1):
-            if line.startswith("["):
+            if line.startswith("[") or line.endswith(("{", "[", ",")):  # one value, which may go over many lines
                 values = self._parsed(f"{line}\n{text.read()}".rstrip(AROUND_A_LINE), first)
+                values = values if isinstance(values, list) else [values]
                 yield from ((f"entry {number}", value) for number, value in enumerate(values, 1))
             else:
                 for number, each in itertools.chain([(first, line)], lines):
