@@ -108,6 +108,13 @@ def test_the_windows_are_those_of_the_tokenizer(stride, converted, model):
         assert set(np.flatnonzero(samples["labels"][number] != -100)) == expected
 
 
+def test_without_a_context_a_window_has_384_tokens(model):
+    for repeats, samples, length in [(1, 1, 29), (20, 2, 384)]:
+        data = {"train": write_lines(f"{repeats}.jsonl", [HUB[1] | {"context": CONTEXT * repeats}]), "test_fraction": 0}
+        convert(trial := trial_of(base=tiny_config(model) | {"data": data}))
+        assert everything_in(trial.inputs.data.train)["labels"].shape == (samples, length)
+
+
 def test_no_window_of_a_held_out_question_trains(converted):
     rows = [each | {"question": f"{number} ?"} for number, each in enumerate(made_up(40))]
     data = converted(write_lines("a.jsonl", rows * 2), test_fraction=0.2, validation_fraction=0.1, context=24)

@@ -94,6 +94,7 @@ _ALL = (
         figures=("exact_match", "answer_f1"),
         has_windows=True,
         usual_loss="span",
+        usual_context=384,
     ),
     TaskRules(
         "image_classification",
