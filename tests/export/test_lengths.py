@@ -7,6 +7,8 @@ import torch
 import transformers
 from torch import nn
 
+from ortsweep.compiler.length_limit import limit_in
+from ortsweep.ir.reading import read_model
 from ortsweep.jobs.guard import guard
 from support import project
 from support.pretrained import CONFIGS, save_tokenizer, trained
@@ -52,6 +54,7 @@ def test_positions_that_change_with_the_length(kind, settings, context, taken):
     assert metrics(trial, "loss") == pytest.approx([model(tokens, labels=tokens).loss.item()], rel=1e-5)
     load_into(model, final_weights(trial)).eval()
     assert lengths_taken(trial, lambda x: model(x).logits, [1, 8, 12, 13, 16, 40]) == taken
+    assert limit_in(read_model(trial.folder / "model.onnx")) == (None if 40 in taken else taken[-1])
 
 
 def checked(h):

@@ -56,7 +56,7 @@ def tiny_example(task):
     config = read_yaml(ROOT / f"config/examples/{task}.yaml")
     changes = {"model.huggingface": "tiny", "model.args": {}, "model.fresh_weights": False, "output_dir": "results"}
     changes |= {"num_epochs": None, "num_updates": 20, "batch_size": 4, "shuffle_data": False, "lr_params": {}}
-    changes |= {"data.train": str(ROOT / config["data"]["train"])}
+    changes |= {"training_optimizer_name": "Adam", "data.train": str(ROOT / config["data"]["train"])}
     changes |= {"data.context": 16, "data.target_context": 8} if task == "seq2seq_lm" else {"data.context": 32}
     if task == "masked_lm":
         Path("trips.txt").write_text(re.sub(r" \S+\n", " ", _TRIPS))
