@@ -34,6 +34,14 @@ def obstacle(settings, capacity, weights=0, **sizes):
     return memory_obstacle(settings, Footprint.of(program_of(weights, **sizes)), capacity)
 
 
+def test_an_automatic_context_is_named_as_a_way_to_fit():
+    Path("a.txt").touch()
+    texts = dict.fromkeys(["model", "train_data_dir", "test_data_dir"]) | {"data.train": "a.txt"}
+    texts |= {"model.huggingface": "a/b", "model.task": "causal_lm"}
+    assert "`data.context`" in obstacle(texts, LAPTOP, per_sample=30 * GB)
+    assert "`data.context`" not in obstacle(texts | {"data.context": 8}, LAPTOP, per_sample=30 * GB)
+
+
 def advice_in(reason):
     remedies = reason.partition("It would fit with")[2].split(", or with")
     return [yaml.safe_load("\n".join(re.findall("`(.*?)`", each))) for each in remedies]

@@ -69,6 +69,13 @@ def test_a_card_that_torch_has_dropped_is_named(machine, monkeypatch):
         choose_gpu(settings(device="cuda"))
 
 
+@pytest.mark.parametrize(("card", "is_slow"), [((7, 5), True), ((8, 0), False)])
+def test_bfloat16_on_an_older_card_is_pointed_out(machine, monkeypatch, caplog, card, is_slow):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: card)
+    choose_gpu(settings(use_mixed_precision=True, use_bfloat16=True))
+    assert ("only simulates bfloat16" in caplog.text) == is_slow
+
+
 def test_tf32_is_off_unless_it_is_allowed(machine):
     for allowed in (True, False):
         assert choose_gpu(settings(allow_tf32=allowed)).allows_tf32 == allowed
