@@ -83,6 +83,9 @@ def tensors(data):
         ("poisson", {}, "counts", 1, [], "rmse mae r2", "label"),
         ("weighted_bce", {}, "yes or no", 1, [1], "accuracy macro_f1", "label probability_0 probability_1"),
         ("weighted_bce", {"weight": [1.0, 2.0, 5.0]}, "flags", 3, [3], "accuracy macro_f1", "label_0 label_1 label_2"),
+        ("binary_focal", {}, "yes or no", 1, [1], "accuracy macro_f1", "label probability_0 probability_1"),
+        ("of_the_first", {}, "yes or no", 1, [], "accuracy macro_f1", "label probability_0 probability_1"),
+        ("insensitive", {}, "counts", 1, [1], "rmse mae r2", "label"),
         ("focal", {}, "yes or no", 2, None, "accuracy macro_f1 perplexity", "label probability_0 probability_1"),
     ],
 )

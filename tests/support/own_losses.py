@@ -37,6 +37,21 @@ def weighted_bce(logits, labels, weight=3.0):
     return fn.binary_cross_entropy_with_logits(logits, labels, pos_weight=torch.tensor(weight), reduction="none")
 
 
+def binary_focal(logits, labels):
+    probabilities = logits.sigmoid()
+    of_labels = torch.where(labels == 1, probabilities, 1 - probabilities)
+    return -((1 - of_labels) ** 2) * of_labels.log()
+
+
+def of_the_first(logits, labels):
+    """It also runs on two outputs, and would train the score of class 0 to stand for class 1."""
+    return binary_focal(logits[:, 0], labels)
+
+
+def insensitive(outputs, labels):
+    return fn.relu((outputs - labels).abs() - 1)
+
+
 def focal(logits, labels, gamma=2.0):
     losses = fn.cross_entropy(logits, labels, reduction="none")
     return (1 - torch.exp(-losses)) ** gamma * losses

@@ -5,10 +5,12 @@ Whole numbers may be classes or amounts. Then the function decides: it picks by 
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ortsweep.data.labels import count_classes, values_of
 from ortsweep.data.loader.feed import IGNORED_LABEL
@@ -56,17 +58,26 @@ class Labels:
             fitting += [count] * self._are_amounts(call, [count])
             if len(fitting) > 2:
                 break
-        if not fitting and self._are_whole and self.size == 1 and self._may_be_classes():
+        if not fitting and self._are_whole and self.size == 1 and self._may_be_classes(call):
             return CLASSES, None
         # One output broadcasts against a list of quantiles, but only one other number fits that.
         outputs = fitting[-1] if fitting[:-1] == [1] else min(fitting, default=self.size)
         return FLAGS if outputs == self.size and self._are_flags else NUMBERS, outputs
 
-    def _may_be_classes(self) -> bool:
+    def _may_be_classes(self, call: Call) -> bool:
+        """One output may do even so: `labels == 1` has no gradient, and neither has an error within a margin."""
         try:
-            count_classes(self._shards, self._feature)
+            classes = self._names or count_classes(self._shards, self._feature)
         except UserError:
             return False
+        labels = torch.arange(_SAMPLES + (classes == _SAMPLES)) % classes
+        if _tells_classes_apart(call, classes, labels):
+            return True
+        for shape in shapes_of_amounts(self.shape, [1]):
+            with suppress(Failure):
+                outputs = _made_up(len(labels), 1)
+                if _slopes(call(outputs, labels.float().view(-1, *shape)), outputs).any():
+                    return False
         return True
 
     def _are_amounts(self, call: Call, outputs: Sequence[int]) -> bool:
@@ -82,6 +93,24 @@ class Labels:
             if slopes and slopes[1].any():
                 return bool(slopes[0].flatten().view(_SAMPLES, -1).sum(1).norm() > 1e-4 * slopes[0].norm())
         return False
+
+
+def _tells_classes_apart(call: Call, classes: int, labels: Tensor) -> bool:
+    """Whether it reads the outputs of several classes, and each in a way of its own."""
+    outputs = _made_up(len(labels), classes)
+    try:
+        losses, rolled = call(outputs, labels), call(outputs.roll(1, 1), labels)
+    except Failure:
+        return False
+    return bool(_slopes(losses, outputs).any(0).sum() > 1) and not torch.allclose(losses.sum(), rolled.sum())
+
+
+def _made_up(*shape: int) -> Tensor:
+    return (0.1 + 0.8 * torch.rand(shape, generator=torch.Generator().manual_seed(0))).requires_grad_()
+
+
+def _slopes(losses: Tensor, of: Tensor) -> Tensor:
+    return torch.autograd.grad(losses.sum(), of, materialize_grads=True)[0] if losses.requires_grad else 0 * of
 
 
 def shapes_of_amounts(labels: Sequence[int], outputs: Sequence[int]) -> list[list[int]]:
