@@ -1,5 +1,7 @@
 """The guard finds planted faults and names them, and does not mistake rounding for one."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,8 @@ from torch import nn
 
 from ortsweep.cli import main
 from ortsweep.errors import UserError
+from ortsweep.guard.case import Case
+from ortsweep.guard.comparison import NARROW, compare
 from ortsweep.ir.program import NATIVE_DOMAIN
 from ortsweep.jobs.guard import guard
 from ortsweep.report.page import write_report
@@ -145,6 +149,19 @@ def test_mixed_precision_passes_and_a_fault_still_shows(executor, narrow):
     assert guard(trial).difference is None
     spoil(trial, lambda node: node.output[0].endswith("blocks.0.expand.weight_grad"), 0.5)
     assert "the gradient of 'blocks.0.expand.weight'" in message_of(trial)
+
+
+def test_16_bits_excuse_a_gradient_whose_terms_cancel_and_not_one_that_is_small():
+    def judge(case):
+        yield "large", np.ones(1)
+        yield "small", np.full(1, 5e-5 * (1 + case.rounding))
+        yield "cancelled", np.full(1, -2e-8 if case.rounding else 1e-8)
+
+    def judged(_):
+        yield from {"large": np.ones(1), "small": np.full(1, 5e-4), "cancelled": np.full(1, 5e-4)}.items()
+
+    case = Case(None, SimpleNamespace(trainable=dict.fromkeys(["large", "small", "cancelled"])), {})
+    assert compare(judge, judged, case, NARROW["bfloat16"]).mismatches == ["small"]
 
 
 def test_a_graph_that_torch_cannot_run_is_said_to_be_unchecked(caplog):

@@ -69,16 +69,18 @@ def _attempt(judge: Pass, judged: Pass, case: Case, precision: Precision, scratc
     # A gradient that is zero in exact arithmetic, such as that of attention's key bias, is all rounding.
     whole = math.hypot(*(norms.get(name, 0) for name in case.program.trainable))
     sizes = {name: max(norms[name], 1e-3 * whole if name in case.program.trainable else 1e-4, 1e-30) for name in norms}
-    # Large terms that cancel, as in the bias of a softmax over tokens, leave their own rounding. In 16 bits that is far
-    # more than the judge's, and moving the judge's weights does not show it.
-    for name in (name for name in case.program.trainable if 0 < norms.get(name, 0) < _CANCELLED * whole):
-        sizes[name] = max(sizes[name], whole * precision.rounding / 8 / precision.tolerance)
     allowed = {name: precision.tolerance * size for name, size in sizes.items()}
 
     distances = _distances(expected, judged(case))
     if any(distances[name] > allowed[name] for name in expected):
         noise = _distances(expected, judge(replace(case, rounding=precision.rounding)))
-        allowed = {name: allowed[name] + _TIMES_THE_ROUNDING * np.nan_to_num(noise[name], posinf=0) for name in noise}
+        noise = {name: _TIMES_THE_ROUNDING * np.nan_to_num(each, posinf=0) for name, each in noise.items()}
+        # Large terms that cancel, as in the bias of a softmax over tokens, leave their own rounding, which in 16 bits
+        # is far more than the judge's. Unlike a gradient that is just small, the judge's then changes altogether.
+        for name in noise.keys() & case.program.trainable:
+            if norms[name] < min(_CANCELLED * whole, noise[name]):
+                sizes[name] = max(sizes[name], whole * precision.rounding / 8 / precision.tolerance)
+        allowed = {name: precision.tolerance * sizes[name] + noise[name] for name in noise}
     mismatches = [name for name in expected if distances[name] > allowed[name]]
     return Comparison(case, {name: distances[name] / sizes[name] for name in expected}, mismatches)
 
