@@ -20,6 +20,7 @@ from ortsweep.report.results import evaluations_of
 from ortsweep.report.summary import summarize
 from ortsweep.store import products
 from ortsweep.store.compiled import is_language_model
+from ortsweep.sweep.expand import plan_sweep
 from ortsweep.sweep.halving import rivals_at, stopped_at
 from ortsweep.sweep.promotion import promote
 from ortsweep.training.learner import Learner
@@ -166,6 +167,16 @@ def test_mistakes_in_the_config(given, message):
     project.write_data()
     with pytest.raises(UserError, match=message):
         project.trial_of(given)
+
+
+@pytest.mark.parametrize("name", ["answer_f1", "reward_margin"])
+def test_a_function_may_have_the_name_of_a_figure_that_its_trial_lacks(name):
+    project.write_data()
+    trial = project.run({"metrics": OWN | {name: OWN["margin"]}, "sweep": {"metric": name, "direction": "max"}})
+    summarize(plan_sweep(trial.config))
+    assert Path("results/summary.csv").read_text().splitlines()[0].split(",").count(name) == 1
+    (row,) = project.table("results/summary.csv")
+    assert float(row[name]) == float(row["margin"])
 
 
 def test_mistakes_in_the_function_lose_no_training():

@@ -147,6 +147,7 @@ def _check_data(settings: Settings) -> None:
 
 
 def _check_metric_functions(settings: Settings) -> None:
+    measured = [*settings.loss_rules.figures, *(task.figures if (task := settings.model.task_rules) else ())]
     for name, function in settings.metric_functions.items():
         setting = show(f"metrics.{name}", function) if name in settings.metrics else show("sweep.metric", name)
         is_built_in = function in metrics.ON_REQUEST
@@ -156,7 +157,7 @@ def _check_metric_functions(settings: Settings) -> None:
             raise UserError(
                 f"{setting} is not valid: write `name: file.py:function`, or one of {', '.join(metrics.ON_REQUEST)}."
             )
-        if not metrics.is_free(name):
+        if not metrics.is_free(name, measured):
             raise UserError(
                 f"{setting} cannot have that name. Choose one of letters, digits and _ that the results do not use "
                 "yet, and that neither starts with validation_ or test_ nor ends with _id."
@@ -171,9 +172,9 @@ def _check_evaluation(settings: Settings) -> None:
     metric, setting = settings.sweep.metric, show("sweep.metric", settings.sweep.metric)
     if metric not in settings.figures:
         raise UserError(f"{setting} is not valid. {suggest(metric, [*settings.figures, *metrics.ON_REQUEST], 24)}")
-    if not metrics.is_measured(metric, settings.loss):
+    if not metrics.is_measured(settings.meant_metric, settings.loss):
         raise UserError(f"{setting} is not measured with `loss: {settings.loss}`. Use test_loss.")
-    if (tasks := TASKS_OF_FIGURE.get(metric.removeprefix("validation_"))) and (
+    if (tasks := TASKS_OF_FIGURE.get(settings.meant_metric.removeprefix("validation_"))) and (
         settings.model.task not in tasks or not settings.data
     ):
         named = " or ".join(show("model.task", task) for task in tasks)

@@ -13,6 +13,7 @@ _HIGHER_IS_BETTER = ("samples_per_second", *ON_REQUEST, *TASKS_OF_FIGURE)
 # What else a trial's records and the summary hold.
 _TAKEN = {"trial", "status", "reason", "log", "loss", "update", "updates", "exported_update", "stop", "has_ended"}
 _TAKEN |= {"samples", "confusion", "hashes", "seed", "seeds", "metric", "checkpoints", "format_version"}
+_TAKEN |= {"perplexity"}  # which `shown_figures` would hide
 
 
 def _of_losses() -> dict[str, str]:
@@ -31,7 +32,7 @@ def on_validation_data(name: str) -> str:
 
 def figures_with(functions: Iterable[str]) -> tuple[str, ...]:
     """Returns the names of all figures, with those of these metrics, in the order of the summary's columns."""
-    held_out = (*on_test_data(), *functions)
+    held_out = dict.fromkeys((*on_test_data(), *functions))
     return (*map(on_validation_data, held_out), *held_out, *OF_TRAINING)
 
 
@@ -40,10 +41,10 @@ def shown_figures(names: Iterable[str], of_language_model: bool) -> list[str]:
     return [name for name in names if of_language_model or name.removeprefix("validation_") != "perplexity"]
 
 
-def is_free(name: str) -> bool:
-    """Whether a metric of the user's can have this name."""
+def is_free(name: str, measured: Iterable[str]) -> bool:
+    """Whether a metric of the user's can have this name, beside the figures that its trial's loss and task have."""
     is_plain = re.fullmatch(r"(?!validation_|test_)[A-Za-z][A-Za-z0-9_]*(?<!_id)", name)
-    return bool(is_plain) and name not in {*figures_with(()), *_TAKEN}
+    return bool(is_plain) and name not in {*measured, *OF_TRAINING, *_TAKEN}
 
 
 def is_measured(name: str, loss: str) -> bool:

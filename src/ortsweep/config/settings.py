@@ -504,10 +504,14 @@ class Settings(Section):
         return name if name in self.metric_functions else None
 
     @property
+    def meant_metric(self) -> str:
+        """`sweep.metric`, or the function that has this name under `metrics`."""
+        return self.metric_functions[name] if (name := self.ranking_function) else self.sweep.metric
+
+    @property
     def metric(self) -> Metric:
         """The figure that ranks the trials."""
-        meant = self.metric_functions[name] if (name := self.ranking_function) else self.sweep.metric
-        return Metric(self.sweep.metric, self.sweep.direction or usual_direction(meant))
+        return Metric(self.sweep.metric, self.sweep.direction or usual_direction(self.meant_metric))
 
     @property
     def watched_metric(self) -> Metric:

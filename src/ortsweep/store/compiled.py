@@ -34,7 +34,7 @@ def check_figures(settings: Settings, artifacts: Path) -> None:
     """Refuses a metric that the user's loss lacks. The config cannot, since that depends on the labels."""
     if not (form := read_program(artifacts).get("loss_form")):
         return
-    for name in (settings.metric.name, *settings.metric_functions.values()):
+    for name in (settings.meant_metric, *settings.metric_functions.values()):
         if not is_measured(name, form["like"]) or not (form["own_labels"] is None or is_measured(name, "model")):
             outputs = " and more outputs than labels" * (form["own_labels"] is not None)
             raise UserError(
