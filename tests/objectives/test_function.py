@@ -280,6 +280,15 @@ def test_a_sweep_gives_its_arguments_only_to_the_function():
     assert 0 < narrow < wide <= squared / 2
 
 
+def test_it_gets_a_url_whole_and_no_result_has_its_token(monkeypatch):
+    monkeypatch.setenv("ORTSWEEP_SECRETS", "")
+    write_data("numbers")
+    Path("mine.py").write_text("def loss(x, y, url):\n    assert url.endswith('s3cret')\n    return (x - y) ** 2")
+    trial = project.prepare({"loss": "mine.py:loss", "loss_args.url": "https://example.org/w?id=3&token=s3cret"})
+    assert trial.settings.loss_args == {"url": "https://example.org/w?id=3&token=***"}
+    assert "s3cret" not in (trial.inputs.artifacts / "program.json").read_text()
+
+
 def test_padding_never_counts():
     project.write_data(project.tokens)
     model = {"factory": "torch.nn:Embedding", "args": {"num_embeddings": 11, "embedding_dim": 11}}

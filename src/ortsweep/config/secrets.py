@@ -43,16 +43,20 @@ def without_secrets(text: str, has_checksum: bool = True) -> str:
 def hide_secrets(config: Any, is_argument: bool = False) -> Any:
     """Returns a copy of a config in which the URLs have none. `originals_of` and `revealed` have them from then on."""
     if isinstance(config, dict):
-        return {key: hide_secrets(x, is_argument or "args" in str(key).split(".")) for key, x in config.items()}
+        return {key: hide_secrets(x, is_argument or _is_of_arguments(key)) for key, x in config.items()}
     if isinstance(config, list):
         return [hide_secrets(each, is_argument) for each in config]
     if not isinstance(config, str) or (public := without_secrets(config, not is_argument)) == config:
         return config
-    if is_argument:  # a factory runs in several jobs, on any machine
+    if is_argument:  # the user's function runs in several jobs, on any machine
         os.environ[_FOR_FACTORIES_VARIABLE] = json.dumps(_for_factories() | {public: config})
     else:
         _originals.setdefault(public, {})[config] = None
     return public
+
+
+def _is_of_arguments(key: object) -> bool:
+    return not {"args", "loss_args"}.isdisjoint(str(key).split("."))
 
 
 def originals_of(url: str) -> list[str]:
@@ -61,7 +65,7 @@ def originals_of(url: str) -> list[str]:
 
 
 def revealed(arguments: Any) -> Any:
-    """Returns `model.args` with their secrets."""
+    """Returns `model.args` or `loss_args` with their secrets."""
     if isinstance(arguments, dict):
         return {key: revealed(each) for key, each in arguments.items()}
     if isinstance(arguments, list):
