@@ -13,6 +13,7 @@ import transformers
 from ortsweep.errors import UserError
 from ortsweep.jobs.convert import convert
 from ortsweep.store.description import read_description
+from ortsweep.sweep.expand import plan_sweep
 from ortsweep.tasks.answer_spans import SpanAnswers
 from support.pretrained import everything_in
 from support.project import trial_of
@@ -187,3 +188,11 @@ def test_the_task_has_its_own_loss_and_figures(converted):
 )
 def test_the_figures_are_squads(found, true, match, f1):
     assert SpanAnswers({}, None).figures([found], [true]) == {"exact_match": match, "answer_f1": pytest.approx(f1)}
+
+
+@pytest.mark.parametrize("key", ["data.context", "data.stride"])
+def test_losses_over_other_windows_rank_no_sweep(key, model):
+    config, sweep = tiny_config(model) | {"data": {"train": write("hub.jsonl")}}, {"grid": {key: [24, 32]}}
+    with pytest.raises(UserError, match=r"cannot be compared\. Set `sweep.metric` to exact_match or answer_f1"):
+        plan_sweep(config | {"sweep": sweep})
+    assert len(plan_sweep(config | {"sweep": sweep | {"metric": "answer_f1"}}).trials) == 2

@@ -219,6 +219,13 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
                 f"The trials differ in `loss_args.{name}`, so their losses cannot be compared. "
                 f"Set `sweep.metric` to a figure such as {next(iter(first.settings.loss_rules.figures))}."
             )
+    windows = {(keys.get(each.config, "data.context"), keys.get(each.config, "data.stride")) for each in trials}
+    task = first.settings.model.task_rules
+    if task and task.has_windows and len(windows) > 1 and first.settings.metric.name.endswith("_loss"):
+        raise UserError(
+            "The trials differ in `data.context` or `data.stride`, so their losses are means over other windows "
+            f"and cannot be compared. Set `sweep.metric` to {' or '.join(task.figures)}."
+        )
     targets = {(each.settings.label_smoothing, str(each.settings.class_weights)) for each in trials}
     if len(targets) > 1 and next(iter(trials)).settings.metric.name == "train_loss":
         raise UserError(
