@@ -196,3 +196,8 @@ def test_losses_over_other_windows_rank_no_sweep(key, model):
     with pytest.raises(UserError, match=r"cannot be compared\. Set `sweep.metric` to exact_match or answer_f1"):
         plan_sweep(config | {"sweep": sweep})
     assert len(plan_sweep(config | {"sweep": sweep | {"metric": "answer_f1"}}).trials) == 2
+
+
+def test_the_test_data_has_no_say_in_how_answers_are_chosen(converted):
+    data = converted(write_lines("a.jsonl", HUB[:2]), test=write_lines("b.jsonl", HUB), test_fraction=None)
+    assert not read_description(data.converted)["has_unanswerable"]

@@ -79,7 +79,7 @@ def read_questions(files: Files, data: Data, workers: Workers, windowing: Window
     *columns, label = reader.columns[files["train"][0]]
     facts: dict[str, Any] = {"columns": columns, "label": [label], "stride": data.stride}
     facts |= {"questions": {part: len(rows) for part, rows in in_part.items()}}
-    facts |= {"has_unanswerable": any(row.is_unanswerable for rows in in_part.values() for row in rows)}
+    facts |= {"has_unanswerable": any(row.is_unanswerable for row in in_part["train"])}
     facts |= {"longest_answer": max([_USUAL_LONGEST, *(row.answer_tokens for row in in_part["train"])])}
     return Source(ranges, facts, is_split=True, fillers=windowing.fillers)
 
