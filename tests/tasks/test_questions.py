@@ -8,8 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import tokenizers
 import transformers
 
+from ortsweep.data.readers.question_windows import TOKEN_ENDS, Windowing
+from ortsweep.data.readers.questions import Answer, Question
 from ortsweep.errors import UserError
 from ortsweep.jobs.convert import convert
 from ortsweep.store.description import read_description
@@ -201,3 +204,11 @@ def test_losses_over_other_windows_rank_no_sweep(key, model):
 def test_the_test_data_has_no_say_in_how_answers_are_chosen(converted):
     data = converted(write_lines("a.jsonl", HUB[:2]), test=write_lines("b.jsonl", HUB), test_fraction=None)
     assert not read_description(data.converted)["has_unanswerable"]
+
+
+def test_an_answer_keeps_the_accent_that_the_tokenizer_strips(model):
+    tokenizer, context = transformers.AutoTokenizer.from_pretrained(model), "Ada flies to Lima\u0301 today."
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(strip_accents=True, lowercase=False)
+    question = Question("", "Where?", context, [Answer(context[13:18], 13, (13, 18))])
+    ((window,),) = Windowing(tokenizer, 64, None).windows([question])
+    assert window.tokens[TOKEN_ENDS][window.answer[1]] == 18

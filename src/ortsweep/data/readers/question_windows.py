@@ -1,6 +1,7 @@
 """Makes a sample of a question and a window of its context. A long context has several, which overlap."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -63,6 +64,8 @@ class Windowing(NamedTuple):
                 tokens = {name: np.array(encoded[name][row], np.int64) for name in self.fillers if name != LABELS}
                 in_context = np.array([each == 1 for each in encoded.sequence_ids(row)], bool)
                 offsets = np.array(encoded["offset_mapping"][row], np.int64).reshape(-1, 2)
+                if not question.context.isascii():
+                    offsets[:, 1] = [_after_marks(question.context, end) for end in offsets[:, 1].tolist()]
                 tokens |= zip((TOKEN_STARTS, TOKEN_ENDS), np.where(in_context, offsets.T, -1), strict=True)
                 yield self._cut(question, tokens, np.flatnonzero(in_context))
 
@@ -106,6 +109,13 @@ def places_in(windows: Sequence[Window], length: int) -> Batch:
 
 def _stacked(windows: Sequence[Window], name: str, length: int, filler: int) -> np.ndarray:
     return filled([each.tokens[name].tolist() for each in windows], length, filler)
+
+
+def _after_marks(context: str, end: int) -> int:
+    """A tokenizer that strips or composes accents ends a token before its last letter's marks."""
+    while end < len(context) and unicodedata.category(context[end]) == "Mn":
+        end += 1
+    return end
 
 
 def _tokens_of(span: tuple[int, int], tokens: dict[str, np.ndarray]) -> tuple[int, int] | None:
