@@ -268,6 +268,13 @@ def test_a_mistake_in_the_config_is_refused(mistake, message):
         project.run(as_onnx_file(mlp([5], 1, [8])) | {"loss": named("huber")} | mistake)
 
 
+def test_a_loss_that_is_flat_for_small_outputs_is_accepted():
+    write_data("numbers")
+    Path("mine.py").write_text("def loss(x, y):\n    return (-x).relu() * y.abs()")
+    train(trial := project.prepare(as_onnx_file(mlp([5], 1, [8])) | {"loss": "mine.py:loss"}))
+    assert max(metrics(trial, "grad_norm")) > 0
+
+
 def test_a_sweep_gives_its_arguments_only_to_the_function():
     write_data("numbers")
     grid = {"loss": ["mse", "torch.nn.functional:huber_loss"], "loss_args.delta": [0.1, 2]}

@@ -210,14 +210,15 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
             "Set `sweep.metric` to a figure such as rmse or accuracy."
         )
     first = next(iter(trials))
-    scaling = list(first.settings.loss_rules.scaling_args)
+    scaling, example = list(first.settings.loss_rules.scaling_args), next(iter(first.settings.loss_rules.figures), "")
     if is_function(first.settings.loss):  # any of its arguments may
+        example = "rmse or accuracy"
         scaling = sorted({name for each in trials for name in each.settings.loss_args})
     for name in scaling if first.settings.metric.name.endswith("_loss") else ():
         if len({repr(each.settings.loss_args.get(name)) for each in trials}) > 1:
             raise UserError(
                 f"The trials differ in `loss_args.{name}`, so their losses cannot be compared. "
-                f"Set `sweep.metric` to a figure such as {next(iter(first.settings.loss_rules.figures))}."
+                f"Set `sweep.metric` to a figure such as {example}."
             )
     windows = {(keys.get(each.config, "data.context"), keys.get(each.config, "data.stride")) for each in trials}
     task = first.settings.model.task_rules

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ortsweep.capture.losses.kinds import shapes_of_amounts
+from ortsweep.capture.losses.kinds import shapes_of_amounts, slopes
 from ortsweep.capture.watching import CHANCE, DATA, Watcher, caller
 from ortsweep.compiler.frontend.loss_function import Example
 from ortsweep.data.loader.feed import IGNORED_LABEL
@@ -66,13 +66,22 @@ def find_form(call: Call, example: Example) -> LossForm:
     outputs = probe.outputs().requires_grad_()
     result = _watched(call, outputs, labels)
     form = replace(form, is_per_sample=_is_per_sample(call, result, outputs, labels))
-    if not result.requires_grad or not torch.autograd.grad(result.sum(), outputs, materialize_grads=True)[0].any():
+    if not _has_gradient(call, outputs.detach(), labels):
         raise UserError(
             f"{call.culprit} has no gradient for the outputs, so nothing would be learnt. "
             "Compute it without `argmax`, rounding, comparisons or `detach()` on the way from them."
         )
     _refuse_mixing(call, form, probe)
     return form if form.like == NUMBERS else _with_ignored_labels(call, form, probe, example.is_text)
+
+
+def _has_gradient(call: Call, outputs: Tensor, labels: Tensor) -> bool:
+    """A hinge may be flat on one side."""
+    for each in (outputs, outputs - 4, outputs + 4):
+        with suppress(Failure):
+            if slopes(call(each := each.clone().requires_grad_(), labels), each).nan_to_num().any():
+                return True
+    return False
 
 
 def is_close(one: Tensor | np.ndarray, other: Tensor | np.ndarray) -> bool:

@@ -76,7 +76,7 @@ class Labels:
         for shape in shapes_of_amounts(self.shape, [1]):
             with suppress(Failure):
                 outputs = _made_up(len(labels), 1)
-                if _slopes(call(outputs, labels.float().view(-1, *shape)), outputs).any():
+                if slopes(call(outputs, labels.float().view(-1, *shape)), outputs).any():
                     return False
         return True
 
@@ -89,9 +89,9 @@ class Labels:
                 total = call(*(each.requires_grad_() for each in given)).sum()
             except Failure:
                 continue
-            slopes = torch.autograd.grad(total, given, materialize_grads=True) if total.requires_grad else None
-            if slopes and slopes[1].any():
-                return bool(slopes[0].flatten().view(_SAMPLES, -1).sum(1).norm() > 1e-4 * slopes[0].norm())
+            found = torch.autograd.grad(total, given, materialize_grads=True) if total.requires_grad else None
+            if found and found[1].any():
+                return bool(found[0].flatten().view(_SAMPLES, -1).sum(1).norm() > 1e-4 * found[0].norm())
         return False
 
 
@@ -102,14 +102,15 @@ def _tells_classes_apart(call: Call, classes: int, labels: Tensor) -> bool:
         losses, rolled = call(outputs, labels), call(outputs.roll(1, 1), labels)
     except Failure:
         return False
-    return bool(_slopes(losses, outputs).any(0).sum() > 1) and not torch.allclose(losses.sum(), rolled.sum())
+    return bool(slopes(losses, outputs).any(0).sum() > 1) and not torch.allclose(losses.sum(), rolled.sum())
 
 
 def _made_up(*shape: int) -> Tensor:
     return (0.1 + 0.8 * torch.rand(shape, generator=torch.Generator().manual_seed(0))).requires_grad_()
 
 
-def _slopes(losses: Tensor, of: Tensor) -> Tensor:
+def slopes(losses: Tensor, of: Tensor) -> Tensor:
+    """Returns the gradient of their sum, which is 0 if they have none."""
     return torch.autograd.grad(losses.sum(), of, materialize_grads=True)[0] if losses.requires_grad else 0 * of
 
 
