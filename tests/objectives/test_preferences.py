@@ -200,6 +200,14 @@ def test_in_mixed_precision_the_reference_has_the_same_rounding(settings):
     np.testing.assert_allclose(metrics(narrow, "loss"), metrics(exact, "loss"), rtol=0.05)
 
 
+def test_held_out_pairs_are_compared_with_a_reference_whose_frozen_weights_are_rounded_alike():
+    set_up()
+    unchanged = LORA | SMALL | {"lr_params.initial_lr": 0, "num_updates": 1, "evaluation_period": 1}
+    trial = finished(unchanged | {"use_mixed_precision": True, "use_bfloat16": True, "executor": "torch"})
+    for figures in (*project.table(trial.folder / "evaluations.csv"), record(trial, "evaluation.json")):
+        assert float(figures["reward_margin"]) == pytest.approx(0, abs=1e-6)
+
+
 @pytest.mark.parametrize(("settings", "runs"), [(LORA, 1), ({}, 2)])
 def test_the_logits_never_exist_in_full(settings, runs):
     set_up()

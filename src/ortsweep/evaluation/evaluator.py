@@ -69,6 +69,8 @@ def load_graph(
 class Evaluator:
     """Measures weights on the shards in `folder`, with the whole model."""
 
+    _rounding: str | None = None  # the type to which the frozen weights that it is given have been rounded
+
     def __init__(self, inputs: Inputs, folder: Path, batch_size: int, program: Program, machine: Machine) -> None:
         self._folder, self._program, self._machine = folder, program, machine
         # Where a sample's result depends on its batch, trials can be compared only at one size.
@@ -83,7 +85,7 @@ class Evaluator:
         self._gathered_rows: list[Rows] = []
         self._initial = None
         if objective.compares_with_initial:
-            self._initial = InitialOutputs(inputs, program, folder, len(shards), None)
+            self._initial = InitialOutputs(inputs, program, folder, len(shards), self._rounding)
         labels = next((each for each in program.inputs if each.name == LABELS), None)
         self._metrics = objective.metrics(
             labels, self.feed.batch(np.arange(1)), read_description(inputs.data.converted)

@@ -28,7 +28,7 @@ Compute = Callable[[np.ndarray], np.ndarray]  # takes the numbers of whole group
 
 
 class InitialOutputs:
-    """Those of one folder of shards, in training's `narrow_type` or in float32."""
+    """Those of one folder of shards, with the rounding of training's `narrow_type` or in float32."""
 
     def __init__(self, inputs: Inputs, program: Program, shards: Path, samples: int, narrow_type: str | None) -> None:
         features = sorted((each.name, each.feature) for each in program.inputs if each.feature)

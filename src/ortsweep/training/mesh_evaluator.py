@@ -36,6 +36,7 @@ class MeshEvaluator(Evaluator):
         held: HeldWeights,
         replicas_differ: bool = False,
     ) -> None:
+        self._rounding = held.resting.narrow_type if program.frozen else None
         super().__init__(inputs, folder, batch_size, program, machine)
         self._mesh, self._held, self._replicas = mesh, held, 1 if replicas_differ else mesh.data.size
 
