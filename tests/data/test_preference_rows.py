@@ -76,6 +76,16 @@ def test_tables_give_the_samples_of_json_lines(tokenizer, form):
         assert counted_in(converted(None, path=path), tokenizer) == expected
 
 
+@pytest.mark.parametrize(
+    ("more", "texts"),
+    [("\n", []), ('"a\nb", one, two\n', ["a\nb one", "a\nb two"]), ('a, " b, c", " d"\n', ["a b, c", "a d"])],
+)
+def test_an_answer_in_a_csv_file_keeps_its_space_whatever_the_other_lines_hold(tokenizer, more, texts):
+    Path("pairs.csv").write_text(f"prompt,chosen,rejected\nHello, there, sun\n{more}")
+    found = [text for text, _ in counted_in(converted(None, path="pairs.csv"), tokenizer)]
+    assert found == [f"<s>{each}</s>" for each in ["Hello there", "Hello sun", *texts]]
+
+
 def test_texts_go_through_no_template_and_the_tokenizer_keeps_its_own(tokenizer, caplog):
     trial = converted([{"prompt": "Hello", "chosen": " there", "rejected": " sun</s>"}])
     assert counted_in(trial, tokenizer) == [("<s>Hello there</s>", " there</s>"), ("<s>Hello sun</s>", " sun</s>")]

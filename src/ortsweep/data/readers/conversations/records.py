@@ -44,7 +44,9 @@ class Records:
     ) -> None:
         """As `open_table`. Spaces around the cells of a CSV file or a workbook are trimmed, unless `keeps_spaces`."""
         self.path, kind = path, kind_of_table(path, usual_format)
-        self._file = TextFile(path) if kind == "jsonl" else open_table(path, usual_format, expected, sheet)
+        self._file = (
+            TextFile(path) if kind == "jsonl" else open_table(path, usual_format, expected, sheet, keeps_spaces)
+        )
         self._trims = kind in ("csv", "xlsx") and not keeps_spaces
         self._fills_in_nulls = kind == "parquet"
 

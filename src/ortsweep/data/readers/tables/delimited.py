@@ -45,9 +45,9 @@ class Delimited(Table):
     delimiter: str
     has_header_row = True
 
-    def __init__(self, path: Path, expected: Iterable[str]) -> None:
-        """The `expected` names tell the header from a title above it."""
-        self._file = TextFile(path)
+    def __init__(self, path: Path, expected: Iterable[str], keeps_spaces: bool = False) -> None:
+        """The `expected` names tell the header from a title. Unless it `keeps_spaces`, a cell may lose leading ones."""
+        self._file, self._keeps_spaces = TextFile(path), keeps_spaces
         with self._file.open() as text:
             lines = list(itertools.islice(text, ROWS_SEARCHED))
         keys = set(map(key_of, expected))
@@ -110,6 +110,7 @@ class Delimited(Table):
 
     def _careful(self, text: Iterable[str], lines: int, done: int, places: list[int]) -> tuple[Rows, int]:
         """Reads that many lines and the rest of the last row. Also returns how many it came to."""
+        text, again = itertools.tee(text)
         reader = csv.reader(text, delimiter=self.delimiter, skipinitialspace=True, strict=True)
         numbers, rows = [], []
         while reader.line_num < lines:
@@ -118,11 +119,20 @@ class Delimited(Table):
                 cells = next(reader)
             except csv.Error as error:
                 raise UserError(f"{self.path}, line {line}: {error}. Check the quotes there.") from None
+            written = list(itertools.islice(again, done + reader.line_num + 1 - line))
             if self._is_row(cells, line):
                 numbers.append(line)
-                rows.append(cells)
+                rows.append(self._with_spaces(cells, written) if self._keeps_spaces else cells)
         columns = [pa.array([cells[place] for cells in rows], pa.string()) for place in places]
         return Rows(np.array(numbers), columns), reader.line_num
+
+    def _with_spaces(self, cells: list[str], written: list[str]) -> list[str]:
+        """Gives a row's cells their leading spaces back, as Arrow reads them, unless one stands before a quote."""
+        with contextlib.suppress(csv.Error):
+            spaced = next(csv.reader(written, delimiter=self.delimiter))
+            if [each.lstrip(" ") for each in spaced] == [each.lstrip(" ") for each in cells]:
+                return spaced
+        return cells
 
     def _is_row(self, cells: list[str], line: int) -> bool:
         if _is_blank(cells):

@@ -12,7 +12,9 @@ from ortsweep.data.readers.tables.table import Table
 from ortsweep.data.readers.tables.workbook import Workbook
 
 
-def open_table(path: Path, usual_format: str | None, expected: Iterable[str], sheet: str | None = None) -> Table:
+def open_table(
+    path: Path, usual_format: str | None, expected: Iterable[str], sheet: str | None = None, keeps_spaces: bool = False
+) -> Table:
     """Opens a table by its ending, or else in `usual_format`. A test file need not have the training file's format.
 
     The `expected` names tell the header from a title, and a workbook's sheet from the others.
@@ -22,7 +24,7 @@ def open_table(path: Path, usual_format: str | None, expected: Iterable[str], sh
         return Parquet(path)
     if kind == "xlsx":
         return Workbook(path, expected, sheet)
-    return JsonLines(path) if kind == "jsonl" else Delimited(path, expected)
+    return JsonLines(path) if kind == "jsonl" else Delimited(path, expected, keeps_spaces)
 
 
 def kind_of_table(path: Path, usual_format: str | None) -> str:
