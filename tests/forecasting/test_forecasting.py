@@ -1,6 +1,7 @@
 """Forecasts of layouts. Their accuracy is a matter for benchmarks/planner.py: here, links decide by a wide margin."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from ortsweep.forecasting.forecast import Seating, forecast
 from ortsweep.forecasting.links import Link, Network
 from ortsweep.report.layouts import label_of
 from ortsweep.sweep.expand import plan_sweep
-from support import project
+from support import families, project
 from support.forked import run
 from support.layouts import layout
 from support.project import record, table
@@ -42,6 +43,15 @@ def test_the_bytes_that_are_priced_are_those_that_a_real_run_sends(sizes):
     )
     (across,) = forecast([trial], Network(A_SECOND_FOR_A_BYTE, FREE), lambda _: Seating(1, 1))
     assert across.seconds_communicating < 1e-9
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_takes_texts_of_any_length_is_timed_too():
+    for folder in ("train", "test"):
+        shutil.rmtree(folder)
+    trial = project.prepare({"executor": "onnxruntime"}, families.config("llama", uneven=True))
+    (found,) = forecast([trial], Network(FREE, FREE), lambda _: Seating(1, 1))
+    assert found.seconds > 0
 
 
 def test_a_pipeline_pays_for_its_bubble_unless_its_stages_share_a_core(monkeypatch):

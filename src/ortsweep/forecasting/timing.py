@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -51,7 +50,7 @@ def time_stage(
     trial: Trial, stage: int, batch_size: int, threads: int, network: Network, ranks_per_node: int
 ) -> np.ndarray:
     """Returns the seconds that the stage's first rank takes, as a cost. Texts run at their full length."""
-    given, program = trial.settings, replace(load_program(trial.inputs.artifacts), lengths=None)
+    given, program = trial.settings, load_program(trial.inputs.artifacts)
     settings = given.model_copy(
         update={
             "batch_size": batch_size,
@@ -70,7 +69,7 @@ def time_stage(
     bill = Bill(network, ranks_per_node, device, settings.deepspeed_zero.stage == 3, sizes[0] * sizes[1])
     torch.set_num_threads(threads)
     mesh = Mesh(Phantom(bill, range(settings.ranks), stage * bill.ranks_of_a_stage), *sizes)
-    learner, costs = Learner(settings, trial.inputs, program, threads, mesh), list[np.ndarray]()
+    learner, costs = Learner(settings, trial.inputs, program, threads, mesh, skips_padding=False), list[np.ndarray]()
     for update in range(1, 2 + _MOST_UPDATES):
         learner.performance = stopwatch = _Stopwatch(bill)
         learner.compute_gradients(update)

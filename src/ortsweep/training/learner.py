@@ -67,6 +67,7 @@ class Learner:
         threads: int,
         mesh: Mesh | None = None,
         local_rank: int = 0,
+        skips_padding: bool = True,
     ) -> None:
         self._schedule, self._seed, self.program = settings.lr_params, settings.seed, program
         self._artifacts = inputs.artifacts
@@ -79,7 +80,7 @@ class Learner:
         self.total_updates = checked_updates(settings, len(shards) // together)
 
         self.machine = choose_machine(settings, Targets(inputs.artifacts, program).torch_obstacle, threads, local_rank)
-        self.lengths = lengths = lengths_to_run(program, inputs.verdict)
+        self.lengths = lengths = lengths_to_run(program, inputs.verdict) if skips_padding else None
         self.is_unpadded = bool(lengths) and runs_unpadded(inputs.verdict)
         objective = objective_of(program, settings.loss_args)
         in_order = micro_batches.in_order(settings, mesh, program.fixed_batch_size, together)
