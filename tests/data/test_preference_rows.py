@@ -10,6 +10,8 @@ import pytest
 import torch
 import transformers
 
+from ortsweep.cli.sample import describe_sample
+from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError
 from ortsweep.evaluation.predict import predict
 from ortsweep.jobs.convert import convert
@@ -110,6 +112,9 @@ def test_useless_pairs_are_counted_and_left_out(settings, caplog):
     assert (description["rows"]["train"], description["samples"]["train"]) == (counts, 2)
     assert "1 of the 5 training pairs in pairs.jsonl have two equal answers, and are left out." in caplog.text
     assert "differ only beyond `data.context: 16`" in caplog.text
+    if not of_reward:
+        (_, shown), _ = describe_sample(trial.inputs.data.converted, Shards(trial.inputs.data.train))
+        assert shown.endswith("1 left without an answer. Equal answers leave out 2 more")
 
 
 def test_the_split_keeps_pairs_whole(tokenizer):

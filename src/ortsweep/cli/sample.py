@@ -24,8 +24,11 @@ def describe_sample(converted: Path | None, train: Shards) -> list[tuple[str, st
     counted, total = (sum(len(run.tokens) for run in runs if run.is_counted or every) for every in (False, True))
     rows = description["rows"].values()
     read, truncated, lost = (sum(each[key] for each in rows) for key in ("read", "truncated", "without_answer"))
+    fates = f"{read:,} conversations, of which {truncated:,} are truncated and {lost:,} left without an answer"
+    if equal := sum(each.get(key, 0) for each in rows for key in ("equal", "cut_to_equal")):
+        fates += f". Equal answers leave out {equal:,} more"
     return [
-        ("Chats", f"{read:,} conversations, of which {truncated:,} are truncated and {lost:,} left without an answer"),
+        ("Chats", fates),
         (
             "Sample",
             f"{total} tokens, of which the loss counts the {counted} within [[ ]]:\n"
