@@ -226,6 +226,8 @@ def test_the_logits_never_exist_in_full(settings, runs):
         ({"loss": "cross_entropy", "loss_args.beta": 1}, "has no effect with `loss: cross_entropy`"),
         ({"lora.dropout": 0.1}, "lora.dropout.*trains without dropout"),
         ({"data.pack": True}, "data.pack.*`loss: dpo`"),
+        ({"sweep": {"grid": {"loss_args.beta": [0.1, 0.2]}, "metric": "reward_margin"}}, "grows with `loss_args.beta`"),
+        ({"batch_size": None, "data_parallel_size": 3}, "The default `global_batch_size: 8` must be a multiple"),
         ({"loss": "pairwise"}, "does not go with `model.task: causal_lm`"),
         ({"loss": "ipo", "sweep.grid": {"loss_args.beta": [0.1, 0.2]}}, "cannot be compared.*ranked_right"),
     ],

@@ -90,16 +90,20 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], group: li
     def weights(shapes: dict[str, list[int]]) -> str:
         return f"{sum(map(math.prod, shapes.values())):,} weights in {len(shapes)} tensors: {list_some(shapes, 4)}"
 
+    def count(shards: Shards) -> str:
+        groups = f"{len(shards) // program.together:,} rows in " * (program.together > 1)
+        return f"{groups}{len(shards):,} samples"
+
     train, description = Shards(trial.inputs.data.train), read_description(trial.inputs.data.converted)
     rows = [
         ("Model", f"{trial.settings.model_name}, with the loss {trial.settings.loss}"),
         ("Chosen", _describe_choices(group)),
         ("Trained", weights(program.trainable)),
         ("Frozen", program.frozen and weights(program.frozen)),
-        ("Train", f"{len(train):,} samples of {listing(train.features)}"),
+        ("Train", f"{count(train)} of {listing(train.features)}"),
         ("Context", _describe_context(description, "context")),
         ("Targets", _describe_context(description, "target_context")),
-        ("Test", ", ".join(f"{len(shards):,} samples" for shards in tests) or "none"),
+        ("Test", ", ".join(map(count, tests)) or "none"),
         ("Classes", list_some(description.get("classes", []))),
         *describe_sample(trial.inputs.data.converted, train),
         ("Padding", _describe_padding(program, trial.inputs.verdict)),

@@ -56,7 +56,7 @@ def resolve(given: Settings, gpus_have_bfloat16: bool = False) -> Resolved:
             "Add `lora: {}`, or remove it."
         )
     config = given.model_dump()
-    derived = _batch_sizes(given) | _learning_rate(given) | _optimizer(given)
+    derived = _batch_sizes(given, "global_batch_size" in chosen) | _learning_rate(given) | _optimizer(given)
     check_warmup(given.lr_params, derived["num_updates"])
     derived["model_name"] = given.model_name or _model_name(given)
     if given.ranks > 1:
@@ -96,7 +96,7 @@ def _model_name(given: Settings) -> str:
     return PurePosixPath(given.model_path).stem if given.model_path else str(given.model.factory).rpartition(":")[2]
 
 
-def _batch_sizes(given: Settings) -> dict[str, Any]:
+def _batch_sizes(given: Settings, is_default: bool) -> dict[str, Any]:
     micro, whole, accumulation = given.batch_size, given.global_batch_size, given.gradient_accumulation_steps
     replicas = given.data_parallel_size
     is_left_open = micro is None and "gradient_accumulation_steps" not in given.model_fields_set
@@ -106,7 +106,8 @@ def _batch_sizes(given: Settings) -> dict[str, Any]:
         whole = micro * accumulation * replicas
     key, factor = ("gradient_accumulation_steps", accumulation) if micro is None else ("batch_size", micro)
     if whole % (factor * replicas):
-        raise Impossible(_not_a_multiple("global_batch_size", whole, {key: factor, "data_parallel_size": replicas}))
+        problem = _not_a_multiple("global_batch_size", whole, {key: factor, "data_parallel_size": replicas})
+        raise Impossible("The default " * is_default + problem)
     micro = micro or whole // (accumulation * replicas)
     derived = whole // (micro * replicas)
     if "gradient_accumulation_steps" in given.model_fields_set and accumulation != derived:

@@ -1,6 +1,5 @@
 """What both sides of a comparison are given, and what each returns."""
 
-import itertools
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ import numpy as np
 
 from ortsweep.compiler.short_samples import short_samples
 from ortsweep.data.loader.feed import Feed
+from ortsweep.data.loader.order import members_of
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
 from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES, is_large
@@ -145,10 +145,12 @@ def large_batches(feed: Feed, program: Program) -> Iterator[Batch]:
 
 
 def _batches(feed: Feed, program: Program, size: int, count: int) -> Iterator[Batch]:
-    places = np.linspace(len(feed) - 1, 0, size * count, endpoint=False).astype(int).tolist()
+    """Groups stay whole, since two equal samples from different ones might have gradients that cancel."""
+    together = program.together
+    places = np.linspace(len(feed) - 1, 0, size * count // together, endpoint=False).astype(int).tolist()
     places = [next(feed.labelled_samples(objective_of(program).ignores_labels, first)) for first in places]
     for number in range(count):
-        yield feed.batch(np.array(list(itertools.islice(places, number, None, count))))
+        yield feed.batch(members_of(np.array(places[number::count]) // together, together))
 
 
 class Stored(Mapping[str, np.ndarray]):

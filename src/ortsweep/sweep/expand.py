@@ -220,6 +220,13 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
                 f"The trials differ in `loss_args.{name}`, so their losses cannot be compared. "
                 f"Set `sweep.metric` to a figure such as {example}."
             )
+    if (
+        first.settings.metric.name.endswith("reward_margin")
+        and len({x.settings.loss_args.get("beta") for x in trials}) > 1
+    ):
+        raise UserError(
+            "`reward_margin` grows with `loss_args.beta`, in which the trials differ. Rank by ranked_right."
+        )
     windows = {(keys.get(each.config, "data.context"), keys.get(each.config, "data.stride")) for each in trials}
     task = first.settings.model.task_rules
     if task and task.has_windows and len(windows) > 1 and first.settings.metric.name.endswith("_loss"):

@@ -86,7 +86,8 @@ def read_preferences(conversion: Conversion, has_labels: bool) -> Source:
 
 
 def _column_of_prompts(first: Record, data: Data) -> str | None:
-    names = {key_of(name): name for name in first.cells}
+    if not (names := {key_of(name): name for name in first.cells}):
+        raise UserError(f"{first.place} has no rows. Add the pairs.")
     for name in (name for name in ANSWERS if name not in names):
         raise UserError(
             f"{first.place} has no column '{name}', only {list_some(first.cells)}. This loss needs a better answer in "
