@@ -3,6 +3,7 @@ rule export:
     input:
         factory_source,
         loss_source("models"),
+        teacher_files,
         training_shards("models"),
         checked_shared("models", products.exported_model),
     output:

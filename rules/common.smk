@@ -31,7 +31,7 @@ from ortsweep.slurm.site import SITE_VARIABLE, read_site, site_of_this_job
 from ortsweep.config.parse import read_yaml
 from ortsweep.slurm.setup import find_site, setup_lines
 from ortsweep.sweep.plan import PLAN_VARIABLE, TRIES_VARIABLE, Plan
-from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_preprocessing
+from ortsweep.store.pretrained import pretrained_model, pretrained_of, pretrained_preprocessing, pretrained_teacher
 from ortsweep.store.reuse import mend_kept_copies
 from ortsweep.store.sources import data_files, data_sources, factory_file, has_images, loss_files, shard_files
 from ortsweep.sweep.expand import plan_sweep, safe_to_store
@@ -286,6 +286,11 @@ def factory_source(wildcards):
 
 def loss_source(kind):
     return lambda wildcards: made_by_a_rule(loss_files(sharer(kind, wildcards).settings))
+
+
+def teacher_files(wildcards):
+    teacher = pretrained_teacher(sharer("models", wildcards).settings)
+    return made_by_a_rule(teacher.inputs() if teacher else [])
 
 
 def await_preflight(wildcards):

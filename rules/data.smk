@@ -30,6 +30,7 @@ rule pretrained:
     params:
         kind=from_hub("kind"),
         name=from_hub("name"),
+        key=from_hub("key"),
     script:
         "../scripts/pretrained.py"
 

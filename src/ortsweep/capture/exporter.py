@@ -49,7 +49,7 @@ def export_pretrained(options: ExportOptions, shards: Shards, blueprint: Path) -
                 logger.warning("The data has no tensor '%s', so the model attends to any padding.", ATTENTION_MASK)
         exported = _by_miniature(source, options) or _in_full(source, options)
     vocabulary = write_blueprint(module, {each.name for each in exported.model.graph.initializer}, options, blueprint)
-    return exported, Terms(module.is_seeded, limits, vocabulary)
+    return exported, Terms(module.is_seeded, limits, vocabulary, sorted(module.fresh))
 
 
 def _by_miniature(source: Source, options: ExportOptions) -> Exported | None:

@@ -8,7 +8,7 @@ import torch
 
 from ortsweep.capture.lazy_weights import make_real
 from ortsweep.data.model_config import set_setting, setting_of
-from ortsweep.data.pretrained_classes import pretrained_numbers
+from ortsweep.data.pretrained_classes import named_classes, pretrained_numbers
 from ortsweep.data.readers.names import key_of
 from ortsweep.data.tokenizer import load_tokenizer, sizes_of
 from ortsweep.errors import UserError, list_some
@@ -74,7 +74,7 @@ def arrange_head(source: Pretrained, model: Any, stored: Mapping[str, Any], desc
     if len(names) != model.config.num_labels or len(names) < 2:
         return
     if (numbers := pretrained_numbers(stored, names)) is None:
-        if learnt := _named_classes(stored):
+        if learnt := named_classes(stored):
             logger.warning(
                 "%s keeps its head, which learnt the classes %s, but the data's are numbered %s. "
                 "To build on that head, give the labels its names.",
@@ -88,12 +88,7 @@ def arrange_head(source: Pretrained, model: Any, stored: Mapping[str, Any], desc
 
 def warn_of_lost_head(source: Pretrained, stored: Mapping[str, Any], description: Mapping[str, Any]) -> None:
     """For a model that has got a new head, although the data's classes are some of its own."""
-    names, learnt = set(map(key_of, description.get("classes", []))), _named_classes(stored)
+    names, learnt = set(map(key_of, description.get("classes", []))), named_classes(stored)
     if names and names < set(map(key_of, learnt)):
         absent = list_some(name for name in learnt if key_of(name) not in names)
         logger.warning("%s gets a new head. To keep its own, add training samples of %s.", source, absent)
-
-
-def _named_classes(stored: Mapping[str, Any]) -> list[str]:
-    names = [str(name) for _, name in sorted(stored["id2label"].items())]
-    return names if any(not name.startswith("LABEL_") for name in names) else []

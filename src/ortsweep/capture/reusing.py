@@ -29,6 +29,7 @@ class Terms(NamedTuple):
     is_seeded: bool
     limits: TokenLimits | None
     vocabulary: Vocabulary | None
+    fresh: list[str]  # the weights that the pretrained files lack
 
     def save(self, folder: Path) -> None:
         records.write(folder / _TERMS, self._asdict())
@@ -37,7 +38,8 @@ class Terms(NamedTuple):
     def load(cls, folder: Path) -> "Terms":
         found = records.read(folder / _TERMS)
         limits, vocabulary = found["limits"], found["vocabulary"]
-        return cls(found["is_seeded"], limits and TokenLimits(*limits), vocabulary and Vocabulary(*vocabulary))
+        limits, vocabulary = limits and TokenLimits(*limits), vocabulary and Vocabulary(*vocabulary)
+        return cls(found["is_seeded"], limits, vocabulary, found["fresh"])
 
 
 class WatchedDescription(Mapping[str, Any]):

@@ -13,6 +13,7 @@ from ortsweep.checkpoint.format import Checkpoint
 from ortsweep.compiler.fingerprints import digest_of_values
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, list_some
+from ortsweep.ir import teacher
 from ortsweep.ir.model_file import initializers_in, read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
 from ortsweep.parallel.backends.base import Backend
@@ -33,6 +34,10 @@ class InitialWeights:
 
     def tensor(self, name: str) -> TensorProto:
         """Returns the initializer that holds it, or says where it is."""
+        if name in self._program.teacher:
+            return initializers_in(self._artifacts / teacher.FOLDER / INFERENCE_MODEL)[
+                name.removeprefix(teacher.PREFIX)
+            ]
         return initializers_in(self._artifacts / INFERENCE_MODEL)[name]
 
     def reference(self, names: Collection[str], checkpoint: Checkpoint) -> dict[str, Any]:

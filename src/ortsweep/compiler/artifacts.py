@@ -27,6 +27,7 @@ from ortsweep.ir.edit import replace_all
 from ortsweep.ir.exported import CLASS_AXIS_KEY, LABELS_KEY, LIMIT_KEY, OF_AN_EXPORT, read_metadata, write_metadata
 from ortsweep.ir.lengths import Lengths
 from ortsweep.ir.program import Program, Stage
+from ortsweep.ir.teacher import prefixed
 from ortsweep.store.sources import shard_files
 
 logger = logging.getLogger(__name__)
@@ -47,14 +48,15 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
     obstacle = graphs.obstacle or obstacle_to_splitting(c, slicings)
     stages = [] if obstacle else stages
     _write_weights(c, narrow)
+    write_checkpoint(c.initial, c.trainable, folder)
+    hashes = {"model": _hash_of(c, Feed(c.shards, c.inputs).shifts_labels)}
+    if t := c.teacher:
+        _write_weights(t, forms := narrow_forms(t.initial, t.frozen, always=True))
+        narrow, hashes["teacher"] = narrow | prefixed(forms), _hash_of(t, shifts_labels=False)
 
     def shapes(names: Iterable[str]) -> dict[str, list[int]]:
         return {name: list(c.weights[name].shape) for name in names}
 
-    assert c.identity
-    quantized = sorted(c.quantized) + ["fp8"] * (c.options.quantization == "fp8")
-    model_hash = c.identity.hash(c.adapters.tokens, Feed(c.shards, c.inputs).shifts_labels, quantized)
-    hashes = {"data": sha256_of(*shard_files(c.paths.train_shards)), "model": model_hash}
     hashes |= {"loss function": hash_of_loss(c.loss_form, c.loss_graph)} if c.loss_form else {}
     built = Program(
         loss=c.options.loss,
@@ -63,6 +65,7 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
         fixed_batch_size=c.fixed_batch_size,
         trainable=shapes(c.trainable),
         frozen=shapes(c.frozen),
+        teacher=shapes(c.of_teacher),
         state=shapes(name for name in c.statistics if name in c.weights),
         next_state=graphs.next_state,
         narrow_type=c.options.narrow_type,
@@ -74,7 +77,7 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
         results=os.path.relpath(c.paths.output_dir, folder) if c.paths.output_dir else ".shared",
         lengths=lengths,
         sizes=_measure(c, stages, slicings),
-        hashes=hashes,
+        hashes={"data": sha256_of(*shard_files(c.paths.train_shards)), **hashes},
         carried=c.carried,
         adapters=c.adapters,
         class_axis=c.class_axis,
@@ -101,10 +104,15 @@ def write_artifacts(c: Fitting, graphs: Graphs, lengths: Lengths | None) -> Prog
     return replace(built, footprints=list(map(asdict, measure_stages(c, built, targets))))
 
 
+def _hash_of(c: Fitting, shifts_labels: bool) -> str:
+    assert c.identity
+    quantized = sorted(c.quantized) + ["fp8"] * (c.options.quantization == "fp8")
+    return c.identity.hash(c.adapters.tokens, shifts_labels, quantized)
+
+
 def _write_weights(c: Fitting, narrow: Collection[str]) -> None:
     folder, graph = c.paths.artifacts, c.inference.graph
     place_weights(c.initial, c.paths, c.options.is_exported, narrow)
-    write_checkpoint(c.initial, c.trainable, folder)
     replace_all(graph.input, (each for each in graph.input if each.name not in c.initial))
     graph.initializer.extend(c.initial.values())
     (folder / program.INFERENCE_MODEL).write_bytes(c.inference.SerializeToString())
@@ -120,7 +128,7 @@ def _measure(c: Fitting, stages: list[Stage], split_weights: Collection[str]) ->
             elements = round(elements_per_sample(fact.shape) * shares.get(name, 1))
             activation_bytes += 4 * elements // (c.fixed_batch_size or 1)
     return {
-        "weights": sum(each.size for each in c.weights.values()),
+        "weights": sum(each.size for name, each in c.weights.items() if name in c.initial),
         "largest_share": max((sum(map(own.__getitem__, each.trained + each.untrained)) for each in stages), default=0),
         "activation_bytes": activation_bytes,
         "samples": len(c.shards) // c.objective.together,

@@ -78,6 +78,7 @@ class Compilation:
     class_weights: list[float] = field(default_factory=list)
     loss_form: LossForm | None = None  # if the loss is the user's function
     loss_graph: bytes = b""  # its trace
+    of_teacher: list[str] = field(default_factory=list)  # those of `weights` that only `forward` reads
 
     # Each pass reads some fields and fills in others. These stand in the order in which they are filled.
     evaluation: ModelProto = field(default_factory=ModelProto)  # the user's model with its loss
@@ -150,6 +151,7 @@ class Fitting(Compilation):
     label_feature: str = ""  # the tensor of the shards that holds the labels
     initial: dict[str, TensorProto] = field(default_factory=dict)  # the weights, of which the large ones are hollow
     ends_in_probabilities: bool = False  # then `output` is what its Softmax or Sigmoid reads
+    teacher: "Fitting | None" = None  # with its own names for its weights
 
     def read_sample_batches(self) -> list[Batch]:
         """Reads the first training samples, in two batches of different size if the model takes any size."""

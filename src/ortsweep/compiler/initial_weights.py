@@ -28,13 +28,13 @@ MOST_WIDENED_BYTES = 2**30
 _CHECKPOINT_VERSION = 2  # that onnxruntime-training 1.19 reads
 
 
-def narrow_forms(weights: Mapping[str, TensorProto], frozen: Collection[str]) -> dict[str, str]:
+def narrow_forms(weights: Mapping[str, TensorProto], frozen: Collection[str], always: bool = False) -> dict[str, str]:
     """Returns the type of each frozen weight that a rank holds as it is stored, and widens only while it uses it.
 
-    Below MOST_WIDENED_BYTES that is only those in 4 or 8 bits, since widening takes time at each use.
+    Below MOST_WIDENED_BYTES, unless `always`, that is only those in 4 or 8 bits, since widening takes time at each use.
     """
     kinds = {name: stored.kind for name in frozen if (stored := reference_of(weights[name]))}
-    is_large = sum(bytes_of(weights[name]) for name in kinds) > MOST_WIDENED_BYTES
+    is_large = always or sum(bytes_of(weights[name]) for name in kinds) > MOST_WIDENED_BYTES
     return {name: str(kind) for name, kind in kinds.items() if kind in PACKED or (is_large and kind != "float32")}
 
 

@@ -61,3 +61,4 @@ class CompilePaths:
     train_shards: Path  # a folder of .pb files, whose samples give the shapes of the inputs
     artifacts: Path
     output_dir: Path | None = None  # of the results with which the artifacts may share their weights
+    teacher: Path | None = None  # the export of `loss_args.teacher`

@@ -12,6 +12,7 @@ from ortsweep.compiler.dumping import Passes
 from ortsweep.compiler.frontend import loss_passes
 from ortsweep.compiler.frontend import passes as frontend
 from ortsweep.compiler.frontend.loss_function import LossCapture
+from ortsweep.compiler.frontend.teacher import add_teacher
 from ortsweep.compiler.garbage import without_collecting_garbage
 from ortsweep.compiler.graph_files import Graphs
 from ortsweep.compiler.options import CompileOptions, CompilePaths
@@ -42,6 +43,7 @@ FITTING: tuple[Callable[[Fitting], None], ...] = (
     loss_passes.fit_labels,
     loss_passes.trace_function,
     loss_passes.choose_targets_of_labels,
+    add_teacher,
     frontend.avoid_optimizer_faults,
 )
 

@@ -16,18 +16,19 @@ from ortsweep.ir.hollow import refer_to, reference_of, values_as_stored
 from ortsweep.ir.program import QUANTIZED
 from ortsweep.ir.slicing import Slicing
 from ortsweep.ir.stored_tensors import FOUR_BITS, Stored, write_quantized
+from ortsweep.ir.teacher import unprefixed
 from ortsweep.store.by_content import obtain
 
 logger = logging.getLogger(__name__)
 
 
-def quantize(c: Fitting) -> None:
-    """Those that are stored in 4 bits already stay as they are."""
+def quantize(c: Fitting, setting: str = "model.quantization") -> None:
+    """Those that are stored in 4 bits already stay as they are. `setting` is the key that has asked for it."""
     if c.options.quantization and not c.quantized:
-        raise UserError("`model.quantization` finds no frozen linear layer apart from the head. Remove it.")
+        raise UserError(f"`{setting}` finds no frozen linear layer apart from the head. Remove it.")
     layers = {name: is_plain for name, is_plain in c.quantized.items() if not _in_four_bits(c.initial[name])}
     if c.options.quantization == "fp8" and len(layers) < len(c.quantized):
-        raise UserError("This model is stored in 4 bits. Remove `model.quantization: fp8`, or name its original.")
+        raise UserError(f"This model is stored in 4 bits. Remove `{setting}: fp8`, or name its original.")
     if not layers:
         remove(c.paths.artifacts / QUANTIZED)
         return
@@ -66,4 +67,4 @@ def obstacle_to_splitting(c: Fitting, slicings: Mapping[str, Slicing]) -> str | 
                     f"'{name}' is held in 4 bits, and a rank's part of it would have an odd number of inputs. "
                     "Lower `horizontal_parallel_size`."
                 )
-    return None
+    return obstacle_to_splitting(c.teacher, unprefixed(slicings)) if c.teacher else None

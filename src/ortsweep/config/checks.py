@@ -20,6 +20,7 @@ def check(settings: Settings) -> None:
     _check_layout(settings)
     _check_model(settings)
     _check_loss_args(settings)
+    _check_teacher(settings)
     _check_data(settings)
     _check_metric_functions(settings)
     _check_evaluation(settings)
@@ -230,6 +231,19 @@ def _check_loss_args(settings: Settings) -> None:
             raise UserError(f"{setting} is not valid: it must be a number from 0 to 1.")
         if name in rules.args and name not in rules.shares and not (is_number and 0 < value < math.inf):
             raise UserError(f"{setting} is not valid: it must be a number above 0.")
+
+
+def _check_teacher(settings: Settings) -> None:
+    if not settings.loss_rules.takes_teacher:
+        return
+    if not settings.model.huggingface:
+        raise UserError(f"{show('loss', settings.loss)} needs a student in `model.huggingface`. Name one there.")
+    if not settings.teacher:
+        raise UserError(
+            f"{show('loss', settings.loss)} needs `loss_args.teacher`. Set it to a Hugging Face model's name or folder."
+        )
+    if (given := settings.loss_args.get("teacher_quantization")) not in (None, "nf4", "fp8"):
+        raise UserError(f"{show('loss_args.teacher_quantization', given)} is not valid: it must be nf4 or fp8.")
 
 
 def check_groups(settings: Settings, data: Data | None) -> None:

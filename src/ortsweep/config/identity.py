@@ -117,6 +117,8 @@ class Identity:
         shaped = ("artifacts", "guards", *["models"] * is_function(self._settings.loss))
         if kind in shaped and (compiled := rules.compiled(self._settings.loss_args)):
             values["loss_args"] = compiled
+        if kind == "models" and self._settings.teacher:
+            values["loss_args"] = {"teacher": self._settings.teacher}
         return values | {"data.pack": data.pack} if "data.pack" in values and (data := self._settings.data) else values
 
     def id_of(self, kind: Shared) -> str:

@@ -44,6 +44,11 @@ class LossRules:
     def declared_args(self) -> list[str]:
         return [*self.args, *self.compiled_args]
 
+    @property
+    def takes_teacher(self) -> bool:
+        """Whether `loss_args.teacher` names a second Hugging Face model, which runs beside the one that trains."""
+        return "teacher" in self.compiled_args
+
     def compiled(self, loss_args: Mapping[str, Any]) -> dict[str, Any]:
         """Returns those of the arguments that shape the graph."""
         return {name: value for name, value in loss_args.items() if name not in self.args}

@@ -42,6 +42,7 @@ from ortsweep.config.values import (
     Whole,
     flatten,
     one_of,
+    tidy_name_or_path,
     typed,
 )
 from ortsweep.optim.rule import UpdateRule
@@ -480,6 +481,12 @@ class Settings(Section):
     @property
     def loss_rules(self) -> LossRules:
         return rules_of(self.loss)
+
+    @property
+    def teacher(self) -> str | None:
+        """The name or folder in `loss_args.teacher`, if the loss takes one."""
+        name = self.loss_args.get("teacher") if self.loss_rules.takes_teacher else None
+        return tidy_name_or_path(name) if isinstance(name, str) and name.strip() else None
 
     @property
     def has_own_metrics(self) -> bool:

@@ -72,7 +72,7 @@ def _tidy_path(path: str) -> str:
     return path if is_remote(path) else os.path.normpath(Path(path).expanduser() if path.startswith("~/") else path)
 
 
-def _tidy_name_or_path(name: str) -> str:
+def tidy_name_or_path(name: str) -> str:
     """A leading ./ stays: it says that a folder is meant, and not the Hub's model of that name."""
     return ("./" if name.startswith("./") else "") + _tidy_path(name)
 
@@ -92,7 +92,7 @@ AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Text = Annotated[str, BeforeValidator(_text)]
 Location = Annotated[Text, AfterValidator(_tidy_path)]
-NameOrFolder = Annotated[Text, AfterValidator(_tidy_name_or_path)]
+NameOrFolder = Annotated[Text, AfterValidator(tidy_name_or_path)]
 Names = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 

@@ -30,6 +30,13 @@ def pretrained_numbers(config: Mapping[str, Any], names: Sequence[str]) -> list[
     return None
 
 
+def named_classes(config: Mapping[str, Any]) -> list[str]:
+    """Returns the classes in a model's config, or none if they have only transformers' made-up names."""
+    by_number = {int(number): str(name) for number, name in (config.get("id2label") or {}).items()}
+    names = [by_number[number] for number in sorted(by_number)]
+    return names if any(not name.startswith("LABEL_") for name in names) else []
+
+
 def in_pretrained_order(names: list[str], folder: Path) -> list[str]:
     """Returns the classes as the model in `folder` numbers them, if it has a head for them, and else as they are."""
     file = folder / CONFIG

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +15,8 @@ from ortsweep.data.loader.order import members_of
 from ortsweep.data.shards.pb import Batch
 from ortsweep.errors import UserError
 from ortsweep.guard.limits import LARGE_BYTES, MOST_SAMPLES, is_large
-from ortsweep.ir import stored_tensors
+from ortsweep.ir import stored_tensors, teacher
+from ortsweep.ir.adapters import Adapters
 from ortsweep.ir.hollow import reference_of
 from ortsweep.ir.model_file import initializers_in, read_weight
 from ortsweep.ir.program import INFERENCE_MODEL, Program
@@ -52,6 +53,14 @@ class Case:
     @property
     def counted_labels(self) -> int:
         return objective_of(self.program).count(self.batch)
+
+    @property
+    def of_teacher(self) -> "Case":
+        """The same batch for the teacher, as a model of its own. Its weights are never moved."""
+        frozen = teacher.unprefixed(self.program.teacher)
+        sizes = self.program.sizes | {"weights": sum(map(math.prod, frozen.values()))}
+        program = replace(self.program, trainable={}, frozen=frozen, state={}, adapters=Adapters(), sizes=sizes)
+        return Case(self.artifacts / teacher.FOLDER, program, self.batch)
 
     def weight(self, name: str) -> np.ndarray:
         """Returns a weight or a tensor of state. It is read from the file, so that no side keeps a second model."""

@@ -62,7 +62,7 @@ class Compiled:
         program = case.program
         device = torch.device("cuda", machine.gpu.index) if machine.gpu else torch.device("cpu")
         sharing = replica_options(self._settings.sharding, 0, device)
-        streams = sum(map(math.prod, program.frozen.values())) > by_blocks.MOST_AT_ONCE
+        streams = sum(map(math.prod, program.resting.values())) > by_blocks.MOST_AT_ONCE
         state = RankState(program, case.artifacts, mesh, device, "SGD", Settings().optimizer, sharing, streams)
         for name, fragment in (state.local_weights() if case.rounding else state.changing_weights()).items():
             fragment.load(case.weight(name))

@@ -13,6 +13,7 @@ from ortsweep.guard.compiled import delivered_output, neutral_keys
 from ortsweep.guard.module_judge import mean_loss
 from ortsweep.ir.loss_function import OUTPUTS
 from ortsweep.ir.program import LOSS_WEIGHT, OBJECTIVE, Program
+from ortsweep.ir.teacher import prefixed
 from ortsweep.runtime.onnxruntime import sessions
 from ortsweep.runtime.torch.constants import Constants
 from ortsweep.runtime.torch.operators.registry import KernelOptions
@@ -41,6 +42,8 @@ class GraphJudge:
         arrays |= {LOSS_WEIGHT: np.array(1 / case.counted_labels, np.float32)}
         values = {name: torch.tensor(each) for name, each in arrays.items()}
         values |= {name: torch.from_numpy(case.weight(name)) for name in program.shapes}
+        teacher = case.of_teacher
+        values |= prefixed({name: torch.from_numpy(teacher.weight(name)) for name in teacher.program.frozen})
         model, constants = Targets(case.artifacts, program).judge(), Constants(torch.device("cpu"))
         graph = translate(model, {}, values, constants, KernelOptions())
         weights = [values[name].requires_grad_() for name in program.trainable]

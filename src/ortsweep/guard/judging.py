@@ -41,9 +41,16 @@ from ortsweep.store.programs import load_program
 logger = logging.getLogger(__name__)
 
 
-def judge(settings: Settings, artifacts: Path, shards: Path, export: ExportOptions | None, threads: int) -> Verdict:
+def judge(
+    settings: Settings,
+    artifacts: Path,
+    shards: Path,
+    export: ExportOptions | None,
+    threads: int,
+    teacher: ExportOptions | None = None,
+) -> Verdict:
     """Compares the program in `artifacts` with the module that was exported, or for an ONNX file with its graph."""
-    module = ModuleJudge(partial(build_source, export, Shards(shards)), culprit_of(export)) if export else None
+    module = _judge_of(export, shards, _judge_of(teacher, shards))
     torch.set_num_threads(threads)
     with (
         failing_as("The compiled model does not run", "Replace the operator named there, or freeze the weights before"),
@@ -57,6 +64,10 @@ def judge(settings: Settings, artifacts: Path, shards: Path, export: ExportOptio
     reads_the_data = module and any(read_metadata(exported, key) for key in (BRANCHES_KEY, SIZES_KEY))
     is_in_doubt = reads_the_data or verdict.difference or verdict.unchecked or verdict.held_out_batch_size
     return verdict._replace(is_of_this_data=True) if is_in_doubt else verdict
+
+
+def _judge_of(export: ExportOptions | None, shards: Path, teacher: ModuleJudge | None = None) -> ModuleJudge | None:
+    return ModuleJudge(partial(build_source, export, Shards(shards)), culprit_of(export), teacher) if export else None
 
 
 def _in_one_comparison(

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from ortsweep.guard.case import LOSS, OUTPUT, Case, Results
 from ortsweep.guard.limits import is_large
 from ortsweep.ir.exported import OWN_LOSS_KEY, read_metadata
 from ortsweep.ir.program import EVAL_MODEL
+from ortsweep.ir.teacher import TARGETS
 from ortsweep.objectives import objective_of
 
 _WORTH_A_COLLECTION = 10**6  # weights. One takes a quarter of a second
@@ -39,8 +41,8 @@ class ModuleJudge:
 
     description = "PyTorch"
 
-    def __init__(self, build: Callable[[], Source], culprit: str) -> None:
-        self._build, self._culprit = build, culprit
+    def __init__(self, build: Callable[[], Source], culprit: str, teacher: "ModuleJudge | None" = None) -> None:
+        self._build, self._culprit, self._teacher = build, culprit, teacher
 
     @contextmanager
     def loaded(self, case: Case, training: bool) -> Iterator[Loaded]:
@@ -73,6 +75,9 @@ class ModuleJudge:
             return frozen_choice(source)
 
     def training_pass(self, case: Case) -> Results:
+        if self._teacher:
+            ((_, logits),) = self._teacher.evaluation_pass(case.of_teacher)
+            case = replace(case, batch=case.batch | {TARGETS: logits})
         with self.loaded(case, training=True) as (source, inputs, beside):
             of_adapters = collect_gradients(case, source.tensors(), beside)
             loss = _loss(source, inputs, case)

@@ -80,7 +80,7 @@ class Stage:
     """
 
     trained: list[str]  # in the order in which the backward pass finishes their gradients
-    untrained: list[str]  # frozen weights and running statistics
+    untrained: list[str]  # frozen weights, a teacher's, and running statistics
 
 
 @dataclass(frozen=True)
@@ -118,10 +118,18 @@ class Program:
     together: int = 1  # consecutive samples that are a group. The config's batch sizes count groups
     most_labels: int | None = None  # that count in a sample, if that is known
     narrow_forms: dict[str, str] = field(default_factory=dict)  # of the frozen weights that stay in 16, 8 or 4 bits
+    teacher: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # weights that are no part of the model, nor of `shapes`
 
     @property
     def shapes(self) -> dict[str, list[int]]:
         return self.trainable | self.frozen | self.state
+
+    @property
+    def resting(self) -> dict[str, list[int]]:
+        """The weights that training only reads."""
+        return self.frozen | self.teacher
 
     @property
     def shapes_when_merged(self) -> dict[str, list[int]]:

@@ -1,6 +1,7 @@
 """The artifacts rule: compiles a trial's model into the graphs that train and evaluate it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ortsweep.compiler.options import CompileOptions, CompilePaths
@@ -63,6 +64,7 @@ def build_artifacts(trial: Trial, for_torch: bool = False, targets: Sequence[str
         skip_padding=settings.skip_padding,
     )
     paths = CompilePaths(trial.inputs.model, trial.inputs.data.train, trial.inputs.artifacts, Path(settings.output_dir))
+    paths = replace(paths, teacher=trial.inputs.teacher) if settings.teacher else paths
     with stage("Compiling the model"), (product := products.artifacts(trial)).making() as also_read:
         also_read |= product.hash_files(external_files(paths.model) if settings.model_path else ())
         if is_function(settings.loss):

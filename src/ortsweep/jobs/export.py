@@ -7,17 +7,21 @@ from pathlib import Path
 from ortsweep.capture import reusing
 from ortsweep.capture.from_data import count_outputs, label_feature
 from ortsweep.capture.options import ExportOptions
+from ortsweep.capture.teacher import check_teacher
 from ortsweep.config.values import show
 from ortsweep.data.shards.reader import Shards
+from ortsweep.errors import UserError, list_some
 from ortsweep.files import data_of, remove
 from ortsweep.ir.hollow import move_references
 from ortsweep.ir.model_file import write_model
 from ortsweep.ir.reading import external_files
-from ortsweep.jobs.options import export_options
+from ortsweep.jobs.options import export_options, teacher_options
 from ortsweep.jobs.succession import replacing_export
 from ortsweep.stages import stage
 from ortsweep.store import by_content, hashes, products
 from ortsweep.store.delivered import refuse_own_winner
+from ortsweep.store.paths import Inputs
+from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer
 from ortsweep.store.reads import WRITTEN, Reads
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 from ortsweep.store.sources import factory_file, shard_files
@@ -36,8 +40,10 @@ def export(trial: Trial) -> None:
             if factory := trial.settings.model.factory:
                 also_read |= _export_factory(trial, factory, options)
             else:
-                _export_pretrained(trial, options)
+                _export_pretrained(options, trial.inputs)
         _share_weights(trial.inputs.model, trial.inputs.output_dir)
+        if teacher := teacher_options(trial):
+            _export_teacher(trial, teacher)
 
 
 def _export_factory(trial: Trial, factory: str, options: ExportOptions) -> Reads:
@@ -54,13 +60,31 @@ def _export_factory(trial: Trial, factory: str, options: ExportOptions) -> Reads
     return also_read
 
 
-def _export_pretrained(trial: Trial, options: ExportOptions) -> None:
-    inputs, shards = trial.inputs, Shards(trial.inputs.data.train)
-    if task_named(str(options.model.task)).classifies:
-        options = replace(options, outputs=count_outputs(options, shards, label_feature(options, shards)))
+def _export_teacher(trial: Trial, options: ExportOptions) -> None:
+    settings, inputs, shards = trial.settings, trial.inputs, Shards(trial.inputs.data.train)
+    options, reader = _with_outputs(options, shards), pretrained_tokenizer(settings) or pretrained_model(settings)
+    assert reader
+    check_teacher(options, shards, reader, settings.data)
+    _export_pretrained(options, replace(inputs, model=inputs.teacher))
+    if fresh := reusing.Terms.load(inputs.teacher.parent).fresh:
+        classes = f", with {options.outputs} classes" * bool(options.outputs)
+        raise UserError(
+            f"{options.pretrained} has no trained {list_some(fresh, 3)}. "
+            f"Choose a teacher that was trained for {show('model.task', settings.model.task)}{classes}."
+        )
+
+
+def _with_outputs(options: ExportOptions, shards: Shards) -> ExportOptions:
+    if options.outputs or not task_named(str(options.model.task)).classifies:
+        return options
+    return replace(options, outputs=count_outputs(options, shards, label_feature(options, shards)))
+
+
+def _export_pretrained(options: ExportOptions, inputs: Inputs) -> None:
+    options = _with_outputs(options, shards := Shards(inputs.data.train))
     length = reusing.text_length(shards, options.input_name_map)
     key: list[object] = [
-        products.of_module(trial),
+        products.of_pretrained(options.pretrained),
         options.model.model_dump(exclude={"quantization"}),
         options.loss,
         options.outputs,

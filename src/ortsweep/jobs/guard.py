@@ -7,7 +7,7 @@ from typing import Any
 from ortsweep.errors import UserError
 from ortsweep.guard.findings import Verdict
 from ortsweep.ir.program import Program
-from ortsweep.jobs.options import export_options
+from ortsweep.jobs.options import export_options, teacher_options
 from ortsweep.machine import cpu_has_bfloat16, gpus, has_gpu_driver
 from ortsweep.stages import stage
 from ortsweep.store import by_content, hashes, products, records
@@ -46,7 +46,8 @@ def judge(trial: Trial, threads: int) -> Verdict:
     from ortsweep.guard import judging  # which imports torch
 
     export = None if trial.settings.model_path else export_options(trial)
-    return judging.judge(trial.settings, trial.inputs.artifacts, trial.inputs.data.train, export, threads)
+    inputs = trial.inputs
+    return judging.judge(trial.settings, inputs.artifacts, inputs.data.train, export, threads, teacher_options(trial))
 
 
 def _shared_verdict(trial: Trial, program: Program, threads: int) -> Verdict:
@@ -71,6 +72,7 @@ def _key(trial: Trial, program: Program) -> list[Any]:
     if not settings.model_path:
         export = products.exported_model(trial).receipt()
         original = [settings.model.model_dump(), products.of_module(trial), export and export.also_read]
+        original.append(products.of_teacher(trial))
     if program.loss_form and (compiled := products.artifacts(trial).receipt()):
         original = [original, products.of_loss(trial), compiled.also_read]
     kernels = [settings.model_dump(include=_OF_THE_KERNELS), has_gpu_driver() and gpus(), cpu_has_bfloat16()]

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ortsweep.capture.options import ExportOptions
 from ortsweep.config.losses import USUAL_LOSS, is_function
+from ortsweep.config.settings import Model
 from ortsweep.store.description import read_description
-from ortsweep.store.pretrained import pretrained_model
+from ortsweep.store.pretrained import pretrained_model, pretrained_teacher
 from ortsweep.store.reads import Reads
 from ortsweep.sweep.trial import Trial
 from ortsweep.tasks import task_named
@@ -37,6 +38,14 @@ def export_options(trial: Trial, also_read: Reads | None = None) -> ExportOption
     if also_read is not None:
         also_read |= loss.reads()
     return options
+
+
+def teacher_options(trial: Trial) -> ExportOptions | None:
+    """The same for its teacher, if it has one. No weight of that comes from the seed."""
+    if not (teacher := pretrained_teacher(trial.settings)):
+        return None
+    model = Model(huggingface=teacher.name, task=trial.settings.model.task)
+    return replace(export_options(trial), model=model, pretrained=teacher, seed=0)
 
 
 def has_compiler() -> bool:

@@ -59,6 +59,7 @@ class StageFootprint:
     graphs: Mapping[str, GraphFootprint]  # of the targets that were expected to run when the model was compiled
     unfused_forward: Sequence[Line] = ()  # like `forward_only`, for ONNX Runtime, which evaluates in standard operators
     widened_bytes: int = 0  # of the largest frozen weight that is widened while it is used
+    teacher_bytes: int = 0  # the part of `frozen_bytes` that only training needs
 
 
 @dataclass(frozen=True)

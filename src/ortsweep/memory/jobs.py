@@ -8,7 +8,7 @@ from typing import Any
 from ortsweep.config.settings import Settings
 from ortsweep.memory.footprint import Footprint
 from ortsweep.memory.prediction import HOST_BESIDE_A_GPU, LIBRARIES, MB, evaluation_activations, possible_targets
-from ortsweep.store.pretrained import CONFIG, Pretrained, pretrained_model, weight_files
+from ortsweep.store.pretrained import CONFIG, Pretrained, pretrained_model, pretrained_teacher, weight_files
 
 PREPARING = 2500 * MB  # transformers or the compiler, with the graphs of a deep model
 _COPIES_OF_A_SMALL_MODEL = 8  # what is no weight stays in the graphs, and the compiler has several of those
@@ -18,7 +18,11 @@ _BESIDE_THE_FILES = 8192 * MB  # room for an embedding that grows, or a model th
 
 def stays_in_files(settings: Settings) -> bool:
     """Whether it is a Hugging Face text model whose matrices the export and the guard will leave in their files."""
-    if not (pretrained := pretrained_model(settings)) or settings.model.task == "image_classification":
+    return _stays_in_files(pretrained_model(settings), settings)
+
+
+def _stays_in_files(pretrained: Pretrained | None, settings: Settings) -> bool:
+    if not pretrained or settings.model.task == "image_classification":
         return False
     has_safetensors = any(file.suffix == ".safetensors" for file in weight_files(pretrained.folder))
     return has_safetensors and not pretrained.has_adapter and "expert" not in str(_config_of(pretrained))
@@ -32,12 +36,16 @@ def _config_of(pretrained: Pretrained) -> dict[str, Any]:
 
 def export_bytes(settings: Settings) -> int:
     """The module in float32, beside the files that it is loaded from. A factory's size is not known beforehand."""
-    if not (pretrained := pretrained_model(settings)):
-        return PREPARING
+    return PREPARING + max(_loaded_bytes(each(settings), settings) for each in (pretrained_model, pretrained_teacher))
+
+
+def _loaded_bytes(pretrained: Pretrained | None, settings: Settings) -> int:
+    if not pretrained:
+        return 0
     stored = sum(file.stat().st_size for file in weight_files(pretrained.folder) if file.is_file())
     config = _config_of(pretrained)
     size = stored * (2 if (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32" else 3)
-    return PREPARING + (min(size, _BESIDE_THE_FILES) if stays_in_files(settings) else size)
+    return min(size, _BESIDE_THE_FILES) if _stays_in_files(pretrained, settings) else size
 
 
 def compilation_bytes(model: Path) -> int:
@@ -52,14 +60,15 @@ def guard_bytes(settings: Settings, footprint: Footprint, on_gpu: bool, activati
     trained = settings.horizontal_parallel_size * sum(stage.trained for stage in footprint.stages)
     held = min(trained + 2 * footprint.largest_frozen, footprint.weights)
     weights = (4 + 2 * settings.use_mixed_precision) * (held if stays_in_files(settings) else footprint.weights)
-    return HOST_BESIDE_A_GPU * on_gpu + PREPARING + weights * 3 // 2 + 4 * trained + 2 * activation_bytes
+    fixed = HOST_BESIDE_A_GPU * on_gpu + PREPARING + _loaded_bytes(pretrained_teacher(settings), settings)
+    return fixed + weights * 3 // 2 + 4 * trained + 2 * activation_bytes
 
 
 def evaluation_bytes(settings: Settings, footprint: Footprint, on_gpu: bool) -> int:
     """Of a model that one process evaluates. One that is spread over ranks gets what its training had."""
     is_whole = len(footprint.stages) == 1 and settings.horizontal_parallel_size == 1
     narrow = [stage for stage in footprint.stages if is_whole and stage.widened_bytes]
-    held = sum(stage.frozen_bytes + 4 * stage.trained + 2 * stage.widened_bytes for stage in narrow)
+    held = sum(x.frozen_bytes - x.teacher_bytes + 4 * x.trained + 2 * x.widened_bytes for x in narrow)
     if on_gpu:
         return HOST_BESIDE_A_GPU + (held or 4 * footprint.weights)
     batch_size = footprint.samples_at(settings.batch_size)

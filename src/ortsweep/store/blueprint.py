@@ -8,6 +8,7 @@ from ortsweep.errors import Damaged
 from ortsweep.files import read_record, write_record
 
 FORMAT_VERSION = 2
+BLUEPRINT = "blueprint"  # the folder's name
 ROLES, SAVED = "roles.json", "saved.json"
 OTHER_TENSORS = "others.safetensors"  # the buffers, and the weights that the graph does not read
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from ortsweep.config.identity import Identity, Shared
 from ortsweep.config.settings import Settings
+from ortsweep.ir import teacher
 from ortsweep.store import records
+from ortsweep.store.blueprint import BLUEPRINT
 from ortsweep.store.digests import Digests
 
 CONFIG = "config.yaml"  # in a trial's folder
@@ -126,7 +128,12 @@ class Inputs:
     @property
     def blueprint(self) -> Path:
         """The folder that the export of a Hugging Face model writes beside it."""
-        return self.model.with_name("blueprint")
+        return self.model.with_name(BLUEPRINT)
+
+    @property
+    def teacher(self) -> Path:
+        """The export of the teacher, if the loss takes one."""
+        return self.model.parent / teacher.FOLDER / self.model.name
 
     @classmethod
     def of(cls, settings: Settings, identity: Identity) -> "Inputs":

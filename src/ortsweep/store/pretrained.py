@@ -49,9 +49,10 @@ class Pretrained:
     kind: Kind
     name: str
     output_dir: Path
+    key: str = "model.huggingface"  # that names a model
 
     def __str__(self) -> str:
-        return f"The tokenizer '{self.name}'" if self.kind == "tokenizer" else show("model.huggingface", self.name)
+        return f"The tokenizer '{self.name}'" if self.kind == "tokenizer" else show(self.key, self.name)
 
     @property
     def is_local(self) -> bool:
@@ -112,6 +113,11 @@ def files_matching(folder: Path, patterns: list[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
+def has_vocabulary(folder: Path) -> bool:
+    """Whether a tokenizer's files lie there."""
+    return bool(files_matching(folder, _VOCABULARY))
+
+
 def names_of_weights(folder: Path) -> list[str]:
     """Returns the files in which transformers looks for the weights or their index. It takes the first that exists."""
     own = read_once(_named_weights, folder / CONFIG) if (folder / CONFIG).is_file() else []
@@ -144,6 +150,12 @@ def pretrained_model(settings: Settings) -> Pretrained | None:
     return Pretrained(kind, name, Path(settings.output_dir))
 
 
+def pretrained_teacher(settings: Settings) -> Pretrained | None:
+    """Returns the Hugging Face model that the trial learns from, if any."""
+    name = settings.teacher
+    return Pretrained("model", name, Path(settings.output_dir), "loss_args.teacher") if name else None
+
+
 def pretrained_tokenizer(settings: Settings) -> Pretrained | None:
     """Returns the Hugging Face tokenizer that the data is converted with, if any."""
     name = settings.data and settings.data.tokenizer
@@ -166,5 +178,6 @@ def pretrained_preprocessing(settings: Settings) -> list[Pretrained]:
 
 
 def pretrained_of(settings: Settings) -> list[Pretrained]:
-    """Returns the Hugging Face model and the tokenizer or processor that the settings need."""
-    return list(dict.fromkeys(filter(None, [pretrained_model(settings), *pretrained_preprocessing(settings)])))
+    """Returns the Hugging Face models and the tokenizer or processor that the settings need."""
+    needed = [pretrained_model(settings), *pretrained_preprocessing(settings), pretrained_teacher(settings)]
+    return list(dict.fromkeys(filter(None, needed)))

@@ -16,7 +16,7 @@ from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.store.delivered import IN_BEST, digest_of_own
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
-from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_preprocessing
+from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_preprocessing, pretrained_teacher
 from ortsweep.store.receipts import NOT_MADE, Product
 from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images, loss_files
 from ortsweep.store.tensor_digests import digest_of_weights
@@ -77,7 +77,7 @@ def shards(trial: StoredTrial) -> Product:
         if template := template_file(settings.data):
             found[f"chat template in {template}"] = digests.of_content(template)
         for source in pretrained_preprocessing(settings):
-            found |= _of_pretrained(source)
+            found |= of_pretrained(source)
         return found | {"way of converting": _CONVERTING}
 
     outputs = [folder / name for name in (DESCRIPTION, *PARTS, TOKENIZER)]
@@ -86,13 +86,14 @@ def shards(trial: StoredTrial) -> Product:
 
 def exported_model(trial: StoredTrial) -> Product:
     """The ONNX file of a PyTorch or Hugging Face model. The job adds the files that the factory read."""
-    settings, model = trial.settings, trial.inputs.model
+    settings, model, teacher = trial.settings, trial.inputs.model, trial.inputs.teacher
 
     def sources() -> Hashes:
-        code = of_module(trial) | of_loss(trial)
-        return _EXPORTING | _of_training_data(trial.inputs) | code | _place_of_weights(trial)
+        models = of_module(trial) | _place_of_weights(pretrained_model(settings), model)
+        models |= of_teacher(trial) | _as_teachers(_place_of_weights(pretrained_teacher(settings), teacher))
+        return _EXPORTING | _of_training_data(trial.inputs) | models | of_loss(trial)
 
-    outputs = [model, data_of(model), trial.inputs.blueprint]
+    outputs = [model, data_of(model), trial.inputs.blueprint, *[teacher.parent] * bool(settings.teacher)]
     return Product(Path(settings.output_dir), f"export/{model.parent.name}", sources, lambda: outputs)
 
 
@@ -100,7 +101,7 @@ def of_module(trial: StoredTrial) -> Hashes:
     """Hashes the file of a model's factory, or its Hugging Face files."""
     if factory := trial.settings.model.factory:
         return {f"source of {factory}": trial.inputs.data.digests.of_content(factory_file(factory))}
-    return _of_pretrained(pretrained_model(trial.settings))
+    return of_pretrained(pretrained_model(trial.settings))
 
 
 def of_loss(trial: StoredTrial) -> Hashes:
@@ -109,13 +110,19 @@ def of_loss(trial: StoredTrial) -> Hashes:
     return {f"source of {trial.settings.loss}": digests.of_content(file) for file in loss_files(trial.settings)}
 
 
-def _place_of_weights(trial: StoredTrial) -> Hashes:
-    source = pretrained_model(trial.settings)
+def of_teacher(trial: StoredTrial) -> Hashes:
+    """Hashes the teacher's files, if there is one."""
+    return _as_teachers(of_pretrained(pretrained_teacher(trial.settings)))
+
+
+def _as_teachers(found: Hashes) -> Hashes:
+    return {f"teacher's {what}": digest for what, digest in found.items()}
+
+
+def _place_of_weights(source: Pretrained | None, export: Path) -> Hashes:
     if not source or source.kind != "model":
         return {}
-    return {
-        "place of the pretrained files": str(source.folder.is_dir() and source.seen_from(trial.inputs.model.parent))
-    }
+    return {"place of the pretrained files": str(source.folder.is_dir() and source.seen_from(export.parent))}
 
 
 def artifacts(trial: StoredTrial) -> Product:
@@ -126,6 +133,8 @@ def artifacts(trial: StoredTrial) -> Product:
         own = {"model": inputs.data.digests.of_content(inputs.model)} | _COMPILING | of_loss(trial)
         own |= {"use of the labels": _CONVENTIONS} if trial.settings.model.task == "causal_lm" else {}
         own |= of_module(trial) if trial.settings.model.huggingface else {}  # the export only refers to its weights
+        if trial.settings.teacher:
+            own |= of_teacher(trial) | {"teacher": _of_paths(output_dir, [inputs.teacher, data_of(inputs.teacher)])}
         return _of_training_data(inputs) | own | ({} if trial.settings.model_path else _of_data(inputs, inputs.model))
 
     def outputs() -> list[Path]:
@@ -341,7 +350,8 @@ def _of_description(inputs: Inputs) -> Hashes:
     return {"description of the data": digest_of(found)}
 
 
-def _of_pretrained(source: Pretrained | None) -> Hashes:
+def of_pretrained(source: Pretrained | None) -> Hashes:
+    """Hashes the files of a Hugging Face model or tokenizer."""
     if not source or not source.folder.is_dir():  # a tokenizer from the Hub may be deleted once it has served
         return {}
     digests = digests_in(source.output_dir)

@@ -58,7 +58,7 @@ class Engine:
             return cls(settings, inputs, program, mesh, machine, passes)
 
         def key() -> object:
-            frozen = identity_of(program.frozen, InitialWeights(inputs.artifacts, program, mesh.world).tensor)
+            frozen = identity_of(program.resting, InitialWeights(inputs.artifacts, program, mesh.world).tensor)
             options = _runner_options(settings, _device_of(machine), passes), settings.sharding, settings.deepspeed_zero
             return program.without_data, frozen, machine.for_sessions, passes, options
 

@@ -66,7 +66,7 @@ class _StoredWeights:
         self, find: Callable[[str], TensorProto], program: Program, mesh: Mesh, device: torch.device, settings: Settings
     ) -> None:
         stage = program.stages[mesh.stage]
-        self.weight_names = stage.trained + stage.untrained
+        self.weight_names = stage.trained + [name for name in stage.untrained if name not in program.teacher]
         self.shards_weights = settings.deepspeed_zero.stage == 3 and mesh.data.size > 1
         of_either = partial(
             RestingWeights, find=find, program=program, mesh=mesh, device=device, is_sliced=self.shards_weights

@@ -61,7 +61,8 @@ class RankState:
             name: [number for number, each in enumerate(program.stages) if name in {*each.trained, *each.untrained}]
             for name in stage.trained + stage.untrained
         }
-        self.weight_names = stage.trained + [name for name in stage.untrained if name in program.frozen]
+        frozen = [name for name in stage.untrained if name not in program.state]
+        self.weight_names = stage.trained + frozen
         self._ids = {name: number for number, name in enumerate(program.trainable)}
         self.initial = InitialWeights(artifacts, program, mesh.world)
         self.inherited: set[str] = set()
@@ -75,7 +76,6 @@ class RankState:
         state = self._buffer([name for name in stage.untrained if name in program.state], torch.float32, is_state=True)
         self._stores, self.running_statistics = [self._weights, state], state.own
         self._load_initial_weights()
-        frozen = [name for name in stage.untrained if name in program.frozen]
         self.resting = RestingWeights(
             frozen, self.initial.tensor, program, mesh, device, narrow_type, self.shards_weights, streams, shares
         )
@@ -216,7 +216,8 @@ class RankState:
 
     def local_weights(self) -> dict[str, Fragment]:
         """Returns this rank's fragments of the weights, trained and frozen, and of the state. None is quantized."""
-        return self.changing_weights() | self.resting.fragments
+        frozen = {name: each for name, each in self.resting.fragments.items() if name in self._program.frozen}
+        return self.changing_weights() | frozen
 
     def changing_weights(self) -> dict[str, Fragment]:
         """The same without the frozen ones."""

@@ -64,7 +64,7 @@ class RestingWeights:
         is_shared: bool = False,
     ) -> None:
         self._find, self._program, self._tensor, self._device = find, program, mesh.tensor, device
-        self._shapes, self.narrow_type = program.shapes, narrow_type
+        self._shapes, self.narrow_type = program.shapes | program.teacher, narrow_type
         self._rounded = narrow_only({name: self._shapes[name] for name in names}, narrow_type)
         stored = {name: program.narrow_forms.get(name, "float32") for name in names}
         self.forms = {

@@ -29,7 +29,9 @@ def expand_operators(c: Compilation) -> None:
     route_experts(model, c.facts_of)
     while True:
         c.differentiable_facts = c.fold_constants(model, c.weights)
-        on_path = {name for node in nodes_between(model, c.trainable, OBJECTIVE) for name in node.output if name}
+        # A teacher needs no gradient, but the fusions and the splitting of blocks know only these operators.
+        between = nodes_between(model, [*c.trainable, *c.of_teacher], OBJECTIVE)
+        on_path = {name for node in between for name in node.output if name}
         rewrites = EXPANSIONS | {"ScatterElements": partial(scatter_elements, on_path | set(c.trainable))}
         on_path |= {name for node in model.graph.node if node.op_type in _TAKEN_FOR_TRAINED for name in node.output}
         rewrites |= {"Split": partial(split_with_unused_part, influences(model, OBJECTIVE))}

@@ -17,11 +17,12 @@ from ortsweep.data.loader.feed import LABELS
 from ortsweep.ir import dims
 from ortsweep.ir.dims import COUNTED, LENGTH, Dim
 from ortsweep.ir.edit import arrange, copy_of, reads, replace_all
-from ortsweep.ir.facts import data_dependent
+from ortsweep.ir.facts import data_dependent, dependents
 from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Program, Stage, gradient_of, half_copy
 from ortsweep.ir.schedule import schedule
 from ortsweep.ir.sizes import bind
 from ortsweep.ir.stored_tensors import EIGHT_BITS, FOUR_BITS, PACKED
+from ortsweep.ir.teacher import PREFIX, prefixed
 from ortsweep.memory.footprint import GraphFootprint, Line, LiveTensors, StageFootprint
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
@@ -46,7 +47,8 @@ def measure_stages(c: Fitting, program: Program, targets: Targets) -> list[Stage
     stages, slicings, lengths, ranks = program.stages, program.splits, program.lengths, c.options.tensor_parallel_size
     labels = c.options.most_labels or (c.sample_batches[0][LABELS][0].size if LABELS in c.sample_batches[0] else 1)
     sizes: dict[str, dims.Size] = {COUNTED: Dim.of_batch(labels), LENGTH: lengths.full if lengths else 0}
-    narrow = narrow_only({name: c.weights[name].shape for name in c.frozen}, c.options.narrow_type)
+    narrow = narrow_only({name: c.weights[name].shape for name in [*c.frozen, *c.of_teacher]}, c.options.narrow_type)
+    quantized = c.quantized | prefixed(c.teacher.quantized if c.teacher else {})
 
     def elements(name: str) -> int:
         shape = list(c.weights[name].shape)
@@ -56,7 +58,7 @@ def measure_stages(c: Fitting, program: Program, targets: Targets) -> list[Stage
         if (form := program.narrow_forms.get(name)) == FOUR_BITS:
             return elements(name) * 9 // 16  # with a scale for each 64
         if form == EIGHT_BITS:  # with a scale for each row
-            return elements(name) + 4 * c.weights[name].shape[0 if c.quantized[name] else 1]
+            return elements(name) + 4 * c.weights[name].shape[0 if quantized[name] else 1]
         return elements(name) * (2 if form or name in narrow else 4)
 
     def widened_bytes(stage: Stage) -> int:
@@ -81,6 +83,7 @@ def measure_stages(c: Fitting, program: Program, targets: Targets) -> list[Stage
             StageFootprint(
                 trained=sum(map(elements, stage.trained)),
                 frozen_bytes=sum(map(held_bytes, stage.untrained)),
+                teacher_bytes=sum(held_bytes(name) for name in stage.untrained if name in program.teacher),
                 widened_bytes=widened_bytes(stage),
                 largest=max(map(elements, set(stage.trained) - elsewhere), default=0),
                 tied=sum(map(elements, elsewhere.intersection(stage.trained))),
@@ -152,7 +155,11 @@ class _RunningGraph:
 
     def forward_only(self) -> list[Line]:
         """Stands for evaluation, which takes the output layer in the last block a few classes at a time."""
-        steps = [_step(node, self._is_torch) for block in self._blocks[:-1] for node in block.nodes]
+        blocks = self._blocks
+        if taught := dependents(self._model, [name for name in self._weights if name.startswith(PREFIX)]):
+            own = [node for block in blocks for node in block.nodes if taught.isdisjoint(node.output)]
+            blocks = find_blocks(self._model, own, self._weights)
+        steps = [_step(node, self._is_torch) for block in blocks[:-1] for node in block.nodes]
         return highest_lines(live_bytes(steps, self._sizes, self._elsewhere, (), None)) if steps else []
 
     def recompute(self) -> None:

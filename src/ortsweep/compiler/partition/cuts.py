@@ -11,6 +11,7 @@ from onnx import ModelProto, NodeProto
 from ortsweep.compiler.partition.markers import STAND_IN
 from ortsweep.config.values import show
 from ortsweep.errors import UserError, suggest
+from ortsweep.ir import teacher
 from ortsweep.ir.dims import elements_per_sample, fixed_sizes
 from ortsweep.ir.edit import attribute, reads
 from ortsweep.ir.facts import Facts, dependents
@@ -52,9 +53,9 @@ class Activations:
         self.nodes = [node for node in model.graph.node if flowing.intersection(node.output)]
         self.index_of = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
         self._facts = facts
-        self._uses_weights = np.array(
-            [any(x in self.weighted and x not in flowing for x in reads(n)) for n in self.nodes]
-        )
+        # A teacher's do not count, so no cut parts its output layer from the student's.
+        own = {name for name in self.weighted - flowing if not name.startswith(teacher.PREFIX)}
+        self._uses_weights = np.array([not own.isdisjoint(reads(node)) for node in self.nodes])
 
     def can_be_sent(self, tensor: str) -> bool:
         fact = self._facts[tensor]
