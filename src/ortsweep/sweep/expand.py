@@ -234,11 +234,12 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
             "The trials differ in `data.context` or `data.stride`, so their losses are means over other windows "
             f"and cannot be compared. Set `sweep.metric` to {' or '.join(task.figures)}."
         )
-    targets = {(each.settings.label_smoothing, str(each.settings.class_weights)) for each in trials}
-    if len(targets) > 1 and next(iter(trials)).settings.metric.name == "train_loss":
+    shaping = {"label_smoothing", "class_weights", "loss_args"}
+    targets = {digest_of(each.settings.model_dump(include=shaping)) for each in trials}
+    if len(targets) > 1 and first.settings.metric.name == "train_loss":
         raise UserError(
-            "The trials differ in `label_smoothing` or `class_weights`, so their training losses cannot be compared. "
-            "Rank them on test or validation data."
+            "The trials differ in `label_smoothing`, `class_weights` or `loss_args`, so their training losses cannot "
+            "be compared. Rank them on test or validation data."
         )
     if len({trial.settings.retention.keep_trials for trial in trials}) > 1:
         raise UserError("`retention.keep_trials` cannot be swept, since all trials share it. Set it outside `sweep`.")
