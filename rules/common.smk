@@ -269,6 +269,11 @@ def from_hub(field):
     return lambda wildcards: next(getattr(each, field) for each in wanted() if each.folder.name == wildcards.id)
 
 
+def key_that_names(wildcards, input):
+    """Only messages need it. It takes `input`, so that Snakemake does not track it."""
+    return from_hub("key")(wildcards)
+
+
 def source_files(wildcards):
     return [path for paths in data_files(sharer("data", wildcards).settings).values() for path in paths]
 

@@ -30,7 +30,7 @@ rule pretrained:
     params:
         kind=from_hub("kind"),
         name=from_hub("name"),
-        key=from_hub("key"),
+        key=key_that_names,
     script:
         "../scripts/pretrained.py"
 
