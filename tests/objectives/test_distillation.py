@@ -18,6 +18,7 @@ from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
+from ortsweep.memory.footprint import LOGITS_AT_ONCE
 from ortsweep.store import products
 from ortsweep.store.programs import load_program
 from support import project
@@ -134,7 +135,8 @@ def test_no_tensor_holds_all_logits(language, target):
     facts = declared_facts(model)
     shapes = (facts[name].shape for node in model.graph.node for name in node.output if name in facts)
     rows = {x[0] for x in shapes if x[-1:] in [(STUDENTS,), (TEACHERS,)] and not is_fixed(x)}
-    assert [each.factor for each in rows] == [1 / 8]
+    kernels = [len(node.input) for node in model.graph.node if node.op_type == "DenseCrossEntropy"]
+    assert ([each.factor for each in rows], kernels) == (([], [10]) if target == "torch" else ([1 / 8], []))
 
 
 def test_the_teacher_stays_in_16_bits_and_out_of_the_results(language):
@@ -147,7 +149,8 @@ def test_the_teacher_stays_in_16_bits_and_out_of_the_results(language):
     assert len(files) > 2 and not any(b"transformer." in each.read_bytes() for each in files)
 
 
-def test_the_torch_executor_and_recomputation_give_the_same(language):
+def test_the_torch_executor_and_recomputation_give_the_same(language, monkeypatch):
+    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 40 * STUDENTS)
     config, alone = language
     assert_same_training(finished(config, {"executor": "torch", "recompute_activations": True}), alone)
 
@@ -203,9 +206,10 @@ def test_a_smaller_table_and_capped_logits_and_an_edit_of_the_teacher(language):
     config, _ = language
     settings = {"vocab_size": 20, "final_logit_softcapping": 2.0}
     changes = {"loss_args": config["loss_args"] | {"teacher": save("small", "gemma3_text", CAUSAL, **settings)}}
-    trial = finished(config, changes | {"num_updates": 3})
-    expected = plain_losses(trial, CAUSAL, CAUSAL.from_pretrained("small"), slice(None))
-    np.testing.assert_allclose(metrics(trial, "loss"), expected, rtol=1e-4)
+    for executor in ("onnxruntime", "torch"):
+        trial = finished(config, changes | {"num_updates": 3, "executor": executor})
+        expected = plain_losses(trial, CAUSAL, CAUSAL.from_pretrained("small"), slice(None))
+        np.testing.assert_allclose(metrics(trial, "loss"), expected, rtol=1e-4)
 
     assert not any(each.fault() for each in products.shared_by(trial))
     hashes = load_program(trial.inputs.artifacts).hashes

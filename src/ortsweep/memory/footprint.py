@@ -11,6 +11,7 @@ from ortsweep.store import migrate
 from ortsweep.store.compiled import PROGRAM, read_program
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
+TIMES_WITH_A_TEACHER = 3  # each of them then takes so many times the memory, and counts so often
 SHORT_LENGTH = 48  # of the texts on which a model is tried before it trains
 
 Line = Sequence[int]  # bytes that do not depend on the batch, and bytes for each sample

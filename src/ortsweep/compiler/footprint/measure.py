@@ -23,7 +23,7 @@ from ortsweep.ir.schedule import schedule
 from ortsweep.ir.sizes import bind
 from ortsweep.ir.stored_tensors import EIGHT_BITS, FOUR_BITS, PACKED
 from ortsweep.ir.teacher import PREFIX, prefixed
-from ortsweep.memory.footprint import GraphFootprint, Line, LiveTensors, StageFootprint
+from ortsweep.memory.footprint import TIMES_WITH_A_TEACHER, GraphFootprint, Line, LiveTensors, StageFootprint
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
 from ortsweep.runtime.recomputation import recompute
@@ -150,6 +150,7 @@ class _RunningGraph:
         for node in (node for node in self._model.graph.node if node.op_type == "DenseCrossEntropy"):
             x, weight, rows = (self._sizes[node.input[slot]] for slot in (0, 1, 3))
             logits = weight.elements * rows.elements**2 // max(x.elements, 1)
+            logits *= TIMES_WITH_A_TEACHER if node.input[5:] else 1
             return (0, logits) if rows.grows else (logits, 0)
         return 0, 0
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto
 
+from ortsweep.compiler.fusions.cross_entropy import dense_for_torch
 from ortsweep.compiler.fusions.cross_entropy.pattern import CrossEntropy, _output_layer, on_counted_rows
 from ortsweep.compiler.fusions.cross_entropy.standard import Chunk, count_chunks, in_chunks, less_the_labels
 from ortsweep.compiler.fusions.fusion import Fusion
@@ -27,8 +28,7 @@ class _Head(NamedTuple):
     shaping: Shaping
 
 
-def _fuse(model: ModelProto, facts: Facts) -> None:
-    """Every target gets standard operators."""
+def _fuse(model: ModelProto, facts: Facts, is_torch: bool = False) -> None:
     if not (matched := _match(Links(model), facts)):
         return
     (found, head), n = matched, Nodes("ortsweep/distillation")
@@ -36,11 +36,14 @@ def _fuse(model: ModelProto, facts: Facts) -> None:
         return
 
     def chunked(found: CrossEntropy, n: Nodes) -> list[str]:
-        x = head.gemm.x
+        gemm, x = head.gemm, head.gemm.x
         if found.layer and found.layer.rows == symbol(COUNTED):
             x = n.Gather(x, COUNTED_PLACES)
-            model.graph.value_info.append(declare(x, np.float32, [found.layer.rows, head.gemm.shape()[1]]))
-        return in_chunks(model, count, partial(_of_chunk, head), found, n, x)
+            model.graph.value_info.append(declare(x, np.float32, [found.layer.rows, gemm.shape()[1]]))
+        if not is_torch:
+            return in_chunks(model, count, partial(_of_chunk, head), found, n, x)
+        attributes = {"teacher_transB": gemm.get("transB", 0), "teacher_shaping": [*map(float, head.shaping)]}
+        return dense_for_torch(found, n, x, gemm.input(1), gemm.input(2), TEMPERATURE, WEIGHT, **attributes)
 
     made = on_counted_rows(model, found, n, chunked)
     renamed = {old: new for old, new in zip([GAINS, *found.layer.gradients], made, strict=True) if old}
@@ -83,4 +86,5 @@ def _of_chunk(head: _Head, chunk: Chunk, logits: str, labels: str, x: str) -> tu
     return terms.gains, like_logits(n.Add(of_teacher, of_labels))
 
 
-FUSION = Fusion(50, _fuse, _fuse, _fuse)  # before cross-entropy, which would match the labels' term alone
+# It comes before cross-entropy, which would match the labels' term alone.
+FUSION = Fusion(50, standard=_fuse, native=_fuse, torch=partial(_fuse, is_torch=True))

@@ -28,7 +28,7 @@ _POLICY = precision.Policy(
     always=(*precision.PRODUCTS, *precision.CONVOLUTIONS, *_FUSED),
     following=(*precision.ELEMENTWISE, *_FOLLOWING),
     operands=dict.fromkeys(("Masked", "Spread", "CrossEntropy", "ImagePoolGrad", "BatchNormInternal"), _FIRST)
-    | {"BatchNormalizationGrad": (0, 1), "DenseCrossEntropy": (0, 1, 2)}
+    | {"BatchNormalizationGrad": (0, 1), "DenseCrossEntropy": (0, 1, 2, 5, 6, 7)}
     | (dict.fromkeys(experts.MOVES, _FIRST) | dict.fromkeys(experts.PRODUCTS, (0, 1)))
     | {"FusedAttention": (0, 1, 2), "FusedAttentionGrad": (0, 1, 2, 8, 9)}
     | {"TextAttention": (0, 1, 2), "TextAttentionGrad": (0, 1, 2, 7, 8), "Gemm": (0, 1, 2)},

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ortsweep.memory.footprint import LOGITS_AT_ONCE
+from ortsweep.memory.footprint import LOGITS_AT_ONCE, TIMES_WITH_A_TEACHER
 from ortsweep.runtime.torch.operators.indexing import from_the_start
 from ortsweep.runtime.torch.operators.linear import wide_product
 from ortsweep.runtime.torch.operators.registry import (
@@ -70,35 +70,41 @@ def dense_cross_entropy(
     bias: Tensor | None,
     labels: Tensor,
     incoming: Tensor,
-    *,
+    *teacher: Tensor | None,
     transB: int,
     scale: float = 1.0,
     cap: float = 0.0,
     floor: float = 0.0,
+    teacher_transB: int = 0,
+    teacher_shaping: Sequence[float] = (1.0, 0.0),
     wanted: Sequence[bool],
     options: KernelOptions,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The log-probabilities, and the gradients of `x`, the weight and the bias. It takes the rows in chunks.
 
     Of the layer's result `z`, the logits are `scale * z`, or `cap * tanh(scale * z)` unless the cap is 0.
+    For distillation, `teacher` has the three operands of its output layer, the temperature and the loss's weight.
     """
     table = weight if transB else weight.t()
     classes = len(table)
     labels = from_the_start(labels, classes)
-    if padding := -classes % _ALIGNED_CLASSES * (x.is_cuda and x.dtype in NARROW and classes > _ALIGNED_CLASSES):
-        table = torch.constant_pad_nd(table, [0, 0, 0, padding])
-        bias = None if bias is None else torch.constant_pad_nd(bias, [0, padding], -torch.inf)
+    padding = -classes % _ALIGNED_CLASSES * (x.is_cuda and x.dtype in NARROW and classes > _ALIGNED_CLASSES)
+    table, bias = _padded(table, bias, classes + padding)
+    taught = _Teacher(classes, len(table), teacher_transB, teacher_shaping, *teacher) if teacher else None
 
-    parts = -(-len(x) * len(table) // LOGITS_AT_ONCE[x.device.type])
+    parts = -(-len(x) * len(table) * (TIMES_WITH_A_TEACHER if taught else 1) // LOGITS_AT_ONCE[x.device.type])
     size = -(-len(x) // parts)
     chosen, of_input = [], []
     of_table: Tensor | None = None
     of_bias: Tensor | None = None
     for rows, own_labels, own_incoming in zip(x.split(size), labels.split(size), incoming.split(size), strict=True):
-        if options.fuses or scale != 1 or cap or x.dtype == torch.float16:
+        if taught or options.fuses or scale != 1 or cap or x.dtype == torch.float16:
             finish, factors = _as_a_region(options) if options.fuses else _of_results, None
             settings: dict[str, Any] = {"classes": classes, "floor": floor, "scale": scale, "cap": cap}
-            logs, gradient = finish(functional.linear(rows, table, bias), own_labels, own_incoming, **settings)
+            settings |= {"teacher": taught.settings} if taught else {}
+            given = own_labels, own_incoming, *(taught.of_rows(len(chosen) * size, len(rows)) if taught else ())
+            logs, gradient = finish(functional.linear(rows, table, bias), *given, **settings)
+            del given
         else:
             logs, gradient = _of_plain_chunk(rows, table, bias, classes, own_labels, floor)
             factors = -own_incoming
@@ -116,6 +122,29 @@ def dense_cross_entropy(
     return joined(chosen), joined(of_input) if of_input else None, of_table, of_bias
 
 
+def _padded(table: Tensor, bias: Tensor | None, rows: int) -> tuple[Tensor, Tensor | None]:
+    if not (padding := rows - len(table)):
+        return table, bias
+    bias = None if bias is None else torch.constant_pad_nd(bias, [0, padding], -torch.inf)
+    return torch.constant_pad_nd(table, [0, 0, 0, padding]), bias
+
+
+class _Teacher:
+    """Its output layer, cut to the student's `classes` and padded to as many `rows` as the student's."""
+
+    def __init__(self, classes: int, rows: int, transB: int, shaping: Sequence[float], *inputs: Any) -> None:
+        self._x, weight, bias, *self._arguments = inputs
+        table = weight if transB else weight.t()
+        known = min(len(table), classes)
+        self._layer = _padded(table.narrow(0, 0, known), None if bias is None else bias.narrow(0, 0, known), rows)
+        self.settings = known, *shaping
+
+    def of_rows(self, first: int, count: int) -> list[Tensor]:
+        """Returns the layer's results, the temperature and the weight, each as a matrix."""
+        results = functional.linear(self._x.narrow(0, first, count), *self._layer)
+        return [results, *(each.expand(count, 1).clone() for each in self._arguments)]
+
+
 def _of_plain_chunk(
     rows: Tensor, table: Tensor, bias: Tensor | None, classes: int, labels: Tensor, floor: float
 ) -> tuple[Tensor, Tensor]:
@@ -130,16 +159,51 @@ def _of_plain_chunk(
 
 
 def _of_results(
-    results: Tensor, labels: Tensor, incoming: Tensor, *, classes: int, floor: float, scale: float, cap: float
+    results: Tensor,
+    labels: Tensor,
+    incoming: Tensor,
+    *taught: Tensor,
+    classes: int,
+    floor: float,
+    scale: float,
+    cap: float,
+    teacher: Sequence[Any] = (),
 ) -> tuple[Tensor, Tensor]:
-    """The log-probabilities, and the gradient of the layer's own results."""
-    if scale == 1 and not cap:
+    """The log-probabilities, and the gradient of the layer's own results. `_Teacher` gives `taught` and `teacher`."""
+    if scale == 1 and not cap and not taught:
         return cross_entropy(results, labels, incoming, floor=floor, classes=classes)
-    scaled = widened(results) * scale
-    bounded = scaled.tanh_() if cap else scaled
-    incoming = incoming * (scale * (cap or 1))
-    logs, gradient = cross_entropy(bounded * cap if cap else scaled, labels, incoming, floor=floor, classes=classes)
+    (logits, bounded), incoming = _shaped(results, scale, cap), incoming * (scale * (cap or 1))
+    if taught:
+        (teachers, temperature, weight), (known, *shaping) = taught, teacher
+        targets = _softened(_shaped(teachers, *shaping)[0], known, temperature)
+        own = _softened(logits, classes, temperature)
+        agreement, gradient = _agreement(own, targets, weight * temperature * incoming)
+        del own, targets
+        logs, of_labels = cross_entropy(logits, labels, (1 - weight) * incoming, classes=classes)
+        logs, gradient = weight * temperature * temperature * agreement + (1 - weight) * logs, gradient.add_(of_labels)
+    else:
+        logs, gradient = cross_entropy(logits, labels, incoming, floor=floor, classes=classes)
     return logs, (torch.ops.aten.tanh_backward(gradient, bounded) if cap else gradient).to(results.dtype)
+
+
+def _shaped(results: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
+    """The logits in float32, and the result of the tanh if there is a cap."""
+    scaled = widened(results) * scale if cap or scale != 1 else widened(results)
+    return (scaled.tanh_() * cap if cap else scaled), scaled
+
+
+def _softened(logits: Tensor, classes: int, temperature: Tensor) -> Tensor:
+    """The log-probabilities at that temperature. Those after so many classes stay finite, so that their terms are 0."""
+    soft = logits / temperature
+    if classes < logits.shape[1]:
+        soft = torch.where(torch.arange(logits.shape[1], device=logits.device) < classes, soft, -1e30)
+    return soft.log_softmax(1)
+
+
+def _agreement(own: Tensor, targets: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's negated divergence, and its gradient times the factors. It overwrites both log-probabilities."""
+    difference, probabilities = own - targets, targets.exp_()
+    return difference.mul_(probabilities).sum(1, True), probabilities.sub_(own.exp_()).mul_(factors)
 
 
 def _as_a_region(options: KernelOptions) -> Callable[..., tuple[Tensor, Tensor]]:
