@@ -51,15 +51,15 @@ def main() -> None:
     parser.add_argument("config", help="a trial's config.yaml")
     parser.add_argument("side", choices=["ortsweep", "pytorch"])
     parser.add_argument("--updates", type=int, default=6)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="with 1, CPU time counts")
     arguments = parser.parse_args()
     given = Trial.load(arguments.config), arguments.threads
     update = plain_update(*given) if arguments.side == "pytorch" else update_of(learner_for(*given))
-    seconds = []
+    seconds, clock = [], time.process_time if arguments.threads == 1 else time.perf_counter
     for number in range(1, arguments.updates + 1):
-        start = time.perf_counter()
+        start = clock()
         loss = update(number)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
         print(f"{number}: loss {loss:.5f}, {seconds[-1]:.2f} s")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{statistics.mean(seconds[1:]):.2f} s for an update after the first, and {peak:.2f} GB at most")

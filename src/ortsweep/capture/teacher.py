@@ -43,7 +43,7 @@ def _check_vocabulary(teacher: Pretrained, reader: Pretrained) -> None:
     differing = sorted((number, token) for token, number in own.get_vocab().items() if teachers.get(token) != number)
     if plain := [repr(token) for number, token in differing if number not in own.added_tokens_decoder]:
         raise UserError(
-            f"{teacher} has another vocabulary than '{reader.name}': it lacks {list_some(plain, 3)}, or gives them "
+            f"{teacher} has another vocabulary than the student: it lacks {list_some(plain, 3)}, or gives them "
             "other numbers. Choose a teacher with the same tokenizer."
         )
     if differing:

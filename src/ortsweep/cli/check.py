@@ -18,6 +18,7 @@ from ortsweep.data.shards.reader import Shards
 from ortsweep.errors import UserError, list_some
 from ortsweep.files import remove
 from ortsweep.ir.program import Program
+from ortsweep.ir.teacher import unprefixed
 from ortsweep.jobs.prepare import prepare
 from ortsweep.logs import terminal
 from ortsweep.memory.capacity import Capacity, expected_targets
@@ -100,6 +101,7 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], group: li
         ("Chosen", _describe_choices(group)),
         ("Trained", weights(program.trainable)),
         ("Frozen", program.frozen and weights(program.frozen)),
+        ("Teacher", program.teacher and f"{trial.settings.teacher}, with {weights(unprefixed(program.teacher))}"),
         ("Train", f"{count(train)} of {listing(train.features)}"),
         ("Context", _describe_context(description, "context")),
         ("Targets", _describe_context(description, "target_context")),

@@ -20,8 +20,8 @@ from ortsweep.jobs.succession import replacing_export
 from ortsweep.stages import stage
 from ortsweep.store import by_content, hashes, products
 from ortsweep.store.delivered import refuse_own_winner
-from ortsweep.store.paths import Inputs
-from ortsweep.store.pretrained import pretrained_model, pretrained_tokenizer
+from ortsweep.store.paths import TOKENIZER, Inputs
+from ortsweep.store.pretrained import Pretrained, pretrained_model
 from ortsweep.store.reads import WRITTEN, Reads
 from ortsweep.store.sharing import SHARED_FROM_BYTES, share
 from ortsweep.store.sources import factory_file, shard_files
@@ -62,7 +62,9 @@ def _export_factory(trial: Trial, factory: str, options: ExportOptions) -> Reads
 
 def _export_teacher(trial: Trial, options: ExportOptions) -> None:
     settings, inputs, shards = trial.settings, trial.inputs, Shards(trial.inputs.data.train)
-    options, reader = _with_outputs(options, shards), pretrained_tokenizer(settings) or pretrained_model(settings)
+    options, reader = _with_outputs(options, shards), pretrained_model(settings)
+    if "tokenizer" in options.description and inputs.data.converted:
+        reader = Pretrained("tokenizer", str((inputs.data.converted / TOKENIZER).resolve()), inputs.output_dir)
     assert reader
     check_teacher(options, shards, reader, settings.data)
     _export_pretrained(options, replace(inputs, model=inputs.teacher))

@@ -6,6 +6,7 @@ Its weights are inputs as frozen ones are, so all later passes treat it as they 
 import heapq
 from dataclasses import replace
 
+import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ortsweep.adapters.choosing import layers_to_quantize
@@ -17,10 +18,9 @@ from ortsweep.compiler.options import CompileOptions
 from ortsweep.compiler.quantizing import quantize
 from ortsweep.config.values import show
 from ortsweep.errors import UserError
-from ortsweep.files import remove
 from ortsweep.ir import teacher
 from ortsweep.ir.dims import fixed_sizes
-from ortsweep.ir.edit import Nodes, copy_of, replace_all
+from ortsweep.ir.edit import Nodes, copy_of, declare, replace_all
 from ortsweep.ir.exported import BRANCHES_KEY, INDEPENDENCE_KEY, LENGTH_KEY, read_metadata, write_metadata
 from ortsweep.ir.initializers import Initializers
 from ortsweep.ir.links import rename_tensors
@@ -33,9 +33,11 @@ def add_teacher(c: Fitting) -> None:
     if not c.paths.teacher:
         return
     c.teacher = t = _loaded(c)
-    known = {each.name for each in c.inputs}
-    c.inputs = [*c.inputs[:-1], *(each for each in t.inputs if each.name not in known), c.inputs[-1]]
-    c.of_any_length = t.of_any_length | c.of_any_length
+    further = [each for each in t.inputs if all(each.name != own.name for own in c.inputs)]
+    c.inputs = [*c.inputs[:-1], *further, c.inputs[-1]]
+    c.of_any_length |= {
+        each.name: t.of_any_length[each.name] for each in further if c.of_any_length and t.of_any_length
+    }
     c.sample_batches = c.read_sample_batches()
     c.weights |= (weights := teacher.prefixed(t.weights))
     c.of_teacher = list(weights)
@@ -53,9 +55,7 @@ def add_teacher(c: Fitting) -> None:
     n, (own, classes) = Nodes("ortsweep/targets"), fixed_sizes([teachers[-1], students[-1]])
     n.rename(aligned(n, n.Reshape(logits, [-1, own]), own, classes), teacher.TARGETS)
     c.forward.graph.node.extend(n.made)
-    c.forward.graph.output.add(name=teacher.TARGETS).type.tensor_type.elem_type = c.forward.graph.output[
-        0
-    ].type.tensor_type.elem_type
+    c.forward.graph.output.append(declare(teacher.TARGETS, np.float32, [None, classes]))
     c.model_facts = infer_facts(c.forward, runs, c.memo)
 
 
@@ -65,8 +65,7 @@ def _loaded(c: Fitting) -> Fitting:
     paths = replace(c.paths, model=c.paths.teacher, artifacts=c.paths.artifacts / teacher.FOLDER)
     options = CompileOptions(is_exported=True, quantization=c.options.loss_args.get("teacher_quantization"))
     t = Fitting(options, paths=paths, shards=c.shards)
-    remove(paths.artifacts)
-    paths.artifacts.mkdir()
+    paths.artifacts.mkdir(exist_ok=True)
     passes.load(t)
     passes.hash_model(t)
     found = Initializers.of(t.forward)
