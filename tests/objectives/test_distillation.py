@@ -21,9 +21,10 @@ from ortsweep.jobs.train import train
 from ortsweep.memory.footprint import LOGITS_AT_ONCE
 from ortsweep.store import products
 from ortsweep.store.programs import load_program
+from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.layouts import assert_same_training, layout
-from support.pretrained import CONFIGS, NO_DROPOUT, WORDS, everything_in, exported, save_tokenizer, write_table
+from support.pretrained import CONFIGS, NO_DROPOUT, ROWS, WORDS, everything_in, exported, save_tokenizer, write_table
 from support.project import exported_weights, final_weights, load_into, metrics, record
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -232,7 +233,7 @@ def test_a_classifier_has_the_losses_of_a_plain_loop_whatever_the_order_of_class
     np.testing.assert_allclose(metrics(trial, "loss"), expected, rtol=1e-4)
 
 
-def test_a_teacher_that_does_not_fit_is_refused(classifier, caplog):
+def test_a_teacher_that_does_not_fit_is_refused(classifier):
     def refusal(head=CLASSIFIER, tokens=None, **settings):
         file = Path(save("large", "bert", head, **settings), "tokenizer.json")
         file.write_text(file.read_text().replace(*tokens) if tokens else file.read_text())
@@ -245,6 +246,30 @@ def test_a_teacher_that_does_not_fit_is_refused(classifier, caplog):
     assert "does not name its classes" in refusal(num_labels=3)
     assert "another vocabulary" in refusal(tokens=('"h":', '"z":'), **named)
     assert "has no trained classifier" in refusal(transformers.AutoModel, **named)
+
+    save_tokenizer("student")  # which makes no token types
+    write_table(
+        "train.csv", [(text, *row) for text, row in zip("abcdef", ROWS, strict=True)], ("first", "text", "label")
+    )
+    classifier["data"] = {"train": "train.csv", "text": ["first", "text"], "context": 24, "test_fraction": 0}
+    assert "Set `data.tokenizer` to the teacher" in refusal(**named)
+
+
+def test_tokens_that_only_the_student_has_added_get_a_warning(workdir, caplog):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save("student", "gpt2", CAUSAL))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>"]})
+    tokenizer.save_pretrained("student")
+    save("large", "gpt2", CAUSAL)
+    exported(config_of("causal_lm", text="text", pack=False))
+    assert "does not know the added tokens '<turn>'" in caplog.text
+
+
+def test_temperatures_are_not_ranked_by_their_training_losses(workdir):
+    config = config_of("causal_lm") | {"sweep": {"grid": {"loss_args.temperature": [1, 2]}, "metric": "train_loss"}}
+    for name in ("student", "large"):
+        save(name, "gpt2", CAUSAL)
+    with pytest.raises(UserError, match="training losses cannot be compared"):
+        plan_sweep(config)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def dense_cross_entropy(
 
     parts = -(-len(x) * len(table) * (TIMES_WITH_A_TEACHER if taught else 1) // LOGITS_AT_ONCE[x.device.type])
     size = -(-len(x) // parts)
-    chosen, of_input = [], []
+    chosen, of_input = list[Tensor](), list[Tensor]()
     of_table: Tensor | None = None
     of_bias: Tensor | None = None
     for rows, own_labels, own_incoming in zip(x.split(size), labels.split(size), incoming.split(size), strict=True):
