@@ -56,6 +56,7 @@ def config_of(task, **data):
         "global_batch_size": 8,
         "num_updates": 20,
         "shuffle_data": False,
+        "training_optimizer_name": "SGD",
         "lr_params": {"initial_lr": RATE},
     }
 
