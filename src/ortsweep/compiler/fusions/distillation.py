@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto
 
 from ortsweep.compiler.fusions.cross_entropy import dense_for_torch
-from ortsweep.compiler.fusions.cross_entropy.pattern import CrossEntropy, _output_layer, on_counted_rows
+from ortsweep.compiler.fusions.cross_entropy.pattern import CrossEntropy, lone_layer, on_counted_rows
 from ortsweep.compiler.fusions.cross_entropy.standard import Chunk, count_chunks, in_chunks, less_the_labels
 from ortsweep.compiler.fusions.fusion import Fusion
 from ortsweep.data.loader.feed import LABELS
@@ -62,7 +62,7 @@ def _match(links: Links, facts: Facts) -> tuple[CrossEntropy, _Head] | None:
     teachers, students = sorted(forward, key=lambda node: len(links.consumers(node.output[0])))
     others = [node.output[0] for node in links.consumers(masking.input[0], "Where") if node.input[1] != GAINS]
     incoming, labels = sorted(others, key=lambda name: facts[name].dtype == np.int64)
-    layer = _output_layer(links, facts, students.input[0], backward.output[0])
+    layer = lone_layer(links, facts, students.input[0], backward.output[0])
     found = CrossEntropy(students.input[0], labels, incoming, layer, 0.0, len(facts[LABELS].shape) > 1)
 
     aligning = links.producer(teachers.input[0], "Slice", "Pad")

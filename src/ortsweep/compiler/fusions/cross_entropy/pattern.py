@@ -64,7 +64,7 @@ def replace_cross_entropy(model: ModelProto, facts: Facts, fuse: Callable[[Cross
             continue
         if not known or (known.dtype, known.shape) != (np.int64, (op.shape()[0], 1)):
             continue
-        layer = _output_layer(links, facts, op.x, backward.output[0])
+        layer = lone_layer(links, facts, op.x, backward.output[0])
         ignores_labels = chosen.startswith(f"{SCOPE}/") and len(facts[LABELS].shape) > 1
         found = CrossEntropy(op.x, labels, incoming, layer, floor, ignores_labels)
         if incoming not in after_losses:
@@ -131,7 +131,8 @@ def _spreading(links: Links, gradient: str) -> NodeProto | None:
     return next(filter(None, (links.producer(term, "GatherElementsGrad") for term in terms)), None)
 
 
-def _output_layer(links: Links, facts: Facts, logits: str, gradient: str) -> LoneLayer | None:
+def lone_layer(links: Links, facts: Facts, logits: str, gradient: str) -> LoneLayer | None:
+    """Returns the layer that makes the logits, unless something else reads them or their `gradient`."""
     found = find_output_layer(links, facts, logits)
     if (
         not found
