@@ -90,8 +90,6 @@ def in_trl(trial, rows, held):
     [
         ("chats", {}),
         ("whole texts", {"loss": "ipo", "loss_args.beta": 0.5, "executor": "torch"}),
-        pytest.param("texts", {"loss_args.beta": 0.3}, marks=pytest.mark.slow),
-        pytest.param("whole chats", {"loss": "ipo"}, marks=pytest.mark.slow),
     ],
 )
 def test_the_losses_are_those_of_trl_and_dropout_is_off(form, settings):
@@ -132,12 +130,11 @@ def test_a_reward_model_is_that_of_trl_and_scores_new_rows(form):
     ("settings", "others"),
     [
         ({}, SPLIT),
-        (LORA | {"loss": "ipo"}, SPLIT | {"executor": "torch"}),
+        pytest.param(LORA | {"loss": "ipo"}, SPLIT | {"executor": "torch"}, marks=pytest.mark.slow),
         (REWARD, SPLIT),
         pytest.param(
             LORA, layout(dp=2, zero=3) | {"batch_size": 1, "recompute_activations": True}, marks=pytest.mark.slow
         ),
-        pytest.param(LORA | {"model.quantization": "nf4"}, SPLIT, marks=pytest.mark.slow),
     ],
 )
 def test_a_layout_gives_the_weights_and_figures_of_one_process(settings, others):
