@@ -159,3 +159,15 @@ def test_conversations_of_any_length_and_share_of_answers_need_few_graphs():
         assert np.diff(inputs[TEXT_STARTS]).max() <= 4096 and inputs[TEXT_STARTS][-1] == len(inputs[TOKEN_PLACES])
         shapes.add(tuple(each.shape for each in inputs.values()))
     assert len(shapes) < cuda_graphs._MOST_SHAPES / 4
+
+
+def test_a_recorded_segment_reads_an_input_that_was_replaced_after_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "upload_ahead", lambda *_: [])
+    recordings, fed = cuda_graphs.Recordings({"first", "second"}, torch.device("cpu")), SimpleNamespace(fed=["x"])
+    with Replays().in_use() as graphs:
+        for number in range(3):
+            recordings.run(0, lambda x: {"first": x[0] + 0}, fed, values := {"x": torch.tensor(number)})
+            values["x"] = torch.tensor(10 + number)
+            recordings.run(1, lambda x: {"second": x[0] + 0}, fed, values)
+            assert (values["first"], values["second"]) == (number, 10 + number)
+    assert graphs.replayed == 4

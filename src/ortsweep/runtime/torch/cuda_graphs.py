@@ -63,6 +63,7 @@ class Recordings:
         self._by_shapes: dict[tuple[Any, ...], list[_Recording]] = {}
         self._current: list[_Recording] | None = None
         self._made: set[str] = set()
+        self._originals: Values = {}  # of the inputs that were recorded last
         self._largest, self._may_record, self._has_failed = 0, False, False
 
     def run(self, number: int, segment: Segment, translation: Translation, values: Values) -> None:
@@ -91,9 +92,12 @@ class Recordings:
         self._largest, self._current = max(size, self._largest), self._by_shapes.setdefault(key, [])
 
     def _record(self, earlier: list[_Recording], segment: Segment, translation: Translation, values: Values) -> None:
-        known = {name: x for each in earlier for name, x in each.inputs.items()}
+        # The caller may have replaced an input since an earlier segment read it.
+        copies = {name: x for each in earlier for name, x in each.inputs.items()}
+        known = {name: x for name, x in copies.items() if values.get(name) is self._originals.get(name)}
         outside = (name for name in translation.fed if name not in self._made and name not in known)
         inputs = {name: tensor_in(values, name).clone() for name in outside}
+        self._originals |= {name: values[name] for name in inputs}
         at_hand = values | known | inputs
         fed = [tensor_in(at_hand, name) for name in translation.fed]
         pool = next((each[0].graph.pool() for each in self._by_shapes.values() if each), None)
