@@ -221,10 +221,10 @@ class Evaluator:
         total, count = totals[:2].tolist()
         if count == 0:
             raise UserError(f"{self._folder}: every label is {IGNORED_LABEL}, and so ignored. Give labelled test data.")
-        if self._gathered:
-            gathered, self._gathered_rows = self._gathered_rows, []
-            total = self._of_functions(self._gathered, gathered)[LOSS_SUM]
-        figures = {"test_loss": total / count, **self._metrics.figures(totals[2:]), **self._text_figures}
+        gathered, self._gathered_rows = self._gathered_rows, []
+        of_all = self._of_functions(self._gathered, gathered) if self._gathered else {}
+        total = of_all.pop(LOSS_SUM, total)
+        figures = {"test_loss": total / count, **of_all, **self._metrics.figures(totals[2:]), **self._text_figures}
         figures |= self._objective.figures_from_loss(total / count)
         rows, self._rows = self._rows, []
         return figures | (self._of_functions(self._functions, rows) if self._functions else {})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from ortsweep.ir.edit import Nodes, producers, reads, replace_all
-from ortsweep.ir.facts import data_dependent, element_types
+from ortsweep.ir.facts import data_dependent, dependents, element_types
 from ortsweep.ir.links import Links
 from ortsweep.ir.program import (
     RANKS_DOMAIN,
@@ -17,6 +17,7 @@ from ortsweep.ir.program import (
     gradient_so_far,
 )
 from ortsweep.ir.schedule import schedule
+from ortsweep.objectives.two_passes import OUTPUT_GRADIENT
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.recomputation import recompute
 
@@ -92,6 +93,18 @@ def add_within(node: NodeProto, gradient: str, so_far: str) -> bool:
     return True
 
 
+def put_in_order(model: ModelProto, gradients: Sequence[str]) -> list[str]:
+    """Arranges the nodes as they are to run, and returns the outputs of the forward pass.
+
+    A loss that reads OUTPUT_GRADIENT is not among those, since that is known only afterwards.
+    """
+    outputs, written = [each.name for each in model.graph.output], set(gradients)
+    sent_back = [name for name in outputs if name.startswith(TO_PREVIOUS)]
+    others, late = [x for x in outputs if x not in written and x not in sent_back], dependents(model, [OUTPUT_GRADIENT])
+    schedule(model, [*sorted(others, key=late.__contains__), *gradients, *sent_back])
+    return [name for name in others if name not in late]
+
+
 def cut(
     model: ModelProto,
     gradients: Sequence[str],
@@ -109,7 +122,7 @@ def cut(
     The gradients are written in the order given, and those in `ends` end a segment. What follows from the trained and
     frozen `weights` alone is computed again in each segment that reads it.
 
-    With `forward_apart`, the first segments compute all outputs that are no gradients, and nothing else.
+    With `forward_apart`, the first segments compute the outputs of the forward pass, and nothing else.
 
     Two options cut further, at the edges of blocks. With
     `recomputes`, the backward pass runs each block again. With `gathers`, the segments of one `phase` read only one
@@ -119,10 +132,7 @@ def cut(
     graph = model.graph
     if ends:
         _write_one_at_a_time(model, gradients)
-    sent_back = [each.name for each in graph.output if each.name.startswith(TO_PREVIOUS)]
-    written = set(gradients)
-    forward = [each.name for each in graph.output if each.name not in written and each.name not in sent_back]
-    schedule(model, [*forward, *gradients, *sent_back])
+    forward, written = put_in_order(model, gradients), set(gradients)
     by_blocks = recomputes or gathers
     if not (ends or forward_apart or by_blocks) and all(node.domain != RANKS_DOMAIN for node in graph.node):
         return [Segment(model)]

@@ -24,7 +24,7 @@ class Passes(NamedTuple):
     accumulates: bool
     shapes_vary: bool
     is_unpadded: bool
-    has_first_pass: bool
+    runs_some_twice: bool  # of the micro-batches, forward
 
 
 class Engine:
@@ -46,7 +46,7 @@ class Engine:
         self.runner = StageRunner(*given, **options)
         once: dict[str, Any] = options | {"records": False}
         self.open_forward_runner = lambda: StageRunner(*given, **once, only_forward=True)
-        self.first_runner = StageRunner(*given, **options, only_forward=True) if passes.has_first_pass else None
+        self.first_runner = StageRunner(*given, **options, only_forward=True) if passes.runs_some_twice else None
 
     @classmethod
     def of(

@@ -1,12 +1,11 @@
 """The first of an objective's two passes: from a global batch to its loss, and that loss's gradient by each output."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ortsweep.data.loader.feed import Feed
 from ortsweep.data.loader.updates import Update
 from ortsweep.data.shards.reader import Shards
 from ortsweep.ir.program import Program
@@ -23,16 +22,17 @@ class FirstPass:
         self, objective: TwoPasses, program: Program, shards: Shards, mesh: Mesh, device: torch.device
     ) -> None:
         self._objective, self._mesh, self._device = objective, mesh, device
-        self._feed = Feed(shards, objective.inputs_of_all(program.inputs))
+        self._feed = objective.feed_of_all(shards, program.inputs)
         self._shape = output_shape(program.inputs)
         self._gradients = torch.empty(0)
 
-    def run(self, update: Update, forward: Callable[[int], Values]) -> Tensor:
-        """Returns the global batch's summed loss. `forward` runs this rank's micro-batch of that number."""
+    def run(self, update: Update, results: Iterable[tuple[int, Values]]) -> Tensor:
+        """Returns the global batch's summed loss. `results` has each micro-batch's number, and its forward pass."""
         outputs = torch.zeros(len(update.samples), *self._shape, device=self._device)
-        for number, micro_batch in enumerate(update.micro_batches):
-            if OUTPUT in (values := forward(number)):
-                outputs[self._uploaded(micro_batch.positions)] = tensor_in(values, OUTPUT).reshape(-1, *self._shape)
+        for number, values in results:
+            if OUTPUT in values:
+                positions = self._uploaded(update.micro_batches[number].positions)
+                outputs.index_copy_(0, positions, tensor_in(values, OUTPUT).reshape(-1, *self._shape))
         # Each row comes from one replica and one stage, and is zero on the others.
         self._mesh.data.all_reduce(outputs)
         self._mesh.pipeline.all_reduce(outputs)
@@ -44,7 +44,7 @@ class FirstPass:
 
     def inputs_for_second(self, positions: np.ndarray) -> Values:
         """Returns what the second pass needs for the samples at these positions of the global batch."""
-        return {OUTPUT_GRADIENT: self._gradients[self._uploaded(positions)]}
+        return {OUTPUT_GRADIENT: self._gradients.index_select(0, self._uploaded(positions))}
 
     def _uploaded(self, values: np.ndarray) -> Tensor:
-        return upload(torch.tensor(values), self._device)
+        return upload(torch.from_numpy(values.copy()), self._device)

@@ -1,7 +1,7 @@
 """One rank's part in an update of the weights."""
 
 import math
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,9 +96,8 @@ class Learner:
             shards, program.inputs, objective.divisor, order, settings.seed, in_order, regrouping, transform, given
         )
         self._accumulates = len(in_order) > 1 or bool(regrouping and regrouping.sizes[1:])
-        passes = Passes(
-            at_once, self._accumulates, bool(regrouping), self.is_unpadded, isinstance(objective, TwoPasses)
-        )
+        runs_some_twice = self._accumulates and isinstance(objective, TwoPasses)
+        passes = Passes(at_once, self._accumulates, bool(regrouping), self.is_unpadded, runs_some_twice)
         self.engine = Engine.of(settings, inputs, program, mesh, self.machine, passes)
         self.state, device = self.engine.state, self.engine.device
         self.loss_scale = LossScale(settings.loss_scale, device)
@@ -140,20 +139,20 @@ class Learner:
             self._statistics_before_update.copy_(self.state.running_statistics)
         replicas.begin(self.loss_scale.value, accumulate=self._accumulates)
         self._loss.zero_()
+        in_flight: dict[int, Values] = {}
+        passes, hand_back = one_forward_one_backward(self.mesh.stage, self.mesh.pipeline.size, len(planned)), None
         if first_pass := self._first_pass:
             with timing("compute"):
-                total = first_pass.run(data, partial(self._only_forward, data))
+                total = first_pass.run(data, self._all_forward(data, in_flight))
+            del passes[0]  # on every stage, the forward pass of the micro-batch that is in flight
             self._loss.add_(total, alpha=(self.mesh.world.rank == 0) / count)
             self._seed_torch(update)  # for the same draws again
 
-        in_flight: dict[int, Values] = {}
-        passes, hand_back = one_forward_one_backward(self.mesh.stage, self.mesh.pipeline.size, len(planned)), None
         for (direction, number), following in zip(passes, [*passes[1:], None], strict=True):
             (positions, share, _), runner = planned[number], self.runner
             if direction == "forward":
                 with timing("data"):
                     in_flight[number] = self.batches.take(update, number)
-                    in_flight[number] |= first_pass.inputs_for_second(positions) if first_pass else {}
                 with timing("compute"):
                     if hand_back:
                         runner.receive_inputs(in_flight[number])
@@ -162,6 +161,7 @@ class Learner:
                 continue
             with timing("compute"):
                 torch.mul(self.loss_scale.value.view(()), share / count, out=self.engine.loss_weight)
+                in_flight[number] |= first_pass.inputs_for_second(positions) if first_pass else {}
                 is_last, forward_is_next = not following, bool(following and following.direction == "forward")
                 hand_back = runner.backward(in_flight.pop(number), is_last, forward_is_next)
                 if not first_pass:
@@ -169,10 +169,15 @@ class Learner:
         with timing("communication"):
             replicas.before_step()
 
-    def _only_forward(self, data: Update, number: int) -> Values:
-        assert self.engine.first_runner
-        self.engine.first_runner.forward(values := self.batches.take(data.number, number))
-        return values
+    def _all_forward(self, data: Update, in_flight: dict[int, Values]) -> Iterator[tuple[int, Values]]:
+        """The first micro-batch runs last and keeps its activations, so the second pass starts with its backward."""
+        for number in range(1, len(data.micro_batches)):
+            assert self.engine.first_runner
+            self.engine.first_runner.forward(values := self.batches.take(data.number, number))
+            yield number, values
+        in_flight[0] = self.batches.take(data.number, 0)
+        self.runner.forward(in_flight[0])
+        yield 0, in_flight[0]
 
     def _seed_torch(self, update: int) -> None:
         """Tensor-parallel ranks draw alike, or the weights that each has a copy of would drift apart."""

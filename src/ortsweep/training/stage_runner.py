@@ -18,7 +18,7 @@ from ortsweep.ir.edit import copy_of, inputs_to_initializers, reads, remove_unus
 from ortsweep.ir.facts import RANDOM_OPERATORS, declared_facts
 from ortsweep.ir.program import Program
 from ortsweep.ir.sizes import bind
-from ortsweep.objectives.two_passes import OUTPUT
+from ortsweep.objectives.two_passes import OUTPUT, OUTPUT_GRADIENT
 from ortsweep.parallel.mesh import Mesh
 from ortsweep.runtime.device import Machine
 from ortsweep.runtime.onnxruntime.cuda_kernels import nodes_without_cuda_kernel
@@ -63,7 +63,7 @@ class StageRunner:
 
     `scalars` are further buffers of the graph. `are_threads` says that the ranks are threads of one process. With
     `shapes_vary`, micro-batches may be smaller than `batch_size`, and shorter. `is_unpadded` has them run as tokens.
-    With `only_forward`, it is an objective's first pass, and `forward` leaves OUTPUT among the values.
+    `forward` leaves any OUTPUT among the values if the loss has two passes. With `only_forward`, it keeps nothing else.
     `fuses` asks the torch executor for regions, and `records` for CUDA graphs.
     `KernelOptions` explains `keeps_all`, and `multiply_in_fp8`
     `undoes_rounding`.
@@ -151,7 +151,7 @@ class StageRunner:
         gradients = [names.gradient_of(name) for name in stage.trained if not only_forward]
         options = {"recomputes": recomputes and not only_forward, "deterministic": deterministic or not machine.gpu}
         options |= {"gathers": state.comes_by_blocks, "merges_copies": not is_torch}
-        forward_apart = only_forward or not self._is_last
+        forward_apart = only_forward or not self._is_last or OUTPUT_GRADIENT in ends
         segments = cut(model, gradients, self._buckets_after, forward_apart, state.weight_names, **options)
         sent = self._messages[names.TO_NEXT] + self._messages[names.TO_PREVIOUS] + [OUTPUT] * (OUTPUT in ends)
         for part in (models := [each.model for each in segments]):
@@ -183,7 +183,7 @@ class StageRunner:
             self._receive(names.FROM_PREVIOUS, -1, values)
 
     def forward(self, values: Values) -> None:
-        """Runs a micro-batch forward. The last stage turns round at once, so it leaves all its work to `backward`."""
+        """Runs a micro-batch forward. A last stage that can turn round at once leaves all its work to `backward`."""
         self.receive_inputs(values)
         self._run(values, is_backward=False, is_last_micro_batch=False)
         self._send(names.TO_NEXT, +1, values)

@@ -19,15 +19,15 @@ from ortsweep.ir.dims import COUNTED, LENGTH, Dim
 from ortsweep.ir.edit import arrange, copy_of, reads, replace_all
 from ortsweep.ir.facts import data_dependent, dependents
 from ortsweep.ir.program import TO_NEXT, TO_PREVIOUS, Program, Stage, gradient_of, half_copy
-from ortsweep.ir.schedule import schedule
 from ortsweep.ir.sizes import bind
 from ortsweep.ir.stored_tensors import EIGHT_BITS, FOUR_BITS, PACKED
 from ortsweep.ir.teacher import PREFIX, prefixed
 from ortsweep.memory.footprint import TIMES_WITH_A_TEACHER, GraphFootprint, Line, LiveTensors, StageFootprint
+from ortsweep.objectives.two_passes import OUTPUT_GRADIENT
 from ortsweep.runtime.blocks import find_blocks
 from ortsweep.runtime.narrow_weights import narrow_only, read_narrow_weights
 from ortsweep.runtime.recomputation import recompute
-from ortsweep.runtime.segments import add_within
+from ortsweep.runtime.segments import add_within, put_in_order
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _VIEWS_IN_TORCH = (*_VIEWS, "Transpose", "Expand", "Slice", "Split", "Parts", "ByToken")
@@ -124,14 +124,11 @@ class _RunningGraph:
         del graph.value_info[:], graph.initializer[:]
 
         self._gradients = set(gradients := list(map(gradient_of, weights.trained)))
-        outputs = [each.name for each in graph.output]
-        sent_back = [name for name in outputs if name.startswith(TO_PREVIOUS)]
-        forward = [name for name in outputs if name not in self._gradients and name not in sent_back]
-        schedule(model, [*forward, *gradients, *sent_back])
-        nodes, results = list(graph.node), set(forward)
+        results, nodes = set(put_in_order(model, gradients)), list(graph.node)
         self._turn = max((number for number, node in enumerate(nodes) if results.intersection(node.output)), default=0)
-        self._sent = {*sent_back, *(name for name in forward if name.startswith(TO_NEXT))}
-        self._forward_apart = self._backward_is_whole = len(self._sent) > len(sent_back)
+        self._sent = {each.name for each in graph.output if each.name.startswith((TO_NEXT, TO_PREVIOUS))}
+        ends = (each.name for each in [*graph.input, *graph.output])
+        self._forward_apart = self._backward_is_whole = any(x.startswith((TO_NEXT, OUTPUT_GRADIENT)) for x in ends)
         forms = {form for name in [*weights.trained, *weights.untrained] for form in (name, half_copy(name))}
         self._weights = forms.intersection(each.name for each in graph.input)
         self._elsewhere = {*constants, *self._weights, *gradients}
@@ -176,7 +173,7 @@ class _RunningGraph:
     def live_tensors(self) -> LiveTensors:
         nodes = list(self._model.graph.node)
         steps = [_step(node, self._is_torch) for node in nodes]
-        # A segment's inputs live until it ends, and a stage that is not the last has its backward pass in one.
+        # A segment's inputs live until it ends, and a forward pass that runs apart leaves the backward pass in one.
         handover = self._turn if self._backward_is_whole else None
         live = live_bytes(steps, self._sizes, self._elsewhere, self._sent, handover)
         accumulating = live.copy()
