@@ -22,7 +22,7 @@ from ortsweep.ir.trained_weights import read_trained_weight
 from ortsweep.store.blueprint import OTHER_TENSORS, Roles
 from ortsweep.store.delivered import QUANTIZATION_CONFIG
 from ortsweep.store.paths import Inputs
-from ortsweep.store.pretrained import GENERATION_CONFIG, Pretrained
+from ortsweep.store.pretrained import GENERATION_CONFIG, SENTENCE_FILES, Pretrained, files_matching
 from ortsweep.store.programs import load_program
 from ortsweep.tasks import task_named
 
@@ -64,8 +64,10 @@ def write_peft_folder(source: Pretrained, settings: Settings, inputs: Inputs, tr
     if settings.model.quantization:
         rounding = _in_fp8(inputs.artifacts) if settings.model.quantization == "fp8" else _in_nf4(program, roles)
         (folder / QUANTIZATION_CONFIG).write_text(json.dumps(rounding, indent=2) + "\n")
-    if (inputs.blueprint / GENERATION_CONFIG).exists():  # the base model's may lack the tokens that end an answer
-        shutil.copyfile(inputs.blueprint / GENERATION_CONFIG, folder / GENERATION_CONFIG)
+    # The base model's may lack the tokens that end an answer. And sentence-transformers looks for its files here.
+    for path in files_matching(inputs.blueprint, [GENERATION_CONFIG, *SENTENCE_FILES]):
+        (copied := folder / path.relative_to(inputs.blueprint)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copied)
 
 
 def _in_fp8(artifacts: Path) -> dict[str, Any]:

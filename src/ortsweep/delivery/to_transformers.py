@@ -21,4 +21,8 @@ def write_transformers_folder(
 
         save_weights(source, blueprint, shapes, read, dtype, LARGEST_SHARD, folder)
     unwanted = shutil.ignore_patterns(".*", CONFIG, OTHER_TENSORS, ROLES, SAVED)
-    shutil.copytree(blueprint, folder, ignore=unwanted, copy_function=shutil.copyfile, dirs_exist_ok=True)
+
+    def ignored(within: str, names: list[str]) -> set[str]:
+        return unwanted(within, names) if Path(within) == blueprint else set()  # a pooling has a config.json too
+
+    shutil.copytree(blueprint, folder, ignore=ignored, copy_function=shutil.copyfile, dirs_exist_ok=True)

@@ -28,11 +28,15 @@ PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]  # of im
 _CONFIGS = [CONFIG, "config.*.json"]  # it may name others, for later versions of transformers
 ADAPTER_CONFIG = "adapter_config.json"  # transformers loads an adapter too, if it lies beside the weights
 _ADAPTER = [ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"]
+# What sentence-transformers adds to a model.
+MODULES, POOLING = "modules.json", f"[0-9]_Pooling/{CONFIG}"
+OF_TEXTS, OF_PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
+SENTENCE_FILES = [MODULES, POOLING, OF_TEXTS, OF_PROMPTS]
 # All but the weights. A model's own tokenizer goes with the result if the data came tokenized.
 FILES: dict[Kind, list[str]] = {
-    "model": [*_CONFIGS, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *_ADAPTER],
-    "config": [*_CONFIGS, *TOKENIZER_FILES, *PROCESSOR_FILES],
-    "tokenizer": [*_CONFIGS, *TOKENIZER_FILES],
+    "model": [*_CONFIGS, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *SENTENCE_FILES, *_ADAPTER],
+    "config": [*_CONFIGS, *TOKENIZER_FILES, *PROCESSOR_FILES, *SENTENCE_FILES],
+    "tokenizer": [*_CONFIGS, *TOKENIZER_FILES, OF_TEXTS, OF_PROMPTS],
     "processor": [*_CONFIGS, *PROCESSOR_FILES],
 }
 _INDEX = ".index.json"
