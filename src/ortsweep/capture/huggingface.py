@@ -143,6 +143,7 @@ def load(source: Pretrained, settings: Model, outputs: int | None, description: 
         config.num_labels = outputs
     if source.kind == "config" and (size := description.get("vocabulary_size")):
         config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, size)
+    task = task.for_model(source, config, description)
     task.configure(config, description)
 
     if source.kind == "config" and not settings.fresh_weights:
@@ -274,15 +275,15 @@ def _report_fresh_weights(source: Pretrained, model: Any, loading: Mapping[str, 
     fresh = sorted({*loading["missing_keys"], *(name for name, _, _ in loading["mismatched_keys"])})
     if fresh:
         # A pooler is part of the head in all but its name.
-        in_body = any(is_in_body(model, name) and ".pooler." not in name for name in fresh)
-        level = logging.INFO if new_head and not in_body else logging.WARNING
+        others = (name for name in fresh if "pooler" not in name.split("."))
+        level = logging.WARNING if any(is_in_body(model, name) or not new_head for name in others) else logging.INFO
         logger.log(level, "These weights are not from %s, and start at random: %s.", source, list_some(fresh))
     return fresh
 
 
 def keep_own_loss(module: Logits, inputs: Mapping[str, torch.Tensor]) -> None:
     """Has a language model return what it adds to its loss in training, if it adds anything."""
-    if not module.task.has_own_head:
+    if not module.task.has_own_head and module.pretrained.get_output_embeddings() is not None:
         module.adds_to_loss = True
         with torch.no_grad(), torch.random.fork_rng([]), buffers_restored(module):
             module.adds_to_loss = bool(module.train()(**inputs)[OWN_LOSS])

@@ -109,6 +109,10 @@ class Task:
         """Returns what changes the training samples at each visit, if anything does."""
         return None
 
+    def for_model(self, source: Pretrained, config: Any, description: Description) -> "Task":
+        """Returns the task as it is for this model, if the model's own files have a say in that."""
+        return self
+
     def configure(self, config: Any, description: Description) -> None:
         """Changes transformers' config before the model is built. Raises UserError if the data cannot fit."""
 
