@@ -96,6 +96,7 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], group: li
         return f"{groups}{len(shards):,} samples"
 
     train, description = Shards(trial.inputs.data.train), read_description(trial.inputs.data.converted)
+    data = trial.settings.data
     rows = [
         ("Model", f"{trial.settings.model_name}, with the loss {trial.settings.loss}"),
         ("Chosen", _describe_choices(group)),
@@ -103,7 +104,7 @@ def _describe(trial: Trial, program: Program, tests: Iterable[Shards], group: li
         ("Frozen", program.frozen and weights(program.frozen)),
         ("Teacher", program.teacher and f"{trial.settings.teacher}, with {weights(unprefixed(program.teacher))}"),
         ("Train", f"{count(train)} of {listing(train.features)}"),
-        ("Context", _describe_context(description, "context")),
+        ("Context", data and data.has_automatic_context and _describe_context(description, "context")),
         ("Targets", _describe_context(description, "target_context")),
         ("Test", ", ".join(map(count, tests)) or "none"),
         ("Classes", list_some(description.get("classes", []))),

@@ -23,7 +23,7 @@ _OUTLYING = 4  # times the length that nearly all samples keep to
 
 
 def limit_key(key: str = "context") -> str:
-    """Returns the key of dataset.json that has the limit of an automatic length. A given length has none."""
+    """Returns the key of dataset.json that has the most tokens for new texts. Usually a given length has none."""
     return f"{key}_limit"
 
 

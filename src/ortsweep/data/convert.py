@@ -136,8 +136,8 @@ def _write(source: Source, data: Data, workers: Workers, staging: Path) -> dict[
         "samples": {part: writer.samples // source.together for part, writer in writers.items()},
         **({"together": source.together} if source.together > 1 else {}),
         "shapes": {name: feature.shape for name, feature in writers["train"].features.items()},
-        **facts,
         **{limit_key(key): getattr(data, key) for key in facts if data.is_limit(key)},
+        **facts,
     }
 
 

@@ -158,7 +158,11 @@ def padded(chunk: Batch, context: int, tokenizer: Any, at_least: int = 0) -> tup
 
 def as_batch(sequences: Sequence[np.ndarray], tokenizer: Any, context: int, at_least: int = 0) -> Batch:
     """Cuts flagged tokens to `context`, and pads them to the longest."""
-    rows = [bare(each[:context]).tolist() for each in sequences]
+    return as_inputs([bare(each[:context]).tolist() for each in sequences], tokenizer, at_least)
+
+
+def as_inputs(rows: list[list[int]], tokenizer: Any, at_least: int = 0) -> Batch:
+    """Returns texts' tokens and their mask, padded to the longest."""
     mask = filled([[1] * len(each) for each in rows], at_least, 0)
     return {INPUT_IDS: filled(rows, at_least, tokenizer.pad_token_id or 0), ATTENTION_MASK: mask}
 

@@ -53,6 +53,12 @@ class NewSamples(NamedTuple):
     prompts: list[list[int]] | None = None  # a language model's, of which the batch may hold only the ends
 
 
+def refuse_sheet(source: Path, sheet: str | None) -> None:
+    """Raises UserError if a sheet is named, and no file of the source is a workbook."""
+    if sheet and not any(first_bytes(path, len(ZIP)) == ZIP for path in files_of(str(source))):
+        raise UserError(f"--sheet {sheet} has no effect, since {source} is no workbook. Remove it.")
+
+
 class NewData:
     """Reads files to predict on, in the way that a trained model's data was read."""
 
@@ -77,8 +83,7 @@ class NewData:
     def read(self, source: Path, sheet: str | None = None) -> Iterator[NewSamples]:
         if not source.is_dir() and not files_of(str(source)):
             raise UserError(f"{source} matches no file. Correct it; relative paths start at {Path.cwd()}.")
-        if sheet and not any(first_bytes(path, len(ZIP)) == ZIP for path in files_of(str(source))):
-            raise UserError(f"--sheet {sheet} has no effect, since {source} is no workbook. Remove it.")
+        refuse_sheet(source, sheet)
         if "conversations" in self._description:
             yield from self._conversations(source, sheet)
         elif source.is_dir() and shard_files(source):
