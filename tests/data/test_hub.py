@@ -23,6 +23,7 @@ from ortsweep.store import products
 from ortsweep.store.hub_copies import HubCopy
 from ortsweep.store.pretrained import Pretrained, pretrained_model
 from support.chats import save_chat_tokenizer, template_of
+from support.embedders import save_embedder
 from support.pretrained import config_of, save_model, trained, write_table
 from support.project import tokens, trial_of, write_shards
 
@@ -97,6 +98,15 @@ def test_weights_are_fetched_by_the_name_that_the_model_gives(hub, name, is_shar
     assert content_of(MODEL.folder) == expected
     assert hub.sent == expected.keys()
     assert not transformers.AutoModel.from_pretrained(MODEL.folder, output_loading_info=True)[1]["missing_keys"]
+
+
+def test_the_files_of_sentence_transformers_are_fetched():
+    save_embedder()
+    expected = content_of(Path("embedder").rename(f"hub/{NEW}"))
+    for source in (MODEL, TOKENIZER):
+        fetch(source)
+    assert expected.keys() - content_of(MODEL.folder).keys() == {"2_Normalize/config.json"}
+    assert {"sentence_bert_config.json", "config_sentence_transformers.json"} < content_of(TOKENIZER.folder).keys()
 
 
 @pytest.mark.parametrize(("name", "is_sharded"), WEIGHTS)

@@ -15,7 +15,7 @@ import yaml
 
 from ortsweep.config.tasks import TASKS as ALL_TASKS
 from ortsweep.jobs.evaluate import evaluate
-from support import chats, drawings, forked, pretrained, text_tasks
+from support import chats, drawings, embedders, forked, pretrained, text_tasks
 from support.devices import HAS_GPU, NCCL, REFERENCE, TESTED
 from support.layouts import layout, trained
 from support.project import metrics, record, table, trial_of
@@ -56,7 +56,14 @@ def text_task(task):
     return {"model": {"huggingface": task, "task": task}, "data": config["data"]}
 
 
+def embedding():
+    embedders.save_embedder()
+    embedders.write_pairs(negatives=1)
+    return {key: embedders.EMBEDDING[key] for key in ("model", "data")}
+
+
 TASKS = {
+    "embedding": embedding,
     "causal_lm": lora_on_conversations,
     "sequence_classification": sequence_classification,
     "image_classification": image_classification,
@@ -72,7 +79,8 @@ def configs(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("sweep")):
         tasks = {name: prepare() for name, prepare in TASKS.items()}
         trials = [*tasks.values(), *(tasks["causal_lm"] | way for way in WAYS.values())]
-        Path("my.yaml").write_text(yaml.safe_dump(COMMON | TESTED | {"sweep": {"trials": trials}}))
+        sweep = {"trials": trials, "metric": "samples_per_second"}  # their losses differ in kind
+        Path("my.yaml").write_text(yaml.safe_dump(COMMON | TESTED | {"sweep": sweep}))
         if HAS_GPU:
             command = [sys.executable, "-m", "snakemake", "-s", ROOT / "Snakefile", "--configfile", "my.yaml"]
             done = subprocess.run([*command, "--cores", "all", "--keep-going"], capture_output=True, text=True)

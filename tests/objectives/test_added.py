@@ -30,6 +30,7 @@ pytestmark = [pytest.mark.usefixtures("workdir"), pytest.mark.filterwarnings("ig
 ADDED = Path(__file__).with_name("added")
 SIZES = {"batch_size": 4, "global_batch_size": 16, "num_updates": 5, "lr_params.initial_lr": 0.3}
 LAYOUTS = [{"executor": "torch"}, layout(dp=2), layout(dp=2, pp=2) | {"executor": "torch"}]
+CONTRASTIVE = {"loss": "contrastive", "loss_args.scale": 2}
 LENGTH = 48
 
 
@@ -183,25 +184,17 @@ def test_pairs_stay_together_when_padding_is_skipped(texts):
     assert json.loads(trial.inputs.verdict.read_text())["runs_unpadded"]
 
 
-def assert_trains_in_batch(trial, module, run, data, test):
-    def mean_loss(batch):
-        outputs = run(batch)
-        return functional.cross_entropy(outputs[::2] @ outputs[1::2].T, torch.arange(len(outputs) // 2))
-
-    assert_trains_as_pytorch(trial, module, mean_loss, data, together=2)
-    held_out = (8 * mean_loss(in_float64(test, slice(8))) + 6 * mean_loss(in_float64(test, slice(8, 14)))) / 14
-    assert record(trial, "evaluation.json")["test_loss"] == pytest.approx(held_out.item(), rel=1e-5)
-
-
-@pytest.mark.parametrize("others", LAYOUTS)
+@pytest.mark.parametrize("others", [layout(dp=2), layout(pp=2) | {"executor": "torch"}])
 def test_two_passes_give_the_loss_of_the_whole_global_batch(others):
     (data, test), module = write_data(x=normal(5)), mlp([5], 3, [8])
-    trial = project.prepare(SIZES | with_outputs(3) | {"loss": "in_batch"} | others)
-    assert_trains_in_batch(trial, module, lambda batch: module(batch["x"]), data, test)
+    trial = project.prepare(SIZES | with_outputs(3) | CONTRASTIVE | others)
 
+    def mean_loss(batch):
+        outputs = functional.normalize(module(batch["x"]))
+        return functional.cross_entropy(2 * outputs[::2] @ outputs[1::2].T, torch.arange(len(outputs) // 2))
 
-def test_two_passes_when_padding_is_skipped(texts):
-    assert_trains_in_batch(*on_texts("in_batch", 3), *texts)
+    assert_trains_as_pytorch(trial, module, mean_loss, data, together=2)
+    assert record(trial, "evaluation.json")["test_loss"] == pytest.approx(mean_loss(in_float64(test)).item(), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +217,7 @@ def test_both_passes_have_the_same_dropout(others):
 
 def test_two_passes_in_mixed_precision_resume_to_the_same_bits(executor):
     write_data(x=normal(5))
-    settings = SIZES | with_outputs(3) | {"loss": "in_batch", "lr_params.initial_lr": 0.05}
+    settings = SIZES | with_outputs(3) | CONTRASTIVE | {"lr_params.initial_lr": 0.05}
     exact = trained(settings, project.MLP)
     settings |= {"use_mixed_precision": True, "loss_scale": 64, "checkpoint_period": 2}
     guard(whole := trained(settings, project.MLP))

@@ -10,10 +10,12 @@ from ortsweep.store import records
 from ortsweep.store.programs import load_program
 from ortsweep.training.learner import Learner
 from support import families, project
+from support.embedders import EMBEDDING, save_embedder, write_pairs
 from support.fake_gpu import FakeGpu
 from support.families import LAYERS, PRECISIONS
 from support.fusing import ran_fused
 from support.layouts import layout
+from support.pretrained import exported
 
 pytestmark = [
     pytest.mark.usefixtures("workdir"),
@@ -92,6 +94,17 @@ def test_attention_with_dropout_takes_our_kernel_unless_its_masks_may_vary(name)
     }
     fastest = project.trial_of({"deterministic": False}, config)
     assert attention_kernels(later_update(fastest)) == {"cudnn": LAYERS * MICRO_BATCHES}
+
+
+def test_two_passes_stay_on_the_gpu_and_the_first_micro_batch_runs_forward_once(monkeypatch):
+    save_embedder()
+    write_pairs(negatives=1)
+    project.build_artifacts(trial := exported(EMBEDDING, PRECISIONS["bfloat16"] | UNFUSED | {"batch_size": 4}))
+    # Autograd asks the driver, even for fake tensors.
+    monkeypatch.setattr("ortsweep.objectives.contrastive.Contrastive.of_all", lambda _, x, batch: x.sum())
+    monkeypatch.setattr(torch.Tensor, "requires_grad_", lambda x, *_: x)
+    monkeypatch.setattr(torch.autograd, "grad", lambda loss, x: [x])
+    assert later_update(unpadded(trial)).from_host["graph"] == (2 * MICRO_BATCHES - 1) + MICRO_BATCHES
 
 
 class Unheard(Backend):

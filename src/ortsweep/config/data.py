@@ -158,6 +158,7 @@ class Data(Section):
         [],
         DATA,
         "The table's column to tokenize, or a pair, such as a question and its context. "
+        "Under `embedding`, those of the anchor, the positive and any negatives. "
         "Default: the one named `text` or `sentence`, or else the only one besides the label.",
     )
     messages: Text | None = setting(

@@ -31,6 +31,7 @@ class LossRules:
     has_labels: bool = True
     takes_mixup: bool = False
     has_dropout: bool = True
+    grows_with_batch: bool = False  # its training loss does, with the global batch
     # So many consecutive samples are a group, unless the data's reader says more. Batches and epochs count groups.
     together: int = 1
     reads_data: bool = False  # its objective reads the data files, in place of the task

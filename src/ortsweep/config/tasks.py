@@ -3,6 +3,7 @@
 This much stands apart because the Snakefile checks configs, and must not import what a task needs for its work.
 """
 
+import math
 from dataclasses import dataclass
 
 from ortsweep.config.data import ARRAYS, TABLES
@@ -25,7 +26,7 @@ class TaskRules:
     reads_documents: bool = False  # texts without labels, which can be packed
     reads_conversations: bool = False
     predicts_next_token: bool = False  # then labels that repeat the tokens are shifted
-    most_texts: int = 1  # columns in `data.text`
+    most_texts: float = 1  # columns in `data.text`
     # The keys outside `data` on which its shards depend. Without any, it shares them with factories and ONNX files.
     shards_depend_on: tuple[str, ...] = ("model.task",)
     idle_keys: tuple[str, ...] = ()  # that have no effect under it
@@ -95,6 +96,15 @@ _ALL = (
         has_windows=True,
         usual_loss="span",
         usual_context=384,
+    ),
+    TaskRules(
+        "embedding",
+        spellings=("embeddings", "sentence_similarity", "feature_extraction"),
+        formats=TABLES,
+        wanted_data="a table with a column of anchors and one of positives, and any columns of negatives",
+        most_texts=math.inf,
+        idle_keys=(*_OF_LABELLED_TABLES, "data.label"),
+        usual_loss="contrastive",
     ),
     TaskRules(
         "image_classification",

@@ -241,6 +241,12 @@ def _check_ranking(trials: Collection[Trial], sweep: Sweep) -> None:
             "The trials differ in `label_smoothing`, `class_weights` or `loss_args`, so their training losses cannot "
             "be compared. Rank them on test or validation data."
         )
+    is_by_batch = first.settings.loss_rules.grows_with_batch and first.settings.metric.name == "train_loss"
+    if is_by_batch and len({each.settings.global_batch_size for each in trials}) > 1:
+        raise UserError(
+            f"The trials differ in `global_batch_size`, with which {show('loss', first.settings.loss)} grows, so their "
+            "training losses cannot be compared. Hold out test data, and leave `sweep.metric` at test_loss."
+        )
     if len({trial.settings.retention.keep_trials for trial in trials}) > 1:
         raise UserError("`retention.keep_trials` cannot be swept, since all trials share it. Set it outside `sweep`.")
     stops = show("sweep.halving.stops", sweep.halving.stops)

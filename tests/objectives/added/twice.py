@@ -6,6 +6,8 @@ from ortsweep.objectives.two_passes import TwoPasses
 
 
 class Twice(TwoPasses, CrossEntropy):
+    held_out_at_once = 8
+
     def of_all(self, outputs, batch):
         return CrossEntropy.reference(self, outputs, batch, is_activated=False)
 
