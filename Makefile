@@ -13,7 +13,7 @@ CUDA_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(PYTHON),python3)
 # One more worker than two cores, since the tests of clusters and signals mostly wait.
 PYTEST := CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu bench-gpu bench-gpu-updates bench-gpu-sweeps count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-experts bench-parallel bench-workflow bench-search bench-planner bench-data install
+.PHONY: demo test test-all test-gpu bench-gpu bench-gpu-updates bench-gpu-sweeps bench-gpu-embeddings count-gpu pack-gpu test-installed soak lint reference coverage bench bench-memory bench-chat bench-embeddings bench-experts bench-parallel bench-workflow bench-search bench-planner bench-data install
 
 demo: $(INSTALLED)
 	$(BIN)/snakemake --cores all --rerun-incomplete
@@ -63,16 +63,22 @@ bench-memory: $(INSTALLED)
 bench-chat: $(INSTALLED)
 	$(PYTHON) benchmarks/chat.py
 
+bench-embeddings: $(INSTALLED)
+	$(PYTHON) benchmarks/embeddings.py
+
 bench-experts: $(INSTALLED)
 	$(PYTHON) benchmarks/experts.py
 
-bench-gpu: bench-gpu-updates bench-gpu-sweeps
+bench-gpu: bench-gpu-updates bench-gpu-sweeps bench-gpu-embeddings
 
 bench-gpu-updates:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/gpu.py $(OPTIONS)
 
 bench-gpu-sweeps:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/sweeps.py --device cuda $(OPTIONS)
+
+bench-gpu-embeddings:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(CUDA_PYTHON) benchmarks/embeddings.py --device cuda $(OPTIONS)
 
 pack-gpu: $(INSTALLED)
 	$(PYTHON) benchmarks/gpu_bundle.py $(OPTIONS)

@@ -9,20 +9,17 @@ import contextlib
 import itertools
 import json
 import os
-import queue
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
-from contenders import WORDS, learner_for, quiet_transformers, samples_in, update_of
-from turns import Contender, Turn, run_rounds
-from watching import empty_cache, status_mb, watched
+from contenders import WORDS, learner_for, quiet_transformers, samples_in, update_of, update_of_trainer
+from turns import Contender, Turn, run_rounds, timed
+from watching import empty_cache, watched
 
 from ortsweep import SNAKEFILE
 from ortsweep.store.pretrained import pretrained_model
@@ -61,52 +58,18 @@ def first_samples(trial: Trial) -> list[dict[str, list[int]]]:
     return samples_in(trial.inputs.data.train, is_causal=True)[: BATCH * trial.settings.num_updates]
 
 
-def timed(update: Callable[[], object]) -> Callable[[], Turn]:
-    update()
-
-    def turn() -> Turn:
-        start = time.perf_counter()
-        update()
-        seconds = time.perf_counter() - start
-        time.sleep(0.05)  # lets this process's threads stop spinning
-        return seconds, status_mb("VmHWM")
-
-    return turn
-
-
 def ours(updates: int, threads: int) -> Callable[[], Turn]:
     update, numbers = update_of(learner_for(Trial.from_config(config_for(updates)), threads)), itertools.count(1)
     return timed(lambda: update(next(numbers)))
 
 
 def theirs(updates: int, threads: int) -> Callable[[], Turn]:
-    """The trainer's own loop runs in a thread, which waits for its turn after each update."""
     import datasets
     import peft
-    import torch
     import trl
 
-    transformers, trial = quiet_transformers(), Trial.from_config(config_for(updates))
-    may_start, has_ended = threading.Semaphore(0), queue.Queue()
-
-    class TakingTurns(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            has_ended.put(None)
-            may_start.acquire()
-
-    def train() -> None:
-        torch.set_num_threads(threads)
-        may_start.acquire()
-        try:
-            trainer.train()
-        except Exception as error:
-            has_ended.put(error)
-
-    def update() -> None:
-        may_start.release()
-        if error := has_ended.get():
-            raise error
-
+    quiet_transformers()
+    trial = Trial.from_config(config_for(updates))
     datasets.disable_progress_bars()
     options = {"bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
     options |= {"per_device_train_batch_size": BATCH, "train_sampling_strategy": "sequential", "learning_rate": RATE}
@@ -116,10 +79,8 @@ def theirs(updates: int, threads: int) -> Callable[[], Turn]:
         trl.SFTConfig("trl", use_cpu=True, **options),
         train_dataset=datasets.Dataset.from_list(first_samples(trial)),
         peft_config=peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
-        callbacks=[TakingTurns()],
     )
-    threading.Thread(target=train, daemon=True).start()
-    return timed(update)
+    return timed(update_of_trainer(trainer, threads))
 
 
 def run_workflow(rounds: int, threads: int) -> float:

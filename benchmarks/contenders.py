@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import queue
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -136,6 +138,36 @@ def update_of(learner: Any) -> Callable[[int], float]:
         learner.compute_gradients(number)
         return learner.apply_gradients(number).loss
 
+    return update
+
+
+def update_of_trainer(trainer: Any, threads: int) -> Callable[[], None]:
+    """The loop of transformers' Trainer runs in a thread, which waits for its turn after each update."""
+    import torch
+    import transformers
+
+    may_start, has_ended = threading.Semaphore(0), queue.Queue()
+
+    class TakingTurns(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            has_ended.put(None)
+            may_start.acquire()
+
+    def train() -> None:
+        torch.set_num_threads(threads)
+        may_start.acquire()
+        try:
+            trainer.train()
+        except Exception as error:
+            has_ended.put(error)
+
+    def update() -> None:
+        may_start.release()
+        if error := has_ended.get():
+            raise error
+
+    trainer.add_callback(TakingTurns())
+    threading.Thread(target=train, daemon=True).start()
     return update
 
 

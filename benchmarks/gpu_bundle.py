@@ -24,7 +24,7 @@ NAME, MOST_MB = "ortsweep-gpu", 60
 EXPECTED = {"torch", "triton", "numpy", "scipy", "pandas", "pyarrow", "scikit-learn", "pillow", "tensorboard"}
 EXPECTED |= {"onnx", "onnxscript", "ml-dtypes", "protobuf", "sympy", "safetensors", "tokenizers", "sentencepiece"}
 EXPECTED |= {"hf-xet", "regex", "psutil", "pyyaml", "markupsafe", "ninja", "setuptools", "pytest", "pytest-xdist"}
-_RIVALS, _NOT_INSTALLED = ["peft", "bitsandbytes"], ["liger-kernel"]
+_RIVALS, _NOT_INSTALLED = ["peft", "bitsandbytes", "sentence-transformers"], ["liger-kernel"]
 _UNUSED = ["bin", *(f"pulp/solverdir/cbc/{each}" for each in ("osx", "win", "linux/arm64", "linux/i32"))]
 _RUN = """#!/bin/sh
 # Runs a command in the checkout, with the packages beside it: run make test-gpu

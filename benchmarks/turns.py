@@ -3,13 +3,29 @@
 import atexit
 import multiprocessing
 import statistics
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from watching import status_mb
+
 PROCESSES = multiprocessing.get_context("spawn")
 
 Turn = tuple[float, float]  # the seconds of an update, and the peak memory in MB
+
+
+def timed(update: Callable[[], object]) -> Callable[[], Turn]:
+    update()
+
+    def turn() -> Turn:
+        start = time.perf_counter()
+        update()
+        seconds = time.perf_counter() - start
+        time.sleep(0.05)  # lets this process's threads stop spinning
+        return seconds, status_mb("VmHWM")
+
+    return turn
 
 
 class Contender:
