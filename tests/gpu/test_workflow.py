@@ -1,4 +1,4 @@
-"""One sweep through Snakemake, with a trial for each task, LoRA, ZeRO-3 and recomputation, against the CPU."""
+"""One sweep through Snakemake, with a trial for each task, DPO, LoRA, ZeRO-3 and recomputation, against the CPU."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ import yaml
 
 from ortsweep.config.tasks import TASKS as ALL_TASKS
 from ortsweep.jobs.evaluate import evaluate
-from support import chats, drawings, embedders, forked, pretrained, text_tasks
+from support import chats, drawings, embedders, forked, preferences, pretrained, questions, text_tasks
 from support.devices import HAS_GPU, NCCL, REFERENCE, TESTED
 from support.layouts import layout, trained
 from support.project import metrics, record, table, trial_of
@@ -62,13 +62,28 @@ def embedding():
     return {key: embedders.EMBEDDING[key] for key in ("model", "data")}
 
 
+def question_answering():
+    text_tasks.save_tiny_model("question_answering")
+    Path("tiny").rename("reader")
+    questions.write_lines("questions.jsonl", questions.made_up(20))
+    model = {"huggingface": "reader", "task": "question_answering"}
+    return {"model": model, "data": {"train": "questions.jsonl", "context": 40}}
+
+
+def dpo():
+    chats.write_rows(preferences.rows_of("chats", 16), "preferences.jsonl")
+    return lora_on_conversations() | {"data": {"train": "preferences.jsonl"}, "loss": "dpo"}
+
+
 TASKS = {
+    "question_answering": question_answering,
     "embedding": embedding,
     "causal_lm": lora_on_conversations,
     "sequence_classification": sequence_classification,
     "image_classification": image_classification,
     **{task: partial(text_task, task) for task in ("masked_lm", "token_classification", "seq2seq_lm")},
 }
+LOSSES = {"dpo": dpo}
 # Other ways to run the trial on conversations, which must not change its result.
 WAYS = {"zero3": layout(dp=2, zero=3, backend=NCCL, timeout=200), "recomputation": {"recompute_activations": True}}
 
@@ -77,7 +92,7 @@ WAYS = {"zero3": layout(dp=2, zero=3, backend=NCCL, timeout=200), "recomputation
 def configs(tmp_path_factory):
     """Runs the sweep, and yields what each task's trials have in common."""
     with contextlib.chdir(folder := tmp_path_factory.mktemp("sweep")):
-        tasks = {name: prepare() for name, prepare in TASKS.items()}
+        tasks = {name: prepare() for name, prepare in (TASKS | LOSSES).items()}
         trials = [*tasks.values(), *(tasks["causal_lm"] | way for way in WAYS.values())]
         sweep = {"trials": trials, "metric": "samples_per_second"}  # their losses differ in kind
         Path("my.yaml").write_text(yaml.safe_dump(COMMON | TESTED | {"sweep": sweep}))
@@ -98,7 +113,7 @@ def test_no_task_is_left_out():
     assert TASKS.keys() == ALL_TASKS.keys()
 
 
-@pytest.mark.parametrize("name", [*TASKS, *WAYS])
+@pytest.mark.parametrize("name", [*TASKS, *LOSSES, *WAYS])
 def test_a_trial_follows_onnx_runtime_on_the_cpu(configs, name):
     config = configs.get(name, configs["causal_lm"])
     trial, reference = trial_of(TESTED | WAYS.get(name, {}), config), trained(REFERENCE, config)
