@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from ortsweep.data.tokenizer import load_stored_tokenizer, load_tokenizer
 from ortsweep.delivery.to_transformers import write_transformers_folder
 from ortsweep.errors import UserError
 from ortsweep.ir.trained_weights import merged_tensors
+from ortsweep.jobs import succession
 from ortsweep.jobs.convert import convert
 from ortsweep.store import products
 from ortsweep.store.hub_copies import HubCopy
@@ -107,6 +109,27 @@ def test_the_files_of_sentence_transformers_are_fetched():
         fetch(source)
     assert expected.keys() - content_of(MODEL.folder).keys() == {"2_Normalize/config.json"}
     assert {"sentence_bert_config.json", "config_sentence_transformers.json"} < content_of(TOKENIZER.folder).keys()
+
+
+@pytest.mark.parametrize("name", ["owner/tiny", f"hub/{NEW}"])
+def test_a_model_counts_as_unedited_although_a_release_knew_no_files_of_sentence_transformers(name, monkeypatch):
+    save_embedder()
+    Path("embedder").rename(f"hub/{NEW}")
+    write_table()
+    trial, verdicts = trial_of(base=config_of(name, "sequence_classification")), []
+    source, product = pretrained_model(trial.settings), products.exported_model(trial)
+    if not source.is_local:
+        fetch(source)
+    shutil.copytree(source.folder, "released", ignore=shutil.ignore_patterns("?_*", "modules.json", "*sentence*"))
+    digest = trial.inputs.data.digests.of_path(Path("released"))
+    with replace(product, sources=lambda: {f"model {name}": digest, "use of the model": "2"}).making():
+        trial.inputs.model.parent.mkdir(parents=True)
+        trial.inputs.model.write_text("released")
+    monkeypatch.setattr(succession, "_succeed", lambda trial, earlier, is_unedited: verdicts.append(is_unedited))
+    with succession.replacing_export(trial):
+        trial.inputs.model.unlink()
+        trial.inputs.model.write_text("current")
+    assert verdicts == [True]
 
 
 @pytest.mark.parametrize(("name", "is_sharded"), WEIGHTS)

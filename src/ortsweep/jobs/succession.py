@@ -35,7 +35,7 @@ def replacing_export(trial: Trial) -> Iterator[None]:
     of_module = replace(product, sources=lambda: products.of_module(trial), outputs=list)
     is_unedited = not (product.receipt() and of_module.fault())
     if not is_unedited and (source := pretrained_model(trial.settings)) and _was_hashed_by_bytes(product, source):
-        is_unedited = not replace(of_module, sources=lambda: products.of_pretrained_files(source)).fault()
+        is_unedited = not replace(of_module, sources=lambda: products.of_pretrained_as_released(source)).fault()
     yield
     if earlier.exists() and not _has_same_bytes(earlier, model):
         with suppress(UserError, DecodeError):  # the earlier file is damaged

@@ -35,7 +35,7 @@ class Digests:
     def of_path(self, path: Path) -> str | None:
         """Hashes a file, or the visible files below a folder. Returns None if there is neither."""
         if path.is_dir():
-            return self.of_files(sorted(_files_below(path)), path)
+            return self.of_files(sorted(files_below(path)), path)
         return self.of_content(path) if path.is_file() else None
 
     def remembered(self, paths: Sequence[Path], compute: Callable[[], str]) -> str:
@@ -65,12 +65,13 @@ class Digests:
         return digest
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def files_below(folder: Path) -> Iterator[Path]:
+    """Yields the visible files, in no order."""
     for each in folder.glob("[!.]*"):
         if each.is_file():
             yield each
         elif each.is_dir() and not each.is_symlink() and each.name != "__pycache__":
-            yield from _files_below(each)
+            yield from files_below(each)
 
 
 def _await_next_tick(changed: int) -> None:

@@ -14,9 +14,17 @@ from ortsweep.files import data_of
 from ortsweep.store import hashes, records
 from ortsweep.store.compiled import LAYOUT_CHECKED, PROGRAM
 from ortsweep.store.delivered import IN_BEST, digest_of_own
+from ortsweep.store.digests import files_below
 from ortsweep.store.hashes import Hashes
 from ortsweep.store.paths import CONFIG, DESCRIPTION, KEPT, RECEIPTS, TOKENIZER, Inputs, TrialPaths, digests_in
-from ortsweep.store.pretrained import Pretrained, pretrained_model, pretrained_preprocessing, pretrained_teacher
+from ortsweep.store.pretrained import (
+    SENTENCE_FILES,
+    Pretrained,
+    files_matching,
+    pretrained_model,
+    pretrained_preprocessing,
+    pretrained_teacher,
+)
 from ortsweep.store.receipts import NOT_MADE, Product
 from ortsweep.store.sources import data_sources, factory_file, files_of, files_within, has_images, loss_files
 from ortsweep.store.tensor_digests import digest_of_weights
@@ -366,14 +374,18 @@ def of_pretrained(source: Pretrained | None) -> Hashes:
             f"folder {source.name}": hashlib.sha256(repr(of_each).encode()).hexdigest(),
             "use of the model": _CONVENTIONS,
         }
-    return of_pretrained_files(source)
+    return _of_pretrained_files(source)
 
 
-def of_pretrained_files(source: Pretrained) -> Hashes:
-    """Hashes their bytes. Both releases did so for a local model too."""
-    digests = digests_in(source.output_dir)
-    found = digests.of_files(source.inputs(), source.folder) if source.is_local else digests.of_path(source.folder)
-    return {f"{source.kind} {source.name}": str(found), f"use of the {source.kind}": _CONVENTIONS}
+def of_pretrained_as_released(source: Pretrained) -> Hashes:
+    """Both releases hashed the bytes of a local model too, and knew no files of sentence-transformers."""
+    return _of_pretrained_files(source, files_matching(source.folder, SENTENCE_FILES))
+
+
+def _of_pretrained_files(source: Pretrained, left_out: Collection[Path] = ()) -> Hashes:
+    files = source.inputs() if source.is_local else sorted(files_below(source.folder))
+    found = digests_in(source.output_dir).of_files([x for x in files if x not in left_out], source.folder)
+    return {f"{source.kind} {source.name}": found, f"use of the {source.kind}": _CONVENTIONS}
 
 
 def _of_paths(output_dir: Path, paths: Iterable[Path]) -> str:
