@@ -133,6 +133,9 @@ class TestBert:
         documents = model.encode_document(texts[1:4:2])
         np.testing.assert_allclose(vectors_in([first, last], "positive"), documents, atol=1e-5)
 
+        (row,) = predicted(write_table("new.csv", [texts[:2]], ("text", "context")))
+        np.testing.assert_allclose(vectors_in([row], "text"), model.encode(texts[:1]), atol=1e-5)
+
         assert main(["predict", "results/best", write_table("new.csv", [("a", "b")], ("title", "body"))]) != 0
         assert "has no column 'anchor', 'positive', 'query', 'document' or 'text'" in capsys.readouterr().err
 

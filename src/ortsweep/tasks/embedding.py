@@ -83,7 +83,7 @@ class Embedding(TextTask):
         write_sentence_files(self.pooling, self.width, description, folder)
 
     def predict(self, prediction: Prediction) -> Predictions:
-        """Yields a row for each row or line. If that has both an anchor and a positive, it gets both vectors."""
+        """Yields a row for each row or line. If that has several of the columns, it gets a vector for each."""
         prediction.refuse_generating()
         paths, embed, passed_on = files_to_predict_on(prediction.source), _Embedder(prediction), None
         refuse_sheet(prediction.source, prediction.sheet)
@@ -92,7 +92,7 @@ class Embedding(TextTask):
             for records in in_groups(_new_records(path, prediction)):
                 roles = roles or _roles_of_columns(records[0], prediction.description)
                 if len(roles) > 1 and len(paths) > 1:
-                    raise UserError(f"{path} has two columns of texts. Predict on such files one at a time.")
+                    raise UserError(f"{path} has several columns of texts. Predict on such files one at a time.")
                 rows = [[_one_text(record, column) for column in roles] for record in records]
                 is_kept, columns = np.array([all(row) for row in rows]), Columns()
                 for (name, role), texts in zip(roles.items(), zip(*filter(all, rows), strict=True), strict=False):
@@ -153,7 +153,8 @@ def _roles_of_columns(record: Record, description: Description) -> dict[str, str
         found = [name for name in names if key_of(name) == key_of(own)]
         found += [name for name in named_as(usual, names) if key_of(name) not in map(key_of, trained)]
         roles |= dict.fromkeys(found[:1], role)
-    others = named_as(USUAL_TEXTS, names)[:1] or [name for name in names if not is_identifier(name)]
+    roles |= {name: None for name in named_as(USUAL_TEXTS, names)[:1] if name not in roles}
+    others = [name for name in names if not is_identifier(name)]
     if not roles and len(others) != 1:
         wanted = ", ".join(f"'{name}'" for name in dict.fromkeys([*filter(None, trained), "query", "document"]))
         raise UserError(f"{record.place} has no column {wanted} or 'text'. Rename one of {list_some(names)}.")
