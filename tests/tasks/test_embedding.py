@@ -236,6 +236,13 @@ def test_a_model_that_would_give_other_vectors_is_refused(workdir, change, messa
         exported(EMBEDDING)
 
 
+def test_another_tokenizer_does_not_lose_the_prompts(workdir):
+    save_embedder(prompts=PROMPTS)
+    write_pairs()
+    with pytest.raises(UserError, match="they are read from the tokenizer"):
+        exported(EMBEDDING, {"data.tokenizer": "plain/bert"})
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

@@ -83,6 +83,16 @@ def preparation_of(source: Pretrained, tokenizer: Any, data: Data) -> dict[str, 
     return facts | {limit_key(): (min if data.is_limit() else max)(own_limit, data.context)}
 
 
+def require_prompts(source: Pretrained, facts: Mapping[str, Any]) -> None:
+    """Raises UserError if the model has prompts, and the texts got none from the files beside their tokenizer."""
+    own = _read(source, OF_PROMPTS, dict).get("prompts") or {}
+    if any(own.values()) and "prompts" in facts and not any(facts["prompts"].values()):
+        raise UserError(
+            f"{source} has prompts in its {OF_PROMPTS}, but they are read from the tokenizer's folder, which has none. "
+            f"Copy that file and {OF_TEXTS} there, or remove `data.tokenizer`."
+        )
+
+
 def prepared(text: str, role: str | None, facts: Mapping[str, Any]) -> str:
     """Returns what the tokenizer gets for a QUERY, a DOCUMENT, or a text that is not known to be either."""
     text = facts["prompts"].get(role or facts["default_prompt_name"], "") + text

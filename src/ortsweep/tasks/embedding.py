@@ -29,6 +29,7 @@ from ortsweep.data.sentence_files import (
     pooling_of,
     preparation_of,
     prepared,
+    require_prompts,
     write_sentence_files,
 )
 from ortsweep.data.tokenizer import load_stored_tokenizer
@@ -66,6 +67,7 @@ class Embedding(TextTask):
     def for_model(self, source: Pretrained, config: Any, description: Description) -> "Embedding":
         if getattr(config, "is_encoder_decoder", False):
             raise UserError(f"{source} has an encoder and a decoder. Choose a model with one, such as BERT or Qwen.")
+        require_prompts(source, description)
         pooling = pooling_of(source)
         if not pooling.includes_prompt and any(description.get("prompts", {}).values()):
             raise UserError(
