@@ -256,6 +256,16 @@ def test_a_teacher_that_does_not_fit_is_refused(classifier):
     assert "Set `data.tokenizer` to the teacher" in refusal(**named)
 
 
+def test_a_teacher_with_fewer_positions_is_refused_before_it_meets_the_longest_text(classifier):
+    """RoBERTa numbers its positions from after the padding token, so 22 of them hold 20 tokens."""
+    settings = CONFIGS["bert"] | {"max_position_embeddings": 22, "id2label": dict(enumerate(CLASSES))}
+    CLASSIFIER.from_config(transformers.RobertaConfig(**settings)).save_pretrained("large")
+    save_tokenizer("large", like_bert=True)
+    del classifier["data"]["context"]
+    with pytest.raises(UserError, match=r"have 21 tokens, but `loss_args.teacher: ./large` takes 20. Lower `data.c"):
+        exported(classifier)
+
+
 def test_tokens_that_only_the_student_has_added_get_a_warning(workdir, caplog):
     tokenizer = transformers.AutoTokenizer.from_pretrained(save("student", "gpt2", CAUSAL))
     tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>"]})

@@ -4,6 +4,7 @@ import logging
 import re
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from ortsweep.capture import huggingface
 from ortsweep.capture.blueprint import write_blueprint
@@ -88,9 +89,14 @@ def _checked(source: Source, options: ExportOptions) -> Exported:
 def _limits_of(module: huggingface.Logits, options: ExportOptions, shards: Shards) -> TokenLimits:
     pairs = pair_inputs([*module.task.inputs], module.optional_inputs(), shards, options.input_name_map)
     model = module.pretrained
-    return TokenLimits(
-        pairs[INPUT_IDS], model.get_input_embeddings().num_embeddings, most_tokens(model.config, "encoder")
-    )
+    return TokenLimits(pairs[INPUT_IDS], model.get_input_embeddings().num_embeddings, _usable_positions(model))
+
+
+def _usable_positions(model: Any) -> int:
+    """RoBERTa and its kin use only the rows of their table that come after the padding token's."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    positions, padding = most_tokens(model.config, "encoder"), getattr(table, "padding_idx", None)
+    return positions if padding is None or not positions else int(positions - padding - 1)
 
 
 def _exporting(options: ExportOptions, source: Source) -> AbstractContextManager[None]:
