@@ -77,7 +77,8 @@ def preparation_of(source: Pretrained, tokenizer: Any, data: Data) -> dict[str, 
     for role, names in {QUERY: [QUERY], DOCUMENT: [DOCUMENT, "passage", "corpus"]}.items():
         given = [prompts[name] for name in names if name in prompts]
         prompts[role] = max(given, key=bool) if given else prompts.get(usual, "")
-    positions = max(_read(source, CONFIG, dict).get("max_position_embeddings") or 0, data.context)
+    config = _read(source, CONFIG, dict)
+    positions = max(config.get("max_position_embeddings") or config.get("n_positions") or 0, data.context)
     own_limit = of_texts.get("max_seq_length") or min(tokenizer.model_max_length, positions)
     facts = {"prompts": prompts, "default_prompt_name": usual, "lower_case": bool(of_texts.get("do_lower_case"))}
     return facts | {limit_key(): (min if data.is_limit() else max)(own_limit, data.context)}
