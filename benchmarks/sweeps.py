@@ -32,7 +32,7 @@ from ortsweep.store.pretrained import pretrained_model
 from ortsweep.sweep.trial import Trial
 
 AVX2_ALONE = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_LOOKS = 1.5  # each look takes processor time from both sides
 
 
 def cost_of(name: str, on_gpu: bool, *arguments: object) -> tuple[float, float]:

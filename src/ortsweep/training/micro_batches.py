@@ -12,7 +12,7 @@ from ortsweep.runtime.device import Machine
 
 # What a run costs whatever its size, in tokens. A CPU reads all weights twice, and a GPU launches every kernel.
 _COST_OF_A_RUN_ON_A_CPU, _COST_OF_A_RUN_ON_A_GPU = 48, 1024
-_ENOUGH_TOKENS_ON_A_CPU, _FROM_WEIGHTS = 512, 2**26  # more at once take more memory, and no less time
+_ENOUGH_TOKENS_ON_A_CPU, _FROM_WEIGHTS = 384, 2**26  # more at once take more memory, and no less time
 
 
 def in_order(settings: Settings, mesh: Mesh, fixed_batch_size: int | None, together: int) -> list[MicroBatch]:
