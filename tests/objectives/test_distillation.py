@@ -24,7 +24,17 @@ from ortsweep.store.programs import load_program
 from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.layouts import assert_same_training, layout
-from support.pretrained import CONFIGS, NO_DROPOUT, ROWS, WORDS, everything_in, exported, save_tokenizer, write_table
+from support.pretrained import (
+    CONFIGS,
+    NO_DROPOUT,
+    ROWS,
+    WORDS,
+    compiled,
+    everything_in,
+    exported,
+    save_tokenizer,
+    write_table,
+)
 from support.project import exported_weights, final_weights, load_into, metrics, record
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -62,12 +72,7 @@ def config_of(task, **data):
 
 
 def finished(config, overrides=None):
-    trial = project.trial_of(overrides, config)
-    if not trial.inputs.model.exists():
-        exported(config, overrides)
-    if not trial.inputs.artifacts.exists():
-        build_artifacts(trial)
-    trial.freeze()
+    trial = compiled(config, overrides)
     verdict = guard(trial)
     assert (verdict.judge, verdict.unchecked, verdict.runs_unpadded) == ("PyTorch", None, True)
     train(trial)

@@ -81,6 +81,17 @@ def exported(config, overrides=None):
     return trial
 
 
+def compiled(config, overrides=None):
+    """Exports and compiles only what is missing."""
+    trial = trial_of(overrides, config)
+    if not trial.inputs.model.exists():
+        exported(config, overrides)
+    if not trial.inputs.artifacts.exists():
+        build_artifacts(trial)
+    trial.freeze()
+    return trial
+
+
 def trained(config, overrides=None, threads=1):
     trial = exported(config, overrides)
     build_artifacts(trial)

@@ -15,7 +15,6 @@ from ortsweep.compiler.targets.building import build
 from ortsweep.compiler.targets.wanted import Wanted
 from ortsweep.ir.dims import COUNTED, symbol
 from ortsweep.ir.facts import declared_facts
-from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
@@ -25,7 +24,7 @@ from ortsweep.sweep.expand import plan_sweep
 from ortsweep.tasks import task_named
 from support import project
 from support.layouts import layout
-from support.pretrained import everything_in, exported
+from support.pretrained import compiled, everything_in
 from support.project import exported_weights, final_weights, load_into, metrics, record, table
 from support.text_tasks import class_of, tiny_example
 
@@ -35,12 +34,7 @@ BEST = Path("results/best")
 
 
 def finished(config, overrides=None):
-    trial = project.trial_of(overrides, config)
-    if not trial.inputs.model.exists():
-        exported(config, overrides)
-    if not trial.inputs.artifacts.exists():
-        build_artifacts(trial)
-    trial.freeze()
+    trial = compiled(config, overrides)
     if overrides is None:
         guard(trial, 1)
     train(trial)

@@ -13,7 +13,6 @@ import torch
 import transformers
 
 from ortsweep.cli import main
-from ortsweep.jobs.compile import build_artifacts
 from ortsweep.jobs.evaluate import evaluate
 from ortsweep.jobs.guard import guard
 from ortsweep.jobs.train import train
@@ -21,7 +20,7 @@ from ortsweep.report.summary import summarize
 from ortsweep.sweep.expand import plan_sweep
 from support import project
 from support.layouts import layout
-from support.pretrained import everything_in, exported, save_model
+from support.pretrained import compiled, everything_in, save_model
 from support.project import exported_weights, final_weights, load_into, metrics, record, relative_error, table
 from support.questions import made_up, tiny_config, write_lines
 from support.text_tasks import save_tiny_model
@@ -36,12 +35,7 @@ FIGURES = ("test_loss", "exact_match", "answer_f1")
 
 
 def finished(overrides=None):
-    trial = project.trial_of(overrides, CONFIG)
-    if not trial.inputs.model.exists():
-        exported(CONFIG, overrides)
-    if not trial.inputs.artifacts.exists():
-        build_artifacts(trial)
-    trial.freeze()
+    trial = compiled(CONFIG, overrides)
     assert guard(trial, 1).runs_unpadded
     train(trial)
     evaluate(trial)

@@ -21,8 +21,7 @@ from ortsweep.data.readers.conversations.finding import choose_template, first_r
 from ortsweep.data.readers.conversations.messages import ANSWERS, ASSISTANT, PROMPT, Columns, Conversation, Missing
 from ortsweep.data.readers.conversations.prompts import lines_of
 from ortsweep.data.readers.conversations.records import Record, Records
-from ortsweep.data.readers.conversations.rendering import check_template_args
-from ortsweep.data.readers.conversations.source import ROWS, checked_rows, facts_of
+from ortsweep.data.readers.conversations.source import ROWS, checked_rows, checked_template, facts_of
 from ortsweep.data.readers.conversations.template import AS_TEXTS, ChatTemplate
 from ortsweep.data.readers.flags import UNCOUNTED, bare
 from ortsweep.data.readers.names import USUAL_TEXTS, is_identifier, key_of
@@ -63,9 +62,8 @@ def read_preferences(conversion: Conversion, has_labels: bool) -> Source:
         _check_texts(first, prompt, data, is_for_chat=has_labels and bool(tokenizer.chat_template))
     else:
         choose_template(tokenizer, path, data, for_classifier=not has_labels)
-        check_template_args(data.chat_template_args, tokenizer, "`data.chat_template_args`")
     tokenizer.save_pretrained(conversion.folder / TOKENIZER)
-    template = ChatTemplate(tokenizer, conversion.day, data.chat_template_args)
+    template = checked_template(tokenizer, data, conversion.day)
 
     def pair_in(record: Record) -> list[Answer]:
         pair = _pair_in(record, prompt, as_texts)

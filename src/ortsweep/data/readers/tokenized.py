@@ -18,9 +18,7 @@ from ortsweep.data.pretrained_classes import numbered_as_pretrained
 from ortsweep.data.readers.conversations.finding import choose_template, has_labels, holds_conversations
 from ortsweep.data.readers.conversations.labelled import COLUMN, LabelledConversations, conversation_of
 from ortsweep.data.readers.conversations.messages import Columns
-from ortsweep.data.readers.conversations.rendering import check_template_args
-from ortsweep.data.readers.conversations.source import facts_of, read_conversations
-from ortsweep.data.readers.conversations.template import ChatTemplate
+from ortsweep.data.readers.conversations.source import checked_template, facts_of, read_conversations
 from ortsweep.data.readers.documents import read_documents
 from ortsweep.data.readers.flags import bare
 from ortsweep.data.readers.source import Files, SampleRange, Source, Workers, length_of, steps
@@ -62,8 +60,7 @@ def read_tokenized(files: Files, data: Data, workers: Workers, pretrained: Pretr
 
 
 def _labelled_conversations(files: Files, data: Data, workers: Workers, tokenizer: Any, day: date) -> Source:
-    check_template_args(data.chat_template_args, tokenizer, "`data.chat_template_args`")
-    template = ChatTemplate(tokenizer, day, data.chat_template_args)
+    template = checked_template(tokenizer, data, day)
 
     def encode(chunk: Batch) -> tuple[Batch, dict[str, np.ndarray]]:
         tokens = template.encode(list(map(conversation_of, chunk[text_key(0)])))

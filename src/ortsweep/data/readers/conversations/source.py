@@ -32,13 +32,12 @@ ROWS = "rows"  # the key of a chunk
 
 def read_conversations(files: Files, data: Data, workers: Workers, tokenizer: Any, day: date) -> Source:
     """Makes a sample of each conversation, or packs several into one. The loss counts the assistant's turns."""
-    columns, template = Columns.of(data), ChatTemplate(tokenizer, day, data.chat_template_args)
-    packs = data.pack is True
+    columns, packs = Columns.of(data), data.pack is True
     if data.stride:
         raise UserError(f"{show('data.stride', data.stride)} has no effect on conversations. Remove it.")
     if data.separate_documents and not packs:
         raise UserError("`data.separate_documents: true` has no effect on conversations without `data.pack: true`.")
-    check_template_args(data.chat_template_args, tokenizer, "`data.chat_template_args`")
+    template = checked_template(tokenizer, data, day)
 
     def records_in(path: Path) -> Records:
         return Records(path, data.format, columns.names, data.sheet, template.is_plain)
@@ -48,6 +47,12 @@ def read_conversations(files: Files, data: Data, workers: Workers, tokenizer: An
     encoding = Encoding("conversations", lambda chunk: template.encode([x for (x,) in chunk[ROWS]]), padding, packs)
     source = whole_sequences(rows, data, workers, encoding)
     return replace(source, facts=source.facts | facts_of(template, columns, data, args, writes=True))
+
+
+def checked_template(tokenizer: Any, data: Data, day: date) -> ChatTemplate:
+    """Returns the tokenizer's template with `data.chat_template_args`, or refuses those."""
+    check_template_args(data.chat_template_args, tokenizer, "`data.chat_template_args`")
+    return ChatTemplate(tokenizer, day, data.chat_template_args)
 
 
 def checked_rows(
